@@ -3,6 +3,7 @@
 Without a GPU, each has a sixteenth of its stated size.
 """
 
+import functools
 import importlib
 import json
 import os
@@ -67,6 +68,14 @@ def microscope(shape: tuple[int, ...], seed: int = 0) -> Any:
     return light + xp.sqrt(light) * random.standard_normal(shape, xp.float32)
 
 
+@functools.lru_cache(1)
+def _values(shape: tuple[int, ...], dtype: str) -> Any:
+    slab = (shape[0] // 4, *shape[1:])
+    values = np.concatenate([to_host(microscope(slab, seed).astype(dtype)) for seed in range(4)])
+    free_memory()
+    return values
+
+
 def open_array(path: Path, like: Kind | None = None) -> Any:
     spec: dict[str, Any] = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
     if like:
@@ -81,9 +90,7 @@ def volume(folder: Path, name: str, gib: int) -> Path:
     if path.exists():
         return path
     if gib == 4:
-        slab = (kind.shape[0] // 4, *kind.shape[1:])
-        values = np.concatenate([to_host(microscope(slab, seed).astype(kind.dtype)) for seed in range(4)])
-        free_memory()
+        values = _values(kind.shape, kind.dtype)
         open_array(path, kind).write(values, can_reference_source_data_indefinitely=True).result()
         return path
     base, layers = volume(folder, name, 4), kind.shape[0] // kind.objects[0]

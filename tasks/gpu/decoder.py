@@ -46,11 +46,10 @@ class GpuDecoder:
         if self._kind == "none":
             return count * self._room
         if self._kind == "zstd":
-            return count * self._room + ZSTD.temporary("Decompress", count, size, count * size)
+            return count * self._room + ZSTD.workspace(count, size, count * size, "Decompress")
         codec, stream = ZSTD if self._inner == "zstd" else LZ4, min(size, 128 << 10)
-        return count * (self._room + size) + codec.temporary(
-            "Decompress", count * -(-size // stream), stream, count * size
-        )
+        workspace = codec.workspace(count * -(-size // stream), stream, count * size, "Decompress")
+        return count * (self._room + size) + workspace
 
     def load(self, source: Source, entries: Sequence[Entry], meter: Meter) -> list[Entry]:
         left: list[Entry] = []

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -12,12 +12,24 @@ from tilewright.storage.disk import Data
 from tilewright.storage.layout import Layout
 from tilewright.tasks.device import Row
 from tilewright.tasks.gpu import moving, tables
-from tilewright.tasks.gpu.nvcomp import LZ4, ZSTD, Codec, Scratch
+from tilewright.tasks.gpu.lz4 import Lz4Compressor
+from tilewright.tasks.gpu.nvcomp import ZSTD, Scratch
 
 if TYPE_CHECKING:
     from tilewright.tasks.gpu.device import GpuDevice
 
 _BLOSC_STREAM = 64 << 10
+
+
+class Compressor(Protocol):
+    def bound(self, size: int) -> int:
+        """The room that `size` bytes need to be compressed into."""
+
+    def workspace(self, count: int, longest: int, total: int) -> int:
+        """The working memory for a batch."""
+
+    def compress(self, sources: Integers, sizes: Integers, targets: Integers, scratch: Scratch) -> Any:
+        """Queues a batch on the current stream. Returns the compressed lengths, with 0 for a failure."""
 
 
 class RawEncoder:
@@ -52,14 +64,14 @@ class RawEncoder:
         with self._device.ring.slot(size) as slot:
             yield slot.download(self._packed[start], size).data
 
-    def _compress(self, codec: Codec, sources: Integers, sizes: Integers) -> tuple[Integers, Integers]:
+    def _compress(self, codec: Compressor, sources: Integers, sizes: Integers) -> tuple[Integers, Integers]:
         """Returns the address and the length of each compressed stream."""
         pitch = codec.bound(int(sizes.max()))
         targets = self._scratch.address("streams", sources.size * pitch) + pitch * np.arange(sources.size)
         lengths = tables.receive(codec.compress(sources.ravel(), sizes.ravel(), targets, self._scratch))
         self._device.sync()
         if not ((lengths > 0) & (lengths <= pitch)).all():
-            raise RuntimeError("nvCOMP could not compress a chunk. Try --codec-device cpu.")
+            raise RuntimeError("The GPU could not compress a chunk. Try --codec-device cpu.")
         return targets.reshape(sources.shape), lengths.reshape(sources.shape)
 
 
@@ -68,7 +80,7 @@ class ZstdEncoder(RawEncoder):
 
     def cost(self, count: int) -> int:
         size = self._size
-        return count * (size + ZSTD.bound(size)) + ZSTD.temporary("Compress", count, size, count * size)
+        return count * (size + ZSTD.bound(size)) + ZSTD.workspace(count, size, count * size)
 
     def _encode(self, chunks: Integers) -> Integers:
         return self._pack(*self._compress(ZSTD, chunks[:, None], np.full((len(chunks), 1), self._size)))
@@ -80,7 +92,7 @@ class BloscEncoder(RawEncoder):
     def __init__(self, device: "GpuDevice", layout: Layout) -> None:
         super().__init__(device, layout)
         settings, size, typesize = layout.compressor.settings, layout.chunk_bytes, layout.dtype.itemsize
-        self._codec = ZSTD if settings["cname"] == "zstd" else LZ4
+        self._codec: Compressor = ZSTD if settings["cname"] == "zstd" else Lz4Compressor()
         shuffle = {1: frames.BYTE_SHUFFLE if typesize > 1 else 0, 2: frames.BIT_SHUFFLE}.get(settings["shuffle"], 0)
         blocksize = min(size, _BLOSC_STREAM * typesize)
         # nvCOMP wants its input aligned, and readers split only blocks of 128 items or more.
@@ -94,8 +106,8 @@ class BloscEncoder(RawEncoder):
 
     def cost(self, count: int) -> int:
         streams, longest = count * len(self._sizes), int(self._sizes.max())
-        temporary = self._codec.temporary("Compress", streams, longest, count * self._size)
-        return 2 * count * self._pitch + streams * self._codec.bound(longest) + temporary
+        workspace = self._codec.workspace(streams, longest, count * self._size)
+        return 2 * count * self._pitch + streams * self._codec.bound(longest) + workspace
 
     def _encode(self, chunks: Integers) -> Integers:
         count = len(chunks)

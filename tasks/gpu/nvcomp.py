@@ -1,4 +1,4 @@
-"""nvCOMP's batched C interface, which reads and writes standard zstd frames and LZ4 blocks."""
+"""nvCOMP's batched C interface, for standard zstd frames and LZ4 blocks."""
 
 import ctypes
 import functools
@@ -55,12 +55,11 @@ class Codec:
             raise RuntimeError(f"nvCOMP's {self._name} {function} failed with status {status}.")
 
     def bound(self, size: int) -> int:
-        """The room that `size` bytes need to be compressed into."""
         bound = _Size()
         self._call("CompressGetMaxOutputChunkSize", _Size(size), _Options(), ctypes.byref(bound))
         return -(-bound.value // 16) * 16
 
-    def temporary(self, direction: str, count: int, longest: int, total: int) -> int:
+    def workspace(self, count: int, longest: int, total: int, direction: str = "Compress") -> int:
         """The working memory to Compress or Decompress a batch."""
         size = _Size()
         arguments = _Size(count), _Size(longest), _Options(), ctypes.byref(size), _Size(total), _stream()
@@ -70,7 +69,7 @@ class Codec:
     def decompress(self, streams: Integers, scratch: Scratch) -> Any:
         """Each row is a source address and length, then a target's. Returns which came out whole."""
         count, sizes = len(streams), streams[:, 3]
-        room = self.temporary("Decompress", count, int(sizes.max()), int(sizes.sum()))
+        room = self.workspace(count, int(sizes.max()), int(sizes.sum()), "Decompress")
         temporary = _Address(scratch.address(self._name, room))
         source, length, target, size = table(streams.T)
         produced, status = cp.zeros(count, np.int64), cp.full(count, -1, np.int32)
@@ -82,9 +81,8 @@ class Codec:
         return (status == 0) & (produced == size)
 
     def compress(self, sources: Integers, sizes: Integers, targets: Integers, scratch: Scratch) -> Any:
-        """Returns the compressed lengths, with 0 for a failure."""
         count, longest = len(sources), int(sizes.max())
-        room = self.temporary("Compress", count, longest, int(sizes.sum()))
+        room = self.workspace(count, longest, int(sizes.sum()))
         temporary = _Address(scratch.address(self._name, room))
         source, size, target = table([sources, sizes, targets])
         produced, status = cp.zeros(count, np.int64), cp.full(count, -1, np.int32)
