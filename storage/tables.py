@@ -3,7 +3,8 @@
 A stage that makes them has a layout with one cell for each table. An absent table is an empty one.
 """
 
-import io
+import json
+import math
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,8 @@ def table_layout(grid: Shape) -> Layout:
 
 def encode_table(table: Table) -> bytes:
     """The same bytes for the same values, so that a stage that reads it is not computed again in vain."""
-    buffer = io.BytesIO()
-    for array in (np.array(list(table)), *table.values()):
-        np.save(buffer, np.ascontiguousarray(array), allow_pickle=False)
-    return _MAGIC + bytes(_zstd().encode(buffer.getbuffer()))
+    header = json.dumps([(name, column.dtype.str, column.shape) for name, column in table.items()]).encode()
+    return _MAGIC + bytes(_zstd().encode(b"".join([header, b"\n", *(column.tobytes() for column in table.values())])))
 
 
 def decode_table(data: Data | None) -> Table:
@@ -35,8 +34,12 @@ def decode_table(data: Data | None) -> Table:
         return {}
     if bytes(data[: len(_MAGIC)]) != _MAGIC:
         raise ValueError("it is no table")
-    buffer = io.BytesIO(_zstd().decode(data[len(_MAGIC) :]))
-    return {name: np.load(buffer, allow_pickle=False) for name in np.load(buffer, allow_pickle=False).tolist()}
+    plain = bytes(_zstd().decode(data[len(_MAGIC) :]))
+    table, at = Table(), plain.index(b"\n") + 1
+    for name, dtype, shape in json.loads(plain[:at]):
+        table[name] = np.frombuffer(plain, dtype, math.prod(shape), at).reshape(shape).copy()
+        at += table[name].nbytes
+    return table
 
 
 def _zstd() -> Any:

@@ -50,6 +50,15 @@ def to_host(array: Array) -> Any:
     return array.get() if on_gpu(array) else np.asarray(array)
 
 
+def beside(array: Array, values: Any) -> Array:
+    """A small host array, on the device that `array` is on. On a GPU it does not queue behind the chunks' copies."""
+    if on_gpu(array):
+        from tilewright.tasks.gpu import tables
+
+        return tables.send(values)
+    return values
+
+
 def convert(values: Array, dtype: DType) -> Array:
     """Rounds, half to even, and clips to `dtype`. NaN becomes 0 in an integer type."""
     xp = module_of(values)

@@ -24,7 +24,7 @@ class Stage:
     computation: Computation
     target: Target
     selection: Selection | None = None
-    tile: Shape | None = None  # Set if the stage allows no other.
+    grain: Shape | None = None  # If set, tiles are made of these, whatever the user asked for.
 
     @cached_property
     def arrays(self) -> dict[str, Source]:

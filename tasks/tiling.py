@@ -106,8 +106,8 @@ def _aligned(tile: Shape, layout: Layout) -> Shape:
 def smallest_tile(stage: Stage, tile: Shape | None) -> Shape:
     """It spans each new axis, which would otherwise be computed again for every chunk along it."""
     layout = stage.target.layout
-    if stage.tile or (tile and not stage.computation.splittable):
-        return _aligned(stage.tile or tile or (), layout)
+    if stage.grain or (tile and not stage.computation.splittable):
+        return _aligned(stage.grain or tile or (), layout)
     least = (layout.chunks[axis] if axis in stage.divisible else n for axis, n in enumerate(layout.shape))
     return _aligned(tuple(least), layout)
 
@@ -117,9 +117,9 @@ def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> 
     rank = len(layout.shape)
     if not layout.total:
         return Tiling(layout, layout.chunks, (1,) * rank, tuple(range(rank)))
-    if tile is None and stage.tile is None:
+    if tile is None or stage.grain:
         tile = _choose_tile(stage, min(_TILE_BYTES[gpu], memory // _TILES_IN_BUDGET), memory)
-    tile = _aligned(stage.tile or tuple(map(max, tile or (), smallest_tile(stage, tile))), layout)
+    tile = _aligned(tuple(map(max, tile, smallest_tile(stage, tile))), layout)
     grid = count(layout.grid, count(tile, layout.objects))
     tiling = Tiling(layout, tile, grid, tuple(sorted(range(rank), key=lambda axis: -grid[axis])))
     while max(across := replaced(tiling.panel, tiling.order[0], 1)) > 1:

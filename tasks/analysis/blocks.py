@@ -114,7 +114,8 @@ def grouped(table: Table, key: str, reducers: Mapping[str, Any]) -> Table:
 
 def table_stage(name: str, inputs: Mapping[str, Source], computation: Computation, grid: Shape) -> Stage:
     target = Target(table_layout(grid), f"{WORK}/{name.replace(' ', '-')}")
-    return Stage(name, inputs, computation, target, tile=grid if isinstance(computation, OverAll) else (1,) * len(grid))
+    grain = grid if isinstance(computation, OverAll) else (1,) * len(grid)
+    return Stage(name, inputs, computation, target, grain=grain)
 
 
 def result_of(stage: Stage, output: Store) -> Source:

@@ -5,15 +5,15 @@ extended block, and two blocks see the same plane between them, in which they ca
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from tilewright.storage.digest import Integers
-from tilewright.storage.grid import Box, Index, Shape
+from tilewright.storage.grid import Box, Index
 from tilewright.storage.tables import Table
 from tilewright.tasks.analysis.blocks import Blocks
-from tilewright.tasks.arrays import Array, along, backend, module_of, to_host
+from tilewright.tasks.analysis.survey import Neighbourhood, Paint, Plane, Survey, survey
+from tilewright.tasks.arrays import Array, module_of, on_gpu, to_host
 from tilewright.tasks.missing import is_missing
 
 
@@ -39,7 +39,7 @@ class Components:
     A run is inner components whose first cells follow each other in one row, so their final numbers do too.
     """
 
-    labels: Array  # Of the block itself, on the device.
+    paint: Paint
     count: int
     border: Integers  # Labels, in the order of their first cells.
     inner: Integers
@@ -49,42 +49,31 @@ class Components:
 @dataclass(frozen=True)
 class Labeller:
     blocks: Blocks
-    connected: tuple[bool, ...]  # For each axis.
-    connectivity: int
+    neighbourhood: Neighbourhood
     min_size: int
     nodata: float | None
 
     def extent(self, index: Index) -> Box:
         start, stop = self.blocks.cells(index)
-        return Box(start, tuple(map(sum, zip(stop, self.connected, strict=True)))).clipped(self.blocks.shape)
+        beyond = zip(stop, self.neighbourhood.connected, strict=True)
+        return Box(start, tuple(map(sum, beyond))).clipped(self.blocks.shape)
 
     def find(self, values: Array, index: Index) -> Components | None:
         """`values` are those of the block's extent. None if they are all background."""
         mask, extent, core = foreground(values, self.nodata), self.extent(index), self.blocks.cells(index)
-        if not mask.any():
+        planes = self._planes(core, extent)
+        if (found := _survey(mask, self.neighbourhood, planes)) is None:
             return None
-        labels, count = self._label(mask)
-        planes = dict(self._planes(core, extent))
-        places, found = self._anchors(mask, labels)
-        parts = [found, *(self._anchors(mask[plane], labels[plane])[1] for plane in planes.values())]
-        joined = to_host(module_of(mask).concatenate(parts))  # Each download waits for the device.
-        found, *on_planes = np.split(joined, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
-        first = np.full(count + 1, mask.size)
-        np.minimum.at(first, found, to_host(places))
-        order = np.argsort(first[1:]) + 1
-        cells = np.unravel_index(first[order], extent.shape)
-        first[order] = np.ravel_multi_index(tuple(map(np.add, cells, extent.start)), self.blocks.shape)
-
-        faces = dict(zip(planes, on_planes, strict=True))
-        on_border = np.zeros(count + 1, bool)
-        for face in faces.values():
+        count, cells = len(found.firsts), np.unravel_index(found.firsts, extent.shape)
+        first = np.append(0, np.ravel_multi_index(tuple(map(np.add, cells, extent.start)), self.blocks.shape))
+        on_border, sizes = np.zeros(count + 1, bool), np.ones(count + 1, np.int64)
+        for face in found.faces:
             on_border[face] = True
-        labels, mask = labels[core.slices(extent)], mask[core.slices(extent)]
-        sizes = np.ones(count + 1, np.int64)
         if self.min_size > 1:
-            places, lengths = runs(labels, mask)
+            labels = found.paint(np.arange(count + 1, dtype=np.int32), core.slices(extent))
+            places, lengths = runs(labels, mask[core.slices(extent)])
             sizes = np.bincount(to_host(labels.ravel()[places]), to_host(lengths), count + 1)
-        order = order[on_border[order] | (sizes[order] >= self.min_size)]
+        order = 1 + np.flatnonzero((on_border | (sizes >= self.min_size))[1:])
         border, inner = order[on_border[order]], order[~on_border[order]]
 
         rows, borders_before = first[inner] // self.blocks.shape[-1], np.cumsum(on_border[order])[~on_border[order]]
@@ -96,30 +85,19 @@ class Labeller:
             "size": sizes[border].astype(np.int64),
             "run first": first[inner[begins]],
             "run length": np.diff(begins, append=len(inner)),
-            **{name: place[face] for name, face in faces.items()},
+            **{plane.name: place[face] for plane, face in zip(planes, found.faces, strict=True)},
         }
-        return Components(labels, count, border, inner, table)
+        return Components(found.paint, count, border, inner, table)
 
-    def _label(self, mask: Array) -> tuple[Array, int]:
-        axes = [axis for axis, length in enumerate(mask.shape) if length > 1] or [0]
-        offsets = np.abs(np.indices((3,) * len(axes)) - 1)
-        apart = offsets[[not self.connected[axis] for axis in axes]].any(axis=0)
-        structure = (offsets.sum(axis=0) <= self.connectivity) & ~apart
-        labels, count = backend(mask)[1].label(mask.reshape([mask.shape[axis] for axis in axes]), structure)
-        return labels.reshape(mask.shape), int(count)
+    def _planes(self, core: Box, extent: Box) -> list[Plane]:
+        axes = np.flatnonzero(self.neighbourhood.connected).tolist()
+        lower = [Plane(axis, upper=False) for axis in axes if core.start[axis]]
+        return lower + [Plane(axis, upper=True) for axis in axes if extent.stop[axis] > core.stop[axis]]
 
-    def _anchors(self, mask: Array, labels: Array) -> tuple[Array, Array]:
-        """The cells that have no set cell just before them, and their labels. A component's first cell is one."""
-        anchors = mask.copy()
-        for axis in self._axes:
-            anchors[along(axis, 1, None)] &= ~mask[along(axis, None, -1)]
-        places = module_of(mask).flatnonzero(anchors)
-        return places, labels.ravel()[places]
 
-    def _planes(self, core: Box, extent: Box) -> list[tuple[str, tuple[slice, ...]]]:
-        lower = [(f"lower {axis}", along(axis, 0, 1)) for axis in self._axes if core.start[axis]]
-        return lower + [(f"upper {a}", along(a, -1, None)) for a in self._axes if extent.stop[a] > core.stop[a]]
+def _survey(mask: Array, neighbourhood: Neighbourhood, planes: list[Plane]) -> Survey | None:
+    if on_gpu(mask):
+        from tilewright.tasks.gpu import components
 
-    @cached_property
-    def _axes(self) -> Shape:
-        return tuple(np.flatnonzero(self.connected).tolist())
+        return components.survey(mask, neighbourhood, planes)
+    return survey(mask, neighbourhood, planes)

@@ -20,6 +20,7 @@ from tilewright.storage.store import Store
 from tilewright.storage.tables import Table
 from tilewright.tasks.analysis.blocks import TABLES, Blocks, OverAll, PerBlock, result_of, table_stage
 from tilewright.tasks.analysis.components import Labeller, foreground
+from tilewright.tasks.analysis.survey import Neighbourhood, Plane
 from tilewright.tasks.arrays import Array, DType, limits
 from tilewright.tasks.computation import SOURCE, Computation, Evaluate, Read
 from tilewright.tasks.context import Context, TileRun
@@ -57,7 +58,7 @@ def label_stages(
     if (long := sum(length > 1 for length in shape)) > _MOST_AXES:
         raise RefusedError(f"label: the array has {long} axes longer than one cell, and the limit is {_MOST_AXES}.")
     blocks = Blocks(shape, choose_block(target.layout))
-    labeller = Labeller(blocks, label.connected, label.connectivity, label.min_size, label.nodata)
+    labeller = Labeller(blocks, Neighbourhood(label.connected, label.connectivity), label.min_size, label.nodata)
     find = table_stage("find components", {SOURCE: source}, _Find(blocks, labeller), blocks.grid)
     numbering = _Number(blocks.grid, labeller, label.dtype)
     number = table_stage("number components", {TABLES: result_of(find, output)}, numbering, blocks.grid)
@@ -70,7 +71,7 @@ class _Find(PerBlock):
     labeller: Labeller
 
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
-        return self.blocks.spans(axis, spans, self.labeller.connected[axis])
+        return self.blocks.spans(axis, spans, self.labeller.neighbourhood.connected[axis])
 
     def constant(self, value: Any) -> Any:
         return None if foreground(np.asarray(value), self.labeller.nodata) else np.uint8(0)
@@ -128,12 +129,12 @@ class _Number(OverAll):
         waiting: dict[tuple[Index, int], Integers] = {}  # Upper faces, by the block that shares them.
         for index, table in zip(Box.whole(self.grid).indices(), tables, strict=True):
             for axis in range(len(index)):
-                ours, theirs = table.get(f"lower {axis}", nothing), waiting.pop((index, axis), nothing)
+                ours, theirs = table.get(Plane(axis, upper=False).name, nothing), waiting.pop((index, axis), nothing)
                 if len(ours) != len(theirs):
                     raise FailedError(_CHANGED)
                 if len(ours):
                     links.append(np.stack([theirs, ours.astype(np.int64) + offsets[-1]]))
-                if len(upper := table.get(f"upper {axis}", nothing)):
+                if len(upper := table.get(Plane(axis, upper=True).name, nothing)):
                     waiting[replaced(index, axis, index[axis] + 1), axis] = upper.astype(np.int64) + offsets[-1]
             if table:
                 firsts.append(table["first"])
@@ -163,7 +164,8 @@ class _Write(Computation):
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
         blocks = self.labeller.blocks
         covering = spans[0] // blocks.block[axis], -(-spans[1] // blocks.block[axis])
-        return covering if name == TABLES else blocks.spans(axis, covering, self.labeller.connected[axis])
+        beyond = self.labeller.neighbourhood.connected[axis]
+        return covering if name == TABLES else blocks.spans(axis, covering, beyond)
 
     def constant(self, value: Any) -> Any:
         return None if foreground(np.asarray(value), self.labeller.nodata) else self.dtype.type(0)
@@ -186,5 +188,5 @@ class _Write(Computation):
                 numbers[found.inner] = np.repeat(before, runs) + np.arange(len(found.inner))
                 cells = blocks.cells(index)
                 part = cells.overlap(box)
-                values[part.slices(box)] = xp.asarray(numbers).take(found.labels[part.slices(cells)])
+                values[part.slices(box)] = found.paint(numbers, part.slices(cells))
         return values

@@ -6,6 +6,8 @@ from typing import Any
 
 import cupy as cp
 
+UNSIGNED = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int", 8: "unsigned long long"}  # By size.
+
 
 @functools.cache
 def kernel(file: str, name: str, prelude: str = "") -> Any:

@@ -18,7 +18,7 @@ from tilewright.tasks.decoding import Decoder
 from tilewright.tasks.device import Device, Row, gpu_decodes, gpu_encodes
 from tilewright.tasks.encoding import Encoder
 from tilewright.tasks.gpu import fusion, nvcomp, tables
-from tilewright.tasks.gpu.compiler import blocks, kernel
+from tilewright.tasks.gpu.compiler import UNSIGNED, blocks, kernel
 from tilewright.tasks.gpu.decoder import GpuDecoder
 from tilewright.tasks.gpu.encoder import BloscEncoder, RawEncoder, ZstdEncoder
 from tilewright.tasks.gpu.moving import address
@@ -27,10 +27,7 @@ from tilewright.tasks.operations import Operation
 
 _SEGMENT = 2048  # As in chunks.cu.
 _CELLS = {
-    1: "typedef unsigned char Cell;",
-    2: "typedef unsigned short Cell;",
-    4: "typedef unsigned int Cell;",
-    8: "typedef unsigned long long Cell;",
+    **{size: f"typedef {name} Cell;" for size, name in UNSIGNED.items()},
     16: "struct alignas(16) Cell { long long a, b; };\n"
     "__device__ bool operator!=(Cell x, Cell y) { return x.a != y.a || x.b != y.b; }",
 }

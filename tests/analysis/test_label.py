@@ -16,6 +16,7 @@ from tilewright.storage.grid import Box
 from tilewright.tasks.analysis import labelling
 from tilewright.tasks.analysis.blocks import Blocks
 from tilewright.tasks.analysis.components import Labeller
+from tilewright.tasks.analysis.survey import Neighbourhood
 
 
 def expected(mask, connectivity=1, min_size=1):
@@ -166,7 +167,7 @@ def test_numbering_holds_no_more_for_a_longer_volume_of_inner_objects():
     dots[1:31:2, 1::2, 1::2] = True
 
     def peak(slabs):
-        labeller = Labeller(Blocks((32 * slabs, 32, 32), (32,) * 3), (True,) * 3, 1, 1, None)
+        labeller = Labeller(Blocks((32 * slabs, 32, 32), (32,) * 3), Neighbourhood((True,) * 3, 1), 1, None)
 
         def tables(name, box):
             return (labeller.find(dots[: labeller.extent(at).shape[0]], at).table for at in box.indices())
