@@ -158,6 +158,9 @@ class Task(StepType):
 
 
 def _described(value: Any) -> Any:
+    """A parameter's identity, which includes the content of each file that it names."""
+    if type(value) in (tuple, list):
+        return [_described(item) for item in value]
     if isinstance(value, ShippedPath):
         return value.describe()
     if content := named_content(value):

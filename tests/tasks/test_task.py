@@ -78,6 +78,21 @@ def test_a_class_is_built_once_with_a_copy_of_its_file(source, output, tmp_path)
     assert used != tmp_path / "gain.txt"
 
 
+@pytest.mark.parametrize(
+    "holder",
+    [str, lambda name: [name], lambda name: ((1, name),), lambda name: {"a": name}],
+    ids=["alone", "list", "nested tuple", "dict"],
+)
+def test_edited_weights_are_refused_wherever_a_parameter_names_them(holder, source, output, tmp_path):
+    step = tw.task(halo=0)(lambda tile, weights: tile)(weights=holder(str(file := tmp_path / "weights.npy")))
+    write(source, noise(4), 4)
+    np.save(file, 1)
+    run(source, output, step)
+    np.save(file, 2)
+    with pytest.raises(tw.RefusedError, match="weights"):
+        run(source, output, step)
+
+
 def test_named_inputs_have_their_own_chunks_and_join_any_step(source, output, fresh):
     @tw.task(halo=1, mode="wrap", dtype="int32")
     def combine(tile, dark, mask, *, gain=2):
