@@ -23,9 +23,12 @@ def gpu_count() -> int:
     present = len(_query("index"))
     if not present or (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return present
+
+    def exists(name: str) -> bool:
+        return int(name) < present if name.isdecimal() else name.startswith(("GPU-", "MIG-"))
+
     # CUDA stops reading at the first entry that names no device.
-    names = itertools.takewhile(lambda name: name.isdecimal() or name[:4] in ("GPU-", "MIG-"), visible.split(","))
-    return len(list(names))
+    return len(list(itertools.takewhile(exists, visible.split(","))))
 
 
 def has_cupy() -> bool:
