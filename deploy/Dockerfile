@@ -4,12 +4,12 @@
 ARG PYTHON=3.11
 FROM python:${PYTHON}-slim-bookworm
 
-# KubeRay's probes call wget. Ray's cluster launcher needs the others, and boto3.
+# gcc builds the two C libraries. KubeRay's probes call wget. Ray's cluster launcher needs the others, and boto3.
 RUN apt-get update \
- && apt-get install -y --no-install-recommends wget openssh-client procps rsync \
+ && apt-get install -y --no-install-recommends gcc libc6-dev wget openssh-client procps rsync \
  && rm -rf /var/lib/apt/lists/*
 
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml setup.py README.md /src/
 COPY api /src/api
 COPY cluster /src/cluster
 COPY storage /src/storage

@@ -134,5 +134,6 @@ def test_the_image_gets_all_that_the_package_is_built_from():
     text, project = (DEPLOY / "Dockerfile").read_text(), tomllib.loads((ROOT / "pyproject.toml").read_text())
     copied = {name for names in re.findall(r"^COPY (.*) /src", text, re.MULTILINE) for name in names.split()}
     folders = project["tool"]["setuptools"]["package-dir"].values()
-    assert copied == {"pyproject.toml", project["project"]["readme"], *folders}
+    assert copied == {"pyproject.toml", "setup.py", project["project"]["readme"], *folders}
+    assert " gcc " in text  # Without it pip succeeds, and leaves the C libraries out.
     assert re.search(r"ARG EXTRA=(\w+)", text)[1] in project["project"]["optional-dependencies"]
