@@ -19,7 +19,20 @@ from tilewright.tasks.filters import Weights
 from tilewright.tasks.identity import describe_value
 from tilewright.tasks.operations import Mode, Operation
 from tilewright.tasks.parameters import signature
-from tilewright.tasks.step import Resolved, Setting, Step, StepType, check_edge, numeric_dtype, per_axis, whole_numbers
+from tilewright.tasks.step import (
+    Real,
+    Resolved,
+    Setting,
+    Step,
+    StepType,
+    check_edge,
+    numeric_dtype,
+    per_axis,
+    per_spatial_axis,
+    require_real,
+    whole_number,
+    whole_numbers,
+)
 
 P = ParamSpec("P")
 Numbers = float | tuple[float, ...]
@@ -86,15 +99,13 @@ def builtin(
 
 
 def _normalised(name: str, value: Any, array: ArrayInfo) -> Any:
-    """One checked spelling of each value. A scalar sigma or size leaves time and channel axes alone."""
-    if name in ("sigma", "size", "order"):
-        values = per_axis(name, value, len(array.shape))
-        if np.ndim(value) == 0:
-            neutral = int(name == "size")
-            values = tuple(value if spatial else neutral for spatial in array.spatial)
-        if name != "sigma":
-            return whole_numbers(name, values, least=int(name == "size"))
-        return tuple(_number(name, item, least=0) for item in values)
+    """One checked spelling of each value."""
+    if name == "sigma":
+        return tuple(_number(name, item, least=0) for item in per_spatial_axis(name, value, array, neutral=0))
+    if name == "size":
+        return whole_numbers(name, per_spatial_axis(name, value, array, neutral=1), least=1)
+    if name == "order":
+        return whole_numbers(name, per_spatial_axis(name, value, array, neutral=0), least=0)
     if name == "dtype":
         return None if value is None else numeric_dtype(value)
     if name in ("truncate", "kappa", "rate") and value is not None:
@@ -113,7 +124,7 @@ def _normalised(name: str, value: Any, array: ArrayInfo) -> Any:
 
 
 def _number(name: str, value: Any, least: float = -math.inf) -> float:
-    if not isinstance(value, int | float | np.integer | np.floating) or not math.isfinite(value) or value < least:
+    if not isinstance(value, Real) or not math.isfinite(value) or value < least:
         bound = f", {least} or more" if math.isfinite(least) else ""
         raise RefusedError(f"{name} must be a finite number{bound}, but is {value!r}.")
     return float(value)
@@ -145,11 +156,6 @@ def _common(array: ArrayInfo, dtype: Any, window: Shape | None = None) -> dict[s
 
 def _floating(array: ArrayInfo, dtype: Any) -> Any:
     return work_type(array.dtype) if dtype is None else dtype
-
-
-def require_real(array: ArrayInfo) -> None:
-    if array.dtype.kind == "c":
-        raise RefusedError(f"it needs real values, but gets {array.dtype}. Use a task to take their magnitude.")
 
 
 @builtin()
@@ -190,7 +196,7 @@ def rescale(
 def threshold(array: ArrayInfo, level: int | float) -> Operations:
     """1 where x > level and 0 elsewhere, as uint8."""
     require_real(array)
-    if not isinstance(level, int | float | np.integer | np.floating) or math.isnan(level):
+    if not isinstance(level, Real) or math.isnan(level):
         raise RefusedError(f"level must be one number, but is {level!r}.")
     exact = level.item() if isinstance(level, np.generic) else level
     return [op.Threshold(**_common(array, np.dtype(np.uint8)), level=exact)]
@@ -336,7 +342,7 @@ def diffuse(
 ) -> Operations:
     """Perona-Malik diffusion: smooths differences below kappa and keeps edges. Resumes within a tile."""
     require_real(array)
-    (count,) = whole_numbers("iterations", (iterations,), least=1)
+    count = whole_number("iterations", iterations, least=1)
     stable = 1 / (2 * max(sum(array.spatial), 1))
     rate = stable / 2 if rate is None else rate
     if not kappa or not 0 < rate <= stable:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _SEQUENCES = (tuple, list, collections.abc.Sequence)
 _UNANNOTATED = (inspect.Parameter.empty, Any, object)
 
@@ -66,6 +66,11 @@ def _items(text: str) -> list[str]:
     return [item.strip() for item in text.strip("()[]").removesuffix(",").split(",")]
 
 
+def _has_fixed_length(kind: Any) -> bool:
+    arguments = typing.get_args(kind)
+    return typing.get_origin(kind) is tuple and bool(arguments) and ... not in arguments
+
+
 def _parse_as(text: str, kind: Any) -> Any:
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin is Literal:
@@ -76,12 +81,11 @@ def _parse_as(text: str, kind: Any) -> Any:
         return np.array(json.loads(text) if text.startswith("[") else _items(text), np.float64)
     if origin in _SEQUENCES:
         items = _items(text)
-        fixed = origin is tuple and arguments and ... not in arguments
-        kinds = arguments if fixed else (arguments[:1] or (Any,)) * len(items)
+        kinds = arguments if _has_fixed_length(kind) else (arguments[:1] or (Any,)) * len(items)
         values = [parse(item, item_kind) for item, item_kind in zip(items, kinds, strict=True)]
         return values if origin is list else tuple(values)
     if kind is bool:
-        return {**_WORDS, "1": True, "0": False}[text.lower()]
+        return _TRUTHS[text.lower()]
     if kind in (int, float, complex, str, Path) or origin is np.dtype:
         return origin(text)
     if isinstance(kind, type) and issubclass(kind, enum.Enum):
@@ -130,8 +134,9 @@ def _describe_one(kind: Any) -> str:
     if isinstance(kind, type) and issubclass(kind, enum.Enum):
         return "one of " + ", ".join(kind.__members__)
     if origin in _SEQUENCES:
-        fixed = origin is tuple and arguments and ... not in arguments
-        return f"{len(arguments)} values separated by commas" if fixed else "several separated by commas"
+        return (
+            f"{len(arguments)} values separated by commas" if _has_fixed_length(kind) else "several separated by commas"
+        )
     words = {
         int: "a whole number",
         float: "a number",

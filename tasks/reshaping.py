@@ -6,19 +6,17 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-import numpy as np
-
 from tilewright.storage.errors import RefusedError
 from tilewright.storage.regrid import Axis, Regrid
 from tilewright.tasks.context import ArrayInfo
-from tilewright.tasks.step import axis_number, per_axis, whole_numbers
+from tilewright.tasks.step import Real, axis_number, per_spatial_axis, whole_number
 
 _LARGEST_TERM = 1024
 
 
 def declared_regrid(array: ArrayInfo, scale: Any, drop_axes: Any, add_axes: Any) -> Regrid:
     rank = len(array.axes)
-    scales = per_axis("scale", scale, rank) if np.ndim(scale) else [scale if each else 1 for each in array.spatial]
+    scales = per_spatial_axis("scale", scale, array, neutral=1)
     named = drop_axes if isinstance(drop_axes, tuple | list) else (drop_axes,)
     dropped = {axis_number("drop_axes", each, array) for each in named}
     axes = [Axis(origin, _ratio(scales[origin])) for origin in range(rank) if origin not in dropped]
@@ -35,21 +33,22 @@ def declared_regrid(array: ArrayInfo, scale: Any, drop_axes: Any, add_axes: Any)
         )
     for place, declared in sorted(added.items()):
         taken = {axis.name if axis.origin is None else array.axes[axis.origin] for axis in axes}
-        name, length = declared if isinstance(declared, tuple) and len(declared) == 2 else (new_name(taken), declared)
+        has_name = isinstance(declared, tuple) and len(declared) == 2
+        name, length = declared if has_name else (new_axis_name(taken), declared)
         if not isinstance(name, str) or name in taken:
             raise RefusedError(f"add_axes cannot name an axis {name!r}. Give it a name that no other has.")
-        axes.insert(place, Axis(None, length=whole_numbers("a new axis's length", (length,), least=1)[0], name=name))
+        axes.insert(place, Axis(None, length=whole_number("a new axis's length", length, least=1), name=name))
     return Regrid(rank, tuple(axes))
 
 
-def new_name(taken: set[str | None]) -> str:
+def new_axis_name(taken: set[str | None]) -> str:
     """One that marks an axis as channels, as far as there are such."""
     names = itertools.chain(("c", "channel", "band"), (f"c{number}" for number in itertools.count(2)))
     return next(name for name in names if name not in taken)
 
 
 def _ratio(scale: Any) -> Fraction:
-    if isinstance(scale, int | float | Fraction | np.integer | np.floating) and 0 < scale < math.inf:
+    if isinstance(scale, Real | Fraction) and 0 < scale < math.inf:
         ratio = Fraction(float(scale)).limit_denominator(_LARGEST_TERM)
         if ratio.numerator <= _LARGEST_TERM and math.isclose(ratio, scale, rel_tol=1e-6):
             return ratio

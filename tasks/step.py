@@ -15,6 +15,8 @@ from tilewright.tasks.arrays import DType, limits
 from tilewright.tasks.context import ArrayInfo
 from tilewright.tasks.operations import Mode, Operation
 
+Real = int | float | np.integer | np.floating
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -124,11 +126,21 @@ def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     return values
 
 
+def per_spatial_axis(name: str, value: Any, array: ArrayInfo, neutral: int) -> tuple[Any, ...]:
+    """A value for each axis. A scalar leaves time and channel axes alone: they get `neutral`."""
+    if np.ndim(value):
+        return per_axis(name, value, len(array.axes))
+    return tuple(value if spatial else neutral for spatial in array.spatial)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, Real) or not least <= value < 2**62 or value % 1:
+        raise RefusedError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
+    return int(value)
+
+
 def whole_numbers(name: str, values: tuple[Any, ...], least: int) -> Shape:
-    for value in values:
-        if not isinstance(value, int | float | np.integer | np.floating) or not least <= value < 2**62 or value % 1:
-            raise RefusedError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
-    return tuple(int(value) for value in values)
+    return tuple(whole_number(name, value, least) for value in values)
 
 
 def axis_number(name: str, given: Any, array: ArrayInfo) -> int:
@@ -142,11 +154,16 @@ def axis_number(name: str, given: Any, array: ArrayInfo) -> int:
     raise RefusedError(f"{name} is {given!r}, but the array's axes are {known}.")
 
 
+def require_real(array: ArrayInfo) -> None:
+    if array.dtype.kind == "c":
+        raise RefusedError(f"it needs real values, but gets {array.dtype}. Use a task to take their magnitude.")
+
+
 def check_edge(mode: Any, cval: Any, dtype: DType) -> None:
     """Refuses an edge rule that cannot pad an array of `dtype`."""
     if mode not in get_args(Mode):
         raise RefusedError(f"there is no mode {mode!r}. {suggest(str(mode), get_args(Mode))}")
-    if not isinstance(cval, int | float | np.integer | np.floating):
+    if not isinstance(cval, Real):
         raise RefusedError(f"cval must be a number, but is {cval!r}.")
     if mode == "constant" and dtype.kind in "biu":
         low, high = limits(dtype)

@@ -123,8 +123,9 @@ class Task(StepType):
             if not given and parameter.default is parameter.empty and parameter.kind not in _VARIADIC:
                 raise RefusedError(f"needs {name}. Add {name}=..., or --input {name}=PATH if it is an array.")
         values = self.completed(values, besides=inputs)
-        halo, dtype, mode, cval, *reshaping = (_evaluated(name, each, values) for name, each in self._declared.items())
-        regrid = declared_regrid(array, *reshaping)
+        declared = {name: _evaluated(name, each, values) for name, each in self._declared.items()}
+        halo, dtype, mode, cval = (declared[name] for name in ("halo", "dtype", "mode", "cval"))
+        regrid = declared_regrid(array, declared["scale"], declared["drop_axes"], declared["add_axes"])
         if halo is None and setting.tile is None:
             raise RefusedError("it has halo=None, so its result depends on the tiling. Choose one with --tile.")
         if mode is not None:

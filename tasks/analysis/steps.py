@@ -13,11 +13,20 @@ from tilewright.tasks.analysis.downsampling import Method, downsampling
 from tilewright.tasks.analysis.inference import Activation, Blend, Infer
 from tilewright.tasks.analysis.labelling import Label
 from tilewright.tasks.analysis.model import Model
-from tilewright.tasks.builtin import BUILTINS, Builtin, Numbers, P, Sizes, Type, require_real
+from tilewright.tasks.builtin import BUILTINS, Builtin, Numbers, P, Sizes, Type
 from tilewright.tasks.context import ArrayInfo
 from tilewright.tasks.identity import describe_value
-from tilewright.tasks.reshaping import new_name
-from tilewright.tasks.step import Resolved, Setting, axis_number, numeric_dtype, per_axis, whole_numbers
+from tilewright.tasks.reshaping import new_axis_name
+from tilewright.tasks.step import (
+    Resolved,
+    Setting,
+    axis_number,
+    numeric_dtype,
+    per_spatial_axis,
+    require_real,
+    whole_number,
+    whole_numbers,
+)
 
 
 class _Step(Builtin[P]):
@@ -40,13 +49,9 @@ def _step(
     return register
 
 
-def _choice(name: str, value: Any, allowed: Any) -> None:
+def _require_choice(name: str, value: Any, allowed: Any) -> None:
     if value not in get_args(allowed):
         raise RefusedError(f"{name} cannot be {value!r}. {suggest(str(value), get_args(allowed))}")
-
-
-def _count(name: str, value: Any, least: int = 1) -> int:
-    return whole_numbers(name, (value,), least)[0]
 
 
 def default_method(array: ArrayInfo) -> Method:
@@ -58,15 +63,14 @@ def downsample(setting: Setting, factor: Sizes = 2, *, method: Method | None = N
     """One cell for each box of factor cells: their mean, max or mode. By default the mode of labels, else the mean."""
     array = setting.array
     method = method or default_method(array)
-    _choice("method", method, Method)
+    _require_choice("method", method, Method)
     if method != "mean":
         require_real(array)
-    factors = per_axis("factor", factor, len(array.axes))
-    factors = factors if np.ndim(factor) else tuple(factor if spatial else 1 for spatial in array.spatial)
-    factors = whole_numbers("factor", factors, least=1)
+    factors = whole_numbers("factor", per_spatial_axis("factor", factor, array, neutral=1), least=1)
     identity = {"parameters": {"factor": list(factors), "method": method}}
     operation = downsampling(array.dtype, factors, method, array.nodata)
-    return Resolved((operation,), identity, True, array.nodata, array.categorical and method != "mean")
+    labels = array.categorical and method != "mean"
+    return Resolved((operation,), identity, keeps_meaning=True, nodata=array.nodata, categorical=labels)
 
 
 @_step()
@@ -76,7 +80,7 @@ def label(
     """Numbers the connected non-zero cells 1 to N as SciPy does, less objects below min_size. It ends a chain."""
     array, numbers = setting.array, numeric_dtype(dtype)
     axes = sum(array.spatial)
-    reach = axes if connectivity == "full" else _count("connectivity", connectivity)
+    reach = axes if connectivity == "full" else whole_number("connectivity", connectivity, least=1)
     if reach > axes:
         raise RefusedError(f"connectivity is from 1, by faces, to {axes}, by corners too, but is {connectivity}.")
     if numbers.kind not in "iu":
@@ -88,7 +92,7 @@ def label(
         nodata=array.nodata,
         connected=array.spatial,
         connectivity=reach,
-        min_size=max(_count("min_size", min_size, least=0), 1),
+        min_size=max(whole_number("min_size", min_size, least=0), 1),
     )
     parameters = {"connectivity": reach, "min_size": operation.min_size, "dtype": numbers.name}
     identity = {"parameters": parameters, "spatial axes": list(array.spatial)}
@@ -113,9 +117,9 @@ def infer(
     """Slides a PyTorch model over the array, and blends its windows. model is an exported or TorchScript file."""
     array = setting.array
     require_real(array)
-    _choice("blend", blend, Blend)
+    _require_choice("blend", blend, Blend)
     if activation is not None:
-        _choice("activation", activation, Activation)
+        _require_choice("activation", activation, Activation)
     channel = array.channel if channel_axis is None else axis_number("channel_axis", channel_axis, array)
     kept = [axis for axis in range(len(array.axes)) if axis != channel]
     sizes = _window(window, [axis for axis in kept if array.spatial[axis]], kept)
@@ -124,7 +128,7 @@ def infer(
     key = "model", model if isinstance(model, Path) else id(model)
     loaded = setting.shared[key] = setting.shared.get(key) or Model(model)
     taken = 1 if channel is None else array.shape[channel]
-    made = loaded.channels((taken, *sizes.values())) if channels is None else _count("channels", channels)
+    made = loaded.channels((taken, *sizes.values())) if channels is None else whole_number("channels", channels, 1)
     if made == 1 and activation in ("softmax", "argmax"):
         raise RefusedError(f"{activation} needs several channels, and the model returns one. Use sigmoid.")
     classes = np.min_scalar_type(made - 1)
@@ -135,7 +139,7 @@ def infer(
     axes = list(map(Axis, kept))
     if activation != "argmax" and (channel is not None or made > 1):
         place = next(i for i, axis in enumerate(kept) if array.spatial[axis]) if channel is None else channel
-        name = new_name(set(array.axes)) if channel is None or channel != array.channel else array.axes[channel]
+        name = new_axis_name(set(array.axes)) if channel is None or channel != array.channel else array.axes[channel]
         axes.insert(place, Axis(None, length=made, name=name))
     operation = Infer(
         takes=array.dtype,
@@ -153,13 +157,14 @@ def infer(
         blend=blend,
         activation=activation,
         half=bool(half),
-        batch=None if batch is None else _count("batch", batch),
+        batch=None if batch is None else whole_number("batch", batch, least=1),
         marker=math.nan if array.nodata is not None and result.kind == "f" else None,
     )
     described = ("window", "stride", "blend", "activation", "half", "channel_axis", "channels")
     parameters = {name: describe_value(getattr(operation, name)) for name in described}
     identity = {"parameters": {"model": loaded.identity, **parameters, "dtype": result.name}}
-    return Resolved((operation,), identity, False, operation.marker, activation == "argmax" and result.kind in "iu")
+    labels = activation == "argmax" and result.kind in "iu"
+    return Resolved((operation,), identity, keeps_meaning=False, nodata=operation.marker, categorical=labels)
 
 
 def _window(window: Any, spatial: list[int], kept: list[int]) -> dict[int, int]:
