@@ -57,12 +57,7 @@ def describe_value(value: object) -> object:
 
 
 def _describe(root: object, name: str, remedy: str) -> dict[str, str]:
-    while True:
-        modules = len(sys.modules)
-        entries = _Walk(remedy).run(root, name)
-        # A module imported on the way may have added to a registry that the walk had already passed.
-        if len(sys.modules) == modules:
-            return entries
+    return user_code.after_its_imports(lambda: _Walk(remedy).run(root, name))
 
 
 def _digest(form: object) -> str:
@@ -89,9 +84,9 @@ class _Walk:
         inner = root
         while is_wrapper(inner) and not isinstance(inner, type):
             inner = inner.__wrapped__
-        if is_user_function(inner) or is_user_class(inner):
+        if _is_definition(inner):
             self.home = _module_of(inner)
-        if is_user_function(root) or is_user_class(root):
+        if _is_definition(root):
             first = self.definition(root)
         else:
             first = self.entry(None, "", lambda: self.form(root))
@@ -140,7 +135,7 @@ class _Walk:
     def binding(self, namespace: Mapping[str, Any], name: str, value: object) -> object:
         """Refer to a global: constants get an entry under the variable's name."""
         value = _without_task(value)
-        if is_user_function(value) or is_user_class(value):
+        if _is_definition(value):
             return "entry", self.definition(value, name)
         if isinstance(value, types.ModuleType) or library_name(value) or is_wrapper(value):
             try:
@@ -213,7 +208,7 @@ class _Walk:
             return "library", library_form(value.__name__)
         if name := library_name(value):
             return "library", library_form(name[0]), name[1]
-        if is_user_function(value) or is_user_class(value):
+        if _is_definition(value):
             return "entry", self.definition(value)
         if isinstance(value, np.generic) or kind in (np.ndarray, np.memmap):
             return "scalar" if isinstance(value, np.generic) else "array", self.array(np.asarray(value))
@@ -243,8 +238,12 @@ class _Outline(_Walk):
         return str(value.__qualname__) + ("" if isinstance(value, type) else code_form(value))
 
 
+def _is_definition(value: object) -> bool:
+    return is_user_function(value) or is_user_class(value)
+
+
 def _without_task(value: Any) -> object:
-    is_task = str(type(value).__module__).partition(".")[0] == "tilewright" and is_wrapper(value)
+    is_task = user_code.is_tilewright(type(value).__module__) and is_wrapper(value)
     return value.__wrapped__ if is_task else value
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from tilewright.storage.errors import RefusedError, suggest
-from tilewright.tasks.user_code import LOADED_BY_PATH, is_library_file
+from tilewright.tasks.user_code import LOADED_BY_PATH, is_library_file, is_tilewright
 
 _folders: set[Path] = set()  # where the user's files have been looked for
 _appended: set[str] = set()  # those of them that were not on the path already
@@ -54,7 +54,7 @@ class _SourceFinder:
     def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path, target)
         if spec and spec.origin and type(spec.loader) is SourceFileLoader:
-            is_library = is_library_file(spec.origin) or name.partition(".")[0] == "tilewright"
+            is_library = is_library_file(spec.origin) or is_tilewright(name)
             if not is_library and not _folders.isdisjoint(Path(spec.origin).parents):
                 spec.loader = _SourceLoader(name, spec.origin)
         return spec
@@ -187,5 +187,5 @@ def _explained(place: str) -> Iterator[None]:
 
 
 def _tilewright_files() -> set[str | None]:
-    ours = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "tilewright")
+    ours = (module for name, module in list(sys.modules.items()) if is_tilewright(name))
     return {getattr(module, "__file__", None) for module in ours}

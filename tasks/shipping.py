@@ -26,7 +26,7 @@ from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from tilewright.storage.errors import RefusedError
 from tilewright.tasks import user_code
-from tilewright.tasks.source_code import find_source, read_text
+from tilewright.tasks.source_code import find_definition, read_text
 from tilewright.tasks.user_code import SHIPPED_MODULES, is_user_class, is_user_function, is_user_module
 
 _FUNCTION_FIELDS = (
@@ -38,23 +38,23 @@ _LRU_CACHE = type(functools.cache(len))
 
 def pack(obj: object) -> bytes:
     """Serialise an object, with as much of the user's code as it needs."""
-    while True:
-        modules = len(sys.modules)
-        stream = io.BytesIO()
-        pickle.dump(sys.version_info[:2], stream)
-        pickler = _Pickler(stream)
-        try:
-            pickler.dump(obj)
-        except RefusedError:
-            raise
-        except Exception as error:
-            raise RefusedError(
-                f"Cannot send {pickler.culprit()} to the workers: {error}. Make the task a class and "
-                "build this object in its __init__, which runs once on each worker."
-            ) from None
-        # A module imported on the way may have added to a registry that was already written.
-        if len(sys.modules) == modules:
-            return stream.getvalue()
+    return user_code.after_its_imports(lambda: _pickled(obj))
+
+
+def _pickled(obj: object) -> bytes:
+    stream = io.BytesIO()
+    pickle.dump(sys.version_info[:2], stream)
+    pickler = _Pickler(stream)
+    try:
+        pickler.dump(obj)
+    except RefusedError:
+        raise
+    except Exception as error:
+        raise RefusedError(
+            f"Cannot send {pickler.culprit()} to the workers: {error}. Make the task a class and "
+            "build this object in its __init__, which runs once on each worker."
+        ) from None
+    return stream.getvalue()
 
 
 def unpack(data: bytes) -> Any:
@@ -177,10 +177,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def source(self, code: CodeType) -> _Call | None:
         """The text that tracebacks should quote."""
-        source = find_source(code)
-        if source is None or source.line != code.co_firstlineno:
+        definition = find_definition(code)
+        if definition is None or definition.line != code.co_firstlineno:
             return None
-        return self.shared.setdefault(code.co_filename, _Call(_offer_source, code.co_filename, source.text))
+        return self.shared.setdefault(code.co_filename, _Call(_offer_source, code.co_filename, definition.text))
 
     def note(self, prefix: str, values: Mapping[str, object]) -> Mapping[str, object]:
         self.named += [(f"'{prefix}{name}'", value) for name, value in values.items()]

@@ -16,28 +16,28 @@ from itertools import groupby
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
-from tilewright.tasks.user_code import Instruction, instructions, nested_code
+from tilewright.tasks.user_code import Instruction, instructions, is_tilewright, nested_code
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _FUTURE_ANNOTATIONS = __future__.annotations.compiler_flag
 _CALLING_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 
 
-class Source(NamedTuple):
+class Definition(NamedTuple):
     text: str  # the whole file or notebook cell
     node: _Function
     line: int
 
 
-_verified: dict[tuple[CodeType, str], Source] = {}  # outlasts later edits of the file
+_verified: dict[tuple[CodeType, str], Definition] = {}  # outlasts later edits of the file
 
 
 def code_form(function: FunctionType) -> str:
     """Text that is equal for equal code. Defaults, closures and globals are not part of it."""
-    source = find_source(function.__code__)
-    if source is None:
+    definition = find_definition(function.__code__)
+    if definition is None:
         return ascii(_bytecode_form(function.__code__))
-    node, given = source.node, source.node.args
+    node, given = definition.node, definition.node.args
     groups = (given.posonlyargs, given.args, [given.vararg], given.kwonlyargs, [given.kwarg])
     parameters = [[parameter.arg for parameter in group if parameter] for group in groups]
     # A library's decorator may keep its options where the object that it returns does not show them.
@@ -45,7 +45,7 @@ def code_form(function: FunctionType) -> str:
     return ascii((type(node).__name__, parameters, _tree_form(decorators), _tree_form(node.body)))
 
 
-def find_source(code: CodeType) -> Source | None:
+def find_definition(code: CodeType) -> Definition | None:
     """The definition that compiles to this code. The file may have changed since it was imported."""
     key = code, code.co_filename
     if key not in _verified:
@@ -54,12 +54,12 @@ def find_source(code: CodeType) -> Source | None:
             for piecewise in (False, True):
                 flags = code.co_flags & _FUTURE_ANNOTATIONS
                 matches = [
-                    source
-                    for compiled, source in _definitions(text, flags, code.co_name == "<lambda>", piecewise)
+                    definition
+                    for compiled, definition in _definitions(text, flags, code.co_name == "<lambda>", piecewise)
                     if compiled.co_qualname == code.co_qualname and _bytecode_form(compiled) == form
                 ]
                 if matches:
-                    _verified[key] = min(matches, key=lambda source: abs(source.line - code.co_firstlineno))
+                    _verified[key] = min(matches, key=lambda definition: abs(definition.line - code.co_firstlineno))
                     return _verified[key]
     return _verified.get(key)
 
@@ -78,7 +78,7 @@ def _texts(file: str) -> Iterator[str]:
 
 
 @lru_cache(maxsize=64)
-def _definitions(text: str, flags: int, lambdas: bool, piecewise: bool) -> list[tuple[CodeType, Source]]:
+def _definitions(text: str, flags: int, lambdas: bool, piecewise: bool) -> list[tuple[CodeType, Definition]]:
     """Compile a file without running it, and pair each def, or each lambda, with its code."""
     found = []
     with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
@@ -87,27 +87,26 @@ def _definitions(text: str, flags: int, lambdas: bool, piecewise: bool) -> list[
         for number, node in enumerate(list(ast.walk(tree)), start=text.count("\n") + 2):
             if lambdas and isinstance(node, ast.Lambda):
                 # Lambdas can share a line, so each gets a line of its own to be known by.
-                by_line[number, "<lambda>"] = Source(text, node, node.lineno)
+                by_line[number, "<lambda>"] = Definition(text, node, node.lineno)
                 node.lineno = node.end_lineno = number
                 node.col_offset = node.end_col_offset = 0
             elif not lambdas and isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                 line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-                by_line[line, node.name] = Source(text, node, line)
+                by_line[line, node.name] = Definition(text, node, line)
         # IPython compiles a cell statement by statement, which gives slightly different bytecode.
         for body in [[statement] for statement in tree.body] if piecewise else [tree.body]:
             module = ast.Module(body, type_ignores=[])
             top = compile(module, "", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
             for code in nested_code(top):
-                if source := by_line.get((code.co_firstlineno, code.co_name)):
-                    found.append((code, source))
+                if definition := by_line.get((code.co_firstlineno, code.co_name)):
+                    found.append((code, definition))
     return found
 
 
 def _is_task(decorator: ast.expr, function: FunctionType) -> bool:
     callee = decorator.func if isinstance(decorator, ast.Call) else decorator
     if isinstance(callee, ast.Name):
-        origin = str(getattr(function.__globals__.get(callee.id), "__module__", ""))
-        return callee.id == "task" or origin.partition(".")[0] == "tilewright"
+        return callee.id == "task" or is_tilewright(getattr(function.__globals__.get(callee.id), "__module__", ""))
     return isinstance(callee, ast.Attribute) and callee.attr == "task"
 
 

@@ -7,14 +7,14 @@ import site
 import sys
 import sysconfig
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from tilewright.storage.errors import RefusedError
 
@@ -31,15 +31,32 @@ _CELL_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _LOCAL_LOADS = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 
-Chain = tuple[str, ...]  # the attributes read from a name: ("b", "c") in `a.b.c`
-
-
 _TASK_PACKAGES: set[str] = set()
+
+T = TypeVar("T")
+Chain = tuple[str, ...]  # the attributes read from a name: ("b", "c") in `a.b.c`
 
 
 def declares_a_task(module: str) -> None:
     """Makes a module's package the user's own, even if it is installed."""
     _TASK_PACKAGES.add(module.partition(".")[0])
+
+
+def after_its_imports(walk: Callable[[], T]) -> T:
+    """Repeats a walk over the user's code until it imports nothing.
+
+    A module imported on the way may have added to a registry that the walk had already passed.
+    """
+    while True:
+        modules = len(sys.modules)
+        result = walk()
+        if len(sys.modules) == modules:
+            return result
+
+
+def is_tilewright(module: object) -> bool:
+    """Whether a module of this name is one of ours."""
+    return str(module).partition(".")[0] == "tilewright"
 
 
 @cache
@@ -61,13 +78,13 @@ def _installed_in(folder: Path) -> frozenset[str]:
     return frozenset()
 
 
-def is_library_namespace(namespace: Mapping[str, Any]) -> bool:
+def _is_library_namespace(namespace: Mapping[str, Any]) -> bool:
     """Whether these are the globals of a module that workers import for themselves."""
     name = str(namespace.get("__name__"))
     top = name.partition(".")[0]
     if name == "__main__" or LOADED_BY_PATH in namespace:
         return False
-    if top == "tilewright":
+    if is_tilewright(name):
         return True
     if top in _TASK_PACKAGES:
         return str(namespace.get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
@@ -82,11 +99,11 @@ def is_library_namespace(namespace: Mapping[str, Any]) -> bool:
 
 def is_library_module(name: object) -> bool:
     module = sys.modules.get(name) if isinstance(name, str) else None
-    return module is not None and is_library_namespace(getattr(module, "__dict__", {}))
+    return module is not None and _is_library_namespace(getattr(module, "__dict__", {}))
 
 
 def is_user_module(value: object) -> TypeGuard[ModuleType]:
-    return isinstance(value, ModuleType) and not is_library_namespace(vars(value))
+    return isinstance(value, ModuleType) and not _is_library_namespace(vars(value))
 
 
 def library_name(value: object) -> tuple[str, str] | None:
@@ -115,7 +132,7 @@ def is_user_class(value: object) -> TypeGuard[type]:
 def is_user_function(value: object) -> TypeGuard[FunctionType]:
     # The globals decide, since `functools.wraps` copies `__module__` from one function to another.
     return (
-        isinstance(value, FunctionType) and not is_library_namespace(value.__globals__) and library_name(value) is None
+        isinstance(value, FunctionType) and not _is_library_namespace(value.__globals__) and library_name(value) is None
     )
 
 
@@ -132,11 +149,11 @@ def shipped_modules(function: Any) -> dict[str, ModuleType]:
 def contents(namespace: Mapping[str, Any]) -> dict[str, Any]:
     """What a module defines, without the entries that Python adds."""
     return {
-        name: value for name, value in sorted(namespace.items()) if not is_bookkeeping(name) and name != LOADED_BY_PATH
+        name: value for name, value in sorted(namespace.items()) if not _is_bookkeeping(name) and name != LOADED_BY_PATH
     }
 
 
-def is_bookkeeping(name: str) -> bool:
+def _is_bookkeeping(name: str) -> bool:
     """Whether Python itself sets the global of this name."""
     return name.startswith("__") and name.strip("_") in {
         *("name", "file", "package", "path", "doc", "spec", "loader", "cached"),
@@ -209,7 +226,7 @@ class References:
                     self.follow(path, inner, rest)
             elif name == "__dict__":
                 self.whole.append(module)
-            elif not is_bookkeeping(name) and hasattr(module, name):
+            elif not _is_bookkeeping(name) and hasattr(module, name):
                 self.bind(f"{path}.{name}", vars(module), name, getattr(module, name), rest)
 
 
@@ -246,7 +263,7 @@ def references(function: FunctionType) -> References:
     if found.reads_globals:
         found.obstacles.append("it looks up its module's globals by computed names")
     for name, chains in sorted(outer.items()):
-        if name in namespace and not is_bookkeeping(name):
+        if name in namespace and not _is_bookkeeping(name):
             found.bind(name, namespace, name, namespace[name], chains)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -305,7 +322,7 @@ def _is_users(top: str) -> bool:
         if spec := importlib.util.find_spec(top):
             file = spec.origin if spec.has_location else None
             folders = spec.submodule_search_locations
-            return not is_library_namespace({"__name__": top, "__file__": file, "__path__": folders, "__spec__": spec})
+            return not _is_library_namespace({"__name__": top, "__file__": file, "__path__": folders, "__spec__": spec})
     return False
 
 
