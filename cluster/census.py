@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from tilewright.cluster import connection
 
 T = TypeVar("T")
-_SECONDS = 150.0
+_TIMEOUT_SECONDS = 150.0
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def on_every_node(address: str, function: Callable[[int], T]) -> list[Node[T]]:
             task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(gpus)
             for node, (_, gpus) in zip(nodes, sizes, strict=True)
         ]
-        ray.wait(calls, num_returns=len(calls), timeout=_SECONDS)
+        ray.wait(calls, num_returns=len(calls), timeout=_TIMEOUT_SECONDS)
         found: list[Node[T]] = []
         for node, size, call in zip(nodes, sizes, calls, strict=True):
             name = f"{node['NodeManagerHostname']} ({node['NodeID'][:6]})"

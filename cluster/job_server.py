@@ -118,15 +118,14 @@ class JobServer:
             return RefusedError(f"The cluster at {self.url} wants a token. {remedy}.")
         if error.code in (401, 403):
             # A cluster with no token of its own answers 401 to any.
-            otherwise = ", or RAY_AUTH_MODE=disabled if it has none" * (error.code == 401)
+            otherwise = ", or RAY_AUTH_MODE=disabled if it has none" if error.code == 401 else ""
             return RefusedError(
                 f"The cluster at {self.url} does not accept the token in {self._token_place}. {remedy}{otherwise}."
             )
         if error.code < 400:
             return RefusedError(f"{self.url} redirects elsewhere. Give --server the final address.")
-        last = ["", *error.read().decode(errors="replace").strip().splitlines()][-1][:300]
-        if self._token:
-            last = last.replace(self._token, "...")
+        last = error.read().decode(errors="replace").strip().rpartition("\n")[2]
+        last = (last.replace(self._token, "...") if self._token else last)[:300]  # A token cut in two would show.
         kind = UnreachableError if error.code >= 500 else RefusedError
         return kind(f"{self.url} answered {error.code} {error.reason}: {last.rstrip('.')}. Check the cluster's head.")
 

@@ -212,9 +212,12 @@ class Scheduler:
         if alone and self._latency is None:
             self._failed_probes.add(unit)
             self.gave_up = len(self._failed_probes) >= PROBES
-        for hopeless in list(self._faults) if self.gave_up else [unit] * final:
-            self._close(SetAside(hopeless, self._faults[hopeless]))
-        return unit in self._faults
+        if self.gave_up:
+            for hopeless, its_fault in list(self._faults.items()):
+                self._close(SetAside(hopeless, its_fault))
+        elif final:
+            self._close(SetAside(unit, fault))
+        return not (self.gave_up or final)
 
     def _close(self, instruction: Complete | SetAside) -> None:
         self.remaining -= 1

@@ -159,10 +159,10 @@ class Linear(Windowed):
         raise NotImplementedError
 
     def constant(self, value: Any) -> Any:
-        return super().constant(value) if _is_zero(value) else None
+        return super().constant(value) if is_zero(value) else None
 
 
-def _is_zero(value: Any) -> bool:
+def is_zero(value: Any) -> bool:
     """And not -0.0."""
     return not any(value.tobytes())
 
@@ -209,7 +209,7 @@ class Magnitude(Composite):
     """The root of the sum of the squares of its parts."""
 
     def constant(self, value: Any) -> Any:
-        return self.dtype.type(0) if _is_zero(value) else None
+        return self.dtype.type(0) if is_zero(value) else None
 
     def apply(self, tile: Array, context: Context) -> Array:
         total = 0
@@ -255,7 +255,7 @@ class Diffusion(Operation):
     trims: bool = False
 
     def constant(self, value: Any) -> Any:
-        return self.dtype.type(0) if _is_zero(value) else None
+        return self.dtype.type(0) if is_zero(value) else None
 
     def apply(self, tile: Array, context: Context, missing: Array | None = None) -> Array:
         """Nothing flows to or from a missing cell."""

@@ -11,7 +11,7 @@ from tilewright.storage.regrid import Regrid
 from tilewright.tasks.arrays import Array, DType, convert, extreme, module_of
 from tilewright.tasks.context import Context
 from tilewright.tasks.missing import is_missing, marked
-from tilewright.tasks.operations import Operation
+from tilewright.tasks.operations import Operation, is_zero
 
 Method = Literal["mean", "max", "mode"]
 
@@ -33,7 +33,7 @@ class Downsample(Operation):
         if self.nodata is not None and is_missing(np.asarray(value), self.nodata):
             return self.dtype.type(self.nodata)
         exact = self.method != "mean" or (self.dtype.kind in "biu" and self.dtype.itemsize < 8)
-        return value if exact or not any(value.tobytes()) else None
+        return value if exact or is_zero(value) else None
 
     def apply(self, tile: Array, context: Context) -> Array:
         xp = module_of(tile)
