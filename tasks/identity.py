@@ -86,10 +86,7 @@ class _Walk:
             inner = inner.__wrapped__
         if _is_definition(inner):
             self.home = _module_of(inner)
-        if _is_definition(root):
-            first = self.definition(root)
-        else:
-            first = self.entry(None, "", lambda: self.form(root))
+        first = self.definition(root) if _is_definition(root) else self.entry(None, "", lambda: self.form(root))
         while self.pending:
             key, describe = self.pending.popleft()
             try:

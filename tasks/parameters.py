@@ -134,9 +134,8 @@ def _describe_one(kind: Any) -> str:
     if isinstance(kind, type) and issubclass(kind, enum.Enum):
         return "one of " + ", ".join(kind.__members__)
     if origin in _SEQUENCES:
-        return (
-            f"{len(arguments)} values separated by commas" if _has_fixed_length(kind) else "several separated by commas"
-        )
+        many = f"{len(arguments)} values" if _has_fixed_length(kind) else "several"
+        return f"{many} separated by commas"
     words = {
         int: "a whole number",
         float: "a number",
