@@ -13,6 +13,7 @@ from support import noise, snapshot, write
 # stage 1, and so on. The last one's result is printed.
 KILLER = """
 import itertools, json, os, signal, sys
+import scipy.ndimage, scipy.sparse.csgraph, zarr  # Once, or each child would.
 import tilewright as tw
 from tilewright.storage.sink import Sink
 {imports}
@@ -56,7 +57,7 @@ def test_a_kill_in_every_stage(kind, tmp_path):
     name, call, stages = CALLS[kind]
     if kind == "infer":
         pytest.importorskip("torch")
-    write(tmp_path / "image", image := noise((40, 40), "float32"), 4)
+    write(tmp_path / "image", image := noise((24, 24), "float32"), 4)
     write(tmp_path / "labels", ndimage.label(image > 30, output=np.uint16)[0], 4)
     script = KILLER.format(imports="import torch" * (kind == "infer"), call=call.format("inline=True, quiet=True"))
     words = sys.executable, "-c", script, name, name + ".checkpoint" * ("." in name)
@@ -64,7 +65,6 @@ def test_a_kill_in_every_stage(kind, tmp_path):
     assert done.returncode == 0, done.stderr
     kills, result = json.loads(done.stdout)
     assert (kills, result["state"]) == (stages, "complete")
-    assert [stage["objects"]["computed"] > 0 for stage in result["outputs"][0]["stages"]] == [False] * (kills - 1) + [
-        True
-    ]
+    *earlier, last = (stage["objects"]["computed"] for stage in result["outputs"][0]["stages"])
+    assert (earlier, last > 0) == ([0] * (kills - 1), True)
     assert results(tmp_path / "killed") == results(tmp_path / "clean")

@@ -8,7 +8,7 @@ import pytest
 import tifffile
 import zarr
 from groups import WELLS, image, plate, validated
-from support import assert_same, cli, cli_json, noise, read, run, snapshot, write
+from support import assert_same, noise, read, run, snapshot, write
 
 import tilewright as tw
 from tilewright._report import write_report
@@ -195,11 +195,12 @@ def test_absent_chunks_stay_absent_in_every_level(source, output, monkeypatch):
     assert_levels(output, array[...], 3)
 
 
-def test_the_option_takes_a_number_or_none(source, fresh):
-    write(source, noise((32, 32)), 4)
+def test_the_option_takes_a_number_or_none(source, fresh, command):
+    write(source, noise((32, 8)), 4)
     for words, count in (("--pyramid copy", 3), ("copy --pyramid 1", 1), ("copy --pyramid", 3)):
-        assert len(cli_json("run", source, fresh(), *words.split(), "--inline")["outputs"][0]["stages"]) == count + 1
-    planned = cli("run", source, output := fresh(), "label", "--pyramid", "--dry-run", "--json")
+        done = command("run", source, fresh(), *words.split(), "--inline", "--json")
+        assert len(json.loads(done.stdout)["outputs"][0]["stages"]) == count + 1
+    planned = command("run", source, output := fresh(), "label", "--pyramid", "--dry-run", "--json")
     assert (json.loads(planned.stdout)["state"], output.exists()) == ("planned", False)
 
 

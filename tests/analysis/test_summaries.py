@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import tifffile
-from support import DATA, REAL, cli, cli_json, needs_data, noise, run, snapshot, write
+from support import DATA, REAL, cli, needs_data, noise, run, snapshot, write
 
 import tilewright as tw
 from tilewright._report import write_report
@@ -90,13 +90,14 @@ def test_a_table_follows_an_edit_and_never_replaces_another_file(source, fresh, 
 
 @needs_data
 @pytest.mark.ray
-def test_the_real_nuclei_through_ray(tmp_path):
+def test_the_real_nuclei_through_ray(tmp_path, command):
     paths = [DATA / "napari-bio-sample-data" / name for name in ("nuclei_label.tif", "nuclei.tif")]
     done = cli("measure", *paths, "--workers", 2)
     labels, image = map(tifffile.imread, paths)
     assert done.stdout == f"{len(np.unique(labels)) - 1} objects in {tmp_path}/nuclei_label-objects.csv\n", done.stderr
     assert_as_skimage("nuclei_label-objects.csv", labels, image)
-    (found,) = cli_json("stats", paths[1], "--percentiles", "0.5,50", "--bins", 10, "--inline")["statistics"]
+    done = command("stats", paths[1], "--percentiles", "0.5,50", "--bins", 10, "--inline", "--json")
+    (found,) = json.loads(done.stdout)["statistics"]
     assert_as_numpy(found, image, 10)
 
 
@@ -116,7 +117,7 @@ def assert_as_numpy(found, values, bins=256):
 
 @pytest.mark.parametrize("dtype", REAL)
 def test_statistics_of_each_type_and_channel(dtype, source, tmp_path):
-    write(source, data := noise((9, 3, 31), dtype), (4, 2, 7), dimension_names="ycx")
+    write(source, data := noise((9, 3, 31), dtype), (5, 2, 11), dimension_names="ycx")
     found = tw.stats(source, percentiles=[0, 0.3, 25, 50, 99.9, 100], inline=True).statistics
     assert [each["channel"] for each in found] == [0, 1, 2]
     for channel, each in enumerate(found):
@@ -173,9 +174,9 @@ def test_statistics_in_a_file_follow_an_edit(source, tmp_path):
     assert_as_numpy(*json.loads((tmp_path / "s.json").read_text()), array[...], 5)
 
 
-def test_the_command_prints_a_column_for_each_channel(source):
+def test_the_command_prints_a_column_for_each_channel(source, command):
     write(source, np.arange(200, dtype="u1").reshape(2, 100), 50, dimension_names="cx")
-    rows = [line.split() for line in cli("stats", source, "--inline", "--percentiles", 50).stdout.splitlines()]
+    rows = [line.split() for line in command("stats", source, "--inline", "--percentiles", 50).stdout.splitlines()]
     assert rows[0] == ["channel", "0", "1"]
     assert rows[3:6] == [["min", "0", "100"], ["max", "99", "199"], ["mean", "49.5", "149.5"]]
     assert rows[-2] == ["50%", "49.5", "149.5"]

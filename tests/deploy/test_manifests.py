@@ -13,9 +13,11 @@ from importlib.resources import files
 import jsonschema
 import pytest
 import yaml
-from support import DATA, ROOT, assert_same, cli, needs_data, noise, read, run, write
+from support import DATA, ROOT, assert_same, needs_data, noise, read, run, write
+from typer.testing import CliRunner
 
 import tilewright as tw
+from tilewright._cli import app
 
 DEPLOY = ROOT / "deploy"
 CLUSTER, JOB, LAUNCHER = (
@@ -99,8 +101,9 @@ def test_the_jobs_entrypoint_runs(source, output, fresh):
     write(source, noise((12, 12)), 4)
     program, verb, _, _, *words = shlex.split(JOB["spec"]["entrypoint"])
     assert program == "tilewright"
-    done = cli(verb, source, output, *words, "--address=", "--device=cpu", "--workers=1", "--inline")
-    assert done.returncode == 0, done.stderr
+    here = "--address=", "--device=cpu", "--workers=1", "--inline"
+    done = CliRunner().invoke(app, [verb, str(source), str(output), *words, *here], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
     run(source, expected := fresh(), tw.ops.gaussian(sigma=2), device="cpu")
     assert_same(read(output), read(expected))
 

@@ -1,3 +1,4 @@
+import json
 import pickle
 import random
 import shutil
@@ -11,13 +12,26 @@ import pytest
 from tilewright.storage.errors import RefusedError
 from tilewright.tasks.shipping import pack, unpack
 
-IMPORTS = """
-import pathlib, sys, traceback
+# Runs each program that it is sent in a fork: as clean as a new Python, without the cost of its imports.
+FORKING = """
+import contextlib, io, json, os, pathlib, sys, traceback
 from tilewright.tasks.identity import describe_code
 from tilewright.tasks.loading import load_object
 from tilewright.tasks.shipping import pack, unpack
 def save(name, value): pathlib.Path("..", name).write_bytes(pack(value))
 def fetch(name): return unpack(pathlib.Path(name).read_bytes())
+
+for request in sys.stdin:
+    if not os.fork():
+        folder, program = json.loads(request)
+        os.chdir(folder)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()) as printed: exec(program)
+            print(json.dumps([printed.getvalue(), None]), flush=True)
+        except BaseException:
+            print(json.dumps([None, traceback.format_exc()]), flush=True)
+        os._exit(0)
+    if os.wait()[1]: sys.exit("The program crashed.")
 """
 
 STEPS = """
@@ -95,15 +109,23 @@ FILES = {
 RESULT = "[5, 832040, 7, 7, 1, 2.0, {'size': 2, 'extra': []}, 'int', 'other', 'open', 1, 'Future']"
 
 
-def python(folder, program):
-    command = [sys.executable, "-B", "-c", IMPORTS + textwrap.dedent(program)]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
+@pytest.fixture(scope="module")
+def python():
+    """Run a program in a folder, as the main module of a process of its own."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-B", "-c", FORKING], **pipes) as process:
+
+        def python(folder, program):
+            print(json.dumps([str(folder), textwrap.dedent(program)]), file=process.stdin, flush=True)
+            printed, error = json.loads(process.stdout.readline())
+            assert error is None, error
+            return printed.strip()
+
+        yield python
 
 
 @pytest.fixture
-def driver(tmp_path):
+def driver(python, tmp_path):
     """Run a program among the user's files, which are gone afterwards."""
 
     def driver(files, program):
@@ -127,12 +149,12 @@ def driver(tmp_path):
     ],
     ids=["by path", "imported", "main", "twice"],
 )
-def test_code_runs_where_its_files_are_absent(driver, tmp_path, program):
+def test_code_runs_where_its_files_are_absent(driver, python, tmp_path, program):
     driver(FILES, program)
     assert python(tmp_path, "print(fetch('job')(5)); assert 'helpers' not in sys.modules") == RESULT
 
 
-def test_code_keeps_its_identity_on_the_way(driver, tmp_path):
+def test_code_keeps_its_identity_on_the_way(driver, python, tmp_path):
     files = {
         "steps.py": "def step():\n import helpers\n return helpers.f()",
         "helpers.py": "def f(): return 1",
@@ -141,7 +163,7 @@ def test_code_keeps_its_identity_on_the_way(driver, tmp_path):
     assert python(tmp_path, "print(describe_code(fetch('job')))") == sent
 
 
-def test_two_versions_live_side_by_side_and_ignore_the_workers_files(driver, tmp_path):
+def test_two_versions_live_side_by_side_and_ignore_the_workers_files(driver, python, tmp_path):
     steps = "K = 1\nclass Model:\n def __call__(self):\n  import helpers\n  return K, helpers.K"
     program = """
         import helpers, steps
@@ -165,7 +187,7 @@ def test_packing_leaves_the_driver_as_it_was(driver):
     assert driver(FILES, program) == "set()"
 
 
-def test_a_module_used_as_a_value_travels_whole(driver, tmp_path):
+def test_a_module_used_as_a_value_travels_whole(driver, python, tmp_path):
     files = {
         "steps.py": "import helpers\ndef step(name): return getattr(helpers, name)",
         "helpers.py": "K = 4",
@@ -174,7 +196,7 @@ def test_a_module_used_as_a_value_travels_whole(driver, tmp_path):
     assert python(tmp_path, "print(fetch('job')('K'))") == "4"
 
 
-def test_tasks_and_library_decorators_travel(driver, tmp_path):
+def test_tasks_and_library_decorators_travel(driver, python, tmp_path):
     steps = """
         import numpy as np
         from tilewright.tasks.task import task
@@ -198,7 +220,7 @@ def test_libraries_travel_by_reference():
     assert unpack(pack([textwrap.dedent, RefusedError, shutil])) == [textwrap.dedent, RefusedError, shutil]
 
 
-def test_a_traceback_quotes_the_users_line(driver, tmp_path):
+def test_a_traceback_quotes_the_users_line(driver, python, tmp_path):
     driver({"steps.py": "def step():\n\n    return 1 / 0\n"}, "save('job', load_object('steps.py:step'))")
     shown = python(tmp_path, "try: fetch('job')()\nexcept ZeroDivisionError: print(traceback.format_exc())")
     assert 'steps.py", line 3, in step\n    return 1 / 0' in shown
