@@ -1,9 +1,11 @@
 """Every error that Tilewright raises on purpose."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class TilewrightError(Exception):
@@ -23,6 +25,10 @@ class RefusedError(TilewrightError, ValueError):
 
 class UnreadableError(RefusedError):
     """A store did not answer, which says nothing of what it holds."""
+
+
+class NewerFormatError(RefusedError):
+    """Not even --overwrite may touch such a store: its lease may work differently."""
 
 
 class FailedError(TilewrightError):
@@ -61,6 +67,16 @@ def refusing_unreadable() -> Iterator[None]:
         yield
     except OSError as error:
         raise UnreadableError(f"Cannot read {error.filename or 'a store'}: {error.strerror or error}.") from error
+
+
+def if_sound(read: Callable[[], T]) -> T | None:
+    """None if what it reads is missing or damaged. An outage or a newer format is neither, and is raised."""
+    try:
+        return read()
+    except (NewerFormatError, UnreadableError):
+        raise
+    except RefusedError:
+        return None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -10,14 +10,13 @@ from dataclasses import dataclass, field, replace
 
 import xxhash
 
-from tilewright.storage.errors import FencedError, RefusedError, UnreadableError
+from tilewright.storage.errors import FencedError, RefusedError, if_sound
 from tilewright.storage.lease import LEASES, Lease, holder
-from tilewright.storage.leftovers import require_no_link, require_no_stray
+from tilewright.storage.leftovers import occupants, require_no_link, require_no_stray
 from tilewright.storage.metadata import Document, dump, read_document
-from tilewright.storage.output import ATTRIBUTE, Output, read_record
-from tilewright.storage.record import NewerFormatError
+from tilewright.storage.output import ATTRIBUTE, Output, clear_checkpoint, read_record
 from tilewright.storage.staging import CHECKPOINT, STAGING, Staging
-from tilewright.storage.store import METADATA_FILES, Store
+from tilewright.storage.store import ARRAY_FILES, METADATA_FILES, Store
 
 REPLACING = f"{CHECKPOINT}/replacing.json"
 _CONSOLIDATED = ".zmetadata"
@@ -53,12 +52,7 @@ def is_inner_path(path: object) -> bool:
 
 
 def _readable(store: Store, key: str) -> Document:
-    try:
-        return read_document(store, key) or {}
-    except UnreadableError:
-        raise
-    except RefusedError:
-        return {}
+    return if_sound(lambda: read_document(store, key)) or {}
 
 
 def _attributes(store: Store) -> Document:
@@ -96,18 +90,18 @@ class Group:
         with self._lock:
             if not self._inspected:
                 try:
-                    self._kept()
+                    self._survey()
                 except RefusedError as error:  # Kept, or each of a plate's arrays would look at all the others.
                     self._refusal = error
                 self._inspected = True
         if self._refusal:
             raise self._refusal
 
-    def _kept(self) -> list[str] | None:
-        """If the folder's content must be replaced, the arrays in it that are this job's."""
+    def _survey(self) -> list[str] | None:
+        """None if nothing must be replaced, or else the arrays to keep, which are this job's. It may refuse."""
         store = self.store
         store.require_writable()
-        listed, names = listed_arrays(store), set(store.names()) - {CHECKPOINT, ".DS_Store"}
+        listed, names = listed_arrays(store), occupants(store)
         problems, kept = [], []
         if _has_record(store):
             problems.append(f"{store} holds a different job, whose output is one array.")
@@ -118,8 +112,10 @@ class Group:
         for path, output in self._arrays.items():
             if path.partition("/")[0] in names:
                 record, problem = output.compare()
-                kept += [path] * (record is not None)
-                problems += [problem] if problem else []
+                if record:
+                    kept.append(path)
+                elif problem:
+                    problems.append(problem)
         # What an interrupted replacement has left no longer looks like Zarr, but was checked before it began.
         checked = _readable(store, REPLACING).get("names")
         if not problems and checked is None:
@@ -135,7 +131,7 @@ class Group:
         return kept
 
     def _has_lost_its_metadata(self) -> bool:
-        return not _attributes(self.store) and self._first.compare()[0] is not None
+        return not _attributes(self.store) and self._first.compare().record is not None
 
     def prepare(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
         """Makes the folder this job's, and its files right. A rerun finishes whatever a crash interrupted."""
@@ -155,19 +151,19 @@ class Group:
             self._ready = True
 
     def require_unchanged(self) -> None:
-        if self._first.compare()[0] is None:
+        if self._first.compare().record is None:
             raise FencedError(f"Another job has taken over {self.store}, so this one has stopped.")
 
     def is_settled(self) -> bool:
-        if CHECKPOINT in self.store.names() or self._kept() is not None or self._first.compare()[0] is None:
+        if CHECKPOINT in self.store.names() or self._survey() is not None or self._first.compare().record is None:
             return False
         return next(self._changes(), None) is None
 
     def _settle(self, staging: Staging, take: Take) -> None:
         # Epochs begin again once a group is vacated, so the lease has not fenced every earlier writer.
-        staging.clear(STAGING, keep=[staging.folder.rpartition("/")[2]])
-        kept = self._kept()
-        if self._first.compare()[0]:
+        staging.clear(STAGING, keep=[staging.name])
+        kept = self._survey()
+        if self._first.compare().record:
             self._open_first(take)
         if kept is not None:
             self._clear(staging, kept, take)
@@ -194,12 +190,12 @@ class Group:
         staging.put(REPLACING, dump({"names": store.names()}))
         # First what makes them groups and arrays: no reader may meet one that is half deleted.
         levels = [level for path in doomed for level in _recorded_levels(store, path)]
-        arrays = (f"{path}/{name}" for path in (*doomed, *levels) for name in ("zarr.json", ".zarray"))
+        arrays = (f"{path}/{name}" for path in (*doomed, *levels) for name in ARRAY_FILES)
         staging.remove_all([key for key in arrays if store.get(key) is not None])
         staging.remove_all([_CONSOLIDATED, *METADATA_FILES])
         spared = (_beside(path, name) for path in kept for name in self._arrays[path].levels)
         _prune(staging, "", [CHECKPOINT, *kept, *spared])
-        staging.clear(CHECKPOINT, keep=["lease", "tmp", os.path.basename(REPLACING)])
+        clear_checkpoint(staging, REPLACING)
         key, data = next(iter(self._root({"arrays": self._mark["arrays"]}).items()))
         staging.put(key, data)  # So that the arrays that were kept are known as this job's.
         staging.remove_all([REPLACING])
@@ -246,12 +242,8 @@ def _without_states(document: Document) -> Document:
 
 
 def _has_record(store: Store) -> bool:
-    try:
-        return read_record(store) is not None
-    except (NewerFormatError, UnreadableError):
-        raise
-    except RefusedError:
-        return True
+    """A damaged one counts."""
+    return not if_sound(lambda: read_record(store) is None)
 
 
 def _beside(path: str, name: str) -> str:
@@ -259,10 +251,8 @@ def _beside(path: str, name: str) -> str:
 
 
 def _recorded_levels(store: Store, path: str) -> list[str]:
-    with contextlib.suppress(RefusedError):
-        if record := read_record(store.child(path)):
-            return [_beside(path, name) for name in record.levels]
-    return []
+    record = if_sound(lambda: read_record(store.child(path)))
+    return [_beside(path, name) for name in record.levels] if record else []
 
 
 def _prune(staging: Staging, folder: str, kept: Collection[str]) -> None:
@@ -274,7 +264,7 @@ def _prune(staging: Staging, folder: str, kept: Collection[str]) -> None:
     staging.clear(folder, keep=inner)
     for name, paths in inner.items():
         if "" not in paths:
-            _prune(staging, f"{folder}/{name}" if folder else name, paths)
+            _prune(staging, posixpath.join(folder, name), paths)
 
 
 def _vacate(store: Store, lease: Lease) -> None:

@@ -119,6 +119,10 @@ class Layout:
             scalar=not facts["shape"],
         )
 
+    def reads_like(self, other: "Layout") -> bool:
+        """Whether the same stored objects give the same values. A compressor's level, for one, may differ."""
+        return self.describe() == other.describe()
+
     def describe(self) -> dict[str, Any]:
         """All that decides how stored bytes are read, for the job record."""
         general = self.general or {}

@@ -52,12 +52,12 @@ class Ledger:
 
     def names(self, writer: Staging | None = None) -> list[str]:
         """Every batch, or those that one writer published."""
-        prefix = _signature(writer) if writer else ""
+        prefix = f"{writer.name}." if writer else ""
         return [name for name in self.store.names(self._folder) if name.startswith(prefix)]
 
     def publish(self, staging: Staging, records: Sequence[Record] | Records) -> None:
         table = records if isinstance(records, np.ndarray) else np.array(list(records), RECORD)
-        name = _signature(staging) + secrets.token_hex(8)
+        name = f"{staging.name}.{secrets.token_hex(8)}"
         staging.add(f"{self._folder}/{name}", self._sealed(table.tobytes()))
 
     def load(self, name: str) -> Records | None:
@@ -134,10 +134,6 @@ class Ledger:
         small = [name for name, size in sizes if 0 <= size < limit]
         if len(small) > 1:
             self.replace(staging, small, self.read(small))
-
-
-def _signature(staging: Staging) -> str:
-    return staging.folder.rpartition("/")[2] + "."
 
 
 def _regrouped(tables: Iterable[Records | None]) -> Iterator[Records]:

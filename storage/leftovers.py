@@ -15,8 +15,13 @@ _UNFINISHED_WRITE = re.compile(r".*\.[0-9a-f]{32}\.partial")  # As zarr-python's
 _COMPANIONS = {*METADATA_FILES, CHECKPOINT, ".zmetadata", ".DS_Store", "pam.aux.xml", "METADATA.ome.xml"}
 
 
+def occupants(store: Store) -> set[str]:
+    """The names in a folder, but for those that an unused one may have."""
+    return set(store.names()) - {CHECKPOINT, ".DS_Store"}
+
+
 def require_no_stray(store: Store, *, is_array: bool) -> None:
-    if stray := stray_in(store, is_array=is_array):
+    if stray := _stray_in(store, is_array=is_array):
         raise RefusedError(
             f"{store} is not just a Zarr store: it holds {stray}. It will not be overwritten; "
             "choose another output, or move that away."
@@ -29,11 +34,11 @@ def require_no_link(sources: Iterable[str], store: Store) -> None:
             raise RefusedError(f"{link} is a link into {store}, so overwriting would destroy the source.")
 
 
-def stray_in(store: Store, *, is_array: bool = False) -> str | None:
+def _stray_in(store: Store, *, is_array: bool = False) -> str | None:
     """Something in a folder, at any depth, that is no part of a Zarr array or group."""
-    names = set(store.names())
-    if not is_array and not names & {"zarr.json", ".zarray", ".zgroup", ".zattrs", "METADATA.ome.xml"}:
-        return min(names - {CHECKPOINT, ".DS_Store"}, default=None)
+    names = occupants(store)
+    if not is_array and not names & {*METADATA_FILES, "METADATA.ome.xml"}:
+        return min(names, default=None)
     is_array = is_array or ".zarray" in names or b'"array"' in (store.get("zarr.json") or b"")
     if isinstance(store, Bucket):
         return _stray_in_bucket(store, is_array)
@@ -43,7 +48,7 @@ def stray_in(store: Store, *, is_array: bool = False) -> str | None:
                 continue
             is_chunk = is_array and bool(_CHUNK_NAME.fullmatch(entry.name))
             if entry.is_dir(follow_symlinks=False):
-                if found := stray_in(store.child(entry.name), is_array=is_chunk):
+                if found := _stray_in(store.child(entry.name), is_array=is_chunk):
                     return f"{entry.name}/{found}"
             elif not is_chunk:
                 return entry.name
@@ -59,7 +64,7 @@ def _stray_in_bucket(store: Bucket, is_array: bool) -> str | None:
         return None
     folders, objects = store.entries()
     for name in folders:
-        if not _is_companion(name) and (found := stray_in(store.child(name))):
+        if not _is_companion(name) and (found := _stray_in(store.child(name))):
             return f"{name}/{found}"
     return next((name for name in objects if not _is_companion(name)), None)
 

@@ -1,17 +1,18 @@
 """Claims a folder as a job's output, and keeps its metadata true."""
 
-import os
+import posixpath
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from tilewright.storage.errors import RefusedError, UnreadableError
-from tilewright.storage.leftovers import require_no_link, require_no_stray
+from tilewright.storage.errors import NewerFormatError, RefusedError, UnreadableError, if_sound
+from tilewright.storage.lease import LEASES
+from tilewright.storage.leftovers import occupants, require_no_link, require_no_stray
 from tilewright.storage.meaning import group_attributes, placing
 from tilewright.storage.metadata import Metadata, documents, read_metadata
-from tilewright.storage.record import JobRecord, NewerFormatError
-from tilewright.storage.staging import CHECKPOINT, Staging
-from tilewright.storage.store import BESIDE, METADATA_FILES, Store
+from tilewright.storage.record import JobRecord
+from tilewright.storage.staging import CHECKPOINT, STAGING, Staging
+from tilewright.storage.store import ARRAY_FILES, BESIDE, METADATA_FILES, Store
 
 if TYPE_CHECKING:
     from tilewright.storage.group import Group
@@ -31,6 +32,18 @@ def read_record(store: Store) -> JobRecord | None:
     return JobRecord.read(store, INTENT) or JobRecord.read(store, JOB)
 
 
+def clear_checkpoint(staging: Staging, intent: str) -> None:
+    """Spares the run that does it, and the file from which a rerun would finish the replacement."""
+    staging.clear(CHECKPOINT, keep=[posixpath.basename(key) for key in (LEASES, STAGING, intent)])
+
+
+class Comparison(NamedTuple):
+    """What a folder holds. With neither of these, it is free."""
+
+    record: JobRecord | None = None  # If it is this job's.
+    problem: str | None = None  # What is in the way, in words.
+
+
 @dataclass(frozen=True)
 class Output:
     store: Store
@@ -44,70 +57,54 @@ class Output:
         """The record to resume, or None to begin afresh. Refuses what may not be replaced; writes nothing."""
         if self.group:  # It answers for all its arrays.
             self.group.inspect()
-            return self.compare()[0]
+            return self.compare().record
         self.store.require_writable()
         record, problem = self.compare()
         if problem:
-            require_no_stray(self.store, is_array=self._has_sound_record())
+            require_no_stray(self.store, is_array=if_sound(lambda: read_record(self.store)) is not None)
             if not self.overwrite:
                 raise RefusedError(f"{problem} Choose another output, or add --overwrite to replace it.")
             require_no_link([source["path"] for source in self.record.sources.values()], self.store)
         return record
 
-    def compare(self) -> tuple[JobRecord | None, str | None]:
-        """This job's record if the folder has it, or else what is in the way, if anything."""
+    def compare(self) -> Comparison:
         store = self.store
         try:
             found = read_record(store)
         except (NewerFormatError, UnreadableError):
             raise
         except RefusedError as error:
-            return None, str(error)
+            return Comparison(problem=str(error))
         if found is None:
-            if set(store.names()) <= {CHECKPOINT, ".DS_Store"}:
-                return None, self._foreign_level()
+            if not occupants(store):
+                return Comparison(problem=self._foreign_level())
             if ATTRIBUTE in (group_attributes(store, optional=True) or {}):
-                return None, f"{store} holds a different job, whose output is a group."
-            return None, f"{store} already exists, and is not the output of a Tilewright job."
+                return Comparison(problem=f"{store} holds a different job, whose output is a group.")
+            return Comparison(problem=f"{store} already exists, and is not the output of a Tilewright job.")
         if changes := found.differences(self.record) or self._tampering():
-            return None, f"{store} holds a different job: {'; '.join(changes[:6])}."
-        return (None, problem) if (problem := self._foreign_level()) else (found, None)
+            return Comparison(problem=f"{store} holds a different job: {'; '.join(changes[:6])}.")
+        return Comparison(problem=problem) if (problem := self._foreign_level()) else Comparison(found)
 
     def _foreign_level(self) -> str | None:
         for name, level in self.levels.items():
             present = self._present(BESIDE + name)
-            if present and (
-                ATTRIBUTE not in present.attributes or present.layout.describe() != level.layout.describe()
-            ):
+            if present and not (ATTRIBUTE in present.attributes and present.layout.reads_like(level.layout)):
                 return f"{self.store.child(BESIDE + name)} is an array that this job did not write."
         return None
 
-    def _has_sound_record(self) -> bool:
-        try:
-            return read_record(self.store) is not None
-        except UnreadableError:
-            raise
-        except RefusedError:
-            return False
+    def _tampering(self) -> list[str]:
+        present = self._present()
+        if present is None or present.layout.reads_like(self.metadata.layout) or self.store.get(INTENT):
+            return []
+        return ["its Zarr metadata was changed by another program"]
+
+    def _present(self, folder: str = "") -> Metadata | None:
+        return if_sound(lambda: read_metadata(self.store.child(folder)))
 
     def prepare(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
         """Writes the group around this array, if there is one. It comes before the array's lease."""
         if self.group:
             self.group.prepare(interrupt, say)
-
-    def _tampering(self) -> list[str]:
-        present = self._present()
-        if present is None or self.store.get(INTENT) or present.layout.describe() == self.metadata.layout.describe():
-            return []
-        return ["its Zarr metadata was changed by another program"]
-
-    def _present(self, folder: str = "") -> Metadata | None:
-        try:
-            return read_metadata(self.store.child(folder))
-        except UnreadableError:
-            raise
-        except RefusedError:
-            return None
 
     def open(self, staging: Staging) -> JobRecord:
         """Makes the folder this job's, under its lease. A rerun finishes whatever a crash interrupted."""
@@ -130,32 +127,31 @@ class Output:
 
     def _clear(self, staging: Staging) -> None:
         # First what makes it an array: no reader may meet one with chunks missing, or without its attributes.
-        for name in ("zarr.json", ".zarray"):
+        for name in ARRAY_FILES:
             staging.remove(name)
         staging.sync(METADATA_FILES)
         staging.clear("", keep=[CHECKPOINT])
-        staging.clear(CHECKPOINT, keep=["lease", "tmp", os.path.basename(INTENT)])
+        clear_checkpoint(staging, INTENT)
 
     def mark(self, staging: Staging, record: JobRecord, *, complete: bool) -> None:
         """Sets the state in each array's attributes. This one says "complete" only while its levels do."""
         mark = {"state": "complete" if complete else "incomplete", "job_id": record.job_id}
         if not complete:
             # This changes the ETag, on which an older run's "complete" may still be waiting.
-            mark["run"] = staging.folder.rpartition("/")[2]
+            mark["run"] = staging.name
         arrays = [("", self.metadata), *((BESIDE + name, level) for name, level in self.levels.items())]
         for folder, metadata in reversed(arrays) if complete else arrays:
             self._mark_array(staging, folder, metadata, mark)
 
     def _mark_array(self, staging: Staging, folder: str, metadata: Metadata, mark: dict[str, str]) -> None:
         """Keeps whatever a user has added to the attributes. Where the cells are follows the source."""
-        present = self._present(folder)
-        if present and present.layout.describe() != metadata.layout.describe():
-            present = None
-        found = present and present.attributes.get(ATTRIBUTE)
-        ours = {**placing(metadata), ATTRIBUTE: mark}
-        if not (present and ours.items() <= present.attributes.items()):
-            foreign = isinstance(found, dict) and found.get("job_id") != mark["job_id"]  # Written late.
-            base = metadata if present is None or foreign else present
-            marked = Metadata(metadata.layout, base.names or metadata.names, base.attributes | ours)
-            for key, data in documents(marked).items():
-                staging.put(f"{folder}/{key}" if folder else key, data)
+        base, ours = metadata, {**placing(metadata), ATTRIBUTE: mark}
+        if (present := self._present(folder)) and present.layout.reads_like(metadata.layout):
+            if ours.items() <= present.attributes.items():
+                return
+            found = present.attributes.get(ATTRIBUTE)
+            if not isinstance(found, dict) or found.get("job_id") == mark["job_id"]:  # Else another job wrote it late.
+                base = present
+        marked = Metadata(metadata.layout, base.names or metadata.names, base.attributes | ours)
+        for key, data in documents(marked).items():
+            staging.put(posixpath.join(folder, key), data)

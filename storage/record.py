@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from tilewright.storage.errors import RefusedError
+from tilewright.storage.errors import NewerFormatError, RefusedError
 from tilewright.storage.metadata import Document, dump, read_document
 from tilewright.storage.remote.urls import with_secrets_hashed
 from tilewright.storage.store import BESIDE, Store
@@ -63,7 +63,7 @@ class JobRecord:
         return dump({"format_version": FORMAT_VERSION, **vars(self), "fingerprint": self.fingerprint})
 
     def differences(self, wanted: "JobRecord") -> list[str]:
-        """In words. None means that `wanted` is this job."""
+        """In words. There are none if `wanted` is this job."""
         found = []
         for name in self.sources.keys() & wanted.sources.keys():
             was, now = self.sources[name], wanted.sources[name]
@@ -75,10 +75,6 @@ class JobRecord:
             found += _compare(self.main["name"], self.main["layout"], wanted.main["layout"])
         layouts = ({stage["name"]: stage["layout"] for stage in job.stages} for job in (self, wanted))
         return found or list(_compare("", *layouts))
-
-
-class NewerFormatError(RefusedError):
-    """Not even --overwrite may touch such a store: its lease may work differently."""
 
 
 def _compare(path: str, was: Any, now: Any) -> Iterator[str]:

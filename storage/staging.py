@@ -35,6 +35,11 @@ class Staging(ABC):
     store: Store
     folder: str
 
+    @property
+    def name(self) -> str:
+        """Of the run or the worker that writes through it."""
+        return self.folder.rpartition("/")[2]
+
     @abstractmethod
     def open(self) -> None:
         """Makes a run's folder."""

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
-METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
+ARRAY_FILES = ("zarr.json", ".zarray")  # Without one of them, no reader sees an array.
+METADATA_FILES = (*ARRAY_FILES, ".zgroup", ".zattrs")
 BESIDE = "../"  # Begins the key of what lies next to a store, such as a pyramid's next level.
 Extent = tuple[int, int]  # Offset and size.
 

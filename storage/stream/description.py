@@ -44,7 +44,7 @@ def described(data: bytes) -> Metadata:
         if sound:
             layout = replace(layout, compressor=Compressor(layout.compressor.name, dict(facts["settings"])))
             metadata = Metadata(layout, names or None, portable(dict(facts["attributes"])))
-            if layout_of(json.loads([*documents(metadata).values()][-1])).describe() == layout.describe():
+            if layout_of(json.loads([*documents(metadata).values()][-1])).reads_like(layout):
                 return metadata
     except Exception as error:  # Whatever a stranger's JSON makes Python or zarr-python raise.
         raise ValueError(f"an unsound description ({type(error).__name__})") from None
