@@ -21,23 +21,23 @@ def bounded(document: Document, size: int, limit: int) -> Document:
     def limits(name: str, settings: Document) -> Document:
         return {"name": name, "settings": settings, "size": size, "limit": limit}
 
-    def older(codec: Document | None) -> Document | None:
+    def in_zarr2(codec: Document | None) -> Document | None:
         return {"id": _NAME, **limits(codec["id"], codec)} if codec and codec["id"] in BOUNDED else codec
 
-    def newer(entry: str | Document) -> Document:
+    def in_zarr3(entry: str | Document) -> Document:
         codec: Document = {"name": entry} if isinstance(entry, str) else entry
         name, settings = codec["name"].removeprefix("numcodecs."), codec.get("configuration") or {}
         if name == "sharding_indexed":
-            return {**codec, "configuration": {**settings, "codecs": list(map(newer, settings["codecs"]))}}
+            return {**codec, "configuration": {**settings, "codecs": list(map(in_zarr3, settings["codecs"]))}}
         return {"name": _NAME, "configuration": limits(name, settings)} if name in BOUNDED else codec
 
     if document["zarr_format"] == 3:
-        return {**document, "codecs": list(map(newer, document["codecs"]))}
-    filters = list(map(older, document.get("filters") or ())) or None
-    return {**document, "compressor": older(document.get("compressor")), "filters": filters}
+        return {**document, "codecs": list(map(in_zarr3, document["codecs"]))}
+    filters = list(map(in_zarr2, document.get("filters") or ())) or None
+    return {**document, "compressor": in_zarr2(document.get("compressor")), "filters": filters}
 
 
-class _Older(numcodecs.abc.Codec):  # type: ignore[misc]
+class _Zarr2Codec(numcodecs.abc.Codec):  # type: ignore[misc]
     codec_id = _NAME
 
     def __init__(self, **limits: Any) -> None:
@@ -51,7 +51,7 @@ class _Older(numcodecs.abc.Codec):  # type: ignore[misc]
 
 
 @dataclass(frozen=True, eq=False)
-class _Newer(BytesBytesCodec):
+class _Zarr3Codec(BytesBytesCodec):
     limits: Document
     is_fixed_size = False
 
@@ -70,5 +70,5 @@ class _Newer(BytesBytesCodec):
         raise NotImplementedError
 
 
-numcodecs.register_codec(_Older)
-register_codec(_NAME, _Newer)
+numcodecs.register_codec(_Zarr2Codec)
+register_codec(_NAME, _Zarr3Codec)

@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from tilewright.storage.derive import derive_layout
 from tilewright.storage.errors import RefusedError
 from tilewright.storage.grid import count
-from tilewright.storage.group import Contents, is_inner_path
-from tilewright.storage.layout import Compressor, Layout
+from tilewright.storage.group import GroupContents, is_inner_path
+from tilewright.storage.layout import Layout
 from tilewright.storage.meaning import Effect, group_attributes, inherit, is_image_level, is_statistic, portable
 from tilewright.storage.metadata import (
+    XARRAY_NAMES,
     Document,
     Metadata,
     documents,
@@ -33,7 +34,6 @@ from tilewright.storage.regrid import Regrid, without_grid
 from tilewright.storage.store import Store
 
 _REFERENCES = ("coordinates", "grid_mapping", "bounds", "climatology", "cell_measures", "formula_terms")
-_DIMENSIONS = "_ARRAY_DIMENSIONS"
 _SIDECAR = "pam.aux.xml"
 
 # For each dimension that a job changes: its scale and new length, or None if it is gone or new.
@@ -54,10 +54,8 @@ class _Array:
         document = read_document(store, "zarr.json") or read_document(store, ".zarray")
         if document is None or "shape" not in document:
             return None
-        version = document.get("zarr_format")
-        return cls(
-            store, document, (document.get("attributes") if version == 3 else read_document(store, ".zattrs")) or {}
-        )
+        attributes = document.get("attributes") if document.get("zarr_format") == 3 else read_document(store, ".zattrs")
+        return cls(store, document, attributes or {})
 
     @classmethod
     def of(cls, store: Store, files: dict[str, bytes]) -> "_Array":
@@ -66,7 +64,7 @@ class _Array:
 
     @property
     def dimensions(self) -> list[Any]:
-        names = self.document.get("dimension_names") or self.attributes.get(_DIMENSIONS)
+        names = self.document.get("dimension_names") or self.attributes.get(XARRAY_NAMES)
         return names if isinstance(names, list) else []
 
     def keys(self) -> list[str]:
@@ -94,7 +92,7 @@ class Variable:
         attributes = {key: value for key, value in result.attributes.items() if key not in lost}
         return replace(result, attributes=attributes | ({"coordinates": " ".join(names)} if names else {}))
 
-    def contents(self, product: Product) -> Contents:
+    def contents(self, product: Product) -> GroupContents:
         """For a store that has this result as its one variable."""
         result, effect = product.metadata, product.effect
         attributes = {
@@ -108,7 +106,7 @@ class Variable:
         companions = self._companions(result, shared, product.regrid)
         if shared := [name for name in shared if name in companions]:
             attributes["coordinates"] = " ".join(shared)
-        contents = Contents(portable(without_grid(attributes) if product.regrid.changes else attributes))
+        contents = GroupContents(portable(without_grid(attributes) if product.regrid.changes else attributes))
         for name, array in companions.items():
             try:
                 with warnings.catch_warnings(action="ignore"):
@@ -117,8 +115,7 @@ class Variable:
                 raise
             except Exception as error:  # zarr-python raises many kinds.
                 raise RefusedError(f"Cannot read {array.store}, a coordinate of {self.name}: {error}") from None
-        own = {f"{self.name}/{key}": data for key, data in documents(result).items()}
-        contents.consolidated = contents.documents | own
+        contents.consolidate(self.name, result)
         if sidecar := self._sidecar():
             contents.documents[_SIDECAR] = sidecar
         return contents
@@ -194,15 +191,14 @@ def _following(array: _Array, changed: Changes) -> _Array | None:
     centres = (np.arange(length) + 0.5) / float(scale) - 0.5
     below = centres.astype(int).clip(0, len(steps) - 1)
     moved = values[below] + steps[below] * (centres - below)
-    stale = ("bounds", "climatology", "_FillValue", "missing_value", "resolution", _DIMENSIONS)
+    stale = ("bounds", "climatology", "_FillValue", "missing_value", "resolution", XARRAY_NAMES)
     attributes = {key: value for key, value in array.attributes.items() if key not in stale and not is_statistic(key)}
     return _Array.of(array.store, coordinate(array.dimensions[0], moved, attributes, array.document["zarr_format"]))
 
 
 def coordinate(name: str, values: NDArray[np.float64], attributes: Document, zarr_format: int) -> dict[str, bytes]:
     """The files of a one-chunk array. Its chunk comes last."""
-    shape, fill, keys = values.shape, np.float64(np.nan).tobytes(), ("c/", "/") if zarr_format == 3 else ("", ".")
-    layout = Layout(shape, values.dtype, shape, None, fill, zarr_format, Compressor("none"), *keys)
+    layout = Layout.plain(values.shape, values.dtype, values.shape, np.float64(np.nan).tobytes(), zarr_format)
     return documents(Metadata(layout, (name,), attributes)) | {layout.key((0,)): values.tobytes()}
 
 
@@ -212,7 +208,7 @@ def _referenced(attributes: Document) -> list[str]:
     return [word.rstrip(":") for value in values if isinstance(value, str) for word in value.split()]
 
 
-def _add(contents: Contents, name: str, array: _Array, zarr_format: int) -> None:
+def _add(contents: GroupContents, name: str, array: _Array, zarr_format: int) -> None:
     attributes = portable({key: value for key, value in array.attributes.items() if key != ATTRIBUTE})
     if array.document["zarr_format"] != zarr_format:
         files, chunks = _converted(array, attributes, zarr_format)
@@ -232,7 +228,7 @@ def _converted(array: _Array, attributes: Document, zarr_format: int) -> tuple[d
 
     source = array.opened()
     if array.chunks:
-        attributes.pop(_DIMENSIONS, None)
+        attributes.pop(XARRAY_NAMES, None)
         *described, chunk = coordinate(array.dimensions[0], source[...], attributes, zarr_format).items()
         return dict(described), dict([chunk])
     objects: dict[str, Any] = {}
@@ -245,7 +241,7 @@ def _converted(array: _Array, attributes: Document, zarr_format: int) -> tuple[d
         objects |= {key: cpu.Buffer.from_bytes(data) for key, data in documents(metadata).items()}
         target = zarr.open_array(objects, mode="r+")
     else:
-        attributes.pop(_DIMENSIONS, None)
+        attributes.pop(XARRAY_NAMES, None)
         target = zarr.create_array(
             objects,
             shape=source.shape,
@@ -254,7 +250,7 @@ def _converted(array: _Array, attributes: Document, zarr_format: int) -> tuple[d
             compressors=None,
             fill_value=None,
             zarr_format=2 if zarr_format == 2 else 3,
-            attributes=attributes | ({_DIMENSIONS: array.dimensions} if zarr_format == 2 else {}),
+            attributes=attributes | ({XARRAY_NAMES: array.dimensions} if zarr_format == 2 else {}),
             dimension_names=array.dimensions if zarr_format == 3 else None,
         )
     files = {key: data.to_bytes() for key, data in objects.items()}

@@ -8,7 +8,7 @@ from tilewright.storage.errors import RefusedError
 from tilewright.storage.grid import Shape, count, spell
 from tilewright.storage.layout import Compressor, Layout
 
-COMPRESSORS = {
+COMPRESSORS: dict[str, dict[str, Any]] = {
     "zstd": {"level": 0},
     "blosc": {"cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0},
     "gzip": {"level": 5},
@@ -73,7 +73,7 @@ def _compressor(source: Compressor, wanted: str | None, dtype: np.dtype[Any], za
         return Compressor("gzip", {"level": max(source.settings.get("level", 1), 0)})
     if name not in COMPRESSORS:  # Not every reader has it.
         name = "zstd"
-    settings: dict[str, Any] = dict(COMPRESSORS[name])  # type: ignore[call-overload]
+    settings = dict(COMPRESSORS[name])
     if name == source.name:
         settings |= {key: source.settings[key] for key in settings if key in source.settings}
         if source.settings.get("checksum") and zarr_format == 3:

@@ -1,13 +1,14 @@
 """Reads a folder as a store of keyed objects."""
 
+import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from tilewright.storage.errors import FailedError, RefusedError
 from tilewright.storage.retry import retrying
-from tilewright.storage.store import ABSENT, METADATA_FILES, Extent, Store, Version
+from tilewright.storage.store import ABSENT, METADATA_FILES, Extent, Reader, Store, Version
 
 if TYPE_CHECKING:
     from tilewright.storage.staging import Staging
@@ -19,7 +20,7 @@ def version_of(status: os.stat_result) -> Version:
     return Version(status.st_size, status.st_mtime_ns & _64_BITS)
 
 
-class FileReader:
+class FileReader(Reader):
     """Its version is taken before any read."""
 
     def __init__(self, path: str) -> None:
@@ -41,12 +42,6 @@ class FileReader:
         while len(data) < size and (more := os.pread(self._descriptor, size - len(data), offset + len(data))):
             data += more
         return data
-
-    def expect(self, extents: Sequence[Extent]) -> None:
-        pass
-
-    def __enter__(self) -> "FileReader":
-        return self
 
     def __exit__(self, *error: object) -> None:
         os.close(self._descriptor)
@@ -77,13 +72,7 @@ class Folder(Store):
             return None
 
     def get(self, key: str) -> bytes | None:
-        def attempt() -> bytes | None:
-            if (reader := self.open(key)) is None:
-                return None
-            with reader:
-                return reader.read(0, reader.version.size)
-
-        return retrying(attempt)
+        return retrying(functools.partial(super().get, key))
 
     def version(self, key: str) -> Version:
         try:

@@ -13,7 +13,7 @@ import xxhash
 from tilewright.storage.errors import FencedError, RefusedError, if_sound
 from tilewright.storage.lease import LEASES, Lease, holder
 from tilewright.storage.leftovers import occupants, require_no_link, require_no_stray
-from tilewright.storage.metadata import Document, dump, read_document
+from tilewright.storage.metadata import Document, Metadata, documents, dump, read_document
 from tilewright.storage.output import ATTRIBUTE, Output, clear_checkpoint, read_record
 from tilewright.storage.staging import CHECKPOINT, STAGING, Staging
 from tilewright.storage.store import ARRAY_FILES, METADATA_FILES, Store
@@ -25,13 +25,17 @@ Take = Callable[[Store], Lease]
 
 
 @dataclass
-class Contents:
+class GroupContents:
     """What a group holds besides its jobs' arrays."""
 
     attributes: Document
     documents: dict[str, bytes] = field(default_factory=dict)  # Parents first.
     chunks: dict[str, Callable[[], bytes | None]] = field(default_factory=dict)  # None is an absent one.
     consolidated: dict[str, bytes] | None = None  # The metadata files to list, for readers that want that.
+
+    def consolidate(self, name: str, result: Metadata) -> None:
+        """Lists the documents so far, with those of the job's own array."""
+        self.consolidated = self.documents | {f"{name}/{key}": data for key, data in documents(result).items()}
 
 
 def group_documents(path: str, attributes: Document, zarr_format: int) -> dict[str, bytes]:
@@ -73,7 +77,7 @@ class Group:
     incomplete whenever the group's own files are being written.
     """
 
-    def __init__(self, store: Store, source: Store, arrays: Mapping[str, Output], contents: Contents) -> None:
+    def __init__(self, store: Store, source: Store, arrays: Mapping[str, Output], contents: GroupContents) -> None:
         self.store, self._source, self._arrays, self._contents = store, source, arrays, contents
         self._first = next(iter(arrays.values()))
         self._format = self._first.metadata.layout.zarr_format

@@ -103,6 +103,12 @@ class Layout:
         return number
 
     @classmethod
+    def plain(cls, shape: Shape, dtype: np.dtype[Any], chunks: Shape, fill: bytes, zarr_format: int = 3) -> "Layout":
+        """With no shards, no compressor, and the format's usual keys."""
+        keys = ("c/", "/") if zarr_format == 3 else ("", ".")
+        return cls(shape, dtype, chunks, None, fill, zarr_format, Compressor("none"), *keys)
+
+    @classmethod
     def described(cls, facts: dict[str, Any]) -> "Layout":
         """An output's layout, from `describe`. It locates objects, but lacks the compressor's settings."""
         version, keys = facts["zarr_format"], facts["keys"]

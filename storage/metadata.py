@@ -21,7 +21,7 @@ _COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "bz2")
 _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _WARNINGS = threading.Lock()  # Their filters are global.
-_XARRAY_NAMES = "_ARRAY_DIMENSIONS"
+XARRAY_NAMES = "_ARRAY_DIMENSIONS"
 _MOST_BYTES = 64 << 20
 _MOST_AXES = 32
 
@@ -34,7 +34,7 @@ class Metadata:
 
 
 # An array with no cells.
-EMPTY = Metadata(Layout((0,), np.dtype("u1"), (1,), None, b"\0", 3, Compressor("none"), "c/", "/"), None, {})
+EMPTY = Metadata(Layout.plain((0,), np.dtype("u1"), (1,), b"\0"), None, {})
 
 
 def read_document(store: Store, key: str) -> Document | None:
@@ -66,8 +66,8 @@ def read_metadata(store: Store) -> Metadata:
         attributes, names = dict(document.get("attributes") or {}), document.get("dimension_names")
     else:
         attributes, names = read_document(store, ".zattrs") or {}, None
-    older = attributes.pop(_XARRAY_NAMES, None)
-    names = names or older
+    for_xarray = attributes.pop(XARRAY_NAMES, None)
+    names = names or for_xarray
     fits = isinstance(names, list) and len(names) == len(document["shape"])
     return Metadata(layout, tuple(names or ()) if fits else None, attributes)
 
@@ -203,7 +203,7 @@ def documents(metadata: Metadata) -> dict[str, bytes]:
     fill = None if layout.fill is None else _json_number(layout.fill_value)
     if layout.zarr_format == 2:
         if names is not None and None not in names:
-            attributes[_XARRAY_NAMES] = names
+            attributes[XARRAY_NAMES] = names
         array = {
             "zarr_format": 2,
             "shape": shape,

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.storage.errors import RefusedError
-from tilewright.storage.group import Contents, group_documents, is_inner_path
-from tilewright.storage.meaning import Effect, group_attributes, portable
+from tilewright.storage.group import GroupContents, group_documents, is_inner_path
+from tilewright.storage.meaning import Effect, axis_type, group_attributes, portable
 from tilewright.storage.metadata import Document
 from tilewright.storage.output import ATTRIBUTE
 from tilewright.storage.placement import Placement
@@ -21,7 +21,6 @@ from tilewright.storage.store import Store
 _COLLECTION = "bioformats2raw.layout"
 _KEYS = ("multiscales", "omero", "image-label", "plate", "well", "series", _COLLECTION)
 _XML = "OME/METADATA.ome.xml"
-_AXIS_TYPES = {"t": "time", "c": "channel"}
 _PIXEL_TYPES = {
     **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32)},
     "bool": "bit",
@@ -50,7 +49,7 @@ class Images:
     def axes(self, image: str) -> tuple[str, ...]:
         return tuple(axis["name"] for axis in _axes(self.groups[image]["multiscales"][0]))
 
-    def contents(self, results: Mapping[str, Product]) -> Contents:
+    def contents(self, results: Mapping[str, Product]) -> GroupContents:
         """For a copy of the hierarchy that has these arrays as its full resolutions."""
         zarr_format = next(iter(results.values())).metadata.layout.zarr_format
         described = {}
@@ -58,7 +57,7 @@ class Images:
             if path in self.levels:
                 attributes = _image(attributes, results[self.levels[path]])
             described[path] = portable(_versioned(attributes, zarr_format))
-        contents = Contents(described.pop(""))
+        contents = GroupContents(described.pop(""))
         for path, attributes in described.items():
             contents.documents |= group_documents(path, attributes, zarr_format)
         same_cells = not any(product.regrid.changes for product in results.values())
@@ -137,7 +136,7 @@ def _add_parents(images: Images, parent: str, name: str) -> str:
 def _axes(multiscale: Document) -> list[Document]:
     """Before 0.4 they were names, and before 0.3 always these five."""
     axes = "tczyx" if multiscale.get("version") in ("0.1", "0.2") else multiscale["axes"]
-    typed = ({"name": axis, "type": _AXIS_TYPES.get(axis, "space")} if isinstance(axis, str) else axis for axis in axes)
+    typed = ({"name": axis, "type": axis_type(axis)} if isinstance(axis, str) else axis for axis in axes)
     return [{"name": axis["name"], **axis} for axis in typed]
 
 

@@ -48,7 +48,7 @@ class Reader(Protocol):
         """Says what will be read, so that it can be fetched together."""
         return None
 
-    def __enter__(self) -> "Reader":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -114,8 +114,11 @@ class Store(ABC):
     def open(self, key: str, first: Extent | None = None) -> Reader | None:
         """`first` is what will be read first, if not the whole. A negative offset counts from the end."""
 
-    @abstractmethod
-    def get(self, key: str) -> bytes | None: ...
+    def get(self, key: str) -> bytes | None:
+        if (reader := self.open(key)) is None:
+            return None
+        with reader:
+            return bytes(reader.read(0, reader.version.size))
 
     @abstractmethod
     def version(self, key: str) -> Version: ...

@@ -4,6 +4,7 @@ A stage that makes them has a layout with one cell for each table. An absent tab
 """
 
 import io
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ _MAGIC = b"TWTABL01"
 
 
 def table_layout(grid: Shape) -> Layout:
-    return Layout(grid, np.dtype(np.uint8), (1,) * len(grid), None, b"\0", 3, Compressor(TABLES), "c/", "/")
+    return replace(Layout.plain(grid, np.dtype(np.uint8), (1,) * len(grid), b"\0"), compressor=Compressor(TABLES))
 
 
 def encode_table(table: Table) -> bytes:

@@ -6,7 +6,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +17,7 @@ from tilewright.storage.files.contents import Contents
 from tilewright.storage.files.readonly import ReadOnly
 from tilewright.storage.folder import version_of
 from tilewright.storage.grid import Box, Index, unravel
-from tilewright.storage.layout import Compressor, Layout
+from tilewright.storage.layout import Layout
 from tilewright.storage.metadata import Metadata, documents
 from tilewright.storage.store import ABSENT, Extent, Reader, Version
 
@@ -57,7 +57,7 @@ def _layout(contents: Contents) -> Layout:
     if dtype.kind not in "biufc":
         raise RefusedError(f"{contents.path} holds {dtype}, and only numbers and booleans can be processed.")
     fill, chunks = np.array(contents.fill, dtype).tobytes(), contents.chunks or (1,)
-    return Layout(shape or (1,), dtype, chunks, None, fill, 3, Compressor("none"), "c/", "/", scalar=not shape)
+    return replace(Layout.plain(shape or (1,), dtype, chunks, fill), scalar=not shape)
 
 
 class _Made(Reader):

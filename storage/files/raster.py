@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.storage.dataset import Variable, coordinate
-from tilewright.storage.group import Contents
-from tilewright.storage.metadata import Metadata, documents, read_metadata
+from tilewright.storage.group import GroupContents
+from tilewright.storage.metadata import Metadata, read_metadata
 from tilewright.storage.product import Product
 from tilewright.storage.regrid import TRANSFORM, Regrid
 from tilewright.storage.store import Store
@@ -18,9 +18,9 @@ class Raster(Variable):
     def fitted(self, result: Metadata, regrid: Regrid) -> Metadata:
         return result
 
-    def contents(self, product: Product) -> Contents:
+    def contents(self, product: Product) -> GroupContents:
         result = product.metadata
-        contents, version = Contents({}), result.layout.zarr_format
+        contents, version = GroupContents({}), result.layout.zarr_format
         lengths, edges = dict(zip(result.names or (), result.layout.shape, strict=True)), []
         if TRANSFORM in result.attributes:  # Unless a step dropped one of its axes.
             width, _, left, _, height, top = result.attributes[TRANSFORM]
@@ -30,8 +30,7 @@ class Raster(Variable):
             *files, (key, chunk) = coordinate(name, centres, {"axis": name.upper()}, version).items()
             contents.documents |= {f"{name}/{file}": data for file, data in files}
             contents.chunks[f"{name}/{key}"] = functools.partial(bytes, chunk)
-        own = {f"{self.name}/{key}": data for key, data in documents(result).items()}
-        contents.consolidated = contents.documents | own
+        contents.consolidate(self.name, result)
         return contents
 
 

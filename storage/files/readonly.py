@@ -19,12 +19,6 @@ class ReadOnly(Store):
     def path_from(self, other: Store) -> str:
         return Folder(self.root).path_from(other)
 
-    def get(self, key: str) -> bytes | None:
-        if (reader := self.open(key)) is None:
-            return None
-        with reader:
-            return bytes(reader.read(0, reader.version.size))
-
     def require_writable(self) -> NoReturn:
         raise RefusedError(f"{self} can only be read. Write to a Zarr folder.")
 

@@ -9,7 +9,7 @@ import xxhash
 
 from tilewright.storage.remote.connection import Connection, in_flight
 from tilewright.storage.remote.failures import Absent, NoRange, StoreError
-from tilewright.storage.store import Extent, Version
+from tilewright.storage.store import Extent, Reader, Version
 
 _GAP = 256 << 10  # Fetching this much in vain is quicker than another request.
 
@@ -27,7 +27,7 @@ def version_of(meta: Mapping[str, Any]) -> Version | None:
     return Version(meta["size"], seconds * 10**9) if seconds > 0 else None
 
 
-class RemoteReader:
+class RemoteReader(Reader):
     def __init__(self, connection: Connection, path: str, first: Extent | None) -> None:
         """Raises Absent. The version comes with the first bytes, in one request."""
         self._connection, self._path = connection, path
@@ -93,14 +93,6 @@ class RemoteReader:
             return held
         start, data = self._more((offset, size))
         return data[offset - start : offset - start + size]
-
-    def read_into(self, buffer: memoryview, offset: int = 0) -> int:
-        data = self.read(offset, len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def __enter__(self) -> "RemoteReader":
-        return self
 
     def __exit__(self, *error: object) -> None:
         self._pieces = []

@@ -53,10 +53,6 @@ class RemoteStore(Store):
         except Absent:
             return None
 
-    def get(self, key: str) -> bytes | None:
-        reader = self.open(key)
-        return None if reader is None else bytes(reader.read(0, reader.version.size))
-
     def head(self, key: str) -> dict[str, Any] | None:
         path = self.locate(key)
         try:
