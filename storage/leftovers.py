@@ -1,6 +1,7 @@
 """Finds what `--overwrite` would destroy besides the Zarr store that it replaces."""
 
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -39,7 +40,7 @@ def _stray_in(store: Store, *, is_array: bool = False) -> str | None:
     names = occupants(store)
     if not is_array and not names & {*METADATA_FILES, "METADATA.ome.xml"}:
         return min(names, default=None)
-    is_array = is_array or ".zarray" in names or b'"array"' in (store.get("zarr.json") or b"")
+    is_array = is_array or ".zarray" in names or _describes_array(store.get("zarr.json") or b"")
     if isinstance(store, Bucket):
         return _stray_in_bucket(store, is_array)
     with os.scandir(store.root) as entries:
@@ -53,6 +54,14 @@ def _stray_in(store: Store, *, is_array: bool = False) -> str | None:
             elif not is_chunk:
                 return entry.name
     return None
+
+
+def _describes_array(document: bytes) -> bool:
+    """A group's consolidated metadata names arrays too, so the word alone counts only in a damaged file."""
+    try:
+        return bool(json.loads(document)["node_type"] == "array")
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return b'"array"' in document
 
 
 def _stray_in_bucket(store: Bucket, is_array: bool) -> str | None:

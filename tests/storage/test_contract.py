@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -166,6 +167,20 @@ def test_overwrite_replaces_a_zarr_store_and_nothing_else(place, source, fresh):
         run(source, output, tw.ops.copy)
     assert [run(source, output, tw.ops.copy, overwrite=True).objects.computed for _ in range(2)] == [4, 0]
     assert {key.split("/")[0] for key in output.contents()} == {".tilewright", "c", "zarr.json"}
+    assert_same(read(output.download(fresh())), data)
+
+
+def test_overwrite_knows_a_group_that_lists_its_arrays_for_a_group(place, source, fresh):
+    write(source, data := noise(4), 4)
+    zarr.open_group(group := fresh()).create_array("a", data=data)
+    with warnings.catch_warnings(action="ignore"):
+        zarr.consolidate_metadata(group)
+    output = place().upload(group)
+    output["2024/06"] = b"precious"  # In an array, this would pass for a chunk.
+    with pytest.raises(tw.RefusedError, match="it holds 2024/06"):
+        run(source, output, tw.ops.copy, overwrite=True)
+    del output["2024/06"]
+    run(source, output, tw.ops.copy, overwrite=True)
     assert_same(read(output.download(fresh())), data)
 
 
