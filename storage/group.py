@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import xxhash
 
 from tilewright.storage.errors import FencedError, RefusedError, if_sound
-from tilewright.storage.lease import LEASES, Lease, holder
+from tilewright.storage.lease import LEASES, Lease, require_vacant
 from tilewright.storage.leftovers import occupants, require_no_link, require_no_stray
 from tilewright.storage.metadata import Document, Metadata, documents, dump, read_document
 from tilewright.storage.output import ATTRIBUTE, Output, clear_checkpoint, read_record
@@ -20,8 +20,6 @@ from tilewright.storage.store import ARRAY_FILES, METADATA_FILES, Store
 
 REPLACING = f"{CHECKPOINT}/replacing.json"
 _CONSOLIDATED = ".zmetadata"
-
-Take = Callable[[Store], Lease]
 
 
 @dataclass
@@ -49,6 +47,12 @@ def listed_arrays(store: Store) -> list[str] | None:
     """The paths of a job's arrays, if this is the group that it wrote."""
     arrays = _mark(store).get("arrays")
     return arrays if isinstance(arrays, list) and arrays and all(map(is_inner_path, arrays)) else None
+
+
+def require_known_format(store: Store) -> None:
+    """Refuses the group of a newer Tilewright. It has no version of its own, but its first array does."""
+    if listed := listed_arrays(store):
+        _has_record(store.child(listed[0]))
 
 
 def is_inner_path(path: object) -> bool:
@@ -124,6 +128,7 @@ class Group:
         checked = _readable(store, REPLACING).get("names")
         if not problems and checked is None:
             return None
+        require_known_format(store)
         if checked is None:
             require_no_stray(store, is_array=_has_record(store))
         elif added := names.difference(checked, METADATA_FILES):
@@ -139,15 +144,11 @@ class Group:
 
     def prepare(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
         """Makes the folder this job's, and its files right. A rerun finishes whatever a crash interrupted."""
-
-        def take(store: Store) -> Lease:
-            return Lease(store, {}, interrupt, say)
-
         with self._lock:
             if not self._ready and not self.is_settled():
-                lease = take(self.store)
+                lease = Lease(self.store, {}, interrupt, say)
                 try:
-                    self._settle(lease.staging, take)
+                    self._settle(lease.staging, interrupt, say)
                 except BaseException:
                     lease.release("interrupted")
                     raise
@@ -163,34 +164,35 @@ class Group:
             return False
         return next(self._changes(), None) is None
 
-    def _settle(self, staging: Staging, take: Take) -> None:
+    def _settle(self, staging: Staging, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
         # Epochs begin again once a group is vacated, so the lease has not fenced every earlier writer.
         staging.clear(STAGING, keep=[staging.name])
         kept = self._survey()
         if self._first.compare().record:
-            self._open_first(take)
+            self._open_first(interrupt, say)
         if kept is not None:
-            self._clear(staging, kept, take)
+            self._clear(staging, kept, interrupt, say)
         for key, data in self._changes():
             if data is None:
                 staging.remove_all([key])
             else:
                 staging.put(key, data)
-        self._open_first(take)
+        self._open_first(interrupt, say)
 
-    def _open_first(self, take: Take) -> None:
-        lease, first = take(self._first.store), replace(self._first, overwrite=False)
+    def _open_first(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
+        lease, first = Lease(self._first.store, {}, interrupt, say), replace(self._first, overwrite=False)
         try:
             first.mark(lease.staging, first.open(lease.staging), complete=False)
         finally:
             lease.release("interrupted")
 
-    def _clear(self, staging: Staging, kept: Collection[str], take: Take) -> None:
+    def _clear(
+        self, staging: Staging, kept: Collection[str], interrupt: Callable[[], None], say: Callable[[str], None]
+    ) -> None:
         store = self.store
         doomed = [path for path in dict.fromkeys([*(listed_arrays(store) or ()), *self._arrays]) if path not in kept]
         for path in doomed:
-            if (running := holder(store.child(path))) and not running.gone:
-                take(store.child(path)).release("interrupted")
+            require_vacant(store.child(path), interrupt, say)
         staging.put(REPLACING, dump({"names": store.names()}))
         # First what makes them groups and arrays: no reader may meet one that is half deleted.
         levels = [level for path in doomed for level in _recorded_levels(store, path)]

@@ -157,6 +157,12 @@ class Lease:
             self.staging.close()
 
 
+def require_vacant(store: Store, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
+    """For an output that is about to be deleted. A live holder keeps it, and a silent one is fenced."""
+    if (latest := holder(store)) and not latest.gone:
+        Lease(store, {}, interrupt, say).release("interrupted")
+
+
 def _beat_seconds(store: Store) -> float:
     return _REMOTE_BEAT_SECONDS if store.remote else _BEAT_SECONDS
 

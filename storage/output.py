@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.storage.errors import NewerFormatError, RefusedError, UnreadableError, if_sound
-from tilewright.storage.lease import LEASES
+from tilewright.storage.lease import LEASES, require_vacant
 from tilewright.storage.leftovers import occupants, require_no_link, require_no_stray
 from tilewright.storage.meaning import group_attributes, placing
 from tilewright.storage.metadata import Metadata, documents, read_metadata
@@ -61,6 +61,9 @@ class Output:
         self.store.require_writable()
         record, problem = self.compare()
         if problem:
+            from tilewright.storage.group import require_known_format
+
+            require_known_format(self.store)
             require_no_stray(self.store, is_array=if_sound(lambda: read_record(self.store)) is not None)
             if not self.overwrite:
                 raise RefusedError(f"{problem} Choose another output, or add --overwrite to replace it.")
@@ -102,9 +105,14 @@ class Output:
         return if_sound(lambda: read_metadata(self.store.child(folder)))
 
     def prepare(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
-        """Writes the group around this array, if there is one. It comes before the array's lease."""
+        """Before the array's lease: writes the group around it, or sees that no run is in a group that it replaces."""
+        from tilewright.storage.group import listed_arrays
+
         if self.group:
             self.group.prepare(interrupt, say)
+        elif self.overwrite:
+            for path in listed_arrays(self.store) or ():
+                require_vacant(self.store.child(path), interrupt, say)
 
     def open(self, staging: Staging) -> JobRecord:
         """Makes the folder this job's, under its lease. A rerun finishes whatever a crash interrupted."""

@@ -1,5 +1,6 @@
 """OME-Zarr, xarray and GDAL stores give outputs that their users' own libraries open."""
 
+import functools
 import json
 import shutil
 import warnings
@@ -130,6 +131,31 @@ def test_two_jobs_never_share_a_plate(source, output):
     with pytest.raises(tw.SuspendedError, match="Another job has taken over"):
         run_job(late)
     assert not is_complete(output)
+
+
+@pytest.mark.parametrize("replacement", ["an array", "another group"])
+def test_overwrite_spares_a_group_that_is_live_or_has_a_newer_format(replacement, source, output, fresh):
+    image(source)
+    run(source, output, tw.ops.copy)
+    write(other := fresh(), data := noise((4, 4)), 2)
+    overwrite = functools.partial(run, other, output, tw.ops.copy, overwrite=True, pyramid=replacement != "an array")
+
+    live = lease.Lease(Store.at(output / "s0"), {}, lambda: None, print)
+    with pytest.raises(tw.SuspendedError, match="held by another run"):
+        overwrite()
+    live.release("complete")
+    assert is_complete(output)
+
+    known = (record := output / "s0/.tilewright/job.json").read_text()
+    record.write_text(json.dumps(json.loads(known) | {"format_version": 2}))
+    before = snapshot(output)
+    with pytest.raises(tw.RefusedError, match=r"format 2.*Upgrade"):
+        overwrite()
+    assert snapshot(output) == before
+
+    record.write_text(known)
+    overwrite()
+    assert_same(read(output if replacement == "an array" else output / "0"), data)
 
 
 def test_overwriting_a_plate_keeps_the_images_that_are_still_right(source, output):
