@@ -1,13 +1,23 @@
-"""Frames as docs/streaming.md describes them, written apart from the product's, and peers that speak them."""
+"""Frames as docs/streaming.md describes them, written apart from the product's, and senders and receivers."""
 
 import contextlib
+import json
 import socket
 import struct
 import threading
+import time
 import zlib
 from typing import NamedTuple
 
-from support import started
+from support import chunk_files, run, started
+
+import tilewright as tw
+from tilewright.storage.lease import Lease
+from tilewright.storage.store import Store
+from tilewright.storage.stream import wire
+from tilewright.storage.stream.address import Address
+from tilewright.storage.stream.listener import Listener
+from tilewright.storage.stream.receiver import Receiver
 
 ARRAY, CHUNK, LIST, END, ACK, REFUSAL = range(1, 7)
 HEADER = 56
@@ -94,3 +104,57 @@ def receiving(url, output, *options, **how):
         line = process.stderr.readline()
         assert line.startswith("Listening at "), line
         yield process, line.split()[-1]
+
+
+def ended(process, status=0):
+    printed, said = process.communicate(timeout=60)
+    assert process.returncode == status, said
+    return json.loads(printed)
+
+
+def stored(folder):
+    return {key: value[0] for key, value in chunk_files(folder).items()}
+
+
+def endpoint(url):
+    return "127.0.0.1", int(url.rpartition(":")[2])
+
+
+def post(url, datagrams):
+    with socket.socket(type=socket.SOCK_DGRAM) as opened:
+        for number, datagram in enumerate(datagrams):
+            opened.sendto(datagram, endpoint(url))
+            time.sleep(0.01 * (number % 20 == 0))
+
+
+def captured(source, output, step=tw.ops.copy, **options):
+    """The datagrams of a run."""
+    with tap() as (url, datagrams):
+        run(source, output, step, emit=url, **{"emit_mtu": 400, "emit_rate": "1MB", **options})
+    return datagrams
+
+
+@contextlib.contextmanager
+def taking(path):
+    """A receiver with no socket, and a function that gives it datagrams."""
+    store = Store.at(path)
+    receiver = Receiver(store, False, lambda: Lease(store, {}, lambda: None, print), lambda: None, print)
+
+    def give(*datagrams):
+        for data in datagrams:
+            receiver.take(wire.Frame.parse(data[:HEADER], data[HEADER:]), reliable=False)
+
+    try:
+        yield receiver, give
+    finally:
+        if receiver.replica:
+            receiver.replica.close("interrupted", None)
+
+
+@contextlib.contextmanager
+def listening(url, path):
+    """A receiver in this process, and its address. It starts at once, unlike the command."""
+    address = Address.parse(url, listening=True)
+    with taking(path) as (receiver, _), contextlib.closing(Listener(address, receiver)) as listener:
+        yield receiver, str(listener.address)
+    assert listener.failure is None

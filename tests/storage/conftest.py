@@ -53,3 +53,9 @@ def place(request, use, tmp_path):
 def website(tmp_path):
     with contextlib.closing(servers.Website(tmp_path)) as server:
         yield server
+
+
+@pytest.fixture
+def copy(tmp_path):
+    """Where a receiver writes."""
+    return tmp_path / "far" / "copy.zarr"
