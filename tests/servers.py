@@ -115,25 +115,35 @@ class Gcs(S3):
         return {"GOOGLE_BASE_URL": self.url, "GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(account)}
 
 
-class Azurite:
+class Program:
+    """A server that is a process, in a folder of its own."""
+
+    def __init__(self, words, port, environment):
+        self._folder = tempfile.TemporaryDirectory()
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self._process = subprocess.Popen(words, env=os.environ | environment, cwd=self._folder.name, **quiet)
+        wait_until(lambda: listens("127.0.0.1", port))
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
+        self._folder.cleanup()
+
+
+class Azurite(Program):
     """Microsoft's emulator, from npm."""
 
     def __init__(self):
         port, self._key = free_port(), secrets.token_bytes(32)
-        self.url, self._folder = f"http://127.0.0.1:{port}/tests", tempfile.TemporaryDirectory()
+        self.url = f"http://127.0.0.1:{port}/tests"
         self.environment = {
             "AZURE_STORAGE_ENDPOINT": self.url,
             "AZURE_STORAGE_ACCOUNT_NAME": "tests",
             "AZURE_STORAGE_ACCOUNT_KEY": base64.b64encode(self._key).decode(),
         }
         options = f"--blobHost 127.0.0.1 --blobPort {port} --inMemoryPersistence --disableTelemetry --silent"
-        self._process = subprocess.Popen(
-            ["azurite-blob", *options.split(), "--skipApiVersionCheck"],
-            env={**os.environ, "AZURITE_ACCOUNTS": f"tests:{base64.b64encode(self._key).decode()}"},
-            cwd=self._folder.name,
-            stdout=subprocess.DEVNULL,
-        )
-        wait_until(lambda: listens("127.0.0.1", port))
+        accounts = {"AZURITE_ACCOUNTS": f"tests:{base64.b64encode(self._key).decode()}"}
+        super().__init__(["azurite-blob", *options.split(), "--skipApiVersionCheck"], port, accounts)
 
     def bucket(self):
         name, date, version = f"bucket-{secrets.token_hex(4)}", email.utils.formatdate(usegmt=True), "2023-11-03"
@@ -145,17 +155,12 @@ class Azurite:
         )
         return f"az://{name}"
 
-    def close(self):
-        self._process.kill()
-        self._process.wait()
-        self._folder.cleanup()
 
-
-class Seaweed:
+class Seaweed(Program):
     """SeaweedFS, from conda-forge. Unlike moto it checks signatures, and is fast enough to measure against."""
 
     def __init__(self):
-        self._folder, port = tempfile.TemporaryDirectory(), free_port()
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.environment = _aws_environment(self.url)
         ports = [
@@ -163,14 +168,7 @@ class Seaweed:
         ]
         ports += [f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
         options = "-s3 -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -volume.max=1000"
-        self._process = subprocess.Popen(
-            ["weed", "server", *options.split(), *ports],
-            env={**os.environ, **self.environment},
-            cwd=self._folder.name,
-            stderr=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-        )
-        wait_until(lambda: listens("127.0.0.1", port))
+        super().__init__(["weed", "server", *options.split(), *ports], port, self.environment)
 
     def bucket(self):
         boto3 = pytest.importorskip("boto3")
@@ -179,8 +177,6 @@ class Seaweed:
         client = boto3.client("s3", "us-east-1", endpoint_url=self.url, **keys)
         client.create_bucket(Bucket=(name := f"bucket-{secrets.token_hex(4)}"))
         return f"s3://{name}"
-
-    close = Azurite.close
 
 
 class Website(Server):

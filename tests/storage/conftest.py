@@ -11,6 +11,12 @@ KINDS = {"s3": servers.S3, "gs": servers.Gcs, "az": servers.Azurite, "seaweed": 
 PROGRAMS = {"az": "azurite-blob", "seaweed": "weed"}
 
 
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    """A tile that fails still has its three attempts, but without the wait."""
+    monkeypatch.setattr("tilewright.cluster.scheduler.RETRY_PAUSES", (0.01, 0.01))
+
+
 @pytest.fixture(scope="session")
 def running():
     """Gives the server of a kind, starting it when first asked."""

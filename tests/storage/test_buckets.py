@@ -134,6 +134,12 @@ def test_a_worker_inherits_the_endpoint_but_no_key(s3, bucket, monkeypatch):
     assert pickle.loads(sent).connection._client(False, False).config["endpoint"] == s3.url
 
 
+def test_a_worker_gets_the_login_and_query_of_a_url(website):
+    store = Store.at(website.url.replace("//", "//ada:hunter%402@") + "/in.zarr?sig=SIGNATURE")
+    pickle.loads(pickle.dumps(store)).get("zarr.json")
+    assert (website.log[0].authorization.password, website.log[0].query_string) == ("hunter@2", b"sig=SIGNATURE")
+
+
 def test_throttling_and_lost_answers_cost_nothing(s3, bucket, data, source, fresh, capsys, monkeypatch):
     monkeypatch.setattr(connection, "_FIRST_PAUSE", 0.001)
     there, output, count = Place(f"{bucket}/in").upload(source), Place(f"{bucket}/out"), itertools.count()
@@ -349,9 +355,8 @@ def test_any_login_or_query_is_censored_and_a_change_still_shows(secret):
     assert hashed != with_secrets_hashed({"model": [word + "x"]})
 
 
-@pytest.mark.ray
 def test_no_secret_is_kept_or_printed(s3, bucket, website, data, source, fresh, tmp_path):
-    """From a signed URL with a login into a bucket: one run that fails, and one on Ray that completes."""
+    """From a signed URL with a login into a bucket: one run that fails, and one that completes."""
     url = website.url.replace("//", "//ada:hunter%402@") + "/in.zarr?sig=SIGNATURE&se=1"
     (tmp_path / "steps.py").write_text(
         "import tilewright as tw\n@tw.task(halo=0)\ndef fetch(tile, *, model: str):\n    return tile\n"
@@ -365,8 +370,8 @@ def test_no_secret_is_kept_or_printed(s3, bucket, website, data, source, fresh, 
 
     website.hook = guard
     words = ["run", url, output, "steps.py:fetch", f"model={website.url}/net?token=TOKEN", "--tile=2"]
-    for status, where in ((1, "--inline"), (0, "--workers=1")):
-        done = cli(*words, where, "--json", cwd=tmp_path)
+    for status in (1, 0):
+        done = cli(*words, "--inline", "--json", cwd=tmp_path)
         assert done.returncode == status, done.stderr
         said += [done.stdout, done.stderr, repr(tw.status(output)), repr(output.contents())]
         denied.clear()

@@ -65,19 +65,22 @@ def test_an_edited_source_chunk_recomputes_just_its_halo(mode, rows, data, sourc
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_edit_of_the_source_is_caught_up_with(seed, source, output, fresh):
+def test_any_edit_of_the_source_is_caught_up_with(seed, source, output):
     random = np.random.default_rng(seed)
     shape, chunks = (tuple(random.integers(1, most, 2).tolist()) for most in (30, 6))
     array = write(source, noise(shape), chunks, shards=(2 * chunks[0], chunks[1]) if seed % 2 else None)
-    steps = [tw.ops.maximum(size=(3, 6), mode=str(mode)) for mode in random.choice(["wrap", "mirror"], 2)]
+    modes = random.choice(["wrap", "mirror"], 2).tolist()
+    steps = [tw.ops.maximum(size=(3, 6), mode=mode) for mode in modes]
     layout = {"chunks": 3, "shards": 6 if seed % 3 else "none"}
     run(source, output, *steps, **layout)
     for value in (65535, 0):
         y, x = random.integers(shape)
         array[y : y + 7, x : x + 7] = value
         run(source, output, *steps, **layout, tile=3 * random.integers(1, 4))
-        run(source, clean := fresh(), *steps, **layout)
-        assert_same(read(output), read(clean))
+        expected = array[...]
+        for mode in modes:
+            expected = ndimage.maximum_filter(expected, (3, 6), mode=mode)
+        assert_same(read(output), expected)
 
 
 @pytest.mark.parametrize("shards", ["none", 4])

@@ -31,8 +31,9 @@ def smooth(shape, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("compressor", ["none", "zstd", "blosc", "gzip"])
 def test_every_dtype_through_every_kind_of_output_and_back(dtype, compressor, source, fresh):
-    write(source, data := smooth((50, 45), dtype), (7, 11))
-    for layout in ({"zarr_format": 2, "chunks": (5, 7)}, {"zarr_format": 3, "shards": (32, 48), "chunks": 16}, {}):
+    write(source, data := smooth((50, 45), dtype), (13, 23))
+    odd = (5, 7) if GPU else (15, 17)  # Tiny chunks are slow, and try only the GPU's encoders.
+    for layout in ({"zarr_format": 2, "chunks": odd}, {"zarr_format": 3, "shards": (32, 48), "chunks": 16}, {}):
         result = run(source, source := fresh(), tw.ops.copy, compressor=compressor, **(layout or {"shards": "none"}))
         assert_same(read(source), data)
         assert result.codecs["encode"].startswith("GPU" if GPU and compressor != "gzip" else "CPU")
@@ -69,6 +70,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed` codec")
 @pytest.mark.parametrize("kind", SOURCES)
 def test_every_kind_of_source(kind, source, output):
     data = smooth((30, 21), "uint16")
@@ -93,7 +95,8 @@ def test_blosc_frames_of_every_type_size_block_size_and_split(cname, shuffle, so
         (source / "c" / str(row)).mkdir(parents=True)
         frame = numcodecs.Blosc(cname, level, flag, blocksize, typesize).encode(data[row].tobytes())
         (source / "c" / str(row) / "0").write_bytes(frame)
-    for chunks in ((1, length), (3, 1 << 16), (len(cases), 50_001)):
+    for_its_encoder = [(3, 1 << 16), (len(cases), 50_001)] if GPU else []
+    for chunks in ((1, length), *for_its_encoder):
         _, tally = run_job(job_of(source, output := fresh(), tw.ops.copy, chunks=chunks))
         assert_same(read(output), data)
         assert tally.totals["chunks left to the CPU"] == 0
@@ -295,13 +298,14 @@ def test_public_arrays_keep_their_values_or_are_refused_by_name(fresh):
         try:
             with warnings.catch_warnings(action="ignore"):
                 store = zarr.storage.ZipStore(DATA / f"{archive}.zip") if zipped else DATA / name
-                dtype = zarr.open_array(store, path=inside, mode="r")[...].dtype
+                array = zarr.open_array(store, path=inside, mode="r")
+                dtype = array[(*[slice(1)] * array.ndim, ...)].dtype  # One cell will do, and two arrays have 500 MB.
         except Exception:  # An older zarr-python lacks some codecs.
             continue
         if dtype.kind in "biufc":
             zarr.open_group(group := fresh())  # Within a group, a variable gives just its array.
             run(DATA / name, output := group / "array", tw.ops.copy, quiet=True)
-            assert hashlib.sha256(read(output).tobytes()).hexdigest() == facts["sha256"], name
+            assert hashlib.sha256(np.ascontiguousarray(read(output))).hexdigest() == facts["sha256"], name
             checked += 1
         else:
             with pytest.raises(tw.RefusedError, match="only numbers and booleans"):

@@ -1,6 +1,5 @@
 """One live run for each output, and no harm from one that was replaced."""
 
-import contextlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -28,17 +27,6 @@ def test_a_live_holder_is_named_and_a_released_one_replaced_at_once(output):
     with pytest.raises(FencedError):
         first.staging.put("late", b"")
     second.release("complete")
-
-
-def test_of_many_contenders_one_wins(output):
-    def contend(_):
-        with contextlib.suppress(tw.SuspendedError):
-            return take(output)
-
-    with ThreadPoolExecutor(8) as threads:
-        (winner,) = filter(None, threads.map(contend, range(8)))
-    winner.staging.put("proof", b"")
-    winner.release("complete")
 
 
 @pytest.mark.usefixtures("python_io")

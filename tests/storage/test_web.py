@@ -12,6 +12,7 @@ from servers import Website, error
 from support import assert_same, noise, read, run, write
 
 import tilewright as tw
+from tilewright.storage.remote import connection
 
 ERODE = tw.ops.minimum(size=3)
 
@@ -57,6 +58,7 @@ def test_a_chunk_that_is_withheld_is_no_chunk_of_fill(method, website, source, o
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_https_needs_a_certificate_that_is_trusted(source, output, tmp_path, monkeypatch):
+    monkeypatch.setattr(connection, "_FIRST_CONTACT_SECONDS", 0.1)
     write(source, data := noise(4), 2)
     tls = certificate, key = str(tmp_path / "certificate.pem"), str(tmp_path / "key.pem")
     words = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
