@@ -305,7 +305,9 @@ def test_public_arrays_keep_their_values_or_are_refused_by_name(fresh):
         if dtype.kind in "biufc":
             zarr.open_group(group := fresh())  # Within a group, a variable gives just its array.
             run(DATA / name, output := group / "array", tw.ops.copy, quiet=True)
-            assert hashlib.sha256(np.ascontiguousarray(read(output))).hexdigest() == facts["sha256"], name
+            # The lower levels of the two large arrays have the same codecs, and do go through both readers.
+            values = read(output) if array.nbytes < 100e6 else zarr.open_array(output)[...]
+            assert hashlib.sha256(np.ascontiguousarray(values)).hexdigest() == facts["sha256"], name
             checked += 1
         else:
             with pytest.raises(tw.RefusedError, match="only numbers and booleans"):
