@@ -135,10 +135,10 @@ def captured(source, output, step=tw.ops.copy, **options):
 
 
 @contextlib.contextmanager
-def taking(path):
+def taking(path, overwrite=False):
     """A receiver with no socket, and a function that gives it datagrams."""
     store = Store.at(path)
-    receiver = Receiver(store, False, lambda: Lease(store, {}, lambda: None, print), lambda: None, print)
+    receiver = Receiver(store, overwrite, lambda: Lease(store, {}, lambda: None, print), lambda: None, print)
 
     def give(*datagrams):
         for data in datagrams:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from tilewright.storage.disk import Data
 from tilewright.storage.errors import RefusedError
 from tilewright.storage.lease import Lease
+from tilewright.storage.output import Output
 from tilewright.storage.store import Store
 from tilewright.storage.stream import description
 from tilewright.storage.stream.assembly import OVERHEAD, Assembler
@@ -78,11 +79,15 @@ class Receiver:
             raise ValueError("a description that is too long")
         if (text := self._descriptions.add(frame)[1]) is not None:
             metadata = description.described(bytes(text))
-            self.replica = Replica(self._store, frame.job, metadata, self._overwrite, self._lease)
+            self.replica = Replica(self._store, frame.job, metadata, self._overwrite, self._claim)
             self.replica.open(self._interrupt)
             self.heard = time.monotonic()
             while self._early:
                 self.take(self._early.popleft(), reliable=False)
+
+    def _claim(self, output: Output) -> Lease:
+        output.prepare(self._interrupt, self._say)
+        return self._lease()
 
     def _apply(self, frame: Frame, replica: Replica) -> bytes:
         """Returns the numbers of the objects to ask for."""

@@ -68,11 +68,11 @@ class Replica:
     """For any threads. An object's checksum is 0 while it is absent."""
 
     def __init__(
-        self, store: Store, job: bytes, metadata: Metadata, overwrite: bool, lease: Callable[[], Lease]
+        self, store: Store, job: bytes, metadata: Metadata, overwrite: bool, lease: Callable[[Output], Lease]
     ) -> None:
         self.job, self.layout, self._output = job, metadata.layout, _output(store, job, metadata, overwrite)
         self._output.inspect()
-        self.lease = lease()
+        self.lease = lease(self._output)
         self._staging, total = self.lease.staging, self.layout.total
         self._ledger = Ledger(store, job.hex(), 0, total)
         self._checksums, self._wanted = np.zeros(total, np.uint64), np.zeros(total, np.uint64)

@@ -38,6 +38,8 @@ from support import (
 
 import tilewright as tw
 from tilewright._report import write_report
+from tilewright.storage.lease import Lease
+from tilewright.storage.store import Store
 from tilewright.storage.stream import receiver as receiver_module
 from tilewright.storage.stream import replica
 
@@ -206,6 +208,16 @@ def test_a_receiver_keeps_to_one_job_and_replaces_nothing_unasked(source, output
         run(source, output, tw.ops.copy, emit=url)
         ended(process)
     assert_same(read(copy), data)
+
+
+def test_a_receiver_does_not_overwrite_a_live_group(source, output, copy):
+    write(source, noise((4, 4)), 4)
+    run(source, copy, tw.ops.copy, pyramid=1)
+    live = Lease(Store.at(copy / "0"), {}, lambda: None, print)
+    with taking(copy, overwrite=True) as (_, give), pytest.raises(tw.SuspendedError, match="held by another run"):
+        give(*captured(source, output))
+    live.release("complete")
+    assert tw.verify(copy).state == "complete"
 
 
 def test_a_part_of_a_chunk_whose_start_was_lost_is_asked_for_again(source, output, copy):
