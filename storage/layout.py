@@ -103,6 +103,12 @@ class Layout:
         return number
 
     @classmethod
+    def plain(cls, shape: Shape, dtype: np.dtype[Any], chunks: Shape, fill: bytes, zarr_format: int = 3) -> "Layout":
+        """With no shards, no compressor, and the format's usual keys."""
+        keys = ("c/", "/") if zarr_format == 3 else ("", ".")
+        return cls(shape, dtype, chunks, None, fill, zarr_format, Compressor("none"), *keys)
+
+    @classmethod
     def described(cls, facts: dict[str, Any]) -> "Layout":
         """An output's layout, from `describe`. It locates objects, but lacks the compressor's settings."""
         version, keys = facts["zarr_format"], facts["keys"]
@@ -118,6 +124,10 @@ class Layout:
             separator="/" if "/" in keys else ".",
             scalar=not facts["shape"],
         )
+
+    def reads_like(self, other: "Layout") -> bool:
+        """Whether the same stored objects give the same values. A compressor's level, for one, may differ."""
+        return self.describe() == other.describe()
 
     def describe(self) -> dict[str, Any]:
         """All that decides how stored bytes are read, for the job record."""

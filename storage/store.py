@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
-METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
+ARRAY_FILES = ("zarr.json", ".zarray")  # Without one of them, no reader sees an array.
+METADATA_FILES = (*ARRAY_FILES, ".zgroup", ".zattrs")
 BESIDE = "../"  # Begins the key of what lies next to a store, such as a pyramid's next level.
 Extent = tuple[int, int]  # Offset and size.
 
@@ -47,7 +48,7 @@ class Reader(Protocol):
         """Says what will be read, so that it can be fetched together."""
         return None
 
-    def __enter__(self) -> "Reader":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -113,8 +114,11 @@ class Store(ABC):
     def open(self, key: str, first: Extent | None = None) -> Reader | None:
         """`first` is what will be read first, if not the whole. A negative offset counts from the end."""
 
-    @abstractmethod
-    def get(self, key: str) -> bytes | None: ...
+    def get(self, key: str) -> bytes | None:
+        if (reader := self.open(key)) is None:
+            return None
+        with reader:
+            return bytes(reader.read(0, reader.version.size))
 
     @abstractmethod
     def version(self, key: str) -> Version: ...

@@ -11,6 +11,12 @@ KINDS = {"s3": servers.S3, "gs": servers.Gcs, "az": servers.Azurite, "seaweed": 
 PROGRAMS = {"az": "azurite-blob", "seaweed": "weed"}
 
 
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    """A tile that fails still has its three attempts, but without the wait."""
+    monkeypatch.setattr("tilewright.cluster.scheduler.RETRY_PAUSES", (0.01, 0.01))
+
+
 @pytest.fixture(scope="session")
 def running():
     """Gives the server of a kind, starting it when first asked."""
@@ -53,3 +59,9 @@ def place(request, use, tmp_path):
 def website(tmp_path):
     with contextlib.closing(servers.Website(tmp_path)) as server:
         yield server
+
+
+@pytest.fixture
+def copy(tmp_path):
+    """Where a receiver writes."""
+    return tmp_path / "far" / "copy.zarr"
