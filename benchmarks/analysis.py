@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 from harness import machine, ours, peer, remove
-from volumes import GIB, GPU, open_array, volume
+from volumes import GIB, GPU, open_array, repeated, volume
 
 import tilewright as tw
 from tilewright._workers import open_pool
@@ -49,23 +49,24 @@ def infer(pool: Pool, folder: Path) -> dict[str, Any]:
         windows = torch.randn(batch, 1, *(WINDOW,) * 3, device=DEVICE)
         return 32 / seconds(lambda: all(model(windows) is not None for _ in range(32 // batch)))
 
-    def monai(device: str, repeats: int) -> float:
+    def monai(device: str) -> float:
         data = torch.from_numpy(open_array(source).read().result().astype(np.float32))[None, None].to(device)
 
         def call() -> None:
             scores = sliding_window_inference(data, WINDOW, batch, model, OVERLAP, "gaussian", sw_device=DEVICE)
             theirs[:] = [scores[0, 1] > scores[0, 0]]
 
-        return count / seconds(call, repeats)
+        return count / seconds(call, repeats=1)
 
     torch.manual_seed(0)
     model = UNet(3, 1, 2, channels=(16, 32, 64, 128), strides=(2, 2, 2), num_res_units=2).eval()
-    source, output, theirs = volume(folder, "blosc", 2), folder / "classes.zarr", list[Any]()
+    source, output, theirs = volume(folder, "blosc", 4), folder / "classes.zarr", list[Any]()
     count = math.prod(math.ceil((n - WINDOW) / (WINDOW * (1 - OVERLAP))) + 1 for n in open_array(source).shape)
     model.to(DEVICE)
     best, batch = max((bare(batch), batch) for batch in (1, 2, 4, 8))
-    found = {"windows": count, "batch": batch, "bare": best, "monai, host memory": monai("cpu", 1)}
-    found |= {"monai, GPU memory": monai(DEVICE, 3)} if GPU else {}
+    found = {"windows": count, "batch": batch, "bare": best, "monai, host memory": monai("cpu")}
+    found |= {"monai, GPU memory": monai(DEVICE)} if GPU else {}
+    print(found, flush=True)
     expected = theirs.pop().cpu().numpy()
     torch.cuda.empty_cache()
 
@@ -82,32 +83,39 @@ def infer(pool: Pool, folder: Path) -> dict[str, Any]:
 def label(pool: Pool, folder: Path) -> dict[str, Any]:
     """Seconds, from a stored mask to stored labels, by the size of the uint16 volume that the mask was made of."""
     mask, output, theirs = folder / "mask.zarr", folder / "labels.zarr", folder / "theirs.zarr"
-    found: dict[str, Any] = {}
-    settings = ["threads:256", "threads:512"]
-    for gib in (1, 2, 4, 8, 16):
-        smooth = ours(pool, volume(folder, "blosc", gib), folder / "smooth.zarr", tw.ops.gaussian(2), repeats=1)
-        ours(pool, Path(smooth.result.outputs[0].path), mask, tw.ops.threshold(level=400), repeats=1)
-        remove(folder / "smooth.zarr")
-        if gib == 1:
-            ours(pool, mask, output, tw.ops.label, repeats=1)
-        timed = statistics.median(ours(pool, mask, output, tw.ops.label).seconds)
-        row = found[f"{gib * GIB / 2**30:g} GiB"] = {"ours": timed, "objects": largest(output)}
+    ours(pool, volume(folder, "blosc", 4), output, tw.ops.gaussian(2), repeats=1)
+    ours(pool, output, mask, tw.ops.threshold(level=400), repeats=1)
+    masks = {gib: repeated(mask, folder / f"mask-{gib}.zarr", gib / 4) for gib in (1, 2, 4, 8, 16)}
+    ours(pool, masks[1], output, tw.ops.label, repeats=1)
+    rows: dict[int, dict[str, Any]] = {}
+    for gib, source in masks.items():
+        rows[gib] = {"ours": statistics.median(ours(pool, source, output, tw.ops.label).seconds)}
+        rows[gib]["objects"] = highest_label(output)
+        print(gib, rows[gib], flush=True)
+    remove(output)
+
+    def dask(gib: int, *settings: str) -> tuple[float, str]:
+        times = peer(masks[gib], theirs, "label", *settings, "--cold", timeout=(PEER_SECONDS + 5) * len(settings))
+        (seconds,), best = min((seconds, setting) for setting, seconds in times.items())
+        if (objects := highest_label(theirs)) != rows[gib]["objects"]:
+            raise AssertionError(f"dask-image finds {objects} objects, not {rows[gib]['objects']}.")
+        rows[gib] |= {"dask-image": seconds, "setting": best, "ratio": seconds / rows[gib]["ours"]}
+        print(gib, rows[gib], times, flush=True)
+        return seconds, best
+
+    # Its time grows at least as the volume does, so this goes straight to the largest that it could finish.
+    size, (seconds, best) = 2, dask(2, "threads:256", "threads:512")
+    for gib in (gib for gib in (16, 8, 4) if seconds * gib / size < PEER_SECONDS):
         with contextlib.suppress(subprocess.TimeoutExpired):
-            tried, settings = settings, []
-            if tried:
-                times = peer(mask, theirs, "label", *tried, "--cold", timeout=(PEER_SECONDS + 5) * len(tried))
-                (dask,), best = min((seconds, setting) for setting, seconds in times.items())
-                if largest(theirs) != row["objects"]:
-                    raise AssertionError(f"dask-image finds {largest(theirs)} objects, not {row['objects']}.")
-                row |= {"dask-image": dask, "setting": best, "ratio": dask / timed}
-                settings = [best] * (1.5 * dask < PEER_SECONDS)
-        print(gib, row, flush=True)
-    return found
+            dask(gib, best)
+            break
+    return {f"{gib * GIB / 2**30:g} GiB": row for gib, row in rows.items()}
 
 
-def largest(path: Path) -> int:
+def highest_label(path: Path) -> int:
+    """Both sides number objects from the start of the array, so it is in the last layer of blocks."""
     array = open_array(path)
-    return max(int(array[at : at + 128].read().result().max()) for at in range(0, array.shape[0], 128))
+    return int(array[max(array.shape[0] - 512, 0) :].read().result().max())
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ Without a GPU, each has a sixteenth of its stated size.
 import functools
 import importlib
 import json
+import math
 import os
 import shutil
 from dataclasses import dataclass
@@ -85,7 +86,6 @@ def open_array(path: Path, like: Kind | None = None) -> Any:
 
 
 def volume(folder: Path, name: str, gib: int) -> Path:
-    """Other sizes than 4 GiB repeat, or cut, those stored objects along the first axis, as hard links."""
     kind, path = KINDS[name], folder / f"{name}-{gib}.zarr"
     if path.exists():
         return path
@@ -93,11 +93,16 @@ def volume(folder: Path, name: str, gib: int) -> Path:
         values = _values(kind.shape, kind.dtype)
         open_array(path, kind).write(values, can_reference_source_data_indefinitely=True).result()
         return path
-    base, layers = volume(folder, name, 4), kind.shape[0] // kind.objects[0]
-    for layer in range(layers * gib // 4):
+    return repeated(volume(folder, name, 4), path, gib / 4)
+
+
+def repeated(base: Path, path: Path, times: float) -> Path:
+    """Repeats, or cuts, an array's stored objects along the first axis, as hard links."""
+    layers = len(os.listdir(base / "c"))
+    for layer in range(int(layers * times)):
         shutil.copytree(base / "c" / str(layer % layers), path / "c" / str(layer), copy_function=os.link)
     metadata = json.loads((base / "zarr.json").read_text())
-    metadata["shape"][0] = kind.shape[0] * gib // 4
+    metadata["shape"][0] = int(metadata["shape"][0] * times)
     (path / "zarr.json").write_text(json.dumps(metadata))
     return path
 
@@ -111,10 +116,10 @@ def stored_bytes(path: Path) -> int:
 
 
 def largest_difference(ours: Path, theirs: Path) -> float:
-    """Over all of `theirs`, less the last cells, whose neighbours differ if `ours` is longer."""
+    """Over the first 4 GiB, which the rest repeats, less the last cells, whose neighbours differ in a longer array."""
     xp, arrays = backend()[0], (open_array(ours), open_array(theirs))
-    length = arrays[1].shape[0] - 8 * (arrays[0].shape != arrays[1].shape)
-    step, largest = arrays[1].shape[0] // 4, 0.0
+    planes = 4 * GIB // math.prod(arrays[1].shape[1:]) // arrays[1].dtype.numpy_dtype.itemsize
+    length, step, largest = planes - 8, planes // 4, 0.0
     for start in range(0, length, step):
         reads = [array[start : min(start + step, length)].read() for array in arrays]
         a, b = (xp.asarray(read.result()).astype(np.float32) for read in reads)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tilewright.storage.staging import Staging
 
 _64_BITS = (1 << 64) - 1
+_MOST_BUFFERS = 1024  # That one system call takes.
 
 
 def version_of(status: os.stat_result) -> Version:
@@ -36,6 +37,19 @@ class FileReader(Reader):
         while done < len(buffer) and (got := os.preadv(self._descriptor, [buffer[done:]], offset + done)):
             done += got
         return done
+
+    def read_parts(self, parts: Sequence[tuple[memoryview, int]]) -> list[int]:
+        """Those that follow each other take one call, since each call has to wait for Python's lock again."""
+        runs: list[tuple[list[memoryview], int]] = []
+        end = -1
+        for buffer, offset in sorted(parts, key=lambda part: part[1]):
+            if offset != end or len(runs[-1][0]) == _MOST_BUFFERS:
+                runs.append(([], offset))
+            runs[-1][0].append(buffer)
+            end = offset + len(buffer)
+        lengths = [len(buffer) for buffer, _ in parts]
+        whole = sum(os.preadv(self._descriptor, *run) for run in runs) == sum(lengths)
+        return lengths if whole else super().read_parts(parts)
 
     def read(self, offset: int, size: int) -> bytes:
         data = os.pread(self._descriptor, size, offset)

@@ -70,22 +70,24 @@ class Source:
         reader = self.store.open(layout.key(layout.owner(chunks[0])), first)
         if reader is None:
             return [Stored(None, ABSENT)] * len(chunks)
-        found = []
+        found: list[memoryview | None] = [None] * len(chunks)
+        reserved, most = {}, most_bytes(layout)
         with reader:
-            for offset, size in self._extents(reader, chunks):
-                data, version = None, reader.version
-                if offset != shards.NO_CHUNK:
-                    # Before it is read, since a zip may have inflated it.
-                    if size > most_bytes(layout) and not layout.tables:
-                        raise self.corrupt(chunks[0], f"it has {size} bytes for values that take {layout.chunk_bytes}")
-                    if reserve and (space := reserve(size)) is not None:
-                        data = space[: reader.read_into(space, offset)]
-                    else:
-                        data = memoryview(reader.read(offset, size))
-                    if self.by_checksum:
-                        version = Version(len(data), xxhash.xxh3_64_intdigest(data))
-                found.append(Stored(data, version))
-        return found
+            for place, (offset, size) in enumerate(self._extents(reader, chunks)):
+                if offset == shards.NO_CHUNK:
+                    continue
+                if size > most and not layout.tables:  # Before it is read, since a zip may have inflated it.
+                    raise self.corrupt(chunks[0], f"it has {size} bytes for values that take {layout.chunk_bytes}")
+                if reserve and (space := reserve(size)) is not None:
+                    reserved[place] = space, offset
+                else:
+                    found[place] = memoryview(reader.read(offset, size))
+            for place, length in zip(reserved, reader.read_parts(list(reserved.values())), strict=True):
+                found[place] = reserved[place][0][:length]
+        return [Stored(data, self._version(data, reader.version)) for data in found]
+
+    def _version(self, data: memoryview | None, stored: Version) -> Version:
+        return Version(len(data), xxhash.xxh3_64_intdigest(data)) if self.by_checksum and data is not None else stored
 
     def _extents(self, reader: Reader, chunks: Sequence[Index]) -> list[tuple[int, int]]:
         if self.layout.shards is None:

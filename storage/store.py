@@ -44,6 +44,10 @@ class Reader(Protocol):
         buffer[: len(data)] = data
         return len(data)
 
+    def read_parts(self, parts: Sequence[tuple[memoryview, int]]) -> list[int]:
+        """`read_into` for each buffer and offset."""
+        return [self.read_into(*part) for part in parts]
+
     def expect(self, extents: Sequence[Extent]) -> None:
         """Says what will be read, so that it can be fetched together."""
         return None

@@ -90,14 +90,17 @@ class _Tile:
 
     def result(self, batch: int) -> Array:
         infer, xp, box = self._infer, self._xp, self._box
-        values, total = xp.zeros((infer.channels, *box.shape), np.float32), xp.zeros(box.shape, np.float32)
+        values = xp.zeros((infer.channels, *box.shape), np.float32)
+        total = None if infer.activation == "argmax" else xp.zeros(box.shape, np.float32)  # It would change no class.
         for window, weighted in self._predictions(batch):
             part = window.overlap(box)
             here, there = part.slices(box), part.slices(window)
-            sums, weights = values[(..., *here)], total[here]
+            sums = values[(..., *here)]
             sums += weighted[(..., *there)]
-            weights += self._weights[there]
-        if infer.activation == "argmax":
+            if total is not None:
+                weights = total[here]
+                weights += self._weights[there]
+        if total is None:
             values = values.argmax(axis=0)[None]
         else:
             values /= total

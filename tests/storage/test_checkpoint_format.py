@@ -64,8 +64,9 @@ def test_the_job_record_ledger_and_omissions(source, output):
 def test_a_table():
     data = encode_table({"size": np.array([5, 6]), "mean": np.array([0.5, 1.5])})
     assert data[:8] == b"TWTABL01"
-    content = io.BytesIO(numcodecs.Zstd().decode(data[8:]))
-    assert [np.load(content).tolist() for _ in range(3)] == [["size", "mean"], [5, 6], [0.5, 1.5]]
+    header, columns = numcodecs.Zstd().decode(data[8:]).split(b"\n", 1)
+    assert json.loads(header) == [["size", "<i8", [2]], ["mean", "<f8", [2]]]
+    assert struct.unpack("<2q2d", columns) == (5, 6, 0.5, 1.5)
 
 
 def test_a_partial_result(output):
