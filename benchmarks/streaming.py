@@ -23,7 +23,7 @@ from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.emit import Stream
 from tilewright.storage.stream.wire import HEADER, MOST_PAYLOAD, Frame, Kind, payload_length
 
-SIZE = 16  # GiB.
+SIZE = 8  # GiB.
 
 
 def discard(pipe: Connection) -> None:
