@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
@@ -45,6 +45,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+Command = Callable[..., None]
+Source = Annotated[str, typer.Argument(help="The array to read. Or many, or a glob, if OUTPUT has {name} in it.")]
+Steps = Annotated[
+    list[str] | None,
+    typer.Argument(help="Steps, each followed by its name=value parameters. FILE.py:NAME is your own."),
+]
 Output = Annotated[str, typer.Argument(help="The Zarr array that a job writes.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object on stdout.")]
 Server = Annotated[
@@ -62,14 +68,8 @@ def _flag(name: str, text: str) -> Any:
     return typer.Option(name, help=text)
 
 
-Nodata = Annotated[str | None, _option("VALUE|none", "The value of missing cells, if not the metadata's.")]
-Device = Annotated[str, _option("auto|gpu|cpu", "Where to compute. By default on GPUs if there are any.")]
-Workers = Annotated[int | None, _option("N", "By default one for each GPU, or each CPU core.")]
-Address = Annotated[str | None, _option("HOST:PORT", "A Ray cluster to use. By default a private one starts.")]
-Inline = Annotated[bool, _flag("--inline", "Run in this process, without Ray, so that a debugger works.")]
-Memory = Annotated[str | None, _option("SIZE", "Each worker's budget for buffers, such as 4GiB.")]
-Quiet = Annotated[bool, _flag("--quiet", "Print errors only.")]
-Replace = Annotated[bool, _flag("--overwrite", "Replace a file that is not this job's.")]
+Overwrite = Annotated[bool, _flag("--overwrite", "Replace an output that is not this job's.")]
+Quiet = Annotated[bool, _flag("--quiet", "Print no progress or summary.")]
 
 
 class _WithPyramid(TyperCommand):
@@ -82,34 +82,33 @@ class _WithPyramid(TyperCommand):
 
 @app.command(cls=_WithPyramid)
 def run(
-    source: Annotated[str, typer.Argument(help="The array to read. Or many, or a glob, if OUTPUT has {name} in it.")],
+    source: Source,
     output: Output,
-    steps: Annotated[
-        list[str] | None,
-        typer.Argument(help="Steps, each followed by its name=value parameters. FILE.py:NAME is your own."),
-    ] = None,
+    steps: Steps = None,
     inputs: Annotated[
         list[str] | None, _option("NAME=PATH", "A further array, for a task's parameter NAME.", "--input")
     ] = None,
     region: Annotated[str | None, _option("A:B,C:D", "Compute only the chunks that touch this box.")] = None,
     mask: Annotated[str | None, _option("PATH", "Compute only the chunks under this array's non-zero cells.")] = None,
-    nodata: Nodata = None,
+    nodata: Annotated[str | None, _option("VALUE|none", "The value of missing cells, if not the metadata's.")] = None,
     pyramid: Annotated[
         str | None, _option("[N]", "Write an OME-Zarr image with N lower resolutions, or enough to fit a chunk.")
     ] = None,
     pyramid_method: Annotated[
         str | None, _option("mean|max|mode", "By default the mode of labels, and otherwise the mean.")
     ] = None,
-    device: Device = "auto",
-    workers: Workers = None,
+    device: Annotated[str, _option("auto|gpu|cpu", "Where to compute. By default on GPUs if there are any.")] = "auto",
+    workers: Annotated[int | None, _option("N", "By default one for each GPU, or each CPU core.")] = None,
     gpu_fraction: Annotated[
         float | None, _option("FRACTION", "Each worker's part of a GPU and of its memory, such as 0.5.")
     ] = None,
-    address: Address = None,
+    address: Annotated[
+        str | None, _option("HOST:PORT", "A Ray cluster to use. By default a private one starts.")
+    ] = None,
     preemption: Annotated[
         str | None, _option("aws|gcp|azure", "Watch for this cloud's notice, and leave a node in time.")
     ] = None,
-    inline: Inline = False,
+    inline: Annotated[bool, _flag("--inline", "Run in this process, without Ray, so that a debugger works.")] = False,
     tile: Annotated[
         str | None, _option("SHAPE", "What is computed at once: a multiple of the output's chunks.")
     ] = None,
@@ -123,13 +122,13 @@ def run(
     ] = None,
     emit_rate: Annotated[str | None, _option("SIZE", "The most that each worker sends in a second.")] = None,
     emit_mtu: Annotated[int | None, _option("BYTES", "Of datagrams, if less than the interface's.")] = None,
-    memory: Memory = None,
+    memory: Annotated[str | None, _option("SIZE", "Each worker's budget for buffers, such as 4GiB.")] = None,
     tile_timeout: Annotated[
         float | None, _option("SECONDS", "Replace a worker that finishes no tile for so long.")
     ] = None,
     grace: Annotated[float, _option("SECONDS", "How long a suspension may take. By default 5.")] = 5.0,
     check: Annotated[bool, _flag("--check", "First test on a sample that the declared halo is large enough.")] = False,
-    overwrite: Annotated[bool, _flag("--overwrite", "Replace a Zarr store that is not this job's output.")] = False,
+    overwrite: Overwrite = False,
     dry_run: Annotated[bool, _flag("--dry-run", "Print the plan, and write nothing.")] = False,
     quiet: Quiet = False,
     as_json: Json = False,
@@ -140,59 +139,59 @@ def run(
 
     The output takes the source's format, chunks, shards and compressor unless told otherwise.
     """
-    keywords = {name: value for name, value in locals().items() if name not in ("source", "output", "steps", "as_json")}
+    options = {name: value for name, value in locals().items() if name in _run.DEFAULTS}
 
     def action() -> Result:
         with suspending() as control:
-            sources, target, words = _words.split_places([source, output, *(steps or [])])
-            parsed = _words.parse_steps(words)
+            arguments, keywords = _words.parse_call([source, output, *(steps or [])], options)
             control.check()  # A user's file may take long to import.
-            return _run.run(sources, target, *parsed, **{**keywords, "inputs": _words.parse_inputs(inputs or [])})
+            return _run.run(*arguments, **keywords)
 
     printed(as_command(action), as_json, lambda result: _text.plan_lines(result) if dry_run else [])
 
 
+def _with_options_of_run(names: Collection[str]) -> Callable[[Command], Command]:
+    """Declares these to Typer in place of a command's `**options`, which then receives them."""
+
+    def declare(command: Command) -> Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        shared = [p for p in inspect.signature(run).parameters.values() if p.name in names]
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared)]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in parameters}
+        return command
+
+    return declare
+
+
 @app.command()
+@_with_options_of_run(_summarise.OPTIONS)
 def measure(
     labels: Annotated[str, typer.Argument(help="An array of integers, with 0 for background.")],
     image: Annotated[str | None, typer.Argument(help="An array to average over each object.")] = None,
     to: Annotated[str | None, _option("FILE", "A .csv or .parquet file. By default NAME-objects.csv.")] = None,
-    nodata: Nodata = None,
-    device: Device = "auto",
-    workers: Workers = None,
-    address: Address = None,
-    inline: Inline = False,
-    memory: Memory = None,
-    overwrite: Replace = False,
-    quiet: Quiet = False,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Write a table of each object's size, box, centroid and mean intensity. The same command resumes."""
-    keywords = {name: value for name, value in locals().items() if name != "as_json"}
-    action = as_command(lambda: _summarise.measure(**keywords))
-    printed(action, as_json, lambda r: [] if quiet else ["{rows:,} objects in {path}".format_map(r.table or {})])
+    action = as_command(lambda: _summarise.measure(labels, image, to=to, **options))
+    printed(action, as_json, lambda result: [] if options["quiet"] else _text.table_lines(result))
 
 
 @app.command()
+@_with_options_of_run(_summarise.OPTIONS)
 def stats(
     source: Annotated[str, typer.Argument(help="The array to read.")],
     to: Annotated[str | None, _option("FILE", "Write them as JSON too, and keep the checkpoint beside it.")] = None,
     percentiles: Annotated[str, _option("A,B,C", "By default 1,5,25,50,75,95,99.")] = spell(_summarise.PERCENTILES),
-    bins: Annotated[int, _option("N", "Of the histogram. By default 256.")] = 256,
+    bins: Annotated[int, _option("N", f"Of the histogram. By default {_summarise.BINS}.")] = _summarise.BINS,
     channel_axis: Annotated[str | None, _option("AXIS|none", "By number or name, if not the metadata's.")] = None,
-    nodata: Nodata = None,
-    device: Device = "auto",
-    workers: Workers = None,
-    address: Address = None,
-    inline: Inline = False,
-    memory: Memory = None,
-    overwrite: Replace = False,
-    quiet: Quiet = False,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Print each channel's count, range, mean, deviation, percentiles and histogram. The same command resumes."""
-    keywords = {name: value for name, value in locals().items() if name != "as_json"}
-    printed(as_command(lambda: _summarise.stats(**keywords)), as_json, _text.statistics_lines)
+    options |= {"to": to, "percentiles": percentiles, "bins": bins, "channel_axis": channel_axis}
+    printed(as_command(lambda: _summarise.stats(source, **options)), as_json, _text.statistics_lines)
 
 
 @app.command()
@@ -202,7 +201,7 @@ def receive(
     ],
     output: Annotated[str, typer.Argument(help="The Zarr array to write.")],
     timeout: Annotated[float | None, _option("SECONDS", "Give up once nothing has arrived for so long.")] = None,
-    overwrite: Annotated[bool, _flag("--overwrite", "Replace a Zarr store that is not this stream's.")] = False,
+    overwrite: Overwrite = False,
     quiet: Quiet = False,
     as_json: Json = False,
 ) -> None:
@@ -211,34 +210,26 @@ def receive(
     printed(action, as_json, lambda r: [] if quiet else [f"All {r.objects.total:,} stored objects are the sender's."])
 
 
-def _with_options_of_run(command: Callable[..., None]) -> Callable[..., None]:
-    own = [p for p in inspect.signature(command).parameters.values() if p.kind is p.KEYWORD_ONLY]
-    shared = [p for p in inspect.signature(run).parameters.values() if p.name not in _submit.LOCAL_OPTIONS]
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared)]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {p.name: p.annotation for p in parameters}
-    return command
-
-
 @app.command(cls=_WithPyramid)
-@_with_options_of_run
+@_with_options_of_run(_submit.OPTIONS)
 def submit(
-    *,
+    source: Source,
+    output: Output,
+    steps: Steps = None,
     server: Server = None,
     wait: Annotated[bool, _flag("--wait", "Follow the job, and exit with its status.")] = False,
-    **given: Any,
+    as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Have a Ray cluster do a `run`, and print the job's name. The same command resumes.
 
     Your tasks travel with the job. The cluster's token goes in RAY_AUTH_TOKEN.
     """
-    source, output, steps, inputs, as_json = map(given.pop, ("source", "output", "steps", "inputs", "as_json"))
 
     def action() -> Result:
         with detaching(), stdout_to_stderr():
-            sources, target, words = _words.split_places([source, output, *(steps or [])])
-            parsed, named = _words.parse_steps(words), _words.parse_inputs(inputs or [])
-            return _submit.submit(sources, target, *parsed, server=server, wait=wait, inputs=named, **given)
+            arguments, keywords = _words.parse_call([source, output, *(steps or [])], options)
+            return _submit.submit(*arguments, server=server, wait=wait, **keywords)
 
     printed(
         as_command(action),

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from tilewright.storage.stream.emit import LEAST_MTU, Stream
 from tilewright.tasks.step import per_axis, whole_numbers
 
 T = TypeVar("T")
+Device = Literal["auto", "gpu", "cpu"]
+Nodata = float | Literal["none"]
 Location = str | os.PathLike[str]
 Region = str | slice | Sequence[slice]
 ShapeLike = int | Sequence[int] | str
@@ -107,7 +109,7 @@ def stream(url: str | None, rate: int | str | None, mtu: int | None) -> Stream |
 
 
 def require_workers(device: str, workers: int | None) -> None:
-    choice("--device", device, ("auto", "gpu", "cpu"))
+    choice("--device", device, get_args(Device))
     if positive("--workers", workers) and not isinstance(workers, int | np.integer):
         raise RefusedError(f"--workers must be a whole number, but is {workers!r}.")
 

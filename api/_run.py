@@ -1,16 +1,17 @@
 """`tw.run`."""
 
 import contextlib
+import inspect
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal, get_args
 
 from tilewright import _dry_run, _options, _outcome, _patterns, _text
 from tilewright._batch import Batch, Item, problem_text, unbegun
 from tilewright._members import members
-from tilewright._options import Location, Region, ShapeLike
+from tilewright._options import Device, Location, Nodata, Region, ShapeLike
 from tilewright._patterns import Sources
 from tilewright._plan import Format, Planner, Pyramid, checked_inputs
 from tilewright._progress import Display
@@ -21,7 +22,7 @@ from tilewright.cluster.engine import Engine
 from tilewright.cluster.pool import Pool
 from tilewright.cluster.preemption import WARNING_SECONDS, Preemption
 from tilewright.cluster.tally import Control, Options, Tally
-from tilewright.storage.errors import RefusedError, TilewrightError, refusing_unreadable
+from tilewright.storage.errors import RefusedError, TilewrightError, refusing_unreadable, suggest
 from tilewright.storage.grid import spell, spell_bytes
 from tilewright.storage.store import Store
 from tilewright.storage.stream.wire import MOST_OBJECTS
@@ -44,10 +45,10 @@ def run(
     inputs: Mapping[str, Location] | None = None,
     region: Region | None = None,
     mask: Location | None = None,
-    nodata: float | Literal["none"] | None = None,
+    nodata: Nodata | None = None,
     pyramid: bool | int = False,
     pyramid_method: Literal["mean", "max", "mode"] | None = None,
-    device: Literal["auto", "gpu", "cpu"] = "auto",
+    device: Device = "auto",
     workers: int | None = None,
     gpu_fraction: float | None = None,
     address: str | None = None,
@@ -57,7 +58,7 @@ def run(
     chunks: ShapeLike | None = None,
     shards: ShapeLike | None = None,
     compressor: Literal["zstd", "blosc", "gzip", "none"] | None = None,
-    codec_device: Literal["auto", "gpu", "cpu"] = "auto",
+    codec_device: Device = "auto",
     zarr_format: Literal[2, 3] | None = None,
     emit: str | None = None,
     emit_rate: int | str | None = None,
@@ -80,7 +81,7 @@ def run(
     _options.require_workers(device, workers)
     options = Options(
         memory=_options.size("--memory", memory),
-        codec_device=_options.choice("--codec-device", codec_device, ("auto", "gpu", "cpu")),
+        codec_device=_options.choice("--codec-device", codec_device, get_args(Device)),
         tile_timeout=_options.positive("--tile-timeout", tile_timeout),
         grace=_options.positive("--grace", grace),
         check=check,
@@ -122,6 +123,17 @@ def run(
             if len(items) > 1:
                 return Batch(items, pool, options, control, display).run({"command": COMMAND.get()}, began)
             return execute(jobs[0], pool, replace(options, tile=items[0].tile), control, display, began)[0]
+
+
+DEFAULTS = {name: p.default for name, p in inspect.signature(run).parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+
+def with_defaults(given: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """For a function that takes some of the keywords of `run`."""
+    for name in given:
+        if name not in names:
+            raise RefusedError(f"There is no option '{name}'. {suggest(name, names)}")
+    return {name: given.get(name, DEFAULTS[name]) for name in names}
 
 
 def plan_items(

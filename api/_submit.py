@@ -1,6 +1,5 @@
 """`tw.submit`."""
 
-import inspect
 import os
 import pickle
 import re
@@ -19,12 +18,13 @@ from tilewright._submission import LABEL, Submission
 from tilewright._travel import Travelling, depart
 from tilewright.cluster.job_server import JobServer
 from tilewright.cluster.preemption import URL_VARIABLE
-from tilewright.storage.errors import FailedError, RefusedError, SuspendedError, suggest
+from tilewright.storage.errors import FailedError, RefusedError, SuspendedError
 from tilewright.storage.opened import location_of
 from tilewright.tasks.shipping import pack
 from tilewright.tasks.step import Step, StepType
 
-LOCAL_OPTIONS = ("address", "inline")  # Of `run`. They choose where it runs, which `server` does here.
+_LOCAL_OPTIONS = ("address", "inline")  # Of `run`. They choose where it runs, which `server` does here.
+OPTIONS = [name for name in _run.DEFAULTS if name not in _LOCAL_OPTIONS]
 _ACCEPTING_SECONDS = 60.0  # The first audit of a large output, or a --check that waits for a GPU, takes longer.
 
 
@@ -55,13 +55,10 @@ def submit(
         cluster has accepted the job, with the state "submitted" unless it has ended by then.
     options: the keywords of `run`, but for `address` and `inline`.
     """
-    defaults = {n: p.default for n, p in inspect.signature(_run.run).parameters.items() if p.kind is p.KEYWORD_ONLY}
-    for name in options:
-        if name in LOCAL_OPTIONS:
+    for name in _LOCAL_OPTIONS:
+        if name in options:
             raise RefusedError(f"A submitted job runs on the cluster of its server. Leave out {name}.")
-        if name not in defaults:
-            raise RefusedError(f"There is no option '{name}'. {suggest(name, defaults)}")
-    options = {name: value for name, value in (defaults | options).items() if name not in LOCAL_OPTIONS}
+    options = _run.with_defaults(options, OPTIONS)
     display, grace = Display(quiet=options.pop("quiet"), plain=True), _options.positive("--grace", options["grace"])
     if isinstance(inputs := options["inputs"] or {}, Mapping):  # `run` refuses anything else.
         options["inputs"] = {name: place(location) for name, location in inputs.items()}

@@ -7,7 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 import xxhash
@@ -15,10 +15,10 @@ import xxhash
 from tilewright import _options, _table_files
 from tilewright._arrays import Opened, open_array
 from tilewright._members import Member, input_for
-from tilewright._options import Location
+from tilewright._options import Device, Location, Nodata
 from tilewright._progress import Display
 from tilewright._result import Result
-from tilewright._run import execute, require_memory
+from tilewright._run import execute, require_memory, with_defaults
 from tilewright._signals import suspending
 from tilewright._stages import assemble
 from tilewright._workers import open_pool
@@ -38,8 +38,7 @@ from tilewright.tasks.identity import describe_value
 from tilewright.tasks.job import Job, Stage
 from tilewright.tasks.step import axis_number, whole_numbers
 
-Device = Literal["auto", "gpu", "cpu"]
-
+BINS = 256
 PERCENTILES = (1.0, 5.0, 25.0, 50.0, 75.0, 95.0, 99.0)
 _SUFFIX = ".checkpoint"
 _WRITTEN = f"{CHECKPOINT}/written"  # The checksum of each file that the job has written, a line each.
@@ -47,26 +46,37 @@ _MOST_BINS = _MOST_CHANNELS = 1 << 14
 _MOST_PERCENTILES = 101
 
 
+class SummaryOptions(TypedDict, total=False):
+    """The keywords of `run` that `measure` and `stats` take too."""
+
+    nodata: Nodata | None
+    device: Device
+    workers: int | None
+    address: str | None
+    inline: bool
+    memory: int | str | None
+    overwrite: bool
+    quiet: bool
+
+
+OPTIONS = list(SummaryOptions.__annotations__)
+
+
 def measure(
     labels: Location,
     image: Location | None = None,
     *,
     to: Location | None = None,
-    nodata: float | Literal["none"] | None = None,
-    device: Device = "auto",
-    workers: int | None = None,
-    address: str | None = None,
-    inline: bool = False,
-    memory: int | str | None = None,
-    overwrite: bool = False,
-    quiet: bool = False,
+    **options: Unpack[SummaryOptions],
 ) -> Result:
     """Writes a table of each object's size, box and centroid, and its mean in `image`. The same call resumes.
 
+    image: its missing cells, which `nodata` may name, count for nothing.
     to: a .csv or .parquet file. By default NAME-objects.csv in the current folder.
-    nodata: the value of the image's missing cells, if not its metadata's.
-    The other keywords are those of `run`.
+    options: nodata, device, workers, address, inline, memory, overwrite and quiet, as for `run`.
     """
+    chosen = with_defaults(options, OPTIONS)
+    nodata = chosen.pop("nodata")
     with refusing_unreadable():
         file = Store.at(f"{_stem(labels)}-objects.csv" if to is None else to)
         _table_files.require_format(file.split()[1])
@@ -83,7 +93,7 @@ def measure(
         return _table_files.encoded(file.split()[1], columns)
 
     summary = _Summary("measure", parameters | {"channel_axis": measuring.channel}, stages, store, file, content)
-    return replace(summary.run(device, workers, address, inline, memory, overwrite, quiet), table=table)
+    return replace(summary.run(**chosen), table=table)
 
 
 def stats(
@@ -91,23 +101,18 @@ def stats(
     *,
     to: Location | None = None,
     percentiles: Sequence[float] | str = PERCENTILES,
-    bins: int = 256,
+    bins: int = BINS,
     channel_axis: int | str | None = None,
-    nodata: float | Literal["none"] | None = None,
-    device: Device = "auto",
-    workers: int | None = None,
-    address: str | None = None,
-    inline: bool = False,
-    memory: int | str | None = None,
-    overwrite: bool = False,
-    quiet: bool = False,
+    **options: Unpack[SummaryOptions],
 ) -> Result:
     """Finds each channel's count, range, mean, deviation, histogram and percentiles. The same call resumes.
 
     to: a JSON file to write them to. Without one, the checkpoint is hidden in the current folder until the job ends.
     channel_axis: by number or name, if not the metadata's; or "none" to take all cells together.
-    The other keywords are those of `run`.
+    options: nodata, device, workers, address, inline, memory, overwrite and quiet, as for `run`.
     """
+    chosen = with_defaults(options, OPTIONS)
+    nodata = chosen.pop("nodata")
     with refusing_unreadable():
         file = None if to is None else Store.at(to)
         asked = repr([Store.at(source).root, percentiles, bins, channel_axis, nodata])
@@ -126,7 +131,8 @@ def stats(
         return [dump(found)]
 
     summary = _Summary("stats", parameters, stages, store, file, content)
-    result = summary.run(device, workers, address, inline, memory, overwrite or not file, quiet)
+    chosen["overwrite"] = chosen["overwrite"] or not file  # A hidden checkpoint is nobody's to keep.
+    result = summary.run(**chosen)
     if not file:
         shutil.rmtree(store.root, ignore_errors=True)
     return replace(result, statistics=found)
@@ -143,6 +149,7 @@ class _Summary:
 
     def run(
         self,
+        *,
         device: Device,
         workers: int | None,
         address: str | None,

@@ -106,6 +106,10 @@ def status_lines(result: Result, chart: Callable[[OutputResult], list[str]] = la
     return lines
 
 
+def table_lines(result: Result) -> list[str]:
+    return ["{rows:,} objects in {path}".format_map(result.table or {})]
+
+
 def statistics_lines(result: Result) -> list[str]:
     """A column for each channel."""
     channels = result.statistics or []

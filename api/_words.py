@@ -3,7 +3,7 @@
 import os
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright._patterns import is_pattern
@@ -28,11 +28,17 @@ def step_type(word: str) -> StepType:
     return BUILTINS[word]
 
 
+def parse_call(words: Sequence[str], options: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments and keywords of `tw.run` that a command line stands for."""
+    sources, output, steps = _split_places(words)
+    return [sources, output, *_parse_steps(steps)], {**options, "inputs": _parse_inputs(options["inputs"] or [])}
+
+
 def _is_parameter(word: str) -> bool:
     return "=" in word and word.partition("=")[0].replace("-", "_").isidentifier()
 
 
-def split_places(words: Sequence[str]) -> tuple[Sequence[str], str, Sequence[str]]:
+def _split_places(words: Sequence[str]) -> tuple[Sequence[str], str, Sequence[str]]:
     """The sources, the output, and the steps' words. Only an output pattern may follow several sources."""
     patterns = (at for at, word in enumerate(words) if at and is_pattern(word) and not re.match(r"\w+=", word))
     at = next(patterns, 1)
@@ -46,7 +52,7 @@ def _alike(paths: Sequence[str]) -> bool:
     return len({os.path.splitext(path.rstrip("/"))[1] for path in paths}) == 1 and paths[-1] not in BUILTINS
 
 
-def parse_steps(words: Sequence[str]) -> list[Step]:
+def _parse_steps(words: Sequence[str]) -> list[Step]:
     """A word without `=` starts a step, and the `name=value` words after it are its parameters."""
     steps: list[tuple[StepType, dict[str, str]]] = []
     for word in words:
@@ -64,7 +70,7 @@ def parse_steps(words: Sequence[str]) -> list[Step]:
     return [kind.parse(values) for kind, values in steps]
 
 
-def parse_inputs(words: Sequence[str]) -> dict[str, str]:
+def _parse_inputs(words: Sequence[str]) -> dict[str, str]:
     inputs = dict(word.split("=", 1) for word in words if _is_parameter(word))
     if len(inputs) < len(words):
         raise RefusedError("Write each input as --input NAME=PATH, and give each name once.")
