@@ -1,13 +1,12 @@
 """Opens the arrays that a job reads, refusing those that it cannot use."""
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import _options
+from tilewright._limits import require_limits
 from tilewright._options import Location
 from tilewright.storage.errors import RefusedError
-from tilewright.storage.layout import Layout
 from tilewright.storage.meaning import as_meant, axis_names, axis_types, is_categorical, nodata, with_nodata
 from tilewright.storage.metadata import Metadata, Names, read_metadata
 from tilewright.storage.output import is_unfinished
@@ -54,15 +53,3 @@ def open_array(
         info = replace(info, nodata=_options.nodata(missing, info.dtype))
         metadata = with_nodata(metadata, info.nodata)
     return Opened(source, metadata, info)
-
-
-def require_limits(layout: Layout, array: str = "The output") -> None:
-    """What one process can hold and keep count of."""
-    sizes = {
-        "bytes in a chunk": (layout.chunk_bytes, (1 << 31) - 1, "smaller chunks"),
-        "chunks in a shard": (math.prod(layout.per_object), 1 << 24, "smaller shards"),
-        f"{layout.noun}s": (layout.total, 1 << 28, "larger chunks, or shards"),
-    }
-    for what, (size, limit, remedy) in sizes.items():
-        if size > limit:
-            raise RefusedError(f"{array} has {size:,} {what}, and the limit is {limit:,}. Use {remedy}.")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tilewright._submit import public
+from tilewright._locations import redacted
 from tilewright.cluster import hardware
 from tilewright.storage.errors import TilewrightError
 from tilewright.storage.grid import spell, unravel
@@ -81,16 +81,15 @@ def _probe(code: str) -> tuple[bool, str]:
 def stores(sources: Sequence[str], output: str | None) -> list[Finding]:
     found = []
     for check, location in [*(("source", source) for source in sources), *([("output", output)] if output else [])]:
-        remote = "://" in location and not location.startswith("file://")
         try:
             store = Store.for_reading(location) if check == "source" else Store.at(location)
-            found.append(Finding(check, "ok", _read(store) if check == "source" else _writable(store, remote)))
+            found.append(Finding(check, "ok", _read(store) if check == "source" else _writable(store)))
         except (TilewrightError, OSError) as error:
             cause = str(getattr(error, "strerror", None) or error).rstrip(".")
-            detail = str(error) if isinstance(error, TilewrightError) else f"{public(location)}: {cause}."
+            detail = str(error) if isinstance(error, TilewrightError) else f"{redacted(location)}: {cause}."
             remedy = (
                 "Check the URL, and the credentials and endpoint in that machine's environment."
-                if remote
+                if "://" in location and not location.startswith("file://")
                 else "Check the path and its permissions. On a cluster, every node must mount it at the same place."
             )
             found.append(Finding(check, "failed", detail, remedy))
@@ -107,9 +106,9 @@ def _read(store: Store) -> str:
     return f"{store} is {spell(layout.shape)} {layout.dtype}. {contents}."
 
 
-def _writable(store: Store, remote: bool) -> str:
+def _writable(store: Store) -> str:
     store.names()
-    if remote:
+    if store.remote:
         return f"{store} can be listed. Writing was not tried."
     folder = store.root
     while not os.path.exists(folder):

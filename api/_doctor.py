@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from tilewright import _checks
 from tilewright._checks import Finding
+from tilewright._locations import absolute
 from tilewright._submission import LABEL, Submission
-from tilewright._submit import place
 from tilewright.cluster.census import on_every_node
 from tilewright.cluster.connection import installed_version
 from tilewright.cluster.job_server import JobServer
@@ -24,7 +24,7 @@ _JOB_SECONDS = 240.0
 def examine(sources: Sequence[str], output: str | None, *, server: str | None, address: str | None) -> list[Finding]:
     if server and address:
         raise RefusedError("Give --server or --address, not both.")
-    sources, output = [place(source) for source in sources], output and place(output)
+    sources, output = [absolute(source) for source in sources], output and absolute(output)
     if server:
         return _through(server, sources, output)
     if address:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from tilewright import _options
-from tilewright._arrays import Opened, open_array, open_source, require_limits
+from tilewright._arrays import Opened, open_array, open_source
+from tilewright._limits import require_limits
 from tilewright._members import Member, input_for
 from tilewright._options import Location, Region, ShapeLike
 from tilewright._stages import assemble, chain_stages, level_stages

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 
 from tilewright import _dry_run, _options, _outcome, _patterns, _text
 from tilewright._batch import Batch, Item, problem_text, unbegun
+from tilewright._limits import require_gpu_codecs, require_memory, require_streamable
 from tilewright._members import members
 from tilewright._options import Device, Location, Nodata, Region, ShapeLike
 from tilewright._patterns import Sources
@@ -23,14 +24,9 @@ from tilewright.cluster.pool import Pool
 from tilewright.cluster.preemption import WARNING_SECONDS, Preemption
 from tilewright.cluster.tally import Control, Options, Tally
 from tilewright.storage.errors import RefusedError, TilewrightError, refusing_unreadable, suggest
-from tilewright.storage.grid import spell, spell_bytes
 from tilewright.storage.store import Store
-from tilewright.storage.stream.wire import MOST_OBJECTS
-from tilewright.tasks.budget import least_memory
-from tilewright.tasks.device import gpu_decodes, gpu_encodes
 from tilewright.tasks.job import Job
 from tilewright.tasks.step import Step, StepType
-from tilewright.tasks.tiling import smallest_tile
 
 # The command line that made this call, for `status` to print.
 COMMAND: ContextVar[str | None] = ContextVar("command", default=None)
@@ -98,8 +94,9 @@ def run(
         )
         # Before any remark about devices, so that a refusal stands alone.
         items = plan_items(planner, source, output, checked_inputs(inputs or {}), mask, options, control)
+        jobs = [item.job for item in items if item.job]
         if options.stream:
-            _require_streamable(items)
+            require_streamable(jobs[0], len(items))
             if not dry_run:
                 options.stream.require_open(control.check)
         pool = open_pool(
@@ -113,9 +110,8 @@ def run(
             preemption=notice,
         )
         with contextlib.closing(pool), contextlib.ExitStack() as stack:
-            jobs = [item.job for item in items if item.job]
             for job in jobs if codec_device == "gpu" else ():
-                _require_gpu_codecs(job, pool)
+                require_gpu_codecs(job, gpu=pool.gpu)
             if dry_run:
                 return _dry_run.dry_run(items, options, control, COMMAND.get(), pool.gpu, gpu_fraction)
             if notice:
@@ -205,40 +201,3 @@ def execute(
     finally:
         display.close()
     return conclude("complete"), engine.tally
-
-
-def require_memory(job: Job, options: Options) -> None:
-    for stage in job.stages:
-        if options.memory and stage.target.layout.total:
-            tile = smallest_tile(stage, options.tile)
-            if (least := least_memory(stage, tile)) > options.memory:
-                what = (
-                    f"A block of {stage.name}" if stage.target.layout.tables else f"The smallest tile, {spell(tile)},"
-                )
-                raise RefusedError(
-                    f"{what} needs about {spell_bytes(least)} with the source chunks "
-                    f"that it reads, but --memory is {spell_bytes(options.memory)}. Raise it, or use smaller chunks."
-                )
-
-
-def _require_streamable(items: list[Item]) -> None:
-    if len(items) > 1:
-        raise RefusedError(f"--emit sends one array, and this run has {len(items):,}. Run it for each in turn.")
-    assert items[0].job
-    if (layout := items[0].job.output.metadata.layout).total > MOST_OBJECTS:
-        raise RefusedError(
-            f"The output has {layout.total:,} {layout.noun}s, and the limit for --emit is {MOST_OBJECTS:,}. "
-            "Use larger chunks, or shards."
-        )
-
-
-def _require_gpu_codecs(job: Job, pool: Pool) -> None:
-    if not pool.gpu:
-        raise RefusedError("--codec-device gpu needs workers on a GPU. Use --codec-device auto.")
-    for stage in job.stages:
-        unable = [f"decode {source.store}" for source in stage.arrays.values() if not gpu_decodes(source.layout)]
-        for what in unable + ["encode the output"] * (not (stage.target.folder or gpu_encodes(stage.target.layout))):
-            raise RefusedError(
-                f"The GPU cannot {what}: it handles uncompressed, zstd and Blosc chunks with no other codec. "
-                "Use --codec-device auto, or choose the output's --compressor."
-            )

@@ -2,14 +2,13 @@
 
 import os
 import pickle
-import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from tilewright import _options, _run
+from tilewright._locations import absolute, redacted
 from tilewright._options import Location
 from tilewright._patterns import Sources, anchored, listed
 from tilewright._progress import Display
@@ -19,7 +18,6 @@ from tilewright._travel import Travelling, depart
 from tilewright.cluster.job_server import JobServer
 from tilewright.cluster.preemption import URL_VARIABLE
 from tilewright.storage.errors import FailedError, RefusedError, SuspendedError
-from tilewright.storage.opened import location_of
 from tilewright.tasks.shipping import pack
 from tilewright.tasks.step import Step, StepType
 
@@ -61,18 +59,18 @@ def submit(
     options = _run.with_defaults(options, OPTIONS)
     display, grace = Display(quiet=options.pop("quiet"), plain=True), _options.positive("--grace", options["grace"])
     if isinstance(inputs := options["inputs"] or {}, Mapping):  # `run` refuses anything else.
-        options["inputs"] = {name: place(location) for name, location in inputs.items()}
-    options["mask"] = options["mask"] and place(options["mask"])
-    sources, command = [place(anchored(each)) for each in listed(source)], _run.COMMAND.get()
+        options["inputs"] = {name: absolute(location) for name, location in inputs.items()}
+    options["mask"] = options["mask"] and absolute(options["mask"])
+    sources, command = [absolute(anchored(each)) for each in listed(source)], _run.COMMAND.get()
     environment = {name: os.environ[name] for name in [URL_VARIABLE] if name in os.environ}
-    request = Request(sources, place(output), depart(steps, inputs), options, command, environment)
+    request = Request(sources, absolute(output), depart(steps, inputs), options, command, environment)
     has_code = any(step.has_code for step in request.steps)
     # Plain pickles suit any version of Python.
     payload = pickle.dumps(pack(request) if has_code else request, protocol=5)
     labels = {
         LABEL: "plan" if options["dry_run"] else "run",
         "steps": " ".join(step.kind if isinstance(step.kind, str) else step.kind.name for step in request.steps),
-        "output": public(request.output),
+        "output": redacted(request.output),
     }
     client = JobServer(server)
     client.ray_version()
@@ -111,17 +109,3 @@ def outcome(
         return Result(state="submitted", submission=job.name)
     error.result = result
     raise error
-
-
-def place(location: Location) -> str:
-    """As the cluster should read it. Links are left for the cluster to follow, since this machine's may differ."""
-    location = location_of(location)
-    if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)):
-        raise RefusedError(f"Expected the path of a Zarr array, but got {location!r}.")
-    is_url = "://" in text or re.match(r"(s3|gs|az|https?):/", text)  # Or one that pathlib has spoilt, to be refused.
-    return text if is_url else str(Path(os.path.expanduser(text)).absolute())
-
-
-def public(location: str) -> str:
-    """Without the parts of a URL that may hold a password or a signature."""
-    return re.sub(r"(?<=://)([^/]*:.*|[^/]*)@", "", location.partition("?")[0]) if "://" in location else location

@@ -14,11 +14,12 @@ import xxhash
 
 from tilewright import _options, _table_files
 from tilewright._arrays import Opened, open_array
+from tilewright._limits import require_memory
 from tilewright._members import Member, input_for
 from tilewright._options import Device, Location, Nodata
 from tilewright._progress import Display
 from tilewright._result import Result
-from tilewright._run import execute, require_memory, with_defaults
+from tilewright._run import execute, with_defaults
 from tilewright._signals import suspending
 from tilewright._stages import assemble
 from tilewright._workers import open_pool

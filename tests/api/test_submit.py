@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 import tilewright as tw
 from tilewright import _submission
 from tilewright._cli import app
-from tilewright._submit import place, public
+from tilewright._locations import absolute, redacted
 from tilewright.cluster import job_server
 
 pytestmark = pytest.mark.ray
@@ -269,9 +269,9 @@ def test_what_cannot_be_sent_is_refused_here(cluster, tmp_path, monkeypatch):
 
 def test_urls_go_as_they_are_and_are_listed_without_their_secrets(tmp_path):
     urls = ["s3://b/a@2.zarr", "https://me:hunter2@host/a.zarr?sig=hunter2", "s3://key:hun/ter2@b/a", "s3:/b/a"]
-    assert [place(url) for url in urls] == urls
-    assert [public(url) for url in urls[:3]] == ["s3://b/a@2.zarr", "https://host/a.zarr", "s3://b/a"]
-    assert place("link/../a.zarr") == f"{tmp_path}/link/../a.zarr"
+    assert [absolute(url) for url in urls] == urls
+    assert [redacted(url) for url in urls[:3]] == ["s3://b/a@2.zarr", "https://host/a.zarr", "s3://b/a"]
+    assert absolute("link/../a.zarr") == f"{tmp_path}/link/../a.zarr"
 
 
 def test_doctor_checks_every_node_through_the_job_server(cluster, source, output):

@@ -1,0 +1,61 @@
+"""Refuses, before it starts, a job that is beyond what the memory, a stream or the GPU's codecs can do."""
+
+import math
+
+from tilewright.cluster.tally import Options
+from tilewright.storage.errors import RefusedError
+from tilewright.storage.grid import spell, spell_bytes
+from tilewright.storage.layout import Layout
+from tilewright.storage.stream.wire import MOST_OBJECTS
+from tilewright.tasks.budget import least_memory
+from tilewright.tasks.device import gpu_decodes, gpu_encodes
+from tilewright.tasks.job import Job
+from tilewright.tasks.tiling import smallest_tile
+
+
+def require_limits(layout: Layout, array: str = "The output") -> None:
+    """What one process can hold and keep count of."""
+    sizes = {
+        "bytes in a chunk": (layout.chunk_bytes, (1 << 31) - 1, "smaller chunks"),
+        "chunks in a shard": (math.prod(layout.per_object), 1 << 24, "smaller shards"),
+        f"{layout.noun}s": (layout.total, 1 << 28, "larger chunks, or shards"),
+    }
+    for what, (size, limit, remedy) in sizes.items():
+        if size > limit:
+            raise RefusedError(f"{array} has {size:,} {what}, and the limit is {limit:,}. Use {remedy}.")
+
+
+def require_memory(job: Job, options: Options) -> None:
+    for stage in job.stages:
+        if options.memory and stage.target.layout.total:
+            tile = smallest_tile(stage, options.tile)
+            if (least := least_memory(stage, tile)) > options.memory:
+                what = (
+                    f"A block of {stage.name}" if stage.target.layout.tables else f"The smallest tile, {spell(tile)},"
+                )
+                raise RefusedError(
+                    f"{what} needs about {spell_bytes(least)} with the source chunks "
+                    f"that it reads, but --memory is {spell_bytes(options.memory)}. Raise it, or use smaller chunks."
+                )
+
+
+def require_streamable(job: Job, arrays: int) -> None:
+    if arrays > 1:
+        raise RefusedError(f"--emit sends one array, and this run has {arrays:,}. Run it for each in turn.")
+    if (layout := job.output.metadata.layout).total > MOST_OBJECTS:
+        raise RefusedError(
+            f"The output has {layout.total:,} {layout.noun}s, and the limit for --emit is {MOST_OBJECTS:,}. "
+            "Use larger chunks, or shards."
+        )
+
+
+def require_gpu_codecs(job: Job, *, gpu: bool) -> None:
+    if not gpu:
+        raise RefusedError("--codec-device gpu needs workers on a GPU. Use --codec-device auto.")
+    for stage in job.stages:
+        unable = [f"decode {source.store}" for source in stage.arrays.values() if not gpu_decodes(source.layout)]
+        for what in unable + ["encode the output"] * (not (stage.target.folder or gpu_encodes(stage.target.layout))):
+            raise RefusedError(
+                f"The GPU cannot {what}: it handles uncompressed, zstd and Blosc chunks with no other codec. "
+                "Use --codec-device auto, or choose the output's --compressor."
+            )

@@ -1,0 +1,23 @@
+"""Spells a path or URL for another machine, or for other people's eyes."""
+
+import os
+import re
+from pathlib import Path
+
+from tilewright._options import Location
+from tilewright.storage.errors import RefusedError
+from tilewright.storage.opened import location_of
+
+
+def absolute(location: Location) -> str:
+    """As the cluster should read it. Links are left for the cluster to follow, since this machine's may differ."""
+    location = location_of(location)
+    if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)):
+        raise RefusedError(f"Expected the path of a Zarr array, but got {location!r}.")
+    is_url = "://" in text or re.match(r"(s3|gs|az|https?):/", text)  # Or one that pathlib has spoilt, to be refused.
+    return text if is_url else str(Path(os.path.expanduser(text)).absolute())
+
+
+def redacted(location: str) -> str:
+    """Without the parts of a URL that may hold a password or a signature."""
+    return re.sub(r"(?<=://)([^/]*:.*|[^/]*)@", "", location.partition("?")[0]) if "://" in location else location
