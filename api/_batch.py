@@ -139,8 +139,7 @@ def problem_text(problems: Sequence[OutputResult], unfinished: int, total: int) 
     for output in problems:
         paths.setdefault(output.error, []).append(output.path)
     lines = [f"{unfinished:,} of {total:,} outputs are not complete."]
-    for error, (first, *others) in list(paths.items())[:20]:
-        lines.append(f"{first}{f' and {len(others):,} more' if others else ''}: {error}")
+    lines += [f"{_text.spell_some(each, len(each), 1)}: {error}" for error, each in list(paths.items())[:20]]
     return "\n".join(lines + ["--json lists the rest."] * (len(paths) > 20))
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import typer
 
 from tilewright import _run, _text
-from tilewright._result import Result
+from tilewright._result import Result, error_result
 from tilewright.storage.errors import HeldError, TilewrightError
 from tilewright.storage.remote.urls import without_secrets
 
@@ -38,7 +38,7 @@ def exiting_on_error(as_json: bool) -> Iterator[None]:
     except TilewrightError as error:
         print(_text.error_text(error), file=sys.stderr)
         if as_json:
-            print(json.dumps((error.result or Result(state=error.state, error=str(error))).to_dict()))
+            print(json.dumps(error_result(error).to_dict()))
         raise typer.Exit(error.exit_status) from None
 
 

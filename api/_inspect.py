@@ -9,6 +9,7 @@ from tilewright._members import outputs_in
 from tilewright._options import Location
 from tilewright._patterns import is_pattern, matching
 from tilewright._result import Counts, OutputResult, Result, StageResult, TileFailure
+from tilewright._text import spell_some
 from tilewright.storage import lease
 from tilewright.storage.audit import audit
 from tilewright.storage.errors import (
@@ -33,7 +34,7 @@ _PAUSE_SECONDS = 60.0
 _LAST_RUNS_NOTES = ("command", "failures", "failed", "devices", "error", "batch")
 
 
-def outputs(output: Location) -> list[Store]:
+def _outputs(output: Location) -> list[Store]:
     """The arrays that the OUTPUT of a run stands for."""
     if not (store := Store.at(output)).listable:
         raise RefusedError("A checkpoint cannot be read over HTTP, which has no listings. Give the URL of its bucket.")
@@ -64,7 +65,7 @@ def _marked_complete(store: Store, record: JobRecord) -> bool:
 @refusing_unreadable()
 def status(output: Location) -> Result:
     """The state of an output as its ledger tells it. `verify` checks that against the chunks."""
-    stores = outputs(output)
+    stores = _outputs(output)
     found = list(stores[0].map(_status, stores))
     states = {result.state for result, _ in found}
     state = next(each for each in ("running", "failed", "interrupted", "suspended", "complete") if each in states)
@@ -108,7 +109,7 @@ def pause(output: Location) -> Result:
     deadline = time.monotonic() + _PAUSE_SECONDS
     runs: set[str] = set()
     # A run of many arrays moves on from one to the next, so it is known by its process.
-    while live := [holder for store in outputs(output) if (holder := _ask_to_pause(store, runs))]:
+    while live := [holder for store in _outputs(output) if (holder := _ask_to_pause(store, runs))]:
         runs = set(map(str, live))
         if time.monotonic() > deadline:
             raise SuspendedError(f"The run ({live[0]}) was asked to suspend, but has not done so yet.")
@@ -134,7 +135,7 @@ def verify(output: Location) -> Result:
 
     Returns only for a complete, undamaged output. The sources are not looked at: a rerun does that.
     """
-    began, damaged, stores = time.monotonic(), {}, outputs(output)
+    began, damaged, stores = time.monotonic(), {}, _outputs(output)
     for store in stores:
         if (record := read_record(store)) and not store.get(INTENT):
             try:
@@ -145,10 +146,7 @@ def verify(output: Location) -> Result:
         raise SuspendedError(f"The job in {stores[0]} has not computed anything yet.")
     result = replace(status(output), seconds=round(time.monotonic() - began, 3))
     if bad := {path: keys for path, keys in damaged.items() if keys}:
-        lines = [
-            f"Damaged or missing in {path}: {', '.join(keys[:20])}{f' and {len(keys) - 20:,} more' * (len(keys) > 20)}."
-            for path, keys in bad.items()
-        ]
+        lines = [f"Damaged or missing in {path}: {spell_some(keys, len(keys))}." for path, keys in bad.items()]
         problem: TilewrightError = FailedError("\n".join(lines) + " Run the job again to recompute just those.")
         marked = [replace(o, state="failed", damaged=bad[o.path]) if o.path in bad else o for o in result.outputs]
         result = replace(result, state="failed", outputs=marked)

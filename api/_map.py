@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright._result import OutputResult, Result, TileFailure
+from tilewright._result import OutputResult, Result, TileFailure, tile_of
 from tilewright.storage.audit import Mask
 from tilewright.storage.errors import RefusedError
 from tilewright.storage.grid import Box, Shape
@@ -60,7 +60,7 @@ def axis_labels(store: Store, rank: int) -> list[str]:
 
 def failed_boxes(failures: Sequence[TileFailure], stage: str, layout: Layout) -> list[Box]:
     """In stored objects."""
-    tiles = (Box(tuple(each.start), tuple(each.stop)) for each in failures if each.stage == stage)
+    tiles = (tile_of(each) for each in failures if each.stage == stage)
     return [tile.covering(layout.objects) for tile in tiles if len(tile.start) == len(layout.shape)]
 
 
@@ -96,7 +96,7 @@ def _counted(done: Mask, axes: list[int], edges: Sequence[NDArray[np.int64]]) ->
     return counts.astype(np.int64)
 
 
-def map_lines(chart: ChunkMap, caption: str, encoding: str) -> list[str]:
+def _map_lines(chart: ChunkMap, caption: str, encoding: str) -> list[str]:
     try:
         _BLOCKS.encode(encoding)
         marks = _BLOCKS
@@ -105,9 +105,9 @@ def map_lines(chart: ChunkMap, caption: str, encoding: str) -> list[str]:
     cells = np.where(chart.failed, "X", np.array(list(marks))[chart.levels])[0]
     # A character is about twice as tall as it is wide.
     width = 2 if cells.shape[1] <= _columns() // 2 else 1
-    key = f"{marks[4]} done  {marks[1:4]} partly  {marks[0]} to do  X failed" + "  (blank: not selected)" * bool(
-        (chart.total == 0).any()
-    )
+    key = f"{marks[4]} done  {marks[1:4]} partly  {marks[0]} to do  X failed"
+    if (chart.total == 0).any():
+        key += "  (blank: not selected)"
     printable = "".join(each if each.isprintable() else "?" for each in caption)
     return [f"    {line}".rstrip() for line in (*("".join(row.repeat(width)) for row in cells), key, printable)]
 
@@ -150,4 +150,4 @@ def _drawn(store: Store, output: OutputResult) -> list[str]:
         done.reshape(layout.grid), ledger.omissions()[OUTSIDE].reshape(layout.grid), failed, (1, _ROWS, _columns())
     )
     caption = chart.caption(axis_labels(store, len(layout.shape)), layout.noun)
-    return map_lines(chart, f"{stage.name}: " * (len(output.stages) > 1) + caption, sys.stdout.encoding or "ascii")
+    return _map_lines(chart, f"{stage.name}: " * (len(output.stages) > 1) + caption, sys.stdout.encoding or "ascii")

@@ -18,10 +18,10 @@ from tilewright.storage.store import METADATA_FILES, Store
 
 T = TypeVar("T")
 NAME = "{name}"
+NEEDS_PATTERN = "Many sources need an output pattern with {name} in it, such as 'out/{name}.zarr'."
 Sources = Location | Iterable[Location]
 
 _ENDINGS = re.compile(r"(?<=[^/])(\.ome)?\.(zarr|n5|zip|tiff?|btf|npy|mp4|mkv|avi|mov|webm)(?=/|$)", re.IGNORECASE)
-_EXAMPLE = "such as 'out/{name}.zarr'"
 
 
 def is_pattern(location: object) -> bool:
@@ -43,7 +43,7 @@ def named(sources: Sources, output: Location) -> dict[str, Location]:
         raise RefusedError("The list of sources is empty.")
     if not is_pattern(output):
         if len(given) > 1 or _is_glob(given[0]):
-            raise RefusedError(f"Many sources need an output pattern with {NAME} in it, {_EXAMPLE}.")
+            raise RefusedError(NEEDS_PATTERN)
         return {"": given[0]}
     found = [(name, match, match is not source) for source in given for name, match in _expanded(source)]
     outputs = {Store.at(filled(output, name)).root for name, _, _ in found}

@@ -11,6 +11,7 @@ from tilewright import _options
 from tilewright._progress import Display
 from tilewright._result import Counts, OutputResult, Result, StageResult
 from tilewright._signals import suspending
+from tilewright._text import spell_some
 from tilewright.cluster.tally import Control
 from tilewright.storage.errors import FailedError, RefusedError, SuspendedError, TilewrightError, refusing_unreadable
 from tilewright.storage.lease import Lease
@@ -97,7 +98,7 @@ def _ended(
     missing, total, noun = np.flatnonzero(replica.missing), replica.layout.total, replica.layout.noun
     keys = [replica.key(number) for number in missing[:_LISTED].tolist()]
     if problem and keys:
-        named = ", ".join(keys[:20]) + f" and {len(missing) - 20:,} more" * (len(missing) > 20)
+        named = spell_some(keys, len(missing))
         remedy = f" {_REMEDY}" * isinstance(problem, FailedError)
         problem = type(problem)(f"{problem} Missing {len(missing):,} of {total:,} {noun}s: {named}.{remedy}")
     replica.close(result.state, str(problem) if problem else None)

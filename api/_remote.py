@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright import _doctor, _run, _text
 from tilewright._progress import Display
-from tilewright._result import Result
+from tilewright._result import Result, error_result
 from tilewright._signals import suspending
 from tilewright._start import tell
 from tilewright._submit import Request
@@ -38,7 +38,7 @@ def serve(manifest: dict[str, Any], payload: bytes) -> int:
         try:
             result, status, message = _run_request(name, address, _unpacked(payload)), 0, ""
         except TilewrightError as error:
-            result = error.result or Result(state=error.state, error=str(error))
+            result = error_result(error)
             status, message = error.exit_status, _text.error_text(error)
         described = result.to_dict()
         for output in described["outputs"]:

@@ -8,7 +8,7 @@ from tilewright._inspect import status
 from tilewright._patterns import NAME
 from tilewright._report_html import Html, clipped, note, page, tag
 from tilewright._report_section import badge, section, spell_time
-from tilewright._result import Counts, OutputResult, Result
+from tilewright._result import OutputResult, Result, summed
 from tilewright.storage.errors import RefusedError, refusing_unreadable
 from tilewright.storage.store import Store
 
@@ -67,7 +67,7 @@ def _name(store: Store, output: OutputResult) -> str:
 def _table(store: Store, result: Result, anchors: dict[str, str]) -> Html:
     rows = [tag("tr", *(tag("th", title) for title in ("Array", "State", "Done", "Error")))]
     for output in result.outputs:
-        name, counts = _name(store, output), Counts.sum(stage.objects for stage in output.stages)
+        name, counts = _name(store, output), summed(output.stages)
         cells = [
             tag("a", name, href=f"#{anchors[output.path]}") if output.path in anchors else name,
             badge(output.state),

@@ -13,8 +13,8 @@ from tilewright import _report_slices as slices
 from tilewright._map import axis_labels, chunk_map, failed_boxes
 from tilewright._progress import spell_rate
 from tilewright._report_html import Html, clipped, joined, note, tag
-from tilewright._result import Counts, OutputResult, TileFailure
-from tilewright._text import PHASES
+from tilewright._result import Counts, OutputResult, TileFailure, summed, tile_of
+from tilewright._text import PHASES, spell_devices, spell_some
 from tilewright.cluster.history import history_of
 from tilewright.storage import lease
 from tilewright.storage.audit import Mask
@@ -31,7 +31,7 @@ from tilewright.storage.store import Store
 from tilewright.tasks.computation import SOURCE
 from tilewright.tasks.meter import bottleneck
 
-Opened = tuple[Store, Metadata]
+_Readable = tuple[Store, Metadata]
 
 _MAP = 8, 78, 78  # Panels, rows and columns.
 _SIDE, _SMALL_SIDE = 768, 256  # Of a slice, alone and among several arrays.
@@ -55,7 +55,7 @@ def section(output: OutputResult, title: str, *, alone: bool) -> Html:
     history = history_of(holder, record.job_id)
     layouts = [Layout.described(stage["layout"]) for stage in record.stages]
     noun = Layout.described((record.main or record.stages[0])["layout"]).noun
-    parts.append(_headline(Counts.sum(stage.objects for stage in output.stages), noun, history))
+    parts.append(_headline(summed(output.stages), noun, history))
     if output.error:
         parts.append(tag("p", clipped(output.error, 2000), class_="error"))
     maps, pictures = [], note("The array is empty." if record.main else "The result is a table.")
@@ -88,7 +88,7 @@ def _headline(counts: Counts, noun: str, history: Mapping[str, Any]) -> Html:
     return tag("div", *(tag("div", tag("b", figure), tag("span", words)) for figure, words in cards), class_="cards")
 
 
-def _open_source(record: JobRecord, output: Store, layout: Layout) -> Opened | str:
+def _open_source(record: JobRecord, output: Store, layout: Layout) -> _Readable | str:
     """The source, or why it cannot be shown. It may have moved together with the output."""
     if not (place := record.sources.get(SOURCE) or next(iter(record.sources.values()), None)):
         return "This array was received, and has no source here."
@@ -106,7 +106,7 @@ def _open_source(record: JobRecord, output: Store, layout: Layout) -> Opened | s
     return f"The source cannot be shown. {problems[0]}"
 
 
-def _open_result(store: Store, layout: Layout) -> Opened | str:
+def _open_result(store: Store, layout: Layout) -> _Readable | str:
     try:
         metadata = read_metadata(store)
     except RefusedError as error:
@@ -130,10 +130,8 @@ def _slices(
     spatial = (True,) * len(layout.shape)
     if first := next(iter(opened.values()), None):
         spatial = spatial_axes(axis_types(first[0], axis_names(*first)))
-    at, layouts = (
-        slices.focus(ledger, layout, done & ~outside),
-        [layout, *(metadata.layout for _, metadata in opened.values())],
-    )
+    at = slices.focus(ledger, layout, done & ~outside)
+    layouts = [layout, *(metadata.layout for _, metadata in opened.values())]
     for axes in slices.planes(layout.shape, spatial)[: None if alone else 1]:
         box = slices.window(at, axes, _SIDE if alone else _SMALL_SIDE, layouts)
         kinds = {"Result": slices.progress(box, layout, done, outside, failed)}
@@ -174,10 +172,9 @@ def _failures(failures: Sequence[TileFailure]) -> Iterator[Html]:
     if alike:
         yield tag("h3", "Failed tiles")
     for number, (error, group) in enumerate(list(alike.items())[:_ERRORS]):
-        tiles = ", ".join(str(Box(tuple(each.start), tuple(each.stop))) for each in group[:_TILES])
-        more = f" and {len(group) - _TILES:,} more" * (len(group) > _TILES)
+        tiles = spell_some([str(tile_of(each)) for each in group], len(group), _TILES)
         trace = [tag("pre", group[0].traceback)] if group[0].traceback else []
-        yield tag("details", tag("summary", error), note(tiles + more), *trace, **({} if number else {"open": ""}))
+        yield tag("details", tag("summary", error), note(tiles), *trace, **({} if number else {"open": ""}))
     if len(alike) > _ERRORS:
         yield note(f"And {len(alike) - _ERRORS:,} other errors, which “tilewright status --json” lists.")
 
@@ -200,7 +197,7 @@ def _facts(
     if region := record.identity.get("region"):
         yield "Region", region
     if devices:
-        yield "Devices", ", ".join(f"{devices.count(name)} x {name}" for name in dict.fromkeys(devices))
+        yield "Devices", spell_devices(devices)
     if history:
         yield "Runs began", ", ".join(spell_time(run["began"]) for run in history["runs"])
     if output.command:

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass, field
 from typing import Any
 
+from tilewright.storage.errors import TilewrightError
+from tilewright.storage.grid import Box
+
 
 @dataclass(frozen=True)
 class Counts:
@@ -14,10 +17,6 @@ class Counts:
     computed: int = 0
     reused: int = 0
     failed: int = 0
-
-    @classmethod
-    def sum(cls, parts: Iterable["Counts"]) -> "Counts":
-        return cls(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -63,13 +62,26 @@ class Result:
 
     @property
     def objects(self) -> Counts:
-        return Counts.sum(stage.objects for output in self.outputs for stage in output.stages)
+        return summed(stage for output in self.outputs for stage in output.stages)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
         fields = asdict(self)
         first = {name: fields.pop(name) for name in ("state", "devices", "seconds")}
         return {**first, "objects": asdict(self.objects), **fields}
+
+
+def tile_of(failure: TileFailure) -> Box:
+    return Box(tuple(failure.start), tuple(failure.stop))
+
+
+def summed(stages: Iterable[StageResult]) -> Counts:
+    return Counts(*map(sum, zip(*(astuple(stage.objects) for stage in stages), strict=True)))
+
+
+def error_result(error: TilewrightError) -> Result:
+    """Even for a job that never started."""
+    return error.result or Result(state=error.state, error=str(error))
 
 
 def result_from(described: dict[str, Any]) -> Result:

@@ -12,7 +12,7 @@ from tilewright._locations import absolute, redacted
 from tilewright._options import Location
 from tilewright._patterns import Sources, anchored, listed
 from tilewright._progress import Display
-from tilewright._result import Result, result_from
+from tilewright._result import Result, error_result, result_from
 from tilewright._submission import LABEL, Submission
 from tilewright._travel import Travelling, depart
 from tilewright.cluster.job_server import JobServer
@@ -102,7 +102,7 @@ def outcome(
         error = kinds.get(result.state, FailedError)(result.error)
     elif job.ended:
         error = job.silent_end()
-        result = Result(state=error.state, error=str(error), submission=job.name)
+        result = replace(error_result(error), submission=job.name)
     else:
         if "accepted" not in job.told:
             say("The cluster is still checking the job, and may yet refuse it. Its log will say.")

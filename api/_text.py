@@ -1,15 +1,15 @@
 """Puts results into words for a terminal."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 from tilewright._progress import spell_rate
-from tilewright._result import OutputResult, Result, TileFailure
+from tilewright._result import OutputResult, Result, TileFailure, tile_of
 from tilewright.cluster.tally import Tally
 from tilewright.storage.errors import TilewrightError
-from tilewright.storage.grid import Box, spell, spell_bytes
+from tilewright.storage.grid import spell, spell_bytes
 
 _MOST_OUTPUTS = 20
 PHASES = {
@@ -20,6 +20,15 @@ PHASES = {
     "write": "writing the output",
     "record": "syncing the output and its ledger",
 }
+
+
+def spell_devices(devices: Sequence[str]) -> str:
+    return ", ".join(f"{count} x {name}" for name, count in Counter(devices).items())
+
+
+def spell_some(names: Sequence[str], total: int, most: int = 20) -> str:
+    """The first few, and how many more there are."""
+    return ", ".join(names[:most]) + (f" and {total - most:,} more" if total > most else "")
 
 
 def closing_lines(result: Result, tally: Tally, noun: str) -> list[str]:
@@ -37,11 +46,10 @@ def closing_lines(result: Result, tally: Tally, noun: str) -> list[str]:
         lines.append("  The source has no stored chunk, so it was read as all fill.")
     if not tally.workers:
         return lines
-    devices = ", ".join(f"{n} x {name}" for name, n in Counter(result.devices).items())
     left = int(tally.totals["chunks left to the CPU"])
     codecs = ", ".join(f"{side}d on the {place}" for side, place in result.codecs.items())
     lines += [
-        f"  Device      {devices}",
+        f"  Device      {spell_devices(result.devices)}",
         f"  Codecs      {codecs or 'none were needed'}" + (f"; {left:,} chunks fell back to the CPU" if left else ""),
         f"  Throughput  {spell_rate(tally.processed / max(tally.working, 1e-3))} of source, once workers were up",
     ]
@@ -52,11 +60,11 @@ def closing_lines(result: Result, tally: Tally, noun: str) -> list[str]:
     return lines
 
 
-def failure_lines(failures: list[TileFailure], most: int = 50) -> list[str]:
+def _failure_lines(failures: list[TileFailure], most: int = 50) -> list[str]:
     """Each tile by its coordinates, with each different traceback once."""
     lines, seen = [], set()
     for failure in failures[:most]:
-        lines.append(f"Tile {Box(tuple(failure.start), tuple(failure.stop))}: {failure.error}")
+        lines.append(f"Tile {tile_of(failure)}: {failure.error}")
         if failure.traceback and (place := failure.traceback.rstrip().rpartition("\n")[0]) not in seen:
             seen.add(place)
             lines += ["    " + line for line in failure.traceback.rstrip().splitlines()]
@@ -67,7 +75,7 @@ def error_text(error: TilewrightError) -> str:
     outputs = error.result.outputs if error.result else []
     failures = [failure for output in outputs for failure in output.failures]
     listed = failures and error.state == "failed" and len(outputs) == 1 and not outputs[0].damaged
-    lines = [str(error).partition("\n")[0], *failure_lines(failures)] if listed else [str(error)]
+    lines = [str(error).partition("\n")[0], *_failure_lines(failures)] if listed else [str(error)]
     return "tilewright: " + "\n".join(lines)
 
 
@@ -97,7 +105,7 @@ def status_lines(result: Result, chart: Callable[[OutputResult], list[str]] = la
             lines.append(f"  {stage.name}: {counts.done:,} of {counts.total:,} done{failed}")
         lines += chart(output)
         lines += [output.error] if output.error else []
-        lines += failure_lines(output.failures)
+        lines += _failure_lines(output.failures)
     if len(outputs) > _MOST_OUTPUTS:
         lines.append(f"... and {len(outputs) - _MOST_OUTPUTS:,} more, which --json lists.")
     if result.state not in ("complete", "running"):
@@ -141,12 +149,11 @@ def plan_lines(result: Result) -> list[str]:
     shards = f" in shards of {spell(plan['shards'])}" if plan["shards"] else ""
     share = f"{plan['gpu_fraction']:g} of a GPU's memory" if plan["gpu_fraction"] else "the free GPU memory"
     memory = spell_bytes(plan["memory"]) if plan["memory"] else f"60% of {share}"
-    first, *others = (output for output in result.outputs if not output.error)
-    more = f" and {len(others):,} more" if others else ""
+    paths = [output.path for output in result.outputs if not output.error]
     return [
-        f"Plan for {first.path}{more} (nothing was written)",
+        f"Plan for {spell_some(paths, len(paths), 1)} (nothing was written)",
         f"  Output   {spell(plan['shape'])} {plan['dtype']}, {spell_bytes(plan['bytes'])} uncompressed"
-        + " in all" * bool(others),
+        + " in all" * (len(paths) > 1),
         f"  Storage  Zarr {plan['zarr_format']}, chunks of {spell(plan['chunks'])}{shards}, {plan['compressor']}",
         f"  Tiles    {plan['tiles']:,} of {spell(plan['tile'])}, on the {plan['device'].upper()}",
         f"  Memory   up to {memory} in buffers, for each worker",

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright._patterns import is_pattern
+from tilewright._patterns import NEEDS_PATTERN, is_pattern
 from tilewright.storage.errors import RefusedError, suggest
 from tilewright.tasks import parameters
 from tilewright.tasks.builtin import BUILTINS
@@ -43,7 +43,7 @@ def _split_places(words: Sequence[str]) -> tuple[Sequence[str], str, Sequence[st
     patterns = (at for at, word in enumerate(words) if at and is_pattern(word) and not re.match(r"\w+=", word))
     at = next(patterns, 1)
     if at == 1 and len(words) > 2 and all(map(os.path.exists, words[:3])) and _alike(words[:3]):
-        raise RefusedError("Many sources need an output pattern with {name} in it, such as 'out/{name}.zarr'.")
+        raise RefusedError(NEEDS_PATTERN)
     return words[:at], words[at], words[at + 1 :]
 
 
