@@ -337,12 +337,12 @@ def ops(
 @app.command()
 def demo(
     folder: Annotated[Path, typer.Argument(help="Where to put the volumes and the picture.")] = Path("tilewright-demo"),
-    device: Annotated[str, _option("auto|gpu|cpu", "Where to compute.")] = "auto",
 ) -> None:
     """Make a microscopy-like volume, kill a job on it half-way, resume it, and draw before and after."""
     from tilewright._demo import run_demo
 
-    printed(lambda: run_demo(folder, device), False, lambda result: [])
+    with exiting_on_error(False):
+        run_demo(folder)
 
 
 def main() -> None:

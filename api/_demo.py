@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from tilewright._inspect import status, verify
 from tilewright._png import png
-from tilewright._result import Result
 from tilewright.storage.errors import FailedError, RefusedError
 from tilewright.storage.metadata import read_metadata
 from tilewright.storage.store import Store
@@ -23,14 +22,14 @@ _STEPS = ["median", "size=3", "gaussian", "sigma=1,1.5,1.5", "--tile", "32,64,64
 _MARK = "tilewright_demo"
 
 
-def run_demo(folder: Path, device: str) -> Result:
+def run_demo(folder: Path) -> None:
     import zarr
 
     source, output, picture = folder / "raw.zarr", folder / "smooth.zarr", folder / "before-after.png"
     _clear(source, output)
     print(f"1. Making a noisy volume of nuclei: {source}", flush=True)
     zarr.create_array(source, data=_nuclei(), chunks=_CHUNKS, dimension_names=list("zyx"), attributes={_MARK: True})
-    words = ["run", str(source), str(output), *_STEPS, *([] if device == "auto" else ["--device", device])]
+    words = ["run", str(source), str(output), *_STEPS]
     command = [sys.executable, "-m", "tilewright", *words]
     print(f"\n2. Starting a job, and killing it with SIGKILL part-way:\n   tilewright {shlex.join(words)}", flush=True)
     with subprocess.Popen(command) as process:
@@ -45,12 +44,11 @@ def run_demo(folder: Path, device: str) -> Result:
     print("\n3. Running the same command again:", flush=True)
     if subprocess.run(command, check=False).returncode:
         raise FailedError("The demo's job did not complete; its message is above.")
-    result = verify(output)
+    verify(output)
     before, after = (np.asarray(zarr.open_array(path, mode="r")[_SHAPE[0] // 2]) for path in (source, output))
     both = np.hstack([before, np.full((len(before), 8), before.max()), after])
     picture.write_bytes(png(np.interp(both, np.percentile(before, (1, 99.8)), (0, 255)).astype(np.uint8)))
     print(f"\n4. Every checksum is right. Before and after: {picture}")
-    return result
 
 
 def _clear(*paths: Path) -> None:

@@ -15,9 +15,7 @@ from tilewright.tasks.device import DEFAULT_MEMORY
 from tilewright.tasks.job import Job
 
 
-def dry_run(
-    items: Sequence[Item], options: Options, control: Control, command: str | None, gpu: bool, fraction: float | None
-) -> Result:
+def dry_run(items: Sequence[Item], options: Options, control: Control, command: str | None, gpu: bool) -> Result:
     """The plan describes the first output, but counts the bytes and tiles of all."""
     outputs, plans = [], []
     for item in items:
@@ -32,7 +30,6 @@ def dry_run(
         **{key: sum(each[key] for each in plans) for key in ("bytes", "tiles")},
         "device": "gpu" if gpu else "cpu",
         "memory": options.memory or (None if gpu else DEFAULT_MEMORY[False]),
-        "gpu_fraction": fraction if gpu else None,
     }
     return Result(state="planned", outputs=outputs, plan=plan)
 

@@ -113,7 +113,7 @@ def run(
             for job in jobs if codec_device == "gpu" else ():
                 require_gpu_codecs(job, gpu=pool.gpu)
             if dry_run:
-                return _dry_run.dry_run(items, options, control, COMMAND.get(), pool.gpu, gpu_fraction)
+                return _dry_run.dry_run(items, options, control, COMMAND.get(), pool.gpu)
             if notice:
                 stack.enter_context(notice.watched(lambda: control.suspend("a preemption notice"), display.say))
             if len(items) > 1:

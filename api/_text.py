@@ -110,7 +110,7 @@ def status_lines(result: Result, chart: Callable[[OutputResult], list[str]] = la
         lines.append(f"... and {len(outputs) - _MOST_OUTPUTS:,} more, which --json lists.")
     if result.state not in ("complete", "running"):
         commands = (output.command for output in (*outputs, *result.outputs) if output.command)
-        lines.append(f"Resume with: {next(commands, 'the same call of tw.run')}")
+        lines.append(f"Resume with: {next(commands, 'the same call in Python')}")
     return lines
 
 
@@ -147,8 +147,7 @@ def plan_lines(result: Result) -> list[str]:
     plan: dict[str, Any] = result.plan or {}
     counts = result.objects
     shards = f" in shards of {spell(plan['shards'])}" if plan["shards"] else ""
-    share = f"{plan['gpu_fraction']:g} of a GPU's memory" if plan["gpu_fraction"] else "the free GPU memory"
-    memory = spell_bytes(plan["memory"]) if plan["memory"] else f"60% of {share}"
+    memory = spell_bytes(plan["memory"]) if plan["memory"] else "60% of its share of GPU memory"
     paths = [output.path for output in result.outputs if not output.error]
     return [
         f"Plan for {spell_some(paths, len(paths), 1)} (nothing was written)",
@@ -156,7 +155,7 @@ def plan_lines(result: Result) -> list[str]:
         + " in all" * (len(paths) > 1),
         f"  Storage  Zarr {plan['zarr_format']}, chunks of {spell(plan['chunks'])}{shards}, {plan['compressor']}",
         f"  Tiles    {plan['tiles']:,} of {spell(plan['tile'])}, on the {plan['device'].upper()}",
-        f"  Memory   up to {memory} in buffers, for each worker",
+        f"  Memory   each worker's buffers take up to {memory}",
         f"  To do    {counts.total - counts.done:,} of {counts.total:,} stored objects; {counts.reused:,} are done",
         *(f"  Refused  {output.path}: {output.error}" for output in result.outputs if output.error),
     ]
