@@ -173,7 +173,10 @@ def measure(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Write a table of each object's size, box, centroid and mean intensity. The same command resumes."""
+    """Write a table of labelled objects.
+
+    It gives each one's size, box, centroid and mean intensity. The same command resumes.
+    """
     action = as_command(lambda: _summarise.measure(labels, image, to=to, **options))
     printed(action, as_json, lambda result: [] if options["quiet"] else _text.table_lines(result))
 
@@ -189,7 +192,10 @@ def stats(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Print each channel's count, range, mean, deviation, percentiles and histogram. The same command resumes."""
+    """Print each channel's statistics.
+
+    They are its count, range, mean, deviation, percentiles and histogram. The same command resumes.
+    """
     options |= {"to": to, "percentiles": percentiles, "bins": bins, "channel_axis": channel_axis}
     printed(as_command(lambda: _summarise.stats(source, **options)), as_json, _text.statistics_lines)
 
@@ -205,7 +211,7 @@ def receive(
     quiet: Quiet = False,
     as_json: Json = False,
 ) -> None:
-    """Make a Zarr array of what `run --emit` sends, and report what is missing. The same command resumes."""
+    """Make a Zarr array of what `run --emit` sends. It reports what is missing. The same command resumes."""
     action = as_command(lambda: _receive.receive(url, output, timeout, overwrite, quiet, _run.COMMAND.get()))
     printed(action, as_json, lambda r: [] if quiet else [f"All {r.objects.total:,} stored objects are the sender's."])
 
@@ -280,7 +286,7 @@ def doctor(
     address: Annotated[str | None, _option("HOST:PORT", "The same, from a node of the cluster.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Check the GPU's driver, CuPy, nvCOMP, a cluster and stores, and say how to mend each."""
+    """Check the GPU's software, a cluster and stores. It says how to mend each."""
     with exiting_on_error(as_json), stdout_to_stderr():
         findings = _doctor.examine(sources or [], output, server=server, address=address)
     failed = any(finding.state == "failed" for finding in findings)
@@ -291,7 +297,7 @@ def doctor(
 
 @app.command()
 def status(output: Output, as_json: Json = False) -> None:
-    """Show how far a job has got, with a map, and the command that resumes it."""
+    """Show how far a job has got, and the command that resumes it."""
     result = printed(lambda: _inspect.status(output), as_json, lambda r: _text.status_lines(r, _map.terminal_maps(r)))
     raise typer.Exit({"complete": 0, "failed": 1}.get(result.state, SuspendedError.exit_status))
 
@@ -301,7 +307,10 @@ def report(
     output: Output,
     to: Annotated[Path | None, _option("FILE", "By default NAME-report.html in the current folder.")] = None,
 ) -> None:
-    """Write one HTML page with slices, a map of the chunks, throughput and the bottleneck. It works mid-job."""
+    """Write one HTML page about a job, finished or not.
+
+    It has slices, a map of the chunks, the throughput and the bottleneck.
+    """
     from tilewright._report import write_report
 
     with exiting_on_error(False):
@@ -310,7 +319,7 @@ def report(
 
 @app.command()
 def pause(output: Output, as_json: Json = False) -> None:
-    """Suspend the run that is writing OUTPUT, from anywhere that sees it."""
+    """Suspend the run that is writing OUTPUT. It works from any machine that sees the output."""
     printed(lambda: _inspect.pause(output), as_json, _text.status_lines)
 
 
@@ -338,7 +347,10 @@ def ops(
 def demo(
     folder: Annotated[Path, typer.Argument(help="Where to put the volumes and the picture.")] = Path("tilewright-demo"),
 ) -> None:
-    """Make a microscopy-like volume, kill a job on it half-way, resume it, and draw before and after."""
+    """Kill a job half-way, and resume it.
+
+    It makes a microscopy-like volume for that, and draws it before and after.
+    """
     from tilewright._demo import run_demo
 
     with exiting_on_error(False):
