@@ -1,22 +1,28 @@
 """The command line: its words, its output and its exit statuses."""
 
+import contextlib
 import json
 import os
 import pty
 import shlex
+import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import zarr
+from commands import invoke, invoke_json
 from scipy import ndimage
 from support import COMMAND, GPU, ROOT, assert_same, cli, cli_json, noise, read, snapshot, write
-from typer.testing import CliRunner
 
 import tilewright as tw
-from tilewright._cli import app
+from tilewright import _demo, _run
 from tilewright.cluster import hardware
+from tilewright.cluster.pool import InlinePool
 
 STEPS = '''
 import tilewright as tw
@@ -61,13 +67,13 @@ def test_run_status_and_verify_print_the_same_kind_of_json(data, output):
     assert described["stages"] == [{"name": "maximum threshold", "objects": counts}]
     assert_same(read(output), (ndimage.maximum_filter(data, (1, 3, 3)) > 32000).astype("u1"))
     for again in (words, ("status", output), ("verify", output), ("pause", output)):
-        later = cli_json(*again)
+        later = invoke_json(*again)
         assert (later.keys(), later["objects"]) == (result.keys(), counts | {"computed": 0, "reused": 18})
 
 
 def test_the_summary_names_device_codecs_and_bottleneck(data):
-    done = cli("run", "in.zarr", "out.zarr", "copy", "--inline", "--compressor", "gzip")
-    assert (done.returncode, done.stdout) == (0, "")
+    done = invoke("run", "in.zarr", "out.zarr", "copy", "--inline", "--compressor", "gzip")
+    assert done.stdout == ""
     assert ("Running on the CPU, with NumPy and SciPy" in done.stderr) != GPU
     assert "\x1b" not in done.stderr
     place = "GPU" if GPU else "CPU"
@@ -80,24 +86,31 @@ def test_the_summary_names_device_codecs_and_bottleneck(data):
         assert text in done.stderr
 
 
-@pytest.mark.ray
-def test_a_terminal_gets_a_live_bar_with_rate_and_time_left(data, tmp_path):
-    (tmp_path / "slow.py").write_text(
-        "import time, tilewright as tw\n@tw.task(halo=0)\ndef wait(tile):\n    time.sleep(0.15)\n    return tile\n"
-    )
-    ours, theirs = pty.openpty()
-    words = ["run", "in.zarr", "out.zarr", "slow.py:wait", "--workers", "1"]
-    with subprocess.Popen(
-        [*COMMAND, *words], stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    ) as process:
-        os.close(theirs)
+def test_a_terminal_gets_a_live_bar_with_rate_and_time_left(data, monkeypatch):
+    @tw.task(halo=0)
+    def wait(tile):
+        time.sleep(0.15)
+        return tile
+
+    def shown_on(terminal):
         shown = b""
-        while b"Bottleneck" not in shown:
-            shown += os.read(ours, 1 << 16)
-    os.close(ours)
-    assert process.returncode == 0
-    for text in ("━", "\x1b[2K", "B/s, 0:00:0", " left"):
-        assert text in shown.decode()
+        with contextlib.suppress(OSError):  # Its other end has closed.
+            while part := os.read(terminal, 1 << 16):
+                shown += part
+        os.close(terminal)
+        return shown.decode()
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    # With --inline there is no bar, which would get in a debugger's way.
+    monkeypatch.setattr(_run, "open_pool", lambda *_, **__: InlinePool(gpu=GPU))
+    ours, theirs = pty.openpty()
+    with ThreadPoolExecutor() as threads:
+        shown = threads.submit(shown_on, ours)
+        with open(theirs, "w", encoding="utf-8") as terminal, contextlib.redirect_stderr(terminal):
+            tw.run("in.zarr", "out.zarr", wait, tile=4)
+    for text in ("━", "\x1b[2K", "B/s, 0:00:0", " left", "Bottleneck"):
+        assert text in shown.result()
 
 
 def test_a_task_from_a_file_or_a_module_resumes_until_a_helper_is_edited(data, output, tmp_path):
@@ -114,16 +127,15 @@ def test_a_task_from_a_file_or_a_module_resumes_until_a_helper_is_edited(data, o
 def test_a_failure_is_listed_by_run_and_status_with_a_command_that_resumes(data, output, tmp_path):
     write("my mask.zarr", mask := data > 9000, 6)
     done = cli("run", "in.zarr", "out.zarr", "steps.py:broken", "--inline", "--tile", "6,12,12")
-    shown = cli("status", output)
-    assert (done.returncode, shown.returncode) == (1, 1)
-    for text in (done.stderr, shown.stdout):
+    assert done.returncode == 1
+    for text in (done.stderr, invoke("status", output, status=1).stdout):
         assert "Tile [0:6, 0:12, 0:12]: ValueError: no light" in text
         assert 'steps.py", line 17, in broken' in text
 
     cli_json("run", "in.zarr", "out.zarr", "steps.py:masked", "--input", "mask=my mask.zarr", "--inline", "--overwrite")
     (output / "c/0/0/0").unlink()
-    assert cli_json("verify", output, status=1)["outputs"][0]["damaged"] == ["c/0/0/0"]
-    command = cli("status", output).stdout.partition("Resume with: ")[2]
+    assert invoke_json("verify", output, status=1)["outputs"][0]["damaged"] == ["c/0/0/0"]
+    command = invoke("status", output, status=1).stdout.partition("Resume with: ")[2]
     command = command.replace("&& tilewright", f"&& {shlex.join(COMMAND)}")
     again = subprocess.run(command, shell=True, cwd="/", capture_output=True, check=True)
     assert json.loads(again.stdout)["objects"]["computed"] == 1
@@ -178,7 +190,6 @@ def test_a_failure_is_listed_by_run_and_status_with_a_command_that_resumes(data,
         ("in.zarr out.zarr copy --gpu-fraction 0.5 --device cpu", "Leave it out with --device cpu"),
         ("in.zarr out.zarr copy --memory lots", "a size such as 4GiB"),
         ("in.zarr out.zarr copy --device cpu --codec-device gpu", "needs workers on a GPU"),
-        ("in.zarr out.zarr copy --address 127.0.0.1:1", "Cannot use the Ray cluster at 127.0.0.1:1"),
         ("in.zarr out.zarr copy --input mask=in.zarr", "No step has a parameter named mask"),
         ("in.zarr out.zarr steps.py:masked", "--input mask=PATH"),
         ("in.zarr out.zarr steps.py:masked --input mask=group.zarr/a", "same shape"),
@@ -195,19 +206,45 @@ def test_bad_requests_are_refused_before_anything_is_written(words, message, dat
     os.symlink("in.zarr", "link")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     before = snapshot(tmp_path), sorted(tmp_path.rglob("*"))
-    done = CliRunner().invoke(app, ["run", *words.split()], catch_exceptions=False)
-    assert done.exit_code == 2
+    done = invoke("run", *words.split(), status=2)
     assert done.stderr.startswith("tilewright: ")
     assert done.stderr.count("\n") == 1
     assert message in done.stderr
     assert (snapshot(tmp_path), sorted(tmp_path.rglob("*"))) == before
 
 
+def test_an_address_where_nothing_listens_is_refused(data, output):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        (line,) = invoke("run", "in.zarr", output, "copy", "--address", address, status=2).stderr.splitlines()
+    assert line.startswith(f"tilewright: Cannot use the Ray cluster at {address}")
+    assert not output.exists()
+
+
+@pytest.mark.parametrize("function", [tw.measure, tw.stats])
+def test_a_summary_takes_only_some_keywords_of_run(function, data):
+    for options, message in (({"worker": 2}, "Did you mean 'workers'"), ({"tile": 4}, "no option 'tile'")):
+        with pytest.raises(tw.RefusedError, match=message):
+            function("in.zarr", **options)
+
+
+def test_status_does_not_take_a_table_for_the_work_of_run(data):
+    tw.measure("in.zarr", to="t.csv", inline=True)
+    table = next(path for path in Path("t.csv.checkpoint").rglob("0") if path.is_file())
+    table.unlink()
+    invoke("verify", "t.csv.checkpoint", status=1)
+    assert "Resume with: the same call in Python" in invoke("status", "t.csv.checkpoint", status=1).stdout
+
+
+def test_help_cuts_no_summary_short():
+    assert "..." not in invoke("--help").stdout.partition("Commands:")[2]
+
+
 @pytest.mark.parametrize("command", ["status", "verify", "pause"])
 def test_other_commands_refuse_what_is_no_output(command, data):
     for path, message in (("in.zarr", "not the output of a Tilewright job"), ("absent", "does not exist")):
-        done = CliRunner().invoke(app, [command, path], catch_exceptions=False)
-        assert (done.exit_code, message in done.stderr) == (2, True)
+        assert message in invoke(command, path, status=2).stderr
 
 
 @pytest.mark.parametrize(("driver", "extra"), [(None, "cuda13"), ("550.54", "cuda12"), ("580.1", "cuda13")])
@@ -226,18 +263,18 @@ def test_a_missing_gpu_or_cupy_says_what_to_install(driver, extra, data, tmp_pat
 
 def test_a_dry_run_tells_what_would_be_reused_and_writes_nothing(data, output):
     words = "run", "in.zarr", output, "median", "size=3", "--inline"
-    assert "18 of 18 stored objects" in cli(*words, "--dry-run").stdout
+    assert "18 of 18 stored objects" in invoke(*words, "--dry-run").stdout
     assert not output.exists()
-    cli_json(*words)
+    invoke(*words)
     (output / "c/0/0/0").unlink()
     before = snapshot(output)
-    plan = cli_json(*words, "--dry-run", "--tile", "8")
+    plan = invoke_json(*words, "--dry-run", "--tile", "8")
     assert (plan["state"], plan["objects"]["reused"], plan["plan"]["tile"]) == ("planned", 17, [8, 8, 8])
     assert snapshot(output) == before
 
 
 def test_ops_lists_every_step_with_its_parameters(data):
-    listing = cli("ops").stdout
+    listing = invoke("ops").stdout
     assert "gaussian sigma=... [order=0] [truncate=4.0] [mode=reflect]" in listing
     assert sorted(line.split()[0] for line in listing.splitlines() if line[0] != " ") == tw.ops.__all__
     (described,) = cli_json("ops", "steps.py:brighten")["steps"]
@@ -245,7 +282,7 @@ def test_ops_lists_every_step_with_its_parameters(data):
 
 
 def test_the_sharpen_example(data, output):
-    cli_json("run", "in.zarr", output, f"{ROOT}/examples/sharpen.py:sharpen", "sigma=1.5", "--inline", "--check")
+    invoke("run", "in.zarr", output, f"{ROOT}/examples/sharpen.py:sharpen", "sigma=1.5", "--inline", "--check")
     np.testing.assert_allclose(read(output), 2.0 * data - ndimage.gaussian_filter(data.astype(float), 1.5), atol=0.05)
 
 
@@ -259,12 +296,14 @@ def test_the_raw_kernel_example(data, output):
 
 
 @pytest.mark.ray
-def test_the_demo_is_killed_resumes_and_draws_a_picture(tmp_path):
+def test_the_demo_is_killed_resumes_and_draws_a_picture(tmp_path, monkeypatch):
     from PIL import Image
 
-    done = cli("demo", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert 0 < int(done.stdout.partition("Killed, with ")[2].split()[0]) < 192
+    monkeypatch.chdir(tmp_path)
+    if not GPU and hardware.cpu_workers() <= 4:  # There, a third of the volume still lasts long enough to be killed.
+        monkeypatch.setattr(_demo, "_SHAPE", (64, 256, 512))
+    done, _, total = invoke("demo").stdout.partition("Killed, with ")[2].split()[:3]
+    assert 0 < int(done) < int(total)
     picture = np.asarray(Image.open(tmp_path / "tilewright-demo/before-after.png"), float)
     before, after = (np.abs(np.diff(half)).mean() for half in (picture[:, :512], picture[:, -512:]))
     assert before > 5 * after > 0

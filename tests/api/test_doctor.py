@@ -1,19 +1,10 @@
 """`doctor` on this machine."""
 
-import json
-
 import pytest
+from commands import invoke, invoke_json
 from support import cli_json, noise, snapshot, write
-from typer.testing import CliRunner
 
 from tilewright import _checks
-from tilewright._cli import app
-
-
-def doctor(*words, status):
-    done = CliRunner().invoke(app, ["doctor", *map(str, words)], catch_exceptions=False)
-    assert done.exit_code == status, done.output
-    return done.stdout
 
 
 @pytest.fixture
@@ -30,29 +21,29 @@ def driver(tmp_path, monkeypatch):
 
 
 def test_each_missing_part_comes_with_its_remedy(driver, monkeypatch):
-    assert "install NVIDIA's driver" in doctor(status=0)
+    assert "install NVIDIA's driver" in invoke("doctor").stdout
     driver("470.82")
-    assert "Install 525 or later" in doctor(status=1)
+    assert "Install 525 or later" in invoke("doctor", status=1).stdout
     driver("550.54")
     monkeypatch.setattr(_checks, "_CUPY", "import cupy_of_another_name")
-    _, cupy = json.loads(doctor("--json", status=1))["checks"]
+    _, cupy = invoke_json("doctor", status=1)["checks"]
     assert (cupy["check"], cupy["state"]) == ("CuPy", "failed")
     assert "No module named" in cupy["detail"]
     assert 'pip install ".[cuda12]"' in cupy["remedy"]
     monkeypatch.setattr(_checks, "_CUPY", "print('It works')")
     monkeypatch.setattr(_checks, "_NVCOMP", "import os; os._exit(139)")
-    assert "warning nvCOMP    It crashed with status 139" in doctor(status=0)
+    assert "warning nvCOMP    It crashed with status 139" in invoke("doctor").stdout
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert "Unset CUDA_VISIBLE_DEVICES" in doctor(status=0)
+    assert "Unset CUDA_VISIBLE_DEVICES" in invoke("doctor").stdout
 
 
 def test_stores_are_tried_and_left_as_they_were(driver, source, tmp_path):
     write(source, noise((4, 6)), 2)
     before = snapshot(tmp_path), sorted(tmp_path.rglob("*"))
-    said = doctor(source, "--output", tmp_path / "new/out.zarr", status=0)
+    said = invoke("doctor", source, "--output", tmp_path / "new/out.zarr").stdout
     assert "uint16. A chunk was read." in said
     assert "out.zarr can be written" in said
-    report = json.loads(doctor(tmp_path / "im.zarr", "--output", source / "zarr.json/out", "--json", status=1))
+    report = invoke_json("doctor", tmp_path / "im.zarr", "--output", source / "zarr.json/out", status=1)
     assert [check["state"] for check in (report, *report["checks"][1:])] == ["failed"] * 3
     assert "Did you mean 'in.zarr'?" in report["checks"][1]["detail"]
     assert (snapshot(tmp_path), sorted(tmp_path.rglob("*"))) == before

@@ -5,8 +5,9 @@ import threading
 
 import numpy as np
 import pytest
+from commands import invoke
 from scipy import ndimage
-from support import assert_same, cli, cli_json, lines, noise, read, run, snapshot, wait_until, write
+from support import assert_same, cli_json, lines, noise, read, run, snapshot, wait_until, write
 
 import tilewright as tw
 from tilewright._patterns import anchored
@@ -192,7 +193,7 @@ class Erode:
 def test_files_from_a_shells_glob_share_workers_that_are_set_up_once(arrays, tmp_path):
     (tmp_path / "task.py").write_text(TASK)
     sources = [f"in/{name}.zarr" for name in arrays]
-    assert "output pattern" in cli("run", *sources, "out.zarr", "copy").stderr
+    assert "output pattern" in invoke("run", *sources, "out.zarr", "copy", status=2).stderr
     result = cli_json("run", *sources, "out/{name}.zarr", "task.py:Erode", f"log={tmp_path}/log", "--workers", 2)
     assert (result["objects"]["computed"], len(result["devices"])) == (24, 2)
     assert_eroded(arrays)

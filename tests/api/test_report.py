@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import shutil
 import threading
 from html.parser import HTMLParser
@@ -13,13 +12,12 @@ import numpy as np
 import pytest
 import tifffile
 import zarr
+from commands import invoke, invoke_json
 from PIL import Image
 from support import noise, recorded, run, snapshot, wait_until, write
-from typer.testing import CliRunner
 
 import tilewright as tw
 from tilewright import _report, _report_slices
-from tilewright._cli import app
 from tilewright._map import chunk_map
 from tilewright.cluster.history import History, history_of
 from tilewright.cluster.tally import Tally
@@ -51,14 +49,8 @@ class Page(HTMLParser):
         return [np.asarray(Image.open(file).convert("RGB")) for file in files]
 
 
-def invoke(*words, status=0, **options):
-    done = CliRunner(**options).invoke(app, list(map(str, words)), catch_exceptions=False)
-    assert done.exit_code == status, done.output
-    return done.output
-
-
 def report(output="out.zarr", *words):
-    return Page(invoke("report", output, *words).strip())
+    return Page(invoke("report", output, *words).output.strip())
 
 
 def where(picture, colour):
@@ -133,9 +125,9 @@ def test_failed_chunks_show_in_the_slice_and_both_maps():
     np.testing.assert_array_equal(where(page.pictures("Result")[0], FAILED), expected)
     (chart,) = page.pictures("5 of 6 chunks done")
     np.testing.assert_array_equal(where(chart, FAILED)[:: len(chart) // 2, :: len(chart) // 2], expected[::4, ::4])
-    assert "    ██████\n    ████XX\n" in invoke("status", "out.zarr", status=1)
-    assert "    ######\n    ####XX\n" in invoke("status", "out.zarr", status=1, charset="ascii")
-    assert json.loads(invoke("status", "out.zarr", "--json", status=1)) == tw.status("out.zarr").to_dict()
+    assert "    ██████\n    ████XX\n" in invoke("status", "out.zarr", status=1).output
+    assert "    ######\n    ####XX\n" in invoke("status", "out.zarr", status=1, charset="ascii").output
+    assert invoke_json("status", "out.zarr", status=1) == tw.status("out.zarr").to_dict()
 
 
 @tw.task(halo=0, version="1")
@@ -225,17 +217,17 @@ def test_chunks_outside_a_region_are_not_called_done():
     run("in.zarr", "out.zarr", tw.ops.copy(), region="0:4,4:12")
     page = report()
     assert np.argwhere(~where(page.pictures("Result")[0], NOT_SELECTED))[[0, -1]].tolist() == [[0, 4], [3, 11]]
-    assert page.pictures("2 of 2 chunks done") and "\n      ████\n\n" in invoke("status", "out.zarr")
+    assert page.pictures("2 of 2 chunks done") and "\n      ████\n\n" in invoke("status", "out.zarr").output
 
 
 def test_the_page_stays_out_of_the_store(tmp_path, monkeypatch):
     write("in.zarr", noise((4, 4)), 4)
     run("in.zarr", "out.zarr", tw.ops.copy())
-    assert "inside the output" in invoke("report", "out.zarr", "--to", "out.zarr/r.html", status=2)
-    assert "Cannot write" in invoke("report", "out.zarr", "--to", "absent/r.html", status=2)
-    assert "not the output of a Tilewright job" in invoke("report", "in.zarr", status=2)
+    assert "inside the output" in invoke("report", "out.zarr", "--to", "out.zarr/r.html", status=2).output
+    assert "Cannot write" in invoke("report", "out.zarr", "--to", "absent/r.html", status=2).output
+    assert "not the output of a Tilewright job" in invoke("report", "in.zarr", status=2).output
     monkeypatch.chdir("out.zarr")
-    assert invoke("report", ".").strip() == str(tmp_path / "out-report.html")
+    assert invoke("report", ".").output.strip() == str(tmp_path / "out-report.html")
 
 
 def test_several_arrays_each_have_a_row_and_the_unfinished_come_first(monkeypatch):
@@ -246,7 +238,7 @@ def test_several_arrays_each_have_a_row_and_the_unfinished_come_first(monkeypatc
     monkeypatch.setattr(_report, "_SECTIONS", 2)
     page = report("all/{name}.zarr")
     assert "2 of 3 arrays complete" in page.text and [name for name, _ in page.tags].count("tr") == 4
-    assert Path("all-report.html").exists() and invoke("status", "all/{name}.zarr", status=1).count("XX") == 1
+    assert Path("all-report.html").exists() and invoke("status", "all/{name}.zarr", status=1).output.count("XX") == 1
     assert [where(picture, FAILED).any() for picture in page.pictures("Result")] == [True, False]
 
 

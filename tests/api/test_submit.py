@@ -12,12 +12,11 @@ import clouds
 import nodes
 import numpy as np
 import pytest
+from commands import invoke, invoke_json
 from support import assert_same, cli_json, lines, noise, read, recorded, run, started, wait_until, write
-from typer.testing import CliRunner
 
 import tilewright as tw
 from tilewright import _submission
-from tilewright._cli import app
 from tilewright._locations import absolute, redacted
 from tilewright.cluster import job_server
 
@@ -69,14 +68,8 @@ def laptop(tmp_path, monkeypatch):
     monkeypatch.delenv(job_server.SERVER_VARIABLE, raising=False)
 
 
-def call(*words, status=0):
-    done = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-    assert done.exit_code == status, done.output
-    return done
-
-
 def states(cluster):
-    listed = json.loads(call("jobs", "--server", cluster.server, "--json").stdout)["jobs"]
+    listed = invoke_json("jobs", "--server", cluster.server)["jobs"]
     return {job["submission"]: job["state"] for job in listed}
 
 
@@ -128,14 +121,14 @@ def test_a_job_outlives_its_sender_is_cancelled_and_is_the_same_job_as_under_run
     (tmp_path / "next").replace(gate)
     copy = wait_until(lambda: lines(gate)[1:])[0]
     assert os.path.exists(copy)
-    assert call("cancel", name, *server).stdout == f"{name}: suspended\n"
+    assert invoke("cancel", name, *server).stdout == f"{name}: suspended\n"
     assert tw.status(output).state == "suspended"
     wait_until(lambda: not os.path.exists(copy), 30)
     assert "tilewright submit" in tw.status(output).outputs[0].command
-    log = call("logs", name, *server).stdout
+    log = invoke("logs", name, *server).stdout
     assert "brighten: 0/40 chunks" in log
     assert "Suspended by SIGTERM" in log
-    call("logs", name, "--follow", *server, status=75)
+    invoke("logs", name, "--follow", *server, status=75)
     for shown in (fetch(f"{cluster.server}/api/jobs/"), fetch(f"{cluster.server}/api/jobs/{name}/logs")):
         assert os.environ["RAY_AUTH_TOKEN"] not in shown
         assert "hunter2" not in shown
@@ -191,10 +184,10 @@ def test_a_model_travels_and_makes_the_same_job(cluster, source, output):
 def test_the_clusters_refusal_comes_back_without_wait_and_a_plan_is_not_called_complete(cluster, source, monkeypatch):
     monkeypatch.setenv(job_server.SERVER_VARIABLE, cluster.server)
     write(source, noise(4), 1)
-    refused = json.loads(call("submit", "im.zarr", "out.zarr", "copy", "--json", status=2).stdout)
+    refused = invoke_json("submit", "im.zarr", "out.zarr", "copy", status=2)
     assert "does not exist. Did you mean 'in.zarr'?" in refused["error"]
-    assert "4 of 4 stored objects" in call("submit", "in.zarr", "out.zarr", "copy", "--dry-run").stdout
-    assert [line.split()[1] for line in call("jobs").stdout.splitlines()[-2:]] == ["refused", "planned"]
+    assert "4 of 4 stored objects" in invoke("submit", "in.zarr", "out.zarr", "copy", "--dry-run").stdout
+    assert [line.split()[1] for line in invoke("jobs").stdout.splitlines()[-2:]] == ["refused", "planned"]
 
 
 def test_ctrl_c_ends_the_waiting_and_a_killed_driver_is_never_called_complete(cluster, source, output):
@@ -211,14 +204,14 @@ def test_ctrl_c_ends_the_waiting_and_a_killed_driver_is_never_called_complete(cl
     driver = int(json.loads(fetch(f"{cluster.server}/api/jobs/{name}"))["driver_info"]["pid"])
     assert psutil.Process(driver) in cluster.processes(cluster.head)
     os.kill(driver, signal.SIGKILL)
-    assert "ended without a result" in call("logs", name, "--follow", "--server", cluster.server, status=1).stderr
+    assert "ended without a result" in invoke("logs", name, "--follow", "--server", cluster.server, status=1).stderr
     assert states(cluster)[name] == "interrupted"
 
 
 def test_another_version_of_tilewright_or_python_is_refused(cluster, source, output, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(_submission, "installed_version", lambda: "0.0.1")
-        said = call("submit", source, output, "copy", "--server", cluster.server, status=2).stderr
+        said = invoke("submit", source, output, "copy", "--server", cluster.server, status=2).stderr
         assert "but this machine has 0.0.1. Install the same version on both." in said
     monkeypatch.setattr(_submission, "sys", type("sys", (), {"version_info": (3, 99)}))
     with pytest.raises(tw.RefusedError, match=r"this machine runs 3\.99.*Submit from Python 3\.\d\d\."):
@@ -228,7 +221,7 @@ def test_another_version_of_tilewright_or_python_is_refused(cluster, source, out
 @pytest.mark.parametrize("words", ["submit in.zarr out.zarr copy", "jobs", "logs tw-1", "cancel tw-1", "doctor"])
 def test_a_bad_token_or_address_gets_its_remedy(words, cluster, tmp_path, monkeypatch):
     def said(server):
-        output = call(*words.split(), "--server", server, status=1 if words == "doctor" else 2).output
+        output = invoke(*words.split(), "--server", server, status=1 if words == "doctor" else 2).output
         assert output.count("\n") == (3 if words == "doctor" else 1)
         assert "hunter2" not in output
         return output
@@ -253,7 +246,7 @@ def test_the_token_may_be_in_a_file_and_a_job_must_exist(cluster, tmp_path, monk
     monkeypatch.delenv("RAY_AUTH_TOKEN")
     monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(tmp_path / "token"))
     for name in ("tw-0", "../version"):
-        assert f"no Tilewright job '{name}'" in call("cancel", name, "--server", cluster.server, status=2).stderr
+        assert f"no Tilewright job '{name}'" in invoke("cancel", name, "--server", cluster.server, status=2).stderr
 
 
 def test_what_cannot_be_sent_is_refused_here(cluster, tmp_path, monkeypatch):
@@ -276,8 +269,8 @@ def test_urls_go_as_they_are_and_are_listed_without_their_secrets(tmp_path):
 
 def test_doctor_checks_every_node_through_the_job_server(cluster, source, output):
     write(source, noise(4), 1)
-    words = "doctor", "in.zarr", "absent.zarr", "--output", "out.zarr", "--server", cluster.server, "--json"
-    checks = json.loads(call(*words, status=1).stdout)["checks"]
+    words = "doctor", "in.zarr", "absent.zarr", "--output", "out.zarr", "--server", cluster.server
+    checks = invoke_json(*words, status=1)["checks"]
     each_node = [("software", "ok"), ("source", "ok"), ("source", "failed"), ("output", "ok")]
     assert [(c["check"], c["state"]) for c in checks] == [("server", "ok"), ("cluster", "warning"), *2 * each_node]
     assert checks[1]["detail"] == "Nodes: 2, CPUs: 1, GPUs: 0."
