@@ -78,6 +78,8 @@ def measure(
     """
     chosen = with_defaults(options, OPTIONS)
     nodata = chosen.pop("nodata")
+    if nodata is not None and image is None:
+        raise RefusedError("--nodata is for the image, and none was given. Name one after the labels, or leave it out.")
     with refusing_unreadable():
         file = Store.at(f"{_stem(labels)}-objects.csv" if to is None else to)
         _table_files.require_format(file.split()[1])

@@ -115,7 +115,8 @@ def status_lines(result: Result, chart: Callable[[OutputResult], list[str]] = la
 
 
 def table_lines(result: Result) -> list[str]:
-    return ["{rows:,} objects in {path}".format_map(result.table or {})]
+    table: dict[str, Any] = result.table or {}
+    return [f"{table['rows']:,} object{'s' * (table['rows'] != 1)} in {table['path']}"]
 
 
 def statistics_lines(result: Result) -> list[str]:

@@ -229,6 +229,10 @@ def test_a_summary_takes_only_some_keywords_of_run(function, data):
             function("in.zarr", **options)
 
 
+def test_measure_does_not_ignore_a_no_data_value_that_has_no_image(data):
+    assert "--nodata is for the image" in invoke("measure", "in.zarr", "--nodata", 7, "--inline", status=2).stderr
+
+
 def test_status_does_not_take_a_table_for_the_work_of_run(data):
     tw.measure("in.zarr", to="t.csv", inline=True)
     table = next(path for path in Path("t.csv.checkpoint").rglob("0") if path.is_file())
