@@ -135,11 +135,13 @@ def unbegun(item: Item, command: str | None) -> OutputResult:
 
 def problem_text(problems: Sequence[OutputResult], unfinished: int, total: int) -> str:
     """Each different problem once, with the first output that it befell."""
-    paths: dict[str | None, list[str]] = {}
+    paths: dict[str, list[str]] = {}
     for output in problems:
-        paths.setdefault(output.error, []).append(output.path)
+        paths.setdefault(str(output.error), []).append(output.path)
     lines = [f"{unfinished:,} of {total:,} outputs are not complete."]
-    lines += [f"{_text.spell_some(each, len(each), 1)}: {error}" for error, each in list(paths.items())[:20]]
+    for error, each in list(paths.items())[:20]:
+        where = _text.spell_some(each, len(each), 1)
+        lines.append(error if error.startswith(f"{where} ") else f"{where}: {error}")
     return "\n".join(lines + ["--json lists the rest."] * (len(paths) > 20))
 
 

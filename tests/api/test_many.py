@@ -121,8 +121,9 @@ def test_no_output_may_lie_where_another_source_is_read_or_written(how, arrays, 
 
 def test_earlier_outputs_do_not_make_a_failed_run_complete(arrays, tmp_path):
     run("in/a.zarr", "out/a.zarr", tw.ops.copy)
-    with pytest.raises(tw.FailedError, match="different job"):
+    with pytest.raises(tw.FailedError, match="different job") as caught:
         run("in/*.zarr", "out/{name}.zarr", ERODE)
+    assert str(caught.value).count("out/a.zarr") == 1
     assert tw.status("out/{name}.zarr").state == "interrupted"
     write("in/deeper/g.zarr", noise((4, 4)), 2)
     run("in/**/*.zarr", "out/{name}.zarr", ERODE, overwrite=True)
