@@ -1,4 +1,4 @@
-"""The manual's examples run, and its links and option table are true."""
+"""The manual's examples run, and its links and tables are true."""
 
 import functools
 import inspect
@@ -11,6 +11,7 @@ import zarr
 from support import ROOT, noise, write
 
 import tilewright as tw
+from tilewright._cli import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
@@ -41,9 +42,13 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_option_and_step_is_documented():
+def test_every_command_option_field_and_step_is_documented():
     running, steps = ((ROOT / "docs" / name).read_text() for name in ("running.md", "steps.md"))
     for name in list(inspect.signature(tw.run).parameters)[3:]:
         assert f"`--{name.replace('_', '-').replace('inputs', 'input')}" in running
+    for command in app.registered_commands:
+        assert f"`{command.callback.__name__}" in running
+    for name in tw.Result(state="complete").to_dict():
+        assert f"| `{name}` |" in running
     for name in tw.ops.__all__:
         assert f"`{name}`" in steps
