@@ -1,30 +1,28 @@
 """`tw.submit`."""
 
-import inspect
 import os
 import pickle
-import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from tilewright import _options, _run
+from tilewright._locations import absolute, redacted
 from tilewright._options import Location
 from tilewright._patterns import Sources, anchored, listed
 from tilewright._progress import Display
-from tilewright._result import Result, result_from
+from tilewright._result import Result, error_result, result_from
 from tilewright._submission import LABEL, Submission
 from tilewright._travel import Travelling, depart
 from tilewright.cluster.job_server import JobServer
 from tilewright.cluster.preemption import URL_VARIABLE
-from tilewright.storage.errors import FailedError, RefusedError, SuspendedError, suggest
-from tilewright.storage.opened import location_of
+from tilewright.storage.errors import FailedError, RefusedError, SuspendedError
 from tilewright.tasks.shipping import pack
 from tilewright.tasks.step import Step, StepType
 
-LOCAL_OPTIONS = ("address", "inline")  # Of `run`. They choose where it runs, which `server` does here.
+_LOCAL_OPTIONS = ("address", "inline")  # Of `run`. They choose where it runs, which `server` does here.
+OPTIONS = [name for name in _run.DEFAULTS if name not in _LOCAL_OPTIONS]
 _ACCEPTING_SECONDS = 60.0  # The first audit of a large output, or a --check that waits for a GPU, takes longer.
 
 
@@ -55,27 +53,24 @@ def submit(
         cluster has accepted the job, with the state "submitted" unless it has ended by then.
     options: the keywords of `run`, but for `address` and `inline`.
     """
-    defaults = {n: p.default for n, p in inspect.signature(_run.run).parameters.items() if p.kind is p.KEYWORD_ONLY}
-    for name in options:
-        if name in LOCAL_OPTIONS:
+    for name in _LOCAL_OPTIONS:
+        if name in options:
             raise RefusedError(f"A submitted job runs on the cluster of its server. Leave out {name}.")
-        if name not in defaults:
-            raise RefusedError(f"There is no option '{name}'. {suggest(name, defaults)}")
-    options = {name: value for name, value in (defaults | options).items() if name not in LOCAL_OPTIONS}
+    options = _run.with_defaults(options, OPTIONS)
     display, grace = Display(quiet=options.pop("quiet"), plain=True), _options.positive("--grace", options["grace"])
     if isinstance(inputs := options["inputs"] or {}, Mapping):  # `run` refuses anything else.
-        options["inputs"] = {name: place(location) for name, location in inputs.items()}
-    options["mask"] = options["mask"] and place(options["mask"])
-    sources, command = [place(anchored(each)) for each in listed(source)], _run.COMMAND.get()
+        options["inputs"] = {name: absolute(location) for name, location in inputs.items()}
+    options["mask"] = options["mask"] and absolute(options["mask"])
+    sources, command = [absolute(anchored(each)) for each in listed(source)], _run.COMMAND.get()
     environment = {name: os.environ[name] for name in [URL_VARIABLE] if name in os.environ}
-    request = Request(sources, place(output), depart(steps, inputs), options, command, environment)
+    request = Request(sources, absolute(output), depart(steps, inputs), options, command, environment)
     has_code = any(step.has_code for step in request.steps)
     # Plain pickles suit any version of Python.
     payload = pickle.dumps(pack(request) if has_code else request, protocol=5)
     labels = {
         LABEL: "plan" if options["dry_run"] else "run",
         "steps": " ".join(step.kind if isinstance(step.kind, str) else step.kind.name for step in request.steps),
-        "output": public(request.output),
+        "output": redacted(request.output),
     }
     client = JobServer(server)
     client.ray_version()
@@ -107,24 +102,10 @@ def outcome(
         error = kinds.get(result.state, FailedError)(result.error)
     elif job.ended:
         error = job.silent_end()
-        result = Result(state=error.state, error=str(error), submission=job.name)
+        result = replace(error_result(error), submission=job.name)
     else:
         if "accepted" not in job.told:
             say("The cluster is still checking the job, and may yet refuse it. Its log will say.")
         return Result(state="submitted", submission=job.name)
     error.result = result
     raise error
-
-
-def place(location: Location) -> str:
-    """As the cluster should read it. Links are left for the cluster to follow, since this machine's may differ."""
-    location = location_of(location)
-    if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)):
-        raise RefusedError(f"Expected the path of a Zarr array, but got {location!r}.")
-    is_url = "://" in text or re.match(r"(s3|gs|az|https?):/", text)  # Or one that pathlib has spoilt, to be refused.
-    return text if is_url else str(Path(os.path.expanduser(text)).absolute())
-
-
-def public(location: str) -> str:
-    """Without the parts of a URL that may hold a password or a signature."""
-    return re.sub(r"(?<=://)([^/]*:.*|[^/]*)@", "", location.partition("?")[0]) if "://" in location else location

@@ -5,8 +5,9 @@ import threading
 
 import numpy as np
 import pytest
+from commands import invoke
 from scipy import ndimage
-from support import assert_same, cli, cli_json, lines, noise, read, run, snapshot, wait_until, write
+from support import assert_same, cli_json, lines, noise, read, run, snapshot, wait_until, write
 
 import tilewright as tw
 from tilewright._patterns import anchored
@@ -120,8 +121,9 @@ def test_no_output_may_lie_where_another_source_is_read_or_written(how, arrays, 
 
 def test_earlier_outputs_do_not_make_a_failed_run_complete(arrays, tmp_path):
     run("in/a.zarr", "out/a.zarr", tw.ops.copy)
-    with pytest.raises(tw.FailedError, match="different job"):
+    with pytest.raises(tw.FailedError, match="different job") as caught:
         run("in/*.zarr", "out/{name}.zarr", ERODE)
+    assert str(caught.value).count("out/a.zarr") == 1
     assert tw.status("out/{name}.zarr").state == "interrupted"
     write("in/deeper/g.zarr", noise((4, 4)), 2)
     run("in/**/*.zarr", "out/{name}.zarr", ERODE, overwrite=True)
@@ -192,7 +194,7 @@ class Erode:
 def test_files_from_a_shells_glob_share_workers_that_are_set_up_once(arrays, tmp_path):
     (tmp_path / "task.py").write_text(TASK)
     sources = [f"in/{name}.zarr" for name in arrays]
-    assert "output pattern" in cli("run", *sources, "out.zarr", "copy").stderr
+    assert "output pattern" in invoke("run", *sources, "out.zarr", "copy", status=2).stderr
     result = cli_json("run", *sources, "out/{name}.zarr", "task.py:Erode", f"log={tmp_path}/log", "--workers", 2)
     assert (result["objects"]["computed"], len(result["devices"])) == (24, 2)
     assert_eroded(arrays)
