@@ -12,6 +12,10 @@ EXTRAS := dev$(CUDA:%=,%)
 FILES := $(shell find api cluster storage tasks -name '*.py' -o -name '*.cu' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
+# Python compiles the few modules that get used. pip would spend minutes on all the others.
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --config-settings editable_mode=strict --editable
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-system lint install install-torch
 
 demo: install
@@ -35,15 +39,13 @@ install: $(INSTALLED)
 install-torch: $(VENV)/torch-installed
 
 $(VENV)/torch-installed: pyproject.toml | install
-	$(BIN)/pip install --quiet --editable '.[dev-torch]' --config-settings editable_mode=strict
-	$(BIN)/python -m compileall -q build/__editable__*
+	$(PIP_INSTALL) '.[dev-torch]'
 	@touch $@
 
 $(INSTALLED): pyproject.toml setup.py $(wildcard */*.c) $(if $(wildcard build/__editable__*),,FORCE)
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Tilewright needs Python 3.11 or later: try make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]' --config-settings editable_mode=strict
-	$(BIN)/python -m compileall -q build/__editable__*
+	$(PIP_INSTALL) '.[$(EXTRAS)]'
 	@rm -f $(VENV)/installed-* && touch $@
 
 FORCE:
