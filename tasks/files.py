@@ -18,7 +18,8 @@ from tilewright.storage.errors import RefusedError
 SCRATCH = "TILEWRIGHT_SCRATCH"  # Names a folder that is deleted even if its workers are killed.
 # If set, collects the names that `named_content` looks up.
 LOOKED_UP: ContextVar[set[str] | None] = ContextVar("looked_up", default=None)
-_DATA_SUFFIXES = (".ckpt", ".h5", ".npy", ".npz", ".onnx", ".pkl", ".pt", ".pth", ".safetensors", ".tif", ".tiff")
+_WEIGHTS = ".ckpt", ".engine", ".jit", ".keras", ".onnx", ".pb", ".pt", ".pt2", ".pth", ".safetensors", ".tflite"
+_DATA_SUFFIXES = *_WEIGHTS, ".h5", ".hdf5", ".joblib", ".mat", ".npy", ".npz", ".pickle", ".pkl", ".tif", ".tiff"
 
 
 @dataclass(frozen=True)
