@@ -58,7 +58,7 @@ def gpus(*, required: bool) -> list[Finding]:
     if int(driver.partition(".")[0]) < _OLDEST_DRIVER:
         return [Finding("driver", "failed", f"Version {driver} is too old.", f"Install {_OLDEST_DRIVER} or later.")]
     found = [Finding("driver", "ok", f"Version {driver}, with {count} GPU{'s' * (count > 1)}.")]
-    install = f"Run {hardware.install_command()}"
+    install = f"Run {hardware.cuda_install_command()}"
     passed, detail = _probe(_CUPY)
     if not passed:
         return [*found, Finding("CuPy", "failed", detail, f"{install}, after uninstalling any other CuPy.")]

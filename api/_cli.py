@@ -29,7 +29,7 @@ from tilewright import (
 from tilewright._command import as_command, detaching, exiting_on_error, printed, stdout_to_stderr
 from tilewright._result import Result
 from tilewright._signals import suspending
-from tilewright.cluster.connection import keeping_exit_status
+from tilewright.cluster.connection import installed_version, keeping_exit_status
 from tilewright.cluster.job_server import SERVER_VARIABLE, JobServer
 from tilewright.storage.errors import SuspendedError
 from tilewright.storage.grid import spell
@@ -70,6 +70,19 @@ def _flag(name: str, text: str) -> Any:
 
 Overwrite = Annotated[bool, _flag("--overwrite", "Replace an output that is not this job's.")]
 Quiet = Annotated[bool, _flag("--quiet", "Print no progress or summary.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tilewright {installed_version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
 
 
 class _WithPyramid(TyperCommand):

@@ -9,6 +9,7 @@ from tilewright._members import outputs_in
 from tilewright._options import Location
 from tilewright._patterns import is_pattern, matching
 from tilewright._result import Counts, OutputResult, Result, StageResult, TileFailure
+from tilewright._result_file import ResultFile
 from tilewright._text import spell_some
 from tilewright.storage import lease
 from tilewright.storage.audit import audit
@@ -18,17 +19,18 @@ from tilewright.storage.errors import (
     SuspendedError,
     TilewrightError,
     UnreadableError,
+    if_sound,
     refusing_unreadable,
 )
 from tilewright.storage.grid import unravel
 from tilewright.storage.layout import Layout
 from tilewright.storage.ledger import OUTSIDE, Ledger
 from tilewright.storage.metadata import Document, Metadata, read_metadata
-from tilewright.storage.output import ATTRIBUTE, INTENT, Output, is_unfinished, read_record
+from tilewright.storage.output import ATTRIBUTE, INTENT, JOB, Output, is_unfinished, read_record
 from tilewright.storage.record import JobRecord
 from tilewright.storage.retry import unwritable
 from tilewright.storage.sink import Target
-from tilewright.storage.store import Store
+from tilewright.storage.store import BESIDE, Store
 
 _PAUSE_SECONDS = 60.0
 _LAST_RUNS_NOTES = ("command", "failures", "failed", "devices", "error", "batch")
@@ -38,6 +40,8 @@ def _outputs(output: Location) -> list[Store]:
     """The arrays that the OUTPUT of a run stands for."""
     if not (store := Store.at(output)).listable:
         raise RefusedError("A checkpoint cannot be read over HTTP, which has no listings. Give the URL of its bucket.")
+    if not is_pattern(output) and not store.get(JOB) and (beside := ResultFile(store).checkpoint).get(JOB):
+        store = beside
     found = [array for each in (matching(output) if is_pattern(output) else [store]) for array in outputs_in(each)]
     begun = {array for array in found if read_record(array) or lease.holder(array)}
     if not begun:
@@ -53,12 +57,7 @@ def _ledgers(store: Store, record: JobRecord) -> list[Ledger]:
 
 
 def _marked_complete(store: Store, record: JobRecord) -> bool:
-    try:
-        mark = read_metadata(store).attributes.get(ATTRIBUTE)
-    except UnreadableError:
-        raise
-    except RefusedError:
-        return False
+    mark = if_sound(lambda: read_metadata(store).attributes.get(ATTRIBUTE))
     return bool(mark == {"state": "complete", "job_id": record.job_id})
 
 
@@ -161,7 +160,7 @@ def verify(output: Location) -> Result:
     raise problem
 
 
-def _described(store: Store, stage: Document | None, remedy: str) -> Metadata:
+def _described(store: Store, stage: Document | None) -> Metadata:
     try:
         metadata = read_metadata(store)
     except UnreadableError:
@@ -169,17 +168,14 @@ def _described(store: Store, stage: Document | None, remedy: str) -> Metadata:
     except RefusedError as error:
         raise FailedError(f"{error} Run the job again to restore its metadata.") from None
     if stage and metadata.layout.describe() != stage["layout"]:
-        raise FailedError(f"The Zarr metadata of {store} no longer describes its chunks. {remedy}")
+        raise FailedError(f"The Zarr metadata of {store} no longer describes its chunks. Run the job with --overwrite.")
     return metadata
 
 
 def _damaged(store: Store, record: JobRecord) -> list[str]:
     """The keys of bad objects. Their records are dropped, unless the store is read-only."""
-    metadata = _described(store, record.main, "Run the job with --overwrite.")
-    levels = {
-        name: _described(store.child(stage["folder"]), stage, "Run the job again.")
-        for name, stage in record.levels.items()
-    }
+    metadata = _described(store, record.main)
+    levels = {name: _described(store.child(stage["folder"]), stage) for name, stage in record.levels.items()}
     try:
         held = lease.Lease(store, {}, lambda: None, lambda text: None)
     except OSError as error:
@@ -199,6 +195,8 @@ def _damaged(store: Store, record: JobRecord) -> list[str]:
             # In a complete output, an object whose record was lost cannot be vouched for either.
             bad = found.missing | found.damaged | found.unwanted if is_unfinished(metadata) else ~found.done
             damaged += [target.key(unravel(number, target.layout.grid)) for number in np.flatnonzero(bad)]
+        if not is_unfinished(metadata) and (file := ResultFile.written_by(store)) and not file.is_intact():
+            damaged.append(BESIDE + file.name)
         if damaged and held:
             Output(store, metadata, record, False, levels=levels).mark(held.staging, record, complete=False)
             state = "failed"

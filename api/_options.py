@@ -14,7 +14,7 @@ from tilewright.storage.grid import Box, Shape, spell
 from tilewright.storage.meaning import holds
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.emit import LEAST_MTU, Stream
-from tilewright.tasks.step import per_axis, whole_numbers
+from tilewright.tasks.step import per_axis, whole_number, whole_numbers
 
 T = TypeVar("T")
 Device = Literal["auto", "gpu", "cpu"]
@@ -52,7 +52,7 @@ def lengths(option: str, value: ShapeLike | None) -> Shape | int | None:
         numbers = numbers[0] if len(numbers) == 1 else numbers
     if isinstance(numbers, tuple | list) or np.ndim(numbers):
         return whole_numbers(option, tuple(numbers), least=1)
-    return whole_numbers(option, (numbers,), least=1)[0]
+    return whole_number(option, numbers, least=1)
 
 
 def region(value: Region | None, whole: Shape) -> Box | None:
@@ -105,7 +105,7 @@ def stream(url: str | None, rate: int | str | None, mtu: int | None) -> Stream |
     if mtu is not None and address.reliable:
         raise RefusedError("--emit-mtu is for udp:// and eth://. TCP finds its own.")
     per_second = size("--emit-rate", rate.removesuffix("/s") if isinstance(rate, str) else rate)
-    return Stream(address, per_second, None if mtu is None else whole_numbers("--emit-mtu", (mtu,), LEAST_MTU)[0])
+    return Stream(address, per_second, None if mtu is None else whole_number("--emit-mtu", mtu, LEAST_MTU))
 
 
 def require_workers(device: str, workers: int | None) -> None:

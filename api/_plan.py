@@ -35,7 +35,7 @@ from tilewright.tasks.computation import SOURCE
 from tilewright.tasks.context import ArrayInfo
 from tilewright.tasks.job import Job
 from tilewright.tasks.operations import Operation
-from tilewright.tasks.step import Resolved, Setting, Step, StepType, as_step, whole_numbers
+from tilewright.tasks.step import Resolved, Setting, Step, StepType, as_step, whole_number
 from tilewright.tasks.tiling import check_tile
 
 
@@ -72,7 +72,7 @@ class Pyramid:
                 raise RefusedError("--pyramid-method is for a run with --pyramid.")
             return None
         levels = int(levels) if isinstance(levels, str) and levels.isdecimal() else levels
-        count = None if levels is True or levels == "auto" else whole_numbers("--pyramid", (levels,), least=1)[0]
+        count = None if levels is True or levels == "auto" else whole_number("--pyramid", levels, least=1)
         return cls(count, _options.choice("--pyramid-method", method, get_args(Method)))
 
 

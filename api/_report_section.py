@@ -111,7 +111,7 @@ def _open_result(store: Store, layout: Layout) -> _Readable | str:
         metadata = read_metadata(store)
     except RefusedError as error:
         return f"The result cannot be shown. {error}"
-    same = metadata.layout.describe() == layout.describe()
+    same = metadata.layout.reads_like(layout)
     return (store, metadata) if same else "The result cannot be shown: its Zarr metadata is not this job's."
 
 

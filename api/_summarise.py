@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -19,16 +18,17 @@ from tilewright._members import Member, input_for
 from tilewright._options import Device, Location, Nodata
 from tilewright._progress import Display
 from tilewright._result import Result
+from tilewright._result_file import SUFFIX, ResultFile
 from tilewright._run import execute, with_defaults
 from tilewright._signals import suspending
 from tilewright._stages import assemble
 from tilewright._workers import open_pool
 from tilewright.cluster.tally import Options
-from tilewright.storage.errors import FailedError, RefusedError, refusing_unreadable
+from tilewright.storage.errors import RefusedError, refusing_unreadable
 from tilewright.storage.grid import spell
 from tilewright.storage.metadata import EMPTY, dump
-from tilewright.storage.staging import CHECKPOINT, Staging, checksum
-from tilewright.storage.store import BESIDE, Store
+from tilewright.storage.staging import Staging
+from tilewright.storage.store import Store
 from tilewright.storage.tables import Table, decode_table
 from tilewright.tasks.analysis.blocks import Merge, result_of
 from tilewright.tasks.analysis.measuring import IMAGE, Measuring
@@ -37,12 +37,10 @@ from tilewright.tasks.computation import SOURCE
 from tilewright.tasks.context import ArrayInfo
 from tilewright.tasks.identity import describe_value
 from tilewright.tasks.job import Job, Stage
-from tilewright.tasks.step import axis_number, whole_numbers
+from tilewright.tasks.step import axis_number, whole_number
 
 BINS = 256
 PERCENTILES = (1.0, 5.0, 25.0, 50.0, 75.0, 95.0, 99.0)
-_SUFFIX = ".checkpoint"
-_WRITTEN = f"{CHECKPOINT}/written"  # The checksum of each file that the job has written, a line each.
 _MOST_BINS = _MOST_CHANNELS = 1 << 14
 _MOST_PERCENTILES = 101
 
@@ -81,19 +79,19 @@ def measure(
     if nodata is not None and image is None:
         raise RefusedError("--nodata is for the image, and none was given. Name one after the labels, or leave it out.")
     with refusing_unreadable():
-        file = Store.at(f"{_stem(labels)}-objects.csv" if to is None else to)
-        _table_files.require_format(file.split()[1])
-        store = _checkpoint(file)
+        file = ResultFile(Store.at(f"{_stem(labels)}-objects.csv" if to is None else to))
+        _table_files.require_format(file.name)
+        store = file.checkpoint
         arrays = {SOURCE: _open(labels, store, None)} | ({} if image is None else {IMAGE: _open(image, store, nodata)})
         measuring = _measuring(arrays[SOURCE].info, arrays[IMAGE].info if image is not None else None)
         stages = measuring.stages({name: array.source for name, array in arrays.items()}, store)
     parameters = {f"{name} nodata": describe_value(array.info.nodata) for name, array in arrays.items()}
-    table: dict[str, Any] = {"path": file.root}
+    table: dict[str, Any] = {"path": file.place.root}
 
     def content(tables: list[Table]) -> Iterable[bytes]:
         columns = measuring.columns(*tables)
         table["rows"] = len(columns["label"])
-        return _table_files.encoded(file.split()[1], columns)
+        return _table_files.encoded(file.name, columns)
 
     summary = _Summary("measure", parameters | {"channel_axis": measuring.channel}, stages, store, file, content)
     return replace(summary.run(**chosen), table=table)
@@ -117,10 +115,10 @@ def stats(
     chosen = with_defaults(options, OPTIONS)
     nodata = chosen.pop("nodata")
     with refusing_unreadable():
-        file = None if to is None else Store.at(to)
+        file = None if to is None else ResultFile(Store.at(to))
         asked = repr([Store.at(source).root, percentiles, bins, channel_axis, nodata])
-        hidden = f".{_stem(source)}-stats-{xxhash.xxh3_64_hexdigest(asked.encode())}{_SUFFIX}"
-        store = _checkpoint(file) if file else Store.at(hidden)
+        hidden = f".{_stem(source)}-stats-{xxhash.xxh3_64_hexdigest(asked.encode())}{SUFFIX}"
+        store = file.checkpoint if file else Store.at(hidden)
         array = _open(source, store, nodata)
         counting = _counting(array.info, channel_axis, bins, percentiles)
         stages = counting.stages(array.source, store)
@@ -147,7 +145,7 @@ class _Summary:
     parameters: dict[str, Any]
     stages: list[Stage]
     store: Store
-    file: Store | None
+    file: ResultFile | None
     content: Callable[[list[Table]], Iterable[bytes]]  # Of the file, from the merged tables.
 
     def run(
@@ -178,33 +176,15 @@ class _Summary:
         job = assemble(self.store, EMPTY, self.stages, identity, overwrite)
         job.output.inspect()
         if self.file:
-            if not self.file.remote and os.path.isdir(self.file.root):
-                raise RefusedError(f"{self.file} is a folder. Give --to the name of a file.")
-            if any(source.store.holds(self.file.root) for stage in self.stages for source in stage.inputs.values()):
-                raise RefusedError(f"{self.file} is the source itself. Give --to a new file.")
-            if not overwrite and self._is_foreign(self.file):
-                raise RefusedError(f"{self.file} already exists. Choose another with --to, or add --overwrite.")
+            sources = (source.store for stage in self.stages for source in stage.inputs.values())
+            self.file.require_free(sources, overwrite=overwrite)
         return replace(job, finish=functools.partial(self._finish, overwrite))
-
-    def _is_foreign(self, file: Store) -> bool:
-        """Whether it holds something other than what this job wrote."""
-        found = checksum(*file.split())
-        return found is not None and str(found[1]).encode() not in (self.store.get(_WRITTEN) or b"").split()
 
     def _finish(self, overwrite: bool, staging: Staging) -> None:
         merges = [stage for stage in self.stages if isinstance(stage.computation, Merge)]
         parts = self.content([self._merged(stage) for stage in merges])
         if self.file:
-            key, digest = BESIDE + self.file.split()[1], xxhash.xxh3_64()
-            with contextlib.closing(staging.draft(key)) as draft:
-                for part in parts:
-                    draft.append(part)
-                    digest.update(part)
-                if not overwrite and self._is_foreign(self.file):
-                    raise FailedError(f"{self.file} was written by something else meanwhile. Move it, and run again.")
-                staging.put(_WRITTEN, b"%s%d\n" % (self.store.get(_WRITTEN) or b"", digest.intdigest()))
-                draft.commit()
-            staging.sync([key])
+            self.file.write(staging, parts, overwrite=overwrite)
 
     def _merged(self, stage: Stage) -> Table:
         source = result_of(stage, self.store)
@@ -212,11 +192,6 @@ class _Summary:
             return decode_table(source.read([(0,)])[0].data)
         except (ValueError, RuntimeError) as error:
             raise source.corrupt((0,), error) from None
-
-
-def _checkpoint(file: Store) -> Store:
-    folder, name = file.split()
-    return folder.child(name + _SUFFIX)
 
 
 def _stem(location: Location) -> str:
@@ -251,7 +226,7 @@ def _counting(array: ArrayInfo, channel_axis: int | str | None, bins: int, perce
         channel = axis_number("--channel-axis", int(str(channel_axis)) if numeric else channel_axis, array)
     if channel is not None and array.shape[channel] > _MOST_CHANNELS:
         raise RefusedError(f"There are {array.shape[channel]:,} channels, and the limit is {_MOST_CHANNELS:,}.")
-    if whole_numbers("--bins", (bins,), least=1)[0] > _MOST_BINS:
+    if whole_number("--bins", bins, least=1) > _MOST_BINS:
         raise RefusedError(f"--bins is {bins:,}, and the limit is {_MOST_BINS:,}.")
     with contextlib.suppress(TypeError, ValueError):
         wanted = tuple(map(float, percentiles.split(",") if isinstance(percentiles, str) else np.ravel(percentiles)))

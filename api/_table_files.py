@@ -5,7 +5,7 @@ import importlib.util
 import io
 from collections.abc import Iterator
 
-from tilewright.storage.errors import RefusedError
+from tilewright.storage.errors import RefusedError, install_command
 from tilewright.storage.tables import Table
 
 _ROWS = 1 << 18
@@ -15,7 +15,7 @@ def require_format(name: str) -> None:
     if not name.lower().endswith((".csv", ".parquet")):
         raise RefusedError(f"A table's name must end in .csv or .parquet, but is {name}.")
     if _is_parquet(name) and not importlib.util.find_spec("pyarrow"):
-        raise RefusedError("Parquet needs pyarrow. Install Tilewright's parquet extra, or write a .csv file.")
+        raise RefusedError(f"Parquet needs pyarrow. Run {install_command('parquet')}, or write a .csv file.")
 
 
 def encoded(name: str, table: Table) -> Iterator[bytes]:

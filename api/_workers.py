@@ -52,13 +52,13 @@ def _usable_gpus(device: str, say: Callable[[str], None]) -> int:
     if gpus and hardware.has_cupy():
         return gpus
     if gpus:
-        problem = f"There is a GPU, but CuPy is not installed: run {hardware.install_command()}."
+        problem = f"There is a GPU, but CuPy is not installed: run {hardware.cuda_install_command()}."
     else:
         problem = "No GPU was found."
         if device == "gpu":
             problem += (
                 " It takes an NVIDIA card that `nvidia-smi` lists and CUDA_VISIBLE_DEVICES allows, "
-                f"its driver, and {hardware.install_command()}."
+                f"its driver, and {hardware.cuda_install_command()}."
             )
     if device == "gpu":
         raise RefusedError(f"{problem} Or use --device cpu.")

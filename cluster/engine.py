@@ -73,7 +73,7 @@ def _require_same_sources(sources: Iterable[Source]) -> None:
                 now = read_metadata(source.store)
             except RefusedError as error:
                 raise FailedError(f"The source went away during the run. {error}") from None
-            if is_unfinished(now) or now.layout.describe() != source.layout.describe():
+            if is_unfinished(now) or not now.layout.reads_like(source.layout):
                 raise FailedError(f"{source.store} was rewritten during the run. Run again once it is finished.")
 
 

@@ -7,6 +7,8 @@ import subprocess
 
 import psutil
 
+from tilewright.storage.errors import install_command
+
 _BYTES_PER_CPU_WORKER = 1 << 30
 
 
@@ -39,10 +41,9 @@ def driver_version() -> str | None:
     return next((version for version in _query("driver_version") if version.partition(".")[0].isdecimal()), None)
 
 
-def install_command() -> str:
+def cuda_install_command() -> str:
     driver = driver_version()
-    extra = "cuda12" if driver and int(driver.partition(".")[0]) < 580 else "cuda13"
-    return f'`pip install ".[{extra}]"` in Tilewright\'s folder'
+    return install_command("cuda12" if driver and int(driver.partition(".")[0]) < 580 else "cuda13")
 
 
 def cpu_workers() -> int:

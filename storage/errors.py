@@ -79,6 +79,11 @@ def if_sound(read: Callable[[], T]) -> T | None:
         return None
 
 
+def install_command(extra: str) -> str:
+    """By path, since a registry's package of this name would be someone else's."""
+    return f'`pip install ".[{extra}]"` in Tilewright\'s folder'
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them all."""
     names = sorted(known)

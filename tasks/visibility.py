@@ -58,7 +58,7 @@ def _require_same(source: Source, sample: dict[str, list[int]]) -> None:
         raise _unshared(f"does not see {store}", store) from None
     # One match will do, since chunks may be edited during a run.
     alike = (store.version(key) == Version(*version) for key, version in sample.items())
-    if layout.describe() != source.layout.describe() or not any(alike):
+    if not layout.reads_like(source.layout) or not any(alike):
         raise _unshared(f"sees a different array at {store}, unless that was rewritten during the run", store)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.storage.errors import RefusedError
+from tilewright.storage.errors import RefusedError, install_command
 from tilewright.storage.folder import version_of
 from tilewright.storage.grid import Box, Shape
 from tilewright.storage.metadata import Document
@@ -63,4 +63,4 @@ def library(module: str, extra: str, path: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise RefusedError(f"Reading {path} needs {module}. Run: pip install 'tilewright[{extra}]'") from None
+        raise RefusedError(f"Reading {path} needs {module}. Run {install_command(extra)}.") from None

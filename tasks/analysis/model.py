@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.storage.errors import FailedError, RefusedError
+from tilewright.storage.errors import FailedError, RefusedError, install_command
 from tilewright.storage.grid import Shape, spell
 from tilewright.tasks.arrays import Array, module_of, on_gpu
 from tilewright.tasks.files import ShippedPath
@@ -25,7 +25,7 @@ def _torch() -> Any:
     try:
         import torch
     except ImportError:
-        raise RefusedError("it needs PyTorch, here and on each worker. Install Tilewright's torch extra.") from None
+        raise RefusedError(f"it needs PyTorch, here and on each worker. Run {install_command('torch')}.") from None
     return torch
 
 

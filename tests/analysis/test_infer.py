@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import zarr
+from commands import invoke
 from support import GPU, assert_same, cli_json, lines, noise, read, run, write
 
 import tilewright as tw
@@ -229,11 +230,11 @@ def test_refusals(model, options, message, source, output):
 
 
 @pytest.mark.ray
-def test_the_command_through_ray(source, output, tmp_path, command):
+def test_the_command_through_ray(source, output, tmp_path):
     write(source, data := noise((12, 20, 20)), 8)
     torch.save((model := network()).state_dict(), file := tmp_path / "model.pt")
     words = "run", source, output, "infer", f"model={file}", "window=8,12,12", "overlap=0.5"
-    assert "Weights alone" in command(*words, status=2).stderr
+    assert "Weights alone" in invoke(*words, status=2).stderr
     torch.jit.script(model).save(file)
     assert cli_json(*words, "--workers", 2)["state"] == "complete"
     assert_close(read(output), monai(model, data[None], (8, 12, 12), 0.5))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tifffile
 import zarr
+from commands import invoke
 from groups import WELLS, image, plate, validated
 from support import assert_same, noise, read, run, snapshot, write
 
@@ -154,6 +155,16 @@ def test_an_array_of_the_users_is_not_taken_for_a_level(source, output):
     assert_levels(output, read(source), 1)
 
 
+def test_verify_names_the_remedy_for_a_resized_level(source, output):
+    write(source, noise((16, 16)), 4)
+    copy(source, output, 1)
+    zarr.open_array(output / "1").resize((4, 4))
+    with pytest.raises(tw.FailedError, match="with --overwrite"):
+        tw.verify(output)
+    copy(source, output, 1, overwrite=True)
+    assert_levels(output, read(source), 1)
+
+
 def test_places_may_be_whole_numbers_and_follow_a_correction(source, output):
     array = write(source, noise((8, 8)), 4, dimension_names="yx")
     for size in (1, 5):
@@ -195,12 +206,12 @@ def test_absent_chunks_stay_absent_in_every_level(source, output, monkeypatch):
     assert_levels(output, array[...], 3)
 
 
-def test_the_option_takes_a_number_or_none(source, fresh, command):
+def test_the_option_takes_a_number_or_none(source, fresh):
     write(source, noise((32, 8)), 4)
     for words, count in (("--pyramid copy", 3), ("copy --pyramid 1", 1), ("copy --pyramid", 3)):
-        done = command("run", source, fresh(), *words.split(), "--inline", "--json")
+        done = invoke("run", source, fresh(), *words.split(), "--inline", "--json")
         assert len(json.loads(done.stdout)["outputs"][0]["stages"]) == count + 1
-    planned = command("run", source, output := fresh(), "label", "--pyramid", "--dry-run", "--json")
+    planned = invoke("run", source, output := fresh(), "label", "--pyramid", "--dry-run", "--json")
     assert (json.loads(planned.stdout)["state"], output.exists()) == ("planned", False)
 
 

@@ -1,6 +1,7 @@
 """The command line: its words, its output and its exit statuses."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import pty
@@ -239,6 +240,10 @@ def test_status_does_not_take_a_table_for_the_work_of_run(data):
     table.unlink()
     invoke("verify", "t.csv.checkpoint", status=1)
     assert "Resume with: the same call in Python" in invoke("status", "t.csv.checkpoint", status=1).stdout
+
+
+def test_the_version_is_the_installed_one():
+    assert invoke("--version").stdout == f"tilewright {importlib.metadata.version('tilewright')}\n"
 
 
 def test_help_cuts_no_summary_short():

@@ -13,11 +13,10 @@ from importlib.resources import files
 import jsonschema
 import pytest
 import yaml
+from commands import invoke
 from support import DATA, ROOT, assert_same, needs_data, noise, read, run, write
-from typer.testing import CliRunner
 
 import tilewright as tw
-from tilewright._cli import app
 
 DEPLOY = ROOT / "deploy"
 CLUSTER, JOB, LAUNCHER = (
@@ -102,8 +101,7 @@ def test_the_jobs_entrypoint_runs(source, output, fresh):
     program, verb, _, _, *words = shlex.split(JOB["spec"]["entrypoint"])
     assert program == "tilewright"
     here = "--address=", "--device=cpu", "--workers=1", "--inline"
-    done = CliRunner().invoke(app, [verb, str(source), str(output), *words, *here], catch_exceptions=False)
-    assert done.exit_code == 0, done.output
+    invoke(verb, source, output, *words, *here)
     run(source, expected := fresh(), tw.ops.gaussian(sigma=2), device="cpu")
     assert_same(read(output), read(expected))
 

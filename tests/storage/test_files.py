@@ -101,8 +101,8 @@ def test_files_that_cannot_be_read_are_refused_by_name(tmp_path, output, monkeyp
         "objects.npy": "holds object",
         "short.npy": r"short\.npy, which may be cut short",
         "a.png": "not a Zarr array, nor a zip",
-        "a.tif": r"pip install 'tilewright\[tiff\]'",
-        "a.mp4": r"pip install 'tilewright\[video\]'",
+        "a.tif": r'pip install "\.\[tiff\]"',
+        "a.mp4": r'pip install "\.\[video\]"',
     }.items():
         with pytest.raises(tw.RefusedError, match=message):
             run(tmp_path / name, output, tw.ops.copy)
