@@ -63,7 +63,7 @@ def divide(
     # nvCOMP's zstd encoder takes about 1 GiB whatever the batch, so a small budget has fewer lanes,
     # and leaves less to the other phases.
     encoding = max(_ENCODE_SHARE * memory, min(1.15 * encode(1), MOST_FOR_ENCODING * memory))
-    most_lanes = device.store_lanes * (2 if layout.shards else 1)  # One thread writes a shard, while its lane waits.
+    most_lanes = device.shard_lanes if layout.shards else device.store_lanes
     store_lanes = max(1, min(most_lanes, int(encoding / 2 / encode(1))))
     store_batch = batch(
         layout.chunk_bytes,

@@ -36,6 +36,7 @@ class Device:
     name = "CPU"
     load_lanes = 1
     store_lanes = 1
+    shard_lanes = 1  # With one, a shard's chunks are always stored in the same order.
     batch_bytes = 8 << 20
     most_in_flight = 16  # Units.
 

@@ -40,6 +40,7 @@ class GpuDevice(Device):
     xp = cp
     load_lanes = 3
     store_lanes = 4
+    shard_lanes = 8  # One thread writes a shard, while its lane waits.
     batch_bytes = 512 << 20
     most_in_flight = 256
 
