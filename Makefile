@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
 
 # The CUDA extra that the driver supports, where there is a GPU.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -oEm1 '^[0-9]+')
@@ -22,7 +23,8 @@ demo: install
 	$(BIN)/tilewright demo
 
 test: install-torch
-	$(BIN)/pytest -n $(JOBS) -m 'not system'
+	$(PYTEST) -m 'not system and not ray'
+	$(PYTEST) -m 'not system and ray'
 
 # These need root and the packages in .ci/install_packages. Each starts a cluster, so they take turns.
 test-system: install
