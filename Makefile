@@ -2,7 +2,6 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
 
 # The CUDA extra that the driver supports, where there is a GPU.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -oEm1 '^[0-9]+')
@@ -23,8 +22,7 @@ demo: install
 	$(BIN)/tilewright demo
 
 test: install-torch
-	$(PYTEST) -m 'not system and not ray'
-	$(PYTEST) -m 'not system and ray'
+	$(BIN)/pytest -n $(JOBS) -m 'not system'
 
 # These need root and the packages in .ci/install_packages. Each starts a cluster, so they take turns.
 test-system: install

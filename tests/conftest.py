@@ -1,3 +1,4 @@
+import gc
 import itertools
 import signal
 
@@ -16,6 +17,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in {mark.name for mark in item.iter_markers()} and not GPU:
             item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each collection of garbage walks through every library that the tests import.
 
 
 @pytest.fixture
