@@ -12,6 +12,7 @@ from tilewright._result import OutputResult, Result, summed
 from tilewright.storage.errors import RefusedError, refusing_unreadable
 from tilewright.storage.store import Store
 
+_TITLE = "Tilewright report"
 _SECTIONS = 48  # Further arrays have just their row in the table.
 _URGENCY = {"failed": 0, "running": 1, "complete": 3}
 
@@ -25,10 +26,21 @@ def write_report(output: str, to: Path | None) -> Path:
     with refusing_unreadable():
         content = _page(store, result)
     try:
+        if _is_foreign(path):
+            raise RefusedError(f"{path} already exists, and is not a report. Choose another file with --to.")
         path.write_bytes(content)
     except OSError as error:
         raise RefusedError(f"Cannot write {path}: {error.strerror}. Choose another place with --to.") from None
     return path
+
+
+def _is_foreign(path: Path) -> bool:
+    """Whether it holds anything but an earlier report."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with path.open("rb") as file:
+        head = file.read(8192)
+    return not (head.startswith(b"<!doctype html>") and f"{_TITLE}</title>".encode() in head)
 
 
 def _destination(store: Store, outputs: list[Store], to: Path | None) -> Path:
@@ -51,13 +63,13 @@ def _page(store: Store, result: Result) -> bytes:
     begun = (output for output in result.outputs if output.stages or alone)
     detailed = sorted(begun, key=lambda output: _URGENCY.get(output.state, 2))[:_SECTIONS]
     anchors = {output.path: f"array-{number}" for number, output in enumerate(detailed)}
-    body = [tag("header", tag("h1", "Tilewright report"), note(f"{store} as of {spell_time(time.time())}"))]
+    body = [tag("header", tag("h1", _TITLE), note(f"{store} as of {spell_time(time.time())}"))]
     if not alone:
         body.append(_table(store, result, anchors))
     for output in detailed:
         body.append(tag("section", section(output, _name(store, output), alone=alone), id=anchors[output.path]))
     body.append(note("Progress is as the ledger tells it. “tilewright verify” checks that against the chunks."))
-    return page(f"{store.split()[1]}: Tilewright report", *body)
+    return page(f"{store.split()[1]}: {_TITLE}", *body)
 
 
 def _name(store: Store, output: OutputResult) -> str:

@@ -220,6 +220,17 @@ def test_chunks_outside_a_region_are_not_called_done():
     assert page.pictures("2 of 2 chunks done") and "\n      ████\n\n" in invoke("status", "out.zarr").output
 
 
+def test_the_page_replaces_only_a_report(tmp_path):
+    write("in.zarr", noise((4, 4)), 4)
+    run("in.zarr", "out.zarr", tw.ops.copy())
+    (mine := tmp_path / "index.html").write_text(text := "<!doctype html><title>Mine</title>")
+    assert "is not a report" in invoke("report", "out.zarr", "--to", mine, status=2).output
+    assert mine.read_text() == text
+    mine.write_text("")
+    for _ in range(2):
+        invoke("report", "out.zarr", "--to", mine)
+
+
 def test_the_page_stays_out_of_the_store(tmp_path, monkeypatch):
     write("in.zarr", noise((4, 4)), 4)
     run("in.zarr", "out.zarr", tw.ops.copy())
