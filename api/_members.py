@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import quote
 
-from tilewright._options import Location
+from tilewright._options import Location, require_zarr_name
 from tilewright.storage.dataset import Variable, find_variable
 from tilewright.storage.errors import RefusedError
 from tilewright.storage.files.raster import find_raster
@@ -95,6 +95,7 @@ def members(source: Location, output: Location, *, as_image: bool = False) -> li
     """`as_image` makes an OME-Zarr image of any other array too."""
     store, target = Store.for_reading(source), Store.at(output)
     target.require_writable()
+    require_zarr_name(target)
     if images := find_images(store):
         family = Family(images, target)
         for image, path in images.levels.items():

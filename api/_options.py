@@ -10,8 +10,10 @@ from typing import Any, Literal, TypeVar, get_args
 import numpy as np
 
 from tilewright.storage.errors import RefusedError, suggest
+from tilewright.storage.files.choice import SUFFIXES
 from tilewright.storage.grid import Box, Shape, spell
 from tilewright.storage.meaning import holds
+from tilewright.storage.store import Store
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.emit import LEAST_MTU, Stream
 from tilewright.tasks.step import per_axis, whole_number, whole_numbers
@@ -23,6 +25,7 @@ Location = str | os.PathLike[str]
 Region = str | slice | Sequence[slice]
 ShapeLike = int | Sequence[int] | str
 
+_OTHER_FORMATS = (*SUFFIXES, ".csv", ".h5", ".hdf5", ".jpg", ".mrc", ".n5", ".nc", ".nii", ".npz", ".parquet", ".png")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -106,6 +109,13 @@ def stream(url: str | None, rate: int | str | None, mtu: int | None) -> Stream |
         raise RefusedError("--emit-mtu is for udp:// and eth://. TCP finds its own.")
     per_second = size("--emit-rate", rate.removesuffix("/s") if isinstance(rate, str) else rate)
     return Stream(address, per_second, None if mtu is None else whole_number("--emit-mtu", mtu, LEAST_MTU))
+
+
+def require_zarr_name(output: Store) -> None:
+    """Whoever names an output out.tif expects a TIFF."""
+    stem, ending = os.path.splitext(output.split()[1])
+    if ending.lower() in _OTHER_FORMATS:
+        raise RefusedError(f"The output is always a Zarr store, never a {ending} file. Name it {stem}.zarr.")
 
 
 def require_workers(device: str, workers: int | None) -> None:

@@ -36,6 +36,7 @@ def receive(url: str, output: str, timeout: float | None, overwrite: bool, quiet
         raise RefusedError(f"`receive` writes to a folder, and {store} is none.")
     with refusing_unreadable():
         require_usable(store, overwrite)
+    _options.require_zarr_name(store)
     with contextlib.suppress(ValueError, OSError):  # Each unfinished shard has a file open.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -116,6 +116,8 @@ def stats(
     nodata = chosen.pop("nodata")
     with refusing_unreadable():
         file = None if to is None else ResultFile(Store.at(to))
+        if file and file.name.lower().endswith((".csv", ".parquet")):  # As `measure` takes.
+            raise RefusedError(f"Statistics are written as JSON, but --to is {file.name}. Give a .json file.")
         asked = repr([Store.at(source).root, percentiles, bins, channel_axis, nodata])
         hidden = f".{_stem(source)}-stats-{xxhash.xxh3_64_hexdigest(asked.encode())}{SUFFIX}"
         store = file.checkpoint if file else Store.at(hidden)

@@ -44,6 +44,8 @@ def _split_places(words: Sequence[str]) -> tuple[Sequence[str], str, Sequence[st
     at = next(patterns, 1)
     if at == 1 and len(words) > 2 and all(map(os.path.exists, words[:3])) and _alike(words[:3]):
         raise RefusedError(NEEDS_PATTERN)
+    if words[at] in BUILTINS or re.search(r"\.py:\w+$", words[at]):
+        raise RefusedError(f"{words[at]} is a step, so the output is missing. Name one before it, such as out.zarr.")
     return words[:at], words[at], words[at + 1 :]
 
 

@@ -13,7 +13,7 @@ from tilewright.storage.folder import Folder
 from tilewright.storage.store import METADATA_FILES, Store
 
 _ZIP_SUFFIXES = (".zip", ".ozx")
-_SUFFIXES = (*_ZIP_SUFFIXES, *TIFF_SUFFIXES, *VIDEO_SUFFIXES, ".npy")
+SUFFIXES = (*_ZIP_SUFFIXES, *TIFF_SUFFIXES, *VIDEO_SUFFIXES, ".npy")
 # For a file whose name says nothing, such as the target of a link into a cache.
 _SIGNATURES = {b"PK\3\4": ".zip", b"\x93NUM": ".npy", b"\x1aE\xdf\xa3": ".mkv", b"ftyp": ".mp4", b"RIFF": ".avi"}
 _SIGNATURES |= dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), ".tif")
@@ -22,7 +22,7 @@ _SIGNATURES |= dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), ".tif")
 def reading(store: Store) -> Store:
     """The store through which to read what lies at this one's path."""
     if not isinstance(store, Folder):
-        if any(part.lower().endswith(_SUFFIXES) for part in store.root.split("/")[3:]) and not _is_zarr(store):
+        if any(part.lower().endswith(SUFFIXES) for part in store.root.split("/")[3:]) and not _is_zarr(store):
             raise RefusedError(f"{store} is not a Zarr store, and only those are read from a URL. Download it first.")
         return store
     path = store.root
@@ -50,7 +50,7 @@ def _is_zarr(store: Store) -> bool:
 
 
 def _suffix(path: str) -> str:
-    if (suffix := os.path.splitext(path)[1].lower()) in _SUFFIXES:
+    if (suffix := os.path.splitext(path)[1].lower()) in SUFFIXES:
         return suffix
     with open(path, "rb") as file:
         return _SIGNATURES.get(file.read(4)) or _SIGNATURES.get(file.read(4), "")

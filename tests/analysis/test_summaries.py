@@ -92,7 +92,8 @@ def test_a_table_follows_an_edit_and_never_replaces_another_file(source, fresh, 
 @pytest.mark.parametrize("harm", ["edited", "deleted", "older"])
 @pytest.mark.parametrize("summarise", [tw.measure, tw.stats])
 def test_verify_checks_the_file_itself(summarise, harm, source, tmp_path):
-    array, file = write(source, noise((8, 8), "u1") // 32, 4), tmp_path / "result.csv"
+    array = write(source, noise((8, 8), "u1") // 32, 4)
+    file = tmp_path / ("result.csv" if summarise is tw.measure else "result.json")
     summarise(source, to=file, inline=True)
     older, array[0, 0] = file.read_bytes(), 99
     summarise(source, to=file, inline=True)
@@ -101,7 +102,7 @@ def test_verify_checks_the_file_itself(summarise, harm, source, tmp_path):
     file.write_bytes(older if harm == "older" else right[:-2])
     if harm == "deleted":
         file.unlink()
-    with pytest.raises(tw.FailedError, match=r"result\.csv\. Run"):
+    with pytest.raises(tw.FailedError, match=rf"{file.name}\. Run"):
         tw.verify(file)
     assert tw.status(file).state == "failed"
     assert summarise(source, to=file, inline=True, overwrite=harm == "edited").objects.computed == 0
@@ -219,6 +220,7 @@ def test_an_image_means_its_full_resolution(source, output):
         (lambda: tw.stats("complex"), "holds complex numbers"),
         (lambda: tw.stats("labels", to="floats", overwrite=True), "is a folder"),
         (lambda: tw.stats("values.npy", to="values.npy", overwrite=True), "is the source itself"),
+        (lambda: tw.stats("labels", to="s.csv"), "written as JSON"),
         (lambda: tw.stats("labels", bins=0), "--bins must be a whole number"),
         (lambda: tw.stats("labels", percentiles="50,101"), "numbers from 0 to 100"),
         (lambda: tw.stats("labels", channel_axis="c"), "--channel-axis is 'c'"),
