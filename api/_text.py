@@ -61,14 +61,19 @@ def closing_lines(result: Result, tally: Tally, noun: str) -> list[str]:
 
 
 def _failure_lines(failures: list[TileFailure], most: int = 50) -> list[str]:
-    """Each tile by its coordinates, with each different traceback once."""
-    lines, seen = [], set()
-    for failure in failures[:most]:
-        lines.append(f"Tile {tile_of(failure)}: {failure.error}")
+    """Each different error and traceback once, with the coordinates of its tiles."""
+    alike: dict[str, list[TileFailure]] = {}
+    for failure in failures:
+        alike.setdefault(failure.error, []).append(failure)
+    lines, seen, groups = [], set(), list(alike.values())
+    for group in groups[:most]:
+        failure, tiles = group[0], spell_some([str(tile_of(each)) for each in group[:3]], len(group), 3)
+        lines.append(f"Tile{'s' * (len(group) > 1)} {tiles}: {failure.error}")
         if failure.traceback and (place := failure.traceback.rstrip().rpartition("\n")[0]) not in seen:
             seen.add(place)
             lines += ["    " + line for line in failure.traceback.rstrip().splitlines()]
-    return lines + [f"... and {len(failures) - most:,} more, which --json lists."] * (len(failures) > most)
+    left = sum(map(len, groups[most:]))
+    return lines + [f"... and {left:,} more, which --json lists."] * bool(left)
 
 
 def error_text(error: TilewrightError) -> str:

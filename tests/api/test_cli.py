@@ -218,6 +218,12 @@ def test_bad_requests_are_refused_before_anything_is_written(words, message, dat
     assert (snapshot(tmp_path), sorted(tmp_path.rglob("*"))) == before
 
 
+def test_tiles_that_fail_alike_share_a_line(data):
+    text = invoke("run", "in.zarr", "out.zarr", "steps.py:broken", "--inline", "--tile", 4, status=1).stderr
+    (line,) = (line for line in text.splitlines() if line.startswith("Tile") and "set aside" not in line)
+    assert line.startswith("Tiles [") and line.endswith(" more: ValueError: no light")
+
+
 def test_an_address_where_nothing_listens_is_refused(data, output):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
