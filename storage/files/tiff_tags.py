@@ -5,9 +5,15 @@ from xml.etree import ElementTree
 
 from tilewright.storage.meaning import holds
 from tilewright.storage.metadata import Document
+from tilewright.storage.regrid import is_number
 
 _PIXEL_SCALE, _TIE_POINTS, _MATRIX, _GDAL_METADATA, _NO_DATA = 33550, 33922, 34264, 42112, 42113
 _USER_DEFINED, _PIXEL_IS_POINT, _GEOGRAPHIC = 32767, 2, 2
+_IMAGEJ_UNITS = dict.fromkeys(("um", "micron", "microns", r"\u00B5m"), "µm") | {
+    r"\u00C5": "Å",
+    "sec": "s",
+    "msec": "ms",
+}
 
 
 def axis_names(series: Any, *, geographic: bool) -> list[str]:
@@ -33,6 +39,8 @@ def attributes(file: Any, series: Any) -> Document:
         found |= _georeferencing(file.geotiff_metadata or {}, tags)
     if series.kind == "ome":
         found |= _pixel_sizes(file.ome_metadata, file.series.index(series))
+    elif series.kind == "imagej":
+        found |= _calibration(file.imagej_metadata or {}, tags, axis_names(series, geographic=False))
     return found
 
 
@@ -71,4 +79,17 @@ def _pixel_sizes(xml: str, image: int) -> Document:
     stated = {axis: field for axis, field in fields.items() if pixels.get(field)}
     sizes = {axis: float(pixels.attrib[field]) for axis, field in stated.items()}
     units = {axis: pixels.get(f"{field}Unit", "s" if axis == "t" else "µm") for axis, field in stated.items()}
+    return {"pixel_size": sizes, "pixel_size_units": units} if sizes else {}
+
+
+def _calibration(stated: Document, tags: Any, axes: list[str]) -> Document:
+    """ImageJ leaves out a spacing of 1, and the unit of an image that is not calibrated."""
+    found = {"t": (stated.get("finterval", 0), stated.get("tunit", "s"))}
+    if (unit := stated.get("unit", "pixel")) not in ("pixel", "pixels"):
+        found["z"] = stated.get("spacing", 1), stated.get("zunit", unit)
+        for axis in "yx":
+            cells, length = tags.valueof(f"{axis.upper()}Resolution", (0, 0))
+            found[axis] = cells and length / cells, stated.get(f"{axis}unit", unit)
+    sizes = {axis: float(size) for axis, (size, _) in found.items() if axis in axes and is_number(size) and size > 0}
+    units = {axis: _IMAGEJ_UNITS.get(found[axis][1], found[axis][1]) for axis in sizes}
     return {"pixel_size": sizes, "pixel_size_units": units} if sizes else {}

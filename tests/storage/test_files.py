@@ -156,6 +156,23 @@ def test_an_ome_tiff_keeps_its_channels_apart_and_its_pixel_sizes(tifffile, tmp_
     assert attributes["pixel_size_units"] == {"z": "nm", "x": "µm"}
 
 
+@pytest.mark.parametrize(
+    ("stated", "sizes", "units"),
+    [
+        ({"unit": "micron", "spacing": 1.5, "finterval": 2}, [2, 1.5, 0.5, 0.25], ["s", "µm", "µm", "µm"]),
+        ({"unit": r"\u00B5m", "zunit": "nm"}, [1, 0.5, 0.25], ["nm", "µm", "µm"]),
+        ({}, [], []),
+    ],
+)
+def test_an_imagej_tiff_keeps_its_calibration(stated, sizes, units, tifffile, tmp_path, output):
+    metadata = {"axes": "TZYX", **stated}
+    tifffile.imwrite(path := tmp_path / "a.tif", noise((2, 5, 8, 8)), imagej=True, resolution=(4, 2), metadata=metadata)
+    run(path, output, tw.ops.copy)
+    attributes = zarr.open_array(output).attrs
+    for name, values in (("pixel_size", sizes), ("pixel_size_units", units)):
+        assert attributes.get(name, {}) == dict(zip("xyzt", values[::-1], strict=False))
+
+
 @pytest.mark.parametrize("kind", [*TIFFS, "OME"])
 def test_a_tiff_that_is_cut_short_is_refused(kind, tifffile, tmp_path):
     shape, _, options = TIFFS.get(kind, ((5, 70, 90), "", {"ome": True, **GREY}))
