@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.storage.errors import RefusedError
 from tilewright.storage.files.contents import Contents, chunks_for
 from tilewright.storage.files.tiff import TIFF_SUFFIXES, Tiff
 from tilewright.storage.folder import version_of
 from tilewright.storage.grid import Box, spell
 from tilewright.storage.store import Version
+
+_CHANNEL = re.compile(r"(?<![a-z])(c|ch|channel)[-_]?\d{1,3}(?!\d)", re.IGNORECASE)
 
 
 def slice_names(folder: str) -> list[str]:
@@ -22,6 +25,17 @@ def slice_names(folder: str) -> list[str]:
         return [int(part) if i % 2 else part.lower() for i, part in enumerate(re.split(r"(\d+)", name))], name
 
     return sorted((n for n in os.listdir(folder) if n.lower().endswith(TIFF_SUFFIXES) and n[0] != "."), key=order)
+
+
+def _require_one_channel(folder: str, names: list[str]) -> None:
+    """Microscopes export z0_ch0, z0_ch1, z1_ch0 and so on. Stacked, their channels would pass for slices."""
+    planes: dict[str, str] = {}
+    twins = [(first, name) for name in names if (first := planes.setdefault(_CHANNEL.sub("", name), name)) != name]
+    if twins and len(planes) > 1:
+        raise RefusedError(
+            f"{folder} seems to hold several channels, such as {' and '.join(twins[0])}, which one stack would mix. "
+            "Put each channel's files, or links to them, in a folder of its own."
+        )
 
 
 @functools.lru_cache(512)
@@ -35,6 +49,7 @@ class Slices(Contents):
     def __init__(self, path: str, inner: str = "") -> None:
         super().__init__(path)
         self._files = slice_names(path)
+        _require_one_channel(path, self._files)
         first = self._open(self._files[0])
         within = first.names or ()
         self.shape, self.dtype, self.fill = (len(self._files), *first.shape), first.dtype, first.fill

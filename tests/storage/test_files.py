@@ -191,6 +191,17 @@ def test_a_corrupt_tile_is_named(tifffile, tmp_path, output):
         run(path, output, tw.ops.copy)
 
 
+@pytest.mark.parametrize("name", ["a_z{z}_ch0{c}.tif", "C{c}-a{z}.tif", "t{z}c{c}.tif"])
+def test_a_folder_with_several_channels_is_not_taken_for_one_stack(name, tifffile, tmp_path, output):
+    (folder := tmp_path / "stack").mkdir()
+    for z in range(2):
+        tifffile.imwrite(folder / name.format(z=z, c=0), noise((8, 8)))
+    run(folder, output, tw.ops.copy)
+    tifffile.imwrite(folder / name.format(z=0, c=1), noise((8, 8)))
+    with pytest.raises(tw.RefusedError, match="several channels"):
+        run(folder, output, tw.ops.copy, overwrite=True)
+
+
 def test_a_folder_of_slices_in_natural_order(tifffile, tmp_path, output):
     (folder := tmp_path / "stack").mkdir()
     (folder / "notes.txt").touch()
