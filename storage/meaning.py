@@ -19,8 +19,7 @@ from tilewright.storage.metadata import Document, Metadata, Names, read_document
 from tilewright.storage.store import Store
 
 CATEGORICAL = "categorical"  # An attribute: the values name classes or objects, so they must not be averaged.
-_TYPES = dict.fromkeys(("t", "time"), "time")
-_TYPES |= dict.fromkeys(("c", "ch", "channel", "channels", "band", "bands", "rgb"), "channel")
+_TYPES = {"t": "time"} | dict.fromkeys(("c", "ch", "channel", "channels", "band", "bands", "rgb"), "channel")
 _FILL = "_FillValue"
 _DECODING = (_FILL, "missing_value", "nodata", "scale_factor", "add_offset", "units", "calendar")
 # Where the cells are, which no step changes.
@@ -119,7 +118,8 @@ def axis_names(store: Store, metadata: Metadata) -> Names:
 
 
 def axis_type(name: str | None) -> str:
-    return _TYPES.get(str(name).lower(), "space")
+    word = str(name).lower()
+    return "time" if "time" in word.split("_") else _TYPES.get(word, "space")
 
 
 def axis_types(store: Store, names: Names) -> tuple[str, ...]:

@@ -240,9 +240,9 @@ def test_linear_steps_take_complex_values_and_others_refuse(dtype, source, outpu
             run(source, fresh(), step)
 
 
-@pytest.mark.parametrize("zarr_format", [2, 3])
-def test_a_scalar_size_skips_time_and_channel(zarr_format, source, output):
-    names = ["time", "y", "x", "c"]
+@pytest.mark.parametrize(("zarr_format", "time"), [(2, "time"), (3, "Time"), (3, "valid_time"), (2, "time_counter")])
+def test_a_scalar_size_skips_time_and_channel(zarr_format, time, source, output):
+    names = [time, "y", "x", "c"]
     marks = {"dimension_names": names} if zarr_format == 3 else {"attributes": {"_ARRAY_DIMENSIONS": names}}
     write(source, data := noise((3, 8, 8, 3)), 4, zarr_format=zarr_format, **marks)
     run(source, output, tw.ops.median(size=3))
