@@ -11,6 +11,7 @@ from tilewright._limits import require_limits
 from tilewright._members import Member, input_for
 from tilewright._options import Location, Region, ShapeLike
 from tilewright._stages import assemble, chain_stages, level_stages
+from tilewright.storage.dataset import require_same_grid
 from tilewright.storage.derive import COMPRESSORS, derive_layout
 from tilewright.storage.errors import RefusedError
 from tilewright.storage.grid import Box, Shape, spell
@@ -123,6 +124,8 @@ class Planner:
         copies = set(kinds) <= {"copy", "cast"} and mask is None and self._region is None
         effect = Effect(keeps_meaning, keeps_meaning and copies, kinds[-1] == "threshold", result.categorical)
         product = self._product(member, main, chain, result, effect)
+        if not member.family:
+            require_same_grid(store, product.metadata)
         layout, levels = product.metadata.layout, product.levels
         if tile := _options.shape("--tile", self._tile, len(layout.shape)):
             check_tile(tile, layout)

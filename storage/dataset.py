@@ -174,6 +174,20 @@ def find_variable(store: Store) -> Variable | None:
     return None if is_image_level(store, len(array.dimensions)) else Variable(above, name)
 
 
+def require_same_grid(store: Store, result: Metadata) -> None:
+    """One variable of another length than its coordinate stops xarray from opening the whole group."""
+    above, own = store.split()
+    if not result.names or group_attributes(above, optional=True) is None:
+        return
+    for name, length in zip(result.names, result.layout.shape, strict=True):
+        array = _Array.at(above.child(name)) if name and name != own and is_inner_path(name) else None
+        if array and array.dimensions == [name] and (stated := array.document["shape"][0]) != length:
+            raise RefusedError(
+                f"The result has {length:,} cells along {name}, but in {above} that coordinate has {stated:,}, "
+                "so xarray could no longer open the group. Choose an output outside it."
+            )
+
+
 def _following(array: _Array, changed: Changes) -> _Array | None:
     """A coordinate on the result's grid. Only one that runs steadily along one axis can be moved to it."""
     rescaled = any(changed.values())
