@@ -85,15 +85,19 @@ def _before_any_command(
     pass
 
 
-class _WithPyramid(TyperCommand):
-    """The number after --pyramid may be left out, which Typer cannot express."""
+class _WithSteps(TyperCommand):
+    """Typer cannot express that the number after --pyramid may be left out, and knows no step's parameters."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        owners = {name: word for word in args if word in BUILTINS for name in BUILTINS[word].parameters}
+        for option in (word.partition("=")[0] for word in args if word.startswith("--")):
+            if (name := option[2:].replace("-", "_")) in owners:
+                ctx.fail(f"{option} is not an option, but a parameter of {owners[name]}. Write {name}=VALUE after it.")
         bare = (word == "--pyramid" and not re.match(r"-?\d+$", after) for word, after in pairwise([*args, ""]))
         return super().parse_args(ctx, [word + "=auto" * is_bare for word, is_bare in zip(args, bare, strict=True)])
 
 
-@app.command(cls=_WithPyramid)
+@app.command(cls=_WithSteps)
 def run(
     source: Source,
     output: Output,
@@ -229,7 +233,7 @@ def receive(
     printed(action, as_json, lambda r: [] if quiet else [f"All {r.objects.total:,} stored objects are the sender's."])
 
 
-@app.command(cls=_WithPyramid)
+@app.command(cls=_WithSteps)
 @_with_options_of_run(_submit.OPTIONS)
 def submit(
     source: Source,

@@ -84,7 +84,9 @@ def _why_no_array(store: Store) -> str:
         return f"{store} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}"
     names = store.names()
     if "zarr.json" not in names and ".zgroup" not in names:
-        return f"{store} is not a Zarr array: it has no zarr.json or .zarray. Give an array's folder."
+        inner = next((name for name in sorted(names) if name.endswith(".zarr")), None)
+        example = f", such as {store.path(inner)}" if inner else ""
+        return f"{store} is not a Zarr array: it has no zarr.json or .zarray. Give an array's folder{example}."
     held = zip(sorted(names), store.map(store.names, sorted(names)), strict=True)
     members = [name for name, inner in held if {"zarr.json", ".zarray", ".zgroup"} & set(inner)]
     listed = ", ".join(members[:12]) or "nothing"

@@ -7,9 +7,12 @@ from tilewright.storage.errors import RefusedError
 
 
 def location_of(given: Any) -> Any:
-    """The path or URL of a `zarr.Array` or `zarr.Group`. Anything else is returned as it is."""
+    """The path or URL of a `zarr.Array` or `zarr.Group`. Another array is refused, and the rest returned as it is."""
     zarr = sys.modules.get("zarr")
     if zarr is None or not isinstance(given, zarr.Array | zarr.Group):
+        if hasattr(given, "__array__") and not isinstance(given, str):
+            kind = type(given).__name__
+            raise RefusedError(f"Workers cannot reach this {kind}. Save it as Zarr or .npy, and give its path.")
         return given
     store = given.store
     if isinstance(store, zarr.storage.LocalStore):

@@ -6,6 +6,7 @@ import json
 import os
 import pty
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -222,6 +223,15 @@ def test_tiles_that_fail_alike_share_a_line(data):
     text = invoke("run", "in.zarr", "out.zarr", "steps.py:broken", "--inline", "--tile", 4, status=1).stderr
     (line,) = (line for line in text.splitlines() if line.startswith("Tile") and "set aside" not in line)
     assert line.startswith("Tiles [") and line.endswith(" more: ValueError: no light")
+
+
+def test_near_misses_are_told_what_to_write(data, tmp_path):
+    assert "Write sigma=VALUE" in invoke("run", "in.zarr", "out.zarr", "gaussian", "--sigma", 2, status=2).stderr
+    assert "{name} in place of a wildcard" in invoke("status", "out/*.zarr", status=2).stderr
+    zipped = shutil.make_archive("all", "zip", tmp_path, "in.zarr")
+    assert "all.zip/in.zarr." in invoke("run", zipped, "out.zarr", "copy", status=2).stderr
+    with pytest.raises(tw.RefusedError, match="cannot reach this ndarray"):
+        tw.run(data, "out.zarr", tw.ops.copy)
 
 
 def test_an_address_where_nothing_listens_is_refused(data, output):
