@@ -27,23 +27,21 @@ QUIET = {
 _LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _LONGEST_FOLDER = 38  # Ray's socket paths begin with it, and must fit in 107 bytes.
 
-
-_abandoned = threading.Event()
+_engaged = threading.Event()  # From the start of connecting until the end of disconnecting.
 
 
 def abandon() -> None:
     """Gives up on disconnecting: the head is gone, and Ray's own exit hook would wait for it too."""
     atexit.unregister(sys.modules["ray"].shutdown)
-    _abandoned.set()
 
 
 @contextlib.contextmanager
 def keeping_exit_status() -> Iterator[None]:
-    """Wraps a whole program. An abandoned Ray may hang or crash Python's last steps, so those are then skipped."""
+    """Wraps a whole program. A Ray that is still engaged may hang or crash its last steps, so those are skipped."""
     status = 1
 
     def leave() -> None:
-        if _abandoned.is_set():
+        if _engaged.is_set():
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
                 sys.stderr.flush()
@@ -106,11 +104,13 @@ def _connected(address: str) -> Iterator[None]:
         # Ray would print pages on stdout for each lost worker. The pool reports what matters.
         _overridden(worker, "_worker_logs_enabled", False),
     ):
+        _engaged.set()
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
         try:
             yield
         finally:
             ray.shutdown()
+            _engaged.clear()
 
 
 @contextlib.contextmanager

@@ -21,10 +21,20 @@ class Nodes:
         self._cluster = cluster
         self.address, self.head = cluster.address, cluster.head_node
         self.server = f"http://{self.head.webui_url}"
+        self._ever = [self.head]
 
     def add(self, gpus=0, cpus=1, environment=()):
         with mock.patch.dict(os.environ, environment):
-            return self._cluster.add_node(num_cpus=cpus, num_gpus=gpus, wait=False, dashboard_agent_listen_port=0)
+            node = self._cluster.add_node(num_cpus=cpus, num_gpus=gpus, wait=False, dashboard_agent_listen_port=0)
+        self._ever.append(node)
+        return node
+
+    def close(self):
+        self._cluster.shutdown()
+        # A client that is left over can abort this process as it exits.
+        self._cluster.global_state.disconnect()
+        for node in self._ever:
+            node._gcs_client = None
 
     def state(self):
         """What Ray tells an autoscaler."""
@@ -103,6 +113,4 @@ def cluster(job_server=False):
         head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": job_server}
         if job_server:
             head |= {"num_gpus": 0, "dashboard_port": _free_port(), "dashboard_agent_listen_port": 0}
-        running = Cluster(initialize_head=True, head_node_args=head)
-        stack.callback(running.shutdown)
-        yield Nodes(running)
+        yield stack.enter_context(contextlib.closing(Nodes(Cluster(initialize_head=True, head_node_args=head))))

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -137,6 +138,30 @@ def test_a_signal_while_ray_starts_suspends_too(expected, output):
     assert (process.returncode, "Traceback" in said) == (75, False)
     assert not survivors(children)
     assert not os.path.exists(folder)
+
+
+# It lingers after Ray's C++ destructors, as a process on a busy machine may.
+SLOW_TO_EXIT = """
+import ctypes
+libc = ctypes.CDLL(None)
+libc.__cxa_atexit(libc.sleep, ctypes.c_void_p(10), None)
+from tilewright._cli import main
+main()
+"""
+
+
+def test_a_signal_while_connecting_to_a_silent_head_does_not_end_in_a_crash(source, output, monkeypatch):
+    write(source, noise(4), 1)
+    monkeypatch.setattr("support.COMMAND", [sys.executable, "-c", SLOW_TO_EXIT])
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "any")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Or Ray swaps loopback for this host's address.
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        head.settimeout(40)
+        words = "run", source, output, "copy", "--address", f"127.0.0.1:{head.getsockname()[1]}"
+        with started(*words) as process, head.accept()[0], head.accept()[0]:  # Tilewright's probe, then Ray.
+            process.terminate()
+            said = process.communicate(timeout=60)[1]
+    assert process.returncode == 75, said
 
 
 def test_signals_to_a_run_that_is_ending_leave_its_exit_status(expected, output):
