@@ -299,7 +299,9 @@ def cancel(job: Job, server: Server = None, as_json: Json = False) -> None:
 def doctor(
     sources: Annotated[list[str] | None, typer.Argument(help="Zarr arrays that jobs will read.")] = None,
     output: Annotated[str | None, _option("PATH", "A place that a job will write.")] = None,
-    server: Annotated[str | None, _option("URL", "Check every node of this job server's cluster instead.")] = None,
+    server: Annotated[
+        str | None, _option("URL", f"Check every node of this job server's cluster. By default ${SERVER_VARIABLE}.")
+    ] = None,
     address: Annotated[str | None, _option("HOST:PORT", "The same, from a node of the cluster.")] = None,
     as_json: Json = False,
 ) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import pickle
 import platform
 import time
@@ -14,7 +15,7 @@ from tilewright._locations import absolute
 from tilewright._submission import LABEL, Submission
 from tilewright.cluster.census import on_every_node
 from tilewright.cluster.connection import installed_version
-from tilewright.cluster.job_server import JobServer
+from tilewright.cluster.job_server import SERVER_VARIABLE, JobServer
 from tilewright.storage.errors import RefusedError, TilewrightError
 
 _CLUSTER = "the cluster"
@@ -25,10 +26,10 @@ def examine(sources: Sequence[str], output: str | None, *, server: str | None, a
     if server and address:
         raise RefusedError("Give --server or --address, not both.")
     sources, output = [absolute(source) for source in sources], output and absolute(output)
-    if server:
-        return _through(server, sources, output)
     if address:
         return cluster(address, sources, output)
+    if server := server or os.environ.get(SERVER_VARIABLE):
+        return _through(server, sources, output)
     return [*_checks.gpus(required=False), *_checks.stores(sources, output)]
 
 
