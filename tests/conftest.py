@@ -1,6 +1,7 @@
 import gc
 import itertools
 import signal
+import socket
 
 import pytest
 from support import GPU
@@ -38,6 +39,14 @@ def fresh(tmp_path):
     """Gives a new path at each call."""
     numbers = itertools.count()
     return lambda: tmp_path / f"{next(numbers)}.zarr"
+
+
+@pytest.fixture
+def closed_address():
+    """HOST:PORT where nothing listens. The port stays bound, so that nobody else can take it."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{closed.getsockname()[1]}"
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,6 @@ import os
 import pty
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -234,12 +233,9 @@ def test_near_misses_are_told_what_to_write(data, tmp_path):
         tw.run(data, "out.zarr", tw.ops.copy)
 
 
-def test_an_address_where_nothing_listens_is_refused(data, output):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{closed.getsockname()[1]}"
-        (line,) = invoke("run", "in.zarr", output, "copy", "--address", address, status=2).stderr.splitlines()
-    assert line.startswith(f"tilewright: Cannot use the Ray cluster at {address}")
+def test_an_address_where_nothing_listens_is_refused(data, output, closed_address):
+    (line,) = invoke("run", "in.zarr", output, "copy", "--address", closed_address, status=2).stderr.splitlines()
+    assert line.startswith(f"tilewright: Cannot use the Ray cluster at {closed_address}")
     assert not output.exists()
 
 

@@ -1,7 +1,5 @@
 """`doctor` on this machine."""
 
-import socket
-
 import pytest
 from commands import invoke, invoke_json
 from support import cli_json, noise, snapshot, write
@@ -56,11 +54,9 @@ def test_stores_are_tried_and_left_as_they_were(driver, source, tmp_path):
     assert (snapshot(tmp_path), sorted(tmp_path.rglob("*"))) == before
 
 
-def test_the_cluster_that_submit_would_use_is_checked_instead(monkeypatch):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("RAY_API_SERVER_ADDRESS", url := f"http://127.0.0.1:{closed.getsockname()[1]}")
-        (check,) = invoke_json("doctor", status=1)["checks"]
+def test_the_cluster_that_submit_would_use_is_checked_instead(closed_address, monkeypatch):
+    monkeypatch.setenv("RAY_API_SERVER_ADDRESS", url := f"http://{closed_address}")
+    (check,) = invoke_json("doctor", status=1)["checks"]
     assert (check["check"], check["state"]) == ("server", "failed")
     assert url in check["detail"]
 

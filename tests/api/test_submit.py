@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -219,16 +218,14 @@ def test_another_version_of_tilewright_or_python_is_refused(cluster, source, out
 
 
 @pytest.mark.parametrize("words", ["submit in.zarr out.zarr copy", "jobs", "logs tw-1", "cancel tw-1", "doctor"])
-def test_a_bad_token_or_address_gets_its_remedy(words, cluster, tmp_path, monkeypatch):
+def test_a_bad_token_or_address_gets_its_remedy(words, cluster, closed_address, tmp_path, monkeypatch):
     def said(server):
         output = invoke(*words.split(), "--server", server, status=1 if words == "doctor" else 2).output
         assert output.count("\n") == (3 if words == "doctor" else 1)
         assert "hunter2" not in output
         return output
 
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        assert "Check that the cluster is up" in said(f"127.0.0.1:{closed.getsockname()[1]}")
+    assert "Check that the cluster is up" in said(closed_address)
     assert "The token goes in RAY_AUTH_TOKEN" in said(cluster.server.replace("//", "//me:hunter2@"))
     with clouds.cloud() as other:
         assert "answered 400" in said(other.url)

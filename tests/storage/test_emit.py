@@ -174,19 +174,17 @@ def test_bad_options_are_refused(options, message, source, output):
     assert not output.exists()
 
 
-def test_what_cannot_be_sent_or_received_is_refused(source, output, fresh, tmp_path, monkeypatch):
+def test_what_cannot_be_sent_or_received_is_refused(source, output, fresh, tmp_path, monkeypatch, closed_address):
     monkeypatch.setattr("tilewright.storage.stream.emit._PROBE_SECONDS", 0.2)
     write(source, noise(4), 2)
     write(other := fresh(), noise(4), 2)
     before = snapshot(tmp_path)
-    with socket.socket() as bound:
-        bound.bind(("127.0.0.1", 0))
-        url = f"tcp://127.0.0.1:{bound.getsockname()[1]}"
-        with pytest.raises(tw.RefusedError, match=r"Connection refused\. Start the receiver first"):
-            run(source, output, tw.ops.copy, emit=url)
-        with pytest.raises(tw.RefusedError, match="sends one array, and this run has 2"):
-            run([source, other], tmp_path / "many/{name}.zarr", tw.ops.copy, emit=url)
-        for target, message in ((output, "Address already in use"), (source, "add --overwrite")):
-            done = cli("receive", url, target)
-            assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+    url = f"tcp://{closed_address}"
+    with pytest.raises(tw.RefusedError, match=r"Connection refused\. Start the receiver first"):
+        run(source, output, tw.ops.copy, emit=url)
+    with pytest.raises(tw.RefusedError, match="sends one array, and this run has 2"):
+        run([source, other], tmp_path / "many/{name}.zarr", tw.ops.copy, emit=url)
+    for target, message in ((output, "Address already in use"), (source, "add --overwrite")):
+        done = cli("receive", url, target)
+        assert (done.returncode, message in done.stderr) == (2, True), done.stderr
     assert snapshot(tmp_path) == before
