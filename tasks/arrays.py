@@ -1,5 +1,6 @@
 """Array operations that NumPy and CuPy share."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,21 @@ def beside(array: Array, values: Any) -> Array:
 
         return tables.send(values)
     return values
+
+
+def add_product(sums: Array, values: Array, weights: Array) -> None:
+    """Adds `values * weights` to float32 `sums`. On a GPU that is one pass."""
+    if on_gpu(sums):
+        _multiply_add()(values, weights, sums)
+    else:
+        sums += values * weights
+
+
+@functools.cache
+def _multiply_add() -> Any:
+    import cupy
+
+    return cupy.ElementwiseKernel("T a, float32 b", "float32 sum", "sum = fmaf((float)a, b, sum)", "multiply_add")
 
 
 def convert(values: Array, dtype: DType) -> Array:

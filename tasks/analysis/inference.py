@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.storage.digest import Spans
 from tilewright.storage.errors import FailedError
 from tilewright.storage.grid import Box, Shape
-from tilewright.tasks.arrays import Array, convert, module_of
+from tilewright.tasks.arrays import Array, add_product, convert, module_of
 from tilewright.tasks.context import Context, Interrupted
 from tilewright.tasks.device import Device
 from tilewright.tasks.missing import is_missing, marked
@@ -92,11 +92,10 @@ class _Tile:
         infer, xp, box = self._infer, self._xp, self._box
         values = xp.zeros((infer.channels, *box.shape), np.float32)
         total = None if infer.activation == "argmax" else xp.zeros(box.shape, np.float32)  # It would change no class.
-        for window, weighted in self._predictions(batch):
+        for window, predicted in self._predictions(batch):
             part = window.overlap(box)
             here, there = part.slices(box), part.slices(window)
-            sums = values[(..., *here)]
-            sums += weighted[(..., *there)]
+            add_product(values[(..., *here)], predicted[(..., *there)], self._weights[there])
             if total is not None:
                 weights = total[here]
                 weights += self._weights[there]
@@ -135,7 +134,7 @@ class _Tile:
         return (Box(*zip(*edges, strict=True)) for edges in itertools.product(*axes))
 
     def _predictions(self, batch: int) -> Iterator[tuple[Box, Array]]:
-        """Each window with its weighted prediction, which an earlier tile may have left in the memo."""
+        """Each window with its prediction, which an earlier tile may have left in the memo."""
         memo, position = self._run.memo, self._infer.position
         waiting: dict[Box, Array | None] = {}
         fresh: list[Box] = []
@@ -144,16 +143,16 @@ class _Tile:
                 waiting[window] = memo.get((position, window))
                 fresh += [window] * (waiting[window] is None)
             if fresh and (window is None or len(fresh) == batch):
-                for each, weighted in zip(fresh, self._predict(fresh), strict=True):
-                    waiting[each] = weighted
+                for each, predicted in zip(fresh, self._predict(fresh), strict=True):
+                    waiting[each] = predicted
                     if self._is_needed_again(each):
-                        memo.put((position, each), weighted.copy())
+                        memo.put((position, each), predicted.copy())
                 fresh = []
             if not fresh:
-                for each, weighted in waiting.items():
+                for each, predicted in waiting.items():
                     if not self._is_needed_again(each):
                         memo.drop((position, each))
-                    yield each, weighted
+                    yield each, predicted
                 waiting = {}
 
     def _is_needed_again(self, window: Box) -> bool:
@@ -164,11 +163,11 @@ class _Tile:
         infer, count = self._infer, len(windows)
         if self._run.stop.requested:
             raise Interrupted
-        batch = self._xp.zeros((count, len(self._data), *infer.window), np.float32)
+        batch = self._xp.zeros((count, len(self._data), *infer.window), self._data.dtype)
         for into, window in zip(batch, windows, strict=True):
             part = window.overlap(self._given)
             into[(..., *part.slices(window))] = self._data[(..., *part.slices(self._given))]
         predicted = self._network(batch.reshape(count, len(self._data), *infer.model_window))
         if predicted.shape[1] != infer.channels:
             raise FailedError(f"The model returned {predicted.shape[1]} channels, where {infer.channels} were planned.")
-        return predicted.reshape(count, infer.channels, *infer.window) * self._weights
+        return predicted.reshape(count, infer.channels, *infer.window)

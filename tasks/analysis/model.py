@@ -124,8 +124,8 @@ class Network:
             while (done := sum(map(len, parts))) < len(batch):
                 part = batch[done : done + self._most]
                 try:
-                    # A model may work in place, and what it has spoilt could not be tried again.
-                    parts.append(xp.from_dlpack(self._predict(torch.from_dlpack(part.copy()))))
+                    # Always a copy: a model may work in place, and what it has spoilt could not be tried again.
+                    parts.append(xp.from_dlpack(self._predict(torch.from_dlpack(part.astype(np.float32)))))
                     continue
                 except (MemoryError, RuntimeError) as error:
                     if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
@@ -151,8 +151,8 @@ class Network:
                 f"the model turns {spell(batch.shape)} into {spell(result.shape)}. Only the second axis, that of "
                 "channels, may change."
             )
-        # A copy, since the model may reuse its buffer.
-        return result[:count].detach().to(batch.device, torch.float32, copy=True)
+        dtype = torch.float16 if result.dtype == torch.float16 else torch.float32
+        return result[:count].detach().to(batch.device, dtype, copy=True)  # The model may reuse its buffer.
 
     def _load(self, device: str) -> Any:
         torch, model = _torch(), self._given
