@@ -15,6 +15,7 @@ _RAW, _RUN, _COMPRESSED = range(3)
 BLOSC_HEADER = 16
 BYTE_SHUFFLE, STORED, BIT_SHUFFLE, UNSPLIT = 0x1, 0x2, 0x4, 0x10
 BLOSC_LZ4, BLOSC_ZSTD = 1, 4
+_read_length = struct.Struct("<I").unpack_from
 
 
 def _zstd_header(frame: Data) -> tuple[int, int | None]:
@@ -118,16 +119,18 @@ def blosc_streams(frame: Data, size: int) -> tuple[BloscHeader, list[int]]:
     first = BLOSC_HEADER + 4 * blocks
     if first > end:
         raise ValueError("the frame ends early")
+    full, rest = divmod(size, blocksize)
+    contents = [(blocksize // splits,) * splits] * full + [(rest,)] * bool(rest)
     streams: list[int] = []
-    done = 0
-    for at in struct.unpack_from(f"<{blocks}I", frame, BLOSC_HEADER):
-        parts, content = (splits, blocksize // splits) if done + blocksize <= size else (1, size - done)
-        for _ in range(parts):
-            length = int.from_bytes(frame[at : at + 4], "little")
+    done, nested = 0, header.codec == BLOSC_ZSTD
+    # This loop runs for every 128 KiB of a source, under Python's lock.
+    for at, block in zip(struct.unpack_from(f"<{blocks}I", frame, BLOSC_HEADER), contents, strict=True):
+        for content in block:
+            length = _read_length(frame, at)[0] if first <= at <= end - 4 else 0
             at += 4
-            if at <= first or not 0 < length <= end - at:
+            if not 0 < length <= end - at:
                 raise ValueError("a stream lies outside the frame")
-            if header.codec == BLOSC_ZSTD and length != content:
+            if nested and length != content:
                 check_zstd(frame[at : at + length], content)
             streams += (at, length, done, content)
             at += length

@@ -105,9 +105,8 @@ class GpuDecoder:
                 targets[i] = planes + i * pitch
 
         owners = np.repeat(np.arange(len(uploaded)), [len(frame.streams) // 4 for frame in uploaded])
-        streams: Integers = np.array(
-            list(itertools.chain.from_iterable(frame.streams for frame in uploaded)), np.int64
-        ).reshape(-1, 4)
+        numbers = itertools.chain.from_iterable(frame.streams for frame in uploaded)
+        streams: Integers = np.fromiter(numbers, np.int64, 4 * len(owners)).reshape(-1, 4)
         streams[:, 0] += np.array([frame.address for frame in uploaded])[owners]
         streams[:, 2] += targets[owners]
         # A zstd frame may happen to be as long as its content. In Blosc that length means "stored".
