@@ -25,6 +25,7 @@ from tilewright.cluster.pool import Pool
 
 DEVICE = "cuda" if GPU else "cpu"
 WINDOW, OVERLAP = 128 if GPU else 64, 0.25
+LARGE_TILE = (4 * WINDOW, 4 * WINDOW, 8 * WINDOW)
 PEER_SECONDS = 120
 
 
@@ -47,7 +48,7 @@ def infer(pool: Pool, folder: Path) -> dict[str, Any]:
 
     def bare(batch: int) -> float:
         windows = torch.randn(batch, 1, *(WINDOW,) * 3, device=DEVICE)
-        return 32 / seconds(lambda: all(model(windows) is not None for _ in range(32 // batch)))
+        return 64 / seconds(lambda: all(model(windows) is not None for _ in range(64 // batch)))
 
     def monai(device: str) -> float:
         data = torch.from_numpy(open_array(source).read().result().astype(np.float32))[None, None].to(device)
@@ -56,15 +57,14 @@ def infer(pool: Pool, folder: Path) -> dict[str, Any]:
             scores = sliding_window_inference(data, WINDOW, batch, model, OVERLAP, "gaussian", sw_device=DEVICE)
             theirs[:] = [scores[0, 1] > scores[0, 0]]
 
-        return count / seconds(call, repeats=1)
+        return windows_in(source) / seconds(call, repeats=1)
 
     torch.manual_seed(0)
     model = UNet(3, 1, 2, channels=(16, 32, 64, 128), strides=(2, 2, 2), num_res_units=2).eval()
     source, output, theirs = volume(folder, "blosc", 4), folder / "classes.zarr", list[Any]()
-    count = math.prod(math.ceil((n - WINDOW) / (WINDOW * (1 - OVERLAP))) + 1 for n in open_array(source).shape)
     model.to(DEVICE)
-    best, batch = max((bare(batch), batch) for batch in (1, 2, 4, 8))
-    found = {"windows": count, "batch": batch, "bare": best, "monai, host memory": monai("cpu")}
+    best, batch = max((bare(batch), batch) for batch in (1, 2, 4, 8, 16, 32)[: 6 if GPU else 4])
+    found = {"batch": batch, "bare": best, "monai, host memory": monai("cpu")}
     found |= {"monai, GPU memory": monai(DEVICE)} if GPU else {}
     print(found, flush=True)
     expected = theirs.pop().cpu().numpy()
@@ -73,11 +73,19 @@ def infer(pool: Pool, folder: Path) -> dict[str, Any]:
     step = tw.ops.infer(
         model.cpu(), window=WINDOW, overlap=OVERLAP, activation="argmax", half=GPU, batch=batch, channels=2
     )
-    ours(pool, volume(folder, "blosc", 1), output, step, repeats=1)
-    found["ours"] = count / statistics.median(ours(pool, source, output, step).seconds)
-    if (agreement := float((open_array(output).read().result() == expected).mean())) < 0.995:
-        raise AssertionError(f"Only {agreement:.2%} of the cells have MONAI's class.")
-    return found | {"of bare": found["ours"] / best, "agreement": agreement}
+    long = volume(folder, "blosc", 16 if GPU else 4)
+    for name, tile in (("large tiles", LARGE_TILE), ("default tiles", None)):
+        ours(pool, source, output, step, repeats=1, tile=tile)
+        if (agreement := float((open_array(output).read().result() == expected).mean())) < 0.995:
+            raise AssertionError(f"Only {agreement:.2%} of the cells have MONAI's class.")
+        speed = windows_in(long) / ours(pool, long, output, step, repeats=1, tile=tile).seconds[0]
+        found[name] = {"ours": speed, "of bare": speed / best, "agreement": agreement}
+        print(name, found[name], flush=True)
+    return found
+
+
+def windows_in(source: Path) -> int:
+    return math.prod(math.ceil((n - WINDOW) / (WINDOW * (1 - OVERLAP))) + 1 for n in open_array(source).shape)
 
 
 def label(pool: Pool, folder: Path) -> dict[str, Any]:
@@ -104,8 +112,8 @@ def label(pool: Pool, folder: Path) -> dict[str, Any]:
         return seconds, best
 
     # Its time grows at least as the volume does, so this goes straight to the largest that it could finish.
-    size, (seconds, best) = 2, dask(2, "threads:256", "threads:512")
-    for gib in (gib for gib in (16, 8, 4) if seconds * gib / size < PEER_SECONDS):
+    seconds, best = dask(1, "threads:256", "threads:512")
+    for gib in (gib for gib in (16, 8, 4, 2) if seconds * gib < PEER_SECONDS):
         with contextlib.suppress(subprocess.TimeoutExpired):
             dask(gib, best)
             break
@@ -113,9 +121,10 @@ def label(pool: Pool, folder: Path) -> dict[str, Any]:
 
 
 def highest_label(path: Path) -> int:
-    """Both sides number objects from the start of the array, so it is in the last layer of blocks."""
+    """Both sides number objects from the start of the array, by cells or by blocks, so it is at the end."""
     array = open_array(path)
-    return int(array[max(array.shape[0] - 512, 0) :].read().result().max())
+    ends = array[array.shape[0] - 32 :], array[tuple(slice(max(n - 512, 0), n) for n in array.shape)]
+    return max(int(end.read().result().max()) for end in ends)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ A setting is threads:BLOCK, PROCESSESxTHREADS:BLOCK or cubed:BLOCK, such as 4x4:
 
 import argparse
 import contextlib
+import importlib
 import json
 import os
 import shutil
@@ -62,6 +63,8 @@ def workers(kind: str) -> Iterator[None]:
 def once(source: Path, output: Path, step: str, kind: str, block: int, part: bool = False) -> float:
     import zarr
 
+    # Before the clock starts.
+    importlib.import_module("dask_image.ndmeasure" if step == "label" else "cubed" if kind == "cubed" else "dask.array")
     shutil.rmtree(output, ignore_errors=True)
     output.mkdir()
     shutil.copy(source / "zarr.json", output)

@@ -75,23 +75,33 @@ class Bench:
         kind, step, setting = RACES[name]
         gib, pool = (4, self.pool("cpu")) if name == "cpu" else (16, self.pool())
         source, small = volume(self.folder, kind, gib), volume(self.folder, kind, 4)
-        dask = peer(small, self.theirs, step, setting, "--repeats", "3")[setting]
+        theirs = self.folder / f"dask-{name}.zarr"
+        dask = peer(small, theirs, step, setting, "--repeats", "3")[setting]
         timed = ours(pool, source, self.output, STEPS[step])
-        difference = largest_difference(self.output, self.theirs)
-        if not difference <= (1e-2 if kind == "raster" else 0 if step == "median" else 1):
-            raise AssertionError(f"The outputs differ by {difference}.")
+        difference = compare(self.output, theirs, 1e-2 if kind == "raster" else 0 if step == "median" else 1)
         return {
             "ours": timed.rate(gib),
             "dask": rate(4, dask),
             "ratio": timed.rate(gib) / rate(4, dask),
             "bottleneck": timed.result.bottleneck,
             "read": timed.tally.totals["bytes read"] / stored_bytes(source),
-            "size": stored_bytes(self.output) / gib / (stored_bytes(self.theirs) / 4),
+            "size": stored_bytes(self.output) / gib / (stored_bytes(theirs) / 4),
             "difference": difference,
             "busy": {phase: timed.tally.totals[phase] / timed.tally.working for part in SECTIONS for phase in part},
             "seconds": timed.seconds,
             "dask seconds": dask,
         }
+
+    def halves(self) -> Figures:
+        """GB/s with two workers on the GPU, and so two Python locks. It follows the races of these codecs."""
+        self.close()
+        found = {}
+        with contextlib.closing(open_pool(print, lambda: None, workers=2, gpu_fraction=0.5)) as pool:
+            ours(pool, volume(self.folder, "blosc", 16), self.output, GAUSSIAN, repeats=1)
+            for name in ("blosc", "none", "zstd"):
+                found[name] = ours(pool, volume(self.folder, name, 16), self.output, GAUSSIAN).rate(16)
+                compare(self.output, self.folder / f"dask-{name}.zarr", 1)
+        return found
 
     def tune(self, *names: str) -> Figures:
         """Dask's GB/s at each setting."""
@@ -117,8 +127,7 @@ class Bench:
         middle = time.monotonic()
         (computing,) = peer(source, self.theirs, "gaussian", setting, "--cold")[setting]
         command, script = middle - began, time.monotonic() - middle
-        if (difference := largest_difference(self.output, self.theirs)) > 1:
-            raise AssertionError(f"The outputs differ by {difference}.")
+        compare(self.output, self.theirs, 1)
         return {
             "ours seconds": command,
             "dask seconds": script,
@@ -197,6 +206,12 @@ class Bench:
         }
 
 
+def compare(output: Path, theirs: Path, tolerance: float) -> float:
+    if not (difference := largest_difference(output, theirs)) <= tolerance:
+        raise AssertionError(f"The outputs differ by {difference}.")
+    return difference
+
+
 def plain_copy(source: Path, output: Path) -> float:
     """Seconds for 16 threads to copy and sync each file."""
 
@@ -224,7 +239,7 @@ def forget(source: Path, output: Path) -> None:
 
 def main() -> None:
     gpu_races = [name for name in RACES if name != "cpu"]
-    rows = ["kernels", *gpu_races, "timeline", "memory", "on_disk", "copy", "cold", "cpu", "cubed"]
+    rows = ["kernels", *gpu_races, "timeline", "memory", "on_disk", "copy", "halves", "cold", "cpu", "cubed"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=rows, help=f"of {', '.join(rows)}; or tune, tune:ROW or cubed:ROW")
     parser.add_argument("--memory-folder", default="/dev/shm")
