@@ -119,6 +119,7 @@ def test_the_launcher_file_fits_rays_schema():
 
 def test_the_launchers_machines_fit_ec2s_schema_and_only_workers_are_spot():
     """Ray's schema lets anything pass in `node_config`."""
+    pytest.importorskip("botocore")
     from botocore.loaders import Loader
     from botocore.model import ServiceModel
     from botocore.validate import validate_parameters
