@@ -133,6 +133,7 @@ class Chaos:
                 began = time.monotonic()
                 if injected := self.driver.poll() is None and self.inject(kind):
                     self.faults[kind] += 1
+                    print(time.strftime("%X"), kind, file=sys.stderr, flush=True)
                 if (running := self.progressed()) and injected:
                     self.stalls[kind].append(time.monotonic() - began)
             self.expect(self.driver.wait(), 0)

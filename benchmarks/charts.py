@@ -26,18 +26,22 @@ PHASES = [phase for section in SECTIONS for phase in section]
 
 def races(results: dict[str, Any]) -> Figure:
     rows = [name for name in LABELS if name in results]
-    figure = Figure((7, 1 + 0.55 * len(rows)), layout="constrained")
+    figure = Figure((7, 1 + 0.65 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for shift, side, label, colour in ((-0.2, "ours", "Tilewright", "C0"), (0.2, "dask", "Dask + CuPy", "0.6")):
-        places, rates = [i + shift for i in range(len(rows))], [results[name][side] for name in rows]
-        axes.bar_label(axes.barh(places, rates, 0.4, label=label, color=colour), fmt="%.2f", padding=3)
+    for shift, rates, label, colour in (
+        (-0.28, results.get("halves", {}), "Tilewright, two workers", "C9"),
+        (0, {name: results[name]["ours"] for name in rows}, "Tilewright", "C0"),
+        (0.28, {name: results[name]["dask"] for name in rows}, "Dask + CuPy", "0.6"),
+    ):
+        bars = axes.barh([rows.index(name) + shift for name in rates], rates.values(), 0.28, label=label, color=colour)
+        axes.bar_label(bars, fmt="%.2f", padding=3, bbox={"color": "white", "pad": 0})
     if "copy" in results:
         axes.axvline(results["copy"]["copy"], color="0.3", linestyle=":", label="plain copy")
     axes.set_yticks(range(len(rows)), [LABELS[name] for name in rows])
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.set(xlabel="GB/s of uncompressed source", title=results["card"])
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 

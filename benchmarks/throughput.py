@@ -39,7 +39,7 @@ def sharpen(tile: Any) -> Any:
 
 GAUSSIAN = tw.ops.gaussian(sigma=2)
 STEPS = {"gaussian": GAUSSIAN, "scipy": GAUSSIAN, "sharpen": sharpen, "median": tw.ops.median(size=5)}
-# Source, step, and Dask's setting. For zstd it is the best that the row "tune" found; the others follow that.
+# Source, step, and Dask's setting. It is the best that the row "tune" found, but for raster, task and median.
 RACES = {
     "none": ("none", "gaussian", "threads:256"),
     "blosc": ("blosc", "gaussian", "threads:256"),
