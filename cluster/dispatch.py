@@ -264,6 +264,9 @@ class Pass:
             wanted = ~self._done[objects.slices()]
             if isinstance(order, s.Assign):
                 self._pool.send(order.worker, m.Work(unit, None if wanted.all() else wanted, order.careful))
+            elif isinstance(order, s.Warn):
+                if staging := self._stagings.get(order.rival):  # An earlier order may have evicted it.
+                    self._pool.send(order.worker, m.Rival(unit, staging))
             elif isinstance(order, s.Cancel):
                 self._pool.send(order.worker, m.Drop(unit))
             elif isinstance(order, s.Complete):

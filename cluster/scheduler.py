@@ -69,6 +69,15 @@ class Assign:
 
 
 @dataclass(frozen=True)
+class Warn:
+    """Tell a worker that another has, or is about to have, its unit too."""
+
+    worker: int
+    unit: int
+    rival: int
+
+
+@dataclass(frozen=True)
 class Cancel:
     worker: int
     unit: int
@@ -95,7 +104,7 @@ class SetAside:
     fault: Fault
 
 
-Instruction = Assign | Cancel | Evict | Complete | SetAside
+Instruction = Assign | Warn | Cancel | Evict | Complete | SetAside
 
 
 @dataclass
@@ -262,6 +271,8 @@ class Scheduler:
             state = self._workers[worker := idle[i % len(idle)]]
             if len(state.flight) < state.window:
                 self._backed_up.add(unit)
+                (straggler,) = self._holders[unit]
+                self._out += [Warn(straggler, unit, worker), Warn(worker, unit, straggler)]
                 self._assign(worker, unit, now)
 
     def _fill(self, worker: int, now: float) -> None:

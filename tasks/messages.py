@@ -43,6 +43,14 @@ class Work:
 
 
 @dataclass(frozen=True)
+class Rival:
+    """The worker with this staging has the unit too."""
+
+    unit: int
+    staging: Staging
+
+
+@dataclass(frozen=True)
 class Drop:
     """Another worker has finished this unit."""
 
@@ -54,7 +62,7 @@ class Finish:
     """Start no more tiles, commit those that are computed, and answer with Stopped."""
 
 
-Command = Begin | Check | Work | Drop | Finish
+Command = Begin | Check | Work | Rival | Drop | Finish
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from tilewright.tasks.job import Stage
 from tilewright.tasks.loader import Loader
 from tilewright.tasks.messages import Begin, Broken, Done, Dropped, Failed, Fault, Ready, Report, Work
 from tilewright.tasks.meter import Meter
+from tilewright.tasks.rivals import Rivals
 from tilewright.tasks.storer import Storer
 from tilewright.tasks.unit import Tile, Unit
 
@@ -67,6 +68,7 @@ class Pipeline:
         self._loader = Loader(stage, device, budget, meter)
         self._storer = Storer(self._sink, device, budget, meter)
         self._computer = Computer(stage, evaluate, device, self._sink, self._stop, meter, budget, lean)
+        self.rivals = Rivals(begin.ledger)
         self._lock = threading.Lock()
         self._units: dict[int, Unit] = {}
         self._computing: Unit | None = None
@@ -125,6 +127,8 @@ class Pipeline:
         unit, rows, failure = tile.unit, None, None
         self._computing = unit
         try:
+            if self.rivals.have_recorded(unit):
+                self._end(unit, Done(unit.number))
             if not (unit.ended or self._stop.requested):
                 with self._meter.phase("compute"):
                     rows = self._computer.compute(tile, self._storer.add)

@@ -139,7 +139,7 @@ class _Session:
         self.announced = False
         self._heard = time.monotonic()
 
-    def obey(self, command: m.Work | m.Drop | m.Finish) -> None:
+    def obey(self, command: m.Work | m.Rival | m.Drop | m.Finish) -> None:
         with self._steering:
             pipeline = self._pipeline
             if isinstance(command, m.Work):
@@ -150,6 +150,8 @@ class _Session:
                 self._finishing = True
                 if pipeline:
                     pipeline.finish()
+            elif pipeline and isinstance(command, m.Rival):
+                pipeline.rivals.add(command)
             elif pipeline:
                 pipeline.drop(command.unit)
 

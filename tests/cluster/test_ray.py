@@ -8,6 +8,7 @@ import pytest
 from support import GPU, assert_same, job_of, lines, noise, read, run_job, write
 
 import tilewright as tw
+from tilewright.tasks.messages import Drop
 
 pytestmark = pytest.mark.ray
 
@@ -67,6 +68,29 @@ def test_a_straggler_or_a_poisoned_worker_does_not_hold_up_the_end(how, four_wor
     run_job(job_of(source, output, treacherous(how=how, log=str(tmp_path / "log"))), four_workers, tile=(1,))
     assert_same(read(output), data)
     assert len(lines(tmp_path / "log")) == 2
+
+
+def test_a_straggler_skips_what_others_recorded_before_the_driver_says_so(
+    four_workers, source, output, tmp_path, monkeypatch
+):
+    @tw.task(halo=0)
+    def waits_for_the_rest(tile, context, *, log: str, folder: str):
+        with open(log, "a") as file:
+            print(*context.origin, file=file)
+        if context.origin == (0,):
+            time.sleep(1000 * (lines(log).count("0") - 1))  # So that the straggler wins this one, and goes on.
+            while tw.status(folder).objects.done < 23:
+                time.sleep(0.1)
+        return tile
+
+    send, withheld = four_workers.send, []
+    monkeypatch.setattr(four_workers, "send", lambda w, c: withheld.append(c) if isinstance(c, Drop) else send(w, c))
+    write(source, data := noise(24), 1)
+    step = waits_for_the_rest(log=str(log := tmp_path / "log"), folder=str(output))
+    run_job(job_of(source, output, step), four_workers, tile=(1,))
+    assert_same(read(output), data)
+    assert Drop(1) in withheld
+    assert sorted(int(line) for line in lines(log) if line != "0") == list(range(1, 24))
 
 
 def test_workers_have_the_users_home_and_their_prints_reach_the_driver(four_workers, source, output, capsys):

@@ -19,6 +19,7 @@ class World:
         self.scheduler, self.now = s.Scheduler(total, timeout), 0.0
         self.held, self.windows, self.draining, self.cancelled = {}, {}, set(), set()
         self.complete, self.aside, self.finished, self.assigned = [], {}, set(), Counter()
+        self.warned = set()
 
     def send(self, event):
         for order in self.scheduler.handle(event, self.now):
@@ -26,9 +27,13 @@ class World:
                 case s.Assign(worker, unit):
                     assert unit not in (*self.complete, *self.aside, *self.held[worker])
                     assert worker not in self.draining
+                    rivals = {other for other, units in self.held.items() if unit in units}
+                    assert all({(worker, unit, other), (other, unit, worker)} <= self.warned for other in rivals)
                     self.held[worker].append(unit)
                     self.assigned[unit] += 1
                     assert len(self.held[worker]) <= self.windows[worker]
+                case s.Warn(worker, unit, rival):
+                    self.warned.add((worker, unit, rival))
                 case s.Cancel(worker, unit):
                     assert unit in self.held[worker]
                     self.cancelled.add((worker, unit))
