@@ -4,9 +4,6 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-
-from tilewright.storage.grid import replaced
 
 Array = Any  # NumPy's or CuPy's.
 DType = np.dtype[Any]
@@ -54,16 +51,13 @@ def to_host(array: Array) -> Any:
     return array.get() if on_gpu(array) else np.asarray(array)
 
 
-def take(array: Array, cells: NDArray[np.int64], axis: int) -> Array:
-    """As `array.take`, for cells that mostly follow each other."""
+def beside(array: Array, values: Any) -> Array:
+    """A small host array, on the device that `array` is on. On a GPU it does not queue behind the chunks' copies."""
     if on_gpu(array):
         from tilewright.tasks.gpu import tables
 
-        return array.take(tables.send(cells), axis)  # Sent so, they do not queue behind the chunks' copies.
-    # NumPy's take would copy the last axis cell by cell.
-    runs = np.split(cells, 1 + np.flatnonzero(np.diff(cells) != 1))
-    taken = np.empty(replaced(array.shape, axis, len(cells)), array.dtype)
-    return np.concatenate([array[along(axis, run[0], run[-1] + 1)] for run in runs], axis, out=taken)
+        return tables.send(values)
+    return values
 
 
 def add_product(sums: Array, values: Array, weights: Array) -> None:

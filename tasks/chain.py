@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.storage.digest import Integers, Spans, object_spans
 from tilewright.storage.grid import Box, Shape, replaced
 from tilewright.storage.regrid import Regrid
-from tilewright.tasks.arrays import Array, module_of, take
+from tilewright.tasks.arrays import Array, beside, module_of
 from tilewright.tasks.computation import SOURCE, Computation, Evaluate, Read
 from tilewright.tasks.context import ArrayInfo, Context, TileRun
 from tilewright.tasks.device import Device
@@ -161,7 +161,7 @@ def _padded(get: Callable[[Box], Array], box: Box, shape: Shape, mode: str | Non
         return module_of(pieces[0]).concatenate(pieces, axis)
     cells = _folded(np.arange(start, stop), length, mode)
     values = part(int(cells.min()), int(cells.max()) + 1)
-    return take(values, cells - cells.min(), axis)
+    return values.take(beside(values, cells - cells.min()), axis)
 
 
 def _folded(cells: Integers, length: int, mode: str | None) -> Integers:
