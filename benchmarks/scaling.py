@@ -25,7 +25,6 @@ import harness
 import logged
 import zarr
 
-import tilewright as tw
 from tilewright._workers import open_pool
 from tilewright.cluster import dispatch, ray_pool
 from tilewright.cluster import scheduler as s
@@ -118,6 +117,7 @@ def ray_costs(members: int = 1000) -> tuple[float, float, float]:
         per_call(1)
         one, eight = (statistics.median(per_call(tiles) for _ in range(3)) for tiles in (1, 8))
         actor.stall.remote()
+        pool._patience = float("inf")  # They are meant to be silent, however long this takes.
         for _ in range(3):
             pool.poll(0.5)
         began = time.process_time()
@@ -211,7 +211,7 @@ class Simulated:
     def _ignore(self, *_: object) -> None:
         pass
 
-    prepare = evict = publish = close = _ignore
+    prepare = is_taken = evict = publish = close = _ignore
 
 
 @contextlib.contextmanager
@@ -230,7 +230,8 @@ def simulate(workers: int, tile_seconds: float, costs: Costs) -> Simulated:
         mock.patch.object(dispatch.Pass, "_dismiss"),  # Seeing the workers off is slow, and is not measured.
         contextlib.suppress(Enough),
     ):
-        harness.ours(pool, blank(folder / "in", 1_000_000), folder / "out", tw.ops.copy(), repeats=1, tile=(1, 1, 1))
+        step = logged.copy(log=os.devnull)  # A built-in step would skip the absent chunks.
+        harness.ours(pool, blank(folder / "in", 1_000_000), folder / "out", step, repeats=1, tile=(1, 1, 1))
     return pool
 
 
