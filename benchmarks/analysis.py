@@ -25,6 +25,7 @@ from tilewright.cluster.pool import Pool
 
 DEVICE = "cuda" if GPU else "cpu"
 WINDOW, OVERLAP = 128 if GPU else 64, 0.25
+BATCHES = (1, 2, 4, 8, 16, 32) if GPU else (1, 2, 4, 8)
 LARGE_TILE = (4 * WINDOW, 4 * WINDOW, 8 * WINDOW)
 PEER_SECONDS = 120
 
@@ -63,7 +64,7 @@ def infer(pool: Pool, folder: Path) -> dict[str, Any]:
     model = UNet(3, 1, 2, channels=(16, 32, 64, 128), strides=(2, 2, 2), num_res_units=2).eval()
     source, output, theirs = volume(folder, "blosc", 4), folder / "classes.zarr", list[Any]()
     model.to(DEVICE)
-    best, batch = max((bare(batch), batch) for batch in (1, 2, 4, 8, 16, 32)[: 6 if GPU else 4])
+    best, batch = max((bare(batch), batch) for batch in BATCHES)
     found = {"batch": batch, "bare": best, "monai, host memory": monai("cpu")}
     found |= {"monai, GPU memory": monai(DEVICE)} if GPU else {}
     print(found, flush=True)
