@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,15 @@ def _shared(ranges: Sequence[Range | None]) -> Range | None:
     return (low, high) if all(b - a >= (high - low) / 3 for a, b in known) else None
 
 
-def _picture(name: str, part: Slice, limits: Range | None) -> Html:
+def _aspect(parts: Iterable[Slice]) -> float:
+    """One for all, since they show the same place: that of the first that is a plane."""
+    planes = (shape for part in parts if len(shape := part.values.squeeze().shape) == 2)
+    height, width = next(planes, (1, 10))
+    # A thin slice is stretched, and a tall one squeezed, so that there is something to see on one screen.
+    return min(max(width / height, 0.75), 10)
+
+
+def _picture(name: str, part: Slice, limits: Range | None, aspect: float) -> Html:
     low, high = limits or (0, 0)
     with np.errstate(all="ignore"):  # Halves, since the range of float64 itself overflows.
         shares = (
@@ -70,12 +78,10 @@ def _picture(name: str, part: Slice, limits: Range | None) -> Html:
     greys = np.rint(np.nan_to_num(shares.astype(float)).clip(0, 1) * _WHITE)
     pixels = np.atleast_2d(np.where(part.kinds == VALUE, greys, _WHITE + part.kinds).squeeze())
     scale = f"black {low:.6g}, white {high:.6g}" if low < high else f"every value is {low:.6g}"
-    # A thin slice is stretched, and a tall one squeezed, so that there is something to see on one screen.
-    ratio = min(max(pixels.shape[1] / pixels.shape[0], 0.75), 10) if pixels.size > 1 else 10
     return tag(
         "figure",
         tag("figcaption", tag("b", name), tag("span", scale if limits else "no values here")),
-        _image(pixels, _SLICE_PALETTE, alt=f"{name} slice", style=f"aspect-ratio:{ratio:.4f}"),
+        _image(pixels, _SLICE_PALETTE, alt=f"{name} slice", style=f"aspect-ratio:{aspect:.4f}"),
     )
 
 
@@ -85,7 +91,7 @@ def slices_figure(sides: Mapping[str, Slice | str], caption: str) -> Html:
     ranges = {name: _range(part) for name, part in parts.items()}
     shared = _shared(list(ranges.values()))
     figures = (
-        _picture(name, side, shared or ranges[name])
+        _picture(name, side, shared or ranges[name], _aspect(parts.values()))
         if isinstance(side, Slice)
         else tag("figure", tag("figcaption", tag("b", name)), tag("p", side, class_="absent"))
         for name, side in sides.items()

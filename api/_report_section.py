@@ -2,39 +2,30 @@
 
 import json
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from tilewright import _report_figures as figures
-from tilewright import _report_slices as slices
 from tilewright._map import axis_labels, chunk_map, failed_boxes
 from tilewright._progress import spell_rate
 from tilewright._report_html import Html, clipped, joined, note, tag
+from tilewright._report_pairs import open_result, pairs
 from tilewright._result import Counts, OutputResult, TileFailure, summed, tile_of
 from tilewright._text import PHASES, spell_devices, spell_some
 from tilewright.cluster.history import history_of
 from tilewright.storage import lease
-from tilewright.storage.audit import Mask
-from tilewright.storage.errors import RefusedError, TilewrightError
-from tilewright.storage.grid import Box, spell, spell_bytes
+from tilewright.storage.grid import spell, spell_bytes
 from tilewright.storage.layout import Layout
 from tilewright.storage.ledger import OUTSIDE, Ledger
-from tilewright.storage.meaning import axis_names, axis_types, nodata, spatial_axes
-from tilewright.storage.metadata import Metadata, read_metadata
 from tilewright.storage.output import ATTRIBUTE, read_record
 from tilewright.storage.record import JobRecord
-from tilewright.storage.source import Source
 from tilewright.storage.store import Store
 from tilewright.tasks.computation import SOURCE
 from tilewright.tasks.meter import bottleneck
 
-_Readable = tuple[Store, Metadata]
-
 _MAP = 8, 78, 78  # Panels, rows and columns.
-_SIDE, _SMALL_SIDE = 768, 256  # Of a slice, alone and among several arrays.
 _ERRORS, _TILES = 10, 12
 
 
@@ -68,7 +59,7 @@ def section(output: OutputResult, title: str, *, alone: bool) -> Html:
             maps.append(tag("h3", f"{layout.noun.capitalize()}s" + f" of {stage['name']}" * (len(layouts) > 1)))
             maps.append(figures.map_figure(chart, layout, labels))
             if stage is record.main:
-                pictures = joined(_slices(record, ledger, layout, done, outside, failed, labels, alone))
+                pictures = joined(pairs(record, ledger, layout, done, outside, failed, alone=alone))
     parts += [tag("h3", "Source and result"), pictures, *maps, _speed(history), *_failures(output.failures)]
     rows = _facts(store, record, output, holder.details.get("devices", []) if holder else [], history)
     facts = tag("dl", *(joined([tag("dt", name), tag("dd", clipped(text, 4000))]) for name, text in rows))
@@ -86,73 +77,6 @@ def _headline(counts: Counts, noun: str, history: Mapping[str, Any]) -> Html:
         if slowest := bottleneck(history["busy"]):
             cards.append((slowest, "is the bottleneck"))
     return tag("div", *(tag("div", tag("b", figure), tag("span", words)) for figure, words in cards), class_="cards")
-
-
-def _open_source(record: JobRecord, output: Store, layout: Layout) -> _Readable | str:
-    """The source, or why it cannot be shown. It may have moved together with the output."""
-    if not (place := record.sources.get(SOURCE) or next(iter(record.sources.values()), None)):
-        return "This array was received, and has no source here."
-    paths, problems = [place["path"]], []
-    if not output.remote and "://" not in place["relative"]:
-        paths.append(os.path.normpath(os.path.join(output.root, place["relative"])))
-    for path in paths:
-        try:
-            metadata = read_metadata(store := Store.for_reading(path))
-            if metadata.layout.shape != layout.shape:
-                raise RefusedError(f"{store} has shape {spell(metadata.layout.shape)}, unlike the result.")
-            return store, metadata
-        except (TilewrightError, OSError) as error:
-            problems.append(str(error))
-    return f"The source cannot be shown. {problems[0]}"
-
-
-def _open_result(store: Store, layout: Layout) -> _Readable | str:
-    try:
-        metadata = read_metadata(store)
-    except RefusedError as error:
-        return f"The result cannot be shown. {error}"
-    same = metadata.layout.reads_like(layout)
-    return (store, metadata) if same else "The result cannot be shown: its Zarr metadata is not this job's."
-
-
-def _slices(
-    record: JobRecord,
-    ledger: Ledger,
-    layout: Layout,
-    done: Mask,
-    outside: Mask,
-    failed: list[Box],
-    labels: list[str],
-    alone: bool,
-) -> Iterator[Html]:
-    sides = {"Source": _open_source(record, ledger.store, layout), "Result": _open_result(ledger.store, layout)}
-    opened = {name: side for name, side in sides.items() if not isinstance(side, str)}
-    spatial = (True,) * len(layout.shape)
-    if first := next(iter(opened.values()), None):
-        spatial = spatial_axes(axis_types(first[0], axis_names(*first)))
-    at = slices.focus(ledger, layout, done & ~outside)
-    layouts = [layout, *(metadata.layout for _, metadata in opened.values())]
-    for axes in slices.planes(layout.shape, spatial)[: None if alone else 1]:
-        box = slices.window(at, axes, _SIDE if alone else _SMALL_SIDE, layouts)
-        kinds = {"Result": slices.progress(box, layout, done, outside, failed)}
-        read = {
-            name: slices.read_slice(Source(store, metadata.layout), box, nodata(metadata), kinds.get(name))
-            for name, (store, metadata) in opened.items()
-        }
-        shown = {name: side if isinstance(side, str) else read[name] for name, side in sides.items()}
-        chunks = sum(part.chunks for part in read.values())
-        caption = f"{_whereabouts(box, layout, labels)} Stored values, from {chunks:,} chunk{'s' * (chunks != 1)}."
-        complex_ = any(each.dtype.kind == "c" for each in layouts)
-        yield figures.slices_figure(shown, caption + " Complex numbers show as their magnitude." * complex_)
-
-
-def _whereabouts(box: Box, layout: Layout, labels: Sequence[str]) -> str:
-    if layout.scalar:
-        return "The array's one value."
-    index = ", ".join(str(a) if b - a == 1 else f"{a}:{b}" for a, b in zip(box.start, box.stop, strict=True))
-    long = [label for label, n in zip(labels, box.shape, strict=True) if n > 1]
-    ways = ", ".join(f"{label} {way}" for label, way in zip(long, ("down", "across")[2 - len(long) :], strict=True))
-    return f"[{index}] of {spell(layout.shape)}{': ' * bool(ways)}{ways}."
 
 
 def _speed(history: Mapping[str, Any]) -> Html:
@@ -202,7 +126,7 @@ def _facts(
         yield "Runs began", ", ".join(spell_time(run["began"]) for run in history["runs"])
     if output.command:
         yield "Command" if output.state in ("complete", "running") else "Resume with", output.command
-    if record.main and not isinstance(opened := _open_result(store, Layout.described(record.main["layout"])), str):
+    if record.main and not isinstance(opened := open_result(store, Layout.described(record.main["layout"])), str):
         attributes = [f"{key}: {_spelled(value)}" for key, value in opened[1].attributes.items() if key != ATTRIBUTE]
         yield "Attributes", "\n".join(attributes) or "none"
 

@@ -15,6 +15,7 @@ from tilewright.storage.codecs import CpuCodec
 from tilewright.storage.grid import Box, Index, ravel, replaced, unravel
 from tilewright.storage.layout import Layout
 from tilewright.storage.ledger import Ledger
+from tilewright.storage.regrid import Regrid
 from tilewright.storage.source import Source
 
 # What a cell of a slice holds.
@@ -62,24 +63,31 @@ def planes(shape: Sequence[int], spatial: Sequence[bool]) -> list[tuple[int, ...
     return found
 
 
-def window(at: Index, axes: tuple[int, ...], side: int, layouts: Sequence[Layout]) -> Box:
-    """A box around `at`, one cell thick but along `axes`, that is within the budget in each layout."""
+def window(at: Index, axes: tuple[int, ...], side: int, layout: Layout) -> Box:
+    """A box around `at`, one cell thick but along `axes`, that is within the budget."""
     box = Box.cell(at)
     for axis in axes:
-        length = layouts[0].shape[axis]
+        length = layout.shape[axis]
         start = max(min(at[axis] - side // 2, length - side), 0)
         box = Box(replaced(box.start, axis, start), replaced(box.stop, axis, min(start + side, length)))
-    for layout in layouts:
-        while (chunks := box.covering(layout.chunks)).size > max(
-            min(MOST_CHUNKS, _MOST_BYTES // layout.chunk_bytes), 1
-        ):
-            axis = chunks.shape.index(max(chunks.shape))
-            first, last, step = chunks.start[axis], chunks.stop[axis] - 1, layout.chunks[axis]
-            if at[axis] // step - first > last - at[axis] // step:
-                box = box.cut(axis, (first + 1) * step)[1]
-            else:
-                box = box.cut(axis, last * step)[0]
+    while (chunks := box.covering(layout.chunks)).size > max(min(MOST_CHUNKS, _MOST_BYTES // layout.chunk_bytes), 1):
+        axis = chunks.shape.index(max(chunks.shape))
+        first, last, step = chunks.start[axis], chunks.stop[axis] - 1, layout.chunks[axis]
+        if at[axis] // step - first > last - at[axis] // step:
+            box = box.cut(axis, (first + 1) * step)[1]
+        else:
+            box = box.cut(axis, last * step)[0]
     return box
+
+
+def paired(box: Box, at: Index, axes: tuple[int, ...], side: int, source: Layout, regrid: Regrid) -> tuple[Box, Box]:
+    """The source's slice under the result's `window`, and as much of that window as the source's budget allows."""
+    middle = tuple((a + b) // 2 for a, b in zip(*regrid.under(Box.cell(at), source.shape), strict=True))
+    along = tuple(axis for axis, follower in enumerate(regrid.followers) if follower in axes)
+    under = window(middle, along, side, source).overlap(regrid.under(box, source.shape))
+    over = regrid.box(under).overlap(box)
+    # The result may reach beyond the source's end, and `at` lie out there.
+    return under, Box(tuple(map(min, over.start, at)), tuple(map(max, over.stop, Box.cell(at).stop)))
 
 
 def progress(box: Box, layout: Layout, done: Mask, outside: Mask, failed: Sequence[Box]) -> NDArray[np.uint8]:
@@ -96,7 +104,7 @@ def progress(box: Box, layout: Layout, done: Mask, outside: Mask, failed: Sequen
     return kinds
 
 
-def read_slice(source: Source, box: Box, nodata: float | None, kinds: NDArray[np.uint8] | None = None) -> Slice:
+def read_slice(source: Source, nodata: float | None, box: Box, kinds: NDArray[np.uint8] | None) -> Slice:
     """Reads the cells that `kinds` gives as VALUE, or all. Complex numbers become their magnitude."""
     layout, codec = source.layout, CpuCodec(source.layout)
     kinds = np.zeros(box.shape, np.uint8) if kinds is None else kinds.copy()

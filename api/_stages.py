@@ -11,6 +11,7 @@ from tilewright.storage.metadata import Metadata
 from tilewright.storage.output import Output
 from tilewright.storage.pyramid import Level
 from tilewright.storage.record import JobRecord
+from tilewright.storage.regrid import Regrid
 from tilewright.storage.selection import Selection
 from tilewright.storage.sink import Target
 from tilewright.storage.source import Source
@@ -66,7 +67,9 @@ def assemble(
     identity: dict[str, Any],
     overwrite: bool,
     levels: Sequence[Level] = (),
+    regrid: Regrid | None = None,
 ) -> Job:
+    """`regrid` leads from the source to the output's own array."""
     sources = {name: source for stage in stages for name, source in stage.inputs.items() if not source.made}
     if selection := stages[0].selection:
         identity = {**identity, "region": selection.region and str(selection.region)}
@@ -77,6 +80,7 @@ def assemble(
         {**identity, "inputs": {name: source.layout.describe() for name, source in sources.items()}},
         [
             {"name": stage.name, "folder": stage.target.folder, "layout": stage.target.layout.describe()}
+            | ({"axes": regrid.encode()} if regrid and not stage.target.folder else {})
             for stage in stages
         ],
     )

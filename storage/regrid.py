@@ -75,6 +75,15 @@ class Regrid:
             tuple(math.ceil(stop * axis.scale) for stop, axis in zip(stops, self.axes, strict=True)),
         )
 
+    def under(self, box: Box, shape: Shape) -> Box:
+        """The cells of an input of this shape that overlap these of the result. There is always one."""
+        spans = [(0, length) for length in shape]
+        for axis, start, stop in zip(self.axes, *box, strict=True):
+            if axis.origin is not None:
+                length = shape[axis.origin]  # A result's lengths round up, so it may reach beyond.
+                spans[axis.origin] = min(start // axis.scale, length - 1), min(math.ceil(stop / axis.scale), length)
+        return Box(*zip(*spans, strict=True))
+
     def shape(self, shape: Shape) -> Shape:
         return self.box(Box.whole(shape)).stop
 
@@ -83,6 +92,15 @@ class Regrid:
             f"{axis.name} of {axis.length}" if axis.origin is None else f"axis {axis.origin} x {axis.scale}"
             for axis in self.axes
         ]
+
+    def encode(self) -> list[list[int] | None]:
+        return [None if axis.origin is None else [axis.origin, *axis.scale.as_integer_ratio()] for axis in self.axes]
+
+    @classmethod
+    def decode(cls, rows: Sequence[Sequence[int] | None], rank: int, shape: Shape) -> "Regrid":
+        """`shape` is the result's. New axes have no names."""
+        pairs = zip(rows, shape, strict=True)
+        return cls(rank, tuple(Axis(row[0], Fraction(*row[1:])) if row else Axis(None, length=n) for row, n in pairs))
 
 
 def regridded(source: Metadata, regrid: Regrid, shape: Shape, itemsize: int) -> Metadata:

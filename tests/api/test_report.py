@@ -2,8 +2,11 @@
 
 import base64
 import io
+import re
 import shutil
 import threading
+from dataclasses import replace
+from fractions import Fraction
 from html.parser import HTMLParser
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,12 +26,15 @@ from tilewright.cluster.history import History, history_of
 from tilewright.cluster.tally import Tally
 from tilewright.storage import lease
 from tilewright.storage.grid import Box
+from tilewright.storage.metadata import read_metadata
 from tilewright.storage.output import read_record
+from tilewright.storage.regrid import Axis, Regrid
 from tilewright.storage.source import Source
 from tilewright.storage.store import Store
 
 NO_DATA, TO_DO, FAILED, UNREADABLE = (138, 111, 191), (201, 214, 230), (224, 69, 47), (240, 180, 41)
 NOT_SELECTED = 239, 233, 220
+BOX = re.compile(r"\[(.*?)] of")
 
 
 class Page(HTMLParser):
@@ -91,12 +97,79 @@ def test_slices_are_the_cells_that_the_captions_name(tmp_path):
     result = zarr.open_array("out.zarr")[...]
     captions = [line for line in page.text.splitlines() if " of 16,12,20: " in line]
     assert ["y down, x across" in captions[0], "z down, x across" in captions[1]] == [True, True]
-    for number, caption in enumerate(captions):
-        words = caption[1:].partition("]")[0].split(", ")
-        index = tuple(slice(*map(int, word.split(":"))) if ":" in word else int(word) for word in words)
+    for number, (index,) in enumerate(places(page)):
         np.testing.assert_array_equal(page.pictures("Source")[number][..., 0], 255 * data[index])
         np.testing.assert_array_equal(page.pictures("Result")[number][..., 0], 255 * result[index])
     assert "12 of 12 chunks done" in page.text and "Bottleneck: " in page.text and "maximum size=2" in page.text
+
+
+@tw.task(halo=0, drop_axes="c", add_axes={3: ("class", 2)})
+def classify(tile):
+    xp, _ = tw.backend(tile)
+    return xp.stack([tile.min(axis=0), tile.max(axis=0)], axis=-1)
+
+
+@tw.task(halo=0, scale=2)
+def double(tile):
+    for axis in range(1, tile.ndim):
+        tile = tile.repeat(2, axis)
+    return tile
+
+
+def places(page):
+    """For each pair of slices, the cells that its caption names: the result's, then the source's."""
+    for caption in (line for line in page.text.splitlines() if "Stored values" in line):
+        boxes = [[list(map(int, word.split(":"))) for word in each.split(", ")] for each in BOX.findall(caption)]
+        yield [tuple(slice(*ends) if len(ends) > 1 else ends[0] for ends in box) for box in boxes]
+
+
+@pytest.mark.parametrize(
+    ("steps", "result_place", "source_place"),
+    [
+        ([tw.ops.downsample(factor=3, method="max")], np.s_[1, 2, 0:5, 0:7], np.s_[1, 7, 0:14, 0:19]),
+        ([double], np.s_[1, 13, 0:28, 0:38], np.s_[1, 6, 0:14, 0:19]),
+        ([classify], np.s_[6, 0:14, 0:19, 1], np.s_[1, 6, 0:14, 0:19]),
+        ([classify, tw.ops.label], np.s_[6, 0:14, 0:19, 1], np.s_[1, 6, 0:14, 0:19]),
+    ],
+)
+def test_a_result_of_another_shape_has_the_source_under_it(steps, result_place, source_place):
+    write("in.zarr", data := (noise((3, 13, 14, 19), "uint8") < 9).astype("uint8"), 64, dimension_names=list("czyx"))
+    run("in.zarr", "out.zarr", *steps, chunks=64)
+    page = report()
+    assert next(places(page)) == [result_place, source_place]
+    np.testing.assert_array_equal(page.pictures("Source")[0][..., 0], 255 * data[source_place])
+    np.testing.assert_array_equal(page.pictures("Result")[0][..., 0] > 0, zarr.open_array("out.zarr")[result_place] > 0)
+    aspects = [each["style"] for _, each in page.tags if "slice" in each.get("alt", "")]
+    assert aspects[:2] == [f"aspect-ratio:{19 / 14:.4f}"] * 2
+    write("other.zarr", data[:2], 64)
+    shutil.rmtree("in.zarr")
+    shutil.move("other.zarr", "in.zarr")
+    assert "has shape 2,13,14,19, not 3,13,14,19" in report().text
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_paired_slices_overlap_and_keep_to_their_budgets(seed):
+    random = np.random.default_rng(seed)
+    write("in.zarr", noise((2, 2, 2)), 1)
+    base = read_metadata(Store.at("in.zarr")).layout
+    for _ in range(200):
+        shape = tuple(random.integers(1, 3000, 3).tolist())
+        scales = [Fraction(*random.choice([1, 1, 2, 3, 1000], 2).tolist()) for _ in shape]
+        regrid = Regrid(3, tuple(Axis(*each) for each in enumerate(scales)))
+        grown = tuple(n + int(random.integers(3)) for n in regrid.shape(shape))  # As rounding in a chain leaves it.
+        source, result = (
+            replace(base, shape=n, chunks=tuple(random.integers(1, 99, 3).tolist())) for n in (shape, grown)
+        )
+        at = tuple(int(random.choice([random.integers(n), n - 1])) for n in grown)
+        window = _report_slices.window(at, (1, 2), 768, result)
+        under, over = _report_slices.paired(window, at, (1, 2), 768, source, regrid)
+        assert over.overlap(Box.cell(at)) == Box.cell(at) and over.overlap(window) == over
+        assert under.overlap(regrid.under(over, shape)) == under
+        for box, layout in ((under, source), (over, result)):
+            assert (
+                box.shape[0] == 1 and 0 < min(box.shape) <= max(box.shape) <= 768 and box.clipped(layout.shape) == box
+            )
+            assert box.covering(layout.chunks).size <= _report_slices.MOST_CHUNKS
 
 
 def test_users_text_stays_text_and_nothing_is_fetched():

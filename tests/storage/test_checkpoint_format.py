@@ -49,6 +49,7 @@ def test_the_job_record_ledger_and_omissions(source, output):
     parts = [job[name] for name in ("job_id", "sources", "identity", "stages")]
     assert job["fingerprint"] == xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
     assert (job["format_version"], job["sources"]) == (1, {"source": {"path": str(source), "relative": "../in.zarr"}})
+    assert [(stage["folder"], stage["axes"]) for stage in job["stages"]] == [("", [[0, 1, 1]])]
     assert zarr.open_array(output).attrs["tilewright"] == {"state": "complete", "job_id": job["job_id"]}
 
     header = b"TWLEDG01" + bytes.fromhex(job["job_id"]) + bytes(8)
