@@ -111,8 +111,8 @@ def checksum(store: Store, key: str) -> tuple[Version, int] | None:
             return None
         with reader:
             digest = xxhash.xxh3_64()
-            for offset in range(0, reader.version.size, step):
-                digest.update(reader.read(offset, min(step, reader.version.size - offset)))
+            for _, piece in reader.pieces(step):
+                digest.update(piece)
             return reader.version, digest.intdigest()
 
     return retrying(attempt)

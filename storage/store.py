@@ -48,6 +48,11 @@ class Reader(Protocol):
         """`read_into` for each buffer and offset."""
         return [self.read_into(*part) for part in parts]
 
+    def pieces(self, step: int) -> Iterator[tuple[int, bytes | memoryview]]:
+        """The whole object, each piece with its offset."""
+        for offset in range(0, size := self.version.size, step):
+            yield offset, self.read(offset, min(step, size - offset))
+
     def expect(self, extents: Sequence[Extent]) -> None:
         """Says what will be read, so that it can be fetched together."""
         return None

@@ -120,8 +120,8 @@ class Emitter:
             if (reader := store.open(layout.key(unravel(number, layout.grid)), (0, step))) is None:
                 return self.send(number, transfer, 0, b"", last=True)
             with reader:
-                for at in range(0, size := reader.version.size, step):
-                    self.send(number, transfer, at, reader.read(at, min(step, size - at)), last=at + step >= size)
+                for at, piece in reader.pieces(step):
+                    self.send(number, transfer, at, piece, last=at + step >= reader.version.size)
 
         retrying(attempt)
 
