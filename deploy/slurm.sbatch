@@ -28,11 +28,18 @@ new_scratch() {
 
 # Port 0 is any free port, so jobs can share a node. Slurm signals every process of a job that it preempts:
 # with those signals blocked, Ray outlasts the suspension.
+# The head's client server refuses port 0. Its port stays bound here, or another process could be given it first.
 run_ray() {
   trap '' TERM USR1
   for _ in 1 2 3; do # Ray gives up if its agents are slow to start, as on a cold shared file system.
-    python3 -c 'import os, signal, sys
+    python3 -c 'import os, signal, socket, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
+if "--head" in sys.argv:
+    spare = socket.socket()
+    spare.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    spare.bind(("", 0))
+    spare.set_inheritable(True)
+    sys.argv.append(f"--ray-client-server-port={spare.getsockname()[1]}")
 os.execvp("ray", ["ray", *sys.argv[1:]])' start --block --temp-dir="$scratch" --min-worker-port=0 --max-worker-port=0 \
       --dashboard-agent-listen-port=0 --object-store-memory=$((256 << 20)) --include-log-monitor=false "$@"
     [[ ! -s $scratch/ray_current_cluster ]] || break
@@ -46,6 +53,14 @@ end_tree() {
   kill -STOP "$1" 2> /dev/null
   for child in $(pgrep -P "$1"); do end_tree "$child"; done
   kill -KILL "$1" 2> /dev/null
+}
+
+# A Ray that crashes leaves its agents behind. Slurm gives the script, and each task, a process group of its own.
+end_orphans() {
+  local orphan
+  for orphan in $(pgrep -g $$); do
+    ((orphan == $$)) || end_tree "$orphan"
+  done
 }
 
 # Runs on each node, until its input closes.
@@ -65,9 +80,7 @@ serve() {
     fi
   done
   say "Ray ended on $SLURMD_NODENAME: $(last_words)"
-  for orphan in $(pgrep -g $$); do # Slurm gives this task a process group of its own.
-    ((orphan == $$)) || end_tree "$orphan"
-  done
+  end_orphans
   return 1
 }
 
@@ -99,6 +112,7 @@ clean_up() {
     for _ in {1..100}; do kill -0 "$nodes" 2> /dev/null && sleep 0.1; done
   fi
   [[ -z $head ]] || { disown "$head" && end_tree "$head"; } 2> /dev/null
+  end_orphans
   head='' nodes=''
   rm -rf "$scratch"
 }
@@ -106,10 +120,8 @@ trap clean_up EXIT
 
 # The head computes nothing. Without this file in its HOME, it would ask the cloud metadata addresses.
 echo '{}' > "$scratch/ray_bootstrap_config.yaml"
-spare=$(python3 -c 'import socket; print(socket.create_server(("", 0)).getsockname()[1])') # This one cannot be 0.
 PYTHONUSERBASE=${PYTHONUSERBASE:-~/.local} HOME=$scratch DASHBOARD_METRIC_PORT=0 \
-  run_ray --head --node-ip-address="$host" --port=0 --ray-client-server-port="$spare" --num-cpus=0 --num-gpus=0 \
-  --include-dashboard=false --no-monitor &
+  run_ray --head --node-ip-address="$host" --port=0 --num-cpus=0 --num-gpus=0 --include-dashboard=false --no-monitor &
 head=$!
 until [[ -s $scratch/ray_current_cluster ]]; do
   [[ -z $warned$ending ]] || { say "Stopped before Ray was up."; exit 75; }
@@ -122,7 +134,7 @@ say "Attempt $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST, with Ra
 exec {leash}> >(
   exec srun --export=ALL --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     --mpi=none --kill-on-bad-exit=0 --wait=0 \
-    bash -c "$(declare -f say new_scratch run_ray last_words end_tree serve); serve $address"
+    bash -c "$(declare -f say new_scratch run_ray last_words end_tree end_orphans serve); serve $address"
 )
 nodes=$!
 
@@ -138,6 +150,7 @@ while kill -0 $driver 2> /dev/null; do
   # The driver would wait for workers until the time limit.
   if [[ -z $broken$ending ]] && ! { kill -0 "$nodes" && kill -0 "$head"; } 2> /dev/null; then
     broken=yes
+    kill -0 "$head" 2> /dev/null || say "Ray's head ended: $(last_words)"
     suspend TERM
   fi
   sleep 0.2
@@ -150,8 +163,9 @@ read -r state computed < <(python3 -c 'import json, sys
 result = json.load(sys.stdin)
 print(result["state"], result["objects"]["computed"])' < "$scratch/result.json" 2> /dev/null)
 # A crash on the way out, after the run has reported how it ended, changes nothing in the store.
+# Nor does SIGUSR1 or SIGTERM before the run is ready for them.
 if ((status > 128)); then
-  case $state in complete) status=0 ;; suspended) status=75 ;; esac
+  case $state:$status in complete:*) status=0 ;; suspended:* | :138 | :143) status=75 ;; esac
 fi
 clean_up
 

@@ -33,6 +33,8 @@ def trouble(tile, context, *, kind: str, output: str):
     if context.origin[0] == (0 if kind == "stalls" else 3):
         if kind == "paused":
             subprocess.Popen(["tilewright", "pause", output])
+        elif kind == "beheaded":
+            pass
         elif kind == "stranded":
             next(each for each in psutil.Process().parents() if each.name() == "raylet").kill()
         else:
@@ -44,11 +46,19 @@ def trouble(tile, context, *, kind: str, output: str):
 """
 
 # Ray takes ten seconds of CPU to start, so the endings in which it has no part do without it.
-# This head fails at its first try.
+# This head fails at its first try, and whenever another process could take the port that it was given.
 IDLE_RAY = """#!/bin/sh
 case "$*" in *--head*)
   mkdir "$HOME/tried" && exit 1
+  port=$(echo "$*" | grep -oP 'client-server-port=\\K\\d+') || exit 1
+  python3 -c "import socket; socket.socket().bind(('', $port))" && exit 1
   echo unused > "$HOME/ray_current_cluster"
+  if [ "$DOOMED" ]; then
+    sleep 600 &
+    sleep 0.2
+    echo "A daemon has died."
+    exit 1
+  fi
 esac
 exec sleep 600
 """
@@ -80,13 +90,13 @@ def troubled(slurm):
     (stand_ins / "ray").write_text(IDLE_RAY)
     (stand_ins / "ray").chmod(0o755)
     jobs = {}
-    for kind in ENDINGS:
+    for kind in (*ENDINGS, "beheaded"):
         output, settings = slurm.folder / f"{kind}.zarr", {"TILEWRIGHT_MAX_REQUEUES": "0" if kind == "capped" else "9"}
         words = [source, output, "steps.py:trouble", f"kind={kind}", f"output={output}", "--tile", "1", "--grace", "2"]
         words += ["--device", "cpu"]
         if kind != "stranded":
             words += ["--inline", "--address="]
-            settings["PATH"] = f"{stand_ins}:{slurm.environment['PATH']}"
+            settings |= {"PATH": f"{stand_ins}:{slurm.environment['PATH']}", "DOOMED": "yes" * (kind == "beheaded")}
         jobs[kind] = slurm.submit(["--nodes=1"], *words, **settings)
     return jobs
 
@@ -159,6 +169,11 @@ def test_a_job_that_requeueing_would_not_help_ends(slurm, troubled, kind):
     assert (fields["ExitCode"], fields["Restarts"]) == (f"{status}:0", "0")
     assert reason in slurm.log(troubled[kind])
     assert tw.status(slurm.folder / f"{kind}.zarr").state == ("failed" if kind == "raises" else "suspended")
+
+
+def test_a_head_that_ends_as_the_run_starts_is_quoted(slurm, troubled):
+    assert reach(slurm, troubled["beheaded"], JobState="FAILED")["ExitCode"] == "1:0"
+    assert re.search("Ray's head ended: .*A daemon has died.*Not requeued", slurm.log(troubled["beheaded"]), re.S)
 
 
 def test_jobs_leave_nothing_behind_and_contact_nothing(slurm, troubled):
