@@ -17,7 +17,8 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from servers import Place, Seaweed, free_port, listens
+from ports import reserved_port
+from servers import Place, Seaweed, listens
 from support import noise, wait_until, write
 
 import tilewright as tw
@@ -61,7 +62,7 @@ def proxy(port, upstream, delay):
 
 @contextlib.contextmanager
 def delayed(server, milliseconds):
-    arguments = (port := free_port()), int(server.url.rpartition(":")[2]), milliseconds / 1000
+    arguments = (port := reserved_port()), int(server.url.rpartition(":")[2]), milliseconds / 1000
     process = multiprocessing.get_context("spawn").Process(target=proxy, args=arguments)
     process.start()
     try:

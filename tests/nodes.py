@@ -4,12 +4,13 @@ import contextlib
 import os
 import secrets
 import shutil
-import socket
 import sys
 import tempfile
 import time
 from pathlib import Path
 from unittest import mock
+
+from ports import reserved_port
 
 from tilewright.cluster.connection import QUIET
 
@@ -88,11 +89,6 @@ def require_job_server():
     pytest.importorskip("ray.dashboard.optional_deps", exc_type=ImportError)
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @contextlib.contextmanager
 def cluster(job_server=False):
     folder = tempfile.mkdtemp(prefix="tw-", dir="/tmp")
@@ -112,5 +108,5 @@ def cluster(job_server=False):
         stack.callback(reset_auth_token_state)
         head = {"num_cpus": 0, "num_gpus": 0, "include_dashboard": job_server}
         if job_server:
-            head |= {"num_gpus": 0, "dashboard_port": _free_port(), "dashboard_agent_listen_port": 0}
+            head |= {"num_gpus": 0, "dashboard_port": reserved_port(), "dashboard_agent_listen_port": 0}
         yield stack.enter_context(contextlib.closing(Nodes(Cluster(initialize_head=True, head_node_args=head))))

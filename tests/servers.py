@@ -18,6 +18,7 @@ from io import BytesIO
 from pathlib import Path
 
 import pytest
+from ports import reserved_port
 from support import wait_until
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
@@ -28,11 +29,6 @@ KEY, SECRET = "AKIATESTKEYOFTHESUITE", "the-secret-of-the-suite"
 def error(status, code):
     """Like S3's, it quotes credentials."""
     return Response(f"<Error><Code>{code}</Code><Message>{KEY} {SECRET}</Message></Error>", status)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def _aws_environment(url):
@@ -134,7 +130,7 @@ class Azurite(Program):
     """Microsoft's emulator, from npm."""
 
     def __init__(self):
-        port, self._key = free_port(), secrets.token_bytes(32)
+        port, self._key = reserved_port(), secrets.token_bytes(32)
         self.url = f"http://127.0.0.1:{port}/tests"
         self.environment = {
             "AZURE_STORAGE_ENDPOINT": self.url,
@@ -160,13 +156,13 @@ class Seaweed(Program):
     """SeaweedFS, from conda-forge. Unlike moto it checks signatures, and is fast enough to measure against."""
 
     def __init__(self):
-        port = free_port()
+        port = reserved_port()
         self.url = f"http://127.0.0.1:{port}"
         self.environment = _aws_environment(self.url)
         ports = [
-            f"-{part}.port{kind}={free_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")
+            f"-{part}.port{kind}={reserved_port()}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")
         ]
-        ports += [f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
+        ports += [f"-s3.port={port}", f"-s3.port.grpc={reserved_port()}", "-s3.port.iceberg=0"]
         options = "-s3 -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -volume.max=1000"
         super().__init__(["weed", "server", *options.split(), *ports], port, self.environment)
 

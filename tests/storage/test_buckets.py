@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from servers import KEY, SECRET, Place, error, free_port
+from ports import reserved_port
+from servers import KEY, SECRET, Place, error
 from support import assert_same, cli, job_of, noise, read, run, wait_until, write
 
 import tilewright as tw
@@ -76,7 +77,7 @@ def test_a_store_out_of_reach_is_refused_with_the_cause(s3, bucket, data, source
     s3.hook = lambda request: request.environ.pop("HTTP_IF_NONE_MATCH", None) and None
     assert "ignores conditional writes" in refusal(source, f"{bucket}/out")
     assert Place(f"{bucket}/out").keys() == []
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{(port := free_port())}")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{(port := reserved_port())}")
     both(f"127.0.0.1:{port} cannot be reached")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
@@ -212,7 +213,7 @@ def test_remote_chunks_land_in_the_buffer_that_a_gpu_uploads(s3, bucket, source,
 
 def test_an_outage_is_waited_for_once_and_not_for_each_chunk(s3, source, monkeypatch):
     write(source, noise(1), 1)
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{reserved_port()}")
     array, asked, read = Source(Store.at("s3://away/in"), read_metadata(Store.at(source)).layout), [], Source.read
     monkeypatch.setattr(Source, "read", lambda *arguments: asked.append(1) or read(*arguments))
     outcomes = list(array.read_each([[(i,)] for i in range(500)]))
