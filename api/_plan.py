@@ -138,7 +138,7 @@ class Planner:
             method = self._method(result)
             stages += level_stages(stages[-1], result, store, levels, method)
             identity["pyramid"] = {"method": method, "levels": [spell(level.factors) for level in levels]}
-        job = assemble(store, product.metadata, stages, identity, self.overwrite, levels, chain.regrid())
+        job = assemble(store, product.metadata, stages, identity, self.overwrite, levels, product.regrid)
         return job, tile, product
 
     def _product(self, member: Member, main: Opened, chain: Chain, result: ArrayInfo, effect: Effect) -> Product:

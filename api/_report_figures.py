@@ -89,9 +89,9 @@ def slices_figure(sides: Mapping[str, Slice | str], caption: str) -> Html:
     """A side that is a string says why there is no picture."""
     parts = {name: side for name, side in sides.items() if isinstance(side, Slice)}
     ranges = {name: _range(part) for name, part in parts.items()}
-    shared = _shared(list(ranges.values()))
+    shared, aspect = _shared(list(ranges.values())), _aspect(parts.values())
     figures = (
-        _picture(name, side, shared or ranges[name], _aspect(parts.values()))
+        _picture(name, side, shared or ranges[name], aspect)
         if isinstance(side, Slice)
         else tag("figure", tag("figcaption", tag("b", name)), tag("p", side, class_="absent"))
         for name, side in sides.items()

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 
 from tilewright import _report_slices as slices
-from tilewright._map import axis_labels
 from tilewright._report_figures import slices_figure
 from tilewright._report_html import Html
 from tilewright.storage.audit import Mask
@@ -26,7 +25,15 @@ _SIDE, _SMALL_SIDE = 768, 256  # Of a slice, alone and among several arrays.
 
 
 def pairs(
-    record: JobRecord, ledger: Ledger, layout: Layout, done: Mask, outside: Mask, failed: list[Box], *, alone: bool
+    record: JobRecord,
+    ledger: Ledger,
+    layout: Layout,
+    done: Mask,
+    outside: Mask,
+    failed: list[Box],
+    labels: list[str],
+    *,
+    alone: bool,
 ) -> Iterator[Html]:
     source, result = _open_source(record, ledger.store, layout), open_result(ledger.store, layout)
     sides, side = {"Source": source, "Result": result}, _SIDE if alone else _SMALL_SIDE
@@ -36,7 +43,7 @@ def pairs(
     else:
         regrid = _regrid(record, source[1].layout, layout)
         spatial = regrid.carry(_spatial(source), lambda axis: False)
-    at, labels = slices.focus(ledger, layout, done & ~outside), axis_labels(ledger.store, len(layout.shape))
+    at = slices.focus(ledger, layout, done & ~outside)
     for axes in slices.planes(layout.shape, spatial)[: None if alone else 1]:
         box = under = slices.window(at, axes, side, layout)
         beside = ""
@@ -68,7 +75,7 @@ def open_result(store: Store, layout: Layout) -> _Readable | str:
 
 def _open_source(record: JobRecord, output: Store, layout: Layout) -> _Readable | str:
     """The source, or why it cannot be shown. It may have moved together with the output."""
-    if not (place := record.sources.get(SOURCE) or next(iter(record.sources.values()), None)):
+    if not (place := record.sources.get(SOURCE)):
         return "This array was received, and has no source here."
     paths, problems = [place["path"]], []
     if not output.remote and "://" not in place["relative"]:

@@ -59,7 +59,7 @@ def section(output: OutputResult, title: str, *, alone: bool) -> Html:
             maps.append(tag("h3", f"{layout.noun.capitalize()}s" + f" of {stage['name']}" * (len(layouts) > 1)))
             maps.append(figures.map_figure(chart, layout, labels))
             if stage is record.main:
-                pictures = joined(pairs(record, ledger, layout, done, outside, failed, alone=alone))
+                pictures = joined(pairs(record, ledger, layout, done, outside, failed, labels, alone=alone))
     parts += [tag("h3", "Source and result"), pictures, *maps, _speed(history), *_failures(output.failures)]
     rows = _facts(store, record, output, holder.details.get("devices", []) if holder else [], history)
     facts = tag("dl", *(joined([tag("dt", name), tag("dd", clipped(text, 4000))]) for name, text in rows))

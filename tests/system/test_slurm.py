@@ -33,8 +33,6 @@ def trouble(tile, context, *, kind: str, output: str):
     if context.origin[0] == (0 if kind == "stalls" else 3):
         if kind == "paused":
             subprocess.Popen(["tilewright", "pause", output])
-        elif kind == "beheaded":
-            pass
         elif kind == "stranded":
             next(each for each in psutil.Process().parents() if each.name() == "raylet").kill()
         else:
