@@ -75,6 +75,29 @@ def _multiply_add() -> Any:
     return cupy.ElementwiseKernel("T a, float32 b", "float32 sum", "sum = fmaf((float)a, b, sum)", "multiply_add")
 
 
+def best_channel(scores: Array) -> Array:
+    """NumPy's argmax over the first axis of float32 scores. CuPy's own is slow over a short axis."""
+    if not on_gpu(scores):
+        return scores.argmax(axis=0)
+    best = module_of(scores).empty(scores.shape[1:], np.min_scalar_type(len(scores) - 1))
+    return _first_largest()(scores.ravel(), len(scores), best)
+
+
+@functools.cache
+def _first_largest() -> Any:
+    import cupy
+
+    body = """
+        float most = scores[i];
+        best = 0;
+        for (long long c = 1; c < channels && most == most; c++) {
+            const float score = scores[c * _ind.size() + i];
+            if (!(score <= most)) most = score, best = c;
+        }
+    """
+    return cupy.ElementwiseKernel("raw float32 scores, int64 channels", "T best", body, "first_largest")
+
+
 def convert(values: Array, dtype: DType) -> Array:
     """Rounds, half to even, and clips to `dtype`. NaN becomes 0 in an integer type."""
     xp = module_of(values)

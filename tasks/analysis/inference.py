@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.storage.digest import Spans
 from tilewright.storage.errors import FailedError
 from tilewright.storage.grid import Box, Shape
-from tilewright.tasks.arrays import Array, add_product, convert, module_of
+from tilewright.tasks.arrays import Array, add_product, best_channel, convert, module_of
 from tilewright.tasks.context import Context, Interrupted
 from tilewright.tasks.device import Device
 from tilewright.tasks.missing import is_missing, marked
@@ -58,7 +58,7 @@ class Infer(Operation):
         return first, np.where(spans[1] > last, last, (spans[1] - 1) // step * step) + size
 
     def start(self, device: Device) -> Kernel:
-        network = self.parcel.opened(device.built)
+        predict = functools.partial(self.parcel.opened(device.built), xp=device.xp, half=self.half)
         bells = (np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (_SIGMA * n)) ** 2) for n in self.window)
         weights = np.maximum(math.prod(np.ix_(*bells)), _LEAST_WEIGHT) if self.blend == "gaussian" else 1
         weights = device.xp.asarray(np.broadcast_to(weights, self.window).astype(np.float32))
@@ -66,14 +66,14 @@ class Infer(Operation):
 
         def kernel(tile: Array, inputs: Mapping[str, Array], context: Context) -> Array:
             with np.errstate(all="ignore"):
-                return _Tile(self, functools.partial(network, half=self.half), weights, tile, context).result(batch)
+                return _Tile(self, predict, weights, tile, context).result(batch)
 
         return kernel
 
 
 class _Tile:
     def __init__(
-        self, infer: Infer, network: Callable[[Array], Array], weights: Array, tile: Array, context: Context
+        self, infer: Infer, network: Callable[..., Array], weights: Array, tile: Array, context: Context
     ) -> None:
         self._infer, self._network, self._weights, self._run = infer, network, weights, context._run
         self._xp = xp = module_of(tile)
@@ -100,7 +100,7 @@ class _Tile:
                 weights = total[here]
                 weights += self._weights[there]
         if total is None:
-            values = values.argmax(axis=0)[None]
+            values = best_channel(values)[None]
         else:
             values /= total
             values = self._activated(values)
@@ -163,11 +163,16 @@ class _Tile:
         infer, count = self._infer, len(windows)
         if self._run.stop.requested:
             raise Interrupted
-        batch = self._xp.zeros((count, len(self._data), *infer.window), self._data.dtype)
-        for into, window in zip(batch, windows, strict=True):
-            part = window.overlap(self._given)
-            into[(..., *part.slices(window))] = self._data[(..., *part.slices(self._given))]
-        predicted = self._network(batch.reshape(count, len(self._data), *infer.model_window))
+        predicted = self._network(count, functools.partial(self._cut, windows))
         if predicted.shape[1] != infer.channels:
             raise FailedError(f"The model returned {predicted.shape[1]} channels, where {infer.channels} were planned.")
         return predicted.reshape(count, infer.channels, *infer.window)
+
+    def _cut(self, windows: list[Box], some: slice) -> Array:
+        windows = windows[some]
+        batch = self._xp.empty((len(windows), len(self._data), *self._infer.window), np.float32)
+        for into, window in zip(batch, windows, strict=True):
+            if (part := window.overlap(self._given)) != window:
+                into.fill(0)
+            into[(..., *part.slices(window))] = self._data[(..., *part.slices(self._given))]
+        return batch.reshape(*batch.shape[:2], *self._infer.model_window)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.storage.errors import FailedError, RefusedError, install_command
 from tilewright.storage.grid import Shape, spell
-from tilewright.tasks.arrays import Array, module_of, on_gpu
+from tilewright.tasks.arrays import Array
 from tilewright.tasks.files import ShippedPath
 from tilewright.tasks.identity import describe_code, describe_value
 from tilewright.tasks.parcel import Parcel
@@ -63,7 +63,8 @@ class Model:
         if window not in self._channels:
             try:
                 network = self.parcel.opened({})
-                self._channels[window] = network(np.zeros((1, *window), np.float32), half=False).shape[1]
+                result = network(1, lambda _: np.zeros((1, *window), np.float32), xp=np, half=False)
+                self._channels[window] = result.shape[1]
             except (RefusedError, FailedError) as error:
                 raise RefusedError(str(error)) from None
             except Exception as error:  # Whatever the model raises.
@@ -108,10 +109,13 @@ class Network:
         self._call: Callable[[Any], Any] | None = None
         self._least, self._most = 1, 1 << 30  # Windows in a batch.
 
-    def __call__(self, batch: Array, *, half: bool) -> Array:
-        """Goes in smaller batches, from then on, if memory runs out."""
-        torch, xp = _torch(), module_of(batch)
-        device = "cuda" if on_gpu(batch) else "cpu"
+    def __call__(self, count: int, cut: Callable[[slice], Array], *, xp: Any, half: bool) -> Array:
+        """Predicts `count` windows, in smaller batches from then on if memory runs out.
+
+        `cut` gives some of them as a new float32 array, since a model may work in place and then have to try again.
+        The result holds only until the next call, since a model may reuse its buffer.
+        """
+        torch, device = _torch(), "cpu" if xp is np else "cuda"
         if device == "cuda" and not torch.cuda.is_available():
             raise FailedError("This worker's PyTorch has no CUDA. Install a build that has, or use --device cpu.")
         with contextlib.ExitStack() as stack:
@@ -121,18 +125,18 @@ class Network:
             stack.enter_context(torch.no_grad())
             stack.enter_context(torch.autocast(device, torch.float16, enabled=half))
             parts: list[Array] = []
-            while (done := sum(map(len, parts))) < len(batch):
-                part = batch[done : done + self._most]
+            while (done := sum(map(len, parts))) < count:
+                size = min(count - done, self._most)
                 try:
-                    # Always a copy: a model may work in place, and what it has spoilt could not be tried again.
-                    parts.append(xp.from_dlpack(self._predict(torch.from_dlpack(part.astype(np.float32)))))
+                    part = xp.from_dlpack(self._predict(torch.from_dlpack(cut(slice(done, done + size)))))
+                    parts.append(part if done + size == count else part.copy())
                     continue
                 except (MemoryError, RuntimeError) as error:
                     if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
                         raise
-                    if len(part) <= self._least:
+                    if size <= self._least:
                         raise MemoryError(f"The model has no room for its smallest batch: {error}") from None
-                self._most = max(len(part) // 2, self._least)
+                self._most = max(size // 2, self._least)
                 if device == "cuda":  # Out here, the traceback no longer holds the model's tensors.
                     xp.get_default_memory_pool().free_all_blocks()
                     torch.cuda.empty_cache()
@@ -152,7 +156,7 @@ class Network:
                 "channels, may change."
             )
         dtype = torch.float16 if result.dtype == torch.float16 else torch.float32
-        return result[:count].detach().to(batch.device, dtype, copy=True)  # The model may reuse its buffer.
+        return result[:count].detach().to(batch.device, dtype)
 
     def _load(self, device: str) -> Any:
         torch, model = _torch(), self._given

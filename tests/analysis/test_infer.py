@@ -79,6 +79,16 @@ def test_a_hundred_classes_are_blended_and_then_chosen_among_in_32_mb(source, ou
     assert GPU or peak < 32e6  # There --memory is a hard limit, which the run would have met.
 
 
+@pytest.mark.parametrize("classes", [2, 5, 300])
+def test_argmax_takes_ties_and_nan_as_numpy_does(classes, source, output):
+    scores = np.random.default_rng(0).choice(np.float32([-np.inf, -1, 0, 1, np.inf]), (classes, 12, 12))
+    scores[classes // 2 :, :3] = np.nan
+    scores[:-1, -2:] = -np.inf
+    write(source, scores, (classes, 4, 4), dimension_names="cyx")
+    run(source, output, tw.ops.infer(torch.nn.Identity(), window=4, overlap=0, blend="flat", activation="argmax"))
+    assert_same(read(output), scores.argmax(axis=0).astype("u1" if classes < 256 else "u2"))
+
+
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
 def test_activations_follow_the_blending(activation, source, output):
     write(source, data := noise((20, 17), "uint8"), 6)
@@ -150,6 +160,26 @@ def test_the_batch_shrinks_when_memory_runs_out(source, output, fresh, tmp_path)
     assert_close(read(output), monai(Logged(log), data[None], 8)[0])
     with pytest.raises(tw.FailedError, match="no room for its smallest batch"):
         run(source, fresh(), tw.ops.infer(Logged(log, room=0), window=8, channels=1))
+
+
+class Thrifty(torch.nn.Module):
+    """Takes two windows at most, and answers in the same buffer each time."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("answer", torch.zeros(2, 1, 8, 8))
+
+    def forward(self, batch):
+        if len(batch) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return self.answer[: len(batch)].copy_(batch)
+
+
+@pytest.mark.parametrize("batch", [2, 7])
+def test_a_model_may_reuse_its_buffer(batch, source, output):
+    write(source, data := noise((36, 36), "float32"), 18)
+    run(source, output, tw.ops.infer(Thrifty(), window=8, batch=batch))
+    assert_close(read(output), data, tolerance=1e-6)
 
 
 def exported(model, batch=None):
