@@ -17,6 +17,8 @@ _PORTION_BYTES = 1 << 20  # Small, so that the threads finish together.
 class Encoder(Protocol):
     """Belongs to one lane, and holds one batch at a time."""
 
+    fewest: int  # Chunks at once. With fewer, the CPU's codec is quicker.
+
     def cost(self, count: int) -> int:
         """The bytes of buffers that a batch of this many chunks takes."""
 
@@ -28,6 +30,8 @@ class Encoder(Protocol):
 
 
 class CpuEncoder:
+    fewest = 1
+
     def __init__(self, device: Device, layout: Layout) -> None:
         self._device = device
         self._codec = CpuCodec(layout)

@@ -11,7 +11,7 @@ from tilewright.storage.layout import Layout
 from tilewright.storage.retry import unwritable
 from tilewright.storage.sink import Sink
 from tilewright.storage.stream.emit import Emitter
-from tilewright.tasks.budget import MOST_FOR_ENCODING, divide, least_memory
+from tilewright.tasks.budget import affords, divide, least_memory
 from tilewright.tasks.computation import Evaluate
 from tilewright.tasks.computer import Computer, Squeezed, TileMemoryError
 from tilewright.tasks.context import Interrupted, Stop
@@ -52,7 +52,7 @@ class Pipeline:
             for _ in range(device.load_lanes)
         ]
         decoders, encoder = self._decoders[0], device.encoder(layout) if on_device else None
-        if encoder and encoder.cost(1) > MOST_FOR_ENCODING * memory:
+        if encoder and not affords(memory, encoder, layout):
             encoder = None
         costs = {name: (decoders[name] or CpuDecoder(device, source)).cost for name, source in stage.arrays.items()}
         encode = (encoder or host_encoder(device, layout)).cost

@@ -33,6 +33,8 @@ class Compressor(Protocol):
 
 
 class RawEncoder:
+    fewest = 1
+
     def __init__(self, device: "GpuDevice", layout: Layout) -> None:
         self._device = device
         self._size = layout.chunk_bytes
@@ -77,6 +79,8 @@ class RawEncoder:
 
 class ZstdEncoder(RawEncoder):
     """One standard frame for each chunk."""
+
+    fewest = 32  # nvCOMP takes longer over one frame than a core does.
 
     def cost(self, count: int) -> int:
         size = self._size

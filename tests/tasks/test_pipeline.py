@@ -146,6 +146,15 @@ def test_codecs_can_be_kept_on_the_cpu_or_fall_back_there(compressor, source, fr
     assert_same(read(output), data)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("memory", "place"), [("2GiB", "CPU"), ("10GiB", "GPU")])
+def test_zstd_is_left_to_the_cpu_if_the_budget_holds_few_chunks(memory, place, source, output):
+    write(source, data := noise((128, 512, 1024)) % 64, 128, compressors=None)
+    result = run(source, output, tw.ops.copy, compressor="zstd", memory=memory)
+    assert result.codecs["encode"] == f"{place} (zstd)"
+    assert_same(read(output), data)
+
+
 def test_one_tile_without_memory_does_not_slow_the_others(source, output, tmp_path):
     @tw.task(halo=0)
     def picky(tile, context, *, log: str):
