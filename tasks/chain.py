@@ -44,6 +44,10 @@ class Chain(Computation):
     def remembers(self) -> bool:
         return any(operation.remembers for operation in self.operations)
 
+    @property
+    def runs_ahead(self) -> bool:
+        return any(operation.runs_ahead for operation in self.operations)
+
     def first_use(self, name: str) -> int:
         """Each span holds the one before, so the earliest use of an input decides what is read of it."""
         return 0 if name == SOURCE else next(i for i, op in enumerate(self.operations) if name in op.inputs)

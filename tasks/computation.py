@@ -32,6 +32,11 @@ class Computation:
         """Whether it has a use for a memo."""
         return False
 
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether a tile is queued while the device is still on the last. It costs memory and a thread's start."""
+        return False
+
     def followers(self, name: str) -> tuple[int | None, ...] | None:
         """For each axis of an input, the result's that runs along it, or None if all of it is needed.
 

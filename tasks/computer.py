@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -21,12 +21,17 @@ from tilewright.tasks.memo import Memo
 from tilewright.tasks.meter import Meter
 from tilewright.tasks.unit import Tile, Unit
 
-Rows = list[tuple[Index, Row | None]]  # By chunk. None is one of fill.
+Rows = Iterable[tuple[Index, Row | None]]  # By chunk. None is one of fill.
 Store = Callable[[Unit, Rows], None]
 
 _SPLITS_BEFORE_SHRINKING = 16
 _MOST_SPLITS = 4096
 _TILES_BEFORE_GROWING = 4
+
+
+class Computed(NamedTuple):
+    wait: Callable[[], None]  # For the device. Until then the rows are unknown, and the source's chunks in use.
+    rows: Rows
 
 
 class Squeezed(BaseException):
@@ -56,8 +61,9 @@ class Computer:
         self._piece = self._budgeted = budget.piece if stage.computation.splittable else math.inf
         self._lean = lean
         self._memo = Memo(budget.memo)
+        self._wait_for_last: Callable[[], None] = lambda: None
 
-    def compute(self, tile: Tile, store: Store) -> Rows:
+    def compute(self, tile: Tile, store: Store) -> Computed:
         """Tables may be too many to hold, so all but the last go to `store` as they come."""
         for entries in tile.held.values():
             for entry in entries.values():
@@ -70,7 +76,6 @@ class Computer:
         while True:
             try:
                 rows = self._tables(tile, run, store) if self._stage.target.layout.tables else self._chunks(tile, run)
-                self._device.sync()
                 break
             except Exception as error:
                 if not self._device.out_of_memory(error):
@@ -79,13 +84,16 @@ class Computer:
                     raise TileMemoryError(str(error)) from error
             self._device.sync()
             self._device.release_memory()  # Out here, the traceback no longer holds the task's arrays.
+        wait = self._device.mark()
+        (self._wait_for_last if self._stage.computation.runs_ahead else wait)()
+        self._wait_for_last = wait
         self._calm += 1
         if self._calm % _TILES_BEFORE_GROWING == 0:  # What ran out may have been one tile's need.
             self._piece = min(2 * self._piece, self._budgeted)
         if run.has_partials and (partials := run.partials()):
             tile.unit.partials.append(partials)
         tile.unit.note_versions(tile)
-        return rows
+        return Computed(wait, rows)
 
     def _shrink(self, cells: int) -> bool:
         self._memo.shrink()
@@ -121,7 +129,8 @@ class Computer:
             yield table
 
     def _tables(self, tile: Tile, run: TileRun, store: Store) -> Rows:
-        tables, last = self._evaluate(tile.box, functools.partial(self._read, tile), run), Rows()
+        tables = self._evaluate(tile.box, functools.partial(self._read, tile), run)
+        last: Rows = []
         for index, table in zip(tile.box.indices(), tables, strict=True):
             if index in tile.unit.pending:
                 store(tile.unit, last)
@@ -131,7 +140,7 @@ class Computer:
     def _chunks(self, tile: Tile, run: TileRun) -> Rows:
         layout = self._stage.target.layout
         rows = self._device.split(self._values(tile, run), layout)
-        return list(zip(tile.box.covering(layout.chunks).indices(), rows, strict=True))
+        return zip(tile.box.covering(layout.chunks).indices(), rows, strict=True)
 
     def _values(self, tile: Tile, run: TileRun) -> Array:
         read, axes = functools.partial(self._read, tile), self._stage.divisible

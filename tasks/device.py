@@ -1,7 +1,7 @@
 """Where a worker computes. This is the CPU; `gpu.device` overrides what differs on a GPU."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -84,6 +84,10 @@ class Device:
     def sync(self) -> None:
         """Waits for this thread's lane."""
 
+    def mark(self) -> Callable[[], None]:
+        """A wait for what this thread's lane has been given so far. It must be called, on any thread."""
+        return lambda: None
+
     def shared_flag(self) -> tuple[Any, Array]:
         """One int32, as the host sees it and as a kernel does."""
         flag = np.zeros(1, np.int32)
@@ -108,8 +112,11 @@ class Device:
             values[part.slices(box)] = _chunk(row, layout)[part.slices(chunk)] if row else layout.fill_value
         return values
 
-    def split(self, values: Array, layout: Layout) -> list[Row | None]:
-        """Cuts values into chunks, in C order, padded with fill. None is a chunk of nothing else."""
+    def split(self, values: Array, layout: Layout) -> Iterable[Row | None]:
+        """Cuts values into chunks, in C order, padded with fill. None is a chunk of nothing else.
+
+        Wait for the lane before going through them.
+        """
         whole, grid = Box.whole(values.shape), Box.whole(count(values.shape, layout.chunks))
         block = self.allocate(grid.size, layout)
         bits = np.dtype(f"u{min(layout.dtype.itemsize, 8)}")  # So that -0.0 is not 0.0, and NaN is itself.

@@ -41,6 +41,7 @@ class Operation:
     regrid: Regrid | None = None  # Set if the result has other axes or lengths, or `reads` is its own.
     inner: float = 1.0  # The cells that it works on, for each of its result.
     remembers: bool = False  # It uses the worker's memo.
+    runs_ahead: bool = False  # It has so many launches that a GPU would idle at each tile's start.
 
     def reads(self, axis: int, spans: Spans, length: int) -> Spans:
         """With a `regrid`: for spans of the result along an axis, the cells that it is given of the input's `length`.

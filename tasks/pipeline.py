@@ -13,7 +13,7 @@ from tilewright.storage.sink import Sink
 from tilewright.storage.stream.emit import Emitter
 from tilewright.tasks.budget import affords, divide, least_memory
 from tilewright.tasks.computation import Evaluate
-from tilewright.tasks.computer import Computer, Squeezed, TileMemoryError
+from tilewright.tasks.computer import Computed, Computer, Squeezed, TileMemoryError
 from tilewright.tasks.context import Interrupted, Stop
 from tilewright.tasks.decoding import CpuDecoder
 from tilewright.tasks.device import Device
@@ -73,6 +73,7 @@ class Pipeline:
         self._units: dict[int, Unit] = {}
         self._computing: Unit | None = None
         self._drop_after: Unit | None = None
+        self._handing_on: threading.Thread | None = None
 
     def submit(self, work: Work) -> None:
         unit = Unit(work, self._stage, self._tiling, self._sink)
@@ -111,6 +112,8 @@ class Pipeline:
         finally:
             self._stop.retire()
             self._loader.close()
+            if self._handing_on:
+                self._handing_on.join()
             self._storer.chunks.close()
             for thread in loaders + storers:
                 thread.join()
@@ -124,15 +127,14 @@ class Pipeline:
 
     def _compute(self, tile: Tile) -> BaseException | None:
         """Returns the error that failed the tile, if any."""
-        unit, rows, failure = tile.unit, None, None
+        unit, computed, failure = tile.unit, None, None
         self._computing = unit
         try:
             if self.rivals.have_recorded(unit):
                 self._end(unit, Done(unit.number))
             if not (unit.ended or self._stop.requested):
                 with self._meter.phase("compute"):
-                    rows = self._computer.compute(tile, self._storer.add)
-                self._meter.add("tiles", 1)
+                    computed = self._computer.compute(tile, self._storer.add)
         except (Exception, SystemExit) as error:
             if self._stop.cut_short:  # A task may well trip over its own half-made result.
                 raise Interrupted from None
@@ -141,14 +143,26 @@ class Pipeline:
             self._device.sync()
             self._end(unit, Failed(unit.number, Fault.of(error)))
             failure = error.with_traceback(None)
-        self._loader.release(tile)
         with self._lock:
             self._computing = None
         if self._drop_after is unit:
             self._end(unit, Dropped(unit.number))
-        elif rows is not None:
-            self._storer.add(unit, rows)
+        if computed is None:
+            self._loader.release(tile)
+        elif self._stage.computation.runs_ahead:
+            if self._handing_on:
+                self._handing_on.join()
+            self._handing_on = self._spawn("hand on", partial(self._hand_on, tile, computed))
+        else:
+            self._hand_on(tile, computed)
         return failure
+
+    def _hand_on(self, tile: Tile, computed: Computed) -> None:
+        computed.wait()
+        self._meter.add("tiles", 1)
+        self._loader.release(tile)
+        if not tile.unit.ended:
+            self._storer.add(tile.unit, computed.rows)
 
     def _written(self, unit: Unit, error: Exception | None) -> None:
         if error is None:

@@ -44,6 +44,7 @@ class Infer(Operation):
     batch: int | None
     marker: float | None  # Of cells with no data.
     remembers: bool = True
+    runs_ahead: bool = True
 
     @functools.cached_property
     def kept(self) -> list[int]:

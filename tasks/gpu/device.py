@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import cupy as cp
@@ -103,6 +103,9 @@ class GpuDevice(Device):
     def sync(self) -> None:
         tables.sync()
 
+    def mark(self) -> Callable[[], None]:
+        return tables.mark()
+
     def shared_flag(self) -> tuple[Any, Array]:
         host = pinned(4, cp.cuda.runtime.hostAllocMapped).view(np.int32)
         host[0] = 0
@@ -125,14 +128,13 @@ class GpuDevice(Device):
         _walk("gather", layout, box, box.covering(layout.chunks).shape, values, chunks, values)
         return values
 
-    def split(self, values: Array, layout: Layout) -> list[Row | None]:
+    def split(self, values: Array, layout: Layout) -> Iterable[Row | None]:
         grid = Box.whole(count(values.shape, layout.chunks))
         block, used = self.allocate(grid.size, layout), cp.zeros(grid.size, np.int32)
         region = grid.scaled(layout.chunks)
         _walk("split", layout, region, grid.shape, values, block, np.int64(block.shape[1]), values, used)
-        used = tables.receive(used)
-        self.sync()
-        return [Row(block, i) if kept or layout.fill is None else None for i, kept in enumerate(used.tolist())]
+        kept = tables.receive(used)
+        return (Row(block, i) if layout.fill is None or kept[i] else None for i in range(grid.size))
 
     def fuse(self, operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
         return fusion.fuse(operations)

@@ -4,6 +4,7 @@ A kernel moves them, through pinned memory. A copy engine would make them wait b
 """
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import cupy as cp
@@ -29,6 +30,19 @@ def sync() -> None:
     _lane.event.record()
     _lane.event.synchronize()
     _lane.in_use.clear()
+
+
+def mark() -> Callable[[], None]:
+    """A wait for the current stream's work so far. Some thread must call it, since it holds that work's tables."""
+    event = cp.cuda.Event(block=True, disable_timing=True)
+    event.record()
+    in_use, _lane.in_use = _lane.in_use, []
+
+    def wait() -> None:
+        event.synchronize()
+        in_use.clear()
+
+    return wait
 
 
 def send(values: NDArray[Any]) -> Any:

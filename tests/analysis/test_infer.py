@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import zarr
 from commands import invoke
-from support import GPU, assert_same, cli_json, lines, noise, read, run, write
+from support import GPU, assert_same, chunk_files, cli_json, lines, noise, read, run, write
 
 import tilewright as tw
 from tilewright.storage.store import Version
@@ -283,3 +283,35 @@ def test_the_model_runs_on_the_workers_stream(source, output):
     write(source, data := noise((64, 64)), 16)
     run(source, output, tw.ops.infer(model, window=16, overlap=0, blend="flat", channels=1))
     assert_same(read(output), data.astype("f4") + 1)
+
+
+@pytest.mark.gpu
+def test_a_tile_is_queued_behind_the_last_and_stored_only_once_it_is_done(source, output, tmp_path):
+    log, events = tmp_path / "log", []
+
+    def model(batch):
+        with open(log, "a") as file:
+            print(sum(not event.query() for event in events), file=file)
+        torch.cuda._sleep(100_000_000)
+        events.append(torch.cuda.current_stream().record_event())
+        return batch * 2
+
+    data = noise((64, 64))
+    data[16:48, 16:32] = 0
+    write(source, data, 16)
+    run(source, output, tw.ops.infer(model, window=16, overlap=0, blend="flat", channels=1), tile=16)
+    assert max(map(int, lines(log))) == 1
+    assert_same(read(output), data.astype("f4") * 2)
+    assert len(chunk_files(output)) == 14
+
+
+def test_a_failed_tile_does_not_lose_the_one_before_it(source, output):
+    def model(batch):
+        if (batch == 7).all():
+            raise ValueError("unlucky")
+        return batch
+
+    write(source, data := np.arange(1, 17, dtype="f4").repeat(8), 8)
+    with pytest.raises(tw.FailedError, match="unlucky"):
+        run(source, output, tw.ops.infer(model, window=8, overlap=0, blend="flat"), tile=8)
+    assert_same(read(output), np.where(data == 7, np.float32(0), data))
