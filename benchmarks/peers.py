@@ -81,7 +81,7 @@ def once(source: Path, output: Path, step: str, kind: str, block: int, part: boo
         import cubed
 
         spec = cubed.Spec(work_dir=f"{output}-cubed", allowed_mem="2GB", executor_name="threads")
-        x = cubed.from_zarr(str(source), spec=spec)
+        x = cubed.from_array(zarr.open_array(source, mode="r"), chunks=block, spec=spec)
         core = (slice(halo, -halo),) * x.ndim
         overlap = {"dtype": x.dtype, "chunks": x.chunks, "depth": halo, "boundary": 0, "trim": False}
         cubed.to_zarr(cubed.map_overlap(lambda b: apply(b, step)[core], x, **overlap), zarr.open_array(output))

@@ -39,7 +39,7 @@ def sharpen(tile: Any) -> Any:
 
 GAUSSIAN = tw.ops.gaussian(sigma=2)
 STEPS = {"gaussian": GAUSSIAN, "scipy": GAUSSIAN, "sharpen": sharpen, "median": tw.ops.median(size=5)}
-# Source, step, and Dask's setting. It is the best that the row "tune" found, but for raster, task and median.
+# Source, step, and Dask's setting. It is the best that the row "tune" found.
 RACES = {
     "none": ("none", "gaussian", "threads:256"),
     "blosc": ("blosc", "gaussian", "threads:256"),
@@ -194,9 +194,10 @@ class Bench:
         return found
 
     def cubed(self, name: str = "zstd") -> Figures:
+        """GB/s with the stored chunks, and with larger ones, which it has to rechunk to."""
         kind, step, _ = RACES[name]
-        seconds = peer(volume(self.folder, kind, 4), self.theirs, step, "cubed:256")
-        return {"cubed": rate(4, seconds["cubed:256"])}
+        seconds = peer(volume(self.folder, kind, 4), self.theirs, step, "cubed:128", "cubed:256")
+        return {setting: rate(4, each) for setting, each in seconds.items()}
 
     def timeline(self) -> Figures:
         timed = ours(self.pool(), volume(self.folder, "blosc", 16), self.output, GAUSSIAN, repeats=1, tracing=True)
