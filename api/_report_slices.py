@@ -121,8 +121,7 @@ def read_slice(source: Source, nodata: float | None, box: Box, kinds: NDArray[np
                 if not isinstance(found, list):
                     raise found
                 if (data := found[place].data) is not None:
-                    decoded = codec.decode(data).view(layout.dtype).reshape(layout.chunks)
-                    values[part.slices(box)] = decoded[part.slices(parts[index])]
+                    values[part.slices(box)] = codec.values(data)[part.slices(parts[index])]
             except Exception:  # Codecs raise many kinds, and the rest of the slice is still worth seeing.
                 kinds[part.slices(box)] = UNREADABLE
     with np.errstate(all="ignore"):

@@ -29,7 +29,7 @@ from tilewright.storage.grid import spell
 from tilewright.storage.metadata import EMPTY, dump
 from tilewright.storage.staging import Staging
 from tilewright.storage.store import Store
-from tilewright.storage.tables import Table, decode_table
+from tilewright.storage.tables import Table
 from tilewright.tasks.analysis.blocks import Merge, result_of
 from tilewright.tasks.analysis.measuring import IMAGE, Measuring
 from tilewright.tasks.analysis.statistics import Counting
@@ -190,10 +190,7 @@ class _Summary:
 
     def _merged(self, stage: Stage) -> Table:
         source = result_of(stage, self.store)
-        try:
-            return decode_table(source.read([(0,)])[0].data)
-        except (ValueError, RuntimeError) as error:
-            raise source.corrupt((0,), error) from None
+        return source.table((0,), source.read([(0,)])[0])
 
 
 def _stem(location: Location) -> str:

@@ -10,7 +10,7 @@ from tilewright._patterns import NEEDS_PATTERN, is_pattern
 from tilewright.storage.errors import RefusedError, suggest
 from tilewright.tasks import parameters
 from tilewright.tasks.builtin import BUILTINS
-from tilewright.tasks.loading import load_object
+from tilewright.tasks.importing import load_object
 from tilewright.tasks.step import Step, StepType
 
 

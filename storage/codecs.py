@@ -47,6 +47,9 @@ class CpuCodec:
             raise ValueError(f"it holds {plain.size} bytes where the metadata implies {size}")
         return plain
 
+    def values(self, data: Data) -> NDArray[Any]:
+        return self.decode(data).view(self._layout.dtype).reshape(self._layout.chunks)
+
     def _expand(self, data: Data, size: int) -> Any:
         if general := self._layout.general:
             key = ".".join("0" * len(general["shape"])) or "0"

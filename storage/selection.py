@@ -52,7 +52,7 @@ class Selection:
             chunks = Box.cell(index).scaled(own.per_object).clipped(count(own.shape, own.chunks))
             for chunk, (data, _) in zip(chunks.indices(), mask.read(list(chunks.indices())), strict=True):
                 try:
-                    values = own.fill_value if data is None else codec.decode(data).view(own.dtype).reshape(own.chunks)
+                    values = own.fill_value if data is None else codec.values(data)
                 except Exception as error:  # Each codec has its own kinds.
                     raise mask.corrupt(chunk, error) from None
                 box = Box.cell(chunk).scaled(own.chunks).clipped(own.shape)

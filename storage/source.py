@@ -15,6 +15,7 @@ from tilewright.storage.layout import Layout
 from tilewright.storage.remote.failures import Unreachable
 from tilewright.storage.retry import retrying
 from tilewright.storage.store import ABSENT, Reader, Store, Version
+from tilewright.storage.tables import Table, decode_table
 
 # Offers a buffer of the given size to read a chunk into, or None if it has no room.
 Reserve = Callable[[int], memoryview | None]
@@ -102,6 +103,12 @@ class Source:
                 raise self.corrupt(chunk, "its index points past its end")
         reader.expect([extent for extent in extents if extent[0] != shards.NO_CHUNK])
         return extents
+
+    def table(self, index: Index, stored: Stored) -> Table:
+        try:
+            return decode_table(stored.data)
+        except (ValueError, RuntimeError) as error:
+            raise self.corrupt(index, error) from None
 
     def corrupt(self, chunk: Index, cause: object) -> CorruptChunkError:
         path = self.store.path(self.layout.key(self.layout.owner(chunk)))

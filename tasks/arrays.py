@@ -54,9 +54,9 @@ def to_host(array: Array) -> Any:
 def beside(array: Array, values: Any) -> Array:
     """A small host array, on the device that `array` is on. On a GPU it does not queue behind the chunks' copies."""
     if on_gpu(array):
-        from tilewright.tasks.gpu import tables
+        from tilewright.tasks.gpu import lane
 
-        return tables.send(values)
+        return lane.send(values)
     return values
 
 

@@ -79,7 +79,7 @@ def _read(source: Source, box: Box) -> Array:
     for index in box.covering(layout.chunks).indices():
         if (data := source.read([index])[0].data) is not None:
             try:
-                decoded = codec.decode(data).view(layout.dtype).reshape(layout.chunks)
+                decoded = codec.values(data)
             except Exception as error:
                 raise source.corrupt(index, error) from None
             chunk = Box.cell(index).scaled(layout.chunks)

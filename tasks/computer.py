@@ -10,7 +10,7 @@ import xxhash
 from tilewright.storage.grid import Box, Index
 from tilewright.storage.partials import Partials
 from tilewright.storage.sink import Sink
-from tilewright.storage.tables import Table, decode_table, encode_table
+from tilewright.storage.tables import Table, encode_table
 from tilewright.tasks.arrays import Array
 from tilewright.tasks.budget import Budget
 from tilewright.tasks.computation import Evaluate
@@ -122,11 +122,7 @@ class Computer:
             if isinstance(found, Exception):
                 raise found
             unit.note_version(name, index, found[0].version)
-            try:
-                table = decode_table(found[0].data)
-            except (ValueError, RuntimeError) as error:
-                raise source.corrupt(index, error) from None
-            yield table
+            yield source.table(index, found[0])
 
     def _tables(self, tile: Tile, run: TileRun, store: Store) -> Rows:
         tables = self._evaluate(tile.box, functools.partial(self._read, tile), run)

@@ -77,7 +77,7 @@ class Device:
     def lane(self, name: str) -> Iterator[None]:
         """Queues this thread's work on the stream of that name.
 
-        A lane calls `sync` before it hands an array to another lane or lets go of one from another.
+        Its work must be waited for before it hands an array to another lane or lets go of one from another.
         """
         yield
 

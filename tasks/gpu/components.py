@@ -13,7 +13,7 @@ from tilewright.storage.digest import Integers
 from tilewright.storage.grid import Box, Shape, ravel
 from tilewright.tasks.analysis.survey import Neighbourhood, Part, Plane, Survey
 from tilewright.tasks.arrays import Array
-from tilewright.tasks.gpu import tables
+from tilewright.tasks.gpu import lane
 from tilewright.tasks.gpu.compiler import UNSIGNED, blocks, kernel
 
 _THREADS = 256
@@ -23,7 +23,7 @@ _CELLS_FOR_EACH_ENTRY = 512  # A first guess at the length of a survey.
 def survey(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane]) -> Survey | None:
     mask, rank, size = cp.ascontiguousarray(mask), mask.ndim, mask.size
     parents = cp.empty(size, np.uint32 if size < 1 << 31 else np.uint64)
-    shape = tables.table([size, _bits(np.flatnonzero(neighbourhood.connected)), *mask.shape])
+    shape = lane.table([size, _bits(np.flatnonzero(neighbourhood.connected)), *mask.shape])
 
     def launch(name: str, threads: int, *arguments: Any, number: int = 4) -> None:
         types = f"typedef {UNSIGNED[parents.itemsize]} Cell; typedef {UNSIGNED[number]} Number;"
@@ -32,14 +32,14 @@ def survey(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane]) -
 
     launch("seed", size, mask, parents)
     if len(around := _neighbours(neighbourhood, mask.shape)):
-        launch("merge", size, mask, parents, tables.send(around), np.int32(len(around)))
+        launch("merge", size, mask, parents, lane.send(around), np.int32(len(around)))
     wanted = [np.int64(_bits([plane.axis for plane in planes if plane.upper == upper])) for upper in (False, True)]
     room, count = -1, size // _CELLS_FOR_EACH_ENTRY
     while count > room:
         room, listed = count, cp.zeros((1 + count, 2), np.int64)
         launch("survey", size, mask, parents, *wanted, listed, np.int64(room))
-        found = tables.receive(listed)
-        tables.sync()
+        found = lane.receive(listed)
+        lane.sync()
         count = int(found[0, 0])
     if not count:
         return None
@@ -49,8 +49,8 @@ def survey(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane]) -
     def paint(numbers: NDArray[Any], part: Part) -> Array:
         box = Box(tuple(each.start for each in part), tuple(each.stop for each in part))
         values = cp.empty(box.shape, numbers.dtype)
-        place = tables.table([box.size, 0, *box.shape]), np.int64(ravel(box.start, mask.shape))
-        lookup = tables.table(firsts), np.int64(len(firsts)), tables.send(numbers)
+        place = lane.table([box.size, 0, *box.shape]), np.int64(ravel(box.start, mask.shape))
+        lookup = lane.table(firsts), np.int64(len(firsts)), lane.send(numbers)
         launch("paint", box.size, *place, parents, *lookup, values, number=numbers.itemsize)
         return values
 

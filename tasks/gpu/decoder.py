@@ -14,8 +14,8 @@ from tilewright.tasks import decoding
 from tilewright.tasks.cache import Entry
 from tilewright.tasks.channel import each
 from tilewright.tasks.gpu import moving
+from tilewright.tasks.gpu.lane import receive
 from tilewright.tasks.gpu.nvcomp import LZ4, ZSTD, Codec, Scratch
-from tilewright.tasks.gpu.tables import receive
 from tilewright.tasks.meter import Meter
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from tilewright.storage.digest import Integers
 from tilewright.storage.disk import Data
 from tilewright.storage.layout import Layout
 from tilewright.tasks.device import Row
-from tilewright.tasks.gpu import moving, tables
+from tilewright.tasks.gpu import lane, moving
 from tilewright.tasks.gpu.lz4 import Lz4Compressor
 from tilewright.tasks.gpu.nvcomp import ZSTD, Scratch
 
@@ -70,7 +70,7 @@ class RawEncoder:
         """Returns the address and the length of each compressed stream."""
         pitch = codec.bound(int(sizes.max()))
         targets = self._scratch.address("streams", sources.size * pitch) + pitch * np.arange(sources.size)
-        lengths = tables.receive(codec.compress(sources.ravel(), sizes.ravel(), targets, self._scratch))
+        lengths = lane.receive(codec.compress(sources.ravel(), sizes.ravel(), targets, self._scratch))
         self._device.sync()
         if not ((lengths > 0) & (lengths <= pitch)).all():
             raise RuntimeError("The GPU could not compress a chunk. Try --codec-device cpu.")
@@ -134,7 +134,7 @@ class BloscEncoder(RawEncoder):
         words[:, 3] = ends[:, -1]
         words[:, 4:lead] = (ends - lengths - 4)[:, ::splits]
         words[:, lead:] = lengths
-        uploaded = tables.send(words)
+        uploaded = lane.send(words)
         rows = uploaded.data.ptr + words.strides[0] * np.arange(count)[:, None]
 
         sources, spans = (np.empty((count, 1 + 2 * len(self._sizes)), np.int64) for _ in range(2))

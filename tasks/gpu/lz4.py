@@ -7,8 +7,8 @@ import numpy as np
 
 from tilewright.storage.digest import Integers
 from tilewright.tasks.gpu.compiler import kernel
+from tilewright.tasks.gpu.lane import table
 from tilewright.tasks.gpu.nvcomp import Scratch
-from tilewright.tasks.gpu.tables import table
 
 _WARP = 32
 

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from tilewright.storage.digest import Integers
 from tilewright.tasks.device import Row
 from tilewright.tasks.gpu.compiler import blocks, kernel
-from tilewright.tasks.gpu.tables import table
+from tilewright.tasks.gpu.lane import table
 
 _THREADS = 256
 

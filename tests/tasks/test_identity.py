@@ -11,7 +11,7 @@ import pytest
 
 from tilewright.storage.errors import RefusedError
 from tilewright.tasks.identity import describe_code, describe_value
-from tilewright.tasks.loading import load_object
+from tilewright.tasks.importing import load_object
 
 PRELUDE = """\
 import abc, collections, contextlib, dataclasses, enum, functools, logging, math, pathlib, re, threading

@@ -16,7 +16,7 @@ from tilewright.tasks.shipping import pack, unpack
 FORKING = """
 import contextlib, io, json, os, pathlib, sys, traceback
 from tilewright.tasks.identity import describe_code
-from tilewright.tasks.loading import load_object
+from tilewright.tasks.importing import load_object
 from tilewright.tasks.shipping import pack, unpack
 def save(name, value): pathlib.Path("..", name).write_bytes(pack(value))
 def fetch(name): return unpack(pathlib.Path(name).read_bytes())

@@ -1,4 +1,4 @@
-"""Small arrays to and from the GPU, in the order of the current stream.
+"""The current stream: waiting for it, and moving small arrays to and from the GPU in its order.
 
 A kernel moves them, through pinned memory. A copy engine would make them wait behind the chunks.
 """
@@ -58,7 +58,7 @@ def table(values: ArrayLike) -> Any:
 
 
 def receive(array: Any) -> NDArray[Any]:
-    """The result holds the values only after `sync`."""
+    """The result holds the values only once the stream has been waited for."""
     host = _pinned_like(array)
     _copy(array.data.ptr, host.ctypes.data, host.nbytes)
     return host

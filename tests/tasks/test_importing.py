@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tilewright.storage.errors import RefusedError
-from tilewright.tasks.loading import load_object
+from tilewright.tasks.importing import load_object
 
 
 @pytest.fixture
