@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from tilewright._members import outputs_in
 from tilewright._options import Location
 from tilewright.storage.errors import RefusedError
+from tilewright.storage.files.choice import SUFFIXES
 from tilewright.storage.leftovers import links_in
 from tilewright.storage.remote.urls import without_secrets
 from tilewright.storage.staging import CHECKPOINT
@@ -21,7 +22,8 @@ NAME = "{name}"
 NEEDS_PATTERN = "Many sources need an output pattern with {name} in it, such as 'out/{name}.zarr'."
 Sources = Location | Iterable[Location]
 
-_ENDINGS = re.compile(r"(?<=[^/])(\.ome)?\.(zarr|n5|zip|tiff?|btf|npy|mp4|mkv|avi|mov|webm)(?=/|$)", re.IGNORECASE)
+_SUFFIX = "|".join(map(re.escape, (".zarr", ".n5", *SUFFIXES)))
+_ENDINGS = re.compile(rf"(?<=[^/])(\.ome)?({_SUFFIX})(?=/|$)", re.IGNORECASE)
 
 
 def is_pattern(location: object) -> bool:

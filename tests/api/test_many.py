@@ -10,7 +10,7 @@ from scipy import ndimage
 from support import assert_same, cli_json, lines, noise, read, run, snapshot, wait_until, write
 
 import tilewright as tw
-from tilewright._patterns import anchored
+from tilewright._patterns import anchored, named
 
 ERODE = tw.ops.minimum(size=3)
 
@@ -52,6 +52,11 @@ def test_bad_files_stop_no_other_and_are_named(arrays, tmp_path):
     assert states == ["refused", "complete", "failed", "complete", "complete"]
     assert_eroded({name: arrays[name] for name in ("b c", "e", "f")})
     assert tw.status("out/{name}.zarr").state == "failed"
+
+
+@pytest.mark.parametrize("ending", [".zarr", ".ome.zarr", ".OME.TIF", ".tiff", ".tf8", ".ozx", ".m4v", ".npy"])
+def test_a_name_loses_any_ending_that_can_be_read(ending, tmp_path):
+    assert list(named([tmp_path / f"a.1{ending}"], tmp_path / "out/{name}.zarr")) == ["a.1"]
 
 
 def test_names_begin_at_the_first_wildcard_and_fill_further_inputs(tmp_path, monkeypatch):
