@@ -109,8 +109,13 @@ class RayPool:
                 yield
 
         pool._enter(joined)
-        while not pool._entered(0.05):
-            interrupt()
+        try:
+            while not pool._entered(0.05):
+                interrupt()
+        except BaseException:
+            # Or a later run would take this connection for the caller's. A silent head must not delay the exit.
+            threading.Thread(target=pool.close, name="close", daemon=True).start()
+            raise
         return pool
 
     def _enter(self, context: Callable[[], Any]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import threading
 from collections import Counter
 
 import clouds
@@ -69,6 +70,17 @@ def test_a_job_waits_for_room_and_gets_what_another_no_longer_needs(cluster, sou
     assert (json.loads(out)["state"], "Lost" in said) == ("complete", False)
     assert_same(read("a.zarr"), data)
     assert_same(read("b.zarr"), data)
+
+
+def test_an_interrupt_while_joining_leaves_no_connection_for_a_later_run(cluster):
+    def interrupt():
+        wait_until(connection.already_connected)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        open_pool(print, interrupt, address=cluster.address)
+    wait_until(lambda: not any(thread.name == "close" for thread in threading.enumerate()))
+    wait_until(lambda: not connection.already_connected())
 
 
 def test_fractions_pack_onto_gpus_and_an_autoscaler_sees_what_is_missing(cluster):
