@@ -59,13 +59,14 @@ class Infer(Operation):
         return first, np.where(spans[1] > last, last, (spans[1] - 1) // step * step) + size
 
     def start(self, device: Device) -> Kernel:
-        predict = functools.partial(self.parcel.opened(device.built), xp=device.xp, half=self.half)
+        network = self.parcel.opened(device.built)  # It stays there for as long as the kernel holds it.
         bells = (np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (_SIGMA * n)) ** 2) for n in self.window)
         weights = np.maximum(math.prod(np.ix_(*bells)), _LEAST_WEIGHT) if self.blend == "gaussian" else 1
         weights = device.xp.asarray(np.broadcast_to(weights, self.window).astype(np.float32))
         batch = self.batch or max(1, min(_BATCH_VALUES[device.gpu] // weights.size // self.channels, _LONGEST_BATCH))
 
         def kernel(tile: Array, inputs: Mapping[str, Array], context: Context) -> Array:
+            predict = functools.partial(network, xp=device.xp, half=self.half)
             with np.errstate(all="ignore"):
                 return _Tile(self, predict, weights, tile, context).result(batch)
 

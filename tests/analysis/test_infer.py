@@ -11,6 +11,7 @@ from support import GPU, assert_same, chunk_files, cli_json, lines, noise, read,
 
 import tilewright as tw
 from tilewright.storage.store import Version
+from tilewright.tasks.analysis.model import Network
 from tilewright.tasks.memo import Memo
 
 torch = pytest.importorskip("torch")
@@ -218,6 +219,16 @@ def test_a_module_is_told_from_other_weights(source, output):
     assert run(source, output, tw.ops.infer(network(2), window=8, batch=1)).objects.computed == 0
     with pytest.raises(tw.RefusedError, match="holds a different job"):
         run(source, output, tw.ops.infer(network(2, seed=1), window=8))
+
+
+def test_many_arrays_share_one_load_of_the_model(tmp_path, monkeypatch):
+    loads, load = [], Network._load
+    monkeypatch.setattr(Network, "_load", lambda network, device: loads.append(device) or load(network, device))
+    sources = [tmp_path / f"{name}.zarr" for name in "abc"]
+    for source in sources:
+        write(source, noise((16, 16)), 8)
+    run(sources, tmp_path / "out/{name}.zarr", tw.ops.infer(network(2), window=8, channels=2))
+    assert len(loads) == 1
 
 
 def test_half_precision(source, output):
