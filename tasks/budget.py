@@ -5,9 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tilewright.storage.grid import Box, Shape, count, replaced
-from tilewright.storage.layout import Layout
 from tilewright.tasks.device import Device
-from tilewright.tasks.encoding import Encoder
 from tilewright.tasks.job import Stage
 from tilewright.tasks.tiling import CACHE_SHARE, Tiling, bytes_needed, chunks_needed, layer
 
@@ -17,7 +15,8 @@ _MOST_BATCH = 1024  # Chunks.
 _MOST_TABLES = 16  # In a batch. Their size is unknown.
 _REMOTE_BATCH_BYTES = 128 << 20  # A batch's requests are in flight together, and their wait is paid once.
 _MOST_SLOTS = 1 << 18  # Beyond this the bookkeeping outweighs the chunks.
-_MOST_FOR_ENCODING = 0.65
+
+MOST_FOR_ENCODING = 0.65  # An encoder that needs more than this for one chunk is not used.
 
 Cost = Callable[[int], int]
 
@@ -41,17 +40,6 @@ def least_memory(stage: Stage, tile: Shape) -> int:
     return bytes_needed(stage, tile) + 4 * math.prod(tile) * layout.dtype.itemsize
 
 
-def affords(memory: int, encoder: Encoder, layout: Layout) -> bool:
-    """Whether a device's encoder would have room to be of use."""
-    chunks = min(encoder.fewest, math.prod(count(layout.shape, layout.chunks)))
-    return encoder.cost(chunks) <= _for_encoding(memory, encoder.cost)
-
-
-def _for_encoding(memory: int, encode: Cost) -> float:
-    """nvCOMP's zstd encoder takes about 1 GiB whatever the batch, so it may leave less to the other phases."""
-    return max(_ENCODE_SHARE * memory, min(1.15 * encode(1), _MOST_FOR_ENCODING * memory))
-
-
 def divide(
     stage: Stage, tiling: Tiling, device: Device, memory: int, decode: Mapping[str, Cost], encode: Cost, remote: bool
 ) -> Budget:
@@ -72,7 +60,9 @@ def divide(
             size = size * 3 // 4
         return size
 
-    encoding = _for_encoding(memory, encode)
+    # nvCOMP's zstd encoder takes about 1 GiB whatever the batch, so a small budget has fewer lanes,
+    # and leaves less to the other phases.
+    encoding = max(_ENCODE_SHARE * memory, min(1.15 * encode(1), MOST_FOR_ENCODING * memory))
     most_lanes = device.shard_lanes if layout.shards else device.store_lanes
     store_lanes = max(1, min(most_lanes, int(encoding / 2 / encode(1))))
     store_batch = batch(

@@ -61,7 +61,6 @@ class Computer:
         self._piece = self._budgeted = budget.piece if stage.computation.splittable else math.inf
         self._lean = lean
         self._memo = Memo(budget.memo)
-        self._wait_for_last: Callable[[], None] = lambda: None
 
     def compute(self, tile: Tile, store: Store) -> Computed:
         """Tables may be too many to hold, so all but the last go to `store` as they come."""
@@ -84,16 +83,13 @@ class Computer:
                     raise TileMemoryError(str(error)) from error
             self._device.sync()
             self._device.release_memory()  # Out here, the traceback no longer holds the task's arrays.
-        wait = self._device.mark()
-        (self._wait_for_last if self._stage.computation.runs_ahead else wait)()
-        self._wait_for_last = wait
         self._calm += 1
         if self._calm % _TILES_BEFORE_GROWING == 0:  # What ran out may have been one tile's need.
             self._piece = min(2 * self._piece, self._budgeted)
         if run.has_partials and (partials := run.partials()):
             tile.unit.partials.append(partials)
         tile.unit.note_versions(tile)
-        return Computed(wait, rows)
+        return Computed(self._device.mark(), rows)
 
     def _shrink(self, cells: int) -> bool:
         self._memo.shrink()

@@ -17,6 +17,7 @@ class Meter:
         self._lock = threading.Lock()
         self._totals: dict[str, float] = defaultdict(float)
         self._spans: list[Span] | None = [] if tracing else None
+        self._laps: dict[str, float] = defaultdict(float)  # When each last ended.
         self.lanes: dict[str, int] = {}
 
     def add(self, name: str, amount: float) -> None:
@@ -30,11 +31,20 @@ class Meter:
         try:
             yield
         finally:
-            end = time.monotonic()
-            self.add(name, (end - start) / self.lanes.get(name, 1))
-            if self._spans is not None:
-                with self._lock:
-                    self._spans.append((name, threading.current_thread().name, start, end))
+            with self._lock:
+                self._note((name, threading.current_thread().name, start, time.monotonic()))
+
+    def lap(self, name: str, start: float) -> None:
+        """For a phase whose work queues on one lane: adds the time since `start` that the last lap did not."""
+        with self._lock:
+            start, self._laps[name] = max(start, self._laps[name]), time.monotonic()
+            self._note((name, name, start, self._laps[name]))
+
+    def _note(self, span: Span) -> None:
+        name, _, start, end = span
+        self._totals[name] += (end - start) / self.lanes.get(name, 1)
+        if self._spans is not None:
+            self._spans.append(span)
 
     def take(self) -> tuple[dict[str, float], list[Span]]:
         """What was counted since the last call."""

@@ -1,23 +1,25 @@
 """One worker's pipeline for one stage: loader, computer and storer, each on its own threads and streams."""
 
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Literal
 
 from tilewright.storage.errors import FencedError
+from tilewright.storage.grid import count
 from tilewright.storage.layout import Layout
 from tilewright.storage.retry import unwritable
 from tilewright.storage.sink import Sink
 from tilewright.storage.stream.emit import Emitter
-from tilewright.tasks.budget import affords, divide, least_memory
+from tilewright.tasks.budget import MOST_FOR_ENCODING, Budget, Cost, divide, least_memory
 from tilewright.tasks.computation import Evaluate
 from tilewright.tasks.computer import Computed, Computer, Squeezed, TileMemoryError
 from tilewright.tasks.context import Interrupted, Stop
 from tilewright.tasks.decoding import CpuDecoder
 from tilewright.tasks.device import Device
-from tilewright.tasks.encoding import host_encoder
+from tilewright.tasks.encoding import Encoder, host_encoder
 from tilewright.tasks.job import Stage
 from tilewright.tasks.loader import Loader
 from tilewright.tasks.messages import Begin, Broken, Done, Dropped, Failed, Fault, Ready, Report, Work
@@ -52,11 +54,8 @@ class Pipeline:
             for _ in range(device.load_lanes)
         ]
         decoders, encoder = self._decoders[0], device.encoder(layout) if on_device else None
-        if encoder and not affords(memory, encoder, layout):
-            encoder = None
         costs = {name: (decoders[name] or CpuDecoder(device, source)).cost for name, source in stage.arrays.items()}
-        encode = (encoder or host_encoder(device, layout)).cost
-        budget = divide(stage, begin.tiling, device, memory, costs, encode, begin.staging.store.remote)
+        budget, encoder = self._divide(begin, memory, costs, encoder)
         self._encoders = [encoder and device.encoder(layout) for _ in range(budget.store_lanes)]
         places = (_place(source.layout, decoders[name]) for name, source in stage.arrays.items())
         self.ready = Ready(budget.window, device.name, " and ".join(dict.fromkeys(places)), _place(layout, encoder))
@@ -71,9 +70,20 @@ class Pipeline:
         self.rivals = Rivals(begin.ledger)
         self._lock = threading.Lock()
         self._units: dict[int, Unit] = {}
-        self._computing: Unit | None = None
-        self._drop_after: Unit | None = None
         self._handing_on: threading.Thread | None = None
+
+    def _divide(
+        self, begin: Begin, memory: int, decode: Mapping[str, Cost], encoder: Encoder | None
+    ) -> tuple[Budget, Encoder | None]:
+        """The budget, and the device's encoder if that leaves it room to be of use."""
+        stage, layout = self._stage, self._stage.target.layout
+        using = partial(divide, stage, begin.tiling, self._device, memory, decode, remote=begin.staging.store.remote)
+        if encoder and encoder.cost(1) <= MOST_FOR_ENCODING * memory:
+            budget = using(encoder.cost)
+            fewest = min(encoder.fewest, math.prod(count(layout.shape, layout.chunks)))
+            if begin.codec_device == "gpu" or budget.store_lanes * budget.store_batch >= fewest:
+                return budget, encoder
+        return using(host_encoder(self._device, layout).cost), None
 
     def submit(self, work: Work) -> None:
         unit = Unit(work, self._stage, self._tiling, self._sink)
@@ -84,11 +94,12 @@ class Pipeline:
     def drop(self, number: int) -> None:
         with self._lock:
             unit = self._units.get(number)
-            if unit is self._computing:  # It may be hung, and the driver should know that it still is.
-                self._drop_after = unit
+            if unit is None:
                 return
-        if unit:
-            self._end(unit, Dropped(number))
+            unit.dropped = True
+            if unit.computing:  # It may be hung, and the driver should know that it still is.
+                return
+        self._end(unit, Dropped(number))
 
     def finish(self) -> None:
         self._stop.request()
@@ -127,42 +138,53 @@ class Pipeline:
 
     def _compute(self, tile: Tile) -> BaseException | None:
         """Returns the error that failed the tile, if any."""
-        unit, computed, failure = tile.unit, None, None
-        self._computing = unit
+        unit, computed, failure, began = tile.unit, None, None, time.monotonic()
+        with self._lock:
+            unit.computing += 1
         try:
             if self.rivals.have_recorded(unit):
                 self._end(unit, Done(unit.number))
-            if not (unit.ended or self._stop.requested):
-                with self._meter.phase("compute"):
-                    computed = self._computer.compute(tile, self._storer.add)
+            if not (unit.ended or unit.dropped or self._stop.requested):
+                computed = self._computer.compute(tile, self._storer.add)
         except (Exception, SystemExit) as error:
             if self._stop.cut_short:  # A task may well trip over its own half-made result.
                 raise Interrupted from None
             if self._device.poisoned():
                 raise
             self._device.sync()
+            self._meter.lap("compute", began)
             self._end(unit, Failed(unit.number, Fault.of(error)))
             failure = error.with_traceback(None)
-        with self._lock:
-            self._computing = None
-        if self._drop_after is unit:
-            self._end(unit, Dropped(unit.number))
         if computed is None:
-            self._loader.release(tile)
+            self._release(tile)
         elif self._stage.computation.runs_ahead:
-            if self._handing_on:
-                self._handing_on.join()
-            self._handing_on = self._spawn("hand on", partial(self._hand_on, tile, computed))
+            last = self._handing_on
+            self._handing_on = self._spawn("hand on", partial(self._hand_on, tile, computed, began, last))
+            if last:
+                last.join()
         else:
-            self._hand_on(tile, computed)
+            self._hand_on(tile, computed, began)
         return failure
 
-    def _hand_on(self, tile: Tile, computed: Computed) -> None:
+    def _hand_on(self, tile: Tile, computed: Computed, began: float, after: threading.Thread | None = None) -> None:
         computed.wait()
+        self._meter.lap("compute", began)
         self._meter.add("tiles", 1)
-        self._loader.release(tile)
+        self._release(tile)
+        if after:
+            after.join()
         if not tile.unit.ended:
             self._storer.add(tile.unit, computed.rows)
+
+    def _release(self, tile: Tile) -> None:
+        """The device is done with it."""
+        self._loader.release(tile)
+        unit = tile.unit
+        with self._lock:
+            unit.computing -= 1
+            due = unit.dropped and not unit.computing
+        if due:
+            self._end(unit, Dropped(unit.number))
 
     def _written(self, unit: Unit, error: Exception | None) -> None:
         if error is None:

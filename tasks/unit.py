@@ -51,7 +51,8 @@ class Unit:
             self.pending[index] = Pending(sink.writer(index), chunks, chunks)
         self.uncommitted = len(self.pending)
         self.partials: list[Partials] = []
-        self.ended = False
+        self.computing = 0  # Tiles.
+        self.dropped = self.ended = False
 
     def tiles(self, shape: Shape) -> Iterator[Tile]:
         stage = self._stage

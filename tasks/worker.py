@@ -136,7 +136,7 @@ class _Session:
         self._work: dict[int, m.Work] = {}
         self._pipeline: Pipeline | None = None
         self._finishing = False
-        self.announced = False
+        self.announced: m.Ready | None = None
         self._heard = time.monotonic()
 
     def obey(self, command: m.Work | m.Rival | m.Drop | m.Finish) -> None:
@@ -163,8 +163,10 @@ class _Session:
             for work in list(self._work.values()):
                 pipeline.submit(work)
         if not self.announced:
-            self.announced = True
             self.report(pipeline.ready)
+        elif pipeline.ready.encode != self.announced.encode:
+            self.report(m.Notice(f"A worker now encodes on the {pipeline.ready.encode}, to suit its memory."))
+        self.announced = pipeline.ready
         try:
             return pipeline.run(lambda: time.monotonic() - self._heard < _TRUSTED_SECONDS)
         finally:

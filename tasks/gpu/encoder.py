@@ -80,7 +80,7 @@ class RawEncoder:
 class ZstdEncoder(RawEncoder):
     """One standard frame for each chunk."""
 
-    fewest = 32  # nvCOMP takes longer over one frame than a core does.
+    fewest = 24  # nvCOMP takes longer over one frame than a core does.
 
     def cost(self, count: int) -> int:
         size = self._size

@@ -147,10 +147,12 @@ def test_codecs_can_be_kept_on_the_cpu_or_fall_back_there(compressor, source, fr
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("memory", "place"), [("2GiB", "CPU"), ("10GiB", "GPU")])
-def test_zstd_is_left_to_the_cpu_if_the_budget_holds_few_chunks(memory, place, source, output):
+@pytest.mark.parametrize(
+    ("memory", "asked", "place"), [("3GiB", "auto", "CPU"), ("3GiB", "gpu", "GPU"), ("10GiB", "auto", "GPU")]
+)
+def test_zstd_is_left_to_the_cpu_if_the_budget_holds_few_chunks(memory, asked, place, source, output):
     write(source, data := noise((128, 512, 1024)) % 64, 128, compressors=None)
-    result = run(source, output, tw.ops.copy, compressor="zstd", memory=memory)
+    result = run(source, output, tw.ops.copy, compressor="zstd", memory=memory, codec_device=asked)
     assert result.codecs["encode"] == f"{place} (zstd)"
     assert_same(read(output), data)
 
