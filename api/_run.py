@@ -25,6 +25,7 @@ from tilewright.cluster.preemption import WARNING_SECONDS, Preemption
 from tilewright.cluster.tally import Control, Options, Tally
 from tilewright.storage.errors import RefusedError, TilewrightError, refusing_unreadable, suggest
 from tilewright.storage.store import Store
+from tilewright.tasks.importing import require_not_importing
 from tilewright.tasks.job import Job
 from tilewright.tasks.step import Step, StepType
 
@@ -74,6 +75,7 @@ def run(
     a dry run. Otherwise raises RefusedError, FailedError or SuspendedError.
     """
     began = time.monotonic()
+    require_not_importing()
     _options.require_workers(device, workers)
     options = Options(
         memory=_options.size("--memory", memory),
@@ -113,6 +115,8 @@ def run(
             for job in jobs if codec_device == "gpu" else ():
                 require_gpu_codecs(job, gpu=pool.gpu)
             if dry_run:
+                if check:
+                    display.say("A dry run computes nothing, so the halo was not checked. Try --check with --region.")
                 return _dry_run.dry_run(items, options, control, COMMAND.get(), pool.gpu)
             if notice:
                 stack.enter_context(notice.watched(lambda: control.suspend("a preemption notice"), display.say))
@@ -126,6 +130,7 @@ DEFAULTS = {name: p.default for name, p in inspect.signature(run).parameters.ite
 
 def with_defaults(given: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     """For a function that takes some of the keywords of `run`."""
+    require_not_importing()
     for name in given:
         if name not in names:
             raise RefusedError(f"There is no option '{name}'. {suggest(name, names)}")

@@ -282,7 +282,8 @@ class Engine:
             )
             first = failures[0]
             return FailedError(
-                f"{what}. Mend the cause and run again to compute only what is missing.\n"
+                f"{what}. Mend the cause and run again to compute only what is missing. "
+                "Changed code or parameters need --overwrite.\n"
                 f"Tile {first.box}: {first.fault.summary}\n{first.fault.traceback}".strip()
             )
         return None

@@ -134,7 +134,7 @@ class Group:
         elif added := names.difference(checked, METADATA_FILES):
             raise RefusedError(f"{min(added)} was put in {store} while that was being replaced. Move it away.")
         if problems and not self._first.overwrite:
-            raise RefusedError(f"{problems[0]} Choose another output, or add --overwrite to replace it.")
+            raise RefusedError(f"{problems[0]} Choose another output, or add --overwrite to delete what it holds.")
         inputs = {source["path"] for output in self._arrays.values() for source in output.record.sources.values()}
         require_no_link([self._source.root, *(path for path in inputs if not self._source.holds(path))], store)
         return kept

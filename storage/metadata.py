@@ -78,6 +78,8 @@ def _why_no_array(store: Store) -> str:
             return f"{store} is a Zarr group, not an array. Add the name of a member to the URL."
         return f"The server has no zarr.json or .zarray at {store}. Give the URL of an array's folder."
     if not store.exists():
+        if "*" in store.root:
+            return f"{store} does not exist. One array is needed here, not a glob."
         (above, name), hint = store.split(), ""
         with contextlib.suppress(OSError):
             hint = suggest(name, above.names())

@@ -66,7 +66,7 @@ class Output:
             require_known_format(self.store)
             require_no_stray(self.store, is_array=if_sound(lambda: read_record(self.store)) is not None)
             if not self.overwrite:
-                raise RefusedError(f"{problem} Choose another output, or add --overwrite to replace it.")
+                raise RefusedError(f"{problem} Choose another output, or add --overwrite to delete what it holds.")
             require_no_link([source["path"] for source in self.record.sources.values()], self.store)
         return record
 

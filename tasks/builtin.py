@@ -58,7 +58,10 @@ class Builtin(StepType, Generic[P]):
         self.__signature__ = inspect.Signature(list(self.parameters.values()))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Step:
-        return self.step({**self.__signature__.bind_partial(*args).arguments, **kwargs})
+        first = self.__signature__.bind_partial(*args).arguments
+        for name in first.keys() & kwargs.keys():
+            raise RefusedError(f"{self.name} is given {name} twice. It takes only parameters: tw.run takes the array.")
+        return self.step({**first, **kwargs})
 
     def resolve(self, values: dict[str, Any], setting: Setting) -> Resolved:
         array = setting.array
@@ -140,7 +143,7 @@ def _weights(value: Any, array: ArrayInfo) -> Weights:
     if weights.ndim != len(array.shape):
         raise RefusedError(
             f"weights has {weights.ndim} axes, but the array has {len(array.shape)}. "
-            "Nest them, as in weights=[[1,2,1]], or give a .npy file."
+            f"Nest them, as in weights={'[' * len(array.shape)}1,2,1{']' * len(array.shape)}, or give a .npy file."
         )
     return weights.astype(np.float64)
 
@@ -188,6 +191,11 @@ def rescale(
     if in_range is None or in_range[0] == in_range[1] or (scale, offset) != (1, 0):
         raise RefusedError("give either scale and offset, or an in_range of two different numbers.")
     low, high = map(float, out_range or (limits(fields["dtype"]) if fields["dtype"].kind in "biu" else (0, 1)))
+    if out_range and dtype is None and array.dtype.kind in "iu" and abs(high - low) <= 2:
+        raise RefusedError(
+            f"{array.dtype} has no fractions between {low:g} and {high:g}. Add dtype=float32, "
+            f"or dtype={array.dtype} to round them."
+        )
     scale, bounds = (high - low) / (in_range[1] - in_range[0]), (min(low, high), max(low, high))
     return [op.Rescale(**fields, origin=in_range[0], scale=scale, offset=low, bounds=bounds)]
 

@@ -32,12 +32,12 @@ from tilewright.tasks.source_code import code_form
 from tilewright.tasks.user_code import is_user_class, is_user_function, is_user_module, library_name
 
 _CLASS_BUILDERS = {"dataclasses", "collections", "enum", "typing"}
+_SET_VERSION = 'Set version="1" on @tw.task to identify the code yourself, and change it with each edit.'
 
 
-def describe_code(target: Callable[..., Any] | type) -> dict[str, str]:
+def describe_code(target: Callable[..., Any] | type, remedy: str = _SET_VERSION) -> dict[str, str]:
     """A digest, by name, of a function or class and of each helper and constant that it uses."""
     name = getattr(target, "__name__", type(target).__name__)
-    remedy = 'Set version="1" on @tw.task to identify the code yourself, and change it with each edit.'
     return _describe(target, name, remedy)
 
 

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -18,6 +19,14 @@ from tilewright.tasks.user_code import LOADED_BY_PATH, is_library_file, is_tilew
 _folders: set[Path] = set()  # where the user's files have been looked for
 _appended: set[str] = set()  # those of them that were not on the path already
 _files: dict[Path, ModuleType] = {}
+_importing = ContextVar("importing", default=False)
+_GUARD = "Put the script's own work under `if __name__ == '__main__':`"
+
+
+def require_not_importing() -> None:
+    """A job in a file's top lines would run whenever a task of that file is named, in a dry run too."""
+    if _importing.get():
+        raise RefusedError(f"it starts a job when imported. {_GUARD}")
 
 
 def load_object(reference: str) -> object:
@@ -162,6 +171,7 @@ def _searching(folder: Path, *, first: bool) -> Iterator[None]:
 @contextmanager
 def _explained(place: str) -> Iterator[None]:
     """Turn a failure of the user's import into one line that says where it happened."""
+    token = _importing.set(True)
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -179,11 +189,13 @@ def _explained(place: str) -> Iterator[None]:
         elif isinstance(error, RefusedError):
             cause = str(error)
         elif isinstance(error, SystemExit):
-            cause = "it exits when imported. Put the script's own work under `if __name__ == '__main__':`"
+            cause = f"it exits when imported. {_GUARD}"
         elif isinstance(error, ImportError) and "relative import" in cause:
             cause += ". Name a module of a package as package.module:name"
         where = "{}, line {}: ".format(*frames[-1]) if frames else ""
         raise RefusedError(f"Cannot load {place}: {where}{cause}") from None
+    finally:
+        _importing.reset(token)
 
 
 def _tilewright_files() -> set[str | None]:

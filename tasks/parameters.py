@@ -30,8 +30,8 @@ def signature(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
                 annotation = eval(annotation, scope)
             except Exception:  # Such as a name imported for type checkers only.
                 annotation = parameter.empty
-        if annotation in _UNANNOTATED and isinstance(parameter.default, Path):
-            annotation = Path
+        if annotation in _UNANNOTATED and isinstance(parameter.default, Path | bool):
+            annotation = Path if isinstance(parameter.default, Path) else bool
         parameters[name] = parameter.replace(annotation=annotation)
     return parameters
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewright.storage.errors import FailedError, RefusedError, install_command
 from tilewright.storage.grid import Shape, spell
+from tilewright.tasks.analysis.graphs import exported_calls, require_evaluating, traced_calls
 from tilewright.tasks.arrays import Array
 from tilewright.tasks.files import ShippedPath
 from tilewright.tasks.identity import describe_code, describe_value
@@ -52,7 +53,7 @@ class Model:
             self.identity = describe_value({"code": given.graph_module.code, **given.state_dict, **given.constants})
             torch.export.save(given, saved)
         elif callable(given) and not isinstance(given, type):
-            self.identity = {"code": describe_code(given)}
+            self.identity = {"code": describe_code(given, "Give it as an exported program, or as a file.")}
         else:
             raise RefusedError(f"model must be a file, a module or a function, but is {given!r}.")
         self.parcel = Parcel(Network, {"model": saved.getvalue() or given})
@@ -165,6 +166,7 @@ class Network:
                 if _is_exported(model):
                     return self._exported(torch.export.load(io.BytesIO(model)), device)
                 model = torch.jit.load(io.BytesIO(model), map_location=device)
+            require_evaluating(traced_calls(model))
         if isinstance(model, torch.nn.Module):
             model = model.to(device)
             with contextlib.suppress(NotImplementedError):  # An exported one's mode is fixed.
@@ -174,6 +176,7 @@ class Network:
     def _exported(self, program: Any, device: str) -> Any:
         from torch.export.passes import move_to_device_pass
 
+        require_evaluating(exported_calls(program.graph_module))
         name = program.graph_signature.user_inputs[0]
         size = next(node for node in program.graph.nodes if node.name == name).meta["val"].shape[0]
         if isinstance(size, int):

@@ -1,5 +1,6 @@
 """Sliding-window inference, against MONAI's on the whole array."""
 
+import copy
 import tracemalloc
 import warnings
 
@@ -211,6 +212,33 @@ def test_each_form_of_model_runs_resumes_and_is_told_from_other_weights(form, sa
     assert run(source, output, step(0)).objects.computed == 0
     with pytest.raises(tw.RefusedError, match=r"infer \(step 1\).*model"):
         run(source, output, step(1))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("form", ["exported", "traced", "scripted"])
+@pytest.mark.parametrize(
+    ("layer", "has_modes"),
+    [
+        (torch.nn.Dropout(), True),
+        (torch.nn.BatchNorm2d(1), True),
+        (torch.nn.InstanceNorm2d(1, track_running_stats=True), True),
+        (torch.nn.InstanceNorm2d(1), False),
+        (torch.nn.Dropout(0.0), False),
+    ],
+)
+def test_a_model_that_is_fixed_in_training_mode_is_refused(layer, has_modes, form, training, source, output):
+    write(source, data := noise((8, 8), "float32"), 8)
+    module, sample = torch.nn.Sequential(copy.deepcopy(layer)).train(training), (torch.rand(1, 1, 8, 8),)
+    if form == "exported":
+        model = torch.export.export(module, sample)
+    else:
+        model = torch.jit.script(module) if form == "scripted" else torch.jit.trace(module, sample, check_trace=False)
+    if training and has_modes and form != "scripted":
+        with pytest.raises(tw.RefusedError, match=r"saved in training mode.*\.eval\(\)"):
+            run(source, output, tw.ops.infer(model, window=8))
+    else:
+        run(source, output, tw.ops.infer(model, window=8))
+        assert_close(read(output), monai(module, data[None], 8)[0])
 
 
 def test_a_module_is_told_from_other_weights(source, output):

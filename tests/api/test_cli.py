@@ -227,6 +227,7 @@ def test_tiles_that_fail_alike_share_a_line(data):
 def test_near_misses_are_told_what_to_write(data, tmp_path):
     assert "Write sigma=VALUE" in invoke("run", "in.zarr", "out.zarr", "gaussian", "--sigma", 2, status=2).stderr
     assert "{name} in place of a wildcard" in invoke("status", "out/*.zarr", status=2).stderr
+    assert "not a glob" in invoke("stats", "*.zarr", status=2).stderr
     zipped = shutil.make_archive("all", "zip", tmp_path, "in.zarr")
     assert "all.zip/in.zarr." in invoke("run", zipped, "out.zarr", "copy", status=2).stderr
     with pytest.raises(tw.RefusedError, match="cannot reach this ndarray"):
@@ -259,7 +260,8 @@ def test_status_does_not_take_a_table_for_the_work_of_run(data):
 
 
 def test_the_version_is_the_installed_one():
-    assert invoke("--version").stdout == f"tilewright {importlib.metadata.version('tilewright')}\n"
+    assert tw.__version__ == importlib.metadata.version("tilewright")
+    assert invoke("--version").stdout == f"tilewright {tw.__version__}\n"
 
 
 def test_help_cuts_no_summary_short():
@@ -289,6 +291,7 @@ def test_a_missing_gpu_or_cupy_says_what_to_install(driver, extra, data, tmp_pat
 def test_a_dry_run_tells_what_would_be_reused_and_writes_nothing(data, output):
     words = "run", "in.zarr", output, "median", "size=3", "--inline"
     assert "18 of 18 stored objects" in invoke(*words, "--dry-run").stdout
+    assert "the halo was not checked" in invoke(*words, "--dry-run", "--check").stderr
     assert not output.exists()
     invoke(*words)
     (output / "c/0/0/0").unlink()

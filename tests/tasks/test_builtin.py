@@ -288,3 +288,18 @@ def test_taking_a_few_planes_at_a_time_changes_no_bit(step, source, fresh, monke
     monkeypatch.setattr(filters, "_SLAB_BYTES", 5000)
     run(source, sliced := fresh(), step)
     assert_same(read(sliced), read(whole))
+
+
+def test_integers_are_rescaled_to_fractions_only_with_a_dtype(source, output, fresh):
+    write(source, np.array([0, 25, 75, 100], "u2"), 2)
+    ranges = {"in_range": (0, 100), "out_range": (0, 1)}
+    with pytest.raises(tw.RefusedError, match=r"no fractions between 0 and 1\. Add dtype=float32"):
+        run(source, output, tw.ops.rescale(**ranges))
+    for dtype, expected in (("f4", [0, 0.25, 0.75, 1]), ("u2", [0, 0, 1, 1])):
+        run(source, output := fresh(), tw.ops.rescale(**ranges, dtype=dtype))
+        np.testing.assert_allclose(read(output), expected, rtol=1e-6)
+
+
+def test_a_parameter_that_is_given_twice_is_refused():
+    with pytest.raises(tw.RefusedError, match="given sigma twice"):
+        tw.ops.gaussian(np.zeros(4), sigma=2)

@@ -119,3 +119,10 @@ def test_a_failure_is_one_message(write, reference, text, message):
         with pytest.raises(RefusedError, match=message) as caught:
             load_object(reference)
         assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("call", ["run('a', 'b', tw.ops.copy)", "submit('a', 'b', tw.ops.copy)", "stats('a')"])
+def test_a_file_may_not_start_a_job_as_it_is_imported(call, write):
+    write("script.py", f"import tilewright as tw\ndef step(): pass\ntw.{call}")
+    with pytest.raises(RefusedError, match=r"line 3: it starts a job when imported.*__main__"):
+        load_object("script.py:step")

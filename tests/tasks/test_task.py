@@ -11,7 +11,7 @@ from scipy import ndimage
 from support import GPU, MODES, assert_same, lines, noise, read, run, write
 
 import tilewright as tw
-from tilewright.tasks.parameters import parse
+from tilewright.tasks.parameters import parse, signature
 
 
 def box_sum(mode=None):
@@ -238,3 +238,7 @@ def test_a_task_may_return_the_same_buffer_each_time(source, output):
     write(source, data := noise(32), 8)
     run(source, output, Thrifty, tw.ops.maximum(size=5, mode="wrap"), tile=8)
     assert_same(read(output), ndimage.maximum_filter(data, 5, mode="wrap"))
+
+
+def test_a_default_of_false_makes_no_a_truth_value():
+    assert parse("no", signature(lambda tile, invert=False: tile)["invert"].annotation) is False
