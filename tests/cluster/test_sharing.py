@@ -72,9 +72,13 @@ def test_a_job_waits_for_room_and_gets_what_another_no_longer_needs(cluster, sou
     assert_same(read("b.zarr"), data)
 
 
-def test_an_interrupt_while_joining_leaves_no_connection_for_a_later_run(cluster):
+def test_an_interrupt_while_joining_leaves_no_connection_for_a_later_run(cluster, monkeypatch):
+    interrupted = threading.Event()
+    monkeypatch.setattr(connection, "offers_gpus", lambda: not interrupted.wait(60))  # Joining may be over in a blink.
+
     def interrupt():
         wait_until(connection.already_connected)
+        interrupted.set()
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -83,7 +83,9 @@ def test_a_short_write_is_named_and_leaves_no_chunk(source, output):
     def limited():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
-    done = cli("run", source, output, "copy", "--inline", preexec_fn=limited)
+    # Python would keep bytecode that the limit had cut short, and every later process would fail to import it.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    done = cli("run", source, output, "copy", "--inline", preexec_fn=limited, env=environment)
     assert (done.returncode, "Raise the file size limit" in done.stderr) == (1, True)
     assert not chunk_files(output)
     run(source, output, tw.ops.copy)
