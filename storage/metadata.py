@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import json
 import threading
 import warnings
@@ -58,6 +59,7 @@ def read_metadata(store: Store) -> Metadata:
     document = read_document(store, "zarr.json") or read_document(store, ".zarray")
     if document is None or document.get("node_type") == "group":
         raise RefusedError(_why_no_array(store))
+    importlib.import_module("zarr")  # Out here, so that a broken installation is not blamed on the array.
     try:
         layout = layout_of(document)
     except Exception as error:  # zarr-python raises many kinds for metadata it cannot use.

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import tracemalloc
 import warnings
 import zipfile
@@ -313,3 +314,10 @@ def test_public_arrays_keep_their_values_or_are_refused_by_name(fresh):
             with pytest.raises(tw.RefusedError, match="only numbers and booleans"):
                 run(DATA / name, fresh(), tw.ops.copy)
     assert checked > 120
+
+
+def test_a_broken_installation_is_not_blamed_on_the_array(source, monkeypatch):
+    write(source, noise(4), 2)
+    monkeypatch.setitem(sys.modules, "zarr", None)
+    with pytest.raises(ImportError):
+        read_metadata(Store.at(source))
