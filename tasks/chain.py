@@ -126,6 +126,7 @@ class _Evaluation:
         # The place names saved iterations, so it must not depend on how a device fused the chain.
         place = f"{operation.position} {given}"
         context = Context(given.start, info.shape, info.axes, operation.nodata, self.run, place, box)
+        self.run.proceed()
         values = self.kernels[depth - 1](tile, inputs, context)
         self.run.check()
         if operation.trims:

@@ -62,13 +62,13 @@ class Computer:
         self._lean = lean
         self._memo = Memo(budget.memo)
 
-    def compute(self, tile: Tile, store: Store) -> Computed:
+    def compute(self, tile: Tile, store: Store, proceed: Callable[[], None]) -> Computed:
         """Tables may be too many to hold, so all but the last go to `store` as they come."""
         for entries in tile.held.values():
             for entry in entries.values():
                 if entry.error:
                     raise entry.error
-        run = TileRun(self._device, self._stop, functools.cache(lambda: self._partials(tile)), self._memo)
+        run = TileRun(self._device, self._stop, functools.cache(lambda: self._partials(tile)), self._memo, proceed)
         if self._stage.computation.remembers:
             held = tile.held.items()
             self._memo.begin({(name, at): entry.version for name, entries in held for at, entry in entries.items()})

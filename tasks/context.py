@@ -86,6 +86,7 @@ class TileRun:
     stop: Stop
     partials: Callable[[], Partials | None] = lambda: None
     memo: Memo = field(default_factory=Memo)
+    proceed: Callable[[], None] = lambda: None  # Called before each step. It raises if the tile is no longer needed.
     has_partials: bool = False
 
     def check(self) -> None:

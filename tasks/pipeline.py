@@ -33,6 +33,10 @@ _LEAST_BUFFERS = 64 << 20  # Shrinking them below this frees nothing worth havin
 Ending = Literal["finished", "shrink", "restore"]
 
 
+class _Needless(BaseException):
+    """Unwinds a tile whose unit has ended, or is no longer this worker's."""
+
+
 class Pipeline:
     def __init__(
         self,
@@ -112,9 +116,7 @@ class Pipeline:
         recorder = self._spawn("record", partial(self._storer.record, self._written))
         try:
             while tile := self._loader.next_tile():
-                while not (wanted() or self._stop.requested):
-                    time.sleep(0.01)
-                if isinstance(self._compute(tile), TileMemoryError):
+                if isinstance(self._compute(tile, wanted), TileMemoryError):
                     return "restore"
         except Squeezed:
             return "shrink"
@@ -136,16 +138,28 @@ class Pipeline:
                 self._sink.emitter.close()
         return "finished"
 
-    def _compute(self, tile: Tile) -> BaseException | None:
+    def _proceed(self, unit: Unit, wanted: Callable[[], bool]) -> None:
+        """Asked before each step too, since a worker that was frozen may have lost its tile in the meantime."""
+        while not (wanted() or self._stop.requested):
+            time.sleep(0.01)
+        if self.rivals.have_recorded(unit):
+            self._end(unit, Done(unit.number))
+        if unit.ended or unit.dropped:
+            raise _Needless
+
+    def _compute(self, tile: Tile, wanted: Callable[[], bool]) -> BaseException | None:
         """Returns the error that failed the tile, if any."""
         unit, computed, failure, began = tile.unit, None, None, time.monotonic()
+        proceed = partial(self._proceed, unit, wanted)
         with self._lock:
             unit.computing += 1
         try:
-            if self.rivals.have_recorded(unit):
-                self._end(unit, Done(unit.number))
-            if not (unit.ended or unit.dropped or self._stop.requested):
-                computed = self._computer.compute(tile, self._storer.add)
+            proceed()
+            began = time.monotonic()
+            if not self._stop.requested:
+                computed = self._computer.compute(tile, self._storer.add, proceed)
+        except _Needless:
+            self._device.sync()
         except (Exception, SystemExit) as error:
             if self._stop.cut_short:  # A task may well trip over its own half-made result.
                 raise Interrupted from None

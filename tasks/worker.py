@@ -138,6 +138,7 @@ class _Session:
         self._finishing = False
         self.announced: m.Ready | None = None
         self._heard = time.monotonic()
+        self._doubted = False
 
     def obey(self, command: m.Work | m.Rival | m.Drop | m.Finish) -> None:
         with self._steering:
@@ -168,7 +169,7 @@ class _Session:
             self.report(m.Notice(f"A worker now encodes on the {pipeline.ready.encode}, to suit its memory."))
         self.announced = pipeline.ready
         try:
-            return pipeline.run(lambda: time.monotonic() - self._heard < _TRUSTED_SECONDS)
+            return pipeline.run(self.is_current)
         finally:
             with self._steering:
                 self._pipeline = None
@@ -180,8 +181,16 @@ class _Session:
             self._reports.append(report)
             self._changed.notify_all()
 
+    def is_current(self) -> bool:
+        return time.monotonic() - self._heard < _TRUSTED_SECONDS
+
     def take(self, wait: float) -> list[m.Report]:
-        self._heard = time.monotonic()
+        # The first call after a silence may have been sent before it, so only the next brings the news.
+        self._doubted = not (self.is_current() or self._doubted)
+        if self._doubted:
+            wait = 0
+        else:
+            self._heard = time.monotonic()
         with self._changed:
             self._changed.wait_for(lambda: self._reports, wait)
             reports, self._reports = self._reports, []

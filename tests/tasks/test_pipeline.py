@@ -10,7 +10,11 @@ from support import assert_same, chunk_files, job_of, lines, noise, read, run, r
 
 import tilewright as tw
 from tilewright.tasks.cache import ChunkCache
+from tilewright.tasks.computer import Computer
+from tilewright.tasks.pipeline import Pipeline
+from tilewright.tasks.task import UserOperation
 from tilewright.tasks.tiling import Tiling
+from tilewright.tasks.worker import _Session
 
 
 @pytest.mark.parametrize("tile", [None, (8, 8, 8)])
@@ -170,3 +174,30 @@ def test_one_tile_without_memory_does_not_slow_the_others(source, output, tmp_pa
     with pytest.raises(tw.FailedError, match="1 of 16 tiles failed"):
         run(source, output, picky(log=str(tmp_path / "log")), tile=32)
     assert len(lines(tmp_path / "log")) < 300
+
+
+def test_a_tile_that_is_dropped_after_its_chunks_were_gathered_does_not_reach_the_task(source, output, monkeypatch):
+    pipelines, calls, read_box = [], [], Computer._read
+
+    def gather(computer, tile, *rest):
+        calls.append("gather")
+        if len(calls) == 1:
+            pipelines[0].drop(tile.unit.number)
+        return read_box(computer, tile, *rest)
+
+    monkeypatch.setattr(Computer, "_read", gather)
+    monkeypatch.setattr(Pipeline, "run", lambda p, wanted, run=Pipeline.run: pipelines.append(p) or run(p, wanted))
+    monkeypatch.setattr(UserOperation, "_checked", lambda _, result, *rest: calls.append("task") or result)
+    write(source, data := noise(4), 4)
+    run(source, output, tw.task(halo=0)(lambda tile: tile))
+    assert calls == ["gather", "gather", "task"]
+    assert_same(read(output), data)
+
+
+def test_after_a_silence_a_worker_trusts_only_the_second_call():
+    session = _Session(1, tracing=False)
+    session._heard -= 60
+    assert session.take(1000) == []
+    assert not session.is_current()
+    session.take(0)
+    assert session.is_current()
