@@ -287,7 +287,10 @@ def logs(
 
 @app.command()
 def cancel(job: Job, server: Server = None, as_json: Json = False) -> None:
-    """Suspend a submitted job, and wait for that. Submitting it again resumes it."""
+    """Suspend a submitted job, and wait for that. Submitting it again resumes it.
+
+    `pause` suspends any run, by its output.
+    """
     with exiting_on_error(as_json):
         found = _submission.Submission.find(JobServer(server), job)
         found.stop()
@@ -338,7 +341,10 @@ def report(
 
 @app.command()
 def pause(output: Output, as_json: Json = False) -> None:
-    """Suspend the run that is writing OUTPUT. It works from any machine that sees the output."""
+    """Suspend the run that is writing OUTPUT. It works from any machine that sees the output.
+
+    `cancel` suspends a submitted job by its name.
+    """
     printed(lambda: _inspect.pause(output), as_json, _text.status_lines)
 
 

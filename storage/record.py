@@ -14,6 +14,7 @@ from tilewright.storage.remote.urls import with_secrets_hashed
 from tilewright.storage.store import BESIDE, Store
 
 FORMAT_VERSION = 1
+_LISTS = ("steps", "inputs")  # Their entries go by their own names in messages.
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,12 @@ def _compare(path: str, was: Any, now: Any) -> Iterator[str]:
                 if names:
                     yield f"the code of {', '.join(names)} changed"
             else:
-                inner = path if key == "parameters" else key if path == "steps" else f"{path} {key}".strip()
+                inner = path if key == "parameters" else key if path in _LISTS else f"{path} {key}".strip()
                 yield from _compare(inner, was.get(key), now.get(key))
     elif path.endswith("content"):
         yield f"{path} changed"
+    elif {type(was), type(now)} == {dict, type(None)}:
+        yield f"{path} was {'added' if was is None else 'left out'}"
     else:
         yield f"{path} was {_spell(was)}, now {_spell(now)}"
 

@@ -145,6 +145,11 @@ class Task(StepType):
             name=self.name,
             parcel=Parcel(self.__wrapped__, shipped),
             wants_context="context" in per_tile,
+            hints=tuple(
+                f"{name} is given as a path. For tiles of that array, write --input {name}=PATH."
+                for name, value in values.items()
+                if name in per_tile and isinstance(value, str) and value.rstrip("/").endswith(".zarr")
+            ),
         )
         identity = {
             "code": describe_code(self.__wrapped__) if self._version is None else None,
@@ -185,6 +190,7 @@ class UserOperation(Operation):
     name: str
     parcel: Parcel
     wants_context: bool
+    hints: tuple[str, ...] = ()  # Added to the function's errors.
     trims: bool = False
 
     def start(self, device: Device) -> Kernel:
@@ -194,9 +200,13 @@ class UserOperation(Operation):
             xp, shape = module_of(tile), tile.shape
             # A RawKernel sees memory, not strides.
             extra = {name: xp.ascontiguousarray(array) for name, array in inputs.items()}
-            result = function(
-                xp.ascontiguousarray(tile), **extra, **({"context": context} if self.wants_context else {})
-            )
+            extra |= {"context": context} if self.wants_context else {}
+            try:
+                result = function(xp.ascontiguousarray(tile), **extra)
+            except Exception as error:
+                for hint in self.hints:
+                    error.add_note(hint)
+                raise
             context._run.check()
             return self._checked(result, xp, shape)
 

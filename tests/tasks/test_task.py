@@ -128,6 +128,28 @@ def test_named_inputs_have_their_own_chunks_and_join_any_step(source, output, fr
     assert_same(read(output), expected())
 
 
+def test_an_array_given_as_a_parameter_fails_with_a_pointer_to_input(source, output):
+    @tw.task(halo=0)
+    def darken(tile, dark):
+        return tile - dark
+
+    write(source, noise((4, 4)), 4)
+    with pytest.raises(tw.FailedError, match="write --input dark=PATH"):
+        run(source, output, darken(dark="dark.zarr"))
+
+
+def test_an_input_that_was_added_or_left_out_is_refused_by_name(source, fresh):
+    @tw.task(halo=0)
+    def darken(tile, dark=0):
+        return tile - dark
+
+    write(source, noise((4, 4)), 4)
+    for first, then, change in (({}, {"dark": source}, "added"), ({"dark": source}, {}, "left out")):
+        run(source, output := fresh(), darken, inputs=first)
+        with pytest.raises(tw.RefusedError, match=rf"dark was {change}\. Choose"):
+            run(source, output, darken, inputs=then)
+
+
 @tw.task(halo=None, dtype="int32")
 def below_tile_maximum(tile):
     return tile.max() - tile.astype("i4")
