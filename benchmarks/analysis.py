@@ -25,7 +25,7 @@ from tilewright.cluster.pool import Pool
 
 DEVICE = "cuda" if GPU else "cpu"
 WINDOW, OVERLAP = 128 if GPU else 64, 0.25
-BATCHES = (1, 2, 4, 8, 16, 32) if GPU else (1, 2, 4, 8)
+BATCHES = (1, 2, 4, 8, 16, 32, 64) if GPU else (1, 2, 4, 8)
 LARGE_TILE = (4 * WINDOW, 4 * WINDOW, 8 * WINDOW)
 PEER_SECONDS = 120
 

@@ -50,6 +50,7 @@ RACES = {
     "median": ("zstd", "median", "threads:256"),
     "cpu": ("blosc", "scipy", "threads:256"),
 }
+TOLERANCES = {"raster": 1e-2, "median": 0}  # Of the two sides' outputs. The others may round differently, by 1.
 
 
 class Bench:
@@ -78,7 +79,7 @@ class Bench:
         theirs = self.folder / f"dask-{name}.zarr"
         dask = peer(small, theirs, step, setting, "--repeats", "3")[setting]
         timed = ours(pool, source, self.output, STEPS[step])
-        difference = compare(self.output, theirs, 1e-2 if kind == "raster" else 0 if step == "median" else 1)
+        difference = compare(self.output, theirs, TOLERANCES.get(name, 1))
         return {
             "ours": timed.rate(gib),
             "dask": rate(4, dask),
@@ -98,9 +99,9 @@ class Bench:
         found = {}
         with contextlib.closing(open_pool(print, lambda: None, workers=2, gpu_fraction=0.5)) as pool:
             ours(pool, volume(self.folder, "blosc", 16), self.output, GAUSSIAN, repeats=1)
-            for name in ("blosc", "none", "zstd"):
+            for name in ("blosc", "none", "zstd", "raster"):
                 found[name] = ours(pool, volume(self.folder, name, 16), self.output, GAUSSIAN).rate(16)
-                compare(self.output, self.folder / f"dask-{name}.zarr", 1)
+                compare(self.output, self.folder / f"dask-{name}.zarr", TOLERANCES.get(name, 1))
         return found
 
     def tune(self, *names: str) -> Figures:
@@ -185,19 +186,23 @@ class Bench:
         }
 
     def memory(self) -> Figures:
-        """The most MiB that the worker held under a budget of 2 GiB."""
+        """The most MiB that the worker held, and its GB/s, by the GiB of its budget and of the volume."""
         found, pool = {}, self.pool()
-        for gib in (3, 30):
-            timed = ours(pool, volume(self.folder, "zstd", gib), self.output, GAUSSIAN, repeats=1, memory=2 << 30)
-            found[f"{gib} GiB"] = {kind: held >> 20 for kind, held in timed.tally.memory.items()}
-            found[f"{gib} GiB"] |= {"ours": timed.rate(gib), "on the CPU": timed.tally.totals["chunks left to the CPU"]}
+        for budget, gib in ((2, 3), (2, 30), (4, 3), (8, 3), (16, 3)):
+            source = volume(self.folder, "zstd", gib)
+            timed = ours(pool, source, self.output, GAUSSIAN, repeats=1, memory=budget << 30)
+            held = {kind: most >> 20 for kind, most in timed.tally.memory.items()}
+            found[f"{gib} in {budget}"] = held | {"ours": timed.rate(gib), "encoded": timed.result.codecs["encode"]}
         return found
 
     def cubed(self, name: str = "zstd") -> Figures:
         """GB/s with the stored chunks, and with larger ones, which it has to rechunk to."""
         kind, step, _ = RACES[name]
-        seconds = peer(volume(self.folder, kind, 4), self.theirs, step, "cubed:128", "cubed:256")
-        return {setting: rate(4, each) for setting, each in seconds.items()}
+        found = {}
+        for setting in ("cubed:128", "cubed:256"):
+            found[setting] = rate(4, peer(volume(self.folder, kind, 4), self.theirs, step, setting)[setting])
+            print(setting, found[setting], flush=True)
+        return found
 
     def timeline(self) -> Figures:
         timed = ours(self.pool(), volume(self.folder, "blosc", 16), self.output, GAUSSIAN, repeats=1, tracing=True)
@@ -262,7 +267,7 @@ def main() -> None:
                 failed = True
                 continue
             shown = json.loads(json.dumps(results[row]), parse_float=lambda text: round(float(text), 2))
-            print(f"{row} [{time.monotonic() - began:.0f} s]: {str(shown)[:500]}", flush=True)
+            print(f"{row} [{time.monotonic() - began:.0f} s]: {str(shown)[:700]}", flush=True)
             given.results.write_text(json.dumps(results))
     sys.exit(failed)
 
