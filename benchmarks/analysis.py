@@ -15,7 +15,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from harness import machine, ours, peer, remove
 from volumes import GIB, GPU, open_array, repeated, volume
 
@@ -51,24 +50,30 @@ def infer(pool: Pool, folder: Path) -> dict[str, Any]:
         windows = torch.randn(batch, 1, *(WINDOW,) * 3, device=DEVICE)
         return 64 / seconds(lambda: all(model(windows) is not None for _ in range(64 // batch)))
 
-    def monai(device: str) -> float:
-        data = torch.from_numpy(open_array(source).read().result().astype(np.float32))[None, None].to(device)
+    def classes(data: Any, **options: Any) -> Any:
+        scores = sliding_window_inference(data, WINDOW, batch, model, OVERLAP, "gaussian", sw_device=DEVICE, **options)
+        return scores[0, 1] > scores[0, 0]
 
-        def call() -> None:
-            scores = sliding_window_inference(data, WINDOW, batch, model, OVERLAP, "gaussian", sw_device=DEVICE)
-            theirs[:] = [scores[0, 1] > scores[0, 0]]
-
-        return windows_in(source) / seconds(call, repeats=1)
+    def monai() -> dict[str, float]:
+        """By where the volume and its scores are. It leaves its classes in `expected`."""
+        stored = torch.from_numpy(open_array(source).read().result())[None, None]
+        data = stored.float()
+        buffered = {"buffer_steps": 1, "buffer_dim": 0} if GPU else {}
+        times = {"on the host": seconds(lambda: expected.copy_(classes(data, **buffered)), repeats=1)}
+        if GPU:
+            stored, data = stored.pin_memory(), data.cuda()
+            times["moved whole to the GPU and back"] = seconds(lambda: expected.copy_(classes(stored.cuda().float())))
+            times["kept on the GPU"] = seconds(lambda: classes(data))
+        return {place: windows_in(source) / taken for place, taken in times.items()}
 
     torch.manual_seed(0)
     model = UNet(3, 1, 2, channels=(16, 32, 64, 128), strides=(2, 2, 2), num_res_units=2).eval()
-    source, output, theirs = volume(folder, "blosc", 4), folder / "classes.zarr", list[Any]()
+    source, output = volume(folder, "blosc", 4), folder / "classes.zarr"
+    expected = torch.empty(open_array(source).shape, dtype=torch.bool, pin_memory=GPU)
     model.to(DEVICE)
     best, batch = max((bare(batch), batch) for batch in BATCHES)
-    found = {"batch": batch, "bare": best, "monai, host memory": monai("cpu")}
-    found |= {"monai, GPU memory": monai(DEVICE)} if GPU else {}
+    found = {"batch": batch, "bare": best, "monai": monai()}
     print(found, flush=True)
-    expected = theirs.pop().cpu().numpy()
     torch.cuda.empty_cache()
 
     step = tw.ops.infer(
@@ -77,7 +82,7 @@ def infer(pool: Pool, folder: Path) -> dict[str, Any]:
     long = volume(folder, "blosc", 16 if GPU else 4)
     for name, tile in (("large tiles", LARGE_TILE), ("default tiles", None)):
         ours(pool, source, output, step, repeats=1, tile=tile)
-        if (agreement := float((open_array(output).read().result() == expected).mean())) < 0.995:
+        if (agreement := float((open_array(output).read().result() == expected.numpy()).mean())) < 0.995:
             raise AssertionError(f"Only {agreement:.2%} of the cells have MONAI's class.")
         speed = windows_in(long) / ours(pool, long, output, step, repeats=1, tile=tile).seconds[0]
         found[name] = {"ours": speed, "of bare": speed / best, "agreement": agreement}
