@@ -48,6 +48,7 @@ class GpuDevice(Device):
         cores = len(os.sched_getaffinity(0))
         super().__init__(share, threads=max(4, min(cores, 16)))
         self.name = cp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+        cp.cuda.runtime.memGetInfo()  # Makes the context. A Stream that cannot prints a second, misleading error.
         self.ring = Ring()
         self._pool = cp.get_default_memory_pool()
         self._streams: dict[str, Any] = {}
