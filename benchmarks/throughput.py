@@ -198,9 +198,9 @@ class Bench:
     def cubed(self, name: str = "zstd") -> Figures:
         """GB/s with the stored chunks, and with larger ones, which it has to rechunk to."""
         kind, step, _ = RACES[name]
-        found = {}
+        found, gib = {}, 4 if name == "cpu" else 2
         for setting in ("cubed:128", "cubed:256"):
-            found[setting] = rate(4, peer(volume(self.folder, kind, 4), self.theirs, step, setting)[setting])
+            found[setting] = rate(gib, peer(volume(self.folder, kind, gib), self.theirs, step, setting)[setting])
             print(setting, found[setting], flush=True)
         return found
 
