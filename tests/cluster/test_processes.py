@@ -43,6 +43,7 @@ def slow(tile, context):
     with open("calls", "a") as calls:
         print(context.origin, file=calls)
     while os.path.exists("stall"):
+        open(f"stalled-{os.getpid()}", "w").close()
         time.sleep(0.05)
     time.sleep(0.05 * os.path.exists("dawdle"))
     return tw.backend(tile)[1].maximum_filter(tile, 3)
@@ -115,7 +116,7 @@ def test_a_signal_suspends_and_leaves_no_process(number, send, stalled, expected
         children, folder = family(process)
         if stalled:  # Tiles that never return must not hold up the exit.
             (tmp_path / "stall").touch()
-            time.sleep(0.3)
+            wait_until(lambda: len(list(tmp_path.glob("stalled-*"))) == 2)  # One worker may start well after the other.
         send(process.pid, number)
         printed, said = process.communicate(timeout=30)
     assert process.returncode == 75
