@@ -1,6 +1,6 @@
 """Times `infer` beside the bare model and MONAI, and `label` beside dask-image. Needs the bench extra.
 
-usage: python benchmarks/analysis.py [infer] [label] [--results FILE]
+usage: python benchmarks/analysis.py [infer[:GIB]] [label] [--results FILE]
 """
 
 import argparse
@@ -29,7 +29,7 @@ LARGE_TILE = (4 * WINDOW, 4 * WINDOW, 8 * WINDOW)
 PEER_SECONDS = 120
 
 
-def infer(pool: Pool, folder: Path) -> dict[str, Any]:
+def infer(pool: Pool, folder: Path, gib: int = 16 if GPU else 4) -> dict[str, Any]:
     """Windows a second. All sides take the batch that suits the bare model best, and half precision on a GPU."""
     import torch
     from monai.inferers import sliding_window_inference
@@ -79,7 +79,7 @@ def infer(pool: Pool, folder: Path) -> dict[str, Any]:
     step = tw.ops.infer(
         model.cpu(), window=WINDOW, overlap=OVERLAP, activation="argmax", half=GPU, batch=batch, channels=2
     )
-    long = volume(folder, "blosc", 16 if GPU else 4)
+    long = volume(folder, "blosc", gib)
     for name, tile in (("large tiles", LARGE_TILE), ("default tiles", None)):
         ours(pool, source, output, step, repeats=1, tile=tile)
         if (agreement := float((open_array(output).read().result() == expected.numpy()).mean())) < 0.995:
@@ -142,8 +142,9 @@ def main() -> None:
     given, results = parser.parse_args(), machine()
     with tempfile.TemporaryDirectory(dir=given.memory_folder) as folder:
         for row in given.rows:
+            name, *sizes = row.split(":")
             with contextlib.closing(open_pool(print, lambda: None)) as pool:
-                results[row] = rows[row](pool, Path(folder))
+                results[row] = rows[name](pool, Path(folder), *map(int, sizes))
             print(row, results[row], flush=True)
             given.results.write_text(json.dumps(results))
 
