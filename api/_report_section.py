@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -12,7 +11,7 @@ from tilewright._map import axis_labels, chunk_map, failed_boxes
 from tilewright._progress import spell_rate
 from tilewright._report_html import Html, clipped, joined, note, tag
 from tilewright._report_pairs import open_result, pairs
-from tilewright._result import Counts, OutputResult, TileFailure, summed, tile_of
+from tilewright._result import Counts, OutputResult, TileFailure, by_error, summed, tile_of
 from tilewright._text import PHASES, spell_devices, spell_some
 from tilewright.cluster.history import history_of
 from tilewright.storage import lease
@@ -89,16 +88,12 @@ def _speed(history: Mapping[str, Any]) -> Html:
 
 
 def _failures(failures: Sequence[TileFailure]) -> Iterator[Html]:
-    """Tiles with the same error go together."""
-    alike: dict[str, list[TileFailure]] = defaultdict(list)
-    for failure in failures:
-        alike[failure.error].append(failure)
-    if alike:
+    if alike := by_error(failures):
         yield tag("h3", "Failed tiles")
-    for number, (error, group) in enumerate(list(alike.items())[:_ERRORS]):
+    for number, group in enumerate(alike[:_ERRORS]):
         tiles = spell_some([str(tile_of(each)) for each in group], len(group), _TILES)
         trace = [tag("pre", group[0].traceback)] if group[0].traceback else []
-        yield tag("details", tag("summary", error), note(tiles), *trace, **({} if number else {"open": ""}))
+        yield tag("details", tag("summary", group[0].error), note(tiles), *trace, **({} if number else {"open": ""}))
     if len(alike) > _ERRORS:
         yield note(f"And {len(alike) - _ERRORS:,} other errors, which “tilewright status --json” lists.")
 

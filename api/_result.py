@@ -75,6 +75,13 @@ def tile_of(failure: TileFailure) -> Box:
     return Box(tuple(failure.start), tuple(failure.stop))
 
 
+def by_error(failures: Iterable[TileFailure]) -> list[list[TileFailure]]:
+    alike: dict[str, list[TileFailure]] = {}
+    for failure in failures:
+        alike.setdefault(failure.error, []).append(failure)
+    return list(alike.values())
+
+
 def summed(stages: Iterable[StageResult]) -> Counts:
     return Counts(*map(sum, zip(*(astuple(stage.objects) for stage in stages), strict=True)))
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from tilewright._progress import spell_rate
-from tilewright._result import OutputResult, Result, TileFailure, tile_of
+from tilewright._result import OutputResult, Result, TileFailure, by_error, tile_of
 from tilewright.cluster.tally import Tally
 from tilewright.storage.errors import TilewrightError
 from tilewright.storage.grid import spell, spell_bytes
@@ -62,10 +62,7 @@ def closing_lines(result: Result, tally: Tally, noun: str) -> list[str]:
 
 def _failure_lines(failures: list[TileFailure], most: int = 50) -> list[str]:
     """Each different error and traceback once, with the coordinates of its tiles."""
-    alike: dict[str, list[TileFailure]] = {}
-    for failure in failures:
-        alike.setdefault(failure.error, []).append(failure)
-    lines, seen, groups = [], set(), list(alike.values())
+    lines, seen, groups = [], set(), by_error(failures)
     for group in groups[:most]:
         failure, tiles = group[0], spell_some([str(tile_of(each)) for each in group[:3]], len(group), 3)
         lines.append(f"Tile{'s' * (len(group) > 1)} {tiles}: {failure.error}")

@@ -12,7 +12,7 @@ import xxhash
 
 from tilewright.storage.errors import FencedError, RefusedError, if_sound
 from tilewright.storage.lease import LEASES, Lease, require_vacant
-from tilewright.storage.leftovers import occupants, require_no_link, require_no_stray
+from tilewright.storage.leftovers import in_the_way, occupants, require_no_link, require_no_stray
 from tilewright.storage.metadata import Document, Metadata, documents, dump, read_document
 from tilewright.storage.output import ATTRIBUTE, Output, clear_checkpoint, read_record
 from tilewright.storage.staging import CHECKPOINT, STAGING, Staging
@@ -134,7 +134,7 @@ class Group:
         elif added := names.difference(checked, METADATA_FILES):
             raise RefusedError(f"{min(added)} was put in {store} while that was being replaced. Move it away.")
         if problems and not self._first.overwrite:
-            raise RefusedError(f"{problems[0]} Choose another output, or add --overwrite to delete what it holds.")
+            raise in_the_way(problems[0])
         inputs = {source["path"] for output in self._arrays.values() for source in output.record.sources.values()}
         require_no_link([self._source.root, *(path for path in inputs if not self._source.holds(path))], store)
         return kept

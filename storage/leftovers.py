@@ -21,6 +21,10 @@ def occupants(store: Store) -> set[str]:
     return set(store.names()) - {CHECKPOINT, ".DS_Store"}
 
 
+def in_the_way(problem: str) -> RefusedError:
+    return RefusedError(f"{problem} Choose another output, or add --overwrite to delete what it holds.")
+
+
 def require_no_stray(store: Store, *, is_array: bool) -> None:
     if stray := _stray_in(store, is_array=is_array):
         raise RefusedError(

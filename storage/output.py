@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.storage.errors import NewerFormatError, RefusedError, UnreadableError, if_sound
 from tilewright.storage.lease import LEASES, require_vacant
-from tilewright.storage.leftovers import occupants, require_no_link, require_no_stray
+from tilewright.storage.leftovers import in_the_way, occupants, require_no_link, require_no_stray
 from tilewright.storage.meaning import group_attributes, placing
 from tilewright.storage.metadata import Metadata, documents, read_metadata
 from tilewright.storage.record import JobRecord
@@ -66,7 +66,7 @@ class Output:
             require_known_format(self.store)
             require_no_stray(self.store, is_array=if_sound(lambda: read_record(self.store)) is not None)
             if not self.overwrite:
-                raise RefusedError(f"{problem} Choose another output, or add --overwrite to delete what it holds.")
+                raise in_the_way(problem)
             require_no_link([source["path"] for source in self.record.sources.values()], self.store)
         return record
 
