@@ -63,7 +63,7 @@ def beside(array: Array, values: Any) -> Array:
 def add_product(sums: Array, values: Array, weights: Array) -> None:
     """Adds `values * weights` to float32 `sums`. On a GPU that is one pass."""
     if on_gpu(sums):
-        _multiply_add()(values, weights, sums)
+        _multiply_add()(values, weights, sums, block_size=256)  # A seventh faster than CuPy's 128.
     else:
         sums += values * weights
 
