@@ -1,6 +1,6 @@
 """Times `infer` beside the bare model and MONAI, and `label` beside dask-image. Needs the bench extra.
 
-usage: python benchmarks/analysis.py [infer[:GIB]] [label] [--results FILE]
+usage: python benchmarks/analysis.py [infer] [label] [--results FILE]
 """
 
 import argparse
@@ -26,10 +26,11 @@ DEVICE = "cuda" if GPU else "cpu"
 WINDOW, OVERLAP = 128 if GPU else 64, 0.25
 BATCHES = (1, 2, 4, 8, 16, 32, 64) if GPU else (1, 2, 4, 8)
 LARGE_TILE = (4 * WINDOW, 4 * WINDOW, 8 * WINDOW)
+INFER_GIB = (4, 16, 64) if GPU else (4,)
 PEER_SECONDS = 120
 
 
-def infer(pool: Pool, folder: Path, gib: int = 16 if GPU else 4) -> dict[str, Any]:
+def infer(pool: Pool, folder: Path) -> dict[str, Any]:
     """Windows a second. All sides take the batch that suits the bare model best, and half precision on a GPU."""
     import torch
     from monai.inferers import sliding_window_inference
@@ -79,13 +80,15 @@ def infer(pool: Pool, folder: Path, gib: int = 16 if GPU else 4) -> dict[str, An
     step = tw.ops.infer(
         model.cpu(), window=WINDOW, overlap=OVERLAP, activation="argmax", half=GPU, batch=batch, channels=2
     )
-    long = volume(folder, "blosc", gib)
     for name, tile in (("large tiles", LARGE_TILE), ("default tiles", None)):
         ours(pool, source, output, step, repeats=1, tile=tile)
         if (agreement := float((open_array(output).read().result() == expected.numpy()).mean())) < 0.995:
             raise AssertionError(f"Only {agreement:.2%} of the cells have MONAI's class.")
-        speed = windows_in(long) / ours(pool, long, output, step, repeats=1, tile=tile).seconds[0]
-        found[name] = {"ours": speed, "of bare": speed / best, "agreement": agreement}
+        found[name] = {"agreement": agreement}
+        for gib in INFER_GIB:
+            path = volume(folder, "blosc", gib)
+            speed = windows_in(path) / ours(pool, path, output, step, repeats=1, tile=tile).seconds[0]
+            found[name][f"{gib * GIB / 2**30:g} GiB"] = {"ours": speed, "of bare": speed / best}
         print(name, found[name], flush=True)
     return found
 
@@ -142,9 +145,8 @@ def main() -> None:
     given, results = parser.parse_args(), machine()
     with tempfile.TemporaryDirectory(dir=given.memory_folder) as folder:
         for row in given.rows:
-            name, *sizes = row.split(":")
             with contextlib.closing(open_pool(print, lambda: None)) as pool:
-                results[row] = rows[name](pool, Path(folder), *map(int, sizes))
+                results[row] = rows[row](pool, Path(folder))
             print(row, results[row], flush=True)
             given.results.write_text(json.dumps(results))
 
