@@ -11,7 +11,8 @@ from tilewright.storage.dataset import Variable, find_variable
 from tilewright.storage.errors import RefusedError
 from tilewright.storage.files.raster import find_raster
 from tilewright.storage.grid import Shape
-from tilewright.storage.group import Group, listed_arrays
+from tilewright.storage.group import Group
+from tilewright.storage.marks import listed_arrays
 from tilewright.storage.meaning import group_attributes
 from tilewright.storage.metadata import Metadata
 from tilewright.storage.ome import Images, find_images

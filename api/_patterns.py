@@ -5,14 +5,14 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 from tilewright._members import outputs_in
 from tilewright._options import Location
 from tilewright.storage.errors import RefusedError
 from tilewright.storage.files.choice import SUFFIXES
-from tilewright.storage.leftovers import links_in
+from tilewright.storage.provenance import Protected, links_in, made_from, protected
 from tilewright.storage.remote.urls import without_secrets
 from tilewright.storage.staging import CHECKPOINT
 from tilewright.storage.store import METADATA_FILES, Store
@@ -81,6 +81,23 @@ def require_apart(jobs: Sequence[tuple[Location, Sequence[Location]]], *, overwr
                     f"{shown} overlaps {outputs[other or 0]}, the output of another source. "
                     "Choose a pattern that puts each output in a place of its own."
                 )
+    if overwrite:
+        _require_unrelated(jobs, owners)
+
+
+def _require_unrelated(jobs: Sequence[tuple[Location, Sequence[Location]]], owners: Mapping[str, int]) -> None:
+    """Refuses to overwrite a part of another job's source, or what that was made from. Each job checks its own."""
+    for number, (output, reads) in enumerate(jobs):
+        needed: list[Protected] = []
+        with contextlib.suppress(RefusedError, OSError):  # That job is refused when it is planned, and the rest go on.
+            needed += protected(map(Store.for_reading, reads), Store.at(output))
+        for path, role in needed:
+            for other in {owners[folder] for folder in (path, *_above(path)) if folder in owners} - {number}:
+                target, source = Store.at(jobs[other][0]), Store.at(jobs[other][1][0])
+                if target.exists() and not any(map(source.holds, made_from(target))):  # Else this command wrote it.
+                    raise RefusedError(
+                        f"{path} is {role}, so {target} will not be overwritten. Choose another pattern."
+                    )
 
 
 def matching(pattern: Location) -> list[Store]:

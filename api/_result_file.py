@@ -2,12 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import xxhash
 
 from tilewright.storage.errors import FailedError, RefusedError
+from tilewright.storage.provenance import require_no_link, require_unrelated
 from tilewright.storage.staging import CHECKPOINT, Staging, checksum
 from tilewright.storage.store import BESIDE, Store
 
@@ -33,13 +34,16 @@ class ResultFile:
     def checkpoint(self) -> Store:
         return self.place.split()[0].child(self.name + SUFFIX)
 
-    def require_free(self, sources: Iterable[Store], *, overwrite: bool) -> None:
+    def require_free(self, sources: Sequence[Store], *, overwrite: bool) -> None:
         if not self.place.remote and os.path.isdir(self.place.root):
             raise RefusedError(f"{self.place} is a folder. Give --to the name of a file.")
         if any(source.holds(self.place.root) for source in sources):
             raise RefusedError(f"{self.place} is the source itself. Give --to a new file.")
-        if not overwrite and self._is_foreign():
-            raise RefusedError(f"{self.place} already exists. Choose another with --to, or add --overwrite.")
+        if self._is_foreign():
+            require_unrelated(sources, self.place)
+            if not overwrite:
+                raise RefusedError(f"{self.place} already exists. Choose another with --to, or add --overwrite.")
+            require_no_link([source.root for source in sources], self.place)
 
     def write(self, staging: Staging, parts: Iterable[bytes], *, overwrite: bool) -> None:
         key, digest = BESIDE + self.name, xxhash.xxh3_64()

@@ -1,8 +1,6 @@
 """A variable of an xarray or GDAL store, and what must go with it: coordinates, their bounds, and the CRS."""
 
 import functools
-import itertools
-import json
 import warnings
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -14,9 +12,9 @@ from numpy.typing import NDArray
 
 from tilewright.storage.derive import derive_layout
 from tilewright.storage.errors import RefusedError
-from tilewright.storage.grid import count
-from tilewright.storage.group import GroupContents, is_inner_path
+from tilewright.storage.group import GroupContents
 from tilewright.storage.layout import Layout
+from tilewright.storage.marks import ATTRIBUTE, is_inner_path
 from tilewright.storage.meaning import Effect, group_attributes, inherit, is_image_level, is_statistic, portable
 from tilewright.storage.metadata import (
     XARRAY_NAMES,
@@ -24,59 +22,17 @@ from tilewright.storage.metadata import (
     Metadata,
     documents,
     dump,
-    open_in_memory,
-    read_document,
     read_metadata,
 )
-from tilewright.storage.output import ATTRIBUTE
 from tilewright.storage.product import Product
+from tilewright.storage.raw_array import REFERENCES, RawArray, referenced
 from tilewright.storage.regrid import Regrid, without_grid
 from tilewright.storage.store import Store
 
-_REFERENCES = ("coordinates", "grid_mapping", "bounds", "climatology", "cell_measures", "formula_terms")
 _SIDECAR = "pam.aux.xml"
 
 # For each dimension that a job changes: its scale and new length, or None if it is gone or new.
 Changes = dict[str | None, tuple[Fraction, int] | None]
-
-
-@dataclass(frozen=True)
-class _Array:
-    """Of any type: coordinates may be dates or text."""
-
-    store: Store
-    document: Document
-    attributes: Document
-    chunks: dict[str, bytes] | None = None  # In place of the store's.
-
-    @classmethod
-    def at(cls, store: Store) -> "_Array | None":
-        document = read_document(store, "zarr.json") or read_document(store, ".zarray")
-        if document is None or "shape" not in document:
-            return None
-        attributes = document.get("attributes") if document.get("zarr_format") == 3 else read_document(store, ".zattrs")
-        return cls(store, document, attributes or {})
-
-    @classmethod
-    def of(cls, store: Store, files: dict[str, bytes]) -> "_Array":
-        document = json.loads(files.get("zarr.json") or files[".zarray"])
-        return cls(store, document, document.get("attributes") or json.loads(files.get(".zattrs", "{}")), files)
-
-    @property
-    def dimensions(self) -> list[Any]:
-        names = self.document.get("dimension_names") or self.attributes.get(XARRAY_NAMES)
-        return names if isinstance(names, list) else []
-
-    def keys(self) -> list[str]:
-        array = open_in_memory(self.document, {})
-        grid = count(array.shape, tuple(max(n, 1) for n in array.shards or array.chunks))
-        return [array.metadata.encode_chunk_key(index) for index in itertools.product(*map(range, grid))]
-
-    def get(self, key: str) -> bytes | None:
-        return self.store.get(key) if self.chunks is None else self.chunks.get(key)
-
-    def opened(self) -> Any:
-        return open_in_memory(self.document, {key: data for key in self.keys() if (data := self.get(key)) is not None})
 
 
 @dataclass(frozen=True)
@@ -88,7 +44,7 @@ class Variable:
         """Without references to coordinates that a change of axes has left behind."""
         found = self._companions(result, [], regrid)
         names = [name for name in str(result.attributes.get("coordinates", "")).split() if name in found]
-        lost = [key for key in _REFERENCES if not set(_referenced({key: result.attributes.get(key)})) <= set(found)]
+        lost = [key for key in REFERENCES if not set(referenced({key: result.attributes.get(key)})) <= set(found)]
         attributes = {key: value for key, value in result.attributes.items() if key not in lost}
         return replace(result, attributes=attributes | ({"coordinates": " ".join(names)} if names else {}))
 
@@ -120,16 +76,16 @@ class Variable:
             contents.documents[_SIDECAR] = sidecar
         return contents
 
-    def _companions(self, result: Metadata, shared: list[str], regrid: Regrid) -> dict[str, _Array]:
-        found: dict[str, _Array] = {}
+    def _companions(self, result: Metadata, shared: list[str], regrid: Regrid) -> dict[str, RawArray]:
+        found: dict[str, RawArray] = {}
         changed = self._changed(result, regrid)
-        names = [*map(str, result.names or ()), *_referenced(result.attributes)]
+        names = [*map(str, result.names or ()), *referenced(result.attributes)]
         queue, seen = [*names, *shared], {self.name}
         for name in queue:
             if name in seen or "/" in name or not is_inner_path(name):
                 continue
             seen.add(name)
-            if (array := _Array.at(self.store.child(name))) is None:
+            if (array := RawArray.at(self.store.child(name))) is None:
                 continue
             if name in shared and name not in names and not set(array.dimensions) <= set(result.names or ()):
                 continue
@@ -139,7 +95,7 @@ class Variable:
             if changed and (array := _following(array, changed)) is None:
                 continue
             found[name] = array
-            queue += [*map(str, array.dimensions), *_referenced(array.attributes)]
+            queue += [*map(str, array.dimensions), *referenced(array.attributes)]
         return found
 
     def _changed(self, result: Metadata, regrid: Regrid) -> Changes:
@@ -165,7 +121,7 @@ class Variable:
 
 def find_variable(store: Store) -> Variable | None:
     """None unless the store is an array with named dimensions, in a group that is no OME-Zarr image."""
-    array = _Array.at(store)
+    array = RawArray.at(store)
     if array is None or not array.dimensions or None in array.dimensions:
         return None
     above, name = store.split()
@@ -180,7 +136,7 @@ def require_same_grid(store: Store, result: Metadata) -> None:
     if not result.names or group_attributes(above, optional=True) is None:
         return
     for name, length in zip(result.names, result.layout.shape, strict=True):
-        array = _Array.at(above.child(name)) if name and name != own and is_inner_path(name) else None
+        array = RawArray.at(above.child(name)) if name and name != own and is_inner_path(name) else None
         if array and array.dimensions == [name] and (stated := array.document["shape"][0]) != length:
             raise RefusedError(
                 f"The result has {length:,} cells along {name}, but in {above} that coordinate has {stated:,}, "
@@ -188,7 +144,7 @@ def require_same_grid(store: Store, result: Metadata) -> None:
             )
 
 
-def _following(array: _Array, changed: Changes) -> _Array | None:
+def _following(array: RawArray, changed: Changes) -> RawArray | None:
     """A coordinate on the result's grid. Only one that runs steadily along one axis can be moved to it."""
     rescaled = any(changed.values())
     if not (touched := [changed[name] for name in array.dimensions if name in changed]):
@@ -207,7 +163,7 @@ def _following(array: _Array, changed: Changes) -> _Array | None:
     moved = values[below] + steps[below] * (centres - below)
     stale = ("bounds", "climatology", "_FillValue", "missing_value", "resolution", XARRAY_NAMES)
     attributes = {key: value for key, value in array.attributes.items() if key not in stale and not is_statistic(key)}
-    return _Array.of(array.store, coordinate(array.dimensions[0], moved, attributes, array.document["zarr_format"]))
+    return RawArray.of(array.store, coordinate(array.dimensions[0], moved, attributes, array.document["zarr_format"]))
 
 
 def coordinate(name: str, values: NDArray[np.float64], attributes: Document, zarr_format: int) -> dict[str, bytes]:
@@ -216,13 +172,7 @@ def coordinate(name: str, values: NDArray[np.float64], attributes: Document, zar
     return documents(Metadata(layout, (name,), attributes)) | {layout.key((0,)): values.tobytes()}
 
 
-def _referenced(attributes: Document) -> list[str]:
-    """Some have the form "crs: x y"."""
-    values = (attributes.get(key) for key in _REFERENCES)
-    return [word.rstrip(":") for value in values if isinstance(value, str) for word in value.split()]
-
-
-def _add(contents: GroupContents, name: str, array: _Array, zarr_format: int) -> None:
+def _add(contents: GroupContents, name: str, array: RawArray, zarr_format: int) -> None:
     attributes = portable({key: value for key, value in array.attributes.items() if key != ATTRIBUTE})
     if array.document["zarr_format"] != zarr_format:
         files, chunks = _converted(array, attributes, zarr_format)
@@ -235,7 +185,7 @@ def _add(contents: GroupContents, name: str, array: _Array, zarr_format: int) ->
     contents.documents |= {f"{name}/{key}": data for key, data in files.items()}
 
 
-def _converted(array: _Array, attributes: Document, zarr_format: int) -> tuple[dict[str, bytes], dict[str, bytes]]:
+def _converted(array: RawArray, attributes: Document, zarr_format: int) -> tuple[dict[str, bytes], dict[str, bytes]]:
     """The metadata files and the chunks in the other format. They are uncompressed, which every reader takes."""
     import zarr
     from zarr.core.buffer import cpu

@@ -7,14 +7,19 @@ import posixpath
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import xxhash
 
-from tilewright.storage.errors import FencedError, RefusedError, if_sound
+from tilewright.storage.additions import require_room, require_same_format, with_needed_coordinates
+from tilewright.storage.errors import FencedError, RefusedError
 from tilewright.storage.lease import LEASES, Lease, require_vacant
-from tilewright.storage.leftovers import in_the_way, occupants, require_no_link, require_no_stray
-from tilewright.storage.metadata import Document, Metadata, documents, dump, read_document
-from tilewright.storage.output import ATTRIBUTE, Output, clear_checkpoint, read_record
+from tilewright.storage.marks import ATTRIBUTE, attributes_of, has_record, listed_arrays, mark_of, sound_document
+from tilewright.storage.metadata import Document, Metadata, documents, dump
+from tilewright.storage.output import Output, clear_checkpoint, require_known_format
+from tilewright.storage.overwrite_guard import Replacement, in_the_way, nodes_in, occupants, survey
+from tilewright.storage.provenance import require_no_link, require_unrelated
+from tilewright.storage.raw_array import RawArray
 from tilewright.storage.staging import CHECKPOINT, STAGING, Staging
 from tilewright.storage.store import ARRAY_FILES, METADATA_FILES, Store
 
@@ -35,43 +40,31 @@ class GroupContents:
         """Lists the documents so far, with those of the job's own array."""
         self.consolidated = self.documents | {f"{name}/{key}": data for key, data in documents(result).items()}
 
+    def arrays(self, store: Store) -> dict[str, RawArray]:
+        """A dataset's variable and coordinates as they will be in `store`, by name. An image has none."""
+        files: dict[str, dict[str, bytes]] = {}
+        for key, data in (self.consolidated or {}).items():
+            name, _, file = key.partition("/")
+            files.setdefault(name, {})[file] = data
+        for key, read in self.chunks.items():
+            name, _, chunk = key.partition("/")
+            if (stored := read()) is not None:
+                files[name][chunk] = stored
+        return {name: RawArray.of(store.child(name), each) for name, each in files.items()}
+
+
+class _Plan(NamedTuple):
+    """How a group replaces what its folder holds."""
+
+    reused: list[str]  # The arrays that are this job's already, with their levels.
+    replacement: Replacement
+
 
 def group_documents(path: str, attributes: Document, zarr_format: int) -> dict[str, bytes]:
     prefix = f"{path}/" if path else ""
     if zarr_format == 2:
         return {f"{prefix}.zattrs": dump(attributes), f"{prefix}.zgroup": dump({"zarr_format": 2})}
     return {f"{prefix}zarr.json": dump({"zarr_format": 3, "node_type": "group", "attributes": attributes})}
-
-
-def listed_arrays(store: Store) -> list[str] | None:
-    """The paths of a job's arrays, if this is the group that it wrote."""
-    arrays = _mark(store).get("arrays")
-    return arrays if isinstance(arrays, list) and arrays and all(map(is_inner_path, arrays)) else None
-
-
-def require_known_format(store: Store) -> None:
-    """Refuses the group of a newer Tilewright. It has no version of its own, but its first array does."""
-    if listed := listed_arrays(store):
-        _has_record(store.child(listed[0]))
-
-
-def is_inner_path(path: object) -> bool:
-    return isinstance(path, str) and all(part and not part.startswith(".") for part in path.split("/"))
-
-
-def _readable(store: Store, key: str) -> Document:
-    return if_sound(lambda: read_document(store, key)) or {}
-
-
-def _attributes(store: Store) -> Document:
-    document = _readable(store, "zarr.json")
-    attributes = document.get("attributes") if document else _readable(store, ".zattrs")
-    return attributes if isinstance(attributes, dict) else {}
-
-
-def _mark(store: Store) -> Document:
-    mark = _attributes(store).get(ATTRIBUTE)
-    return mark if isinstance(mark, dict) else {}
 
 
 class Group:
@@ -88,59 +81,86 @@ class Group:
         digest = xxhash.xxh3_64(dump([list(arrays), contents.attributes]))
         for key, data in {**contents.documents, **(contents.consolidated or {})}.items():
             digest.update(key.encode() + data)
-        self._mark = {"arrays": list(arrays), "digest": digest.hexdigest()}
+        self._digest = digest.hexdigest()
+        self._coordinates = {key.partition("/")[0] for key in contents.consolidated or ()}.difference(arrays)
+        self._replacement: Replacement | None = None
         self._lock = threading.Lock()
         self._inspected = self._ready = False
         self._refusal: RefusedError | None = None
 
-    def inspect(self) -> None:
-        """Refuses what may not be replaced; writes nothing."""
+    def inspect(self) -> Replacement | None:
+        """What must be replaced, if anything. Refuses what may not be; writes nothing."""
         with self._lock:
             if not self._inspected:
                 try:
-                    self._survey()
+                    plan = self._survey()
+                    self._replacement = plan.replacement if plan else None
                 except RefusedError as error:  # Kept, or each of a plate's arrays would look at all the others.
                     self._refusal = error
                 self._inspected = True
         if self._refusal:
             raise self._refusal
+        return self._replacement
 
-    def _survey(self) -> list[str] | None:
-        """None if nothing must be replaced, or else the arrays to keep, which are this job's. It may refuse."""
+    def _survey(self) -> _Plan | None:
+        """How to replace what the folder holds, or None if nothing must be. It may refuse."""
         store = self.store
         store.require_writable()
         listed, names = listed_arrays(store), occupants(store)
-        problems, kept = [], []
-        if _has_record(store):
+        problems, reused = [], []
+        if has_record(store):
             problems.append(f"{store} holds a different job, whose output is one array.")
-        elif listed is None and names and not self._has_lost_its_metadata():
-            problems.append(f"{store} already exists, and is not the output of this job.")
+        elif listed is None and names:
+            if self._has_lost_its_metadata():
+                listed = list(self._arrays)
+            else:
+                problems.append(f"{store} already exists, and is not the output of this job.")
         elif listed and (others := [path for path in listed if path not in self._arrays]):
             problems.append(f"{store} holds a different job, which wrote {others[0]}.")
+        if taken := names & self._coordinates.difference(mark_of(store).get("coordinates", self._coordinates)):
+            problems.append(f"{store.path(min(taken))} is an array that this job did not write.")
         for path, output in self._arrays.items():
-            if path.partition("/")[0] in names:
+            if path.partition("/")[0] in names or output.levels:
                 record, problem = output.compare()
                 if record:
-                    kept.append(path)
+                    reused += [path, *(_beside(path, name) for name in output.levels)]
                 elif problem:
                     problems.append(problem)
-        # What an interrupted replacement has left no longer looks like Zarr, but was checked before it began.
-        checked = _readable(store, REPLACING).get("names")
-        if not problems and checked is None:
+        begun = sound_document(store, REPLACING)
+        if not problems and "names" not in begun:
             return None
         require_known_format(store)
-        if checked is None:
-            require_no_stray(store, is_array=_has_record(store))
-        elif added := names.difference(checked, METADATA_FILES):
+        sources = {source.root: source for output in self._arrays.values() for source in output.sources}
+        require_unrelated(sources.values(), store)
+        if "names" not in begun:
+            replacement = survey(store, listed, reused)
+            if replacement.deleted == [""] and self._source.contains(store) and not has_record(store):
+                raise RefusedError(f"{store} is a part of the source {self._source}. Choose another output.")
+        elif added := names.difference(begun["names"], METADATA_FILES, [_CONSOLIDATED]):
             raise RefusedError(f"{min(added)} was put in {store} while that was being replaced. Move it away.")
+        else:  # What an interrupted replacement has left no longer looks like Zarr, but was sorted before it began.
+            deleted = [path for path in begun.get("deleted", listed or ()) if path not in reused]
+            replacement = Replacement(deleted, begun.get("kept", []))
+        if replacement.kept:
+            replacement = self._keeping(replacement)
         if problems and not self._first.overwrite:
-            raise in_the_way(problems[0])
-        inputs = {source["path"] for output in self._arrays.values() for source in output.record.sources.values()}
-        require_no_link([self._source.root, *(path for path in inputs if not self._source.holds(path))], store)
-        return kept
+            raise in_the_way(problems[0], replacement)
+        require_no_link([self._source.root, *(path for path in sources if not self._source.holds(path))], store)
+        return _Plan(reused, replacement)
+
+    def _keeping(self, replacement: Replacement) -> Replacement:
+        """Adds to what is kept the coordinates that it needs. Refuses if it cannot be kept."""
+        levels = (_beside(path, name) for path, output in self._arrays.items() for name in output.levels)
+        require_room(self.store, replacement.kept, {*self._arrays, *levels, *self._contents.documents})
+        require_same_format(self.store, replacement.kept, self._format)
+        return with_needed_coordinates(self.store, replacement, self._contents.arrays(self.store))
+
+    def is_first(self, array: Store) -> bool:
+        """Whether this is the array whose job record stands for the group."""
+        return array == self._first.store
 
     def _has_lost_its_metadata(self) -> bool:
-        return not _attributes(self.store) and self._first.compare().record is not None
+        return not attributes_of(self.store) and self._first.compare().record is not None
 
     def prepare(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
         """Makes the folder this job's, and its files right. A rerun finishes whatever a crash interrupted."""
@@ -167,11 +187,11 @@ class Group:
     def _settle(self, staging: Staging, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
         # Epochs begin again once a group is vacated, so the lease has not fenced every earlier writer.
         staging.clear(STAGING, keep=[staging.name])
-        kept = self._survey()
+        plan = self._survey()
         if self._first.compare().record:
             self._open_first(interrupt, say)
-        if kept is not None:
-            self._clear(staging, kept, interrupt, say)
+        if plan is not None:
+            self._clear(staging, plan, interrupt, say)
         for key, data in self._changes():
             if data is None:
                 staging.remove_all([key])
@@ -186,32 +206,37 @@ class Group:
         finally:
             lease.release("interrupted")
 
-    def _clear(
-        self, staging: Staging, kept: Collection[str], interrupt: Callable[[], None], say: Callable[[str], None]
-    ) -> None:
-        store = self.store
-        doomed = [path for path in dict.fromkeys([*(listed_arrays(store) or ()), *self._arrays]) if path not in kept]
-        for path in doomed:
-            require_vacant(store.child(path), interrupt, say)
-        staging.put(REPLACING, dump({"names": store.names()}))
+    def _clear(self, staging: Staging, plan: _Plan, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
+        store, (deleted, kept) = self.store, plan.replacement
+        inner = [path for path in deleted if path]
+        for path in dict.fromkeys([*inner, *self._arrays]):
+            if path not in plan.reused:
+                require_vacant(store.child(path), interrupt, say)
+        staging.put(REPLACING, dump({"names": store.names(), "deleted": deleted, "kept": kept}))
         # First what makes them groups and arrays: no reader may meet one that is half deleted.
-        levels = [level for path in doomed for level in _recorded_levels(store, path)]
-        arrays = (f"{path}/{name}" for path in (*doomed, *levels) for name in ARRAY_FILES)
+        arrays = (f"{path}/{name}" for path in inner for name in ARRAY_FILES)
         staging.remove_all([key for key in arrays if store.get(key) is not None])
         staging.remove_all([_CONSOLIDATED, *METADATA_FILES])
-        spared = (_beside(path, name) for path in kept for name in self._arrays[path].levels)
-        _prune(staging, "", [CHECKPOINT, *kept, *spared])
+        _prune(staging, "", [CHECKPOINT, *plan.reused, *kept])
         clear_checkpoint(staging, REPLACING)
-        key, data = next(iter(self._root({"arrays": self._mark["arrays"]}).items()))
-        staging.put(key, data)  # So that the arrays that were kept are known as this job's.
+        for key, data in self._root(self._claim(), kept).items():  # So that what was kept is known for what it is.
+            staging.put(key, data)
         staging.remove_all([REPLACING])
+
+    def _claim(self) -> Document:
+        """The group's attribute, which says what the job writes in it. It gets its digest once that is written."""
+        if self._contents.consolidated is None:
+            return {"arrays": list(self._arrays)}
+        earlier = set(mark_of(self.store).get("coordinates", ())) & set(self.store.names())
+        return {"arrays": list(self._arrays), "coordinates": sorted(self._coordinates | earlier)}
 
     def _changes(self) -> Iterator[tuple[str, bytes | None]]:
         """The files to write or remove. A user's edits of metadata stay, for as long as the source's is the same."""
-        store, contents, found = self.store, self._contents, _mark(self.store)
-        if not found:  # This claims the folder. The digest comes last, since it vouches for the rest.
-            yield from self._root({"arrays": self._mark["arrays"]}).items()
-        outdated = found != self._mark
+        store, contents, found, claim = self.store, self._contents, mark_of(self.store), self._claim()
+        # This claims the folder and its coordinates. The digest comes last, since it vouches for the rest.
+        if not found or not self._coordinates.issubset(found.get("coordinates", self._coordinates)):
+            yield from self._root(claim).items()
+        outdated = (found.get("arrays"), found.get("digest")) != (claim["arrays"], self._digest)
         keys = list(contents.documents)
         for key, present in zip(keys, store.map(store.get, keys), strict=True):
             if present is None or (outdated and present != contents.documents[key]):
@@ -219,22 +244,26 @@ class Group:
         for key, read in contents.chunks.items():
             if (data := read()) != store.get(key):
                 yield key, data
-        for key, data in reversed(self._root(self._mark).items()):
+        for key, data in reversed(self._root(claim | {"digest": self._digest}).items()):
             if outdated or (present := store.get(key)) is None or b'"job_id"' in present:
                 yield key, data
 
-    def _root(self, mark: Document) -> dict[str, bytes]:
-        """The group's own metadata, with what others have added. The file that has the mark is first."""
-        attributes = {**_attributes(self.store), **self._contents.attributes, ATTRIBUTE: mark}
+    def _root(self, mark: Document, kept: Collection[str] = ()) -> dict[str, bytes]:
+        """The group's own metadata, with what others have added. The file that has the mark is first.
+
+        Consolidated metadata lists the arrays and groups in `kept` afresh.
+        """
+        attributes = {**attributes_of(self.store), **self._contents.attributes, ATTRIBUTE: mark}
         files = group_documents("", attributes, self._format)
         if self._contents.consolidated is None:
             return files
-        entries = {key: json.loads(data) for key, data in self._contents.consolidated.items()}
+        entries = _without_states(_metadata_within(self.store, kept, self._format))
+        entries |= {key: json.loads(data) for key, data in self._contents.consolidated.items()}
         if self._format == 2:
-            entries = _without_states(_readable(self.store, _CONSOLIDATED).get("metadata") or {}) | entries
+            entries = _without_states(sound_document(self.store, _CONSOLIDATED).get("metadata") or {}) | entries
             entries |= {".zgroup": {"zarr_format": 2}, ".zattrs": _without_states(attributes)}
             return files | {_CONSOLIDATED: dump({"zarr_consolidated_format": 1, "metadata": entries})}
-        present = _readable(self.store, "zarr.json").get("consolidated_metadata") or {}
+        present = sound_document(self.store, "zarr.json").get("consolidated_metadata") or {}
         nodes = _without_states(present.get("metadata") or {})
         nodes |= {key.removesuffix("/zarr.json"): entry for key, entry in entries.items()}
         listing = {"kind": "inline", "must_understand": False, "metadata": nodes}
@@ -247,18 +276,16 @@ def _without_states(document: Document) -> Document:
     return {key: _without_states(value) if isinstance(value, dict) else value for key, value in inner.items()}
 
 
-def _has_record(store: Store) -> bool:
-    """A damaged one counts."""
-    return not if_sound(lambda: read_record(store) is None)
+def _metadata_within(store: Store, paths: Collection[str], zarr_format: int) -> dict[str, Document]:
+    """The metadata files of every array and group at or below these paths, by key."""
+    names = ("zarr.json",) if zarr_format == 3 else (".zarray", ".zgroup", ".zattrs")
+    nodes = (posixpath.join(path, inner) for path in paths for inner, _ in nodes_in(store.child(path)))
+    keys = (posixpath.join(node, name) for node in nodes for name in names)
+    return {key: document for key in keys if (document := sound_document(store, key))}
 
 
 def _beside(path: str, name: str) -> str:
     return posixpath.join(posixpath.dirname(path), name)
-
-
-def _recorded_levels(store: Store, path: str) -> list[str]:
-    record = if_sound(lambda: read_record(store.child(path)))
-    return [_beside(path, name) for name in record.levels] if record else []
 
 
 def _prune(staging: Staging, folder: str, kept: Collection[str]) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.storage.errors import RefusedError
-from tilewright.storage.group import GroupContents, group_documents, is_inner_path
+from tilewright.storage.group import GroupContents, group_documents
+from tilewright.storage.marks import ATTRIBUTE, is_inner_path
 from tilewright.storage.meaning import Effect, axis_type, group_attributes, portable
 from tilewright.storage.metadata import Document
-from tilewright.storage.output import ATTRIBUTE
 from tilewright.storage.placement import Placement
 from tilewright.storage.product import Product
 from tilewright.storage.store import Store

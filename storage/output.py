@@ -1,15 +1,26 @@
 """Claims a folder as a job's output, and keeps its metadata true."""
 
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.storage.errors import NewerFormatError, RefusedError, UnreadableError, if_sound
 from tilewright.storage.lease import LEASES, require_vacant
-from tilewright.storage.leftovers import in_the_way, occupants, require_no_link, require_no_stray
+from tilewright.storage.marks import (
+    ATTRIBUTE,
+    INTENT,
+    JOB,
+    has_record,
+    is_unfinished,
+    listed_arrays,
+    read_record,
+    sound_document,
+)
 from tilewright.storage.meaning import group_attributes, placing
 from tilewright.storage.metadata import Metadata, documents, read_metadata
+from tilewright.storage.overwrite_guard import Replacement, cannot_keep, in_the_way, occupants, survey
+from tilewright.storage.provenance import require_no_link, require_unrelated
 from tilewright.storage.record import JobRecord
 from tilewright.storage.staging import CHECKPOINT, STAGING, Staging
 from tilewright.storage.store import ARRAY_FILES, BESIDE, METADATA_FILES, Store
@@ -17,19 +28,23 @@ from tilewright.storage.store import ARRAY_FILES, BESIDE, METADATA_FILES, Store
 if TYPE_CHECKING:
     from tilewright.storage.group import Group
 
-JOB = f"{CHECKPOINT}/job.json"
-INTENT = f"{CHECKPOINT}/intent.json"
-ATTRIBUTE = "tilewright"
+__all__ = [
+    "ATTRIBUTE",
+    "INTENT",
+    "JOB",
+    "Comparison",
+    "Output",
+    "clear_checkpoint",
+    "is_unfinished",
+    "read_record",
+    "require_known_format",
+]
 
 
-def is_unfinished(metadata: Metadata) -> bool:
-    """Whether an array is the output of a job that is not complete."""
-    mark = metadata.attributes.get(ATTRIBUTE)
-    return isinstance(mark, dict) and mark.get("state") != "complete"
-
-
-def read_record(store: Store) -> JobRecord | None:
-    return JobRecord.read(store, INTENT) or JobRecord.read(store, JOB)
+def require_known_format(store: Store) -> None:
+    """Refuses the group of a newer Tilewright. It has no version of its own, but its first array does."""
+    if listed := listed_arrays(store):
+        has_record(store.child(listed[0]))
 
 
 def clear_checkpoint(staging: Staging, intent: str) -> None:
@@ -52,6 +67,7 @@ class Output:
     overwrite: bool
     group: "Group | None" = None  # That the job writes around this array.
     levels: Mapping[str, Metadata] = field(default_factory=dict)  # Further arrays of the job, beside it, by name.
+    sources: Sequence[Store] = ()  # All that the job reads.
 
     def inspect(self) -> JobRecord | None:
         """The record to resume, or None to begin afresh. Refuses what may not be replaced; writes nothing."""
@@ -61,14 +77,29 @@ class Output:
         self.store.require_writable()
         record, problem = self.compare()
         if problem:
-            from tilewright.storage.group import require_known_format
-
-            require_known_format(self.store)
-            require_no_stray(self.store, is_array=if_sound(lambda: read_record(self.store)) is not None)
+            replacement = self._survey()
             if not self.overwrite:
-                raise in_the_way(problem)
+                raise in_the_way(problem, replacement)
             require_no_link([source["path"] for source in self.record.sources.values()], self.store)
         return record
+
+    def _survey(self) -> Replacement:
+        """What this array would replace. Refuses whatever `--overwrite` may not delete."""
+        require_known_format(self.store)
+        require_unrelated(self.sources, self.store)
+        replacement = survey(self.store, listed_arrays(self.store))
+        if replacement.kept:
+            raise cannot_keep(self.store, replacement.kept[0], "the new output is a bare array, with no place for it")
+        return replacement
+
+    def replacement(self) -> Replacement:
+        """The full paths of what a run would delete, and of the added arrays that it would keep. Writes nothing."""
+        if self.group:  # Its first array answers for all.
+            store, found = self.group.store, self.group.inspect() if self.group.is_first(self.store) else None
+        else:
+            store, found = self.store, self._survey() if self.compare().problem else None
+        deleted, kept = found or ([], [])
+        return Replacement([store.path(path) for path in deleted], [store.path(path) for path in kept])
 
     def compare(self) -> Comparison:
         store = self.store
@@ -90,9 +121,15 @@ class Output:
 
     def _foreign_level(self) -> str | None:
         for name, level in self.levels.items():
-            present = self._present(BESIDE + name)
-            if present and not (ATTRIBUTE in present.attributes and present.layout.reads_like(level.layout)):
-                return f"{self.store.child(BESIDE + name)} is an array that this job did not write."
+            place = self.store.child(BESIDE + name)
+            if present := self._present(BESIDE + name):
+                is_foreign = not (ATTRIBUTE in present.attributes and present.layout.reads_like(level.layout))
+            else:  # A group, or an array of text or dates.
+                is_foreign = bool(sound_document(place, ".zgroup")) or any(
+                    "zarr_format" in sound_document(place, key) for key in ARRAY_FILES
+                )
+            if is_foreign or has_record(place):
+                return f"{place} is an array that this job did not write."
         return None
 
     def _tampering(self) -> list[str]:
@@ -106,8 +143,6 @@ class Output:
 
     def prepare(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
         """Before the array's lease: writes the group around it, or sees that no run is in a group that it replaces."""
-        from tilewright.storage.group import listed_arrays
-
         if self.group:
             self.group.prepare(interrupt, say)
         elif self.overwrite:

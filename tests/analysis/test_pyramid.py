@@ -148,10 +148,12 @@ def test_an_array_of_the_users_is_not_taken_for_a_level(source, output):
     copy(source, output, 1)
     shutil.rmtree(output / "1")
     write(output / "1", mine := noise((3, 3)), 3)
-    with pytest.raises(tw.RefusedError, match="--overwrite"):
-        copy(source, output, 1)
+    for overwrite in (False, True):
+        with pytest.raises(tw.RefusedError, match="holds 1, which its job did not write"):
+            copy(source, output, 1, overwrite=overwrite)
     assert_same(read(output / "1"), mine)
-    copy(source, output, 1, overwrite=True)
+    shutil.rmtree(output / "1")
+    copy(source, output, 1)
     assert_levels(output, read(source), 1)
 
 

@@ -202,14 +202,12 @@ def test_overwrite_deletes_nothing_but_a_zarr_store(stray, is_zarr, data, source
     assert snapshot(output) == before
 
 
-def test_overwrite_replaces_another_programs_array_or_group(data, source, output, fresh):
+def test_overwrite_replaces_another_programs_array(data, source, output):
     write(output, data, 5)
-    zarr.open_group(group := fresh()).create_group("a").create_array("b", data=data)
-    for path in (output, group):
-        with pytest.raises(tw.RefusedError, match="not the output of a Tilewright job"):
-            run(source, path, tw.ops.copy)
-        run(source, path, tw.ops.copy, overwrite=True)
-        assert_same(read(path), data)
+    with pytest.raises(tw.RefusedError, match="not the output of a Tilewright job"):
+        run(source, output, tw.ops.copy)
+    run(source, output, tw.ops.copy, overwrite=True)
+    assert_same(read(output), data)
 
 
 def test_users_attributes_survive_but_a_resized_output_is_not_this_jobs(data, source, output):

@@ -158,9 +158,9 @@ def test_a_rerun_computes_just_what_changed(layout, place, source, fresh):
 
 def test_overwrite_replaces_a_zarr_store_and_nothing_else(place, source, fresh):
     write(source, data := noise((8, 8)), 4)
-    zarr.open_group(group := fresh()).create_array("a", data=data)
+    run(source, group := fresh(), tw.ops.copy, pyramid=1)
     output = place().upload(group)
-    for stray in ("thesis.tex", "a/c/0/notes.txt"):
+    for stray in ("thesis.tex", "0/c/0/notes.txt"):
         output[stray] = b"precious"
         with pytest.raises(tw.RefusedError, match=f"it holds {stray}"):
             run(source, output, ERODE, overwrite=True)
@@ -174,8 +174,8 @@ def test_overwrite_replaces_a_zarr_store_and_nothing_else(place, source, fresh):
 
 
 def test_overwrite_knows_a_group_that_lists_its_arrays_for_a_group(place, source, fresh):
-    write(source, data := noise(4), 4)
-    zarr.open_group(group := fresh()).create_array("a", data=data)
+    write(source, data := noise((4, 4)), 4)
+    run(source, group := fresh(), tw.ops.copy, pyramid=1)
     with warnings.catch_warnings(action="ignore"):
         zarr.consolidate_metadata(group)
     output = place().upload(group)

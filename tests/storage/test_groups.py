@@ -192,7 +192,8 @@ def test_what_is_refused_changes_nothing(source, output, tmp_path):
         assert snapshot(tmp_path) == before
 
     plate(source)
-    image(output)
+    image(other := tmp_path / "other")
+    run(other, output, tw.ops.copy)
     refused("add --overwrite", source, output)
     refused("inside the output", source, source, overwrite=True)
     refused("inside the output", source / "A/1/0", source, overwrite=True)
@@ -318,7 +319,8 @@ def test_a_plate_in_a_bucket(s3, source, tmp_path, fresh, monkeypatch):
     monkeypatch.setattr(staging, "TRUSTED_SECONDS", 0.2)
     plate(source)
     image(other := fresh())
-    there, output = Place(f"{s3.bucket()}/in.zarr").upload(source), Place(f"{s3.bucket()}/out.zarr").upload(other)
+    run(other, earlier := fresh(), tw.ops.copy)
+    there, output = Place(f"{s3.bucket()}/in.zarr").upload(source), Place(f"{s3.bucket()}/out.zarr").upload(earlier)
     assert computed(run(there.url, output.url, tw.ops.copy, overwrite=True)) == [2, 2]
     assert is_complete(output.url)
     run(source, local := fresh(), tw.ops.copy)
