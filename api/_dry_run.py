@@ -25,9 +25,12 @@ def dry_run(items: Sequence[Item], options: Options, control: Control, command: 
         tally = _audited(item.job, control)
         outputs.append(_outcome.output_of(tally, item.path, "planned", command, None))
         plans.append(_plan(item.job, tally, replace(options, tile=item.tile), gpu))
+    replacements = [item.job.output.replacement() for item in items if item.job and not item.error]
     plan = {
         **plans[0],
         **{key: sum(each[key] for each in plans) for key in ("bytes", "tiles")},
+        "deletes": list(dict.fromkeys(path for each in replacements for path in each.deleted)),
+        "keeps": list(dict.fromkeys(path for each in replacements for path in each.kept)),
         "device": "gpu" if gpu else "cpu",
         "memory": options.memory or (None if gpu else DEFAULT_MEMORY[False]),
     }

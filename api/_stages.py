@@ -85,4 +85,5 @@ def assemble(
         ],
     )
     beside = {level.name: level.metadata for level in levels}
-    return Job(Output(store, metadata, record, overwrite, levels=beside), tuple(stages))
+    read = [source.store for source in sources.values()]
+    return Job(Output(store, metadata, record, overwrite, levels=beside, sources=read), tuple(stages))

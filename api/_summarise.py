@@ -178,7 +178,7 @@ class _Summary:
         job = assemble(self.store, EMPTY, self.stages, identity, overwrite)
         job.output.inspect()
         if self.file:
-            sources = (source.store for stage in self.stages for source in stage.inputs.values())
+            sources = [source.store for stage in self.stages for source in stage.inputs.values()]
             self.file.require_free(sources, overwrite=overwrite)
         return replace(job, finish=functools.partial(self._finish, overwrite))
 

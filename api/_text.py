@@ -160,5 +160,7 @@ def plan_lines(result: Result) -> list[str]:
         f"  Tiles    {plan['tiles']:,} of {spell(plan['tile'])}, on the {plan['device'].upper()}",
         f"  Memory   each worker's buffers take up to {memory}",
         f"  To do    {counts.total - counts.done:,} of {counts.total:,} stored objects; {counts.reused:,} are done",
+        *(f"  Deletes  {path}" for path in plan["deletes"]),
+        *(f"  Keeps    {path}" for path in plan["keeps"]),
         *(f"  Refused  {output.path}: {output.error}" for output in result.outputs if output.error),
     ]
