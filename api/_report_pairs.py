@@ -17,6 +17,7 @@ from tilewright.storage.record import JobRecord
 from tilewright.storage.regrid import Regrid
 from tilewright.storage.source import Source
 from tilewright.storage.store import Store
+from tilewright.storage.unfinished import with_true_fill
 from tilewright.tasks.computation import SOURCE
 
 _Readable = tuple[Store, Metadata]
@@ -66,7 +67,7 @@ def pairs(
 
 def open_result(store: Store, layout: Layout) -> _Readable | str:
     try:
-        metadata = read_metadata(store)
+        metadata = with_true_fill(read_metadata(store), layout)
     except RefusedError as error:
         return f"The result cannot be shown. {error}"
     same = metadata.layout.reads_like(layout)

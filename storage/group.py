@@ -12,6 +12,7 @@ from typing import NamedTuple
 import xxhash
 
 from tilewright.storage.additions import require_room, require_same_format, with_needed_coordinates
+from tilewright.storage.consolidated import ZARR2_LISTING, withdraw
 from tilewright.storage.errors import FencedError, RefusedError
 from tilewright.storage.lease import LEASES, Lease, require_vacant
 from tilewright.storage.marks import ATTRIBUTE, attributes_of, has_record, listed_arrays, mark_of, sound_document
@@ -22,9 +23,9 @@ from tilewright.storage.provenance import require_no_link, require_unrelated
 from tilewright.storage.raw_array import RawArray
 from tilewright.storage.staging import CHECKPOINT, STAGING, Staging
 from tilewright.storage.store import ARRAY_FILES, METADATA_FILES, Store
+from tilewright.storage.unfinished import with_missing_fill
 
 REPLACING = f"{CHECKPOINT}/replacing.json"
-_CONSOLIDATED = ".zmetadata"
 
 
 @dataclass
@@ -136,7 +137,7 @@ class Group:
             replacement = survey(store, listed, reused)
             if replacement.deleted == [""] and self._source.contains(store) and not has_record(store):
                 raise RefusedError(f"{store} is a part of the source {self._source}. Choose another output.")
-        elif added := names.difference(begun["names"], METADATA_FILES, [_CONSOLIDATED]):
+        elif added := names.difference(begun["names"], METADATA_FILES, [ZARR2_LISTING]):
             raise RefusedError(f"{min(added)} was put in {store} while that was being replaced. Move it away.")
         else:  # What an interrupted replacement has left no longer looks like Zarr, but was sorted before it began.
             deleted = [path for path in begun.get("deleted", listed or ()) if path not in reused]
@@ -213,10 +214,11 @@ class Group:
             if path not in plan.reused:
                 require_vacant(store.child(path), interrupt, say)
         staging.put(REPLACING, dump({"names": store.names(), "deleted": deleted, "kept": kept}))
+        withdraw(staging, [store.child(path) for path in deleted])
         # First what makes them groups and arrays: no reader may meet one that is half deleted.
         arrays = (f"{path}/{name}" for path in inner for name in ARRAY_FILES)
         staging.remove_all([key for key in arrays if store.get(key) is not None])
-        staging.remove_all([_CONSOLIDATED, *METADATA_FILES])
+        staging.remove_all([ZARR2_LISTING, *METADATA_FILES])
         _prune(staging, "", [CHECKPOINT, *plan.reused, *kept])
         clear_checkpoint(staging, REPLACING)
         for key, data in self._root(self._claim(), kept).items():  # So that what was kept is known for what it is.
@@ -245,7 +247,7 @@ class Group:
             if (data := read()) != store.get(key):
                 yield key, data
         for key, data in reversed(self._root(claim | {"digest": self._digest}).items()):
-            if outdated or (present := store.get(key)) is None or b'"job_id"' in present:
+            if outdated or store.get(key) is None:
                 yield key, data
 
     def _root(self, mark: Document, kept: Collection[str] = ()) -> dict[str, bytes]:
@@ -257,23 +259,22 @@ class Group:
         files = group_documents("", attributes, self._format)
         if self._contents.consolidated is None:
             return files
-        entries = _without_states(_metadata_within(self.store, kept, self._format))
+        entries = _metadata_within(self.store, kept, self._format)
         entries |= {key: json.loads(data) for key, data in self._contents.consolidated.items()}
+        for path, output in self._arrays.items():  # Each is incomplete now, and lists its own state from then on.
+            unfinished = with_missing_fill(output.metadata)
+            unfinished = replace(unfinished, attributes=unfinished.attributes | {ATTRIBUTE: {"state": "incomplete"}})
+            entries |= {f"{path}/{key}": json.loads(data) for key, data in documents(unfinished).items()}
         if self._format == 2:
-            entries = _without_states(sound_document(self.store, _CONSOLIDATED).get("metadata") or {}) | entries
-            entries |= {".zgroup": {"zarr_format": 2}, ".zattrs": _without_states(attributes)}
-            return files | {_CONSOLIDATED: dump({"zarr_consolidated_format": 1, "metadata": entries})}
+            entries = (sound_document(self.store, ZARR2_LISTING).get("metadata") or {}) | entries
+            shown = {key: value for key, value in attributes.items() if key != ATTRIBUTE}
+            entries |= {".zgroup": {"zarr_format": 2}, ".zattrs": shown}
+            return files | {ZARR2_LISTING: dump({"zarr_consolidated_format": 1, "metadata": entries})}
         present = sound_document(self.store, "zarr.json").get("consolidated_metadata") or {}
-        nodes = _without_states(present.get("metadata") or {})
+        nodes = present.get("metadata") or {}
         nodes |= {key.removesuffix("/zarr.json"): entry for key, entry in entries.items()}
         listing = {"kind": "inline", "must_understand": False, "metadata": nodes}
         return {"zarr.json": dump(json.loads(files["zarr.json"]) | {"consolidated_metadata": listing})}
-
-
-def _without_states(document: Document) -> Document:
-    """Consolidated metadata is a copy, which would go on saying "complete" when the array has ceased to."""
-    inner = {key: value for key, value in document.items() if key != ATTRIBUTE}
-    return {key: _without_states(value) if isinstance(value, dict) else value for key, value in inner.items()}
 
 
 def _metadata_within(store: Store, paths: Collection[str], zarr_format: int) -> dict[str, Document]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from tilewright.storage import consolidated
 from tilewright.storage.errors import NewerFormatError, RefusedError, UnreadableError, if_sound
 from tilewright.storage.lease import LEASES, require_vacant
 from tilewright.storage.marks import (
@@ -24,6 +25,7 @@ from tilewright.storage.provenance import require_no_link, require_unrelated
 from tilewright.storage.record import JobRecord
 from tilewright.storage.staging import CHECKPOINT, STAGING, Staging
 from tilewright.storage.store import ARRAY_FILES, BESIDE, METADATA_FILES, Store
+from tilewright.storage.unfinished import with_missing_fill, with_true_fill
 
 if TYPE_CHECKING:
     from tilewright.storage.group import Group
@@ -139,7 +141,17 @@ class Output:
         return ["its Zarr metadata was changed by another program"]
 
     def _present(self, folder: str = "") -> Metadata | None:
+        """The stored metadata of the array or one of its levels, with its true fill value."""
+        stored, planned = self._stored(folder), self._arrays[folder]
+        return stored and with_true_fill(stored, planned.layout, planned)
+
+    def _stored(self, folder: str) -> Metadata | None:
         return if_sound(lambda: read_metadata(self.store.child(folder)))
+
+    @property
+    def _arrays(self) -> dict[str, Metadata]:
+        """The array and its levels, by their folders."""
+        return {"": self.metadata} | {BESIDE + name: level for name, level in self.levels.items()}
 
     def prepare(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
         """Before the array's lease: writes the group around it, or sees that no run is in a group that it replaces."""
@@ -169,32 +181,55 @@ class Output:
         return record
 
     def _clear(self, staging: Staging) -> None:
+        inner = listed_arrays(self.store) or []
+        consolidated.withdraw(staging, [self.store, *map(self.store.child, inner)])
         # First what makes it an array: no reader may meet one with chunks missing, or without its attributes.
-        for name in ARRAY_FILES:
-            staging.remove(name)
-        staging.sync(METADATA_FILES)
+        keys = [consolidated.ZARR2_LISTING, *(f"{path}/{name}" for path in inner for name in ARRAY_FILES)]
+        for key in [*keys, *ARRAY_FILES]:
+            staging.remove(key)
+        staging.sync([*keys, *METADATA_FILES])
         staging.clear("", keep=[CHECKPOINT])
         clear_checkpoint(staging, INTENT)
 
     def mark(self, staging: Staging, record: JobRecord, *, complete: bool) -> None:
-        """Sets the state in each array's attributes. This one says "complete" only while its levels do."""
-        mark = {"state": "complete" if complete else "incomplete", "job_id": record.job_id}
-        if not complete:
-            # This changes the ETag, on which an older run's "complete" may still be waiting.
-            mark["run"] = staging.name
-        arrays = [("", self.metadata), *((BESIDE + name, level) for name, level in self.levels.items())]
-        for folder, metadata in reversed(arrays) if complete else arrays:
-            self._mark_array(staging, folder, metadata, mark)
+        """Sets the state in each array's attributes, and the fill value that goes with it.
 
-    def _mark_array(self, staging: Staging, folder: str, metadata: Metadata, mark: dict[str, str]) -> None:
-        """Keeps whatever a user has added to the attributes. Where the cells are follows the source."""
+        This array says "complete" only while its levels do, and consolidated metadata only while the array does.
+        """
+        incomplete = {"state": "incomplete", "job_id": record.job_id}
+        # The run's name changes the ETag, on which an older run's "complete" may still be waiting.
+        incomplete["run"] = staging.name
+        mark = {"state": "complete", "job_id": record.job_id} if complete else incomplete
+        changes = {folder: marked for folder in self._arrays if (marked := self._marked(folder, mark))}
+        # The true fill value is listed ahead too, so that a listing left by a crash gives a complete array's values.
+        ahead = {
+            self.store.child(folder): documents(replace(each, attributes=each.attributes | {ATTRIBUTE: incomplete}))
+            for folder, each in changes.items()
+        }
+        if ahead:
+            consolidated.announce(staging, ahead)
+        writes = [
+            (posixpath.join(folder, key), data)
+            for folder in changes
+            for key, data in documents(changes[folder]).items()
+        ]
+        # Zarr 2 has the state and the fill value in two files. In this order, "complete" always has the true fill.
+        for key, data in reversed(writes) if complete else writes:
+            staging.put(key, data)
+        consolidated.refresh(staging)
+
+    def _marked(self, folder: str, mark: dict[str, str]) -> Metadata | None:
+        """The metadata to write for an array, or None if it has that already.
+
+        Keeps whatever a user has added to the attributes. Where the cells are follows the source.
+        """
+        metadata, stored = self._arrays[folder], self._stored(folder)
+        layout = metadata.layout if mark["state"] == "complete" else with_missing_fill(metadata).layout
         base, ours = metadata, {**placing(metadata), ATTRIBUTE: mark}
-        if (present := self._present(folder)) and present.layout.reads_like(metadata.layout):
-            if ours.items() <= present.attributes.items():
-                return
-            found = present.attributes.get(ATTRIBUTE)
+        if stored and with_true_fill(stored, metadata.layout, metadata).layout.reads_like(metadata.layout):
+            if ours.items() <= stored.attributes.items() and stored.layout.fill == layout.fill:
+                return None
+            found = stored.attributes.get(ATTRIBUTE)
             if not isinstance(found, dict) or found.get("job_id") == mark["job_id"]:  # Else another job wrote it late.
-                base = present
-        marked = Metadata(metadata.layout, base.names or metadata.names, base.attributes | ours)
-        for key, data in documents(marked).items():
-            staging.put(posixpath.join(folder, key), data)
+                base = stored
+        return Metadata(layout, base.names or metadata.names, base.attributes | ours)

@@ -3,12 +3,15 @@
 import os
 import shutil
 import threading
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray
 import zarr
+from groups import opened
 from support import assert_same, chunk_files, noise, read, run, write
 
 import tilewright as tw
@@ -50,7 +53,7 @@ class Recorder:
 
     def _node(self, path):
         node = self.tree
-        for part in Path(path).relative_to(self.root).parts:
+        for part in Path(os.path.normpath(path)).relative_to(self.root).parts:
             node = node.now.get(part, Node({}, {}))
         return node
 
@@ -154,3 +157,48 @@ def test_a_power_cut_at_any_operation_resumes_to_the_clean_result(
         assert {key: value[0] for key, value in chunk_files(output).items()} == expected_files
         assert_same(zarr.open_array(output, mode="r")[...], expected)
         assert not list((output / ".tilewright/tmp").iterdir())
+
+
+@pytest.mark.usefixtures("python_io")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("history", ["fresh", "edited source", "another job"])
+def test_a_power_cut_never_shows_xarray_a_wrong_complete(history, zarr_format, source, tmp_path, monkeypatch):
+    (root := tmp_path / "disk").mkdir()
+    given, output, expected = source / "v", root / "out.zarr", [1, 2, 0, 0]
+    encoding = {"chunks": (2,), "_FillValue": None} | ({"fill_value": 0} if zarr_format == 3 else {})
+    made = xarray.Dataset({"v": ("x", np.array(expected, "f4"))})
+    made.to_zarr(source, zarr_format=zarr_format, consolidated=False, encoding={"v": encoding})
+    options = {"overwrite": history == "another job", "quiet": True, "device": "cpu", "tile": 2}
+    whole = [expected]
+    if history != "fresh":
+        zarr.open_array(given)[::3] = 9
+        run(given, output, tw.ops.copy if history == "edited source" else tw.ops.rescale(offset=1), **options)
+        whole.append(opened(output)["v"].values.tolist())
+        zarr.open_array(given)[:] = expected
+    with monkeypatch.context() as patch:
+        recorder = Recorder(root, patch)
+        run(given, output, tw.ops.copy, **options)
+    assert len(recorder.pictures) > 15
+    monkeypatch.setattr(lease.Holder, "gone", True)
+    # The test above covers the checkpoint's own states, so one picture will do for each that a reader can tell apart.
+    visible = {
+        frozenset((key, data) for key, (data, _) in picture.items() if ".tilewright" not in key): picture
+        for picture in recorder.pictures.values()
+    }
+    for picture in visible.values():
+        restore(picture, root)
+        shown = {}
+        for consolidated in (True, False):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    found = xarray.open_zarr(output, chunks=None, consolidated=consolidated)["v"]
+            except (FileNotFoundError, KeyError, ValueError):  # There is no group or variable yet.
+                continue
+            shown[consolidated] = found.attrs["tilewright"]["state"], found.values.tolist()
+        if any(state == "complete" for state, _ in shown.values()):
+            assert all(values in whole for _, values in shown.values())
+        if history == "fresh":
+            assert all(np.isnan(values[0]) or values[0] == 1 for _, values in shown.values())
+        run(given, output, tw.ops.copy, **options)
+        found = opened(output)["v"]
+        assert (found.attrs["tilewright"]["state"], found.values.tolist()) == ("complete", expected)

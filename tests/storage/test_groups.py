@@ -228,7 +228,7 @@ def test_attributes_go_when_a_step_makes_them_untrue(source, fresh):
     for step, names in kept.items():
         run(source / "heat", output := fresh(), step)
         found = opened(output)["heat"]
-        assert sorted(found.attrs) == names
+        assert sorted(found.attrs) == sorted([*names, "tilewright"])
         xarray.testing.assert_equal(found.isnull(), original["heat"].isnull())
 
 
@@ -249,8 +249,7 @@ def test_a_rerun_mends_coordinates_and_keeps_what_the_user_added(zarr_format, so
     shutil.rmtree(output / "time")
     run(source / "heat", output, tw.ops.copy)
     assert contents(output) == before
-    listing = output / (".zmetadata" if zarr_format == 2 else "zarr.json")
-    assert "complete" not in listing.read_text()
+    assert opened(output)["heat"].attrs["tilewright"]["state"] == "complete"
     zarr.open_group(output, use_consolidated=False).attrs["note"] = "mine"
     run(source / "other", output / "more", tw.ops.copy)
     with warnings.catch_warnings(action="ignore"):
@@ -259,14 +258,16 @@ def test_a_rerun_mends_coordinates_and_keeps_what_the_user_added(zarr_format, so
     assert run(source / "heat", output, tw.ops.copy).objects.computed == 0
     found = opened(output)
     assert (found.attrs["note"], list(found["more"]), found["x"][0]) == ("mine", [1, 2], -10)
-    assert "complete" not in listing.read_text()
+    assert [found[name].attrs["tilewright"]["state"] for name in ("heat", "more")] == ["complete"] * 2
 
 
 @needs_data
 def test_public_sea_temperatures(output):
     source = DATA / "pygeoapi/analysed_sst.zarr"
     run(source / "analysed_sst", output, tw.ops.copy)
-    xarray.testing.assert_identical(opened(output)["analysed_sst"], opened(source, consolidated=False)["analysed_sst"])
+    found = opened(output)["analysed_sst"]
+    assert found.attrs.pop("tilewright")["state"] == "complete"
+    xarray.testing.assert_identical(found, opened(source, consolidated=False)["analysed_sst"])
 
 
 @needs_data
