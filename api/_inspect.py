@@ -31,6 +31,7 @@ from tilewright.storage.record import JobRecord
 from tilewright.storage.retry import unwritable
 from tilewright.storage.sink import Target
 from tilewright.storage.store import BESIDE, Store
+from tilewright.storage.unfinished import with_true_fill
 
 _PAUSE_SECONDS = 60.0
 _LAST_RUNS_NOTES = ("command", "failures", "failed", "devices", "error", "batch")
@@ -168,6 +169,8 @@ def _described(store: Store, stage: Document | None) -> Metadata:
         raise
     except RefusedError as error:
         raise FailedError(f"{error} Run the job again to restore its metadata.") from None
+    if stage:
+        metadata = with_true_fill(metadata, Layout.described(stage["layout"]))
     if stage and metadata.layout.describe() != stage["layout"]:
         raise FailedError(f"The Zarr metadata of {store} no longer describes its chunks. Run the job with --overwrite.")
     return metadata
