@@ -1,0 +1,38 @@
+// storage/bulk.c itself, with each system call that changes a file reported to power_cuts.py.
+
+#define _FILE_OFFSET_BITS 64
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <unistd.h>
+
+static void (*before)(void);
+static void (*after)(const char* call, long result, int descriptor, const void* first, const void* second);
+
+void observe(void* first, void* second) { before = first, after = second; }
+
+#define REPORTED(name, call, descriptor, first, second) \
+    before();                                           \
+    const long result = call;                           \
+    const int error = errno;                            \
+    after(name, result, descriptor, first, second);     \
+    errno = error;                                      \
+    return result
+
+static int reported_open(const char* path, int flags, int mode, ...) {
+    if (!(flags & O_CREAT)) return open(path, flags, mode);
+    REPORTED("create", open(path, flags, mode), -1, path, NULL);
+}
+static ssize_t reported_write(int file, const void* data, size_t size) {
+    REPORTED("write", write(file, data, size), file, data, NULL);
+}
+static int reported_fsync(int file) { REPORTED("sync", fsync(file), file, NULL, NULL); }
+static int reported_rename(const char* old, const char* new) { REPORTED("rename", rename(old, new), -1, old, new); }
+static int reported_unlink(const char* path) { REPORTED("delete", unlink(path), -1, path, NULL); }
+
+#define open(...) reported_open(__VA_ARGS__, 0)
+#define write reported_write
+#define fsync reported_fsync
+#define rename reported_rename
+#define unlink reported_unlink
+#include "../storage/bulk.c"
