@@ -41,10 +41,25 @@ def pack(obj: object) -> bytes:
     return user_code.after_its_imports(lambda: _pickled(obj))
 
 
-def _pickled(obj: object) -> bytes:
+def packed_objects(obj: object, opaque: type) -> list[Any]:
+    """The objects, other than plain data, that `pack` meets in this one. Instances of `opaque` are passed over."""
+    found: list[Any] = []
+
+    class Lister(_Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            if isinstance(obj, opaque):
+                return tuple, ()
+            found.append(obj)
+            return super().reducer_override(obj)
+
+    user_code.after_its_imports(lambda: _pickled(obj, Lister))
+    return list({id(each): each for each in found}.values())
+
+
+def _pickled(obj: object, kind: "type[_Pickler] | None" = None) -> bytes:
     stream = io.BytesIO()
     pickle.dump(sys.version_info[:2], stream)
-    pickler = _Pickler(stream)
+    pickler = (kind or _Pickler)(stream)
     try:
         pickler.dump(obj)
     except RefusedError:
