@@ -1,6 +1,6 @@
 """Exporting or tracing fixes a model's mode, so only its graph can tell whether that was for training."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tilewright.storage.errors import FailedError
@@ -8,24 +8,41 @@ from tilewright.storage.errors import FailedError
 Call = tuple[str, dict[str, Any]]  # An operator, and its arguments by name.
 
 
+class TrainingModeError(FailedError):
+    """A model computes as it would in training, and cannot be switched to evaluation."""
+
+
+def is_training(call: Call) -> bool:
+    """Whether an operator drops values at random, or normalises by the batch in place of its running statistics."""
+    name, given = call
+    drops = given.get("train") is True and bool(given.get("p", given.get("dropout")))
+    drops_attention = isinstance(rate := given.get("dropout_p"), float) and rate > 0
+    # Dropout and stochastic depth come down to this one. With a generator of its own it can be repeatable.
+    draws = name.startswith("aten::bernoulli") and given.get("generator") is None
+    training = given.get("training") is True or given.get("use_input_stats") is True or "norm_with_update" in name
+    # Without running statistics a norm uses the batch's own in either mode.
+    learns = training and (given.get("running_mean") is not None or name.startswith("aten::rrelu"))
+    return drops or drops_attention or draws or learns
+
+
 def require_evaluating(calls: Iterable[Call]) -> None:
-    for name, given in calls:
-        drops = given.get("train") is True and given.get("p", given.get("dropout"))
-        # Without running statistics a norm uses the batch's own in either mode.
-        learns = True in (given.get("training"), given.get("use_input_stats")) and given.get("running_mean") is not None
-        if drops or learns:
-            raise FailedError(
-                f"the model was saved in training mode, in which {name} gives other results. "
-                "Call its .eval() before exporting or tracing it."
-            )
+    for name, _ in filter(is_training, calls):
+        raise TrainingModeError(
+            f"the model was saved in training mode, in which {name} gives other results. "
+            "Call its .eval() before exporting or tracing it."
+        )
+
+
+def call_of(schema: Any, arguments: Iterable[Any], keywords: Mapping[str, Any]) -> Call:
+    names = (argument.name for argument in schema.arguments)
+    return schema.name, dict(zip(names, arguments, strict=False)) | dict(keywords)
 
 
 def exported_calls(module: Any) -> Iterator[Call]:
     for part in module.modules():
         for node in getattr(getattr(part, "graph", None), "nodes", ()):
             if schema := getattr(node.target, "_schema", None):
-                names = (argument.name for argument in schema.arguments)
-                yield schema.name, dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+                yield call_of(schema, node.args, node.kwargs)
 
 
 def traced_calls(module: Any) -> Iterator[Call]:

@@ -42,6 +42,7 @@ class Infer(Operation):
     activation: Activation | None
     half: bool
     batch: int | None
+    watch: bool  # Whether each worker checks its first batch for training mode.
     marker: float | None  # Of cells with no data.
     remembers: bool = True
     runs_ahead: bool = True
@@ -66,7 +67,7 @@ class Infer(Operation):
         batch = self.batch or max(1, min(_BATCH_VALUES[device.gpu] // weights.size // self.channels, _LONGEST_BATCH))
 
         def kernel(tile: Array, inputs: Mapping[str, Array], context: Context) -> Array:
-            predict = functools.partial(network, xp=device.xp, half=self.half)
+            predict = functools.partial(network, xp=device.xp, half=self.half, watch=self.watch)
             with np.errstate(all="ignore"):
                 return _Tile(self, predict, weights, tile, context).result(batch)
 

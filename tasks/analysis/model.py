@@ -5,7 +5,7 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,13 @@ import numpy as np
 
 from tilewright.storage.errors import FailedError, RefusedError, install_command
 from tilewright.storage.grid import Shape, spell
-from tilewright.tasks.analysis.graphs import exported_calls, require_evaluating, traced_calls
+from tilewright.tasks.analysis.graphs import TrainingModeError, exported_calls, require_evaluating, traced_calls
+from tilewright.tasks.analysis.modes import Contents, refusing_training, switch_to_evaluation
 from tilewright.tasks.arrays import Array
 from tilewright.tasks.files import ShippedPath
 from tilewright.tasks.identity import describe_code, describe_value
 from tilewright.tasks.parcel import Parcel
+from tilewright.tasks.shipping import pack, unpack
 
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|ALLOC_FAILED")
 
@@ -31,41 +33,86 @@ def _torch() -> Any:
 
 
 class Model:
-    """On the driver."""
+    """A model on the driver, which describes it, packs it and tries a copy of it."""
 
     def __init__(self, given: Any) -> None:
         torch, saved = _torch(), io.BytesIO()
-        self.identity: object
+        self._identity: Any
+        self._contents: Contents | None = None  # Of a model that is Python code.
         if isinstance(given, Path):
             if given.expanduser().is_dir():
                 raise RefusedError(f"{given} is a folder. Give the model's file.")
             shipped = ShippedPath.read(given)
-            self.identity, given = shipped.describe(), shipped.files["."]
+            self._identity, given = shipped.describe(), shipped.files["."]
             _is_exported(given)
         # These two cannot be pickled, and their files differ from one save to the next.
         elif isinstance(given, torch.jit.ScriptModule | torch.jit.ScriptFunction):
             graph = re.sub(r"___torch_mangle_\d+\.| # .*|%[\w.]+", "", str(given.inlined_graph))
             code = re.sub(r"___torch_mangle_\d+\.", "", given.code)
-            self.identity = describe_value({"code": (graph, code), "state": _scripted_state(given)})
+            self._identity = describe_value({"code": (graph, code), "state": _scripted_state(given)})
             with warnings.catch_warnings(action="ignore"):
                 torch.jit.save(given, saved)
         elif isinstance(given, torch.export.ExportedProgram):
-            self.identity = describe_value({"code": given.graph_module.code, **given.state_dict, **given.constants})
+            self._identity = describe_value({"code": given.graph_module.code, **given.state_dict, **given.constants})
             torch.export.save(given, saved)
         elif callable(given) and not isinstance(given, type):
-            self.identity = {"code": describe_code(given, "Give it as an exported program, or as a file.")}
+            self._identity = {"code": describe_code(given, "Give it as an exported program, or as a file.")}
+            self._contents = Contents(given)
         else:
             raise RefusedError(f"model must be a file, a module or a function, but is {given!r}.")
-        self.parcel = Parcel(Network, {"model": saved.getvalue() or given})
+        self._given = saved.getvalue() or given
+        held = {"modules": self._contents.wrapped, "names": self._contents.names} if self._contents else {}
+        self.parcel = Parcel(Network, {"model": self._given, **held})
         self._channels: dict[Shape, int] = {}
+        self._checked: set[Shape] = set()
+        self._switched: dict[Shape, bool] = {}
+
+    def identity(self, window: Shape) -> object:
+        """What the job record holds of it.
+
+        Version 0.1.0 left wrapped modules in training mode. Where that gave other results, the mode is part of the
+        identity, so that its chunks are never mixed with these.
+        """
+        if window not in self._switched:
+            self._switched[window] = self._would_train(window)
+        return {**self._identity, "mode": "evaluation"} if self._switched[window] else self._identity
+
+    def _would_train(self, window: Shape) -> bool:
+        """Whether a wrapped module would compute in training mode if it were not switched."""
+        if not (self._contents and self._contents.wrapped_in_training):
+            return False
+        if self._contents.names.isdisjoint({"eval", "train"}):
+            return True
+        # The code may switch them itself.
+        model, modules = unpack(pack((self._given, self._contents.wrapped_in_training)))
+        with contextlib.suppress(Exception):  # It may need a GPU.
+            _try(Network(model), window)
+        return any(module.training for module in modules)
+
+    def is_unwatched(self, window: Shape) -> bool:
+        """Whether it is Python code that the driver has not seen run in evaluation mode, so that workers must watch."""
+        return self._contents is not None and window not in self._channels
+
+    def require_evaluating(self, window: Shape) -> None:
+        """Refuses a model that is stuck in training mode, where its channels are given and it may need a GPU."""
+        if window in self._checked:
+            return
+        try:
+            if self._contents is None:
+                Network(self._given)._load("cpu")
+            elif self._contents.may_train or not isinstance(self._given, _torch().nn.Module):
+                self._channels[window] = _try(self.parcel.opened({}), window, watch=True)
+        except TrainingModeError as error:
+            raise RefusedError(str(error)) from None
+        except Exception:  # Whatever the model raises without a GPU. The workers check it again.
+            pass
+        self._checked.add(window)
 
     def channels(self, window: Shape) -> int:
         """How many it returns for a window, channels first. Found by trying it once on the CPU."""
         if window not in self._channels:
             try:
-                network = self.parcel.opened({})
-                result = network(1, lambda _: np.zeros((1, *window), np.float32), xp=np, half=False)
-                self._channels[window] = result.shape[1]
+                self._channels[window] = _try(self.parcel.opened({}), window, watch=self._contents is not None)
             except (RefusedError, FailedError) as error:
                 raise RefusedError(str(error)) from None
             except Exception as error:  # Whatever the model raises.
@@ -75,6 +122,16 @@ class Model:
                     "Check window and channel_axis. If it runs on a GPU only, give the channels that it returns."
                 ) from None
         return self._channels[window]
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def _try(network: Callable[..., Array], window: Shape, *, watch: bool = False) -> int:
+    """Predicts one window of zeros on the CPU. Returns the number of channels."""
+    result = network(1, lambda _: np.zeros((1, *window), np.float32), xp=np, half=False, watch=watch)
+    return int(result.shape[1])
 
 
 def _scripted_state(model: Any) -> list[Any]:
@@ -105,16 +162,19 @@ def _is_exported(data: bytes) -> bool:
 class Network:
     """On a worker. Takes and returns batches of that worker's arrays, which stay on its device and its stream."""
 
-    def __init__(self, model: Any) -> None:
-        self._given = model
+    def __init__(self, model: Any, modules: Sequence[Any] = (), names: Collection[str] = ()) -> None:
+        """`modules` and `names` are from the model's Contents. Unpacked with it, the modules are this copy's own."""
+        self._given, self._modules, self._compiles = model, modules, "compile" in names
+        self._watched = False
         self._call: Callable[[Any], Any] | None = None
         self._least, self._most = 1, 1 << 30  # Windows in a batch.
 
-    def __call__(self, count: int, cut: Callable[[slice], Array], *, xp: Any, half: bool) -> Array:
+    def __call__(self, count: int, cut: Callable[[slice], Array], *, xp: Any, half: bool, watch: bool) -> Array:
         """Predicts `count` windows, in smaller batches from then on if memory runs out.
 
         `cut` gives some of them as a new float32 array, since a model may work in place and then have to try again.
         The result holds only until the next call, since a model may reuse its buffer.
+        With `watch`, the first batch fails if the model computes as in training.
         """
         torch, device = _torch(), "cpu" if xp is np else "cuda"
         if device == "cuda" and not torch.cuda.is_available():
@@ -128,12 +188,13 @@ class Network:
             parts: list[Array] = []
             while (done := sum(map(len, parts))) < count:
                 size = min(count - done, self._most)
+                predict = self._predict_watched if watch and not self._watched else self._predict
                 try:
-                    part = xp.from_dlpack(self._predict(torch.from_dlpack(cut(slice(done, done + size)))))
+                    part = xp.from_dlpack(predict(torch.from_dlpack(cut(slice(done, done + size)))))
                     parts.append(part if done + size == count else part.copy())
                     continue
                 except (MemoryError, RuntimeError) as error:
-                    if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+                    if not _is_out_of_memory(error):
                         raise
                     if size <= self._least:
                         raise MemoryError(f"The model has no room for its smallest batch: {error}") from None
@@ -142,6 +203,19 @@ class Network:
                     xp.get_default_memory_pool().free_all_blocks()
                     torch.cuda.empty_cache()
         return parts[0] if len(parts) == 1 else xp.concatenate(parts)
+
+    def _predict_watched(self, batch: Any) -> Any:
+        result, copy = None, batch.clone()  # A model may work in place.
+        try:
+            with refusing_training(compiles=self._compiles):
+                result = self._predict(copy)
+        except Exception as error:
+            if isinstance(error, FailedError) or _is_out_of_memory(error):
+                raise
+        if result is None:  # A few operators cannot be watched. Any other error comes again.
+            result = self._predict(batch)
+        self._watched = True
+        return result
 
     def _predict(self, batch: Any) -> Any:
         torch, count = _torch(), len(batch)
@@ -171,6 +245,7 @@ class Network:
             model = model.to(device)
             with contextlib.suppress(NotImplementedError):  # An exported one's mode is fixed.
                 model.eval()
+        switch_to_evaluation(self._modules)
         return model
 
     def _exported(self, program: Any, device: str) -> Any:

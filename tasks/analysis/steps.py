@@ -127,8 +127,12 @@ def infer(
 
     key = "model", model if isinstance(model, Path) else id(model)
     loaded = setting.shared[key] = setting.shared.get(key) or Model(model)
-    taken = 1 if channel is None else array.shape[channel]
-    made = loaded.channels((taken, *sizes.values())) if channels is None else whole_number("channels", channels, 1)
+    sample = (1 if channel is None else array.shape[channel], *sizes.values())
+    if channels is None:
+        made = loaded.channels(sample)
+    else:
+        made = whole_number("channels", channels, 1)
+        loaded.require_evaluating(sample)
     if made == 1 and activation in ("softmax", "argmax"):
         raise RefusedError(f"{activation} needs several channels, and the model returns one. Use sigmoid.")
     classes = np.min_scalar_type(made - 1)
@@ -158,11 +162,12 @@ def infer(
         activation=activation,
         half=bool(half),
         batch=None if batch is None else whole_number("batch", batch, least=1),
+        watch=loaded.is_unwatched(sample),
         marker=math.nan if array.nodata is not None and result.kind == "f" else None,
     )
     described = ("window", "stride", "blend", "activation", "half", "channel_axis", "channels")
     parameters = {name: describe_value(getattr(operation, name)) for name in described}
-    identity = {"parameters": {"model": loaded.identity, **parameters, "dtype": result.name}}
+    identity = {"parameters": {"model": loaded.identity(sample), **parameters, "dtype": result.name}}
     labels = activation == "argmax" and result.kind in "iu"
     return Resolved((operation,), identity, keeps_meaning=False, nodata=operation.marker, categorical=labels)
 
