@@ -1,5 +1,6 @@
 """Runs the jobs of many arrays on one pool. Each has its own checkpoint, and one that fails stops no other."""
 
+import contextlib
 import threading
 import time
 from collections import Counter
@@ -56,10 +57,7 @@ class Batch:
                 self._wait_for(lambda: self._running < self._lender.size + _AHEAD)
                 if self._control.reason or self._crash or self._hopeless:
                     break
-                with self._lender.changed:
-                    self._running += 1
-                arguments = item, job, self._lender.open(), notes
-                threading.Thread(target=self._work, args=arguments, name="job", daemon=True).start()
+                self._start(item, job, notes)
         except BaseException:
             self._control.suspend("an error")
             raise
@@ -72,7 +70,8 @@ class Batch:
 
     @property
     def _hopeless(self) -> bool:
-        return max(self._setup_errors.values(), default=0) >= _SAME_SETUP_ERRORS
+        with self._lock:
+            return max(self._setup_errors.values(), default=0) >= _SAME_SETUP_ERRORS
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         while True:
@@ -83,34 +82,50 @@ class Batch:
                 self._lender.changed.wait(0.2)
             self.tally.working += time.monotonic() - since if self._lender.at_work else 0
 
+    def _start(self, item: Item, job: Job, notes: dict[str, Any]) -> None:
+        with self._lender.changed:  # The job needs this to end, so it is counted first, and only if it has started.
+            arguments = item, job, self._lender.open(), notes
+            threading.Thread(target=self._work, args=arguments, name="job", daemon=True).start()
+            self._running += 1
+
     def _work(self, item: Item, job: Job, loan: Loan, notes: dict[str, Any]) -> None:
-        watcher = _Watcher(self._display, self._lock, item.path, lambda: engine.tally)
-        engine: Engine = Engine(job, loan, replace(self._options, tile=item.tile), self._control, watcher)
+        """The body of a job's thread. An unexpected error suspends the other jobs, and `run` raises it."""
+        try:
+            with contextlib.closing(loan):
+                self._run_job(item, job, loan, notes)
+        except BaseException as error:
+            self._crash = self._crash or error
+            self._control.suspend("an error")
+        finally:
+            with self._lender.changed:
+                self._running -= 1
+                self._lender.changed.notify_all()
+
+    def _run_job(self, item: Item, job: Job, loan: Loan, notes: dict[str, Any]) -> None:
+        """Runs one array's job, and notes its outcome."""
+        tally = Tally()
+        watcher = _Watcher(self._display, self._lock, item.path, lambda: tally)
         try:
             with refusing_unreadable():
+                engine = Engine(job, loan, replace(self._options, tile=item.tile), self._control, watcher)
+                tally = engine.tally
                 engine.run(notes)
         except TilewrightError as error:
             item.error = error
             if not (self._control.reason and isinstance(error, SuspendedError)):
                 watcher.say(str(error).partition("\n")[0])
-        except BaseException as error:
-            self._crash = error
-            self._control.suspend("an error")
-        finally:
-            state, message = (item.error.state, str(item.error)) if item.error else ("complete", None)
-            item.outcome = _outcome.output_of(engine.tally, item.path, state, notes["command"], message)
-            with self._lock:
-                watcher.settle()
-                self.tally.absorb(engine.tally)
-                self._setup_errors.update([str(item.error)] * isinstance(item.error, SetupError))
-            with self._lender.changed:
-                self._running -= 1
-                loan.close()
+        state, message = (item.error.state, str(item.error)) if item.error else ("complete", None)
+        item.outcome = _outcome.output_of(tally, item.path, state, notes["command"], message)
+        with self._lock:
+            watcher.settle()
+            self.tally.absorb(tally)
+            if isinstance(item.error, SetupError):
+                self._setup_errors[str(item.error)] += 1
 
     def _conclude(self, command: str | None, seconds: float) -> Result:
         outputs = [item.outcome or unbegun(item, command) for item in self._items]
         states = Counter(output.state for output in outputs)
-        problems = [output for output in outputs if output.error]
+        problems = [output for output in outputs if output.error is not None]
         error: TilewrightError | None = None
         if self._control.reason and states["complete"] + states["failed"] + states["refused"] < len(outputs):
             error = SuspendedError(f"Suspended by {self._control.reason}. Run the same command to continue.")
