@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tilewright.cluster import connection, hardware
+from tilewright.cluster import hardware, shared_connection
 from tilewright.cluster.pool import InlinePool, Pool
 from tilewright.cluster.preemption import Preemption
 from tilewright.cluster.ray_pool import GPU_PARTS, RayPool, per_gpu
@@ -27,7 +27,7 @@ def open_pool(
     fraction = gpu_fraction or 1.0
     if inline and (address or (workers or 1) > 1):
         raise RefusedError("--inline runs one worker in this process. Leave out --address and --workers with it.")
-    if not inline and (address not in (None, "local") or connection.already_connected()):
+    if not inline and (address not in (None, "local") or shared_connection.caller_is_connected()):
         gpu = None if device == "auto" else device == "gpu"
         pool = RayPool.joining(address, say, interrupt, gpu=gpu, most=workers, fraction=fraction, preemption=preemption)
         if gpu is None and not pool.gpu:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tilewright.cluster import connection
+from tilewright.cluster import shared_connection
 
 T = TypeVar("T")
 _TIMEOUT_SECONDS = 150.0
@@ -21,7 +21,7 @@ class Node(Generic[T]):
 
 def on_every_node(address: str, function: Callable[[int], T]) -> list[Node[T]]:
     """`function` is given the number of GPUs that Ray counts on its node."""
-    with connection.joined(address):
+    with shared_connection.connected(address):
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

@@ -32,7 +32,8 @@ _engaged = threading.Event()  # From the start of connecting until the end of di
 
 def abandon() -> None:
     """Gives up on disconnecting: the head is gone, and Ray's own exit hook would wait for it too."""
-    atexit.unregister(sys.modules["ray"].shutdown)
+    if shutdown := getattr(sys.modules.get("ray"), "shutdown", None):
+        atexit.unregister(shutdown)
 
 
 @contextlib.contextmanager
@@ -64,7 +65,7 @@ def installed_version() -> str:
 
 
 def already_connected() -> bool:
-    """Whether the caller has a Ray of their own."""
+    """Whether this process is connected to Ray, by the caller or by a run."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
@@ -131,11 +132,6 @@ def existing(address: str) -> Iterator[None]:
                 cause, remedy = "the token is missing or wrong", "Set RAY_AUTH_TOKEN to the cluster's token."
             raise RefusedError(f"Cannot use the Ray cluster at {address}: {cause}. {remedy}") from None
         yield
-
-
-def joined(address: str | None) -> contextlib.AbstractContextManager[None]:
-    """The caller's own connection, if there is one."""
-    return contextlib.nullcontext() if already_connected() else existing(str(address))
 
 
 def offers_gpus() -> bool:

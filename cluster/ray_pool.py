@@ -7,22 +7,22 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.cluster import connection
+from tilewright.cluster import connection, shared_connection
 from tilewright.cluster.metrics import Figures, Metrics
 from tilewright.cluster.pool import Died, Leaving, Mailbox, News
 from tilewright.cluster.preemption import Preemption
+from tilewright.cluster.shared_connection import Cluster, PrivateCluster, SharedConnection
 from tilewright.storage.errors import FailedError, TilewrightError
 from tilewright.tasks.messages import Command, Fault
 
 SILENCE_SECONDS = 20.0
 _EXCHANGE_SECONDS = 0.2
 _SURVEY_SECONDS = 1.0
-_CONNECT_SECONDS = 15.0
-_DISCONNECT_SECONDS = 3.0
+_REMARK_SECONDS = 2.0  # Of waiting for the connection. One that is merely closing needs no remark.
 _MOST_SPARE = 64  # Actors that wait beyond the cluster's room.
 GPU_PARTS = 10_000  # Ray counts a GPU in so many.
 
@@ -50,20 +50,23 @@ class _Member:
 
 
 class RayPool:
-    """Use `private` or `joining`. Ray is entered on a thread: there it leaves signal handlers alone."""
+    """One run's workers. Use `private` or `joining`. Pools on other threads may share its connection to Ray."""
 
-    def __init__(self, say: Callable[[str], None], *, gpu: bool, most: int | None, fraction: float) -> None:
-        self.gpu = gpu
-        self._say, self._most = say, most
-        self._private: tuple[int, int] | None = None  # Its CPUs and GPUs.
-        self._ray: connection.PrivateRay | None = None
+    def __init__(
+        self, cluster: Cluster, say: Callable[[str], None], *, gpu: bool | None, most: int | None, fraction: float
+    ) -> None:
+        self.gpu, self._asks_for_device = bool(gpu), gpu is None
+        self._cluster, self._say, self._most = cluster, say, most
+        self._private = isinstance(cluster, PrivateCluster)
+        self._connection: SharedConnection | None = None
+        self._remark_at: float | None = None
         self._fraction = _parts(fraction) / GPU_PARTS  # Of a GPU, for each worker.
         self._preemption: Preemption | None = None
         self._metrics: Metrics | None = None
         self._version = connection.installed_version()
         self._node = ""  # The driver's.
-        self._exit = contextlib.ExitStack()
-        self._entering: threading.Thread | None = None
+        self._ready = threading.Event()  # Set on an error too.
+        self._closed = False
         self._error: BaseException | None = None
         self._members: dict[int, _Member] = {}
         self._roster = threading.Lock()  # Held to change the members, or to go through them.
@@ -80,9 +83,8 @@ class RayPool:
         cls, say: Callable[[str], None], *, gpus: int, workers: int, fraction: float | None = None
     ) -> "RayPool":
         """Ray is not started until it is needed. More workers than GPUs share them."""
-        pool = cls(say, gpu=gpus > 0, most=workers, fraction=fraction or 1 / math.ceil(workers / (gpus or workers)))
-        pool._private = workers, gpus
-        return pool
+        fraction = fraction or 1 / math.ceil(workers / (gpus or workers))
+        return cls(PrivateCluster(workers, gpus), say, gpu=gpus > 0, most=workers, fraction=fraction)
 
     @classmethod
     def joining(
@@ -97,59 +99,43 @@ class RayPool:
         preemption: Preemption | None = None,
     ) -> "RayPool":
         """Without an address, uses the caller's connection. `gpu=None` asks the cluster."""
-        pool = cls(say, gpu=bool(gpu), most=most, fraction=fraction)
+        pool = cls(address, say, gpu=gpu, most=most, fraction=fraction)
         pool._preemption = preemption
-
-        @contextlib.contextmanager
-        def joined() -> Iterator[None]:
-            with connection.joined(address):
-                if gpu is None:
-                    pool.gpu = connection.offers_gpus()
-                pool._metrics = Metrics()
-                yield
-
-        pool._enter(joined)
         try:
             while not pool._entered(0.05):
                 interrupt()
         except BaseException:
-            # Or a later run would take this connection for the caller's. A silent head must not delay the exit.
+            # Or the connection would never close. A silent head must not delay the exit.
             threading.Thread(target=pool.close, name="close", daemon=True).start()
             raise
         return pool
 
-    def _enter(self, context: Callable[[], Any]) -> None:
-        def enter() -> None:
-            try:
-                self._exit.enter_context(context())
-                self._node = sys.modules["ray"].get_runtime_context().get_node_id()
-                self._survey()
-                self._errands.start()
-            except BaseException as error:
-                self._error = error
-
-        self._entering = threading.Thread(target=enter, name="connect", daemon=True)
-        self._entering.start()
-
     def _entered(self, wait: float) -> bool:
-        assert self._entering is not None
-        self._entering.join(wait)
+        """Whether Ray can be used. Raises the error if it never will be."""
+        self.prepare()
+        ready = self._ready.wait(wait)
         if isinstance(self._error, TilewrightError):
             raise self._error
         if self._error:
-            raise FailedError(f"Ray did not start: {self._error}. --inline runs without it.") from self._error
-        return not self._entering.is_alive()
+            raise FailedError(f"Ray failed: {self._error!r}. --inline runs without it.") from self._error
+        return ready
 
     def prepare(self) -> None:
-        if self._private and self._ray is None:
-            self._ray = connection.PrivateRay(*self._private)
-            self._enter(self._ray.connected)
+        if self._connection or self._closed:
+            return
+        self._connection = shared_connection.acquire(self._cluster)
+        if self._connection:
+            self._errands.start()
+        elif self._remark_at is None:
+            self._remark_at = time.monotonic() + _REMARK_SECONDS
+        elif time.monotonic() > self._remark_at:
+            self._remark_at = math.inf
+            self._say("Waiting for this process's other runs to end: they use another Ray, and it can join only one.")
 
     def is_taken(self) -> bool:
         return False
 
     def workers(self, most: int) -> list[int]:
-        self.prepare()
         with self._roster:
             return self._staff(most) if self._entered(0) else []
 
@@ -169,7 +155,7 @@ class RayPool:
         return listed
 
     def release(self, most: int, idle: Sequence[int]) -> list[int]:
-        if self._private:  # No other job could take their place.
+        if self._private:  # The run's next stage or array would have to start them again.
             return []
         # These go first, or they would take the room of the idle ones.
         waiting = [worker for worker, member in reversed(self._members.copy().items()) if member.node is None]
@@ -184,6 +170,28 @@ class RayPool:
 
     def _run_errands(self) -> None:
         """Calls to Ray's head block while it is down, so the driver's own thread makes none."""
+        assert self._connection
+        try:
+            self._connection.wait()
+            if not self._closed:
+                self._learn_cluster()
+                self._ready.set()
+                self._kill_and_survey()
+        except BaseException as error:  # Unheard, it would leave the run waiting for room that is never freed.
+            self._error = error
+            self._ready.set()
+
+    def _learn_cluster(self) -> None:
+        import ray
+
+        if self._asks_for_device:
+            self.gpu = connection.offers_gpus()
+        if not self._private:
+            self._metrics = Metrics()
+        self._node = ray.get_runtime_context().get_node_id()
+        self._survey()
+
+    def _kill_and_survey(self) -> None:
         import ray
 
         while True:
@@ -202,6 +210,8 @@ class RayPool:
         nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self._draining]
         kind, each = ("GPU", per_gpu(self._fraction)) if self.gpu else ("CPU", 1)
         sizes = [int(node["Resources"].get(kind, 0)) * each for node in nodes]
+        if isinstance(self._cluster, PrivateCluster) and not self.gpu:
+            sizes = [self._cluster.cpus]  # Ray's own count is that of the run which started it.
         self._room = sum(sizes)
         self._per_node = max(1, min(max(sizes, default=1), self._most or 1 << 20))
 
@@ -210,11 +220,13 @@ class RayPool:
 
         from tilewright.cluster.actor import Actor
 
-        resources = {"num_gpus": self._fraction, "num_cpus": 0} if self.gpu else {"num_cpus": 1}
-        environment = self._ray.worker_environment if self._ray else {}
+        # On a private Ray each run gets the CPU workers that it asked for, whichever run started that Ray.
+        cpus = 0 if self.gpu or self._private else 1
+        private = self._connection and self._connection.private
+        environment = private.worker_environment if private else {}
         # Ray cannot restart an actor whose large arguments were lost, so the pool replaces actors itself.
-        remote: Any = ray.remote(max_restarts=0, **resources)(Actor)
-        share, path = self._fraction if self.gpu else 1 / self._per_node, sys.path if self._ray else []
+        remote: Any = ray.remote(max_restarts=0, num_cpus=cpus, num_gpus=self._fraction if self.gpu else 0)(Actor)
+        share, path = self._fraction if self.gpu else 1 / self._per_node, sys.path if private else []
         return remote.remote(
             self._version, self.gpu, share, environment, path, self._preemption, self._node, self._per_node
         )
@@ -290,24 +302,11 @@ class RayPool:
             self._doomed.put(member.actor)
 
     def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
         for worker in list(self._members):
             self.evict(worker)
         self._doomed.put(None)
-
-        def disconnect() -> None:
-            if self._errands.is_alive():
-                self._errands.join()
-            self._exit.close()
-
-        try:
-            # Ray cannot be left half-way through connecting, which takes it a second or two.
-            if self._entering and (self._ray is None or self._ray.cancel()):
-                self._entering.join(_CONNECT_SECONDS)
-            leaving = threading.Thread(target=disconnect, name="disconnect", daemon=True)
-            leaving.start()
-            leaving.join(_DISCONNECT_SECONDS)
-            if leaving.is_alive():
-                connection.abandon()
-        finally:
-            if self._ray:
-                self._ray.stop()
+        if self._connection:
+            self._connection.release(self._errands)
