@@ -42,6 +42,7 @@ Operations = list[Operation]
 
 BUILTINS: dict[str, StepType] = {}
 _LONGEST_WINDOW = 1 << 16
+_LARGEST_MEDIAN = 1 << 60  # Its values are counted in 64 bits.
 
 
 class Builtin(StepType, Generic[P]):
@@ -283,7 +284,10 @@ def median(
     array: ArrayInfo, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
 ) -> Operations:
     """The median over a box."""
-    return [op.Median(**_ranked(array, size, dtype, mode, cval))]
+    fields = _ranked(array, size, dtype, mode, cval)
+    if (count := math.prod(fields["window"])) > _LARGEST_MEDIAN:
+        raise RefusedError(f"its window holds {count:,} values, and the limit is {_LARGEST_MEDIAN:,}.")
+    return [op.Median(**fields)]
 
 
 @builtin()

@@ -1,22 +1,26 @@
 """Evaluates a chain of operations on a box, as if each had been run over the whole array in turn."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tilewright.storage.digest import Integers, Spans, object_spans
-from tilewright.storage.grid import Box, Shape, replaced
+from tilewright.storage.digest import Spans, object_spans
+from tilewright.storage.grid import Box, Shape
 from tilewright.storage.regrid import Regrid
-from tilewright.tasks.arrays import Array, beside, module_of
+from tilewright.tasks.arrays import Array
 from tilewright.tasks.computation import SOURCE, Computation, Evaluate, Read
 from tilewright.tasks.context import ArrayInfo, Context, TileRun
 from tilewright.tasks.device import Device
 from tilewright.tasks.operations import Kernel, Operation, extent
+from tilewright.tasks.padding import Padding, boxes, merged
+
+MOST_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,57 @@ class Chain(Computation):
     @property
     def runs_ahead(self) -> bool:
         return any(operation.runs_ahead for operation in self.operations)
+
+    @cached_property
+    def margin(self) -> Shape:
+        on_result_grid = itertools.takewhile(lambda operation: not operation.regrid, reversed(self.operations))
+        return tuple(map(sum, zip(*(operation.halo for operation in on_result_grid if operation.trims), strict=True)))
+
+    def padding(self, depth: int, box: Box) -> Padding:
+        """The tile that the operation at `depth` is given in order to compute `box`."""
+        operation, shape = self.operations[depth], self.infos[depth].shape
+        return Padding(extent(operation, box, shape), shape, operation.mode, operation.cval)
+
+    def calls(self, depth: int, box: Box) -> list[Box]:
+        """The boxes that the operation at `depth` computes for `box`: itself, or whole tiles if the tiling matters."""
+        if (tile := self.operations[depth].tile) is None:
+            return [box]
+        return list(box.covering(tile).scaled(tile).clipped(self.infos[depth + 1].shape).tiles(tile))
+
+    def wanted(self, count: int, box: Box) -> Iterator[tuple[int, list[Box]]]:
+        """For a box of the result of the first `count` operations: each one's depth and what is wanted of it.
+
+        It goes backwards, and stops at the first operation whose tiling matters, which takes its input tile by tile.
+        The boxes are disjoint. There are several only where `wrap` has led around the array.
+        """
+        first = next((depth for depth in range(count) if self.operations[depth].tile), 0)
+        wanted = [box]
+        for depth in range(count - 1, first, -1):
+            yield depth, wanted
+            needs = [self.padding(depth, call).intervals for each in wanted for call in self.calls(depth, each)]
+            wanted = boxes([merged(list(itertools.chain(*axis))) for axis in zip(*needs, strict=True)])
+        yield first, wanted
+
+    def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
+        return self._working_bytes(len(self.operations), box, itemsizes)
+
+    def _working_bytes(self, count: int, box: Box, itemsizes: Mapping[str, int]) -> int:
+        most = before = 0
+        for depth, wanted in reversed(list(self.wanted(count, box))):
+            operation = self.operations[depth]
+            calls = [call for each in wanted for call in self.calls(depth, each)]
+            call = max(calls, key=lambda call: call.size)
+            padding = self.padding(depth, call)
+            given = math.prod(padding.read_shape) if _left_unpadded(operation, padding) else padding.box.size
+            made = call.size if operation.trims else _result_box(operation, padding.box).size
+            tiles = given * (operation.takes.itemsize + sum(itemsizes[name] for name in operation.inputs))
+            # Padding copies the tiles. That much is also allowed for a task's temporary arrays, which are unknown.
+            peak = tiles + max(tiles, operation.scratch_bytes(given, made)) + made * operation.dtype.itemsize
+            if depth and not before:  # The operations before it run for each of its tiles.
+                peak = max(peak, self._working_bytes(depth, padding.box.clipped(padding.shape), itemsizes))
+            result = sum(each.size for each in wanted) * operation.dtype.itemsize
+            most, before = max(most, peak + (before + result if len(calls) > 1 else 0)), result
+        return most
 
     def first_use(self, name: str) -> int:
         """Each span holds the one before, so the earliest use of an input decides what is read of it."""
@@ -101,37 +156,64 @@ class _Evaluation:
     read: Read
     run: TileRun
 
-    def result(self, depth: int, box: Box) -> Array:
-        """The result of the first `depth` operations on a box within it."""
-        if depth == 0:
+    def result(self, count: int, box: Box) -> Array:
+        """The result of the first `count` operations on a box within it. Each is applied once to each part."""
+        if count == 0:
             return self.read(SOURCE, box)
-        operation = self.chain.operations[depth - 1]
-        if operation.tile is None:
-            return self._apply(depth, box)
-        whole = box.covering(operation.tile).scaled(operation.tile).clipped(self.chain.infos[depth].shape)
-        values = self.run.device.xp.empty(whole.shape, operation.dtype)
-        for tile in whole.tiles(operation.tile):
-            values[tile.slices(whole)] = self._apply(depth, tile)
-        return values[box.slices(whole)]
+        levels = list(self.chain.wanted(count, box))[::-1]
+        get: Callable[[Box], Array] = functools.partial(self.result, levels[0][0])
+        for depth, wanted in levels:
+            # A task may change its tile, and reuse the array that it returns. So what is shared or kept is copied.
+            if len(wanted) == 1 and self.chain.calls(depth, wanted[0]) == wanted:
+                get = _Parts({wanted[0]: self._apply(depth, wanted[0], get, only=True)})
+            else:
+                get = _Parts({each: self._assembled(depth, each, get) for each in wanted})
+        return get(box)
 
-    def _apply(self, depth: int, box: Box) -> Array:
-        info, operation = self.chain.infos[depth - 1], self.chain.operations[depth - 1]
-        given = extent(operation, box, info.shape)
+    def _assembled(self, depth: int, box: Box, get: Callable[[Box], Array]) -> Array:
+        values = self.run.device.xp.empty(box.shape, self.chain.operations[depth].dtype)
+        for call in self.chain.calls(depth, box):
+            part = call.overlap(box)
+            values[part.slices(box)] = self._apply(depth, call, get, only=False)[part.slices(call)]
+        return values
 
-        def padded(get: Callable[[Box], Array]) -> Array:
-            return _padded(get, given, info.shape, operation.mode, operation.cval)
-
-        tile = padded(lambda part: self.result(depth - 1, part))
-        inputs = {name: padded(lambda part: self.read(name, part)) for name in operation.inputs}  # noqa: B023
+    def _apply(self, depth: int, box: Box, get: Callable[[Box], Array], *, only: bool) -> Array:
+        """Calls one operation. `only` says that no other call needs the values that `get` gives."""
+        info, operation, padding = self.chain.infos[depth], self.chain.operations[depth], self.chain.padding(depth, box)
+        tile, indices = padding.unpadded(get) if _left_unpadded(operation, padding) else (padding.padded(get), None)
+        if isinstance(get, _Parts):
+            if only:
+                get.values.clear()
+            else:
+                tile = tile.copy()
+        inputs = {name: padding.padded(functools.partial(self.read, name)) for name in operation.inputs}
         # The place names saved iterations, so it must not depend on how a device fused the chain.
-        place = f"{operation.position} {given}"
-        context = Context(given.start, info.shape, info.axes, operation.nodata, self.run, place, box)
+        place = f"{operation.position} {padding.box}"
+        context = Context(padding.box.start, info.shape, info.axes, operation.nodata, self.run, place, box, indices)
         self.run.proceed()
-        values = self.kernels[depth - 1](tile, inputs, context)
+        values = self.kernels[depth](tile, inputs, context)
         self.run.check()
-        if operation.trims:
-            return values
-        return values[box.slices(operation.regrid.box(given) if operation.regrid else given)]
+        return values if operation.trims else values[box.slices(_result_box(operation, padding.box))]
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """The computed parts of an operation's result. Calling it gives a view of a box within one of them."""
+
+    values: dict[Box, Array]
+
+    def __call__(self, box: Box) -> Array:
+        part = next(part for part in self.values if part.overlap(box) == box)
+        return self.values[part][box.slices(part)]
+
+
+def _left_unpadded(operation: Operation, padding: Padding) -> bool:
+    return operation.pads_itself and padding.dominates
+
+
+def _result_box(operation: Operation, given: Box) -> Box:
+    """What an operation that does not trim its halo returns."""
+    return operation.regrid.box(given) if operation.regrid else given
 
 
 def _regridded_reach(operation: Operation, axis: int, spans: Spans, length: int, before: int) -> Spans:
@@ -142,42 +224,6 @@ def _regridded_reach(operation: Operation, axis: int, spans: Spans, length: int,
     if operation.mode in ("reflect", "mirror"):  # Padding a ragged last cell reaches further back than the halo.
         start = start - (operation.regrid.axes[axis].scale.denominator - 1)
     return first_lap * before + start, last_lap * before + stop
-
-
-def _padded(get: Callable[[Box], Array], box: Box, shape: Shape, mode: str | None, cval: Any) -> Array:
-    """The values in a box that may stick out of the array."""
-    inside = box.clipped(shape)
-    if inside == box:
-        return get(box)
-    if mode == "constant":
-        values = get(inside)
-        padded = module_of(values).full(box.shape, cval, values.dtype)
-        padded[inside.slices(box)] = values
-        return padded
-    axis = next(a for a, n in enumerate(inside.shape) if n != box.shape[a])
-    start, stop, length = box.start[axis], box.stop[axis], shape[axis]
-
-    def part(start: int, stop: int) -> Array:
-        narrower = Box(replaced(box.start, axis, start), replaced(box.stop, axis, stop))
-        return _padded(get, narrower, shape, mode, cval)
-
-    if mode == "wrap" and stop - start < length:
-        pieces = part(start % length, length).copy(), part(0, stop % length)  # A task may reuse its buffer.
-        return module_of(pieces[0]).concatenate(pieces, axis)
-    cells = _folded(np.arange(start, stop), length, mode)
-    values = part(int(cells.min()), int(cells.max()) + 1)
-    return values.take(beside(values, cells - cells.min()), axis)
-
-
-def _folded(cells: Integers, length: int, mode: str | None) -> Integers:
-    """The cell of the array that stands at each position of its padded axis."""
-    if mode == "wrap":
-        return cells % length
-    if mode == "nearest" or length == 1:
-        return cells.clip(0, length - 1)
-    period = 2 * length if mode == "reflect" else 2 * length - 2
-    cells = cells % period
-    return np.where(cells < length, cells, period - cells - (mode == "reflect"))
 
 
 def _whole_tiles(spans: Spans, length: int, tile: int) -> Spans:

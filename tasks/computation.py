@@ -1,10 +1,10 @@
 """What a stage computes, and what that needs of each input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilewright.storage.digest import Spans
-from tilewright.storage.grid import Box
+from tilewright.storage.grid import Box, Shape
 from tilewright.tasks.context import TileRun
 from tilewright.tasks.device import Device
 
@@ -36,6 +36,15 @@ class Computation:
     def runs_ahead(self) -> bool:
         """Whether a tile is queued while the device is still on the last. It costs memory and a thread's start."""
         return False
+
+    @property
+    def margin(self) -> Shape:
+        """How far its built-in filters reach along each axis of the result, all together. Empty if it has none."""
+        return ()
+
+    def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
+        """An estimate of the most memory that evaluating a box takes. `itemsizes` are those of the input arrays."""
+        return 0
 
     def followers(self, name: str) -> tuple[int | None, ...] | None:
         """For each axis of an input, the result's that runs along it, or None if all of it is needed.

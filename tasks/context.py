@@ -14,6 +14,7 @@ from tilewright.storage.regrid import Regrid
 from tilewright.tasks.arrays import Array, DType, to_host
 from tilewright.tasks.device import Device
 from tilewright.tasks.memo import Memo
+from tilewright.tasks.padding import Indices
 
 State = TypeVar("State")
 
@@ -108,6 +109,7 @@ class Context:
     _run: TileRun = field(repr=False)
     _place: str = field(repr=False)
     _wanted: Box = field(repr=False)  # Of the result.
+    _indices: Indices | None = field(default=None, repr=False)  # Set if the operation must pad the tile itself.
     _loops: int = field(default=0, repr=False)
     _iterating: bool = field(default=False, repr=False)
 

@@ -5,22 +5,28 @@ Each value depends on its window alone, summed in a fixed order, so tiling chang
 """
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from tilewright.storage import native
+from tilewright.storage.digest import Integers
 from tilewright.storage.grid import Box, Shape, replaced
-from tilewright.tasks.arrays import Array, DType, along, backend, module_of, on_gpu
+from tilewright.tasks.arrays import Array, DType, along, backend, beside, module_of, on_gpu
 
 Weights = NDArray[np.float64]
 
 _CACHE_BYTES = 128 << 10  # Of one operand, so that a block of NumPy passes stays in the CPU's cache.
 _SLAB_BYTES = 2 << 20
+_GPU_SLAB_BYTES = 32 << 20
+_FEWEST_LINES = 64  # In a slab, so that preparing a long window costs less than applying it.
+_VECTOR_LENGTH = 48  # The results that correlate.c computes at once, or a multiple of that.
+_CALL_COST = 200_000  # Of calling it, in additions.
 
 
 def shrunk(shape: Shape, window: Sequence[int]) -> Shape:
@@ -40,6 +46,24 @@ def by_slabs(function: Callable[[Array], Array], values: Array, window: Shape, d
     for at in range(0, len(result), step):
         result[at : at + step] = function(values[at : at + step + window[0] - 1])
     return result
+
+
+def by_lines(
+    function: Callable[[Array], Array], values: Array, axis: int, indices: Integers, window: int, dtype: DType
+) -> Array:
+    """Pads one axis by `indices` and filters along it, a few lines at a time, so that the padding takes little memory.
+
+    `function` is given the lines as the columns of a new array of `dtype`.
+    """
+    xp = module_of(values)
+    values = xp.moveaxis(values, axis, 0)
+    lines, length = values.reshape(len(values), -1), len(indices) - window + 1
+    slab = _GPU_SLAB_BYTES if on_gpu(values) else _SLAB_BYTES
+    step, indices = max(slab // (len(indices) * dtype.itemsize), _FEWEST_LINES), beside(values, indices)
+    result = xp.empty((length, lines.shape[1]), dtype)
+    for at in range(0, lines.shape[1], step):
+        result[:, at : at + step] = function(lines[:, at : at + step].astype(dtype).take(indices, 0))
+    return xp.moveaxis(result.reshape(length, *values.shape[1:]), 0, axis)
 
 
 def correlate(values: Array, weights: Weights) -> Array:
@@ -66,33 +90,61 @@ def _correlate_flat(values: NDArray[Any], weights: Weights) -> NDArray[Any]:
     Windows that run off a row's end give values that are cropped away.
     """
     steps = np.array(values.strides) // values.itemsize * (np.array(values.shape) > 1)
-    taps: dict[Any, list[int]] = {}
-    for position in np.argwhere(weights):
-        taps.setdefault(weights[tuple(position)], []).append(int(position @ steps))
-    shape = shrunk(values.shape, weights.shape)
+    taps, shape = _taps(weights, steps), shrunk(values.shape, weights.shape)
     result = np.empty((shape[0], *values.shape[1:]), values.dtype)
-    length = values.size - int((np.array(weights.shape) - 1) @ steps)
-    add_up = _sums_in_c if native.load("tasks._correlate") else _sums_in_numpy
-    add_up(values.reshape(-1), taps, result.reshape(-1)[: max(length, 0)])
+    length = max(values.size - int((np.array(weights.shape) - 1) @ steps), 0)
+    flat, sums = values.reshape(-1), result.reshape(-1)[:length]
+    if native.load("tasks._correlate"):
+        for run in _useful_runs(shape, steps, length, len(taps.offsets)):
+            _sums_in_c(flat[run.start :], taps, sums[run])
+    else:
+        _sums_in_numpy(flat, taps, sums)
     return result[Box.whole(shape).slices()]
 
 
-def _sums_in_c(flat: NDArray[Any], taps: dict[Any, list[int]], result: NDArray[Any]) -> None:
-    ends = np.cumsum([len(offsets) for offsets in taps.values()], dtype=np.int64)
-    offsets = np.array([offset for each in taps.values() for offset in each], np.int64)
-    arrays = flat, result, np.array(list(taps), flat.dtype), ends, offsets
+class _Taps(NamedTuple):
+    """The offsets of the weights that are not zero. Those of equal weight are a group, and share one multiplication."""
+
+    weights: NDArray[Any]  # Of each group, in the order of their first taps.
+    ends: Integers  # Of each group in `offsets`.
+    offsets: Integers
+
+
+def _taps(weights: Weights, steps: Integers) -> _Taps:
+    positions = np.nonzero(weights)
+    nonzero = weights[positions]
+    _, firsts, groups = np.unique(nonzero, return_index=True, return_inverse=True)
+    offsets = (steps @ positions)[np.argsort(firsts[groups], kind="stable")]
+    order = np.argsort(firsts)
+    return _Taps(nonzero[firsts[order]], np.bincount(groups)[order].cumsum(dtype=np.int64), offsets.astype(np.int64))
+
+
+def _useful_runs(shape: Shape, steps: Integers, length: int, taps: int) -> list[slice]:
+    """The parts of the flat result to compute: all of it, or each plane or row if most would be cropped away."""
+    if length <= 2 * math.prod(shape):
+        return [slice(0, length)]
+    spans = [int((np.array(shape[axis:]) - 1) @ steps[axis:]) + 1 for axis in range(len(shape))]
+    spans = [-(-span // _VECTOR_LENGTH) * _VECTOR_LENGTH for span in spans]
+    axis = min(range(len(shape)), key=lambda axis: math.prod(shape[:axis]) * (spans[axis] * taps + _CALL_COST))
+    starts = (int(steps[:axis] @ index) for index in np.ndindex(shape[:axis]))
+    return [slice(start, start + spans[axis]) for start in starts]
+
+
+def _sums_in_c(flat: NDArray[Any], taps: _Taps, result: NDArray[Any]) -> None:
     function = getattr(native.load("tasks._correlate"), f"correlate_{flat.dtype}")
-    function(*(array.ctypes for array in arrays), ctypes.c_int64(len(taps)), ctypes.c_int64(len(result)))
+    arrays = flat, result, *taps
+    function(*(array.ctypes for array in arrays), ctypes.c_int64(len(taps.weights)), ctypes.c_int64(len(result)))
 
 
-def _sums_in_numpy(flat: NDArray[Any], taps: dict[Any, list[int]], result: NDArray[Any]) -> None:
+def _sums_in_numpy(flat: NDArray[Any], taps: _Taps, result: NDArray[Any]) -> None:
     block = _CACHE_BYTES // flat.itemsize
     scratch = np.empty(block, flat.dtype)
+    groups = [offsets.tolist() for offsets in np.split(taps.offsets, taps.ends)[:-1]]
     for start in range(0, len(result), block):
         stop = min(start + block, len(result))
         total, term = result[start:stop], scratch[: stop - start]
         total[:] = 0
-        for weight, offsets in taps.items():  # Taps of equal weight share one multiplication.
+        for weight, offsets in zip(taps.weights, groups, strict=True):
             partial = flat[start + offsets[0] : stop + offsets[0]]
             for offset in offsets[1:]:
                 partial = np.add(partial, flat[start + offset : stop + offset], out=term)
@@ -109,6 +161,18 @@ def extremum(values: Array, window: Shape, *, largest: bool) -> Array:
             shift = min(covered, size - covered)
             values = pick(values[along(axis, None, -shift)], values[along(axis, shift, None)])
             covered += shift
+    return values
+
+
+def extremum_unpadded(values: Array, indices: Sequence[Integers], window: Shape, *, largest: bool) -> Array:
+    """As `extremum` of the values padded by `indices`."""
+    for axis, (index, size) in enumerate(zip(indices, window, strict=True)):
+        if size > 1:
+            # Reaching further than the axis is long only meets the same values again.
+            excess = max((size - 1) // 2 - values.shape[axis], 0)
+            index, size = index[excess : len(index) - excess], size - 2 * excess
+            one_pass = functools.partial(extremum, window=(size, 1), largest=largest)
+            values = by_lines(one_pass, values, axis, index, size, values.dtype)
     return values
 
 

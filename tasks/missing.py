@@ -64,7 +64,7 @@ class Masked(op.Composite):
     def apply(self, tile: Array, context: Context) -> Array:
         missing = is_missing(tile, self.nodata)
         values = self._around(tile, missing if missing.any() else None, context)
-        return marked(values, self._centres(missing), self.marker)
+        return marked(values, self._centres(missing, context), self.marker)
 
     def constant(self, value: Any) -> Any:
         if is_missing(np.asarray(value), self.nodata):
@@ -72,8 +72,15 @@ class Masked(op.Composite):
         result = self.original.constant(value)
         return None if result == self.marker else result
 
-    def _centres(self, tile: Array) -> Array:
-        return tile[Box.whole(tile.shape).grown(tuple(-n * self.trims for n in self.halo)).slices()]
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return super().scratch_bytes(given, result) + given * (3 + 2 * self.work.itemsize)
+
+    def _centres(self, tile: Array, context: Context) -> Array:
+        """The part of the tile that lies under the result."""
+        if context._indices is None:
+            return tile[Box.whole(tile.shape).grown(tuple(-n * self.trims for n in self.halo)).slices()]
+        axes = zip(context._indices, self.halo, strict=True)
+        return tile[tuple(slice(int(index[halo]), int(index[-1 - halo]) + 1) for index, halo in axes)]
 
     def _around(self, tile: Array, missing: Array | None, context: Context) -> Array:
         """The result for the valid cells. It must not depend on whether other cells of the tile are missing."""
@@ -93,14 +100,17 @@ class _Extremum(Masked):
 class _Median(Masked):
     def _around(self, tile: Array, missing: Array | None, context: Context) -> Array:
         """Only the windows that hold a missing cell are sorted."""
-        values, median, xp = self.parts[0].apply(tile, context), self.original, module_of(tile)
+        median, xp = self.original, module_of(tile)
         assert isinstance(median, op.Median)
+        if median.is_large:
+            return median.apply(tile, context, missing)
+        values = self.parts[0].apply(tile, context)
         if missing is None:
             return values
         holes = xp.ascontiguousarray(median.used(missing))
         cells = xp.where(holes, extreme(self.takes, largest=True), median.used(tile)).ravel()
         cells = cells.astype(np.float32) if cells.dtype == np.float16 else cells
-        places = xp.nonzero(filters.extremum(holes, median.window, largest=True) & ~self._centres(missing))
+        places = xp.nonzero(filters.extremum(holes, median.window, largest=True) & ~self._centres(missing, context))
         steps = [math.prod(holes.shape[axis + 1 :]) for axis in range(holes.ndim)]
         corners: Array = sum(place * step for place, step in zip(places, steps, strict=True))
         offsets = xp.asarray(np.array(list(np.ndindex(median.window))) @ steps)
@@ -137,12 +147,12 @@ class _Linear(Masked):
     def _mended(self, sums: Array, weigh: Operation, values: Array, missing: Array | None, context: Context) -> Array:
         if missing is None:
             return sums
-        xp, centres, original = module_of(sums), self._centres(values), self.original
+        xp, centres, original = module_of(sums), self._centres(values, context), self.original
         if not isinstance(original, op.Linear) or (gain := original.gain) is None:
             # Differences: a missing neighbour counts as equal to the centre.
             lost = weigh.apply(missing.astype(self.work), context)
             return xp.where(lost == 0, sums, sums + centres * lost)
         # Averages: the valid neighbours share all the weight.
         kept, total = weigh.apply((~missing).astype(self.work), context), self.work.type(gain)
-        touched = filters.extremum(original.used(missing), original.window, largest=True)
+        touched = original.extremum(missing, context, largest=True)
         return xp.where(touched, xp.where(kept > 0, sums / kept, centres) * total, sums)

@@ -16,9 +16,13 @@ from tilewright.tasks.arrays import Array, DType, along, convert, limits, module
 from tilewright.tasks.context import Context
 from tilewright.tasks.device import Device
 from tilewright.tasks.filters import Weights
+from tilewright.tasks.large_median import large_median
+from tilewright.tasks.padding import Indices
 
 Mode = Literal["reflect", "constant", "nearest", "mirror", "wrap"]
 Kernel = Callable[[Array, Mapping[str, Array], Context], Array]
+
+_LARGEST_SORTED_WINDOW = 1 << 12  # The median of a larger one is found by counting.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -75,14 +79,33 @@ class Operation:
     def work(self) -> DType:
         return work_type(self.takes, self.dtype)
 
+    @property
+    def pads_itself(self) -> bool:
+        """Whether it can take a tile without its padding, and the indices that pad it in `context._indices`."""
+        return False
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        """The memory that it takes besides its tile and its result, which have so many elements. An estimate."""
+        return 0
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Composite(Operation):
     parts: tuple[Operation, ...]  # A device may fuse each.
 
+    @property
+    def pads_itself(self) -> bool:
+        return all(part.pads_itself for part in self.parts)
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return max(part.scratch_bytes(given, result) for part in self.parts) + 3 * result * self.work.itemsize
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Pointwise(Operation):
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return 2 * given * self.work.itemsize
+
     def constant(self, value: Any) -> Any:
         with np.errstate(all="ignore"):
             return self.apply(np.full(1, value), None)[0]
@@ -105,6 +128,9 @@ class Rescale(Pointwise):
     scale: float
     offset: float
     bounds: tuple[float, float] | None
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return 2 * given * np.result_type(np.float64, self.takes).itemsize
 
     def apply(self, tile: Array, context: Context | None) -> Array:
         values = tile.astype(np.result_type(np.float64, self.takes))
@@ -145,8 +171,25 @@ class Windowed(Operation):
 
     def used(self, tile: Array) -> Array:
         """The part of the tile that the windows cover."""
+        return tile[self._used_slices]
+
+    def used_indices(self, indices: Indices) -> Indices:
+        """Likewise of the indices that pad a tile."""
+        return tuple(index[part] for index, part in zip(indices, self._used_slices, strict=True))
+
+    @property
+    def _used_slices(self) -> tuple[slice, ...]:
         cut = slice(1, None) if self.flipped else slice(None, -1)
-        return tile[tuple(slice(None) if size % 2 else cut for size in self.window)]
+        return tuple(slice(None) if size % 2 else cut for size in self.window)
+
+    def extremum(self, tile: Array, context: Context, *, largest: bool) -> Array:
+        """The largest or the smallest value in each window."""
+        if context._indices is None:
+            return filters.extremum(self.used(tile), self.window, largest=largest)
+        return filters.extremum_unpadded(tile, self.used_indices(context._indices), self.window, largest=largest)
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return 2 * given * self.takes.itemsize + 2 * result * self.work.itemsize
 
     def constant(self, value: Any) -> Any:
         return convert(np.full(1, value), self.dtype)[0]
@@ -158,6 +201,9 @@ class Linear(Windowed):
     def gain(self) -> float | None:
         """The sum of the weights, unless some are negative."""
         raise NotImplementedError
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return (2 * given + 2 * result) * self.work.itemsize
 
     def constant(self, value: Any) -> Any:
         return super().constant(value) if is_zero(value) else None
@@ -190,19 +236,37 @@ class Separable(Linear):
             return Windowed.constant(self, value)
         return super().constant(value)
 
+    @property
+    def pads_itself(self) -> bool:
+        return True
+
     def apply(self, tile: Array, context: Context) -> Array:
+        if context._indices is not None:
+            return self._unpadded_passes(context, tile, self.used_indices(context._indices))
         values, passes = self.used(tile).astype(self.work), functools.partial(self._passes, context)
         return passes(values) if self.pads_each_pass else filters.by_slabs(passes, values, self.window, self.dtype)
 
     def _passes(self, context: Context, values: Array) -> Array:
         for axis, weights in enumerate(self.weights):
             if weights is not None:
-                if self.pads_each_pass:
-                    origin = context.origin[axis]
-                    values[along(axis, None, max(-origin, 0))] = self.cval
-                    values[along(axis, context.shape[axis] - origin, None)] = self.cval
-                values = filters.correlate_axis(values, weights, axis)
+                values = self._pass(context, axis, weights, axis, values)
         return convert(values, self.dtype)
+
+    def _unpadded_passes(self, context: Context, values: Array, indices: Indices) -> Array:
+        """Pads each axis just before its pass. The sums, and so the bits, are those of `_passes`."""
+        for axis, weights in enumerate(self.weights):
+            if weights is not None:
+                one_pass = functools.partial(self._pass, context, axis, weights, 0)
+                values = filters.by_lines(one_pass, values, axis, indices[axis], len(weights), self.work)
+        return convert(values, self.dtype)
+
+    def _pass(self, context: Context, axis: int, weights: Weights, place: int, values: Array) -> Array:
+        """Filters along the array's `axis`, which is at `place` among the axes of `values`."""
+        if self.pads_each_pass:
+            origin = context.origin[axis]
+            values[along(place, None, max(-origin, 0))] = self.cval
+            values[along(place, context.shape[axis] - origin, None)] = self.cval
+        return filters.correlate_axis(values, weights, place)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -228,6 +292,9 @@ class Correlation(Linear):
     def gain(self) -> float | None:
         return _gain(self.weights)
 
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return super().scratch_bytes(given, result) + 96 * self.weights.size  # For sorting them into groups.
+
     def apply(self, tile: Array, context: Context) -> Array:
         return convert(filters.correlate(self.used(tile).astype(self.work), self.weights), self.dtype)
 
@@ -236,14 +303,33 @@ class Correlation(Linear):
 class Extremum(Windowed):
     largest: bool
 
+    @property
+    def pads_itself(self) -> bool:
+        return True
+
     def apply(self, tile: Array, context: Context) -> Array:
-        return convert(filters.extremum(self.used(tile), self.window, largest=self.largest), self.dtype)
+        return convert(self.extremum(tile, context, largest=self.largest), self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Median(Windowed):
-    def apply(self, tile: Array, context: Context) -> Array:
-        return convert(filters.median(self.used(tile), self.window), self.dtype)
+    @property
+    def is_large(self) -> bool:
+        return math.prod(self.window) > _LARGEST_SORTED_WINDOW
+
+    @property
+    def pads_itself(self) -> bool:
+        return self.is_large
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return super().scratch_bytes(given, result) + (64 * given if self.is_large else 0)
+
+    def apply(self, tile: Array, context: Context, missing: Array | None = None) -> Array:
+        """Only a large window takes `missing`, which it leaves out of the ranking."""
+        if not self.is_large:
+            return convert(filters.median(self.used(tile), self.window), self.dtype)
+        indices = self.used_indices(context._indices or tuple(map(np.arange, tile.shape)))
+        return convert(large_median(tile, indices, self.window, missing), self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -254,6 +340,9 @@ class Diffusion(Operation):
     kappa: float
     rate: float
     trims: bool = False
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return 9 * given * self.work.itemsize
 
     def constant(self, value: Any) -> Any:
         return self.dtype.type(0) if is_zero(value) else None

@@ -13,12 +13,13 @@ from tilewright.storage.grid import Box, Shape, count, replaced, spell
 from tilewright.storage.layout import Layout
 from tilewright.tasks.job import Stage
 
-CACHE_SHARE = 0.45  # Of a worker's memory budget.
+CACHE_SHARE, COMPUTE_SHARE = 0.45, 0.2  # Of a worker's memory budget.
 _TILE_BYTES = {True: 256 << 20, False: 8 << 20}  # On a GPU, and not.
 _TILES_IN_BUDGET = 48
 _BLOCK_CELLS = 1 << 24
 _MOST_CHUNKS = 1024  # In a tile, since small chunks cost by number rather than size.
 _FEWEST_UNITS = 32  # So that a small job still shows progress, spreads out and resumes part-way.
+_WIDE_MARGIN = 32  # Filters that reach further would spend most of their work on an ordinary tile's halo.
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,13 @@ def bytes_needed(stage: Stage, shape: Shape) -> int:
     return sum(chunks_needed(stage, name, shape) * source.layout.chunk_bytes for name, source in stage.arrays.items())
 
 
+def working_bytes(stage: Stage, shape: Shape) -> int:
+    """The memory that evaluating a box of this shape takes in the middle of the array, where its halo is largest."""
+    whole = stage.target.layout.shape
+    box = Box.cell(tuple((n - 1) // 2 for n in count(whole, shape))).scaled(shape).clipped(whole)
+    return stage.computation.working_bytes(box, {name: s.layout.dtype.itemsize for name, s in stage.arrays.items()})
+
+
 def _aligned(tile: Shape, layout: Layout) -> Shape:
     return Box.whole(count(tuple(map(min, tile, layout.shape)), layout.chunks)).scaled(layout.chunks).shape
 
@@ -119,6 +127,7 @@ def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> 
         return Tiling(layout, layout.chunks, (1,) * rank, tuple(range(rank)))
     if tile is None or stage.grain:
         tile = _choose_tile(stage, min(_TILE_BYTES[gpu], memory // _TILES_IN_BUDGET), memory)
+        tile = _widened(stage, tile, memory)
     tile = _aligned(tuple(map(max, tile, smallest_tile(stage, tile))), layout)
     grid = count(layout.grid, count(tile, layout.objects))
     tiling = Tiling(layout, tile, grid, tuple(sorted(range(rank), key=lambda axis: -grid[axis])))
@@ -161,6 +170,22 @@ def _choose_tile(stage: Stage, target_bytes: int, memory: int) -> Shape:
         if not larger:
             return tile
         tile = min(larger, key=waste)
+
+
+def _widened(stage: Stage, tile: Shape, memory: int) -> Shape:
+    """Doubles a tile until it is as long as wide filters reach, or the memory is used. Each tile repeats its halo."""
+    layout = stage.target.layout
+    goals = {axis: min(n, layout.shape[axis]) for axis, n in enumerate(stage.computation.margin) if n > _WIDE_MARGIN}
+    while short := [axis for axis, goal in goals.items() if tile[axis] < goal]:
+        larger = _doubled(tile, min(short, key=lambda axis: tile[axis] / goals[axis]), layout)
+        if (
+            math.prod(count(larger, layout.chunks)) > _MOST_CHUNKS
+            or bytes_needed(stage, larger) > CACHE_SHARE * memory
+            or working_bytes(stage, larger) > COMPUTE_SHARE * memory
+        ):
+            break
+        tile = larger
+    return tile
 
 
 def choose_block(layout: Layout) -> Shape:
