@@ -7,15 +7,17 @@ from typing import Any
 
 from tilewright import _outcome
 from tilewright._batch import Item, unbegun
+from tilewright._memory import MemoryPlan
 from tilewright._result import Result
 from tilewright.cluster.engine import audit_stage, tiling_for
 from tilewright.cluster.tally import Control, Options, StageTally, Tally
 from tilewright.storage.output import INTENT
-from tilewright.tasks.device import DEFAULT_MEMORY
 from tilewright.tasks.job import Job
 
 
-def dry_run(items: Sequence[Item], options: Options, control: Control, command: str | None, gpu: bool) -> Result:
+def dry_run(
+    items: Sequence[Item], options: Options, control: Control, command: str | None, gpu: bool, memory: MemoryPlan
+) -> Result:
     """The plan describes the first output, but counts the bytes and tiles of all."""
     outputs, plans = [], []
     for item in items:
@@ -32,7 +34,10 @@ def dry_run(items: Sequence[Item], options: Options, control: Control, command: 
         "deletes": list(dict.fromkeys(path for each in replacements for path in each.deleted)),
         "keeps": list(dict.fromkeys(path for each in replacements for path in each.kept)),
         "device": "gpu" if gpu else "cpu",
-        "memory": options.memory or (None if gpu else DEFAULT_MEMORY[False]),
+        "memory": memory.budget,
+        "least_memory": memory.least,
+        "workers": memory.workers,
+        "notes": memory.notes,
     }
     return Result(state="planned", outputs=outputs, plan=plan)
 

@@ -1,16 +1,12 @@
-"""Refuses, before it starts, a job that is beyond what the memory, a stream or the GPU's codecs can do."""
+"""Refuses, before it starts, a job that is beyond what one process, a stream or the GPU's codecs can do."""
 
 import math
 
-from tilewright.cluster.tally import Options
 from tilewright.storage.errors import RefusedError
-from tilewright.storage.grid import spell, spell_bytes
 from tilewright.storage.layout import Layout
 from tilewright.storage.stream.wire import MOST_OBJECTS
-from tilewright.tasks.budget import least_memory
 from tilewright.tasks.device import gpu_decodes, gpu_encodes
 from tilewright.tasks.job import Job
-from tilewright.tasks.tiling import smallest_tile
 
 
 def require_limits(layout: Layout, array: str = "The output") -> None:
@@ -23,20 +19,6 @@ def require_limits(layout: Layout, array: str = "The output") -> None:
     for what, (size, limit, remedy) in sizes.items():
         if size > limit:
             raise RefusedError(f"{array} has {size:,} {what}, and the limit is {limit:,}. Use {remedy}.")
-
-
-def require_memory(job: Job, options: Options) -> None:
-    for stage in job.stages:
-        if options.memory and stage.target.layout.total:
-            tile = smallest_tile(stage, options.tile)
-            if (least := least_memory(stage, tile)) > options.memory:
-                what = (
-                    f"A block of {stage.name}" if stage.target.layout.tables else f"The smallest tile, {spell(tile)},"
-                )
-                raise RefusedError(
-                    f"{what} needs about {spell_bytes(least)} with the source chunks "
-                    f"that it reads, but --memory is {spell_bytes(options.memory)}. Raise it, or use smaller chunks."
-                )
 
 
 def require_streamable(job: Job, arrays: int) -> None:

@@ -1,5 +1,6 @@
 """Turns a request into a job, refusing whatever is wrong with it. Nothing is written here."""
 
+import copy
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from tilewright import _options
 from tilewright._arrays import Opened, open_array, open_source
 from tilewright._limits import require_limits
 from tilewright._members import Member, input_for
+from tilewright._memory_remedies import Change
 from tilewright._options import Location, Region, ShapeLike
 from tilewright._stages import assemble, chain_stages, level_stages
 from tilewright.storage.dataset import require_same_grid
@@ -31,10 +33,10 @@ from tilewright.tasks.analysis.labelling import Label
 from tilewright.tasks.analysis.steps import default_method
 from tilewright.tasks.arrays import DType
 from tilewright.tasks.builtin import BUILTINS
-from tilewright.tasks.chain import Chain
+from tilewright.tasks.chain import MOST_STEPS, Chain
 from tilewright.tasks.computation import SOURCE
 from tilewright.tasks.context import ArrayInfo
-from tilewright.tasks.job import Job
+from tilewright.tasks.job import Job, Stage
 from tilewright.tasks.operations import Operation
 from tilewright.tasks.step import Resolved, Setting, Step, StepType, as_step, whole_number
 from tilewright.tasks.tiling import check_tile
@@ -96,14 +98,25 @@ class Planner:
         self._tile = _options.lengths("--tile", tile)
         self._resolved: dict[str, tuple[dict[str, Resolved], tuple[Operation, ...]]] = {}
         self._shared: dict[Any, Any] = {}
+        self._requests: dict[str, tuple[Member, Mapping[str, Location], Location | None]] = {}  # By output.
+        self._change = Change()
 
     def plan(
         self, member: Member, inputs: Mapping[str, Location], mask: Location | None = None
     ) -> tuple[Job, Shape | None]:
         """The job, and the tile as parsed."""
+        self._requests[Store.at(member.output).root] = member, inputs, mask
         if member.family:
             return member.family.plan(member, lambda each: self._plan_array(each, inputs, mask))
         return self._plan_array(member, inputs, mask)[:2]
+
+    def replan(self, job: Job, change: Change) -> Sequence[Stage]:
+        """The stages that a job of this planner would have after a change."""
+        planner = copy.copy(self)
+        planner._change, planner._tile = change, change.tile or self._tile
+        if change.chunks:
+            planner._wanted = replace(self._wanted, chunks=change.chunks, shards="none")
+        return planner._plan_array(*self._requests[job.output.store.root])[0].stages
 
     def _plan_array(
         self, member: Member, inputs: Mapping[str, Location], mask: Location | None
@@ -113,6 +126,10 @@ class Planner:
         store.require_writable()
         main = open_array(member.source, whole, member.axes, self._nodata)
         further = {name: open_source(input_for(member, inputs[name]), whole)[0] for name in sorted(inputs)}
+        if self._change.source_chunks:
+            further = {name: self._change.rechunked(name, source) for name, source in further.items()}
+            source = self._change.rechunked(SOURCE, main.source)
+            main = main._replace(source=source, metadata=replace(main.metadata, layout=source.layout))
         dtypes = {name: source.layout.dtype for name, source in further.items()}
         resolved, operations = self._resolve(Setting(main.info, dtypes, self._tile, self._shared))
         chain, last = Chain(main.info, operations), list(resolved.values())[-1]
@@ -262,4 +279,9 @@ def checked_inputs(inputs: Mapping[str, Location]) -> Mapping[str, Location]:
 def _checked(steps: Sequence[Step | StepType]) -> list[Step]:
     if not steps:
         raise RefusedError("Name at least one step, such as `copy` or `gaussian sigma=2`. `tilewright ops` lists them.")
+    if len(steps) > MOST_STEPS:
+        raise RefusedError(
+            f"The job has {len(steps):,} steps, and the limit is {MOST_STEPS:,}. "
+            "Run the rest as a second job on this one's output."
+        )
     return [as_step(given) for given in steps]

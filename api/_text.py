@@ -150,7 +150,7 @@ def plan_lines(result: Result) -> list[str]:
     plan: dict[str, Any] = result.plan or {}
     counts = result.objects
     shards = f" in shards of {spell(plan['shards'])}" if plan["shards"] else ""
-    memory = spell_bytes(plan["memory"]) if plan["memory"] else "60% of its share of GPU memory"
+    workers = {None: "each worker", 1: "1 worker"}.get(plan["workers"], f"each of {plan['workers']} workers")
     paths = [output.path for output in result.outputs if not output.error]
     return [
         f"Plan for {spell_some(paths, len(paths), 1)} (nothing was written)",
@@ -158,7 +158,9 @@ def plan_lines(result: Result) -> list[str]:
         + " in all" * (len(paths) > 1),
         f"  Storage  Zarr {plan['zarr_format']}, chunks of {spell(plan['chunks'])}{shards}, {plan['compressor']}",
         f"  Tiles    {plan['tiles']:,} of {spell(plan['tile'])}, on the {plan['device'].upper()}",
-        f"  Memory   each worker's buffers take up to {memory}",
+        f"  Memory   up to {spell_bytes(plan['memory'])} for {workers}; "
+        f"the smallest tile needs {spell_bytes(plan['least_memory'])}",
+        *(f"           {note}" for note in plan["notes"]),
         f"  To do    {counts.total - counts.done:,} of {counts.total:,} stored objects; {counts.reused:,} are done",
         *(f"  Deletes  {path}" for path in plan["deletes"]),
         *(f"  Keeps    {path}" for path in plan["keeps"]),

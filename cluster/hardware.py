@@ -5,9 +5,8 @@ import itertools
 import os
 import subprocess
 
-import psutil
-
 from tilewright.storage.errors import install_command
+from tilewright.tasks.device import available_memory
 
 _BYTES_PER_CPU_WORKER = 1 << 30
 
@@ -33,6 +32,18 @@ def gpu_count() -> int:
     return len(list(itertools.takewhile(exists, visible.split(","))))
 
 
+def free_gpu_memory() -> int | None:
+    """The free bytes of the fullest GPU that this process may use, or None if `nvidia-smi` does not say."""
+    uuids, words = _query("uuid"), _query("memory.free")
+    sizes = [int(word) << 20 for word, unit in itertools.pairwise(words) if word.isdecimal() and unit == "MiB"]
+    if len(sizes) != len(uuids):
+        return None
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = tuple(visible.split(","))  # A MIG instance matches no GPU.
+        sizes = [size for at, size in enumerate(sizes) if str(at) in names or uuids[at].startswith(names)]
+    return min(sizes, default=None)
+
+
 def has_cupy() -> bool:
     return importlib.util.find_spec("cupy") is not None
 
@@ -48,4 +59,4 @@ def cuda_install_command() -> str:
 
 def cpu_workers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, int(psutil.virtual_memory().available) // _BYTES_PER_CPU_WORKER))
+    return max(1, min(cores, available_memory() // _BYTES_PER_CPU_WORKER))

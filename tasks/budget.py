@@ -6,10 +6,19 @@ from dataclasses import dataclass
 
 from tilewright.storage.grid import Box, Shape, count, replaced
 from tilewright.tasks.device import Device
+from tilewright.tasks.footprint import Footprint, footprint, largest_piece
 from tilewright.tasks.job import Stage
-from tilewright.tasks.tiling import CACHE_SHARE, Tiling, bytes_needed, chunks_needed, layer
+from tilewright.tasks.tiling import (
+    CACHE_SHARE,
+    COMPUTE_SHARE,
+    Tiling,
+    bytes_needed,
+    chunks_needed,
+    layer,
+    smallest_tile,
+)
 
-_DECODE_SHARE, _COMPUTE_SHARE, _ENCODE_SHARE = 0.12, 0.2, 0.23
+_DECODE_SHARE, _ENCODE_SHARE = 0.12, 0.23
 _MEMO_SHARE = 0.3  # Comes off the top, if a stage has a use for it.
 _MOST_BATCH = 1024  # Chunks.
 _MOST_TABLES = 16  # In a batch. Their size is unknown.
@@ -35,21 +44,35 @@ class Budget:
 
 
 def least_memory(stage: Stage, tile: Shape) -> int:
-    """What one tile takes at the very least: its source chunks, itself, its result, and that result encoded."""
-    layout = stage.target.layout
-    return bytes_needed(stage, tile) + 4 * math.prod(tile) * layout.dtype.itemsize
+    """What one tile takes at the very least."""
+    return footprint(stage, tile).total
+
+
+def _shared(memory: int, least: Footprint) -> int:
+    """The memory to take shares of. It is less than the budget if one tile needs more than some buffer's share."""
+    needs = least.cached, least.decoding, least.working, least.results
+    buffers = list(zip(needs, (CACHE_SHARE, _DECODE_SHARE, COMPUTE_SHARE, _ENCODE_SHARE), strict=True))
+    while over := [(need, share) for need, share in buffers if need > share * memory]:
+        total = memory * sum(share for _, share in buffers) - sum(need for need, _ in over)
+        buffers = [buffer for buffer in buffers if buffer not in over]
+        if total <= 0 or not buffers:
+            return 0
+        memory = int(total / sum(share for _, share in buffers))
+    return memory
 
 
 def divide(
     stage: Stage, tiling: Tiling, device: Device, memory: int, decode: Mapping[str, Cost], encode: Cost, remote: bool
 ) -> Budget:
-    """`remote` says whether the output is."""
+    """The buffers for a budget, or for one tile if that needs more. `remote` says whether the output is."""
     layout = stage.target.layout
     sources = {name: source.layout for name, source in stage.arrays.items()}
     cell_bytes = 8 * max(2, *(each.dtype.itemsize for each in (layout, *sources.values())))
     cell_bytes = math.ceil(cell_bytes * stage.computation.expansion)
-    memo = int(_MEMO_SHARE * memory) * stage.computation.remembers
-    memory -= memo
+    least = footprint(stage, smallest_tile(stage, tiling.tile))
+    memo = max(min(int(_MEMO_SHARE * memory), memory - least.total), 0) * stage.computation.remembers
+    whole = memory - memo
+    memory = _shared(whole, least)
 
     remote = remote or any(source.store.remote for source in stage.inputs.values())
     batch_bytes = max(device.batch_bytes, _REMOTE_BATCH_BYTES * remote)
@@ -78,7 +101,7 @@ def divide(
     while stage.computation.splittable:
         chunks = count(tile, layout.chunks)
         axis = max(stage.divisible, key=chunks.__getitem__)
-        fits = math.prod(tile) * cell_bytes <= 2 * _COMPUTE_SHARE * memory
+        fits = math.prod(tile) * cell_bytes <= 2 * COMPUTE_SHARE * memory
         if chunks[axis] == 1 or (fits and bytes_needed(stage, tile) <= CACHE_SHARE * memory):
             break
         tile = Box.whole(replaced(chunks, axis, -(-chunks[axis] // 2))).scaled(layout.chunks).shape
@@ -98,9 +121,16 @@ def divide(
         one = chunks_needed(stage, name, tile)
         useful = chunks_needed(stage, name, layer(tiling)) * 5 // 4 + (ahead + 1) * one
         slots[name] = max(one, min(int(affordable * one), useful, totals[name], _MOST_SLOTS))
+
+    # The steps' arrays are sized by the result. A halo, or padding, can make them far larger.
+    cached = sum(slots[name] * source.chunk_bytes for name, source in sources.items())
+    spare = whole - cached - max(least.decoding, _DECODE_SHARE * memory) - max(least.results, encoding)
+    piece = max(int(max(COMPUTE_SHARE * memory, least.working)) // cell_bytes, 1)
+    if (fitting := largest_piece(stage, tile, max(spare, least.working))) != tuple(map(min, tile, layout.shape)):
+        piece = min(piece, math.prod(fitting))
     return Budget(
         tile=tile,
-        piece=max(int(_COMPUTE_SHARE * memory) // cell_bytes, 1),
+        piece=piece,
         memo=memo,
         slots=slots,
         load_batch=load_batch,

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 # The budget that tiles are planned for, on a GPU and not. A GPU worker then divides what its card has free.
 DEFAULT_MEMORY = {True: 24 << 30, False: 2 << 30}
+USABLE_SHARE = 0.6  # Of a worker's free memory, for its budget. A task's own needs are unknown.
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class Row(NamedTuple):
@@ -54,7 +57,7 @@ class Device:
         self.release_memory()
 
     def free_memory(self) -> int:
-        return int(psutil.virtual_memory().available * self.share)
+        return int(available_memory() * self.share)
 
     def limit_memory(self, limit: int | None) -> None:
         """Makes allocations beyond `limit` raise MemoryError, where that can be done."""
@@ -142,6 +145,24 @@ class Device:
 
     def encoder(self, layout: Layout) -> "Encoder | None":
         return None
+
+
+def available_memory() -> int:
+    """The host's available bytes, within the limit of this process's container or batch job."""
+    return min([int(psutil.virtual_memory().available), *_cgroup_limits()])
+
+
+def _cgroup_limits() -> Iterator[int]:
+    try:
+        groups = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
+    except OSError:
+        return
+    for _, controller, path in groups:
+        if controller in ("", "memory"):  # Versions 2 and 1.
+            group, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controller else "memory.max"
+            for folder in (group, *group.parents):
+                with contextlib.suppress(OSError, ValueError):  # No limit is written "max".
+                    yield int((_CGROUPS / controller / folder / name).read_text())
 
 
 def _chunk(row: Row, layout: Layout) -> Array:

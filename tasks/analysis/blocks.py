@@ -22,6 +22,7 @@ from tilewright.tasks.job import Stage
 TABLES = "tables"  # The input that is an earlier stage's tables.
 WORK = f"{CHECKPOINT}/work"
 _HELD_CELLS = 1 << 22  # Of tables that wait to be merged.
+_SCRATCH_BYTES = 16  # For each element of a block: masks, keys, labels and indices.
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Blocks:
 
     def cells(self, index: Index) -> Box:
         return Box.cell(index).scaled(self.block).clipped(self.shape)
+
+    def working_bytes(self, itemsizes: Iterable[int]) -> int:
+        """An estimate of the memory for analysing a block of arrays with these item sizes."""
+        return math.prod(self.block) * sum(2 * itemsize + _SCRATCH_BYTES for itemsize in itemsizes)
 
     def spans(self, axis: int, blocks: Spans, beyond: int = 0) -> Spans:
         return blocks[0] * self.block[axis], (blocks[1] * self.block[axis] + beyond).clip(max=self.shape[axis])
@@ -54,6 +59,9 @@ class PerBlock(Computation):
 
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
         return self.blocks.spans(axis, spans)
+
+    def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
+        return self.blocks.working_bytes(itemsizes.values())
 
     def start(self, device: Device) -> Evaluate:
         return lambda box, read, run: (self.table(index, read) for index in box.indices())

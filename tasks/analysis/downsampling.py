@@ -35,6 +35,10 @@ class Downsample(Operation):
         exact = self.method != "mean" or (self.dtype.kind in "biu" and self.dtype.itemsize < 8)
         return value if exact or is_zero(value) else None
 
+    def scratch_bytes(self, given: int, result: int) -> int:
+        masks = 0 if self.nodata is None and self.method != "mode" else 6 + self.dtype.itemsize
+        return given * (masks + (3 * self.dtype.itemsize if self.method == "mode" else 8)) + 16 * result
+
     def apply(self, tile: Array, context: Context) -> Array:
         xp = module_of(tile)
         missing = None if self.nodata is None else is_missing(tile, self.nodata)

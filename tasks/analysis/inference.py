@@ -59,6 +59,10 @@ class Infer(Operation):
         first = np.clip(-(-(spans[0] - size + 1) // step) * step, 0, last)
         return first, np.where(spans[1] > last, last, (spans[1] - 1) // step * step) + size
 
+    def scratch_bytes(self, given: int, result: int) -> int:
+        """The float32 scores and their weights, and one window with its prediction. The model's own is unknown."""
+        return int(4 * (3 * self.inner * result + given + (2 * self.channels + 1) * math.prod(self.window)))
+
     def start(self, device: Device) -> Kernel:
         network = self.parcel.opened(device.built)  # It stays there for as long as the kernel holds it.
         bells = (np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (_SIGMA * n)) ** 2) for n in self.window)

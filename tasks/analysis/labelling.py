@@ -4,7 +4,7 @@ SciPy numbers components in the order of their first cells, and so does this.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -169,6 +169,9 @@ class _Write(Computation):
 
     def constant(self, value: Any) -> Any:
         return None if foreground(np.asarray(value), self.labeller.nodata) else self.dtype.type(0)
+
+    def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
+        return self.labeller.blocks.working_bytes(itemsizes.values())
 
     def start(self, device: Device) -> Evaluate:
         return self._values

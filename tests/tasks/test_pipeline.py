@@ -46,7 +46,7 @@ def test_a_finished_job_frees_its_buffers_without_the_garbage_collector(source, 
 
 def test_a_budget_below_one_tile_is_refused(source, output):
     write(source, noise((1024, 1024)), 512)
-    with pytest.raises(tw.RefusedError, match=r"needs about 4 MiB .* --memory is 1 MiB"):
+    with pytest.raises(tw.RefusedError, match=r"needs about [\d.]+ MiB, .* --memory is 1 MiB"):
         run(source, output, tw.ops.median(size=3), memory="1MiB")
 
 
