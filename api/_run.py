@@ -10,8 +10,9 @@ from typing import Any, Literal, get_args
 
 from tilewright import _dry_run, _options, _outcome, _patterns, _text
 from tilewright._batch import Batch, Item, problem_text, unbegun
-from tilewright._limits import require_gpu_codecs, require_memory, require_streamable
+from tilewright._limits import require_gpu_codecs, require_streamable
 from tilewright._members import members
+from tilewright._memory import plan_memory
 from tilewright._options import Device, Location, Nodata, Region, ShapeLike
 from tilewright._patterns import Sources
 from tilewright._plan import Format, Planner, Pyramid, checked_inputs
@@ -112,12 +113,16 @@ def run(
             preemption=notice,
         )
         with contextlib.closing(pool), contextlib.ExitStack() as stack:
+            fitted = plan_memory(items, planner.replan, pool, options.memory)
+            require_some(items)
             for job in jobs if codec_device == "gpu" else ():
                 require_gpu_codecs(job, gpu=pool.gpu)
             if dry_run:
                 if check:
                     display.say("A dry run computes nothing, so the halo was not checked. Try --check with --region.")
-                return _dry_run.dry_run(items, options, control, COMMAND.get(), pool.gpu)
+                return _dry_run.dry_run(items, options, control, COMMAND.get(), pool.gpu, fitted)
+            for note in fitted.notes:
+                display.say(note)
             if notice:
                 stack.enter_context(notice.watched(lambda: control.suspend("a preemption notice"), display.say))
             if len(items) > 1:
@@ -169,15 +174,19 @@ def plan_items(
                 control.check()
                 with set_aside(member.output):
                     job, tile = planner.plan(member, further, _patterns.filled(mask, name))
-                    require_memory(job, replace(options, tile=tile))
                     job.output.inspect()
                     items.append(Item(job.output.store.root, job, tile))
-    if not any(item.job for item in items):
+    require_some(items)
+    return items
+
+
+def require_some(items: list[Item]) -> None:
+    """Refuses a run whose arrays were all refused."""
+    if all(item.error for item in items):
         errors = [item.error for item in items if item.error]
         if len({str(error) for error in errors}) == 1:
             raise errors[0]
         raise RefusedError(problem_text([unbegun(item, None) for item in items], len(items), len(items)))
-    return items
 
 
 def execute(

@@ -13,13 +13,15 @@ import xxhash
 
 from tilewright import _options, _table_files
 from tilewright._arrays import Opened, open_array
-from tilewright._limits import require_memory
+from tilewright._batch import Item
 from tilewright._members import Member, input_for
+from tilewright._memory import plan_memory
+from tilewright._memory_remedies import replan_summary
 from tilewright._options import Device, Location, Nodata
 from tilewright._progress import Display
 from tilewright._result import Result
 from tilewright._result_file import SUFFIX, ResultFile
-from tilewright._run import execute, with_defaults
+from tilewright._run import execute, require_some, with_defaults
 from tilewright._signals import suspending
 from tilewright._stages import assemble
 from tilewright._workers import open_pool
@@ -166,10 +168,14 @@ class _Summary:
         options = Options(memory=_options.size("--memory", memory))
         with suspending() as control, refusing_unreadable():
             job = self._job(overwrite)
-            require_memory(job, options)
             count = workers and int(workers)
             pool = open_pool(display.say, control.check, device=device, workers=count, address=address, inline=inline)
             with contextlib.closing(pool):
+                items = [Item(self.store.root, job)]
+                fitted = plan_memory(items, replan_summary, pool, options.memory)
+                require_some(items)
+                for note in fitted.notes:
+                    display.say(note)
                 return execute(job, pool, options, control, display, began)[0]
 
     def _job(self, overwrite: bool) -> Job:

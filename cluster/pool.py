@@ -81,8 +81,10 @@ class Mailbox:
 class InlinePool:
     """One worker, on threads of this process, so that a debugger reaches the task."""
 
+    local_workers = 1
+
     def __init__(self, *, gpu: bool, share: float = 1.0) -> None:
-        self.gpu, self._share = gpu, share
+        self.gpu, self.share = gpu, share
         self._number = 0
         self._worker, self._mailbox = Worker(gpu=gpu, share=share), Mailbox()
 
@@ -106,7 +108,7 @@ class InlinePool:
         """A thread cannot be killed, so one that is stuck is left behind. Its writes are fenced."""
         self._worker.close()
         self._number += 1
-        self._worker, self._mailbox = Worker(gpu=self.gpu, share=self._share), Mailbox()
+        self._worker, self._mailbox = Worker(gpu=self.gpu, share=self.share), Mailbox()
 
     def release(self, most: int, idle: Sequence[int]) -> list[int]:
         return []

@@ -73,6 +73,8 @@ class RayPool:
         self._numbers = itertools.count()
         self._room = 0
         self._per_node = 1
+        self.nodes: list[dict[str, float]] = []  # The resources of each, at the last survey.
+        self._memory = 0  # Bytes that each worker reserves on its node.
         self._draining: set[str] = set()
         self._doomed: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Actors to kill; None ends the errands.
         self._errands = threading.Thread(target=self._run_errands, name="errands", daemon=True)
@@ -109,6 +111,25 @@ class RayPool:
             threading.Thread(target=pool.close, name="close", daemon=True).start()
             raise
         return pool
+
+    @property
+    def local_workers(self) -> int | None:
+        """How many workers a private Ray has. None on a cluster."""
+        return self._cluster.cpus if isinstance(self._cluster, PrivateCluster) else None
+
+    @property
+    def share(self) -> float:
+        """Each worker's part of its GPU, or of its node's memory."""
+        return self._fraction if self.gpu else 1 / self._per_node
+
+    def limit_workers(self, workers: int) -> None:
+        """Makes a private Ray of CPU workers smaller, before it starts."""
+        self._most, self._cluster = workers, PrivateCluster(workers, 0)
+
+    def reserve_memory(self, size: int) -> None:
+        """Has a cluster start a worker only where it has so many bytes to spare."""
+        self._memory = size
+        self._count_room()
 
     def _entered(self, wait: float) -> bool:
         """Whether Ray can be used. Raises the error if it never will be."""
@@ -208,8 +229,16 @@ class RayPool:
 
         self._draining = set(ray._private.state.state.get_draining_nodes())
         nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self._draining]
+        self.nodes = [node["Resources"] for node in nodes]
+        self._count_room()
+
+    def _count_room(self) -> None:
         kind, each = ("GPU", per_gpu(self._fraction)) if self.gpu else ("CPU", 1)
-        sizes = [int(node["Resources"].get(kind, 0)) * each for node in nodes]
+        sizes = [int(node.get(kind, 0)) * each for node in self.nodes]
+        if self._memory:
+            sizes = [
+                min(n, int(node.get("memory", 0) // self._memory)) for n, node in zip(sizes, self.nodes, strict=True)
+            ]
         if isinstance(self._cluster, PrivateCluster) and not self.gpu:
             sizes = [self._cluster.cpus]  # Ray's own count is that of the run which started it.
         self._room = sum(sizes)
@@ -222,11 +251,13 @@ class RayPool:
 
         # On a private Ray each run gets the CPU workers that it asked for, whichever run started that Ray.
         cpus = 0 if self.gpu or self._private else 1
+        resources = {"num_cpus": cpus, "num_gpus": self._fraction if self.gpu else 0}
+        resources |= {"memory": self._memory} if self._memory else {}
         private = self._connection and self._connection.private
         environment = private.worker_environment if private else {}
         # Ray cannot restart an actor whose large arguments were lost, so the pool replaces actors itself.
-        remote: Any = ray.remote(max_restarts=0, num_cpus=cpus, num_gpus=self._fraction if self.gpu else 0)(Actor)
-        share, path = self._fraction if self.gpu else 1 / self._per_node, sys.path if private else []
+        remote: Any = ray.remote(max_restarts=0, **resources)(Actor)
+        share, path = self.share, sys.path if private else []
         return remote.remote(
             self._version, self.gpu, share, environment, path, self._preemption, self._node, self._per_node
         )

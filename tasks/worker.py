@@ -11,14 +11,13 @@ from tilewright.tasks import messages as m
 from tilewright.tasks.budget import least_memory
 from tilewright.tasks.check import check_halo
 from tilewright.tasks.computation import Evaluate
-from tilewright.tasks.device import DEFAULT_MEMORY, Device
+from tilewright.tasks.device import DEFAULT_MEMORY, USABLE_SHARE, Device
 from tilewright.tasks.job import Stage
 from tilewright.tasks.meter import Meter
 from tilewright.tasks.pipeline import Ending, Pipeline
 from tilewright.tasks.shipping import unpack
 from tilewright.tasks.visibility import require_visible
 
-_USABLE = 0.6  # Of the device's free memory. A task's own needs are unknown.
 # A worker that has not heard from its driver for longer starts no tile: others may have been given its units.
 _TRUSTED_SECONDS = 3.0
 
@@ -103,7 +102,7 @@ class Worker:
     def _run(self, session: "_Session", begin: m.Begin, stage: Stage, evaluate: Evaluate, device: Device) -> None:
         require_visible(begin, stage)
         device.limit_memory(begin.memory)
-        memory = int(_USABLE * device.free_memory())
+        memory = int(USABLE_SHARE * device.free_memory())
         if begin.memory or not device.gpu:
             memory = min(begin.memory or DEFAULT_MEMORY[device.gpu], memory)
         budgeted, floor = memory, least_memory(stage, stage.target.layout.chunks)
