@@ -8,7 +8,7 @@ from tilewright.tasks.job import Stage
 from tilewright.tasks.tiling import bytes_needed, working_bytes
 
 _TILES_BEHIND = 2  # While a tile is computed, one may wait to be encoded and another be encoded.
-_WORTH_SPLITTING = 0.8  # Halves that take more than this share of the memory are mostly halo.
+_WORTH_SPLITTING = 0.7  # A half that takes more than this share of the memory is mostly halo, and repeats the work.
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,15 @@ def footprint(stage: Stage, tile: Shape) -> Footprint:
 def largest_piece(stage: Stage, tile: Shape, allowed: float) -> Shape:
     """Halves a tile until computing it takes at most `allowed` bytes, or further halving saves little."""
     piece = best = tuple(map(min, tile, stage.target.layout.shape))
-    least = working_bytes(stage, best)
+    size = least = working_bytes(stage, best)
     futile = 0
     # A halo may hide the saving along one axis and not the next, so each gets its turn.
     while stage.computation.splittable and least > allowed and futile < len(stage.divisible):
         if max(piece[axis] for axis in stage.divisible) == 1:
             break
         piece = Box.whole(piece).halves(stage.divisible)[1].shape
-        if (size := working_bytes(stage, piece)) <= _WORTH_SPLITTING * least:
+        before, size = size, working_bytes(stage, piece)
+        if size <= _WORTH_SPLITTING * before:
             best, least, futile = piece, size, 0
         else:
             futile += 1

@@ -92,7 +92,8 @@ class Padding:
             return positions.clip(0, length - 1) - first
         period = 2 * length if self.mode == "reflect" else 2 * length - 2
         positions %= period
-        return np.minimum(positions, period - positions - (self.mode == "reflect")) - np.int64(first)
+        folded: Integers = np.minimum(positions, period - positions - (self.mode == "reflect"))
+        return folded - first
 
 
 def boxes(intervals: list[list[Interval]]) -> list[Box]:

@@ -5,7 +5,7 @@ Each value has a key that sorts as it does. A first pass counts keys by their up
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -159,6 +159,10 @@ def _table(rows: list[dict[str, Any]]) -> Table:
 @dataclass(frozen=True)
 class _Pass(PerBlock):
     counting: Counting
+
+    def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
+        float64_copies = 2 * self.counting.wide
+        return super().working_bytes(box, itemsizes) + 8 * float64_copies * math.prod(self.blocks.block)
 
     def channels(self, index: Index, read: Read) -> Iterator[tuple[int, Array]]:
         """The valid values of each channel that has any in a block."""
