@@ -10,6 +10,7 @@ from tilewright.cluster.connection import installed_version as _installed_versio
 from tilewright.storage.errors import FailedError, RefusedError, SuspendedError, TilewrightError
 from tilewright.tasks.arrays import backend
 from tilewright.tasks.context import Context
+from tilewright.tasks.parameters import Secret
 from tilewright.tasks.task import task
 
 __version__ = _installed_version()
@@ -18,6 +19,7 @@ __all__ = [
     "FailedError",
     "RefusedError",
     "Result",
+    "Secret",
     "SuspendedError",
     "TilewrightError",
     "backend",

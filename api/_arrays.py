@@ -7,9 +7,9 @@ from tilewright import _options
 from tilewright._limits import require_limits
 from tilewright._options import Location
 from tilewright.storage.errors import RefusedError
+from tilewright.storage.marks import is_unfinished
 from tilewright.storage.meaning import as_meant, axis_names, axis_types, is_categorical, nodata, with_nodata
 from tilewright.storage.metadata import Metadata, Names, read_metadata
-from tilewright.storage.output import is_unfinished
 from tilewright.storage.source import Source
 from tilewright.storage.store import Store
 from tilewright.tasks.context import ArrayInfo

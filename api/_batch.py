@@ -143,6 +143,15 @@ class Batch:
         return result
 
 
+def require_some(items: Sequence[Item]) -> None:
+    """Refuses a run whose arrays are all refused."""
+    errors = [item.error for item in items if item.error]
+    if len(errors) == len(items):
+        if len({str(error) for error in errors}) == 1:
+            raise errors[0]
+        raise RefusedError(problem_text([unbegun(item, None) for item in items], len(items), len(items)))
+
+
 def unbegun(item: Item, command: str | None) -> OutputResult:
     state, message = (item.error.state, str(item.error)) if item.error else ("suspended", None)
     return OutputResult(item.path, state, [], command=command, error=message)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tilewright._locations import redacted
 from tilewright.cluster import hardware
 from tilewright.storage.errors import TilewrightError
 from tilewright.storage.grid import spell, unravel
 from tilewright.storage.metadata import read_metadata
+from tilewright.storage.redaction import redact_word
 from tilewright.storage.source import scan
 from tilewright.storage.store import Store
 
@@ -86,7 +86,7 @@ def stores(sources: Sequence[str], output: str | None) -> list[Finding]:
             found.append(Finding(check, "ok", _read(store) if check == "source" else _writable(store)))
         except (TilewrightError, OSError) as error:
             cause = str(getattr(error, "strerror", None) or error).rstrip(".")
-            detail = str(error) if isinstance(error, TilewrightError) else f"{redacted(location)}: {cause}."
+            detail = str(error) if isinstance(error, TilewrightError) else f"{redact_word(location)}: {cause}."
             remedy = (
                 "Check the URL, and the credentials and endpoint in that machine's environment."
                 if "://" in location and not location.startswith("file://")

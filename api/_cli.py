@@ -26,13 +26,14 @@ from tilewright import (
     _text,
     _words,
 )
-from tilewright._command import as_command, detaching, exiting_on_error, printed, stdout_to_stderr
+from tilewright._command import as_command, detaching, exiting_on_error, note_command, printed, stdout_to_stderr
 from tilewright._result import Result
 from tilewright._signals import suspending
 from tilewright.cluster.connection import installed_version, keeping_exit_status
 from tilewright.cluster.job_server import SERVER_VARIABLE, JobServer
 from tilewright.storage.errors import SuspendedError
 from tilewright.storage.grid import spell
+from tilewright.storage.redaction import printable
 from tilewright.tasks.builtin import BUILTINS
 
 app = typer.Typer(
@@ -144,7 +145,17 @@ def run(
         float | None, _option("SECONDS", "Replace a worker that finishes no tile for so long.")
     ] = None,
     grace: Annotated[float, _option("SECONDS", "How long a suspension may take. By default 5.")] = 5.0,
-    check: Annotated[bool, _flag("--check", "First test on a sample that the declared halo is large enough.")] = False,
+    check: Annotated[
+        bool | None,
+        typer.Option(
+            "--check/--no-check",
+            help="Whether to test on a sample that a task's halo is large enough. By default, for a new job.",
+            show_default=False,
+        ),
+    ] = None,
+    accept: Annotated[
+        list[str] | None, _option("KIND", "Go on despite missing-source, lost-edits or new-code. It may be repeated.")
+    ] = None,
     overwrite: Overwrite = False,
     dry_run: Annotated[bool, _flag("--dry-run", "Print the plan, and write nothing.")] = False,
     quiet: Quiet = False,
@@ -161,6 +172,7 @@ def run(
     def action() -> Result:
         with suspending() as control:
             arguments, keywords = _words.parse_call([source, output, *(steps or [])], options)
+            note_command()
             control.check()  # A user's file may take long to import.
             return _run.run(*arguments, **keywords)
 
@@ -252,6 +264,7 @@ def submit(
     def action() -> Result:
         with detaching(), stdout_to_stderr():
             arguments, keywords = _words.parse_call([source, output, *(steps or [])], options)
+            note_command()
             return _submit.submit(*arguments, server=server, wait=wait, **keywords)
 
     printed(
@@ -266,7 +279,7 @@ def jobs(server: Server = None, as_json: Json = False) -> None:
     """List the jobs that were submitted to a cluster."""
     with exiting_on_error(as_json):
         found = _submission.listing(JobServer(server))
-    print(json.dumps({"jobs": found}) if as_json else "\n".join(_text.job_lines(found)))
+    print(json.dumps({"jobs": found}) if as_json else printable("\n".join(_text.job_lines(found))))
 
 
 @app.command()
@@ -279,10 +292,10 @@ def logs(
     with exiting_on_error(False), detaching():
         found = _submission.Submission.find(JobServer(server), job)
         if follow:
-            _submit.outcome(found, lambda line: print(line, flush=True))
+            _submit.outcome(found, lambda line: print(printable(line), flush=True))
         else:
             found.refresh()
-            print("\n".join(found.lines))
+            print(printable("\n".join(found.lines)))
 
 
 @app.command()

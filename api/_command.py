@@ -13,7 +13,7 @@ import typer
 from tilewright import _run, _text
 from tilewright._result import Result, error_result
 from tilewright.storage.errors import HeldError, TilewrightError
-from tilewright.storage.remote.urls import without_secrets
+from tilewright.storage.redaction import printable, redact_word
 
 
 @contextlib.contextmanager
@@ -51,10 +51,16 @@ def detaching() -> Iterator[None]:
         raise HeldError(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())])) from None
 
 
+def note_command() -> None:
+    """Keeps the command line for `status` to print, less the secrets that are known by now."""
+    words = ["tilewright", *map(redact_word, sys.argv[1:])]
+    _run.COMMAND.set(f"cd {shlex.quote(os.getcwd())} && {shlex.join(words)}")
+
+
 def as_command(action: Callable[[], Result]) -> Callable[[], Result]:
-    """With the command line noted, for `status` to print."""
-    context, words = contextvars.copy_context(), ["tilewright", *map(without_secrets, sys.argv[1:])]
-    context.run(_run.COMMAND.set, f"cd {shlex.quote(os.getcwd())} && {shlex.join(words)}")
+    """The action, with the command line noted."""
+    context = contextvars.copy_context()
+    context.run(note_command)
     return lambda: context.run(action)
 
 
@@ -63,5 +69,5 @@ def printed(action: Callable[[], Result], as_json: bool, lines: Callable[[Result
     with exiting_on_error(as_json), stdout_to_stderr() if as_json else contextlib.nullcontext():
         result = action()
     for line in [json.dumps(result.to_dict())] if as_json else lines(result):
-        print(line)
+        print(printable(line))
     return result

@@ -6,31 +6,39 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright import _outcome
-from tilewright._batch import Item, unbegun
+from tilewright._batch import Item, require_some, unbegun
 from tilewright._memory import MemoryPlan
 from tilewright._result import Result
-from tilewright.cluster.engine import audit_stage, tiling_for
+from tilewright.cluster.auditor import Auditor
+from tilewright.cluster.engine import tiling_for
+from tilewright.cluster.pool import Pool
+from tilewright.cluster.review import Review
 from tilewright.cluster.tally import Control, Options, StageTally, Tally
-from tilewright.storage.output import INTENT
+from tilewright.storage.errors import RefusedError
 from tilewright.tasks.job import Job
 
 
 def dry_run(
-    items: Sequence[Item], options: Options, control: Control, command: str | None, gpu: bool, memory: MemoryPlan
+    items: Sequence[Item], options: Options, control: Control, command: str | None, pool: Pool, memory: MemoryPlan
 ) -> Result:
     """The plan describes the first output, but counts the bytes and tiles of all."""
-    outputs, plans = [], []
+    outputs, plans, gpu = [], [], pool.gpu
     for item in items:
-        if item.job is None or item.error:
+        try:
+            audited = None if item.job is None or item.error else _audited(item.job, pool, control)
+        except RefusedError as error:
+            item.error, audited = error, None
+        if item.job is None or audited is None:
             outputs.append(unbegun(item, command))
             continue
-        tally = _audited(item.job, control)
+        tally, suspects = audited
         outputs.append(_outcome.output_of(tally, item.path, "planned", command, None))
-        plans.append(_plan(item.job, tally, replace(options, tile=item.tile), gpu))
+        plans.append(_plan(item.job, tally, replace(options, tile=item.tile), gpu) | {"compare": suspects})
+    require_some(items)
     replacements = [item.job.output.replacement() for item in items if item.job and not item.error]
     plan = {
         **plans[0],
-        **{key: sum(each[key] for each in plans) for key in ("bytes", "tiles")},
+        **{key: sum(each[key] for each in plans) for key in ("bytes", "tiles", "compare")},
         "deletes": list(dict.fromkeys(path for each in replacements for path in each.deleted)),
         "keeps": list(dict.fromkeys(path for each in replacements for path in each.kept)),
         "device": "gpu" if gpu else "cpu",
@@ -42,18 +50,21 @@ def dry_run(
     return Result(state="planned", outputs=outputs, plan=plan)
 
 
-def _audited(job: Job, control: Control) -> Tally:
-    output = job.output
-    tally = Tally([StageTally(stage.name, stage.target.layout.total) for stage in job.stages])
-    resumed = None if output.store.get(INTENT) else output.inspect()
+def _audited(job: Job, pool: Pool, control: Control) -> tuple[Tally, int]:
+    """What a run would find done, and how many more objects it would compare by content. It refuses as a run would."""
+    review = Review(job, job.output.inspect(), pool, control.check)
+    resumes = review.resumes and not review.afresh
+    auditor = review.auditor if resumes == review.resumes else Auditor(job, job.output.record, control.check)
+    tally, suspects = Tally([StageTally(stage.name, stage.target.layout.total) for stage in job.stages]), 0
     for number, stage in enumerate(tally.stages):
         if not all(earlier.done.all() for earlier in tally.stages[:number]):
             break  # Whether the rest can be reused is known only once those are done.
-        stage.note(found := audit_stage(job, resumed or output.record, number, None, control.check))
-        if resumed is None:  # Whatever is there would be deleted first.
+        stage.note(found := (review.audits[number] if resumes else auditor.audit(number)).audit)
+        if not resumes:  # Whatever is there would be deleted first.
             stage.done, stage.outside = found.done | found.unwanted, int(found.outside.sum())
         stage.computed[:] = False
-    return tally
+        suspects += len(found.suspects)
+    return tally, suspects
 
 
 def _plan(job: Job, tally: Tally, options: Options, gpu: bool) -> dict[str, Any]:

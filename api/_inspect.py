@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,28 +13,31 @@ from tilewright._result import Counts, OutputResult, Result, StageResult, TileFa
 from tilewright._result_file import ResultFile
 from tilewright._text import spell_some
 from tilewright.storage import lease
-from tilewright.storage.audit import audit
+from tilewright.storage.audit import Audit, deletions_are_edits
 from tilewright.storage.errors import (
     FailedError,
     RefusedError,
     SuspendedError,
     TilewrightError,
     UnreadableError,
-    if_sound,
     refusing_unreadable,
 )
 from tilewright.storage.grid import unravel
 from tilewright.storage.layout import Layout
 from tilewright.storage.ledger import OUTSIDE, Ledger
+from tilewright.storage.marks import INTENT, JOB, is_marked_complete, is_unfinished, read_record
 from tilewright.storage.metadata import Document, Metadata, read_metadata
-from tilewright.storage.output import ATTRIBUTE, INTENT, JOB, Output, is_unfinished, read_record
+from tilewright.storage.output import Output
 from tilewright.storage.record import JobRecord
+from tilewright.storage.redaction import map_text, redact
 from tilewright.storage.retry import unwritable
 from tilewright.storage.sink import Target
+from tilewright.storage.source import presence
 from tilewright.storage.store import BESIDE, Store
 from tilewright.storage.unfinished import with_true_fill
 
 _PAUSE_SECONDS = 60.0
+_LISTED = 10_000  # Keys of missing objects.
 _LAST_RUNS_NOTES = ("command", "failures", "failed", "devices", "error", "batch")
 
 
@@ -54,18 +58,23 @@ def _outputs(output: Location) -> list[Store]:
 
 
 def _ledgers(store: Store, record: JobRecord) -> list[Ledger]:
-    totals = (Layout.described(stage["layout"]).total for stage in record.stages)
-    return [Ledger(store, record.job_id, number, total) for number, total in enumerate(totals)]
+    grids = (Layout.described(stage["layout"]).grid for stage in record.stages)
+    return [Ledger(store, record.job_id, number, grid) for number, grid in enumerate(grids)]
 
 
-def _marked_complete(store: Store, record: JobRecord) -> bool:
-    mark = if_sound(lambda: read_metadata(store).attributes.get(ATTRIBUTE))
-    return bool(mark == {"state": "complete", "job_id": record.job_id})
+def _notes(holder: lease.Holder | None, record: JobRecord | None) -> dict[str, Any]:
+    """What the last run has noted. In format 1 that may quote secrets."""
+    notes = holder.details if holder else {}
+    return map_text(notes, redact) if record and record.format_version == 1 else notes
+
+
+def _target(stage: Document) -> Target:
+    return Target(Layout.described(stage["layout"]), stage["folder"])
 
 
 @refusing_unreadable()
 def status(output: Location) -> Result:
-    """The state of an output as its ledger tells it. `verify` checks that against the chunks."""
+    """The state of an output as its ledger tells it, less the recorded chunks that are gone. `verify` reads them."""
     stores = _outputs(output)
     found = list(stores[0].map(_status, stores))
     states = {result.state for result, _ in found}
@@ -82,24 +91,42 @@ def status(output: Location) -> Result:
 def _status(store: Store) -> tuple[Result, list[int]]:
     """With when its last run of many arrays began, and how many it had."""
     record, holder = read_record(store), lease.holder(store)
-    notes = holder.details if holder else {}
-    stages = []
+    notes, is_live = _notes(holder, record), bool(holder and holder.seems_live)
+    stages, gone, missing = [], 0, list[str]()
     for stage, ledger in zip(record.stages, _ledgers(store, record), strict=True) if record else ():
-        done, failed = int(ledger.recorded().sum()), notes.get("failed", {}).get(stage["name"], 0)
-        outside = int(ledger.omissions()[OUTSIDE].sum())
-        stages.append(
-            StageResult(stage["name"], Counts(ledger.total - outside, done - outside, 0, done - outside, failed))
-        )
-    recorded = all(stage.objects.done == stage.objects.total for stage in stages)
-    if holder and holder.seems_live:
+        target, done = _target(stage), ledger.recorded()
+        if not is_live:  # A run has just looked, and may be removing what is outdated.
+            present = presence(store.child(target.folder), target.layout)
+            lost = np.flatnonzero(done & ~present & ~ledger.rightly_absent())
+            done[lost], gone = False, gone + len(lost)
+            missing += target.keys(lost[: _LISTED - len(missing)])
+        outside, failed = int(ledger.omissions()[OUTSIDE].sum()), notes.get("failed", {}).get(stage["name"], 0)
+        count = int(done.sum()) - outside
+        stages.append(StageResult(stage["name"], Counts(ledger.total - outside, count, 0, count, failed)))
+    all_done = all(stage.objects.done == stage.objects.total for stage in stages)
+    says_complete = bool(record and is_marked_complete(store, record))
+    if says_complete and all_done and (file := ResultFile.written_by(store)) and file.is_gone():
+        gone, missing = 1, [BESIDE + file.name]
+    error = None
+    if is_live:
         state = "running"
-    elif record and recorded and _marked_complete(store, record):
+    elif says_complete and gone:
+        state, error = "failed", f"Missing, though recorded as written: {spell_some(missing, gone, 3)}."
+    elif says_complete and all_done:
         state = "complete"
     else:
         state = notes["state"] if notes.get("state") in ("suspended", "failed") else "interrupted"
-    failures = [TileFailure(**failure) for failure in notes.get("failures", [])]
-    error = notes.get("error") if state == "failed" else None
-    outcome = OutputResult(store.root, state, stages, failures, command=notes.get("command"), error=error)
+        error = notes.get("error") if state == "failed" else None
+    outcome = OutputResult(
+        store.root,
+        state,
+        stages,
+        [TileFailure(**failure) for failure in notes.get("failures", [])],
+        missing=missing,
+        code_changes=record.code_changes if record else [],
+        command=notes.get("command"),
+        error=error,
+    )
     result = Result(state=state, devices=notes.get("devices", []), outputs=[outcome], error=error)
     return result, notes.get("batch", [0, 0])
 
@@ -136,20 +163,26 @@ def verify(output: Location) -> Result:
 
     Returns only for a complete, undamaged output. The sources are not looked at: a rerun does that.
     """
-    began, damaged, stores = time.monotonic(), {}, _outputs(output)
+    began, damaged, edited, stores = time.monotonic(), {}, {}, _outputs(output)
     for store in stores:
         if (record := read_record(store)) and not store.get(INTENT):
             try:
-                damaged[store.root] = _damaged(store, record)
+                damaged[store.root], edited[store.root] = _damaged(store, record)
             except OSError as error:
                 raise FailedError(f"A storage error stopped the check: {error}.") from None
     if not damaged:
         raise SuspendedError(f"The job in {stores[0]} has not computed anything yet.")
     result = replace(status(output), seconds=round(time.monotonic() - began, 3))
-    if bad := {path: keys for path, keys in damaged.items() if keys}:
-        lines = [f"Damaged or missing in {path}: {spell_some(keys, len(keys))}." for path, keys in bad.items()]
-        problem: TilewrightError = FailedError("\n".join(lines) + " Run the job again to recompute just those.")
-        marked = [replace(o, state="failed", damaged=bad[o.path]) if o.path in bad else o for o in result.outputs]
+    lines = _findings("Damaged or missing", damaged, "Run the job again to recompute just those.")
+    lines += _findings("Edited", edited, "A run keeps those edits, unless it has --accept lost-edits.")
+    if lines:
+        problem: TilewrightError = FailedError("\n".join(lines))
+        marked = [
+            replace(o, state="failed", damaged=damaged[o.path], edited=edited[o.path])
+            if damaged.get(o.path) or edited.get(o.path)
+            else o
+            for o in result.outputs
+        ]
         result = replace(result, state="failed", outputs=marked)
     elif result.state != "complete":
         counts = result.objects
@@ -160,6 +193,11 @@ def verify(output: Location) -> Result:
         return result
     problem.result = replace(result, error=str(problem))
     raise problem
+
+
+def _findings(kind: str, found: dict[str, list[str]], remedy: str) -> list[str]:
+    lines = [f"{kind} in {path}: {spell_some(keys, len(keys))}." for path, keys in found.items() if keys]
+    return [*lines[:-1], f"{lines[-1]} {remedy}"] if lines else []
 
 
 def _described(store: Store, stage: Document | None) -> Metadata:
@@ -176,8 +214,8 @@ def _described(store: Store, stage: Document | None) -> Metadata:
     return metadata
 
 
-def _damaged(store: Store, record: JobRecord) -> list[str]:
-    """The keys of bad objects. Their records are dropped, unless the store is read-only."""
+def _damaged(store: Store, record: JobRecord) -> tuple[list[str], list[str]]:
+    """The keys of damaged objects, and of edited ones. The former lose their records, unless the store is read-only."""
     metadata = _described(store, record.main)
     levels = {name: _described(store.child(stage["folder"]), stage) for name, stage in record.levels.items()}
     try:
@@ -186,19 +224,25 @@ def _damaged(store: Store, record: JobRecord) -> list[str]:
         if not unwritable(error, store.root):
             raise
         held = None
-    before = held.previous.details if held and held.previous else {}
-    state, damaged = before.get("state", "running").replace("running", "interrupted"), []
+    before = _notes(held.previous if held else None, record)
+    state, damaged, edited = before.get("state", "running").replace("running", "interrupted"), [], []
+    erasable = deletions_are_edits(metadata, record.completed or not is_unfinished(metadata))
     try:
         if held:
             held.note(**{key: before[key] for key in _LAST_RUNS_NOTES if key in before})
         if read_record(store) != record:
             raise SuspendedError(f"{store} was overwritten meanwhile. Verify it again.")
         for stage, ledger in zip(record.stages, _ledgers(store, record), strict=True):
-            target = Target(Layout.described(stage["layout"]), stage["folder"])
-            found = audit(target, ledger, held.staging if held else None, None, lambda: None)
+            target = _target(stage)
+            found = Audit(target, ledger, None, lambda: None, erasable=erasable)
+            if held:
+                found.commit(held.staging)
             # In a complete output, an object whose record was lost cannot be vouched for either.
             bad = found.missing | found.damaged | found.unwanted if is_unfinished(metadata) else ~found.done
-            damaged += [target.key(unravel(number, target.layout.grid)) for number in np.flatnonzero(bad)]
+            damaged += [
+                target.key(unravel(number, target.layout.grid)) for number in np.flatnonzero(bad & ~found.edited)
+            ]
+            edited += target.keys(np.flatnonzero(found.edited))
         if not is_unfinished(metadata) and (file := ResultFile.written_by(store)) and not file.is_intact():
             damaged.append(BESIDE + file.name)
         if damaged and held:
@@ -208,4 +252,4 @@ def _damaged(store: Store, record: JobRecord) -> list[str]:
     finally:
         if held:
             held.release(state)
-    return damaged
+    return damaged, edited

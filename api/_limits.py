@@ -3,10 +3,15 @@
 import math
 
 from tilewright.storage.errors import RefusedError
+from tilewright.storage.grid import spell_bytes
 from tilewright.storage.layout import Layout
 from tilewright.storage.stream.wire import MOST_OBJECTS
-from tilewright.tasks.device import gpu_decodes, gpu_encodes
+from tilewright.tasks.device import available_memory, gpu_decodes, gpu_encodes
 from tilewright.tasks.job import Job
+
+# What an audit holds for each possible object of an array, and for each index along its longest axis.
+_BYTES_PER_OBJECT, _BYTES_PER_ROW = 80, 48
+_ALWAYS_AT_HAND = 64 << 20
 
 
 def require_limits(layout: Layout, array: str = "The output") -> None:
@@ -19,6 +24,12 @@ def require_limits(layout: Layout, array: str = "The output") -> None:
     for what, (size, limit, remedy) in sizes.items():
         if size > limit:
             raise RefusedError(f"{array} has {size:,} {what}, and the limit is {limit:,}. Use {remedy}.")
+    needed = _BYTES_PER_OBJECT * layout.total + _BYTES_PER_ROW * max(layout.grid)
+    if needed > _ALWAYS_AT_HAND and needed > (available := available_memory()):
+        raise RefusedError(
+            f"{array} has {layout.total:,} {layout.noun}s. Keeping count of them takes about {spell_bytes(needed)}, "
+            f"and this process has {spell_bytes(available)}. Give it more memory, or use larger chunks, or shards."
+        )
 
 
 def require_streamable(job: Job, arrays: int) -> None:

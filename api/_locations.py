@@ -1,4 +1,4 @@
-"""Spells a path or URL for another machine, or for other people's eyes."""
+"""Spells a path or URL for another machine."""
 
 import os
 import re
@@ -16,8 +16,3 @@ def absolute(location: Location) -> str:
         raise RefusedError(f"Expected the path of a Zarr array, but got {location!r}.")
     is_url = "://" in text or re.match(r"(s3|gs|az|https?):/", text)  # Or one that pathlib has spoilt, to be refused.
     return text if is_url else str(Path(os.path.expanduser(text)).absolute())
-
-
-def redacted(location: str) -> str:
-    """Without the parts of a URL that may hold a password or a signature."""
-    return re.sub(r"(?<=://)([^/]*:.*|[^/]*)@", "", location.partition("?")[0]) if "://" in location else location

@@ -17,9 +17,9 @@ from tilewright.storage.errors import RefusedError
 from tilewright.storage.grid import Box, Shape
 from tilewright.storage.layout import Layout
 from tilewright.storage.ledger import OUTSIDE, Ledger
+from tilewright.storage.marks import read_record
 from tilewright.storage.meaning import axis_names
 from tilewright.storage.metadata import read_metadata
-from tilewright.storage.output import read_record
 from tilewright.storage.store import Store
 
 _ROWS, _COLUMNS = 12, 64
@@ -141,7 +141,7 @@ def _drawn(store: Store, output: OutputResult) -> list[str]:
     stage, layout = output.stages[number], Layout.described(record.stages[number]["layout"])
     if layout.total < 2:
         return []
-    ledger = Ledger(store, record.job_id, number, layout.total)
+    ledger = Ledger(store, record.job_id, number, layout.grid)
     # The counts may say it all, and a large ledger takes a while to read.
     uniform = stage.objects.done in (0, stage.objects.total)
     done = np.full(layout.total, stage.objects.done > 0) if uniform else ledger.recorded()

@@ -12,7 +12,7 @@ def output_of(tally: Tally, path: str, state: str, command: str | None, error: s
         counts = Counts(stage.total - stage.outside, done, computed, done - computed, tally.failed(stage))
         stages.append(StageResult(stage.name, counts))
     failures = [TileFailure(**failure.describe()) for failure in tally.failures]
-    return OutputResult(path, state, stages, failures, command=command, error=error)
+    return OutputResult(path, state, stages, failures, code_changes=tally.code_changes, command=command, error=error)
 
 
 def result_of(tally: Tally, outputs: list[OutputResult], state: str, seconds: float, error: str | None) -> Result:
@@ -28,4 +28,5 @@ def result_of(tally: Tally, outputs: list[OutputResult], state: str, seconds: fl
         error=error,
         codecs={side: place for side, place in places.items() if place},
         bottleneck=bottleneck(tally.totals),
+        absent=tally.absent,
     )

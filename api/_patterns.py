@@ -13,7 +13,7 @@ from tilewright._options import Location
 from tilewright.storage.errors import RefusedError
 from tilewright.storage.files.choice import SUFFIXES
 from tilewright.storage.provenance import Protected, links_in, made_from, protected
-from tilewright.storage.remote.urls import without_secrets
+from tilewright.storage.redaction import redact_word
 from tilewright.storage.staging import CHECKPOINT
 from tilewright.storage.store import METADATA_FILES, Store
 
@@ -153,7 +153,7 @@ def _expanded(source: Location) -> list[tuple[str, Location]]:
     text = os.fspath(source).rstrip("/")
     text = text if "://" in text else re.sub("/+", "/", os.path.expanduser(text))
     if not (found := _matches(text)):
-        raise RefusedError(f"Nothing matches {without_secrets(text)}. Check the path.")
+        raise RefusedError(f"Nothing matches {redact_word(text)}. Check the path.")
     unescaped = re.sub(r"\[[*?[]]", "_", text)
     fixed = next((i for i, part in enumerate(unescaped.split("/")) if glob.has_magic(part)), -1)
     return [(_ENDINGS.sub("", "/".join(path.split("/")[fixed:])), path) for path in found]

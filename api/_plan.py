@@ -8,18 +8,21 @@ from typing import Any, get_args
 
 from tilewright import _options
 from tilewright._arrays import Opened, open_array, open_source
+from tilewright._format_1 import Format1Steps
 from tilewright._limits import require_limits
 from tilewright._members import Member, input_for
 from tilewright._memory_remedies import Change
 from tilewright._options import Location, Region, ShapeLike
 from tilewright._stages import assemble, chain_stages, level_stages
+from tilewright.storage.consent import Accepted
 from tilewright.storage.dataset import require_same_grid
 from tilewright.storage.derive import COMPRESSORS, derive_layout
 from tilewright.storage.errors import RefusedError
 from tilewright.storage.grid import Box, Shape, spell
 from tilewright.storage.layout import Layout
+from tilewright.storage.marks import ATTRIBUTE
 from tilewright.storage.meaning import Effect, decoding, inherit
-from tilewright.storage.output import ATTRIBUTE
+from tilewright.storage.new_code import Siblings
 from tilewright.storage.placement import Placement
 from tilewright.storage.product import Product
 from tilewright.storage.pyramid import plan_levels
@@ -89,6 +92,7 @@ class Planner:
         wanted: Format,
         tile: ShapeLike | None = None,
         overwrite: bool = False,
+        accepted: Accepted | None = None,
         region: Region | None = None,
         nodata: float | str | None = None,
         pyramid: Pyramid | None = None,
@@ -100,6 +104,10 @@ class Planner:
         self._shared: dict[Any, Any] = {}
         self._requests: dict[str, tuple[Member, Mapping[str, Location], Location | None]] = {}  # By output.
         self._change = Change()
+        self.outputs: list[Location] = []  # Of the whole run, as far as they are known.
+        self._siblings = Siblings(lambda: map(Store.at, self.outputs))
+        self._accepted = accepted or Accepted()
+        self._format_1 = Format1Steps(lambda setting: Planner(steps, wanted=wanted)._resolve(setting)[0])
 
     def plan(
         self, member: Member, inputs: Mapping[str, Location], mask: Location | None = None
@@ -131,7 +139,7 @@ class Planner:
             source = self._change.rechunked(SOURCE, main.source)
             main = main._replace(source=source, metadata=replace(main.metadata, layout=source.layout))
         dtypes = {name: source.layout.dtype for name, source in further.items()}
-        resolved, operations = self._resolve(Setting(main.info, dtypes, self._tile, self._shared))
+        resolved, operations = self._resolve(setting := Setting(main.info, dtypes, self._tile, self._shared))
         chain, last = Chain(main.info, operations), list(resolved.values())[-1]
         _require_fitting(chain, further)
         result = replace(chain.infos[-1], dtype=operations[-1].dtype, nodata=last.nodata, categorical=last.categorical)
@@ -155,8 +163,11 @@ class Planner:
             method = self._method(result)
             stages += level_stages(stages[-1], result, store, levels, method)
             identity["pyramid"] = {"method": method, "levels": [spell(level.factors) for level in levels]}
-        job = assemble(store, product.metadata, stages, identity, self.overwrite, levels, product.regrid)
-        return job, tile, product
+        job = assemble(
+            store, product.metadata, stages, identity, self.overwrite, self._accepted, levels, product.regrid
+        )
+        job = replace(job, output=replace(job.output, siblings=self._siblings))
+        return self._format_1.recognising(job, setting), tile, product
 
     def _product(self, member: Member, main: Opened, chain: Chain, result: ArrayInfo, effect: Effect) -> Product:
         regrid, placement = chain.regrid(), None

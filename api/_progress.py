@@ -6,6 +6,8 @@ from collections import deque
 from datetime import timedelta
 from typing import Any
 
+from tilewright.storage.redaction import printable
+
 _LINE_SECONDS = 5.0
 _RATE_SECONDS = 20.0
 
@@ -23,6 +25,7 @@ class Display:
         self._history: deque[tuple[float, int]] = deque()
 
     def say(self, text: str) -> None:
+        text = printable(text)
         if self._bar:
             self._bar.console.print(text, markup=False, highlight=False, soft_wrap=True)
         elif not self._quiet:

@@ -14,6 +14,7 @@ from tilewright._signals import suspending
 from tilewright._start import tell
 from tilewright._submit import Request
 from tilewright.storage.errors import RefusedError, TilewrightError
+from tilewright.tasks.parameters import conceal_secrets
 from tilewright.tasks.shipping import unpack
 
 
@@ -66,4 +67,6 @@ def _run_request(name: str, address: str, request: Request) -> Result:
     _run.COMMAND.set(request.command)
     _run.DISPLAY.set(_Log(name))
     steps = [step.arrive() for step in request.steps]
+    for step in steps:
+        conceal_secrets(step.values)
     return _run.run(request.source, request.output, *steps, address=address, **request.options)

@@ -16,9 +16,10 @@ from tilewright._text import PHASES, spell_devices, spell_some
 from tilewright.cluster.history import history_of
 from tilewright.storage import lease
 from tilewright.storage.grid import spell, spell_bytes
+from tilewright.storage.identities import without_hashes
 from tilewright.storage.layout import Layout
 from tilewright.storage.ledger import OUTSIDE, Ledger
-from tilewright.storage.output import ATTRIBUTE, read_record
+from tilewright.storage.marks import ATTRIBUTE, read_record
 from tilewright.storage.record import JobRecord
 from tilewright.storage.store import Store
 from tilewright.tasks.computation import SOURCE
@@ -51,7 +52,7 @@ def section(output: OutputResult, title: str, *, alone: bool) -> Html:
     maps, pictures = [], note("The array is empty." if record.main else "The result is a table.")
     for number, (stage, layout) in enumerate(zip(record.stages, layouts, strict=True)):
         if layout.total:
-            ledger, labels = Ledger(store, record.job_id, number, layout.total), axis_labels(store, len(layout.shape))
+            ledger, labels = Ledger(store, record.job_id, number, layout.grid), axis_labels(store, len(layout.shape))
             done, failed = ledger.recorded(), failed_boxes(output.failures, stage["name"], layout)
             outside = ledger.omissions()[OUTSIDE]
             chart = chunk_map(done.reshape(layout.grid), outside.reshape(layout.grid), failed, _MAP)
@@ -110,9 +111,11 @@ def _facts(
     yield "Output", store.root + (_storage(record.main["layout"]) if record.main else "")
     steps = (
         " ".join([name.partition(" ")[0], *(f"{key}={_spelled(value)}" for key, value in step["parameters"].items())])
-        for name, step in record.identity.get("steps", {}).items()
+        for name, step in without_hashes(record.identity["steps"]).items()
     )
     yield "Steps", "\n".join(steps)
+    if record.code_changes:
+        yield "Several versions", "\n".join(record.code_changes)
     if region := record.identity.get("region"):
         yield "Region", region
     if devices:

@@ -41,7 +41,9 @@ class OutputResult:
     stages: list[StageResult]
     failures: list[TileFailure] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)  # Keys, from `verify`.
-    missing: list[str] = field(default_factory=list)  # Keys, from `receive`.
+    missing: list[str] = field(default_factory=list)  # Keys, from `receive` and `status`.
+    edited: list[str] = field(default_factory=list)  # Keys, from `verify`.
+    code_changes: list[str] = field(default_factory=list)  # Between the versions of its tasks that made it.
     command: str | None = None  # That resumes it, if it was begun from the command line.
     error: str | None = None
 
@@ -55,6 +57,7 @@ class Result:
     error: str | None = None
     codecs: dict[str, str] = field(default_factory=dict)  # Where "decode" and "encode" ran.
     bottleneck: str | None = None
+    absent: int = 0  # Chunks or shards of the sources, which count as fill.
     plan: dict[str, Any] | None = None  # From a dry run.
     submission: str | None = None  # Its name on Ray's job server.
     table: dict[str, Any] | None = None  # From `measure`: its path and how many rows it has.

@@ -3,13 +3,13 @@
 import contextlib
 import inspect
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from tilewright import _dry_run, _options, _outcome, _patterns, _text
-from tilewright._batch import Batch, Item, problem_text, unbegun
+from tilewright._batch import Batch, Item, require_some
 from tilewright._limits import require_gpu_codecs, require_streamable
 from tilewright._members import members
 from tilewright._memory import plan_memory
@@ -24,6 +24,7 @@ from tilewright.cluster.engine import Engine
 from tilewright.cluster.pool import Pool
 from tilewright.cluster.preemption import WARNING_SECONDS, Preemption
 from tilewright.cluster.tally import Control, Options, Tally
+from tilewright.storage.consent import Accepted
 from tilewright.storage.errors import RefusedError, TilewrightError, refusing_unreadable, suggest
 from tilewright.storage.store import Store
 from tilewright.tasks.importing import require_not_importing
@@ -64,7 +65,8 @@ def run(
     memory: int | str | None = None,
     tile_timeout: float | None = None,
     grace: float = 5.0,
-    check: bool = False,
+    check: bool | None = None,
+    accept: str | Sequence[str] | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
     quiet: bool = False,
@@ -93,7 +95,14 @@ def run(
         wanted = Format(chunks, shards, compressor, zarr_format)
         levels = Pyramid.parse(pyramid, pyramid_method)
         planner = Planner(
-            steps, tile=tile, wanted=wanted, overwrite=overwrite, region=region, nodata=nodata, pyramid=levels
+            steps,
+            tile=tile,
+            wanted=wanted,
+            overwrite=overwrite,
+            accepted=Accepted.parse(accept),
+            region=region,
+            nodata=nodata,
+            pyramid=levels,
         )
         # Before any remark about devices, so that a refusal stands alone.
         items = plan_items(planner, source, output, checked_inputs(inputs or {}), mask, options, control)
@@ -120,7 +129,7 @@ def run(
             if dry_run:
                 if check:
                     display.say("A dry run computes nothing, so the halo was not checked. Try --check with --region.")
-                return _dry_run.dry_run(items, options, control, COMMAND.get(), pool.gpu, fitted)
+                return _dry_run.dry_run(items, options, control, COMMAND.get(), pool, fitted)
             for note in fitted.notes:
                 display.say(note)
             if notice:
@@ -163,6 +172,7 @@ def plan_items(
             items.append(Item(Store.at(location).root, error=error))
 
     named = _patterns.named(sources, output)
+    planner.outputs += [_patterns.filled(output, name) for name in named]
     if len(named) > 1:
         read = [*inputs.values(), *([] if mask is None else [mask])]
         places = [[_patterns.filled(each, name) for each in (output, source, *read)] for name, source in named.items()]
@@ -178,15 +188,6 @@ def plan_items(
                     items.append(Item(job.output.store.root, job, tile))
     require_some(items)
     return items
-
-
-def require_some(items: list[Item]) -> None:
-    """Refuses a run whose arrays were all refused."""
-    if all(item.error for item in items):
-        errors = [item.error for item in items if item.error]
-        if len({str(error) for error in errors}) == 1:
-            raise errors[0]
-        raise RefusedError(problem_text([unbegun(item, None) for item in items], len(items), len(items)))
 
 
 def execute(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.storage.consent import Accepted
 from tilewright.storage.derive import derive_layout
 from tilewright.storage.metadata import Metadata
 from tilewright.storage.output import Output
@@ -15,15 +16,16 @@ from tilewright.storage.regrid import Regrid
 from tilewright.storage.selection import Selection
 from tilewright.storage.sink import Target
 from tilewright.storage.source import Source
-from tilewright.storage.store import BESIDE, Store
+from tilewright.storage.store import BESIDE, Store, is_in_stores
 from tilewright.tasks.analysis.blocks import WORK, result_of
 from tilewright.tasks.analysis.downsampling import Method, downsampling
 from tilewright.tasks.analysis.labelling import Foreground, Label, label_stages
 from tilewright.tasks.chain import Chain
 from tilewright.tasks.computation import SOURCE
 from tilewright.tasks.context import ArrayInfo
-from tilewright.tasks.job import Job, Stage
+from tilewright.tasks.job import Job, Stage, sources_of
 from tilewright.tasks.operations import Threshold
+from tilewright.tasks.parcel import uses_of
 
 
 def chain_stages(
@@ -66,14 +68,14 @@ def assemble(
     stages: Sequence[Stage],
     identity: dict[str, Any],
     overwrite: bool,
+    accepted: Accepted,
     levels: Sequence[Level] = (),
     regrid: Regrid | None = None,
 ) -> Job:
     """`regrid` leads from the source to the output's own array."""
-    sources = {name: source for stage in stages for name, source in stage.inputs.items() if not source.made}
+    sources = sources_of(stages)
     if selection := stages[0].selection:
         identity = {**identity, "region": selection.region and str(selection.region)}
-        sources |= {"--mask": selection.mask} if selection.mask else {}
     record = JobRecord.new(
         store,
         {name: source.store for name, source in sources.items()},
@@ -86,4 +88,8 @@ def assemble(
     )
     beside = {level.name: level.metadata for level in levels}
     read = [source.store for source in sources.values()]
-    return Job(Output(store, metadata, record, overwrite, levels=beside, sources=read), tuple(stages))
+    named = {file for uses in uses_of(stages) for file in uses.files if not is_in_stores(file, [store, *read])}
+    record = replace(record, named_files=sorted(named))
+    return Job(
+        Output(store, metadata, record, overwrite, levels=beside, sources=read, accepted=accepted), tuple(stages)
+    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright import _options, _run
-from tilewright._locations import absolute, redacted
+from tilewright._locations import absolute
 from tilewright._options import Location
 from tilewright._patterns import Sources, anchored, listed
 from tilewright._progress import Display
@@ -18,6 +18,7 @@ from tilewright._travel import Travelling, depart
 from tilewright.cluster.job_server import JobServer
 from tilewright.cluster.preemption import URL_VARIABLE
 from tilewright.storage.errors import FailedError, RefusedError, SuspendedError
+from tilewright.storage.redaction import redact_word
 from tilewright.tasks.shipping import pack
 from tilewright.tasks.step import Step, StepType
 
@@ -70,7 +71,7 @@ def submit(
     labels = {
         LABEL: "plan" if options["dry_run"] else "run",
         "steps": " ".join(step.kind if isinstance(step.kind, str) else step.kind.name for step in request.steps),
-        "output": redacted(request.output),
+        "output": redact_word(request.output),
     }
     client = JobServer(server)
     client.ray_version()

@@ -13,7 +13,7 @@ import xxhash
 
 from tilewright import _options, _table_files
 from tilewright._arrays import Opened, open_array
-from tilewright._batch import Item
+from tilewright._batch import Item, require_some
 from tilewright._members import Member, input_for
 from tilewright._memory import plan_memory
 from tilewright._memory_remedies import replan_summary
@@ -21,11 +21,12 @@ from tilewright._options import Device, Location, Nodata
 from tilewright._progress import Display
 from tilewright._result import Result
 from tilewright._result_file import SUFFIX, ResultFile
-from tilewright._run import execute, require_some, with_defaults
+from tilewright._run import execute, with_defaults
 from tilewright._signals import suspending
 from tilewright._stages import assemble
 from tilewright._workers import open_pool
 from tilewright.cluster.tally import Options
+from tilewright.storage.consent import Accepted
 from tilewright.storage.errors import RefusedError, refusing_unreadable
 from tilewright.storage.grid import spell
 from tilewright.storage.metadata import EMPTY, dump
@@ -56,6 +57,7 @@ class SummaryOptions(TypedDict, total=False):
     address: str | None
     inline: bool
     memory: int | str | None
+    accept: str | Sequence[str] | None
     overwrite: bool
     quiet: bool
 
@@ -74,7 +76,7 @@ def measure(
 
     image: its missing cells, which `nodata` may name, count for nothing.
     to: a .csv or .parquet file. By default NAME-objects.csv in the current folder.
-    options: nodata, device, workers, address, inline, memory, overwrite and quiet, as for `run`.
+    options: nodata, device, workers, address, inline, memory, accept, overwrite and quiet, as for `run`.
     """
     chosen = with_defaults(options, OPTIONS)
     nodata = chosen.pop("nodata")
@@ -112,7 +114,7 @@ def stats(
 
     to: a JSON file to write them to. Without one, the checkpoint is hidden in the current folder until the job ends.
     channel_axis: by number or name, if not the metadata's; or "none" to take all cells together.
-    options: nodata, device, workers, address, inline, memory, overwrite and quiet, as for `run`.
+    options: nodata, device, workers, address, inline, memory, accept, overwrite and quiet, as for `run`.
     """
     chosen = with_defaults(options, OPTIONS)
     nodata = chosen.pop("nodata")
@@ -160,6 +162,7 @@ class _Summary:
         address: str | None,
         inline: bool,
         memory: int | str | None,
+        accept: str | Sequence[str] | None,
         overwrite: bool,
         quiet: bool,
     ) -> Result:
@@ -167,7 +170,7 @@ class _Summary:
         _options.require_workers(device, workers)
         options = Options(memory=_options.size("--memory", memory))
         with suspending() as control, refusing_unreadable():
-            job = self._job(overwrite)
+            job = self._job(overwrite, Accepted.parse(accept))
             count = workers and int(workers)
             pool = open_pool(display.say, control.check, device=device, workers=count, address=address, inline=inline)
             with contextlib.closing(pool):
@@ -178,15 +181,15 @@ class _Summary:
                     display.say(note)
                 return execute(job, pool, options, control, display, began)[0]
 
-    def _job(self, overwrite: bool) -> Job:
+    def _job(self, overwrite: bool, accepted: Accepted) -> Job:
         identity = {"steps": {self.name: {"version": 1, "parameters": self.parameters}}}
         # A checkpoint is kept in an array, whose attributes say whether its job is complete.
-        job = assemble(self.store, EMPTY, self.stages, identity, overwrite)
-        job.output.inspect()
+        job = assemble(self.store, EMPTY, self.stages, identity, overwrite, accepted)
+        found = job.output.inspect()
         if self.file:
             sources = [source.store for stage in self.stages for source in stage.inputs.values()]
-            self.file.require_free(sources, overwrite=overwrite)
-        return replace(job, finish=functools.partial(self._finish, overwrite))
+            self.file.require_free(sources, overwrite=overwrite, resumes=found is not None)
+        return replace(job, finish=functools.partial(self._finish, overwrite), file=self.file)
 
     def _finish(self, overwrite: bool, staging: Staging) -> None:
         merges = [stage for stage in self.stages if isinstance(stage.computation, Merge)]

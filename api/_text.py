@@ -10,6 +10,7 @@ from tilewright._result import OutputResult, Result, TileFailure, by_error, tile
 from tilewright.cluster.tally import Tally
 from tilewright.storage.errors import TilewrightError
 from tilewright.storage.grid import spell, spell_bytes
+from tilewright.storage.redaction import printable
 
 _MOST_OUTPUTS = 20
 PHASES = {
@@ -40,11 +41,13 @@ def closing_lines(result: Result, tally: Tally, noun: str) -> list[str]:
         f"{result.state.capitalize()}: {arrays}{counts.done:,} of {counts.total:,} {noun}s done "
         f"({counts.computed:,} computed, {counts.reused:,} reused{failed}) in {result.seconds:.1f} s."
     ]
-    if not counts.computed:
-        return lines
-    if not tally.totals["chunks read"] and counts.computed == counts.total:
+    if tally.absent and tally.absent == tally.source_objects:
         lines.append("  The source has no stored chunk, so it was read as all fill.")
-    if not tally.workers:
+    elif tally.absent:
+        lines.append(f"  {tally.absent:,} of {tally.source_objects:,} source chunks are absent, and count as fill.")
+    changes = dict.fromkeys(change for output in result.outputs for change in output.code_changes)
+    lines += _version_lines(list(changes))
+    if not (counts.computed and tally.workers):
         return lines
     left = int(tally.totals["chunks left to the CPU"])
     codecs = ", ".join(f"{side}d on the {place}" for side, place in result.codecs.items())
@@ -58,6 +61,10 @@ def closing_lines(result: Result, tally: Tally, noun: str) -> list[str]:
     if tally.totals["times out of memory"]:
         lines.append("  Memory ran out, so tiles were computed in smaller pieces.")
     return lines
+
+
+def _version_lines(code_changes: list[str]) -> list[str]:
+    return [f"  Several versions made this output: {'; then '.join(code_changes)}."] if code_changes else []
 
 
 def _failure_lines(failures: list[TileFailure], most: int = 50) -> list[str]:
@@ -76,9 +83,11 @@ def _failure_lines(failures: list[TileFailure], most: int = 50) -> list[str]:
 def error_text(error: TilewrightError) -> str:
     outputs = error.result.outputs if error.result else []
     failures = [failure for output in outputs for failure in output.failures]
-    listed = failures and error.state == "failed" and len(outputs) == 1 and not outputs[0].damaged
+    listed = (
+        failures and error.state == "failed" and len(outputs) == 1 and not (outputs[0].damaged or outputs[0].edited)
+    )
     lines = [str(error).partition("\n")[0], *_failure_lines(failures)] if listed else [str(error)]
-    return "tilewright: " + "\n".join(lines)
+    return printable("tilewright: " + "\n".join(lines))
 
 
 def job_lines(jobs: list[dict[str, Any]]) -> list[str]:
@@ -99,12 +108,14 @@ def status_lines(result: Result, chart: Callable[[OutputResult], list[str]] = la
             f"{result.state}: {len(result.outputs) - len(outputs):,} of {len(result.outputs):,} arrays complete"
         )
         lines += [result.error] if result.error else []
+        lines += _version_lines(list(dict.fromkeys(change for each in result.outputs for change in each.code_changes)))
     for output in outputs[:_MOST_OUTPUTS]:
         lines.append(f"{output.path}: {output.state}")
         for stage in output.stages:
             counts = stage.objects
             failed = f", {counts.failed:,} failed" if counts.failed else ""
             lines.append(f"  {stage.name}: {counts.done:,} of {counts.total:,} done{failed}")
+        lines += _version_lines(output.code_changes)
         lines += chart(output)
         lines += [output.error] if output.error else []
         lines += _failure_lines(output.failures)
@@ -152,6 +163,9 @@ def plan_lines(result: Result) -> list[str]:
     shards = f" in shards of {spell(plan['shards'])}" if plan["shards"] else ""
     workers = {None: "each worker", 1: "1 worker"}.get(plan["workers"], f"each of {plan['workers']} workers")
     paths = [output.path for output in result.outputs if not output.error]
+    compare = []
+    if plan["compare"]:
+        compare.append(f"  Compare  {plan['compare']:,} of those to do are kept if only their sources' times are new")
     return [
         f"Plan for {spell_some(paths, len(paths), 1)} (nothing was written)",
         f"  Output   {spell(plan['shape'])} {plan['dtype']}, {spell_bytes(plan['bytes'])} uncompressed"
@@ -162,6 +176,7 @@ def plan_lines(result: Result) -> list[str]:
         f"the smallest tile needs {spell_bytes(plan['least_memory'])}",
         *(f"           {note}" for note in plan["notes"]),
         f"  To do    {counts.total - counts.done:,} of {counts.total:,} stored objects; {counts.reused:,} are done",
+        *compare,
         *(f"  Deletes  {path}" for path in plan["deletes"]),
         *(f"  Keeps    {path}" for path in plan["keeps"]),
         *(f"  Refused  {output.path}: {output.error}" for output in result.outputs if output.error),

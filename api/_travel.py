@@ -3,14 +3,15 @@
 import contextlib
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
 from tilewright.storage.errors import RefusedError
+from tilewright.tasks import format_1
 from tilewright.tasks.builtin import BUILTINS
-from tilewright.tasks.files import LOOKED_UP, ShippedPath, named_content, swapped
+from tilewright.tasks.files import ShippedPath, swapped
 from tilewright.tasks.identity import describe_code
 from tilewright.tasks.step import Resolved, Setting, Step, StepType, as_step
 from tilewright.tasks.task import Task
@@ -24,8 +25,7 @@ class Travelling:
     kind: StepType | str  # A built-in one goes by name.
     values: dict[str, Any]
     # The head has only a copy of the code, without the user's files and modules, and might describe it otherwise.
-    code: dict[str, str] | None = None
-    named: dict[str, str | None] = field(default_factory=dict)  # The content of data files that the code names.
+    code: "_Code | None" = None
     package: str | None = None  # The user's own, even if it is installed.
 
     @property
@@ -38,21 +38,32 @@ class Travelling:
             declares_a_task(self.package)
         kind = BUILTINS[self.kind] if isinstance(self.kind, str) else self.kind
         values = swapped(self.values, ShippedPath, ShippedPath.unpack)
-        # Workers read the cluster's files. If those are not the sender's, the sender's description is untrue.
-        if self.code and all(named_content(name) == content for name, content in self.named.items()):
-            return _Described(kind, values, self.code)
-        return Step(kind, values)
+        return _Described(kind, values, self.code) if self.code else Step(kind, values)
+
+
+@dataclass(frozen=True)
+class _Code:
+    """A task's code, as the sender describes it."""
+
+    digests: dict[str, str]
+    format_1_digests: dict[str, str]
+    format_1_files: dict[str, str | None]  # The content of the files that those include.
 
 
 @dataclass(frozen=True, eq=False)
 class _Described(Step):
-    code: dict[str, str]
+    code: _Code
 
     def resolve(self, setting: Setting) -> Resolved:
-        resolved = super().resolve(setting)
+        resolved, code = super().resolve(setting), self.code
         if resolved.identity["code"] is None:  # The task has a version instead.
             return resolved
-        return replace(resolved, identity={**resolved.identity, "code": self.code})
+        if not format_1.is_identifying():
+            return replace(resolved, identity={**resolved.identity, "code": code.digests})
+        # Workers read the cluster's files. If those were not the sender's, the head described the code itself.
+        if all(format_1.named_content(name) == content for name, content in code.format_1_files.items()):
+            return replace(resolved, identity={**resolved.identity, "code": code.format_1_digests})
+        return resolved
 
 
 def depart(steps: Sequence[Step | StepType], inputs: Collection[str]) -> list[Travelling]:
@@ -75,15 +86,19 @@ def _depart(step: Step, inputs: Collection[str]) -> Travelling:
     values = swapped({**filled, **step.values}, Path, read)
     if not isinstance(kind, Task):
         return Travelling(kind, values)
-    names: set[str] = set()
-    code, token = None, LOOKED_UP.set(names)
-    with contextlib.suppress(RefusedError):  # The head says the same, unless the task has a version.
-        code = None if _has_own_binaries() else describe_code(kind.__wrapped__)
-    LOOKED_UP.reset(token)
     # A default that names a file is either shipped or overridden, so workers never look for it.
     swapped(kind.step(defaults).values, Path, shipped.add)
-    named = {name: named_content(name) for name in names if Path(name) not in shipped}
-    return Travelling(kind, values, code, named, None if is_library_module(kind.__module__) else kind.__module__)
+    code = None
+    with contextlib.suppress(RefusedError):  # The head says the same, unless the task has a version.
+        code = None if _has_own_binaries() else _describe(kind, shipped)
+    return Travelling(kind, values, code, None if is_library_module(kind.__module__) else kind.__module__)
+
+
+def _describe(task: Task, shipped: Collection[Path]) -> _Code:
+    with format_1.identifying() as contents:
+        earlier = describe_code(task.__wrapped__)
+    files = {name: content for name, content in contents.items() if Path(name) not in shipped}
+    return _Code(describe_code(task.__wrapped__), earlier, files)
 
 
 def _has_own_binaries() -> bool:

@@ -28,8 +28,9 @@ import psutil
 from volumes import CODECS, Kind, open_array
 
 import tilewright as tw
+from tilewright.storage.layout import Layout
 from tilewright.storage.ledger import Ledger
-from tilewright.storage.output import read_record
+from tilewright.storage.marks import read_record
 from tilewright.storage.store import Store
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -73,7 +74,7 @@ class Chaos:
         options = "--tile", self.tile, "--address", self.cluster.address, "--device", "gpu" if self.gpu else "cpu"
         words = sys.executable, "-m", "tilewright", "run", self.source, output or self.output, *step, *options
         with open(self.folder / "said", "a") as said:
-            return subprocess.Popen([*map(str, words), "--overwrite"], stderr=said)
+            return subprocess.Popen([*map(str, words), "--overwrite", "--no-check"], stderr=said)
 
     def begun(self) -> list[tuple[float, int, tuple[int, ...]]]:
         rows = (line.split() for line in self.log.read_text().splitlines())
@@ -91,11 +92,11 @@ class Chaos:
         if status not in allowed:
             sys.exit(f"{(self.folder / 'said').read_text()[-3000:]}\nThe run exited with {status}.")
 
-    def watch_ledger(self, earlier: object, ended: threading.Event) -> None:
+    def watch_ledger(self, earlier: str | None, ended: threading.Event) -> None:
         store, seen = Store.at(self.output), set()
         while not ended.wait(0.02):
-            if (record := read_record(store)) and record != earlier:
-                ledger = Ledger(store, record.job_id, 0, self.recorded_at.size)
+            if (record := read_record(store)) and record.job_id != earlier:
+                ledger = Ledger(store, record.job_id, 0, Layout.described(record.stages[0]["layout"]).grid)
                 new = set(ledger.names()) - seen
                 seen |= new
                 for records in ledger.read(new):
@@ -119,9 +120,8 @@ class Chaos:
         self.offset += 1
         self.log.write_text("")
         self.recorded_at[:] = np.inf
-        watcher = threading.Thread(
-            target=self.watch_ledger, args=(read_record(Store.at(self.output)), ended := threading.Event()), daemon=True
-        )
+        earlier, ended = read_record(Store.at(self.output)), threading.Event()
+        watcher = threading.Thread(target=self.watch_ledger, args=(earlier and earlier.job_id, ended), daemon=True)
         watcher.start()
         self.driver = self.start()
         try:

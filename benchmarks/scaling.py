@@ -231,7 +231,9 @@ def simulate(workers: int, tile_seconds: float, costs: Costs) -> Simulated:
         contextlib.suppress(Enough),
     ):
         step = logged.copy(log=os.devnull)  # A built-in step would skip the absent chunks.
-        harness.ours(pool, blank(folder / "in", 1_000_000), folder / "out", step, repeats=1, tile=(1, 1, 1))
+        harness.ours(
+            pool, blank(folder / "in", 1_000_000), folder / "out", step, repeats=1, tile=(1, 1, 1), check=False
+        )
     return pool
 
 
@@ -279,7 +281,9 @@ def actors(options: argparse.Namespace) -> bool:
             source, step = blank(folder / "in", tiles), logged.copy(log=str(log), stall=options.stall)
             pool = open_pool(print, lambda: None, device="cpu", workers=workers, address=cluster.address)
             with contextlib.closing(pool):
-                (whole,) = harness.ours(pool, source, folder / "out", step, repeats=1, tile=(1, 1, 1)).seconds
+                (whole,) = harness.ours(
+                    pool, source, folder / "out", step, repeats=1, tile=(1, 1, 1), check=False
+                ).seconds
                 ended = time.monotonic()
             begun = [(float(line.split()[0]), line.split()[1]) for line in log.read_text().splitlines()]
             firsts = {process: when for when, process in sorted(begun, reverse=True)}

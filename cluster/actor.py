@@ -12,6 +12,7 @@ import ray
 
 from tilewright.cluster.connection import installed_version
 from tilewright.cluster.preemption import WARNING_SECONDS, Preemption
+from tilewright.storage.redaction import redact
 from tilewright.tasks.files import SCRATCH
 from tilewright.tasks.messages import Command, Reply
 from tilewright.tasks.worker import Worker
@@ -21,15 +22,17 @@ _REASON_PREEMPTION = 2  # Ray's DrainNodeReason. A node cannot turn this one dow
 
 
 class _Tee:
-    """Keeps what a task prints, for the driver to show."""
+    """Keeps what a task prints, for the driver to show. Neither that nor Ray's log gets a secret."""
 
     def __init__(self, stream: object, kept: list[str]) -> None:
         self._stream, self._kept = stream, kept
 
     def write(self, text: str) -> int:
+        shown = redact(text)
         if sum(map(len, self._kept)) < _KEPT_CHARACTERS:
-            self._kept.append(text)
-        return self._stream.write(text)  # type: ignore[attr-defined,no-any-return]
+            self._kept.append(shown)
+        self._stream.write(shown)  # type: ignore[attr-defined]
+        return len(text)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)

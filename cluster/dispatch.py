@@ -13,11 +13,15 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.cluster import scheduler as s
+from tilewright.cluster.auditor import Audited
 from tilewright.cluster.metrics import Figures
 from tilewright.cluster.pool import Died, Leaving, News, Pool
 from tilewright.cluster.tally import Control, Failure, Observer, Options, StageTally, Tally
+from tilewright.storage.audit import Mask
+from tilewright.storage.digest import Integers
 from tilewright.storage.errors import FailedError, FencedError
-from tilewright.storage.grid import Box
+from tilewright.storage.grid import Box, numbers_within
+from tilewright.storage.ledger import rewriting_notes
 from tilewright.storage.staging import Staging
 from tilewright.tasks import messages as m
 
@@ -39,8 +43,13 @@ def setup_error(fault: m.Fault) -> SetupError:
     return SetupError(f"The workers cannot start. {fault.summary}\n{fault.traceback}".strip())
 
 
+def setup_limit(options: Options) -> float:
+    """The seconds that a task's set-up may take."""
+    return math.inf if options.tile_timeout is None else max(options.tile_timeout, _SETUP_SECONDS)
+
+
 class Pass:
-    """Computes the objects of a stage that are not done. No worker can write once `run` has returned."""
+    """Computes, or compares, the objects of a stage that are not done. No worker can write once `run` has returned."""
 
     def __init__(
         self,
@@ -51,18 +60,23 @@ class Pass:
         options: Options,
         tally: Tally,
         observer: Observer,
+        audited: Audited,
     ) -> None:
+        self._ctimes, self._suspects = audited.ctimes, audited.audit.suspects
+        self.halted: m.Halted | None = None  # Why a worker ended the pass early.
+        self.ctimes_differ = False  # A worker's node sees other ctimes than the driver's.
         self._begin, self._stage, self._object_bytes = begin, stage, object_bytes
         self._pool, self._options, self._tally, self._observer = pool, options, tally, observer
-        self._tiling = begin.tiling
-        self._done = stage.done.reshape(self._tiling.layout.grid)
+        self.tiling = begin.tiling
+        self._done = stage.done.reshape(self.tiling.layout.grid)
         self._computed = stage.computed.reshape(self._done.shape)
-        self._units = self._tiling.pending(stage.done)  # The scheduler deals in places in this list.
+        self._units = self.tiling.pending(stage.done)  # The scheduler deals in places in this list.
         self.scheduler = s.Scheduler(len(self._units), options.tile_timeout)
         self._stagings: dict[int, Staging] = {}
         self._first_heard: dict[int, float] = {}
         self._ready: set[int] = set()
         self._finishing: set[int] = set()
+        self._noted: set[int] = set()  # Units whose rewriting the ledger announces.
         self._suspending = False
         self._setup_failures = 0
         self._now = 0.0
@@ -77,7 +91,7 @@ class Pass:
         with _compacting(self._begin):
             try:
                 self._work(control, heed)
-                if not self.scheduler.finished:
+                if not (self.scheduler.finished or self.halted):
                     self._suspend(control)
             finally:
                 for worker in list(self._stagings):
@@ -90,7 +104,7 @@ class Pass:
         ticked, reviewed, staffed, told = 0.0, 0.0, 0.0, False
         while not self.scheduler.finished:
             heed()
-            if control.reason:
+            if control.reason or self.halted:
                 return
             if self._now - reviewed >= _REVIEW_SECONDS:
                 reviewed = self._now
@@ -179,8 +193,8 @@ class Pass:
                     self._read(worker, report)
 
     def _set_up_too_long(self, worker: int) -> bool:
-        waited, timeout = self._now - self._first_heard.setdefault(worker, self._now), self._options.tile_timeout
-        if timeout is None or waited <= max(timeout, _SETUP_SECONDS):
+        waited = self._now - self._first_heard.setdefault(worker, self._now)
+        if waited <= setup_limit(self._options):
             return False
         fault = m.Fault(f"The task's set-up took over {waited:.0f} s, and --tile-timeout applies to it too.")
         self._lose(worker, fault, fault.summary)
@@ -192,9 +206,16 @@ class Pass:
         elif isinstance(report, m.Done | m.Dropped | m.Failed):
             place = bisect.bisect_left(self._units, report.unit)
             fault = report.fault if isinstance(report, m.Failed) else None
+            if isinstance(report, m.Failed) and report.written:
+                self._note_rewriting(place)
             self._handle(s.Finished(worker, place) if isinstance(report, m.Done) else s.Returned(worker, place, fault))
         elif isinstance(report, m.Notice):
             self._observer.say(report.text)
+        elif isinstance(report, m.Halted):
+            self.halted = report
+            self._dismiss(worker, evict=True)
+        elif isinstance(report, m.CtimesDiffer):
+            self.ctimes_differ = True
         elif isinstance(report, m.Broken):
             self._begin.staging.check()
             if report.fatal:
@@ -246,14 +267,34 @@ class Pass:
         if flight := self.scheduler.flight(worker):
             recorded = np.concatenate([[-1], *(records["number"] for records in ledger.read(ledger.names(staging)))])
             for place in flight:
-                objects = self._objects(place)
-                wanted = np.argwhere(~self._done[objects.slices()]) + objects.start
-                if np.isin(np.ravel_multi_index(tuple(wanted.T), self._done.shape), recorded).all():
+                if np.isin(self._wanted(place), recorded).all():
                     self._handle(s.Finished(worker, place))
         self._handle(s.Lost(worker, fault))
 
     def _objects(self, place: int) -> Box:
-        return self._tiling.objects(int(self._units[place]))
+        return self.tiling.objects(int(self._units[place]))
+
+    def _wanted(self, place: int) -> Integers:
+        """The numbers of a unit's objects that are not done."""
+        objects = self._objects(place)
+        return numbers_within(objects, ~self._done[objects.slices()], self._done.shape)
+
+    def _note_rewriting(self, place: int) -> None:
+        """Before a unit that may have a record is written again, lest a kill leave that looking like an edit."""
+        if not self._begin.comparing and place not in self._noted:
+            self._noted.add(place)
+            self._begin.ledger.publish(self._begin.staging, rewriting_notes(self._wanted(place)))
+
+    def _work_order(self, order: s.Assign, objects: Box, wanted: Mask) -> m.Work:
+        work = m.Work(int(self._units[order.unit]), None if wanted.all() else wanted, order.careful)
+        if self._begin.comparing:
+            numbers = self._wanted(order.unit)
+            suspects = self._suspects[np.searchsorted(self._suspects["number"], numbers)]
+            suspects["ctimes"] = 0 if self._ctimes is None else self._ctimes[numbers]
+            return replace(work, suspects=suspects)
+        if self._ctimes is None:
+            return work
+        return replace(work, ctimes=self._ctimes.reshape(self._done.shape)[objects.slices()][wanted].tolist())
 
     def _handle(self, event: s.Event) -> None:
         for order in self.scheduler.handle(event, self._now):
@@ -263,8 +304,9 @@ class Pass:
             unit, objects = int(self._units[order.unit]), self._objects(order.unit)
             wanted = ~self._done[objects.slices()]
             if isinstance(order, s.Assign):
-                self._pool.send(order.worker, m.Work(unit, None if wanted.all() else wanted, order.careful))
+                self._pool.send(order.worker, self._work_order(order, objects, wanted))
             elif isinstance(order, s.Warn):
+                self._note_rewriting(order.unit)
                 if staging := self._stagings.get(order.rival):  # An earlier order may have evicted it.
                     self._pool.send(order.worker, m.Rival(unit, staging))
             elif isinstance(order, s.Cancel):
@@ -278,7 +320,7 @@ class Pass:
                 self._added.update({"objects computed": count, "source bytes": count * self._object_bytes})
                 self._observer.advance(count)
             else:
-                box = self._tiling.cells(objects)
+                box = self.tiling.cells(objects)
                 self._tally.failures.append(Failure(self._stage.name, box, int(wanted.sum()), order.fault))
                 if len(self._tally.failures) <= 5:
                     self._observer.say(f"Tile {box} is set aside: {order.fault.summary}")

@@ -30,6 +30,10 @@ class Pool(Protocol):
 
     gpu: bool
 
+    @property
+    def local_workers(self) -> int | None:
+        """How many workers it runs on this machine, with this process's libraries. None on a cluster."""
+
     def prepare(self) -> None:
         """Begins whatever is slow to start, without waiting for it."""
 

@@ -251,7 +251,7 @@ class RayPool:
 
         # On a private Ray each run gets the CPU workers that it asked for, whichever run started that Ray.
         cpus = 0 if self.gpu or self._private else 1
-        resources = {"num_cpus": cpus, "num_gpus": self._fraction if self.gpu else 0}
+        resources: dict[str, Any] = {"num_cpus": cpus, "num_gpus": self._fraction if self.gpu else 0}
         resources |= {"memory": self._memory} if self._memory else {}
         private = self._connection and self._connection.private
         environment = private.worker_environment if private else {}

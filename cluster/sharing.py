@@ -73,7 +73,7 @@ class Loan:
 
     def __init__(self, lender: Lender) -> None:
         self._lender, self._pool = lender, lender.pool
-        self.gpu = lender.pool.gpu
+        self.gpu, self.local_workers = lender.pool.gpu, lender.pool.local_workers
         self.held: list[int] = []
 
     def prepare(self) -> None:

@@ -22,7 +22,8 @@ class Options:
     codec_device: str = "auto"
     tile_timeout: float | None = None
     grace: float = 5.0
-    check: bool = False
+    check: bool | None = None  # Of halos. None checks those of tasks that have made no chunk yet.
+    checked: set[str] = field(default_factory=set)  # The tasks whose halos this run has checked, for any array.
     tracing: bool = False
     stream: Stream | None = None
 
@@ -99,6 +100,9 @@ class Tally:
     spans: list[Span] = field(default_factory=list)
     working: float = 0.0  # Seconds with a worker ready.
     processed: float = 0.0  # Uncompressed source bytes behind what was computed.
+    source_objects: int = 0  # Chunks, or shards.
+    absent: int = 0  # Of those.
+    code_changes: list[str] = field(default_factory=list)  # Between the versions that made the output.
 
     def absorb(self, other: "Tally") -> None:
         """Adds what the workers did for another array."""
@@ -107,6 +111,8 @@ class Tally:
         self.totals.update(other.totals)
         self.memory |= {kind: max(held, self.memory.get(kind, 0)) for kind, held in other.memory.items()}
         self.processed += other.processed
+        self.source_objects += other.source_objects
+        self.absent += other.absent
 
     def failed(self, stage: StageTally) -> int:
         return sum(failure.objects for failure in self.failures if failure.stage == stage.name)

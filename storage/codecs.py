@@ -47,6 +47,16 @@ class CpuCodec:
             raise ValueError(f"it holds {plain.size} bytes where the metadata implies {size}")
         return plain
 
+    def accepts(self, data: Data) -> bool:
+        """Whether these bytes decode to one chunk."""
+        try:
+            self.decode(data)
+        except MemoryError:
+            raise
+        except Exception:  # Each codec has its own kinds.
+            return False
+        return True
+
     def values(self, data: Data) -> NDArray[Any]:
         return self.decode(data).view(self._layout.dtype).reshape(self._layout.chunks)
 

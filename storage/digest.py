@@ -31,6 +31,14 @@ def source_hashes(source: int, numbers: ArrayLike, sizes: ArrayLike, stamps: Arr
     return mix(source, numbers, sizes, stamps) * (np.asarray(sizes) >= 0)
 
 
+def content_hashes(source: int, chunks: Integers, checksums: ArrayLike) -> Hashes:
+    """The hash of each chunk of the stage's input number `source`, from its position and its checksum.
+
+    `chunks` has a row for each. The array's shape plays no part. An absent chunk's checksum and hash are zero.
+    """
+    return np.where(np.asarray(checksums) == 0, np.uint64(0), mix(source, *chunks.T, checksums))
+
+
 def object_spans(cells: Spans, length: int, step: int) -> Spans:
     """From spans of cells on an axis of `length` to spans of its objects, `step` cells each."""
     count = -(-length // step)

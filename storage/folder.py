@@ -1,6 +1,7 @@
 """Reads a folder as a store of keyed objects."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -18,7 +19,7 @@ _MOST_BUFFERS = 1024  # That one system call takes.
 
 
 def version_of(status: os.stat_result) -> Version:
-    return Version(status.st_size, status.st_mtime_ns & _64_BITS)
+    return Version(status.st_size, status.st_mtime_ns & _64_BITS, status.st_ctime_ns & _64_BITS)
 
 
 class FileReader(Reader):
@@ -101,17 +102,21 @@ class Folder(Store):
             return []
 
     def walk(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
+        for key in self.keys(folder, depth):
+            try:
+                version = version_of(os.stat(f"{self.root}/{key}"))  # An audit does this millions of times.
+            except OSError:
+                version = self.version(key)
+            if version is ABSENT:
+                self._require_no_link(key)
+            else:
+                yield key, version
+
+    def keys(self, folder: str, depth: int) -> Iterator[str]:
         if not (names := self.names(folder)):
             self._require_no_link(folder)
-        for name in names:
-            if not name.startswith("."):
-                key = f"{folder}/{name}" if folder else name
-                if depth > 1:
-                    yield from self.walk(key, depth - 1)
-                elif (version := self.version(key)) != ABSENT:
-                    yield key, version
-                else:
-                    self._require_no_link(key)
+        keys = [f"{folder}/{name}" if folder else name for name in names if not name.startswith(".")]
+        return itertools.chain.from_iterable(self.keys(key, depth - 1) for key in keys) if depth > 1 else iter(keys)
 
     def _require_no_link(self, key: str) -> None:
         """Data that was never fetched, as in git-annex, must not pass for chunks of fill."""

@@ -101,6 +101,11 @@ def unravel(number: int | np.integer[Any], grid: Shape) -> Index:
     return tuple(int(i) for i in np.unravel_index(number, grid))
 
 
+def numbers_within(box: Box, mask: NDArray[np.bool_], grid: Shape) -> NDArray[np.int64]:
+    """The numbers in a grid of the true cells of `mask`, which spans `box`."""
+    return np.asarray(np.ravel_multi_index(tuple((np.argwhere(mask) + box.start).T), grid))
+
+
 def full_boxes(mask: NDArray[np.bool_], box: Box) -> Iterator[Box]:
     """Disjoint boxes that cover just the true cells of `mask`, which spans `box`."""
     if mask.all():

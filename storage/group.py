@@ -13,6 +13,7 @@ import xxhash
 
 from tilewright.storage.additions import require_room, require_same_format, with_needed_coordinates
 from tilewright.storage.consolidated import ZARR2_LISTING, withdraw
+from tilewright.storage.dependencies import Dependencies, DependencyNotes
 from tilewright.storage.errors import FencedError, RefusedError
 from tilewright.storage.lease import LEASES, Lease, require_vacant
 from tilewright.storage.marks import ATTRIBUTE, attributes_of, has_record, listed_arrays, mark_of, sound_document
@@ -22,7 +23,7 @@ from tilewright.storage.overwrite_guard import Replacement, in_the_way, nodes_in
 from tilewright.storage.provenance import require_no_link, require_unrelated
 from tilewright.storage.raw_array import RawArray
 from tilewright.storage.staging import CHECKPOINT, STAGING, Staging
-from tilewright.storage.store import ARRAY_FILES, METADATA_FILES, Store
+from tilewright.storage.store import ABSENT, ARRAY_FILES, METADATA_FILES, Store
 from tilewright.storage.unfinished import with_missing_fill
 
 REPLACING = f"{CHECKPOINT}/replacing.json"
@@ -85,13 +86,13 @@ class Group:
         self._digest = digest.hexdigest()
         self._coordinates = {key.partition("/")[0] for key in contents.consolidated or ()}.difference(arrays)
         self._replacement: Replacement | None = None
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self._inspected = self._ready = False
         self._refusal: RefusedError | None = None
 
     def inspect(self) -> Replacement | None:
         """What must be replaced, if anything. Refuses what may not be; writes nothing."""
-        with self._lock:
+        with self.lock:
             if not self._inspected:
                 try:
                     plan = self._survey()
@@ -156,6 +157,21 @@ class Group:
         require_same_format(self.store, replacement.kept, self._format)
         return with_needed_coordinates(self.store, replacement, self._contents.arrays(self.store))
 
+    def vanished_chunks(self) -> list[str]:
+        """The keys of the coordinates' chunks that the output has, and the source no longer does."""
+        stored = (key for key in self._contents.chunks if self.store.version(key) != ABSENT)
+        return [key for key in stored if self._contents.chunks[key]() is None]
+
+    def dependencies(self) -> Dependencies:
+        """What the tasks were seen to use for the array that stands for the group."""
+        record = self._first.compare().record
+        return DependencyNotes(self._first.store, record.job_id).read() if record else Dependencies()
+
+    @property
+    def size(self) -> int:
+        """How many arrays the job has in it, levels aside."""
+        return len(self._arrays)
+
     def is_first(self, array: Store) -> bool:
         """Whether this is the array whose job record stands for the group."""
         return array == self._first.store
@@ -165,7 +181,7 @@ class Group:
 
     def prepare(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
         """Makes the folder this job's, and its files right. A rerun finishes whatever a crash interrupted."""
-        with self._lock:
+        with self.lock:
             if not self._ready and not self.is_settled():
                 lease = Lease(self.store, {}, interrupt, say)
                 try:
@@ -177,7 +193,7 @@ class Group:
             self._ready = True
 
     def require_unchanged(self) -> None:
-        if self._first.compare().record is None:
+        if self._first.compare(code=False).record is None:
             raise FencedError(f"Another job has taken over {self.store}, so this one has stopped.")
 
     def is_settled(self) -> bool:

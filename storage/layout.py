@@ -2,13 +2,14 @@
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
-from tilewright.storage.grid import Index, Shape, count
+from tilewright.storage.grid import Box, Index, Shape, count
 
 TABLES = "tables"  # In place of a compressor's name.
 
@@ -83,6 +84,10 @@ class Layout:
             return chunk
         return tuple(map(operator.floordiv, chunk, self.per_object))
 
+    def chunks_in(self, index: Index) -> Box:
+        """The chunks of a stored object that lie within the array."""
+        return Box.cell(index).scaled(self.per_object).clipped(count(self.shape, self.chunks))
+
     def key(self, index: Index) -> str:
         if self.scalar:
             return self.key_prefix[:1] or "0"
@@ -100,6 +105,22 @@ class Layout:
             if not part.isdecimal() or (i := int(part)) >= n or str(i) != part:
                 return None
             number = number * n + i
+        return number
+
+    def numbering(self) -> Callable[[str], int | None]:
+        """A quicker `number`, for the keys of a listing, which mostly differ in their last part alone."""
+        if len(self.grid) == 1:
+            return self.number
+        separator, length = self.separator, self.grid[-1]
+        first_in_row = lru_cache(1 << 16)(lambda row: self.number(f"{row}{separator}0"))
+
+        def number(key: str) -> int | None:
+            row, _, last = key.rpartition(separator)
+            first = first_in_row(row)
+            if first is None or not last.isdecimal() or (i := int(last)) >= length or str(i) != last:
+                return None
+            return first + i
+
         return number
 
     @classmethod

@@ -75,10 +75,17 @@ class Lease:
     """Held from construction until `release`. All of the run's writes go through `staging`."""
 
     def __init__(
-        self, store: Store, notes: dict[str, Any], interrupt: Callable[[], None], say: Callable[[str], None]
+        self,
+        store: Store,
+        notes: dict[str, Any],
+        interrupt: Callable[[], None],
+        say: Callable[[str], None],
+        outwaited: Holder | None = None,
     ) -> None:
+        """`outwaited` is what `wait_for_vacancy` has returned to this run, so that it need not wait twice."""
         self._store = store
-        self.previous = _wait_for_vacancy(store, interrupt, say)
+        is_vacant = outwaited is not None and holder(store) == outwaited
+        self.previous = outwaited if is_vacant else wait_for_vacancy(store, interrupt, say)
         self.epoch = self.previous.epoch + 1 if self.previous else 1
         # The token keeps a frozen writer out even if the output was deleted and its epochs began again.
         self.staging = store.staging(f"{STAGING}/{self.epoch}-{secrets.token_hex(4)}")
@@ -167,7 +174,8 @@ def _beat_seconds(store: Store) -> float:
     return _REMOTE_BEAT_SECONDS if store.remote else _BEAT_SECONDS
 
 
-def _wait_for_vacancy(store: Store, interrupt: Callable[[], None], say: Callable[[str], None]) -> Holder | None:
+def wait_for_vacancy(store: Store, interrupt: Callable[[], None], say: Callable[[str], None]) -> Holder | None:
+    """Returns the last holder once it has ended, or has been silent for long. Raises HeldError if it lives."""
     watched, since, told = holder(store), time.monotonic(), False
     while watched and not watched.gone and (waited := time.monotonic() - since) < TAKEOVER_SECONDS:
         if waited > 4 * _beat_seconds(store) and not told:

@@ -1,5 +1,6 @@
 """The ledger: immutable, checksummed batches of records, one record for each committed object."""
 
+import math
 import secrets
 import struct
 import zlib
@@ -8,20 +9,23 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from tilewright.storage.grid import Shape
+from tilewright.storage.sealing import seal, unseal
 from tilewright.storage.staging import CHECKPOINT, Staging
 from tilewright.storage.store import Store
 
 LEDGER = f"{CHECKPOINT}/ledger"
 OMISSIONS = f"{CHECKPOINT}/omitted"
 OUTSIDE, BLANK = range(2)  # Of the selection; and known to be all fill, as their sources are absent.
-RECORD = np.dtype([("number", "<i8"), ("size", "<i8"), ("stamp", "<u8"), ("checksum", "<u8"), ("digest", "<u8")])
+# In place of a size: the job itself may replace this object, so whatever is stored there is nobody's edit.
+REWRITING = -2
+
+_FORMAT_1_FIELDS = [("number", "<i8"), ("size", "<i8"), ("stamp", "<u8"), ("checksum", "<u8"), ("digest", "<u8")]
+RECORD = np.dtype([*_FORMAT_1_FIELDS, ("ctimes", "<u8"), ("content", "<u8")])
 Records = NDArray[Any]
 
-_HEADER = struct.Struct("<8s16sq")  # Magic, job id, stage.
-_MAGIC = b"TWLEDG01"
 _FULL = 1 << 16  # Records in a compacted batch.
 
 
@@ -30,7 +34,17 @@ class Record(NamedTuple):
     size: int  # -1 if the object is all fill, and so absent.
     stamp: int
     checksum: int
-    digest: int  # Of the source objects that were read for it.
+    # Three digests of the source within its reach.
+    digest: int = 0  # Of the sizes and stamps that the worker saw.
+    ctimes: int = 0  # Of the ctimes that the driver saw, before the worker read.
+    content: int = 0  # Of the bytes that were read. A record of format 1 has 0.
+
+
+def rewriting_notes(numbers: ArrayLike) -> Records:
+    """Entries that announce the rewriting of these objects."""
+    notes = np.zeros(np.size(numbers), RECORD)
+    notes["number"], notes["size"] = numbers, REWRITING
+    return notes
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,11 @@ class Ledger:
     store: Store
     job_id: str
     stage: int
-    total: int
+    grid: Shape  # Of the stage's stored objects, which are numbered over it.
+
+    @property
+    def total(self) -> int:
+        return math.prod(self.grid)
 
     @property
     def _folder(self) -> str:
@@ -48,7 +66,12 @@ class Ledger:
 
     @property
     def _header(self) -> bytes:
-        return _HEADER.pack(_MAGIC, bytes.fromhex(self.job_id), self.stage)
+        numbers = self.stage, len(self.grid), *self.grid
+        return b"TWLEDG02" + bytes.fromhex(self.job_id) + struct.pack(f"<{len(numbers)}q", *numbers)
+
+    @property
+    def _format_1_header(self) -> bytes:
+        return b"TWLEDG01" + bytes.fromhex(self.job_id) + struct.pack("<q", self.stage)
 
     def names(self, writer: Staging | None = None) -> list[str]:
         """Every batch, or those that one writer published."""
@@ -56,22 +79,31 @@ class Ledger:
         return [name for name in self.store.names(self._folder) if name.startswith(prefix)]
 
     def publish(self, staging: Staging, records: Sequence[Record] | Records) -> None:
+        """Adds one batch, atomically and durably."""
         table = records if isinstance(records, np.ndarray) else np.array(list(records), RECORD)
         name = f"{staging.name}.{secrets.token_hex(8)}"
-        staging.add(f"{self._folder}/{name}", self._sealed(table.tobytes()))
+        staging.add(f"{self._folder}/{name}", seal(self._header, table.tobytes()))
 
     def load(self, name: str) -> Records | None:
-        """A batch's records: none if it is damaged or another job's, and None if it has vanished."""
+        """A batch's entries: none if it is damaged or another job's, and None if it has vanished."""
         data = self.store.get(f"{self._folder}/{name}")
         if data is None:
             return None
-        body = self._unsealed(data) or b""
-        records = np.frombuffer(body, RECORD, len(body) // RECORD.itemsize)
-        return records[(records["number"] >= 0) & (records["number"] < self.total)]
+        if old := unseal(self._format_1_header, data):
+            narrow = np.frombuffer(old, _FORMAT_1_FIELDS)
+            entries = np.zeros(len(narrow), RECORD)
+            entries[[name for name, _ in _FORMAT_1_FIELDS]] = narrow
+        else:
+            entries = np.frombuffer(unseal(self._header, data) or b"", RECORD)
+        return entries[(entries["number"] >= 0) & (entries["number"] < self.total)]
+
+    def entries(self, names: Iterable[str] | None = None) -> Iterator[Records]:
+        """The records and the notes of rewriting in these batches, or in all, as tables of a handy size."""
+        return _regrouped(self._batches() if names is None else self.store.map(self.load, names))
 
     def read(self, names: Iterable[str] | None = None) -> Iterator[Records]:
-        """The records of these batches, or of all, in tables of a handy size."""
-        return _regrouped(self._batches() if names is None else self.store.map(self.load, names))
+        """Like `entries`, for the records alone."""
+        return (entries[entries["size"] != REWRITING] for entries in self.entries(names))
 
     def _batches(self) -> Iterator[Records]:
         seen: set[str] = set()
@@ -89,29 +121,26 @@ class Ledger:
     def omissions(self) -> NDArray[np.bool_]:
         """The objects that the last audit found rightly absent: in one row those OUTSIDE, in one the BLANK."""
         data = self.store.get(f"{OMISSIONS}/{self.stage}")
-        if data is None or (body := self._unsealed(data)) is None:
+        if (body := unseal(self._header, data) or unseal(self._format_1_header, data)) is None:
             return np.zeros((2, self.total), bool)
         bits = np.unpackbits(np.frombuffer(zlib.decompress(body), np.uint8), count=2 * self.total)
         return bits.view(bool).reshape(2, self.total)
 
     def omit(self, staging: Staging, omissions: NDArray[np.bool_]) -> None:
-        staging.put(f"{OMISSIONS}/{self.stage}", self._sealed(zlib.compress(np.packbits(omissions).data)))
-
-    def _sealed(self, content: bytes) -> bytes:
-        body = self._header + content
-        return body + xxhash.xxh3_64_digest(body)
-
-    def _unsealed(self, data: bytes) -> memoryview | None:
-        """None if it is damaged or another job's."""
-        body = memoryview(data)[:-8]
-        whole = xxhash.xxh3_64_digest(body) == data[-8:] and data.startswith(self._header)
-        return body[_HEADER.size :] if whole else None
+        staging.put(f"{OMISSIONS}/{self.stage}", seal(self._header, zlib.compress(np.packbits(omissions).data)))
 
     def recorded(self) -> NDArray[np.bool_]:
         """Which objects have a record, checked or not, or need none."""
         mask: NDArray[np.bool_] = np.logical_or(*self.omissions())
         for records in self.read():
             mask[records["number"]] = True
+        return mask
+
+    def rightly_absent(self) -> NDArray[np.bool_]:
+        """Which objects are recorded as all fill, or need no record."""
+        mask: NDArray[np.bool_] = np.logical_or(*self.omissions())
+        for records in self.read():
+            mask[records["number"][records["size"] < 0]] = True
         return mask
 
     def checksums(self) -> NDArray[np.uint64]:
@@ -133,7 +162,7 @@ class Ledger:
         sizes = self.store.map(lambda name: (name, self.store.version(f"{self._folder}/{name}").size), names)
         small = [name for name, size in sizes if 0 <= size < limit]
         if len(small) > 1:
-            self.replace(staging, small, self.read(small))
+            self.replace(staging, small, self.entries(small))
 
 
 def _regrouped(tables: Iterable[Records | None]) -> Iterator[Records]:

@@ -1,7 +1,7 @@
 """Reads what shows a store to be a job's output: the `tilewright` attribute and the job record."""
 
 from tilewright.storage.errors import if_sound
-from tilewright.storage.metadata import Document, Metadata, read_document
+from tilewright.storage.metadata import Document, Metadata, read_document, read_metadata
 from tilewright.storage.record import JobRecord
 from tilewright.storage.staging import CHECKPOINT
 from tilewright.storage.store import Store
@@ -43,6 +43,12 @@ def mark_of(store: Store) -> Document:
     """The `tilewright` attribute of an array or a group, which is empty if it has none."""
     mark = attributes_of(store).get(ATTRIBUTE)
     return mark if isinstance(mark, dict) else {}
+
+
+def is_marked_complete(store: Store, record: JobRecord) -> bool:
+    """Whether an array says that this job has completed it."""
+    mark = if_sound(lambda: read_metadata(store).attributes.get(ATTRIBUTE))
+    return bool(mark == {"state": "complete", "job_id": record.job_id})
 
 
 def listed_arrays(store: Store) -> list[str] | None:

@@ -1,46 +1,36 @@
 """Claims a folder as a job's output, and keeps its metadata true."""
 
+import contextlib
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.storage import consolidated
+from tilewright.storage.consent import Accepted, Change, explain
 from tilewright.storage.errors import NewerFormatError, RefusedError, UnreadableError, if_sound
-from tilewright.storage.lease import LEASES, require_vacant
+from tilewright.storage.lease import LEASES, Holder, require_vacant, wait_for_vacancy
 from tilewright.storage.marks import (
     ATTRIBUTE,
     INTENT,
     JOB,
     has_record,
-    is_unfinished,
     listed_arrays,
     read_record,
     sound_document,
 )
 from tilewright.storage.meaning import group_attributes, placing
 from tilewright.storage.metadata import Metadata, documents, read_metadata
+from tilewright.storage.new_code import Siblings, code_change
 from tilewright.storage.overwrite_guard import Replacement, cannot_keep, in_the_way, occupants, survey
 from tilewright.storage.provenance import require_no_link, require_unrelated
-from tilewright.storage.record import JobRecord
+from tilewright.storage.record import FORMAT_VERSION, JobRecord
 from tilewright.storage.staging import CHECKPOINT, STAGING, Staging
 from tilewright.storage.store import ARRAY_FILES, BESIDE, METADATA_FILES, Store
 from tilewright.storage.unfinished import with_missing_fill, with_true_fill
 
 if TYPE_CHECKING:
     from tilewright.storage.group import Group
-
-__all__ = [
-    "ATTRIBUTE",
-    "INTENT",
-    "JOB",
-    "Comparison",
-    "Output",
-    "clear_checkpoint",
-    "is_unfinished",
-    "read_record",
-    "require_known_format",
-]
 
 
 def require_known_format(store: Store) -> None:
@@ -70,6 +60,9 @@ class Output:
     group: "Group | None" = None  # That the job writes around this array.
     levels: Mapping[str, Metadata] = field(default_factory=dict)  # Further arrays of the job, beside it, by name.
     sources: Sequence[Store] = ()  # All that the job reads.
+    accepted: Accepted = field(default_factory=Accepted)
+    siblings: Siblings = field(default_factory=Siblings)
+    in_format_1: Callable[[], JobRecord] | None = None  # Gives `record` as format 1 had it, if that may differ.
 
     def inspect(self) -> JobRecord | None:
         """The record to resume, or None to begin afresh. Refuses what may not be replaced; writes nothing."""
@@ -103,7 +96,42 @@ class Output:
         deleted, kept = found or ([], [])
         return Replacement([store.path(path) for path in deleted], [store.path(path) for path in kept])
 
-    def compare(self) -> Comparison:
+    @property
+    def can_restart(self) -> bool:
+        """Whether new code makes this array start afresh by itself, once its job has been recognised.
+
+        A command that asks to keep the finished chunks never loses them, even if its consent is used up.
+        """
+        return self.overwrite and self._stands_alone and not self.accepted.mentions("new-code")
+
+    @property
+    def _stands_alone(self) -> bool:
+        return self.group is None or self.group.size == 1
+
+    def explain(self, changes: Sequence[Change], record: JobRecord) -> str:
+        """The refusal of changes that have no consent."""
+        restart = "--overwrite alone starts afresh." if self._stands_alone else "To start afresh, delete the output."
+        return explain(self.store, changes, record, restart)
+
+    def undisturbed(self) -> contextlib.AbstractContextManager[object]:
+        """Keeps this run's other arrays from writing the group around this one meanwhile."""
+        return self.group.lock if self.group else contextlib.nullcontext()
+
+    def last_holder(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> Holder | None:
+        """The run that held the array last, once that has ended. Raises HeldError while it lives."""
+        with self.undisturbed():  # Writing a group takes an array's lease.
+            return wait_for_vacancy(self.store, interrupt, say)
+
+    def wanted(self, found: JobRecord) -> JobRecord:
+        """This job's record, in the form in which it can be compared with one that was found."""
+        return self.in_format_1() if self.in_format_1 and found.format_version == 1 else self.record
+
+    def code_change(self, found: JobRecord) -> Change | None:
+        """How the tasks of this job, and their files, differ from those that made the output."""
+        return code_change(self.store, found, self.wanted(found), self.siblings)
+
+    def compare(self, *, code: bool = True) -> Comparison:
+        """With `code`, new code makes another job, unless it has consent."""
         store = self.store
         try:
             found = read_record(store)
@@ -117,8 +145,12 @@ class Output:
             if ATTRIBUTE in (group_attributes(store, optional=True) or {}):
                 return Comparison(problem=f"{store} holds a different job, whose output is a group.")
             return Comparison(problem=f"{store} already exists, and is not the output of a Tilewright job.")
-        if changes := found.differences(self.record) or self._tampering():
+        if changes := found.differences(self.wanted(found)) or self._tampering():
             return Comparison(problem=f"{store} holds a different job: {'; '.join(changes[:6])}.")
+        if code and (change := self.code_change(found)) and not self.accepted.covers(change, found):
+            if self.accepted.mentions("new-code"):
+                raise RefusedError(explain(store, [change], found))
+            return Comparison(problem=explain(store, [change], found))
         return Comparison(problem=problem) if (problem := self._foreign_level()) else Comparison(found)
 
     def _foreign_level(self) -> str | None:
@@ -161,16 +193,21 @@ class Output:
             for path in listed_arrays(self.store) or ():
                 require_vacant(self.store.child(path), interrupt, say)
 
-    def open(self, staging: Staging) -> JobRecord:
-        """Makes the folder this job's, under its lease. A rerun finishes whatever a crash interrupted."""
+    def open(self, staging: Staging, *, afresh: bool = False) -> JobRecord:
+        """Makes the folder this job's, under its lease. A rerun finishes whatever a crash interrupted.
+
+        With `afresh`, what this job has stored is deleted too.
+        """
         if self.group:
             self.group.require_unchanged()
         # A group has replaced all that it may, so whatever is here now came later.
         record = replace(self, group=None, overwrite=False).inspect() if self.group else self.inspect()
-        if record is None:
+        if record is None or afresh:
             record = self.record
             staging.put(INTENT, record.encode())
         if self.store.get(INTENT):
+            if record.format_version < FORMAT_VERSION:  # It has stored nothing yet, so there is nothing to migrate.
+                record = replace(self.record, job_id=record.job_id)
             self._clear(staging)
             staging.put(JOB, record.encode())
             staging.remove(INTENT)

@@ -10,11 +10,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tilewright.storage.sealing import seal, unseal
 from tilewright.storage.staging import CHECKPOINT, Staging
 
 PARTIALS = f"{CHECKPOINT}/partial"
-_HEADER = struct.Struct("<8s16sQqq")  # Magic, job id, source digest, iterations done, arrays.
-_MAGIC = b"TWPART01"
+_COUNTS = struct.Struct("<qq")  # Iterations done, and arrays.
 
 
 @dataclass(frozen=True)
@@ -24,28 +24,30 @@ class Partials:
     staging: Staging
     job_id: str
     tile: str
-    digest: int
+    content: int  # A digest of the checksums of the tile's source chunks.
+    stamps: int  # One of their sizes and stamps, which is what format 1 has.
 
     def _key(self, name: str = "") -> str:
         folder = f"{PARTIALS}/{xxhash.xxh3_128_hexdigest(self.tile.encode())}"
         return f"{folder}/{xxhash.xxh3_128_hexdigest(name.encode())}" if name else folder
 
+    def _header(self, magic: bytes, digest: int) -> bytes:
+        return struct.pack("<8s16sQ", magic, bytes.fromhex(self.job_id), digest)
+
     def save(self, name: str, done: int, arrays: Sequence[NDArray[Any]]) -> None:
         buffer = io.BytesIO()
-        buffer.write(_HEADER.pack(_MAGIC, bytes.fromhex(self.job_id), self.digest, done, len(arrays)))
+        buffer.write(_COUNTS.pack(done, len(arrays)))
         for array in arrays:
             np.save(buffer, array, allow_pickle=False)
-        buffer.write(xxhash.xxh3_64_digest(buffer.getbuffer()))
-        self.staging.put(self._key(name), buffer.getbuffer())
+        self.staging.put(self._key(name), seal(self._header(b"TWPART02", self.content), buffer.getbuffer()))
 
     def load(self, name: str) -> tuple[int, list[NDArray[Any]]] | None:
         data = self.staging.store.get(self._key(name))
-        if not data or xxhash.xxh3_64_digest(memoryview(data)[:-8]) != data[-8:]:
+        headers = self._header(b"TWPART02", self.content), self._header(b"TWPART01", self.stamps)
+        if (saved := unseal(headers[0], data) or unseal(headers[1], data)) is None:
             return None
-        buffer = io.BytesIO(data)
-        magic, job_id, digest, done, count = _HEADER.unpack(buffer.read(_HEADER.size))
-        if (magic, job_id.hex(), digest) != (_MAGIC, self.job_id, self.digest):
-            return None
+        buffer = io.BytesIO(saved)
+        done, count = _COUNTS.unpack(buffer.read(_COUNTS.size))
         return done, [np.load(buffer, allow_pickle=False) for _ in range(count)]
 
     def discard(self) -> None:

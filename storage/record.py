@@ -2,33 +2,51 @@
 
 import json
 import secrets
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import xxhash
 
 from tilewright.storage.errors import NewerFormatError, RefusedError
+from tilewright.storage.identities import compare, hash_secrets, hash_urls, without_code
 from tilewright.storage.metadata import Document, dump, read_document
-from tilewright.storage.remote.urls import with_secrets_hashed
 from tilewright.storage.store import BESIDE, Store
 
-FORMAT_VERSION = 1
-_LISTS = ("steps", "inputs")  # Their entries go by their own names in messages.
+FORMAT_VERSION = 2
+_FORMAT_1_FIELDS = ("job_id", "sources", "identity", "stages")
+_PROCESS_SALT = secrets.token_hex(16)  # One for all the arrays of a run, since each hash is slow.
+
+
+@dataclass(frozen=True)
+class Consent:
+    """One use of `--accept`."""
+
+    kind: str
+    time: int  # Unix time.
+    digest: str | None = None  # Of the changes that it covers. None if there were none.
+    changes: str | None = None  # In words.
+    values: dict[str, list[str]] = field(default_factory=dict)  # Of each dependency that changed, old and new.
+    pending: bool = True  # The job has not acted on it yet.
 
 
 @dataclass(frozen=True)
 class JobRecord:
     job_id: str
     sources: dict[str, Document]  # By input name: where each is, by two paths.
-    identity: Document  # Everything else that decides the result.
+    identity: Document  # Everything else that decides the result. `encode` hashes its secrets.
     stages: list[Document]  # The name, folder and layout of each stage's array.
+    named_files: list[str] = field(default_factory=list)  # That its tasks name, and that existed when it began.
+    consents: list[Consent] = field(default_factory=list)
+    completed: bool = False  # It has been complete at some time.
+    ignores_ctime: bool = False  # Its sources' ctimes have proved to mean nothing.
+    salt: str = _PROCESS_SALT  # For the hashes of secrets.
+    format_version: int = FORMAT_VERSION  # As it was found. `encode` writes the newest.
 
     @classmethod
     def new(cls, output: Store, sources: dict[str, Store], identity: Document, stages: list[Document]) -> "JobRecord":
         places = {name: {"path": store.root, "relative": store.path_from(output)} for name, store in sources.items()}
-        # A step's parameter may be a signed URL.
-        return cls(secrets.token_hex(16), places, *with_secrets_hashed(json.loads(json.dumps([identity, stages]))))
+        identity, stages = json.loads(json.dumps([identity, stages]))
+        return cls(secrets.token_hex(16), places, hash_urls(identity), stages)
 
     @classmethod
     def read(cls, store: Store, key: str) -> "JobRecord | None":
@@ -40,10 +58,15 @@ class JobRecord:
                 f"{store} has checkpoint format {version}, and this Tilewright knows formats up to "
                 f"{FORMAT_VERSION}. Upgrade Tilewright."
             )
-        record = cls(*(document.get(name) for name in ("job_id", "sources", "identity", "stages")))  # type: ignore[arg-type]
-        if document.get("fingerprint") != record.fingerprint:
+        fingerprint = document.pop("fingerprint", None)
+        vouched_for = [document.get(name) for name in _FORMAT_1_FIELDS] if version == 1 else document
+        if fingerprint != _fingerprint(vouched_for):
             raise RefusedError(f"The job record {store.path(key)} is damaged.")
-        return record
+        if version == 1:  # It holds secrets in the clear, which nothing may show.
+            record = cls(**document, salt=document["job_id"])
+            return replace(record, identity=hash_secrets(record.identity, record.salt))
+        document["consents"] = [Consent(**each) for each in document["consents"]]
+        return cls(**document)
 
     @property
     def main(self) -> Document | None:
@@ -56,54 +79,32 @@ class JobRecord:
         return {each["folder"].removeprefix(BESIDE): each for each in self.stages if each["folder"].startswith(BESIDE)}
 
     @property
-    def fingerprint(self) -> str:
-        text = json.dumps([self.job_id, self.sources, self.identity, self.stages], sort_keys=True)
-        return xxhash.xxh3_128_hexdigest(text.encode())
+    def code_changes(self) -> list[str]:
+        """What has changed between the versions of the code that made the output, in words."""
+        return [consent.changes for consent in self.consents if consent.kind == "new-code" and consent.changes]
 
     def encode(self) -> bytes:
-        return dump({"format_version": FORMAT_VERSION, **vars(self), "fingerprint": self.fingerprint})
+        document = asdict(self) | {"identity": hash_secrets(self.identity, self.salt), "format_version": FORMAT_VERSION}
+        return dump({**document, "fingerprint": _fingerprint(document)})
 
     def differences(self, wanted: "JobRecord") -> list[str]:
-        """In words. There are none if `wanted` is this job."""
+        """What makes `wanted` another job, in words. New code does not: see `code_differences`."""
         found = []
         for name in self.sources.keys() & wanted.sources.keys():
             was, now = self.sources[name], wanted.sources[name]
             # Either path will do: the output may have moved alone, or together with its sources.
             if was["path"] != now["path"] and was["relative"] != now["relative"]:
                 found.append(f"{name} was {was['path']}, now {now['path']}")
-        found += _compare("", self.identity, wanted.identity)
+        found += compare("", *(without_code(hash_secrets(job.identity, self.salt)) for job in (self, wanted)))
         if not found and self.main and wanted.main:  # The other stages' layouts follow from this one.
-            found += _compare(self.main["name"], self.main["layout"], wanted.main["layout"])
+            found += compare(self.main["name"], self.main["layout"], wanted.main["layout"])
         layouts = ({stage["name"]: stage["layout"] for stage in job.stages} for job in (self, wanted))
-        return found or list(_compare("", *layouts))
+        return found or list(compare("", *layouts))
+
+    def code_differences(self, wanted: "JobRecord") -> list[str]:
+        """For the same job: the changes of its tasks' code, of the files that travel with it, and of secrets."""
+        return list(compare("", *(hash_secrets(job.identity, self.salt) for job in (self, wanted))))
 
 
-def _compare(path: str, was: Any, now: Any) -> Iterator[str]:
-    # As text, since 2 and 2.0 are equal yet can give different results.
-    if json.dumps(was, sort_keys=True) == json.dumps(now, sort_keys=True):
-        return
-    if isinstance(was, dict) and isinstance(now, dict):
-        if path == "steps" and list(was) != list(now):
-            yield f"the steps were {', '.join(was)}; now {', '.join(now)}"
-            return
-        for key in {**was, **now}:
-            if key == "code" and isinstance(was.get(key), dict) and isinstance(now.get(key), dict):
-                names = [name for name in {**was[key], **now[key]} if was[key].get(name) != now[key].get(name)]
-                if names:
-                    yield f"the code of {', '.join(names)} changed"
-            else:
-                inner = path if key == "parameters" else key if path in _LISTS else f"{path} {key}".strip()
-                yield from _compare(inner, was.get(key), now.get(key))
-    elif path.endswith("content"):
-        yield f"{path} changed"
-    elif {type(was), type(now)} == {dict, type(None)}:
-        yield f"{path} was {'added' if was is None else 'left out'}"
-    else:
-        yield f"{path} was {_spell(was)}, now {_spell(now)}"
-
-
-def _spell(value: Any) -> str:
-    if isinstance(value, list) and len(value) <= 16:
-        return ",".join(map(_spell, value))
-    text = "unset" if value is None else str(value)
-    return text if len(text) <= 80 else text[:77] + "..."
+def _fingerprint(content: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())

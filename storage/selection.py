@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.storage.audit import Interrupt, Mask
 from tilewright.storage.codecs import CpuCodec
 from tilewright.storage.digest import Spans, box_sums
-from tilewright.storage.grid import Box, Index, count, unravel
+from tilewright.storage.grid import Box, Index, unravel
 from tilewright.storage.layout import Layout
 from tilewright.storage.source import Source, scan
 
@@ -49,7 +49,7 @@ class Selection:
 
         def mark(index: Index) -> None:
             interrupt()
-            chunks = Box.cell(index).scaled(own.per_object).clipped(count(own.shape, own.chunks))
+            chunks = own.chunks_in(index)
             for chunk, (data, _) in zip(chunks.indices(), mask.read(list(chunks.indices())), strict=True):
                 try:
                     values = own.fill_value if data is None else codec.values(data)

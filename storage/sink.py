@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.storage import shards
+from tilewright.storage.digest import Integers
 from tilewright.storage.disk import Data
-from tilewright.storage.grid import Index, ravel
+from tilewright.storage.grid import Index, ravel, unravel
 from tilewright.storage.layout import Layout
 from tilewright.storage.ledger import Ledger, Record
 from tilewright.storage.staging import Draft, Staging
@@ -23,6 +24,14 @@ class Target:
 
     def key(self, index: Index) -> str:
         return f"{self.folder}/{self.layout.key(index)}" if self.folder else self.layout.key(index)
+
+    def keys(self, numbers: Integers) -> list[str]:
+        return [self.key(unravel(number, self.layout.grid)) for number in numbers]
+
+    def examples(self, numbers: Integers) -> str:
+        """The keys of the first few of these objects, for a message."""
+        keys = self.keys(numbers[:3])
+        return ", ".join([*keys, "..."] if len(numbers) > 3 else keys)
 
 
 class ObjectWriter:
@@ -84,12 +93,12 @@ class Sink:
     def writer(self, index: Index) -> ObjectWriter:
         return ObjectWriter(self.target, self.staging, index, self.emitter)
 
-    def publish(self, committed: Sequence[tuple[ObjectWriter, int]]) -> None:
-        """Records committed objects, each with its source digest, once their folders are durable."""
+    def publish(self, committed: Sequence[tuple[ObjectWriter, Sequence[int]]]) -> None:
+        """Records committed objects, each with the digests of its source, once their folders are durable."""
         records = []
-        for writer, digest in committed:
+        for writer, digests in committed:
             assert writer.stored is not None
             version, checksum = writer.stored
-            records.append(Record(writer.number, *version, checksum, digest))
+            records.append(Record(writer.number, version.size, version.stamp, checksum, *digests))
         self.staging.sync(writer.key for writer, _ in committed)
         self.ledger.publish(self.staging, records)

@@ -1,16 +1,18 @@
 """An array to read: its stored chunks, and the versions that they came from."""
 
-import random
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from tilewright.storage import shards
-from tilewright.storage.codecs import most_bytes
+from tilewright.storage.codecs import CpuCodec, most_bytes
 from tilewright.storage.errors import CorruptChunkError
-from tilewright.storage.grid import Box, Index, unravel
+from tilewright.storage.grid import Box, Index
 from tilewright.storage.layout import Layout
 from tilewright.storage.remote.failures import Unreachable
 from tilewright.storage.retry import retrying
@@ -19,6 +21,9 @@ from tilewright.storage.tables import Table, decode_table
 
 # Offers a buffer of the given size to read a chunk into, or None if it has no room.
 Reserve = Callable[[int], memoryview | None]
+
+VERSION = np.dtype([("number", "i8"), ("size", "i8"), ("stamp", "u8"), ("ctime", "u8")])
+Versions = NDArray[Any]  # A row for each stored object.
 
 
 class Stored(NamedTuple):
@@ -90,6 +95,26 @@ class Source:
     def _version(self, data: memoryview | None, stored: Version) -> Version:
         return Version(len(data), xxhash.xxh3_64_intdigest(data)) if self.by_checksum and data is not None else stored
 
+    def checksum(self, stored: Stored) -> int:
+        """Of a chunk's stored bytes, or 0 if it has none."""
+        if stored.data is None:
+            return 0
+        # In this form xxhash lets other threads run meanwhile.
+        return stored.version.stamp if self.by_checksum else xxhash.xxh3_64(stored.data).intdigest()
+
+    def decodes(self, index: Index) -> bool:
+        """Whether every chunk of a stored object can be read."""
+        codec, chunks = CpuCodec(self.layout), list(self.layout.chunks_in(index).indices())
+        step = max((16 << 20) // self.layout.chunk_bytes, 1)
+        try:
+            for start in range(0, len(chunks), step):
+                for data, _ in self.read(chunks[start : start + step]):
+                    if data is not None and not codec.accepts(data):
+                        return False
+        except CorruptChunkError:
+            return False
+        return True
+
     def _extents(self, reader: Reader, chunks: Sequence[Index]) -> list[tuple[int, int]]:
         if self.layout.shards is None:
             return [(0, reader.version.size)]
@@ -124,26 +149,38 @@ def _moved(data: memoryview, reserve: Reserve) -> memoryview:
     return space
 
 
-def seems_sparse(source: Source) -> bool:
-    """Whether any of some scattered objects is absent."""
-    layout = source.layout
-    numbers = random.Random(0).sample(range(layout.total), min(layout.total, 64))
-    return ABSENT in source.store.map(source.store.version, (layout.key(unravel(n, layout.grid)) for n in numbers))
-
-
 def scan(store: Store, layout: Layout, interrupt: Callable[[], None]) -> Iterator[tuple[int, Version]]:
     """The number and version of every stored object of an array. `interrupt` is called now and then."""
-    for seen, (key, version) in enumerate(_listed(store, layout) if store.listable else _asked(store, layout)):
+    number_of = layout.numbering()
+    for seen, (key, version) in enumerate(
+        store.walk(*_chunk_folder(layout)) if store.listable else _asked(store, layout)
+    ):
         if seen % 64 == 0:
             interrupt()
-        if version != ABSENT and (number := layout.number(key)) is not None:
+        if version.size >= 0 and (number := number_of(key)) is not None:
             yield number, version
 
 
-def _listed(store: Store, layout: Layout) -> Iterator[tuple[str, Version]]:
+def versions(source: Source, interrupt: Callable[[], None]) -> Iterator[Versions]:
+    """Like `scan`, in tables."""
+    rows = ((number, *version) for number, version in scan(source.store, source.layout, interrupt))
+    while len(table := np.fromiter(itertools.islice(rows, 1 << 16), VERSION)):
+        yield table
+
+
+def presence(store: Store, layout: Layout) -> NDArray[np.bool_]:
+    """Which objects of an array are stored. It takes listings only, so it is quicker than `scan`."""
+    numbers = map(layout.numbering(), store.keys(*_chunk_folder(layout)))
+    present = np.zeros(layout.total, bool)
+    present[np.fromiter((number for number in numbers if number is not None), np.int64)] = True
+    return present
+
+
+def _chunk_folder(layout: Layout) -> tuple[str, int]:
+    """The folder that holds the stored objects, and how many levels below it they lie."""
     if layout.scalar or layout.separator != "/":
-        return store.walk("", 1)
-    return store.walk(layout.key_prefix.rstrip("/"), len(layout.shape))
+        return "", 1
+    return layout.key_prefix.rstrip("/"), len(layout.shape)
 
 
 def _asked(store: Store, layout: Layout) -> Iterator[tuple[str, Version]]:

@@ -26,7 +26,8 @@ class Version(NamedTuple):
     """What tells one content of an object from the next without reading it."""
 
     size: int
-    stamp: int
+    stamp: int  # A file's modification time, or a hash of an ETag.
+    ctime: int = 0  # Of a file. Unlike its modification time, no program can set it back.
 
 
 ABSENT = Version(-1, 0)
@@ -105,6 +106,10 @@ class Store(ABC):
     def holds(self, path: str) -> bool:
         return f"{path}/".startswith(self.root.rstrip("/") + "/")
 
+    def consists_of(self, path: str) -> bool:
+        """Whether a local file is one of those that the store is read from."""
+        return self.holds(path)
+
     def contains(self, other: "Store") -> bool:
         return self.holds(other.root)
 
@@ -140,6 +145,10 @@ class Store(ABC):
     def walk(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
         """The objects `depth` levels below `folder`, hidden ones aside."""
 
+    def keys(self, folder: str, depth: int) -> Iterator[str]:
+        """Like `walk`, without the versions, where those cost something."""
+        return (key for key, _ in self.walk(folder, depth))
+
     def map(self, request: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """Like `map`, with many requests in flight where that pays."""
         return map(request, items)
@@ -154,3 +163,9 @@ class Store(ABC):
 
     def __str__(self) -> str:
         return self.root
+
+
+def is_in_stores(path: str, stores: Iterable[Store]) -> bool:
+    """Whether a local file, or the one that it links to, is part of any of these stores."""
+    spellings = {os.path.abspath(path), os.path.realpath(path)}
+    return any(store.consists_of(spelling) for store in stores for spelling in spellings)

@@ -19,6 +19,7 @@ class Entry:
     # Filled in by a loader, which sets `ready` last.
     present: bool = False
     version: Version = ABSENT
+    checksum: int = 0
     error: Exception | None = None
     ready: bool = False
 

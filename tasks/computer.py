@@ -10,15 +10,18 @@ import xxhash
 from tilewright.storage.grid import Box, Index
 from tilewright.storage.partials import Partials
 from tilewright.storage.sink import Sink
+from tilewright.storage.store import ABSENT
 from tilewright.storage.tables import Table, encode_table
 from tilewright.tasks.arrays import Array
 from tilewright.tasks.budget import Budget
 from tilewright.tasks.computation import Evaluate
 from tilewright.tasks.context import Interrupted, Stop, TileRun
 from tilewright.tasks.device import Device, Row
+from tilewright.tasks.guard import SourceGuard
 from tilewright.tasks.job import Stage
 from tilewright.tasks.memo import Memo
 from tilewright.tasks.meter import Meter
+from tilewright.tasks.readings import Reading
 from tilewright.tasks.unit import Tile, Unit
 
 Rows = Iterable[tuple[Index, Row | None]]  # By chunk. None is one of fill.
@@ -53,8 +56,10 @@ class Computer:
         meter: Meter,
         budget: Budget,
         lean: bool,
+        vouch: Callable[[], None],
     ) -> None:
-        """`lean` says that the buffers cannot shrink any further."""
+        """`lean` says that the buffers cannot shrink any further. `vouch` raises if a result must not be stored."""
+        self._vouch, self._sources = vouch, SourceGuard(stage, sink.ledger.store, sink.ledger.job_id)
         self._stage, self._evaluate, self._device = stage, evaluate, device
         self._sink, self._stop, self._meter = sink, stop, meter
         self._calm = 0  # Tiles since memory ran out.
@@ -64,14 +69,18 @@ class Computer:
 
     def compute(self, tile: Tile, store: Store, proceed: Callable[[], None]) -> Computed:
         """Tables may be too many to hold, so all but the last go to `store` as they come."""
-        for entries in tile.held.values():
-            for entry in entries.values():
+        for name, entries in tile.held.items():
+            for chunk, entry in entries.items():
                 if entry.error:
                     raise entry.error
-        run = TileRun(self._device, self._stop, functools.cache(lambda: self._partials(tile)), self._memo, proceed)
+                if entry.version == ABSENT:
+                    self._sources.allow_absence(name, chunk)
+                tile.unit.readings.note(name, chunk, Reading(entry.version.size, entry.version.stamp, entry.checksum))
+        partials_of_tile = functools.cache(lambda: self._partials(tile))
+        run = TileRun(self._device, self._stop, partials_of_tile, self._memo, proceed, self._vouch)
         if self._stage.computation.remembers:
             held = tile.held.items()
-            self._memo.begin({(name, at): entry.version for name, entries in held for at, entry in entries.items()})
+            self._memo.begin({(name, at): entry.checksum for name, entries in held for at, entry in entries.items()})
         while True:
             try:
                 rows = self._tables(tile, run, store) if self._stage.target.layout.tables else self._chunks(tile, run)
@@ -88,7 +97,7 @@ class Computer:
             self._piece = min(2 * self._piece, self._budgeted)
         if run.has_partials and (partials := run.partials()):
             tile.unit.partials.append(partials)
-        tile.unit.note_versions(tile)
+        self._vouch()
         return Computed(self._device.mark(), rows)
 
     def _shrink(self, cells: int) -> bool:
@@ -117,8 +126,9 @@ class Computer:
                 raise Interrupted
             if isinstance(found, Exception):
                 raise found
-            unit.note_version(name, index, found[0].version)
-            yield source.table(index, found[0])
+            (stored,) = found
+            unit.readings.note(name, index, Reading(stored.version.size, stored.version.stamp, source.checksum(stored)))
+            yield source.table(index, stored)
 
     def _tables(self, tile: Tile, run: TileRun, store: Store) -> Rows:
         tables = self._evaluate(tile.box, functools.partial(self._read, tile), run)
@@ -148,9 +158,9 @@ class Computer:
         return values
 
     def _partials(self, tile: Tile) -> Partials:
-        versions = [
-            (name, chunk, tuple(entry.version)) for name, held in tile.held.items() for chunk, entry in held.items()
-        ]
-        digest = xxhash.xxh3_64_intdigest(repr(versions).encode())
+        entries = [(name, chunk, entry) for name, held in tile.held.items() for chunk, entry in held.items()]
+        content = [(name, chunk, entry.checksum) for name, chunk, entry in entries]
+        stamps = [(name, chunk, (entry.version.size, entry.version.stamp)) for name, chunk, entry in entries]
+        digests = (xxhash.xxh3_64_intdigest(repr(each).encode()) for each in (content, stamps))
         ledger = self._sink.ledger
-        return Partials(self._sink.staging, ledger.job_id, f"{ledger.stage} {tile.box}", digest)
+        return Partials(self._sink.staging, ledger.job_id, f"{ledger.stage} {tile.box}", *digests)

@@ -73,6 +73,10 @@ class Stop:
             self.requested = True
             self._host[0] = 0
 
+    def raise_if_requested(self) -> None:
+        if self.requested:
+            raise Interrupted
+
     @property
     def cut_short(self) -> bool:
         """Whether work that has finished by now may have been skipped in part."""
@@ -88,6 +92,7 @@ class TileRun:
     partials: Callable[[], Partials | None] = lambda: None
     memo: Memo = field(default_factory=Memo)
     proceed: Callable[[], None] = lambda: None  # Called before each step. It raises if the tile is no longer needed.
+    vouch: Callable[[], None] = lambda: None  # Called before a state is saved. It raises if a dependency has changed.
     has_partials: bool = False
 
     def check(self) -> None:
@@ -149,6 +154,7 @@ class Context:
         def save(state: State) -> None:
             nonlocal saved
             if partials and done > saved:
+                run.vouch()
                 partials.save(name, done, [to_host(part) for part in _parts(state)])
                 saved, run.has_partials = done, True
 

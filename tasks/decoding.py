@@ -65,7 +65,7 @@ def groups(source: Source, entries: Sequence[Entry], threads: int) -> list[Seque
 
 
 def read(source: Source, entries: Sequence[Entry], meter: Meter, buffer: memoryview | None = None) -> Encoded:
-    """Notes each entry's version, or its error, and returns the bytes of those that are stored.
+    """Notes each entry's version and checksum, or its error, and returns the bytes of those that are stored.
 
     They are read into `buffer`, at multiples of 16, as far as it has room.
     """
@@ -80,6 +80,7 @@ def read(source: Source, entries: Sequence[Entry], meter: Meter, buffer: memoryv
 
     def note(entry: Entry, stored: Stored) -> None:
         entry.version, entry.present = stored.version, stored.data is not None
+        entry.checksum = source.checksum(stored)
         if stored.data is not None:
             found.append((entry, stored.data))
 

@@ -1,6 +1,7 @@
 """Where a worker computes. This is the CPU; `gpu.device` overrides what differs on a GPU."""
 
 import contextlib
+import resource
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -148,8 +149,10 @@ class Device:
 
 
 def available_memory() -> int:
-    """The host's available bytes, within the limit of this process's container or batch job."""
-    return min([int(psutil.virtual_memory().available), *_cgroup_limits()])
+    """The host's available bytes, within the limits of this process, and of its container or batch job."""
+    addresses = resource.getrlimit(resource.RLIMIT_AS)[0]
+    unmapped = [] if addresses == resource.RLIM_INFINITY else [max(addresses - psutil.Process().memory_info().vms, 0)]
+    return min([int(psutil.virtual_memory().available), *unmapped, *_cgroup_limits()])
 
 
 def _cgroup_limits() -> Iterator[int]:

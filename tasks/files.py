@@ -1,14 +1,12 @@
 """Files named by a task's Path parameters: hashed into the job's identity and shipped with it."""
 
 import atexit
-import hashlib
 import os
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -16,10 +14,6 @@ import xxhash
 from tilewright.storage.errors import RefusedError
 
 SCRATCH = "TILEWRIGHT_SCRATCH"  # Names a folder that is deleted even if its workers are killed.
-# If set, collects the names that `named_content` looks up.
-LOOKED_UP: ContextVar[set[str] | None] = ContextVar("looked_up", default=None)
-_WEIGHTS = ".ckpt", ".engine", ".jit", ".keras", ".onnx", ".pb", ".pt", ".pt2", ".pth", ".safetensors", ".tflite"
-_DATA_SUFFIXES = *_WEIGHTS, ".h5", ".hdf5", ".joblib", ".mat", ".npy", ".npz", ".pickle", ".pkl", ".tif", ".tiff"
 
 
 @dataclass(frozen=True)
@@ -58,22 +52,6 @@ class ShippedPath:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(data)
         return root
-
-
-def named_content(value: object) -> str | None:
-    """The digest of the weights or image that a text or path names, if it does.
-
-    Other kinds of file are left out, since a task may well append to a log.
-    """
-    if not isinstance(value, str | PurePath) or not str(value).lower().endswith(_DATA_SUFFIXES):
-        return None
-    if (names := LOOKED_UP.get()) is not None:
-        names.add(str(value))
-    try:
-        with open(os.path.expanduser(value), "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except (OSError, ValueError):
-        return None
 
 
 def swapped(value: Any, kind: type, swap: Callable[[Any], Any]) -> Any:

@@ -19,7 +19,7 @@ import numpy as np
 
 from tilewright.storage.errors import RefusedError
 from tilewright.tasks import user_code
-from tilewright.tasks.files import named_content
+from tilewright.tasks.format_1 import named_content
 from tilewright.tasks.object_state import (
     SCALARS,
     UnidentifiableError,

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from tilewright.storage.errors import RefusedError, suggest
+from tilewright.storage.redaction import redact
 from tilewright.tasks.user_code import LOADED_BY_PATH, is_library_file, is_tilewright
 
 _folders: set[Path] = set()  # where the user's files have been looked for
@@ -182,7 +183,7 @@ def _explained(place: str) -> Iterator[None]:
             and not is_library_file(frame.filename)
             and frame.filename not in _tilewright_files()
         ]
-        cause = f"{type(error).__name__}: {error}"
+        cause = redact(f"{type(error).__name__}: {error}")
         if isinstance(error, SyntaxError) and error.filename and os.path.isfile(error.filename):
             frames.append((error.filename, error.lineno))
             cause = f"{type(error).__name__}: {error.msg}"

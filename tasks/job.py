@@ -1,20 +1,25 @@
 """A job: stages that each fill one array or grid of tables, and the record that identifies them."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
+from tilewright.storage.consent import Change
 from tilewright.storage.digest import Hashes, Spans, box_sums, object_spans
-from tilewright.storage.grid import Box, Shape
+from tilewright.storage.grid import Box, Index, Shape, count
 from tilewright.storage.output import Output
 from tilewright.storage.selection import Selection
 from tilewright.storage.sink import Target
 from tilewright.storage.source import Source
 from tilewright.storage.staging import Staging
 from tilewright.tasks.computation import Computation
+
+MASK = "--mask"  # The name of a job's mask among its sources.
 
 
 @dataclass(frozen=True)
@@ -73,11 +78,35 @@ class Stage:
         spans = self.spans(name, box, box.shape, source_step)
         return Box(tuple(int(start[0]) for start, _ in spans), tuple(int(stop[0]) for _, stop in spans))
 
+    def chunks(self, name: str, box: Box) -> list[Index]:
+        """The chunks of an input that `box` needs."""
+        layout = self.inputs[name].layout
+        needed, grid = self.needs(name, box, layout.chunks), count(layout.shape, layout.chunks)
+        axes = ([i % n for i in range(a, b)] for a, b, n in zip(needed.start, needed.stop, grid, strict=True))
+        return list(itertools.product(*axes))
+
     def sums(self, name: str, hashes: Hashes, spans: list[Spans], objects: Shape) -> Hashes:
-        """An input's part of the digests of a box of the result's objects."""
-        sums, followers = box_sums(hashes, spans), self._followers(name)
+        """An input's part of the digests of a box of the result's objects. Further axes of `hashes` are kept."""
+        sums, followers, further = box_sums(hashes, spans), self._followers(name), hashes.shape[len(spans) :]
         shape = [length if axis in followers else 1 for axis, length in enumerate(objects)]
-        return np.broadcast_to(sums.reshape(shape), objects)
+        return np.broadcast_to(sums.reshape(*shape, *further), (*objects, *further))
+
+
+def sources_of(stages: Sequence[Stage]) -> dict[str, Source]:
+    """The arrays that these stages read and do not make, by name."""
+    sources = {name: source for stage in stages for name, source in stage.inputs.items() if not source.made}
+    selection = stages[0].selection
+    return sources | ({MASK: selection.mask} if selection and selection.mask else {})
+
+
+class JobFile(Protocol):
+    """A file that a job writes when it is complete."""
+
+    def edit(self) -> Change | None:
+        """How another program has changed it since."""
+
+    def give_up_edit(self, staging: Staging) -> None:
+        """Lets the job replace what the file holds now."""
 
 
 @dataclass(frozen=True)
@@ -87,3 +116,4 @@ class Job:
     output: Output
     stages: tuple[Stage, ...]
     finish: Callable[[Staging], None] | None = None  # Once they are all done, before "complete".
+    file: JobFile | None = None  # That `finish` writes.

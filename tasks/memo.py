@@ -3,10 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 
-from tilewright.storage.store import Version
 from tilewright.tasks.arrays import Array
 
-Versions = Mapping[Hashable, Version]
+Versions = Mapping[Hashable, Hashable]  # What each source chunk held, such as its checksum.
 
 
 class Memo:

@@ -2,13 +2,17 @@
 
 import traceback
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.storage.errors import TilewrightError
-from tilewright.storage.ledger import Ledger
+from tilewright.storage.ledger import Ledger, Records
+from tilewright.storage.record import JobRecord
+from tilewright.storage.redaction import redact
 from tilewright.storage.staging import Staging
+from tilewright.storage.store import Store
 from tilewright.storage.stream.emit import Stream
 from tilewright.tasks.meter import Span
 from tilewright.tasks.tiling import Tiling
@@ -20,12 +24,14 @@ class Begin:
 
     stage: bytes  # Packed, since it may hold the user's code.
     tiling: Tiling
+    record: JobRecord
     ledger: Ledger
     staging: Staging
     memory: int | None
     codec_device: str
     tracing: bool = False
     stream: Stream | None = None
+    comparing: bool = False  # Compute nothing, and compare the content of the sources with what records say.
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class Check:
     """Asks whether a sample of the stage's result depends on the tiling."""
 
     stage: bytes
+    candidates: list[int]  # Stored objects of the source that may hold data.
+    output: Store
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class Work:
     unit: int
     wanted: NDArray[np.bool_] | None = None  # Which of its objects, if not all.
     careful: bool = False
+    ctimes: list[int] | None = None  # For each wanted object, the driver's digest of its sources' ctimes.
+    suspects: Records | None = None  # When comparing: the wanted objects' records.
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,8 @@ class Finish:
 
 
 Command = Begin | Check | Work | Rival | Drop | Finish
+# How a pipeline ended: for good, or to go on with a smaller budget or with the full one.
+Ending = Literal["finished", "shrink", "restore"]
 
 
 @dataclass(frozen=True)
@@ -73,13 +85,13 @@ class Fault:
     @classmethod
     def of(cls, error: BaseException) -> "Fault":
         if isinstance(error, TilewrightError):
-            return cls(str(error))
+            return cls(redact(str(error)))
         report = traceback.TracebackException.from_exception(error)
         # A task's author wants the frames from their own code on, if there are any.
         calls = [i for i, frame in enumerate(report.stack) if frame.filename.endswith("tasks/task.py")]
         if calls and calls[0] + 1 < len(report.stack):
             del report.stack[: calls[0] + 1]
-        return cls(f"{type(error).__name__}: {error}", "".join(report.format()))
+        return cls(redact(f"{type(error).__name__}: {report}"), redact("".join(report.format())))
 
 
 @dataclass(frozen=True)
@@ -104,6 +116,7 @@ class Dropped:
 class Failed:
     unit: int
     fault: Fault
+    written: bool = False  # It failed while being stored, so its records may be published all the same.
 
 
 @dataclass(frozen=True)
@@ -120,9 +133,27 @@ class Stopped:
 
 
 @dataclass(frozen=True)
+class Halted:
+    """The worker has stopped, as a source object is gone or these dependencies have changed."""
+
+    conflicts: dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class CtimesDiffer:
+    """This node sees the driver's source objects with other ctimes."""
+
+
+@dataclass(frozen=True)
+class CheckBegun:
+    """The tasks are set up."""
+
+
+@dataclass(frozen=True)
 class Checked:
-    problem: str | None
-    conclusive: bool
+    problem: str | None = None  # Why the job must be refused.
+    remark: str | None = None  # Why the check proves nothing.
+    conclusive: bool = True  # False if other data might show more.
 
 
 @dataclass(frozen=True)
@@ -130,7 +161,7 @@ class Notice:
     text: str
 
 
-Report = Ready | Done | Dropped | Failed | Broken | Stopped | Checked | Notice
+Report = Ready | Done | Dropped | Failed | Broken | Stopped | Halted | CtimesDiffer | CheckBegun | Checked | Notice
 
 
 @dataclass(frozen=True)

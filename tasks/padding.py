@@ -84,16 +84,17 @@ class Padding:
         return bordered
 
     def _indices(self, axis: int) -> Integers:
-        positions, length = np.arange(self.box.start[axis], self.box.stop[axis]), self.shape[axis]
-        first = self.intervals[axis][0][0]
+        positions: Integers = np.arange(self.box.start[axis], self.box.stop[axis])
+        first, length = self.intervals[axis][0][0], self.shape[axis]
         if self.mode == "wrap":
             return (positions - first) % length
         if self.mode == "nearest" or length == 1:
-            return positions.clip(0, length - 1) - first
-        period = 2 * length if self.mode == "reflect" else 2 * length - 2
-        positions %= period
-        folded: Integers = np.minimum(positions, period - positions - (self.mode == "reflect"))
-        return folded - first
+            positions = positions.clip(0, length - 1)
+        else:
+            period = 2 * length if self.mode == "reflect" else 2 * length - 2
+            positions %= period
+            positions = np.minimum(positions, period - positions - (self.mode == "reflect"))
+        return positions - first
 
 
 def boxes(intervals: list[list[Interval]]) -> list[Box]:

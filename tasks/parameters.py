@@ -13,9 +13,32 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tilewright.storage.redaction import HIDDEN, conceal, is_secret
+
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _SEQUENCES = (tuple, list, collections.abc.Sequence)
 _UNANNOTATED = (inspect.Parameter.empty, Any, object)
+
+
+class Secret(str):
+    """Annotates a task's text parameter that is never shown or stored, and is no part of the job's identity."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return HIDDEN
+
+
+def conceal_secrets(value: Any, name: str = "") -> None:
+    """Has messages blank each `Secret` within a value, and each text that goes by a secret's name."""
+    if isinstance(value, Secret) or is_secret(name, value):
+        conceal(name, str(value))
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            conceal_secrets(item, str(key))
+    elif isinstance(value, tuple | list):
+        for item in value:
+            conceal_secrets(item, name)
 
 
 def signature(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -86,7 +109,7 @@ def _parse_as(text: str, kind: Any) -> Any:
         return values if origin is list else tuple(values)
     if kind is bool:
         return _TRUTHS[text.lower()]
-    if kind in (int, float, complex, str, Path) or origin is np.dtype:
+    if kind in (int, float, complex, str, Secret, Path) or origin is np.dtype:
         return origin(text)
     if isinstance(kind, type) and issubclass(kind, enum.Enum):
         return ({str(member.value): member for member in kind} | dict(kind.__members__))[text]
@@ -111,6 +134,8 @@ def coerce(value: Any, annotation: Any) -> Any:
     options = _options(annotation)
     if isinstance(value, str | os.PathLike) and Path in options and str not in options:
         return Path(value)
+    if isinstance(value, str) and Secret in options:
+        return Secret(value)
     if type(value) is int and float in options and int not in options:
         return float(value)
     if type(value) in (tuple, list):
@@ -141,6 +166,7 @@ def _describe_one(kind: Any) -> str:
         float: "a number",
         bool: "true or false",
         str: "text",
+        Secret: "secret text",
         Path: "a path",
         Callable: "in Python a callable",
         type(None): "none",

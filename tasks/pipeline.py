@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Literal
 
 from tilewright.storage.errors import FencedError
 from tilewright.storage.grid import count
@@ -20,17 +19,16 @@ from tilewright.tasks.context import Interrupted, Stop
 from tilewright.tasks.decoding import CpuDecoder
 from tilewright.tasks.device import Device
 from tilewright.tasks.encoding import Encoder, host_encoder
+from tilewright.tasks.guard import Halt
 from tilewright.tasks.job import Stage
 from tilewright.tasks.loader import Loader
-from tilewright.tasks.messages import Begin, Broken, Done, Dropped, Failed, Fault, Ready, Report, Work
+from tilewright.tasks.messages import Begin, Broken, Done, Dropped, Ending, Failed, Fault, Ready, Report, Rival, Work
 from tilewright.tasks.meter import Meter
 from tilewright.tasks.rivals import Rivals
 from tilewright.tasks.storer import Storer
 from tilewright.tasks.unit import Tile, Unit
 
 _LEAST_BUFFERS = 64 << 20  # Shrinking them below this frees nothing worth having.
-
-Ending = Literal["finished", "shrink", "restore"]
 
 
 class _Needless(BaseException):
@@ -46,6 +44,7 @@ class Pipeline:
         device: Device,
         memory: int,
         meter: Meter,
+        vouch: Callable[[], None],
         report: Callable[[Report], None],
     ) -> None:
         self._stage, self._tiling, self._device = stage, begin.tiling, device
@@ -70,8 +69,8 @@ class Pipeline:
         lean = memory <= max(least_memory(stage, budget.tile), _LEAST_BUFFERS)
         self._loader = Loader(stage, device, budget, meter)
         self._storer = Storer(self._sink, device, budget, meter)
-        self._computer = Computer(stage, evaluate, device, self._sink, self._stop, meter, budget, lean)
-        self.rivals = Rivals(begin.ledger)
+        self._computer = Computer(stage, evaluate, device, self._sink, self._stop, meter, budget, lean, vouch)
+        self._rivals = Rivals(begin.ledger)
         self._lock = threading.Lock()
         self._units: dict[int, Unit] = {}
         self._handing_on: threading.Thread | None = None
@@ -94,6 +93,9 @@ class Pipeline:
         with self._lock:
             self._units[unit.number] = unit
         self._loader.add(unit)
+
+    def add_rival(self, rival: Rival) -> None:
+        self._rivals.add(rival)
 
     def drop(self, number: int) -> None:
         with self._lock:
@@ -142,7 +144,7 @@ class Pipeline:
         """Asked before each step too, since a worker that was frozen may have lost its tile in the meantime."""
         while not (wanted() or self._stop.requested):
             time.sleep(0.01)
-        if self.rivals.have_recorded(unit):
+        if self._rivals.have_recorded(unit):
             self._end(unit, Done(unit.number))
         if unit.ended or unit.dropped:
             raise _Needless
@@ -160,6 +162,9 @@ class Pipeline:
                 computed = self._computer.compute(tile, self._storer.add, proceed)
         except _Needless:
             self._device.sync()
+        except Halt:
+            self._device.sync()
+            raise
         except (Exception, SystemExit) as error:
             if self._stop.cut_short:  # A task may well trip over its own half-made result.
                 raise Interrupted from None
@@ -208,7 +213,7 @@ class Pipeline:
         elif isinstance(error, FencedError):
             self._end(unit, Broken(Fault.of(error)))
         else:
-            self._end(unit, Failed(unit.number, Fault.of(error)))
+            self._end(unit, Failed(unit.number, Fault.of(error), written=True))
 
     def _end(self, unit: Unit, report: Report | None) -> None:
         with self._lock:

@@ -45,7 +45,7 @@ def packed_objects(obj: object, opaque: type) -> list[Any]:
     """The objects, other than plain data, that `pack` meets in this one. Instances of `opaque` are passed over."""
     found: list[Any] = []
 
-    class Lister(_Pickler):
+    class Lister(Pickler):
         def reducer_override(self, obj: Any) -> Any:
             if isinstance(obj, opaque):
                 return tuple, ()
@@ -56,10 +56,10 @@ def packed_objects(obj: object, opaque: type) -> list[Any]:
     return list({id(each): each for each in found}.values())
 
 
-def _pickled(obj: object, kind: "type[_Pickler] | None" = None) -> bytes:
+def _pickled(obj: object, kind: "type[Pickler] | None" = None) -> bytes:
     stream = io.BytesIO()
     pickle.dump(sys.version_info[:2], stream)
-    pickler = (kind or _Pickler)(stream)
+    pickler = (kind or Pickler)(stream)
     try:
         pickler.dump(obj)
     except RefusedError:
@@ -94,10 +94,10 @@ class _Call:
         return self.reduced
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Functions and modules are made empty and filled afterwards, so that they can refer to each other."""
 
-    def __init__(self, stream: io.BytesIO) -> None:
+    def __init__(self, stream: Any) -> None:
         super().__init__(stream)
         self.builtins = _Call(_new_builtins)
         self.shared: dict[object, _Call] = {}

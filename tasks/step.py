@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.storage.errors import RefusedError, suggest
 from tilewright.storage.grid import Shape
 from tilewright.storage.metadata import Document
+from tilewright.storage.redaction import redact, redact_word
 from tilewright.tasks import parameters
 from tilewright.tasks.arrays import DType, limits
 from tilewright.tasks.context import ArrayInfo
@@ -50,7 +51,9 @@ class StepType:
         raise NotImplementedError
 
     def step(self, values: Mapping[str, Any]) -> "Step":
-        return Step(self, {name: parameters.coerce(value, self._annotation(name)) for name, value in values.items()})
+        coerced = {name: parameters.coerce(value, self._annotation(name)) for name, value in values.items()}
+        parameters.conceal_secrets(coerced)
+        return Step(self, coerced)
 
     def parse(self, words: Mapping[str, str]) -> "Step":
         values = {}
@@ -59,7 +62,7 @@ class StepType:
             try:
                 values[name] = parameters.parse(text, annotation)
             except (ValueError, OSError, EOFError) as error:
-                raise RefusedError(f"{self.name}: cannot use {name}={text}: {error}.") from None
+                raise RefusedError(f"{self.name}: cannot use {redact_word(f'{name}={text}')}: {error}.") from None
         return self.step(values)
 
     def _annotation(self, name: str) -> Any:
@@ -92,10 +95,10 @@ class Step:
         try:
             return self.type.resolve(dict(self.values), setting)
         except (ValueError, OverflowError) as error:  # RefusedError is a ValueError, and so are NumPy's complaints.
-            raise RefusedError(f"{self.type.name}: {error}") from None
+            raise RefusedError(f"{self.type.name}: {redact(str(error))}") from None
 
     def __repr__(self) -> str:
-        return f"{self.type.name}({', '.join(f'{name}={value!r}' for name, value in self.values.items())})"
+        return redact(f"{self.type.name}({', '.join(f'{name}={value!r}' for name, value in self.values.items())})")
 
 
 def as_step(given: Step | StepType) -> Step:

@@ -12,16 +12,18 @@ import numpy as np
 
 from tilewright.storage.errors import RefusedError
 from tilewright.storage.grid import Shape, spell
+from tilewright.storage.redaction import HIDDEN, has_blanked_part, is_secret_name
+from tilewright.tasks import format_1
 from tilewright.tasks.arrays import Array, module_of, on_gpu
 from tilewright.tasks.context import Context
 from tilewright.tasks.device import Device
-from tilewright.tasks.files import ShippedPath, named_content, swapped
+from tilewright.tasks.files import ShippedPath, swapped
 from tilewright.tasks.identity import describe_code, describe_value
 from tilewright.tasks.operations import Kernel, Operation
-from tilewright.tasks.parameters import signature
+from tilewright.tasks.parameters import Secret, signature
 from tilewright.tasks.parcel import Parcel
 from tilewright.tasks.reshaping import declared_regrid
-from tilewright.tasks.step import Resolved, Setting, StepType, check_edge, numeric_dtype, per_axis, whole_numbers
+from tilewright.tasks.step import Real, Resolved, Setting, StepType, check_edge, numeric_dtype, per_axis, whole_numbers
 from tilewright.tasks.user_code import declares_a_task
 
 _REQUIRED: Any = object()
@@ -39,6 +41,7 @@ def task(
     scale: Any = 1,
     drop_axes: Any = (),
     add_axes: Any = None,
+    tolerance: Any = 0,
     version: str | int | None = None,
 ) -> Callable[[Callable[..., Any]], "Task"]:
     """Makes a function of a tile, or a class whose instances are such functions, into a step.
@@ -49,6 +52,7 @@ def task(
     scale: the result's cells for each of the tile's, such as 2 or 0.5, for all spatial axes or for each axis.
     drop_axes: those of the tile, by number or name, that the result lacks. The tile holds them whole.
     add_axes: the length of each new axis, by its place in the result: {0: 3}, or with a name {0: ("band", 3)}.
+    tolerance: how far tilings may differ before the halo counts as too small, as a fraction of the result's range.
     version: identifies the code, in place of its text.
 
     All but `version` may also be functions of the task's parameters.
@@ -61,7 +65,7 @@ def task(
     if version is None:
         declares_a_task(sys._getframe(1).f_globals.get("__name__", "__main__"))
     declared = {"halo": halo, "dtype": dtype, "mode": mode, "cval": cval}
-    declared |= {"scale": scale, "drop_axes": drop_axes, "add_axes": add_axes}
+    declared |= {"scale": scale, "drop_axes": drop_axes, "add_axes": add_axes, "tolerance": tolerance}
     return lambda target: Task(target, declared, version)
 
 
@@ -123,6 +127,10 @@ class Task(StepType):
             if not given and parameter.default is parameter.empty and parameter.kind not in _VARIADIC:
                 raise RefusedError(f"needs {name}. Add {name}=..., or --input {name}=PATH if it is an array.")
         values = self.completed(values, besides=inputs)
+        for name, value in values.items():
+            is_secret = isinstance(value, Secret) or is_secret_name(name)
+            if isinstance(value, str) and ((is_secret and value == HIDDEN) or has_blanked_part(value)):
+                raise RefusedError(f"the {HIDDEN} given for {name} stands for a secret that was not kept. Put it back.")
         declared = {name: _evaluated(name, each, values) for name, each in self._declared.items()}
         halo, dtype, mode, cval = (declared[name] for name in ("halo", "dtype", "mode", "cval"))
         regrid = declared_regrid(array, declared["scale"], declared["drop_axes"], declared["add_axes"])
@@ -131,7 +139,11 @@ class Task(StepType):
         if mode is not None:
             for padded in (array.dtype, *(setting.inputs[name] for name in inputs)):
                 check_edge(mode, cval, padded)
+        if not (isinstance(tolerance := declared["tolerance"], Real) and 0 <= tolerance <= 1):
+            raise RefusedError(f"tolerance is a fraction of the result's range, from 0 to 1, not {tolerance!r}.")
         shipped = swapped(values, Path, ShippedPath.read)
+        # The task gets a copy of such a file, or is given another.
+        default_paths = [str(p.default) for p in self.parameters.values() if isinstance(p.default, Path)]
         operation = UserOperation(
             takes=array.dtype,
             dtype=array.dtype if dtype is None else numeric_dtype(dtype),
@@ -143,7 +155,8 @@ class Task(StepType):
             nodata=array.nodata,
             regrid=regrid if regrid.changes else None,
             name=self.name,
-            parcel=Parcel(self.__wrapped__, shipped),
+            parcel=Parcel(self.__wrapped__, shipped, unused_paths=default_paths),
+            tolerance=float(tolerance),
             wants_context="context" in per_tile,
             hints=tuple(
                 f"{name} is given as a path. For tiles of that array, write --input {name}=PATH."
@@ -164,12 +177,13 @@ class Task(StepType):
 
 
 def _described(value: Any) -> Any:
-    """A parameter's identity, which includes the content of each file that it names."""
+    """A parameter's identity, which includes the content of each file that travels with it."""
+    value = swapped(value, Secret, str if format_1.is_identifying() else lambda _: HIDDEN)
     if type(value) in (tuple, list):
         return [_described(item) for item in value]
     if isinstance(value, ShippedPath):
         return value.describe()
-    if content := named_content(value):
+    if content := format_1.named_content(value):
         return {"name": value, "content": content}
     return describe_value(swapped(value, ShippedPath, ShippedPath.describe))
 
@@ -190,6 +204,7 @@ class UserOperation(Operation):
     name: str
     parcel: Parcel
     wants_context: bool
+    tolerance: float = 0.0  # For the check of its halo.
     hints: tuple[str, ...] = ()  # Added to the function's errors.
     trims: bool = False
 

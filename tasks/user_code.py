@@ -292,7 +292,7 @@ def _dynamic_lookup(function: FunctionType, steps: list[Instruction], index: int
     elif name in ("import_module", "__import__"):
         first, then, *_ = [*(step for step in steps[index + 1 : index + 4] if step.name != "PUSH_NULL"), None]
         literal = first and then and first.name == "LOAD_CONST" and "CALL" in then.name and first.argument
-        if not isinstance(literal, str) or literal.startswith(".") or _is_users(literal.partition(".")[0]):
+        if not isinstance(literal, str) or literal.startswith(".") or is_users(literal.partition(".")[0]):
             yield f"it calls {name}() where an import statement would show what it uses"
 
 
@@ -314,7 +314,7 @@ def _imports(steps: list[Instruction], shared: Iterable[str]) -> Iterator[_Impor
                     break
 
 
-def _is_users(top: str) -> bool:
+def is_users(top: str) -> bool:
     """Whether a top-level module is the user's, without importing it: the driver may lack a GPU."""
     if top in sys.modules:
         return is_user_module(sys.modules[top])
@@ -332,7 +332,7 @@ def _follow_import(function: FunctionType, statement: _Import, chains: set[Chain
         name = importlib.util.resolve_name(statement.module, function.__globals__.get("__package__"))
         top = name.partition(".")[0]
         if name not in modules:
-            if not _is_users(top):
+            if not is_users(top):
                 return
             __import__(name, fromlist=statement.names)
             modules = sys.modules

@@ -19,9 +19,14 @@ from tilewright.tasks.messages import Begin
 _DESCRIPTION = "sources.json"
 _SAMPLES = 8
 
+Samples = dict[str, dict[str, Version]]  # By source and key.
 
-def describe_sources(stage: Stage, staging: Staging) -> None:
-    samples = {name: _sample(source) for name, source in stage.inputs.items() if not source.made}
+
+def sample_sources(stage: Stage) -> Samples:
+    return {name: _sample(source) for name, source in stage.inputs.items() if not source.made}
+
+
+def describe_sources(samples: Samples, staging: Staging) -> None:
     staging.put(f"{staging.folder}/{_DESCRIPTION}", json.dumps(samples).encode())
 
 
@@ -35,20 +40,20 @@ def _sample(source: Source) -> dict[str, Version]:
     return {key: version for key, version in versions if version != ABSENT} or {metadata: store.version(metadata)}
 
 
-def require_visible(begin: Begin, stage: Stage) -> None:
-    """A source that is missing on this node would read as all fill."""
+def require_visible(begin: Begin, stage: Stage) -> bool:
+    """A source that is missing on this node would read as all fill. Returns whether the ctimes agree too."""
     output, run = begin.staging.store, begin.staging.folder.rpartition("/")[0]
     try:
         with refusing_unreadable():
             if (description := output.get(f"{run}/{_DESCRIPTION}")) is None:
                 raise _unshared(f"does not see {output}", output)
-            for name, sample in json.loads(description).items():
-                _require_same(stage.inputs[name], sample)
+            agreeing = [_require_same(stage.inputs[name], sample) for name, sample in json.loads(description).items()]
+            return all(agreeing)
     except UnreadableError as error:
         raise FailedError(f"A worker on {os.uname().nodename} needs access of its own. {error}") from None
 
 
-def _require_same(source: Source, sample: dict[str, list[int]]) -> None:
+def _require_same(source: Source, sample: dict[str, list[int]]) -> bool:
     store = source.store
     try:
         layout = read_metadata(store).layout
@@ -57,9 +62,14 @@ def _require_same(source: Source, sample: dict[str, list[int]]) -> None:
     except RefusedError:
         raise _unshared(f"does not see {store}", store) from None
     # One match will do, since chunks may be edited during a run.
-    alike = (store.version(key) == Version(*version) for key, version in sample.items())
-    if not layout.reads_like(source.layout) or not any(alike):
+    same_but_for_ctime = False
+    for key, (size, stamp, ctime) in sample.items() if layout.reads_like(source.layout) else ():
+        if (here := store.version(key)) == Version(size, stamp, ctime):
+            return True
+        same_but_for_ctime |= (here.size, here.stamp) == (size, stamp)
+    if not same_but_for_ctime:
         raise _unshared(f"sees a different array at {store}, unless that was rewritten during the run", store)
+    return False
 
 
 def _unshared(problem: str, store: Store) -> FailedError:

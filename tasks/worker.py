@@ -1,20 +1,25 @@
 """A worker: owns a device, and takes stages and units by message."""
 
+import contextlib
 import gc
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tilewright.storage.errors import FailedError
 from tilewright.tasks import messages as m
 from tilewright.tasks.budget import least_memory
-from tilewright.tasks.check import check_halo
+from tilewright.tasks.check import check_halos
+from tilewright.tasks.comparison import Comparison
 from tilewright.tasks.computation import Evaluate
+from tilewright.tasks.context import Stop, TileRun
 from tilewright.tasks.device import DEFAULT_MEMORY, USABLE_SHARE, Device
+from tilewright.tasks.file_log import WITNESS
+from tilewright.tasks.guard import Bystander, DependencyGuard, Halt
 from tilewright.tasks.job import Stage
 from tilewright.tasks.meter import Meter
-from tilewright.tasks.pipeline import Ending, Pipeline
+from tilewright.tasks.pipeline import Pipeline
 from tilewright.tasks.shipping import unpack
 from tilewright.tasks.visibility import require_visible
 
@@ -30,6 +35,7 @@ class Worker:
         self._started: tuple[bytes, Stage, Evaluate] | None = None
         self._session = _Session(0, tracing=False)
         self._thread: threading.Thread | None = None
+        self._witness: Bystander | None = None
 
     def exchange(self, commands: Sequence[m.Command], wait: float) -> m.Reply:
         """Obeys the commands, then waits up to `wait` seconds for something to report."""
@@ -50,6 +56,8 @@ class Worker:
 
     def close(self) -> None:
         """For a worker whose process lives on: ends its threads and frees its device, once its tile returns."""
+        if self._witness:
+            self._witness.abandoned = True
         self._session.obey(m.Finish())
 
         def close() -> None:
@@ -67,13 +75,17 @@ class Worker:
         if previous:
             previous.join()
         try:
+            if isinstance(command, m.Begin) and command.comparing:
+                self._compare(session, command)
+                return
             self._device = device = self._device or self._open_device()
             with device.lane("compute"):
-                stage, evaluate = self._start(command.stage, device)
                 if isinstance(command, m.Check):
-                    session.report(check_halo(stage, evaluate, device))
+                    self._check(session, command, device)
                 else:
-                    self._run(session, command, stage, evaluate, device)
+                    self._run(session, command, device)
+        except Halt as halt:
+            session.report(m.Halted(halt.conflicts))
         except BaseException as error:
             session.report(m.Broken(m.Fault.of(error)))
 
@@ -91,16 +103,46 @@ class Worker:
             ) from None
         return GpuDevice(self._share)
 
-    def _start(self, packed: bytes, device: Device) -> tuple[Stage, Evaluate]:
+    def _unpack(self, packed: bytes) -> Stage:
+        return self._started[1] if self._started and self._started[0] == packed else unpack(packed)
+
+    def _start(self, packed: bytes, stage: Stage, device: Device) -> Evaluate:
+        """Sets up the stage's tasks, unless they are."""
         if self._started is None or self._started[0] != packed:
             device.limit_memory(None)
-            stage = unpack(packed)
             self._started = packed, stage, stage.computation.start(device)
             device.sync()
-        return self._started[1:]
+        return self._started[2]
 
-    def _run(self, session: "_Session", begin: m.Begin, stage: Stage, evaluate: Evaluate, device: Device) -> None:
-        require_visible(begin, stage)
+    def _compare(self, session: "_Session", begin: m.Begin) -> None:
+        stage = self._unpack(begin.stage)
+        session.require_visible(begin, stage)
+        session.serve(Comparison(stage, begin.tiling, begin.ledger, begin.staging, session.report))
+        session.report(m.Stopped())
+
+    def _check(self, session: "_Session", check: m.Check, device: Device) -> None:
+        stage = self._unpack(check.stage)
+        self._witness = Bystander(stage, check.output)
+        WITNESS.set(self._witness)
+        self._start(check.stage, stage, device)
+        session.report(m.CheckBegun())
+        stop = Stop(device)
+        try:
+            with session.stopping(stop):
+                checked = check_halos(stage, check.candidates, TileRun(device, stop, proceed=stop.raise_if_requested))
+        except (Exception, SystemExit) as error:
+            if device.poisoned():
+                raise
+            device.sync()
+            checked = m.Checked(remark=f"The halo was not checked, as that failed: {m.Fault.of(error).summary}")
+        session.report(checked)
+
+    def _run(self, session: "_Session", begin: m.Begin, device: Device) -> None:
+        stage = self._unpack(begin.stage)
+        session.require_visible(begin, stage)
+        self._witness = guard = DependencyGuard(stage, begin.record, begin.staging, gpu=device.gpu)
+        WITNESS.set(guard)
+        evaluate = self._start(begin.stage, stage, device)
         device.limit_memory(begin.memory)
         memory = int(USABLE_SHARE * device.free_memory())
         if begin.memory or not device.gpu:
@@ -108,7 +150,9 @@ class Worker:
         budgeted, floor = memory, least_memory(stage, stage.target.layout.chunks)
         while True:
             try:
-                ending = session.serve(Pipeline(begin, stage, evaluate, device, memory, session.meter, session.report))
+                ending = session.serve(
+                    Pipeline(begin, stage, evaluate, device, memory, session.meter, guard.vouch, session.report)
+                )
             except MemoryError:
                 if memory <= floor:
                     raise
@@ -133,7 +177,8 @@ class _Session:
         self._reports: list[m.Report] = []
         self._steering = threading.Lock()
         self._work: dict[int, m.Work] = {}
-        self._pipeline: Pipeline | None = None
+        self._pipeline: Pipeline | Comparison | None = None
+        self._stop: Stop | None = None  # Of a check.
         self._finishing = False
         self.announced: m.Ready | None = None
         self._heard = time.monotonic()
@@ -148,14 +193,32 @@ class _Session:
                     pipeline.submit(command)
             elif isinstance(command, m.Finish):
                 self._finishing = True
+                if self._stop:
+                    self._stop.request()
                 if pipeline:
                     pipeline.finish()
             elif pipeline and isinstance(command, m.Rival):
-                pipeline.rivals.add(command)
+                pipeline.add_rival(command)
             elif pipeline:
                 pipeline.drop(command.unit)
 
-    def serve(self, pipeline: Pipeline) -> Ending:
+    def require_visible(self, begin: m.Begin, stage: Stage) -> None:
+        if not require_visible(begin, stage):
+            self.report(m.CtimesDiffer())
+
+    @contextlib.contextmanager
+    def stopping(self, stop: Stop) -> Iterator[None]:
+        """Has a Finish raise this flag, for work outside a pipeline."""
+        with self._steering:
+            self._stop = stop
+            if self._finishing:
+                stop.request()
+        try:
+            yield
+        finally:
+            stop.retire()
+
+    def serve(self, pipeline: Pipeline | Comparison) -> m.Ending:
         with self._steering:
             if self._finishing:
                 return "finished"

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -20,8 +21,10 @@ from tilewright._plan import Format, Planner
 from tilewright._progress import Display
 from tilewright._run import execute
 from tilewright.cluster import hardware
+from tilewright.cluster.dispatch import Pass
 from tilewright.cluster.pool import InlinePool
 from tilewright.cluster.tally import Control, Options
+from tilewright.storage.sink import Sink
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("TILEWRIGHT_TEST_DATA", ROOT.parent / "shared" / "data"))
@@ -75,14 +78,40 @@ def run(source, output, *steps, **options):
     return tw.run(source, output, *steps, inline=True, **options)
 
 
+def run_accepting(source, output, *steps, **options):
+    """Runs a job, and if that is refused for want of consent, again with the consents that the refusal names."""
+    try:
+        return run(source, output, *steps, **options)
+    except tw.RefusedError as error:
+        return run(source, output, *steps, accept=re.findall(r"add --accept ([\w:-]+)", str(error)), **options)
+
+
+def half_done(source, output, *steps, **options):
+    """Runs a job that is suspended with just the first half of its chunks recorded."""
+
+    def publish(sink, committed, original=Sink.publish):
+        original(sink, [each for each in committed if each[0].number < sink.ledger.total // 2])
+
+    def run_once(work, *arguments, original=Pass.run):
+        original(work, *arguments)
+        for key in work._begin.ledger.total // 2 + np.arange(work._begin.ledger.total // 2):
+            Path(output, work.tiling.layout.key(np.unravel_index(key, work.tiling.layout.grid))).unlink()
+        raise tw.SuspendedError("half-way")
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(tw.SuspendedError, match="half-way"):
+        patch.setattr(Sink, "publish", publish)
+        patch.setattr(Pass, "run", run_once)
+        run(source, output, *steps, **options)
+
+
 def job_of(source, output, *steps, overwrite=False, **wanted):
     return Planner(steps, wanted=Format(**wanted), overwrite=overwrite).plan(*members(source, output), {})[0]
 
 
-def run_job(job, pool=None, control=None, **options):
-    """Returns the result and the tally. Without a pool it runs inline."""
+def run_job(job, pool=None, control=None, check=False, **options):
+    """Returns the result and the tally. Without a pool it runs inline. It checks no halo unless asked."""
     with contextlib.nullcontext(pool) if pool else contextlib.closing(InlinePool(gpu=GPU)) as pool:
-        return execute(job, pool, Options(**options), control or Control(), Display(), time.monotonic())
+        return execute(job, pool, Options(check=check, **options), control or Control(), Display(), time.monotonic())
 
 
 def cli(*words, **options):

@@ -28,6 +28,7 @@ def test_geospatial(tmp_path):
     before, after = (xarray.open_zarr(tmp_path / name, chunks=None)["sst"] for name in ("ocean.zarr", "smooth.zarr"))
     xarray.testing.assert_equal(after.isnull(), before.isnull())
     assert abs(after - (310 - after["lat"] / 2)).max() < 1.5
+    assert after.attrs.pop("tilewright")["state"] == "complete"
     assert after.attrs == {"units": "kelvin"}
 
 

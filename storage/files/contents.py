@@ -36,9 +36,14 @@ class Contents(ABC):
     @abstractmethod
     def read(self, box: Box) -> NDArray[Any]: ...
 
-    def origin(self, layer: int) -> object:
-        """Changes when the chunks at this index along the first axis do."""
-        return tuple(self._version)
+    def origin(self, layer: int) -> tuple[object, int]:
+        """The sizes and times, and the ctime, of the files behind the chunks at this index along the first axis."""
+        return (self._version.size, self._version.stamp), self._version.ctime
+
+    @staticmethod
+    def consists_of(source: str, path: str) -> bool:
+        """Whether the source at one path is read from the file at another."""
+        return path == source
 
     def is_current(self) -> bool:
         """False if it must be opened again, although its path has the same size and time."""

@@ -99,7 +99,8 @@ class Presented(ReadOnly):
         return contents
 
     def _version(self, contents: Contents, layer: int) -> Version:
-        return Version(self.layout.chunk_bytes, xxhash.xxh3_64_intdigest(ascii(contents.origin(layer)).encode()))
+        stamps, ctime = contents.origin(layer)
+        return Version(self.layout.chunk_bytes, xxhash.xxh3_64_intdigest(ascii(stamps).encode()), ctime)
 
     def _chunk(self, contents: Contents, index: Index) -> memoryview:
         layout = self.layout
@@ -136,6 +137,9 @@ class Presented(ReadOnly):
     def version(self, key: str) -> Version:
         reader = self.open(key)
         return ABSENT if reader is None else reader.version
+
+    def consists_of(self, path: str) -> bool:
+        return self.kind.consists_of(self.file, path)
 
     def exists(self) -> bool:
         return os.path.exists(self.file)

@@ -69,9 +69,15 @@ class Slices(Contents):
         except Exception as error:
             raise ValueError(f"{name}: {error}") from None
 
-    def origin(self, layer: int) -> object:
+    def origin(self, layer: int) -> tuple[object, int]:
         names = self._files[layer * self.chunks[0] : (layer + 1) * self.chunks[0]]
-        return [(name, *self._version_of(name)) for name in names]
+        versions = {name: self._version_of(name) for name in names}
+        ctimes = sum(version.ctime for version in versions.values()) % (1 << 64)
+        return [(name, version.size, version.stamp) for name, version in versions.items()], ctimes
+
+    @staticmethod
+    def consists_of(source: str, path: str) -> bool:
+        return os.path.dirname(path) == source and path.lower().endswith(TIFF_SUFFIXES)
 
     def is_current(self) -> bool:
         first = self._open(self._files[0]) if slice_names(self.path) == self._files else None

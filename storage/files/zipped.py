@@ -99,6 +99,9 @@ class Zipped(ReadOnly):
         above, name = super().split()
         return above if self.root == self.file else Zipped(above.root, self.file), name
 
+    def consists_of(self, path: str) -> bool:
+        return path == self.file
+
     def exists(self) -> bool:
         return self.root == self.file or bool(self.names())
 

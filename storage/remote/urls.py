@@ -1,18 +1,14 @@
 """Takes URLs apart, so that their secrets go to the server and nowhere else."""
 
-import hashlib
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from tilewright.storage.errors import RefusedError
+from tilewright.storage.redaction import HIDDEN
 from tilewright.storage.store import METADATA_FILES
 
 BUCKETS, WEB = ("s3", "gs", "az"), ("http", "https")
-_HIDDEN = "***"
-_LOGIN, _QUERY = re.compile(r"(://)([^/?]+)(?=@)"), re.compile(r"(://[^?]*\?)(.+)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -47,10 +43,8 @@ def parse(url: str) -> tuple[Origin, str]:
             raise RefusedError(f"Write {scheme}://HOST/PATH, and percent-encode any / ? or # in a password.")
         login, _, host = parts.netloc.rpartition("@")
         origin, path = Origin(scheme, host, unquote(login), parts.query), unquote(parts.path[1:])
-        if _HIDDEN in (login, parts.query):
-            raise RefusedError(
-                f"The {_HIDDEN} in the URL on {host} stands for a secret that was not kept. Put it back."
-            )
+        if HIDDEN in (login, parts.query):
+            raise RefusedError(f"The {HIDDEN} in the URL on {host} stands for a secret that was not kept. Put it back.")
     else:
         raise RefusedError(f"{scheme}:// stores are not supported. Give a path, or an s3, gs, az or https URL.")
     names = path.rstrip("/").split("/") if path.strip("/") else []
@@ -59,25 +53,3 @@ def parse(url: str) -> tuple[Origin, str]:
     if {"", ".", ".."} & set(names) or not path.isprintable():
         raise RefusedError(f"A path in {origin} cannot have an empty part, . or .., or a control character.")
     return origin, "/".join(names)
-
-
-def without_secrets(word: str) -> str:
-    """Blanks the login and the query of a URL in one word of a command."""
-    return _censored(word, lambda secret: _HIDDEN)
-
-
-def with_secrets_hashed(value: Any) -> Any:
-    """For a JSON value in which a change must still show."""
-    if isinstance(value, dict):
-        return {key: with_secrets_hashed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_secrets_hashed(item) for item in value]
-    if isinstance(value, str):
-        return _censored(value, lambda secret: _HIDDEN + hashlib.sha256(ascii(secret).encode()).hexdigest()[:16])
-    return value
-
-
-def _censored(text: str, cover: Callable[[str], str]) -> str:
-    for pattern in (_QUERY, _LOGIN):
-        text = pattern.sub(lambda found: found[1] + cover(found[2]), text)
-    return text

@@ -8,15 +8,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilewright.storage.audit import Expectation, Mask, audit
+from tilewright.storage.audit import Audit, Expectation, Mask
 from tilewright.storage.digest import Hashes
 from tilewright.storage.disk import Data
 from tilewright.storage.errors import FailedError, FencedError, RefusedError
 from tilewright.storage.grid import unravel
 from tilewright.storage.lease import Lease
-from tilewright.storage.ledger import Ledger, Record
+from tilewright.storage.ledger import Ledger, Record, rewriting_notes
+from tilewright.storage.marks import read_record
 from tilewright.storage.metadata import EMPTY, Metadata
-from tilewright.storage.output import Output, read_record
+from tilewright.storage.output import Output
 from tilewright.storage.record import JobRecord
 from tilewright.storage.sink import Target
 from tilewright.storage.source import scan
@@ -74,7 +75,7 @@ class Replica:
         self._output.inspect()
         self.lease = lease(self._output)
         self._staging, total = self.lease.staging, self.layout.total
-        self._ledger = Ledger(store, job.hex(), 0, total)
+        self._ledger = Ledger(store, job.hex(), 0, self.layout.grid)
         self._checksums, self._wanted = np.zeros(total, np.uint64), np.zeros(total, np.uint64)
         self._listed, self._known, self.arrived = (np.zeros(total, bool) for _ in range(3))
         self.object_bytes = math.prod(self.layout.per_object) * self.layout.chunk_bytes
@@ -97,12 +98,17 @@ class Replica:
     def _take_stock(self, interrupt: Callable[[], None]) -> None:
         """Of the files that are there now, whoever left or changed them."""
         self.record()
-        expectation = Expectation(lambda: np.zeros(self.layout.total, np.uint64), None, False, lambda: False)
-        self._known = audit(Target(self.layout), self._ledger, self._staging, expectation, interrupt).done
+        no_sources = Expectation(np.zeros(self.layout.total, np.uint64))
+        audit = Audit(Target(self.layout), self._ledger, no_sources, interrupt)
+        if audit.edited.any():  # A replica is whatever its sender holds.
+            self._ledger.publish(self._staging, rewriting_notes(np.flatnonzero(audit.edited)))
+            audit = Audit(Target(self.layout), self._ledger, no_sources, interrupt)
+        audit.commit(self._staging)
+        self._known = audit.done
         self._checksums = self._ledger.checksums()
         for number, _ in scan(self._output.store, self.layout, interrupt):
             if not self._known[number] and (found := checksum(self._output.store, self.key(number))):
-                self._note(Record(number, *found[0], found[1], 0))
+                self._note(Record(number, found[0].size, found[0].stamp, found[1]))
 
     def key(self, number: int) -> str:
         return self.layout.key(unravel(number, self.layout.grid))
@@ -124,7 +130,7 @@ class Replica:
             self._staging.remove(self.key(number))
         version, digest = draft.commit() if draft else (ABSENT, 0)
         self._staging.sync([self.key(number)])
-        self._note(Record(number, *version, digest, 0))
+        self._note(Record(number, version.size, version.stamp, digest))
 
     def _note(self, record: Record) -> None:
         self._checksums[record.number], self._known[record.number] = record.checksum, True

@@ -62,7 +62,7 @@ class Model:
             raise RefusedError(f"model must be a file, a module or a function, but is {given!r}.")
         self._given = saved.getvalue() or given
         held = {"modules": self._contents.wrapped, "names": self._contents.names} if self._contents else {}
-        self.parcel = Parcel(Network, {"model": self._given, **held})
+        self.parcel = Parcel(Network, {"model": self._given, **held}, libraries=["torch"])
         self._channels: dict[Shape, int] = {}
         self._checked: set[Shape] = set()
         self._switched: dict[Shape, bool] = {}

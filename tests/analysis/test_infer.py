@@ -245,7 +245,7 @@ def test_a_module_is_told_from_other_weights(source, output):
     write(source, noise((8, 8)), 8)
     run(source, output, tw.ops.infer(network(2), window=8))
     assert run(source, output, tw.ops.infer(network(2), window=8, batch=1)).objects.computed == 0
-    with pytest.raises(tw.RefusedError, match="holds a different job"):
+    with pytest.raises(tw.RefusedError, match=r"changed.*--accept new-code"):
         run(source, output, tw.ops.infer(network(2, seed=1), window=8))
 
 
@@ -353,4 +353,4 @@ def test_a_failed_tile_does_not_lose_the_one_before_it(source, output):
     write(source, data := np.arange(1, 17, dtype="f4").repeat(8), 8)
     with pytest.raises(tw.FailedError, match="unlucky"):
         run(source, output, tw.ops.infer(model, window=8, overlap=0, blend="flat"), tile=8)
-    assert_same(read(output), np.where(data == 7, np.float32(0), data))
+    assert_same(read(output), np.where(data == 7, np.float32(np.nan), data))

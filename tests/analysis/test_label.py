@@ -8,7 +8,7 @@ import pytest
 import tifffile
 import zarr
 from scipy import ndimage
-from support import DATA, assert_same, cli_json, needs_data, read, run, write
+from support import DATA, assert_same, cli_json, needs_data, read, run, run_accepting, write
 
 import tilewright as tw
 from tilewright.cluster.engine import Engine
@@ -98,7 +98,7 @@ def test_an_edit_never_leaves_stale_labels(source, output, fresh):
     steps = tw.ops.threshold(level=400), tw.ops.label
 
     def rerun(output=output):
-        counts = computed(run(source, output, *steps))
+        counts = computed(run_accepting(source, output, *steps))
         assert_same(read(output), expected(array[...] > 400))
         return list(counts.values())
 
@@ -120,10 +120,10 @@ def test_an_edit_between_the_stages_is_caught_up_with(source, output, monkeypatc
     array = write(source, np.random.default_rng(0).random((12, 12)) < 0.4, 4)
     compute, edits = Engine._compute, [np.random.default_rng(1).random((12, 12)) < 0.4]
 
-    def edit_first(self, number):
+    def edit_first(self, number, audited):
         if number == 2 and edits:
             array[...] = edits.pop()
-        return compute(self, number)
+        return compute(self, number, audited)
 
     monkeypatch.setattr(Engine, "_compute", edit_first)
     assert run(source, output, tw.ops.label).objects.failed == 0

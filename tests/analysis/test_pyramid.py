@@ -94,7 +94,7 @@ def test_levels_follow_an_edit_and_damage(layout, source, output, fresh):
     assert computed(copy(source, output)) == [1, 1, 1]
     assert_levels(output, array[...], 2)
     array[:16] = 0
-    copy(source, output)
+    copy(source, output, accept="missing-source")
     assert_levels(output, array[...], 2)
 
     key = "1/3.1" if "zarr_format" in layout else "1/c/1/1" if layout else "1/c/3/1"

@@ -78,8 +78,9 @@ def test_a_table_follows_an_edit_and_never_replaces_another_file(source, fresh, 
     array[0, 0] = 99
     assert tw.measure(source, to=file, inline=True).objects.computed == 2
     file.write_text("edited")
-    with pytest.raises(tw.RefusedError, match="already exists"):
-        tw.measure(source, to=file, inline=True)
+    with pytest.raises(tw.RefusedError, match=r"rewritten t\.csv.*--accept lost-edits"):
+        tw.measure(source, to=file, inline=True, overwrite=True)
+    assert file.read_text() == "edited"
     file.unlink()
     assert tw.measure(source, to=file, inline=True).objects.computed == 0
     assert_as_skimage(file, array[...])
@@ -105,7 +106,8 @@ def test_verify_checks_the_file_itself(summarise, harm, source, tmp_path):
     with pytest.raises(tw.FailedError, match=rf"{file.name}\. Run"):
         tw.verify(file)
     assert tw.status(file).state == "failed"
-    assert summarise(source, to=file, inline=True, overwrite=harm == "edited").objects.computed == 0
+    accept = "lost-edits" if harm == "edited" else None
+    assert summarise(source, to=file, inline=True, accept=accept).objects.computed == 0
     assert (file.read_bytes(), tw.verify(file).state) == (right, "complete")
 
 

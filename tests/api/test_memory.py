@@ -1,6 +1,8 @@
 """Memory is planned before anything is written. Each refusal's remedies are followed, and must work."""
 
+import os
 import re
+import resource
 import tracemalloc
 
 import nodes
@@ -9,7 +11,7 @@ import pytest
 import zarr
 from commands import invoke
 from scipy import ndimage
-from support import assert_same, noise, read, run, snapshot, wait_until, write
+from support import assert_same, cli, noise, read, run, snapshot, wait_until, write
 
 import tilewright as tw
 from tilewright.cluster import hardware
@@ -274,3 +276,16 @@ def test_a_cluster_is_planned_by_its_nodes(source, output, fresh, monkeypatch, c
         tw.run(source, output, tw.ops.copy, **where)
     assert "only as many workers as its memory holds" in capsys.readouterr().err
     assert_same(read(output), data)
+
+
+@pytest.mark.parametrize(("shape", "status"), [((1 << 28,), 2), ((512, 512, 1024), 2), ((128, 128, 256), 0)])
+def test_the_limit_on_chunks_holds_in_a_small_process(shape, status, source, output):
+    zarr.create_array(source, shape=shape, chunks=(1,) * len(shape), dtype="u1")[(5,) * len(shape)] = 3
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (5 << 30, 5 << 30))
+
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}  # Threads reserve addresses.
+    done = cli("run", source, output, "copy", "--inline", "--device=cpu", preexec_fn=limit, env=environment)
+    assert done.returncode == status, done.stderr
+    assert ("Keeping count of them takes about" in done.stderr) == (not output.exists()) == bool(status)

@@ -26,8 +26,8 @@ from tilewright.cluster.history import History, history_of
 from tilewright.cluster.tally import Tally
 from tilewright.storage import lease
 from tilewright.storage.grid import Box
+from tilewright.storage.marks import read_record
 from tilewright.storage.metadata import read_metadata
-from tilewright.storage.output import read_record
 from tilewright.storage.regrid import Axis, Regrid
 from tilewright.storage.source import Source
 from tilewright.storage.store import Store

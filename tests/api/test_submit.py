@@ -12,12 +12,13 @@ import nodes
 import numpy as np
 import pytest
 from commands import invoke, invoke_json
-from support import assert_same, cli_json, lines, noise, read, recorded, run, started, wait_until, write
+from support import assert_same, cli_json, lines, noise, read, recorded, run, snapshot, started, wait_until, write
 
 import tilewright as tw
 from tilewright import _submission
-from tilewright._locations import absolute, redacted
+from tilewright._locations import absolute
 from tilewright.cluster import job_server
+from tilewright.storage.redaction import redact_word
 
 pytestmark = pytest.mark.ray
 
@@ -257,10 +258,31 @@ def test_what_cannot_be_sent_is_refused_here(cluster, tmp_path, monkeypatch):
     assert states(cluster).keys() == before.keys()
 
 
+def test_a_submitted_job_needs_the_same_consents_and_keeps_its_secrets(cluster, source, output, tmp_path):
+    (tmp_path / "gain.cfg").write_text("2")
+    (tmp_path / "steps.py").write_text(
+        "import tilewright as tw\n@tw.task(halo=0)\ndef scale(tile, config: str, pin: tw.Secret):\n"
+        "    print('pin', pin)\n    return tile * int(open(config).read())"
+    )
+    write(source, np.arange(1, 5, dtype="u1"), 1)
+    step = "steps.py:scale", f"config={tmp_path}/gain.cfg", "pin=pin-4711"
+    words = "submit", source, output, *step, "--server", cluster.server, "--wait", "--workers", 1
+    name = cli_json(*words)["submission"]
+    log = invoke("logs", name, "--server", cluster.server).stdout
+    assert "pin ***" in log
+    assert "pin-4711" not in log + str(snapshot(output))
+    (tmp_path / "gain.cfg").write_text("3")
+    (source / "c/0").unlink()
+    assert "gain.cfg changed" in invoke_json(*words, status=2)["error"]
+    done = invoke_json(*words, "--accept", "new-code", "--accept", "missing-source")
+    assert (done["absent"], len(done["outputs"][0]["code_changes"])) == (1, 1)
+    assert read(output).tolist() == [0, 4, 6, 8]
+
+
 def test_urls_go_as_they_are_and_are_listed_without_their_secrets(tmp_path):
     urls = ["s3://b/a@2.zarr", "https://me:hunter2@host/a.zarr?sig=hunter2", "s3://key:hun/ter2@b/a", "s3:/b/a"]
     assert [absolute(url) for url in urls] == urls
-    assert [redacted(url) for url in urls[:3]] == ["s3://b/a@2.zarr", "https://host/a.zarr", "s3://b/a"]
+    assert [redact_word(url) for url in urls[:3]] == ["s3://b/a@2.zarr", "https://***@host/a.zarr?***", "s3://***@b/a"]
     assert absolute("link/../a.zarr") == f"{tmp_path}/link/../a.zarr"
 
 

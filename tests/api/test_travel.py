@@ -85,4 +85,4 @@ def test_defaults_versions_and_installed_tasks_keep_their_identity(travel, sourc
 def test_a_file_that_the_code_names_counts_as_the_cluster_has_it(travel, source, tmp_path):
     write(source, noise(4), 1)
     np.save(tmp_path / "table.npy", np.uint16(2))
-    assert "TABLE changed" in travel("looked_up")
+    assert "the file table.npy changed" in travel("looked_up")

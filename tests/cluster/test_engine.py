@@ -16,6 +16,7 @@ from support import assert_same, job_of, lines, noise, read, recorded, run, run_
 import tilewright as tw
 from tilewright._stages import assemble
 from tilewright.cluster.tally import Control
+from tilewright.storage.consent import Accepted
 from tilewright.storage.grid import Box
 from tilewright.storage.sink import Target
 from tilewright.storage.source import Source
@@ -45,7 +46,7 @@ def two_stages(source, output):
         replace(erode, target=Target(layout, folder)),
         Stage("merge", inputs, BelowPeak(layout.shape), erode.target),
     )
-    return assemble(store, plain.output.metadata, stages, {"steps": {"test": 1}}, overwrite=False)
+    return assemble(store, plain.output.metadata, stages, {"steps": {}}, False, Accepted())
 
 
 def test_a_two_stage_job_recomputes_just_what_an_edit_reaches(source, output, fresh):
@@ -159,7 +160,7 @@ def test_an_iteration_is_saved_on_a_timer_so_a_retry_continues_it(source, output
 
     monkeypatch.setattr("tilewright.tasks.context.SAVE_SECONDS", 0)
     write(source, data := noise(4) // 2, 4)
-    run(source, output, stumble(log=str(tmp_path / "log")))
+    run(source, output, stumble(log=str(tmp_path / "log")), check=False)
     assert_same(read(output), data + 10)
     assert len(lines(tmp_path / "log")) == 11
 
@@ -229,7 +230,7 @@ def test_nested_iterations_resume_right(source, output, tmp_path, monkeypatch):
 
     monkeypatch.setattr("tilewright.tasks.context.SAVE_SECONDS", 0)
     write(source, np.ones(2, "i4"), 2)
-    run(source, output, nested(log=str(tmp_path / "log")))
+    run(source, output, nested(log=str(tmp_path / "log")), check=False)
     assert read(output).tolist() == [46, 46]
 
 

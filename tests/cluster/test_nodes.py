@@ -47,7 +47,8 @@ def test_nodes_join_die_drain_and_go_silent_and_the_job_goes_on(source, output, 
 
     with nodes.cluster() as cluster:
         first = cluster.add()
-        with started("run", source, output, *step, "--tile", "1", "--address", cluster.address, "--json") as process:
+        options = "--tile", "1", "--address", cluster.address, "--no-check", "--json"
+        with started("run", source, output, *step, *options) as process:
             listener = threading.Thread(target=lambda: [said.append(line) for line in process.stderr])
             listener.start()
             wait_until(lambda: recorded(output) > 3)

@@ -47,7 +47,7 @@ def test_a_notice_suspends_a_run_on_one_machine_only_if_asked(cloud, source, out
     write(source, data := noise(30), 1)
     cloud.preempted = True
     with pytest.raises(tw.SuspendedError, match="Suspended by a preemption notice"):
-        run(source, output, slow, tile=1, preemption="gcp")
+        run(source, output, slow, tile=1, preemption="gcp", check=False)
     assert (tw.status(output).state, cloud.answered) == ("suspended", 1)
     run(source, output, slow, tile=1)
     assert cloud.answered == 1

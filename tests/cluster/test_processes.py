@@ -48,7 +48,7 @@ def slow(tile, context):
     time.sleep(0.05 * os.path.exists("dawdle"))
     return tw.backend(tile)[1].maximum_filter(tile, 3)
 """
-JOB = "run", "in.zarr", "out.zarr", "slow.py:slow", "--tile", "2", "--workers", "2"
+JOB = "run", "in.zarr", "out.zarr", "slow.py:slow", "--tile", "2", "--workers", "2", "--no-check"
 
 
 @pytest.fixture

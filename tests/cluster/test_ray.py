@@ -8,6 +8,7 @@ import pytest
 from support import GPU, assert_same, job_of, lines, noise, read, run_job, write
 
 import tilewright as tw
+from tilewright.storage.ledger import REWRITING, Ledger
 from tilewright.tasks.messages import Drop
 
 pytestmark = pytest.mark.ray
@@ -85,11 +86,19 @@ def test_a_straggler_skips_what_others_recorded_before_the_driver_says_so(
 
     send, withheld = four_workers.send, []
     monkeypatch.setattr(four_workers, "send", lambda w, c: withheld.append(c) if isinstance(c, Drop) else send(w, c))
+    publish, announced = Ledger.publish, set()
+
+    def watched(ledger, staging, entries):
+        announced.update(entries["number"][entries["size"] == REWRITING].tolist())
+        publish(ledger, staging, entries)
+
+    monkeypatch.setattr(Ledger, "publish", watched)
     write(source, data := noise(24), 1)
     step = waits_for_the_rest(log=str(log := tmp_path / "log"), folder=str(output))
     run_job(job_of(source, output, step), four_workers, tile=(1,))
     assert_same(read(output), data)
     assert Drop(1) in withheld
+    assert {0, 1} <= announced  # Or the second copy of one could pass for an edit.
     assert sorted(int(line) for line in lines(log) if line != "0") == list(range(1, 24))
 
 

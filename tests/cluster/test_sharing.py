@@ -123,7 +123,7 @@ def test_fractions_pack_onto_gpus_and_an_autoscaler_sees_what_is_missing(cluster
 
 def test_a_notice_drains_a_workers_node_and_suspends_on_the_drivers(cluster, source, output, tmp_path):
     write(source, noise(2000), 1)
-    words = "run", source, output, "steps.py:gated", f"folder={tmp_path}", "pause=0.1", "--tile", "1"
+    words = "run", source, output, "steps.py:gated", f"folder={tmp_path}", "pause=0.1", "--tile", "1", "--no-check"
 
     def calls(node):
         return [line.split()[1] for line in lines("calls") if line.startswith(node.node_id)]

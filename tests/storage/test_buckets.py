@@ -20,9 +20,10 @@ from support import assert_same, cli, job_of, noise, read, run, wait_until, writ
 import tilewright as tw
 from tilewright.storage import lease
 from tilewright.storage.errors import FencedError
+from tilewright.storage.identities import hash_urls
 from tilewright.storage.metadata import read_metadata
+from tilewright.storage.redaction import redact_word
 from tilewright.storage.remote import connection, staging, stores, upload
-from tilewright.storage.remote.urls import with_secrets_hashed, without_secrets
 from tilewright.storage.source import Source
 from tilewright.storage.store import Store
 from tilewright.tasks import decoding
@@ -330,7 +331,7 @@ def test_a_write_that_arrives_after_another_job_has_finished(late, s3, bucket, s
     if late == "chunk where there is none":  # The limit that the manual states: no condition can stop this one.
         with pytest.raises(tw.FailedError, match="c/0"):
             tw.verify(output)
-        assert run(source, output, tw.ops.copy).objects.computed == 1
+        assert run(source, output, tw.ops.copy, accept="lost-edits").objects.computed == 1
     assert tw.verify(output).state == "complete"
     assert_same(read(output.download(fresh())), data)
 
@@ -350,10 +351,10 @@ def test_a_late_mark_cannot_call_complete_what_a_later_run_is_rewriting(s3, buck
 @pytest.mark.parametrize("secret", ["plain", 'a "b\\ é', "a@b", "a'b,c"])
 def test_any_login_or_query_is_censored_and_a_change_still_shows(secret):
     word = f"--input=mask=https://ada:{secret}@host/a@2x.zarr?sig={secret}"
-    assert without_secrets(word) == "--input=mask=https://***@host/a@2x.zarr?***"
-    hashed = with_secrets_hashed({"model": [word]})
+    assert redact_word(word) == "--input=mask=https://***@host/a@2x.zarr?***"
+    hashed = hash_urls({"model": [word]})
     assert secret not in hashed["model"][0]
-    assert hashed != with_secrets_hashed({"model": [word + "x"]})
+    assert hashed != hash_urls({"model": [word + "x"]})
 
 
 def test_no_secret_is_kept_or_printed(s3, bucket, website, data, source, fresh, tmp_path):

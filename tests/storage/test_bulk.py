@@ -37,7 +37,7 @@ def test_reads_match_pythons(room, tmp_path, output):
     def outcome(buffer):
         entries = [Entry((i, 0), None) for i in range(8)]
         found = {entry.chunk: bytes(data) for entry, data in decoding.read(array, entries, Meter(), buffer)}
-        return found, [(entry.version, entry.present, type(entry.error)) for entry in entries]
+        return found, [(entry.version[:2], entry.checksum, entry.present, type(entry.error)) for entry in entries]
 
     buffer = np.zeros(room, "u1").data
     assert outcome(buffer) == outcome(None)

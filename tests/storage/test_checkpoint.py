@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import zarr
 from scipy import ndimage
-from support import assert_same, chunk_files, noise, read, run, snapshot, write
+from support import assert_same, chunk_files, noise, read, run, run_accepting, snapshot, write
 
 import tilewright as tw
 from tilewright.cluster.dispatch import Pass
@@ -76,7 +76,7 @@ def test_any_edit_of_the_source_is_caught_up_with(seed, source, output):
     for value in (65535, 0):
         y, x = random.integers(shape)
         array[y : y + 7, x : x + 7] = value
-        run(source, output, *steps, **layout, tile=3 * random.integers(1, 4))
+        run_accepting(source, output, *steps, **layout, tile=3 * random.integers(1, 4))
         expected = array[...]
         for mode in modes:
             expected = ndimage.maximum_filter(expected, (3, 6), mode=mode)
@@ -87,7 +87,7 @@ def test_any_edit_of_the_source_is_caught_up_with(seed, source, output):
 def test_a_chunk_whose_result_becomes_all_fill_is_removed(shards, data, source, output):
     run(source, output, tw.ops.copy, shards=shards)
     zarr.open_array(source)[:4, :4] = 0
-    assert rewritten(output, lambda: run(source, output, tw.ops.copy, shards=shards)) == {"c/0/0"}
+    assert rewritten(output, lambda: run_accepting(source, output, tw.ops.copy, shards=shards)) == {"c/0/0"}
     assert not (output / "c/0/0").exists()
 
 
@@ -95,7 +95,7 @@ def test_a_chunk_that_appears_where_there_should_be_none_is_removed(source, outp
     write(source, np.array([0, 0, 1, 1], "u1"), 2)
     run(source, output, tw.ops.copy)
     shutil.copy(output / "c/1", output / "c/0")
-    run(source, output, tw.ops.copy)
+    run(source, output, tw.ops.copy, accept="lost-edits")
     assert read(output).tolist() == [0, 0, 1, 1]
 
 
@@ -233,9 +233,9 @@ def test_an_unfinished_output_is_no_source(data, source, output, fresh):
 def test_a_newer_format_is_refused_even_with_overwrite(data, source, output):
     run(source, output, ERODE)
     record = output / ".tilewright/job.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 3}))
     for attempt in (lambda: run(source, output, ERODE, overwrite=True), lambda: tw.status(output)):
-        with pytest.raises(tw.RefusedError, match=r"format 2.*Upgrade"):
+        with pytest.raises(tw.RefusedError, match=r"format 3.*Upgrade"):
             attempt()
 
 
@@ -264,7 +264,7 @@ def test_a_damaged_ledger_batch_loses_only_its_own_records(data, source, output,
     run(source, output, ERODE)
     batch = min(set((output / ".tilewright/ledger/0").iterdir()) - known, key=lambda path: path.stat().st_size)
     content = batch.read_bytes()
-    held = (len(content) - 40) // 40
+    held = (len(content) - 64) // 56
     damages = [content[:cut] for cut in range(len(content))] + [content + b"\0", bytes(len(content))]
     damages += [content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :] for at in range(len(content))]
     for damaged in damages:

@@ -12,7 +12,7 @@ import pytest
 import xxhash
 import zarr
 from scipy import ndimage
-from support import assert_same, noise, read, recorded, run, wait_until, write
+from support import assert_same, noise, read, recorded, run, run_accepting, wait_until, write
 
 import tilewright as tw
 from tilewright.storage import lease
@@ -82,8 +82,9 @@ def test_a_draft_appears_whole_or_not_at_all(size, held, monkeypatch):
                 draft.append(piece)
             assert store.get("c/0") == b"old"
             stored = commit and draft.commit()
-    assert stored == checksum(store, "c/0") == (store.version("c/0"), xxhash.xxh3_64_intdigest(data))
-    assert dict(store.walk("c", 1)) == {"c/0": stored[0]}
+    version = stored[0]._replace(ctime=store.version("c/0").ctime)  # Putting a file in place changes that.
+    assert (version, stored[1]) == checksum(store, "c/0") == (store.version("c/0"), xxhash.xxh3_64_intdigest(data))
+    assert dict(store.walk("c", 1)) == {"c/0": version}
 
 
 def test_a_fenced_writer_changes_nothing(place, monkeypatch):
@@ -138,7 +139,7 @@ def test_a_rerun_computes_just_what_changed(layout, place, source, fresh):
     key = "c/0/{}".format if "shards" in layout else "0.{}".format
 
     def computed():
-        count = run(there, output, ERODE).objects.computed
+        count = run_accepting(there, output, ERODE).objects.computed
         assert_same(read(output.download(fresh())), ndimage.minimum_filter(array[...], 3))
         return count
 
@@ -202,7 +203,7 @@ def test_pause_keeps_finished_tiles_and_partial_results(place, source, fresh, tm
     write(source, np.arange(2), 1)
     output, step = place(), count_up(folder=str(tmp_path))
     with ThreadPoolExecutor(1) as threads:
-        running = threads.submit(run, source, output, step, tile=1)
+        running = threads.submit(run, source, output, step, tile=1, check=False)
         wait_until(lambda: recorded(output) or running.done())
         assert tw.status(output).state == "running"
         with pytest.raises(tw.SuspendedError, match="held by another run"):

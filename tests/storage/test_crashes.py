@@ -1,7 +1,10 @@
 """Cuts the power at every storage operation of a run in turn, and resumes from what the disk may then hold."""
 
+import os
 import shutil
+import tempfile
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +22,7 @@ LAYOUTS = [{"zarr_format": 2}, {"zarr_format": 3}, {"shards": (2, 4)}]
 # Python writes every shard, and plain chunks too where there was no C compiler.
 CASES = [(history, layout, "as installed") for history in HISTORIES for layout in LAYOUTS]
 CASES += [("edited source", {"zarr_format": 3}, "no compiler")]
+CASES += [("edited output", {"zarr_format": 3}, "as installed")]
 
 
 def says_complete(path):
@@ -40,7 +44,12 @@ def test_a_power_cut_at_any_operation_resumes_to_the_clean_result(
     options = {"compressor": "none", "overwrite": history == "another job", "quiet": True, "device": "cpu", **layout}
     array = write(source, noise((10, 4)) | 1, 2)
     if history != "fresh":
-        run(source, output, step if history == "edited source" else tw.ops.copy, **options)
+        run(source, output, tw.ops.copy if history == "another job" else step, **options)
+    if history == "edited output":
+        zarr.open_array(output)[9, 0] = 77
+        os.utime(source / "c/4/1")
+    if history.startswith("edited"):  # The consent of the first attempt must last, however far that got.
+        options["accept"] = ["missing-source", "lost-edits"]
     earlier = read(output) if history != "fresh" else None
     array[:2] = 0  # These chunks have no source now, so the driver removes them.
     array[6:8, ::2] = 0  # These come out empty, so a worker does.
@@ -77,6 +86,36 @@ def test_a_power_cut_at_any_operation_resumes_to_the_clean_result(
         assert not list((output / ".tilewright/tmp").iterdir())
 
 
+@tw.task(halo=0)
+def busy(tile, *, folder: str):
+    """It gives other bytes each time, and reads much that changes from run to run."""
+    Path("/proc/uptime").read_text()
+    with tempfile.NamedTemporaryFile(dir=folder) as scratch:
+        Path(scratch.name).read_bytes()
+    with open(f"{folder}/cache", "a") as cache:
+        cache.write("x")
+    return tile // 256 * 256 + len(Path(folder, "cache").read_text()) % 256
+
+
+def test_a_task_that_is_cut_off_while_recomputing_needs_no_consent(source, tmp_path, monkeypatch):
+    (root := tmp_path / "disk").mkdir()
+    (tmp_path / "cache").touch()
+    array, output, step = write(source, noise(6) | 256, 2), root / "out.zarr", busy(folder=str(tmp_path))
+    options = {"device": "cpu", "tile": 2, "quiet": True, "check": False}
+    with recording(root) as recorder:
+        run(source, output, step, **options)
+        recomputing = len(recorder.pictures)
+        array[:4] = 512, 768, 1024, 1280
+        os.utime(source / "c/2")
+        assert run(source, output, step, **options).objects.computed == 2
+    assert 15 < recomputing < len(recorder.pictures) - 10
+    monkeypatch.setattr(lease.Holder, "gone", True)
+    for picture in recorder.pictures:
+        restore(picture, root)
+        assert run(source, output, step, **options).outputs[0].code_changes == []
+        assert_same(zarr.open_array(output)[...] // 256, array[...] // 256)
+
+
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("history", ["fresh", "edited source", "another job"])
 def test_a_power_cut_never_shows_xarray_a_wrong_complete(history, zarr_format, source, tmp_path, monkeypatch):
@@ -92,6 +131,7 @@ def test_a_power_cut_never_shows_xarray_a_wrong_complete(history, zarr_format, s
         run(given, output, tw.ops.copy if history == "edited source" else tw.ops.rescale(offset=1), **options)
         whole.append(opened(output)["v"].values.tolist())
         zarr.open_array(given)[:] = expected
+        options["accept"] = "missing-source"
     with recording(root) as recorder:
         run(given, output, tw.ops.copy, **options)
     assert len(recorder.pictures) > 15

@@ -147,9 +147,9 @@ def test_overwrite_spares_a_group_that_is_live_or_has_a_newer_format(replacement
     assert is_complete(output)
 
     known = (record := output / "s0/.tilewright/job.json").read_text()
-    record.write_text(json.dumps(json.loads(known) | {"format_version": 2}))
+    record.write_text(json.dumps(json.loads(known) | {"format_version": 3}))
     before = snapshot(output)
-    with pytest.raises(tw.RefusedError, match=r"format 2.*Upgrade"):
+    with pytest.raises(tw.RefusedError, match=r"format 3.*Upgrade"):
         overwrite()
     assert snapshot(output) == before
 

@@ -69,7 +69,7 @@ def test_an_older_chunk_is_never_called_complete(source, output, copy):
     array = write(source, noise(3), 1)
     older = [data for data in captured(source, output) if parsed(data).kind != END]
     array[1:] = 5, 0
-    newer = captured(source, output)
+    newer = captured(source, output, accept="missing-source")
     with taking(copy) as (receiver, give):
         give(*older, *(data for data in newer if parsed(data).kind in (ARRAY, END)))
         assert not receiver.replica.conclude(receiver.end)

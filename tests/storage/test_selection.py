@@ -108,7 +108,7 @@ def test_absent_chunks_cost_no_tile_and_stay_checked(source, output):
     with pytest.raises(tw.FailedError, match="c/500/500"):
         tw.verify(output)
     array[8:12, 8:12], array[-1, -1] = 0, 1000
-    run(source, output, tw.ops.gaussian(0.5), tw.ops.threshold(1))
+    run(source, output, tw.ops.gaussian(0.5), tw.ops.threshold(1), accept=["missing-source", "lost-edits"])
     assert list(chunk_files(output)) == ["c/999/999"]
     (output / ".tilewright/omitted/0").write_bytes(b"damaged")
     assert tw.status(output).state != "complete"

@@ -10,6 +10,7 @@ from support import (
     read,
     recorded,
     run,
+    run_accepting,
     started,
     wait_until,
     write,
@@ -101,7 +102,7 @@ def test_tcp_brings_a_copy_up_to_date(source, output, copy):
 
     def arrived():
         with listening("tcp://:0", copy) as (receiver, url):
-            run(source, output, tw.ops.copy, emit=url)
+            run_accepting(source, output, tw.ops.copy, emit=url)
         assert receiver.replica.complete
         assert_same(read(copy), array[...])
         return receiver.replica.arrived.sum()

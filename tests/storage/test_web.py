@@ -9,7 +9,7 @@ import pytest
 import zarr
 from scipy import ndimage
 from servers import Website, error
-from support import assert_same, noise, read, run, write
+from support import assert_same, noise, read, run, run_accepting, write
 
 import tilewright as tw
 from tilewright.storage.remote import connection
@@ -36,12 +36,12 @@ def test_edits_additions_and_removals_are_caught_up_with(validator, ranges, layo
         os.utime(path, (1e9, 1e9))  # HTTP tells the time in whole seconds.
 
     def computed():
-        count = run(f"{website.url}/in.zarr", output, ERODE).objects.computed
+        count = run_accepting(f"{website.url}/in.zarr", output, ERODE).objects.computed
         assert_same(read(output), ndimage.minimum_filter(array[...], 3))
         return count
 
     assert [computed(), computed()] == [6, 0]
-    array[0, 0] = 2  # The size stays.
+    array[0, 3] = 2  # The size stays.
     assert computed() == 2
     array[:, 8:12], array[:, 20:] = 0, 5
     assert computed() == 5
@@ -53,7 +53,7 @@ def test_a_chunk_that_is_withheld_is_no_chunk_of_fill(method, website, source, o
     website.hook = lambda request: error(403, "No") if (request.method, request.path[-3:]) == (method, "c/1") else None
     with pytest.raises(tw.FailedError, match="c/1: access was denied"):
         run(f"{website.url}/in.zarr", output, tw.ops.copy)
-    assert tw.status(output).state == "failed"
+    assert tw.status(output).state == "failed" if method == "GET" else not output.exists()
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")

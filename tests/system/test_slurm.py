@@ -91,7 +91,7 @@ def troubled(slurm):
     for kind in (*ENDINGS, "beheaded"):
         output, settings = slurm.folder / f"{kind}.zarr", {"TILEWRIGHT_MAX_REQUEUES": "0" if kind == "capped" else "9"}
         words = [source, output, "steps.py:trouble", f"kind={kind}", f"output={output}", "--tile", "1", "--grace", "2"]
-        words += ["--device", "cpu"]
+        words += ["--device", "cpu", "--no-check"]
         if kind != "stranded":
             words += ["--inline", "--address="]
             settings |= {"PATH": f"{stand_ins}:{slurm.environment['PATH']}", "DOOMED": "yes" * (kind == "beheaded")}
@@ -117,7 +117,7 @@ def test_a_job_outlives_its_time_limit_and_a_requeue(slurm, request, source, out
     clean = tmp_path / "clean.zarr"
     write(source, noise((2400, 4, 4)), 4)
     (tmp_path / "dawdle").touch()
-    words = f"{slurm.folder}/steps.py:smooth", f"folder={tmp_path}", "--tile", "4", "--device", "cpu"
+    words = f"{slurm.folder}/steps.py:smooth", f"folder={tmp_path}", "--tile", "4", "--device", "cpu", "--no-check"
     job = slurm.submit(["--gpus-per-node=2"], source, output, *words)
 
     def calls(attempt):

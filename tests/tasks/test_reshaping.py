@@ -93,7 +93,7 @@ def test_a_new_axis_is_computed_once_however_it_is_chunked(source, output, tmp_p
         return tile[..., None].repeat(5, -1)
 
     write(source, data := noise((8, 8)), 4, shards=8)
-    run(source, output, spread(log=str(tmp_path / "log")), chunks=(4, 4, 1), shards="none")
+    run(source, output, spread(log=str(tmp_path / "log")), chunks=(4, 4, 1), shards="none", check=False)
     assert_same(read(output), data[..., None].repeat(5, -1))
     assert sum(map(int, (tmp_path / "log").read_text().split())) == 64
 

@@ -1,6 +1,5 @@
 """Users' functions and classes."""
 
-import contextlib
 import enum
 from pathlib import Path
 from typing import Literal
@@ -94,15 +93,15 @@ def test_edited_weights_are_refused_wherever_a_parameter_names_them(holder, sour
         run(source, output, step)
 
 
-@pytest.mark.parametrize(("name", "refused"), [("net.pt2", True), ("NET.Keras", True), ("progress.log", False)])
-def test_a_named_files_suffix_decides_whether_its_edit_is_refused(name, refused, source, output, tmp_path):
+@pytest.mark.parametrize("name", ["net.pt2", "NET.Keras", "settings"])
+def test_a_named_file_counts_whatever_its_suffix(name, source, output, tmp_path):
     step = tw.task(halo=0)(lambda tile, file: tile)(file=str(file := tmp_path / name))
     write(source, noise(4), 4)
     file.write_text("1")
     run(source, output, step)
     file.write_text("2")
-    with pytest.raises(tw.RefusedError, match="file") if refused else contextlib.nullcontext():
-        assert run(source, output, step).objects.computed == 0
+    with pytest.raises(tw.RefusedError, match=f"{name} changed"):
+        run(source, output, step)
 
 
 def test_named_inputs_have_their_own_chunks_and_join_any_step(source, output, fresh):
