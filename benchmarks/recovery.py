@@ -30,7 +30,9 @@ COMMAND = [sys.executable, "-m", "tilewright"]
 def start(folder: Path, *words: str) -> subprocess.Popen[bytes]:
     step = words if words and ":" in words[0] else (f"{HERE}/logged.py:copy", "log=log", *words)
     (folder / "log").write_text("")
-    return subprocess.Popen([*COMMAND, "run", "in.zarr", "out.zarr", *step, "--quiet"], cwd=folder, process_group=0)
+    return subprocess.Popen(
+        [*COMMAND, "run", "in.zarr", "out.zarr", *step, "--quiet", "--no-check"], cwd=folder, process_group=0
+    )
 
 
 def wait_until(process: subprocess.Popen[bytes], condition: Callable[[], object]) -> float:
@@ -51,6 +53,14 @@ def peak_megabytes(process: subprocess.Popen[bytes]) -> int:
     return round(peak * 1024 / 1e6)
 
 
+def seconds_of(process: subprocess.Popen[bytes]) -> float:
+    """Waits for a process that has just started, and must succeed."""
+    began = time.monotonic()
+    if process.wait():
+        sys.exit(f"The command exited with {process.returncode}.")
+    return round(time.monotonic() - began, 1)
+
+
 def suspension(process: subprocess.Popen[bytes]) -> float:
     began = time.monotonic()
     os.killpg(process.pid, signal.SIGTERM)
@@ -60,7 +70,7 @@ def suspension(process: subprocess.Popen[bytes]) -> float:
 
 
 def resume(folder: Path) -> dict[str, object]:
-    """A finished job of stored chunks, from which one is deleted."""
+    """A finished job of stored chunks, as it is and with one of them deleted."""
     found = {}
     for layers in (10, 100):
         shutil.rmtree(folder / "out.zarr", ignore_errors=True)
@@ -71,18 +81,19 @@ def resume(folder: Path) -> dict[str, object]:
             shutil.copytree(folder / "in.zarr/c/0", folder / f"in.zarr/c/{z}", copy_function=os.link)
         if start(folder).wait():
             sys.exit("The first run failed.")
+        status = seconds_of(subprocess.Popen([*COMMAND, "status", folder / "out.zarr"], stdout=subprocess.DEVNULL))
+        unchanged = seconds_of(start(folder))
         (folder / "out.zarr/c/5/5/5").unlink()
         began = time.monotonic()
-        subprocess.run([*COMMAND, "status", folder / "out.zarr"], check=True, stdout=subprocess.DEVNULL)
-        middle = time.monotonic()
         peak = peak_megabytes(process := start(folder))
         (first,) = (folder / "log").read_text().splitlines()
         if process.returncode:
             sys.exit("The second run failed.")
         found[f"{layers * 10_000:,} chunks"] = {
-            "status": round(middle - began, 1),
-            "seconds to the first tile": round(float(first.split()[0]) - middle, 1),
-            "seconds to complete": round(time.monotonic() - middle, 1),
+            "status": status,
+            "unchanged rerun": unchanged,
+            "seconds to the first tile": round(float(first.split()[0]) - began, 1),
+            "seconds to complete": round(time.monotonic() - began, 1),
             "driver MB": peak,
         }
     return found
