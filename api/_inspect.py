@@ -22,7 +22,6 @@ from tilewright.storage.errors import (
     UnreadableError,
     refusing_unreadable,
 )
-from tilewright.storage.grid import unravel
 from tilewright.storage.layout import Layout
 from tilewright.storage.ledger import OUTSIDE, Ledger
 from tilewright.storage.marks import INTENT, JOB, is_marked_complete, is_unfinished, read_record
@@ -239,9 +238,7 @@ def _damaged(store: Store, record: JobRecord) -> tuple[list[str], list[str]]:
                 found.commit(held.staging)
             # In a complete output, an object whose record was lost cannot be vouched for either.
             bad = found.missing | found.damaged | found.unwanted if is_unfinished(metadata) else ~found.done
-            damaged += [
-                target.key(unravel(number, target.layout.grid)) for number in np.flatnonzero(bad & ~found.edited)
-            ]
+            damaged += target.keys(np.flatnonzero(bad & ~found.edited))
             edited += target.keys(np.flatnonzero(found.edited))
         if not is_unfinished(metadata) and (file := ResultFile.written_by(store)) and not file.is_intact():
             damaged.append(BESIDE + file.name)

@@ -1,16 +1,13 @@
 """The changes that a rerun acts on only with `--accept`, and how far one use of that option reaches."""
 
-import json
 import re
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
-import xxhash
-
 from tilewright.storage.errors import RefusedError, suggest
-from tilewright.storage.record import Consent, JobRecord
+from tilewright.storage.record import Consent, JobRecord, json_digest
 
 Kind = Literal["missing-source", "lost-edits", "new-code"]
 
@@ -44,7 +41,7 @@ class Change:
 
 def digest_of(*parts: Any) -> str:
     """Of any JSON values."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+    return json_digest(parts)
 
 
 def explain(place: object, changes: Sequence[Change], record: JobRecord, restart: str = "") -> str:

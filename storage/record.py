@@ -60,7 +60,7 @@ class JobRecord:
             )
         fingerprint = document.pop("fingerprint", None)
         vouched_for = [document.get(name) for name in _FORMAT_1_FIELDS] if version == 1 else document
-        if fingerprint != _fingerprint(vouched_for):
+        if fingerprint != json_digest(vouched_for):
             raise RefusedError(f"The job record {store.path(key)} is damaged.")
         if version == 1:  # It holds secrets in the clear, which nothing may show.
             record = cls(**document, salt=document["job_id"])
@@ -85,7 +85,7 @@ class JobRecord:
 
     def encode(self) -> bytes:
         document = asdict(self) | {"identity": hash_secrets(self.identity, self.salt), "format_version": FORMAT_VERSION}
-        return dump({**document, "fingerprint": _fingerprint(document)})
+        return dump({**document, "fingerprint": json_digest(document)})
 
     def differences(self, wanted: "JobRecord") -> list[str]:
         """What makes `wanted` another job, in words. New code does not: see `code_differences`."""
@@ -106,5 +106,6 @@ class JobRecord:
         return list(compare("", *(hash_secrets(job.identity, self.salt) for job in (self, wanted))))
 
 
-def _fingerprint(content: Any) -> str:
+def json_digest(content: Any) -> str:
+    """A hash of a JSON value that does not depend on the order of its keys."""
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
