@@ -105,7 +105,7 @@ def run(
             pyramid=levels,
         )
         # Before any remark about devices, so that a refusal stands alone.
-        items = plan_items(planner, source, output, checked_inputs(inputs or {}), mask, options, control)
+        items = plan_items(planner, source, output, checked_inputs(inputs or {}), mask, control)
         jobs = [item.job for item in items if item.job]
         if options.stream:
             require_streamable(jobs[0], len(items))
@@ -157,7 +157,6 @@ def plan_items(
     output: Location,
     inputs: Mapping[str, Location],
     mask: Location | None,
-    options: Options,
     control: Control,
 ) -> list[Item]:
     """One item for each array. Refuses the run only if no array can be processed."""

@@ -32,7 +32,7 @@ def timed(pool: Pool, sources: Path, options: Options) -> tuple[float, Tally]:
     """From the glob to the last "complete"."""
     began, control = time.monotonic(), Control()
     planner = Planner([tw.ops.gaussian(sigma=2)], tile=None, wanted=Format(), overwrite=False)
-    items = plan_items(planner, sources, f"{sources.parent}-out/{{name}}.zarr", {}, None, options, control)
+    items = plan_items(planner, sources, f"{sources.parent}-out/{{name}}.zarr", {}, None, control)
     batch = Batch(items, pool, options, control, Display(quiet=True))
     batch.run({"command": None}, began)
     return time.monotonic() - began, batch.tally
