@@ -34,6 +34,14 @@ from tilewright.tasks.user_code import is_user_class, is_user_function, is_user_
 _CLASS_BUILDERS = {"dataclasses", "collections", "enum", "typing"}
 _SET_VERSION = 'Set version="1" on @tw.task to identify the code yourself, and change it with each edit.'
 
+# Checkpoints hold these spellings of where Tilewright's public names are defined, so they stay when the code moves.
+_PINNED_MODULES = {
+    "backend": "tilewright.tasks.arrays",
+    "Context": "tilewright.tasks.context",
+    "task": "tilewright.tasks.task",
+    **dict.fromkeys(("TilewrightError", "RefusedError", "FailedError", "SuspendedError"), "tilewright.storage.errors"),
+}
+
 
 def describe_code(target: Callable[..., Any] | type, remedy: str = _SET_VERSION) -> dict[str, str]:
     """A digest, by name, of a function or class and of each helper and constant that it uses."""
@@ -204,7 +212,7 @@ class _Walk:
         if isinstance(value, types.ModuleType):
             return "library", library_form(value.__name__)
         if name := library_name(value):
-            return "library", library_form(name[0]), name[1]
+            return "library", _module_in_fingerprint(*name), name[1]
         if _is_definition(value):
             return "entry", self.definition(value)
         if isinstance(value, np.generic) or kind in (np.ndarray, np.memmap):
@@ -233,6 +241,11 @@ class _Outline(_Walk):
 
     def definition(self, value: Any, alias: str = "") -> str:
         return str(value.__qualname__) + ("" if isinstance(value, type) else code_form(value))
+
+
+def _module_in_fingerprint(module: str, name: str) -> object:
+    """How a fingerprint spells the module that defines a library's function or class."""
+    return _PINNED_MODULES.get(name, "tilewright") if user_code.is_tilewright(module) else library_form(module)
 
 
 def _is_definition(value: object) -> bool:

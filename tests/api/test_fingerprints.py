@@ -9,8 +9,10 @@ import sys
 import numpy as np
 import pytest
 from commands import invoke
-from support import write
+from support import run, write
 from xxhash import xxh3_64_hexdigest
+
+import tilewright as tw
 
 TASKS = """
 import dataclasses, enum, functools
@@ -56,6 +58,15 @@ def project(tile):
 @tw.task(halo=0)
 def add(tile, more):
     return tile + more
+
+from tilewright import Context, FailedError, RefusedError, Result, SuspendedError, TilewrightError
+from tilewright import measure, ops, pause, run, stats, status, submit, task, verify
+
+@task(halo=0)
+def public_names(tile):
+    classes = Context, FailedError, RefusedError, Result, SuspendedError, TilewrightError
+    functions = measure, pause, run, stats, status, submit, task, verify
+    return tile + len([classes, functions, ops, tw.backend, tw.Context, tw.ops])
 """
 FINGERPRINTS = {
     "copy": "eb1e8f1e426565d0",
@@ -88,6 +99,7 @@ FINGERPRINTS = {
     "stats --to out.json": "2a72c14211dd968a",
     "pinned.py:function size=5": "284c44965d6670e7",
     "pinned.py:Class times=3": "b9444c6da8f9f418",
+    "pinned.py:public_names": "1dab92cf3645bb5b",
     "pinned.py:versioned": "ee3f4d15f4334ef9",
     "pinned.py:project": "0f59c35ee4828383",
     "pinned.py:add --input more=in.zarr": "1794ad59c024c10b",
@@ -110,8 +122,24 @@ def test_a_job_keeps_its_fingerprint(job, tmp_path):
         invoke(name, "in.zarr", *words, "--inline")
     else:
         invoke("run", "in.zarr", "out.zarr", name, *words, "--inline")
-    (file,) = tmp_path.rglob("job.json")
+    assert fingerprint(tmp_path) == FINGERPRINTS[job]
+
+
+def doubled(batch):
+    return 2 * batch
+
+
+def test_inference_keeps_its_fingerprint(tmp_path):
+    pytest.importorskip("torch")
+    run("in.zarr", "out.zarr", tw.ops.infer(doubled, window=8, activation="sigmoid"))
+    assert fingerprint(tmp_path) == "efd54aea9425fd2e"
+
+
+def fingerprint(folder):
+    """A hash of the identity and the stages in the one job record under a folder."""
+    (file,) = folder.rglob("job.json")
     record = json.loads(file.read_text())
     stages = [(stage["name"], stage["folder"], stage["layout"]) for stage in record["stages"]]
     described = json.dumps([record["identity"], stages], sort_keys=True)
-    assert xxh3_64_hexdigest(described.encode()) == FINGERPRINTS[job], described
+    print(described)  # Shown if the test fails.
+    return xxh3_64_hexdigest(described.encode())
