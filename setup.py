@@ -7,6 +7,11 @@ EXACT = ["-O3", "-ffp-contract=off"]  # A fused multiply-add would round otherwi
 setup(
     ext_modules=[
         Extension("tilewright.storage._bulk", ["storage/bulk.c"], optional=True),
-        Extension("tilewright.tasks._correlate", ["tasks/correlate.c"], extra_compile_args=EXACT, optional=True),
+        Extension(
+            "tilewright.tasks.filters._correlate",
+            ["tasks/filters/correlate.c"],
+            extra_compile_args=EXACT,
+            optional=True,
+        ),
     ]
 )

@@ -2,16 +2,16 @@
 
 from tilewright import ops
 from tilewright._inspect import pause, status, verify
-from tilewright._result import Result
 from tilewright._run import run
 from tilewright._submit import submit
 from tilewright._summarise import measure, stats
-from tilewright.cluster.connection import installed_version as _installed_version
-from tilewright.storage.errors import FailedError, RefusedError, SuspendedError, TilewrightError
-from tilewright.tasks.arrays import backend
-from tilewright.tasks.context import Context
-from tilewright.tasks.parameters import Secret
-from tilewright.tasks.task import task
+from tilewright.cluster.ray.connection import installed_version as _installed_version
+from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
+from tilewright.core.result import Result
+from tilewright.tasks.compute.arrays import backend
+from tilewright.tasks.compute.context import Context
+from tilewright.tasks.steps.task import task
+from tilewright.tasks.usercode.parameters import Secret
 
 __version__ = _installed_version()
 __all__ = [

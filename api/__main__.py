@@ -1,3 +1,3 @@
-from tilewright._cli import main
+from tilewright._cli.app import main
 
 main()

@@ -6,15 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright._members import outputs_in
-from tilewright._options import Location
-from tilewright._patterns import is_pattern, matching
-from tilewright._result import Counts, OutputResult, Result, StageResult, TileFailure
-from tilewright._result_file import ResultFile
-from tilewright._text import spell_some
-from tilewright.storage import lease
-from tilewright.storage.audit import Audit, deletions_are_edits
-from tilewright.storage.errors import (
+from tilewright._terminal.text import spell_some
+from tilewright.core.errors import (
     FailedError,
     RefusedError,
     SuspendedError,
@@ -22,18 +15,25 @@ from tilewright.storage.errors import (
     UnreadableError,
     refusing_unreadable,
 )
-from tilewright.storage.layout import Layout
-from tilewright.storage.ledger import OUTSIDE, Ledger
-from tilewright.storage.marks import INTENT, JOB, is_marked_complete, is_unfinished, read_record
-from tilewright.storage.metadata import Document, Metadata, read_metadata
-from tilewright.storage.output import Output
-from tilewright.storage.record import JobRecord
-from tilewright.storage.redaction import map_text, redact
-from tilewright.storage.retry import unwritable
-from tilewright.storage.sink import Target
-from tilewright.storage.source import presence
-from tilewright.storage.store import BESIDE, Store
-from tilewright.storage.unfinished import with_true_fill
+from tilewright.core.redaction import map_text, redact
+from tilewright.core.result import Counts, OutputResult, Result, StageResult, TileFailure
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.metadata import Document, Metadata, read_metadata
+from tilewright.storage.arrays.source import presence
+from tilewright.storage.checkpoint import lease
+from tilewright.storage.checkpoint.audit import Audit, deletions_are_edits
+from tilewright.storage.checkpoint.ledger import OUTSIDE, Ledger
+from tilewright.storage.checkpoint.marks import INTENT, JOB, is_marked_complete, is_unfinished, read_record
+from tilewright.storage.checkpoint.record import JobRecord
+from tilewright.storage.checkpoint.sink import Target
+from tilewright.storage.outputs.output import Output
+from tilewright.storage.outputs.result_file import ResultFile
+from tilewright.storage.outputs.unfinished_fill import with_true_fill
+from tilewright.storage.stores.retry import unwritable
+from tilewright.storage.stores.store import BESIDE, Store
+from tilewright.tasks.planning.array_jobs import outputs_in
+from tilewright.tasks.planning.options import Location
+from tilewright.tasks.planning.patterns import is_pattern, matching
 
 _PAUSE_SECONDS = 60.0
 _LISTED = 10_000  # Keys of missing objects.

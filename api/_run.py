@@ -8,28 +8,32 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
-from tilewright import _dry_run, _options, _outcome, _patterns, _text
-from tilewright._batch import Batch, Item, require_some
-from tilewright._limits import require_gpu_codecs, require_streamable
-from tilewright._members import members
-from tilewright._memory import plan_memory
-from tilewright._options import Device, Location, Nodata, Region, ShapeLike
-from tilewright._patterns import Sources
-from tilewright._plan import Format, Planner, Pyramid, checked_inputs
-from tilewright._progress import Display
-from tilewright._result import Result
-from tilewright._signals import suspending
-from tilewright._workers import open_pool
-from tilewright.cluster.engine import Engine
-from tilewright.cluster.pool import Pool
-from tilewright.cluster.preemption import WARNING_SECONDS, Preemption
-from tilewright.cluster.tally import Control, Options, Tally
-from tilewright.storage.consent import Accepted
-from tilewright.storage.errors import RefusedError, TilewrightError, refusing_unreadable, suggest
-from tilewright.storage.store import Store
-from tilewright.tasks.importing import require_not_importing
-from tilewright.tasks.job import Job
-from tilewright.tasks.step import Step, StepType
+from tilewright._terminal import text
+from tilewright._terminal.progress import Display
+from tilewright.cluster.driver import dry_run as _dry_run
+from tilewright.cluster.driver import outcome as _outcome
+from tilewright.cluster.driver.batch import Batch, Item, require_some
+from tilewright.cluster.driver.memory_plan import plan_memory
+from tilewright.cluster.driver.open_pool import open_pool
+from tilewright.cluster.driver.signals import suspending
+from tilewright.cluster.engine.engine import Engine
+from tilewright.cluster.engine.run_stats import Control, Options, Tally
+from tilewright.cluster.pools.pool import Pool
+from tilewright.cluster.pools.preemption import WARNING_SECONDS, Preemption
+from tilewright.core.errors import RefusedError, TilewrightError, refusing_unreadable, suggest
+from tilewright.core.result import Result
+from tilewright.storage.checkpoint.consent import Accepted
+from tilewright.storage.stores.store import Store
+from tilewright.tasks.compute.job import Job
+from tilewright.tasks.planning import options as _options
+from tilewright.tasks.planning import patterns
+from tilewright.tasks.planning.array_jobs import members
+from tilewright.tasks.planning.limits import require_gpu_codecs, require_streamable
+from tilewright.tasks.planning.options import Device, Location, Nodata, Region, ShapeLike
+from tilewright.tasks.planning.patterns import Sources
+from tilewright.tasks.planning.planner import Format, Planner, Pyramid, checked_inputs
+from tilewright.tasks.steps.step import Step, StepType
+from tilewright.tasks.usercode.importing import require_not_importing
 
 # The command line that made this call, for `status` to print.
 COMMAND: ContextVar[str | None] = ContextVar("command", default=None)
@@ -170,19 +174,19 @@ def plan_items(
         except RefusedError as error:
             items.append(Item(Store.at(location).root, error=error))
 
-    named = _patterns.named(sources, output)
-    planner.outputs += [_patterns.filled(output, name) for name in named]
+    named = patterns.named(sources, output)
+    planner.outputs += [patterns.filled(output, name) for name in named]
     if len(named) > 1:
         read = [*inputs.values(), *([] if mask is None else [mask])]
-        places = [[_patterns.filled(each, name) for each in (output, source, *read)] for name, source in named.items()]
-        _patterns.require_apart([(target, reads) for target, *reads in places], overwrite=planner.overwrite)
+        places = [[patterns.filled(each, name) for each in (output, source, *read)] for name, source in named.items()]
+        patterns.require_apart([(target, reads) for target, *reads in places], overwrite=planner.overwrite)
     for name, source in named.items():
-        further = {key: _patterns.filled(location, name) for key, location in inputs.items()}
-        with set_aside(target := _patterns.filled(output, name)):
+        further = {key: patterns.filled(location, name) for key, location in inputs.items()}
+        with set_aside(target := patterns.filled(output, name)):
             for member in members(source, target, as_image=bool(planner.pyramid)):
                 control.check()
                 with set_aside(member.output):
-                    job, tile = planner.plan(member, further, _patterns.filled(mask, name))
+                    job, tile = planner.plan(member, further, patterns.filled(mask, name))
                     job.output.inspect()
                     items.append(Item(job.output.store.root, job, tile))
     require_some(items)
@@ -202,7 +206,7 @@ def execute(
         outcome = _outcome.output_of(engine.tally, job.output.store.root, state, command, error)
         result = _outcome.result_of(engine.tally, [outcome], state, time.monotonic() - began, error)
         if engine.tally.workers or not error:
-            display.say("\n".join(_text.closing_lines(result, engine.tally, noun)))
+            display.say("\n".join(text.closing_lines(result, engine.tally, noun)))
         return result
 
     try:

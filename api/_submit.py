@@ -7,20 +7,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright import _options, _run
-from tilewright._locations import absolute
-from tilewright._options import Location
-from tilewright._patterns import Sources, anchored, listed
-from tilewright._progress import Display
-from tilewright._result import Result, error_result, result_from
-from tilewright._submission import LABEL, Submission
-from tilewright._travel import Travelling, depart
-from tilewright.cluster.job_server import JobServer
-from tilewright.cluster.preemption import URL_VARIABLE
-from tilewright.storage.errors import FailedError, RefusedError, SuspendedError
-from tilewright.storage.redaction import redact_word
-from tilewright.tasks.shipping import pack
-from tilewright.tasks.step import Step, StepType
+from tilewright import _run
+from tilewright._terminal.progress import Display
+from tilewright.cluster.pools.preemption import URL_VARIABLE
+from tilewright.cluster.submit.absolute_paths import absolute
+from tilewright.cluster.submit.job_server import JobServer
+from tilewright.cluster.submit.step_transport import Travelling, depart
+from tilewright.cluster.submit.submission import LABEL, Submission
+from tilewright.core.errors import FailedError, RefusedError, SuspendedError
+from tilewright.core.redaction import redact_word
+from tilewright.core.result import Result, error_result, result_from
+from tilewright.tasks.planning import options as _options
+from tilewright.tasks.planning.options import Location
+from tilewright.tasks.planning.patterns import Sources, anchored, listed
+from tilewright.tasks.steps.step import Step, StepType
+from tilewright.tasks.usercode.shipping import pack
 
 _LOCAL_OPTIONS = ("address", "inline")  # Of `run`. They choose where it runs, which `server` does here.
 OPTIONS = [name for name in _run.DEFAULTS if name not in _LOCAL_OPTIONS]

@@ -11,36 +11,37 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 import xxhash
 
-from tilewright import _options, _table_files
-from tilewright._arrays import Opened, open_array
-from tilewright._batch import Item, require_some
-from tilewright._members import Member, input_for
-from tilewright._memory import plan_memory
-from tilewright._memory_remedies import replan_summary
-from tilewright._options import Device, Location, Nodata
-from tilewright._progress import Display
-from tilewright._result import Result
-from tilewright._result_file import SUFFIX, ResultFile
 from tilewright._run import execute, with_defaults
-from tilewright._signals import suspending
-from tilewright._stages import assemble
-from tilewright._workers import open_pool
-from tilewright.cluster.tally import Options
-from tilewright.storage.consent import Accepted
-from tilewright.storage.errors import RefusedError, refusing_unreadable
-from tilewright.storage.grid import spell
-from tilewright.storage.metadata import EMPTY, dump
-from tilewright.storage.staging import Staging
-from tilewright.storage.store import Store
-from tilewright.storage.tables import Table
+from tilewright._terminal.progress import Display
+from tilewright.cluster.driver.batch import Item, require_some
+from tilewright.cluster.driver.memory_plan import plan_memory
+from tilewright.cluster.driver.open_pool import open_pool
+from tilewright.cluster.driver.signals import suspending
+from tilewright.cluster.engine.run_stats import Options
+from tilewright.core.errors import RefusedError, refusing_unreadable
+from tilewright.core.grid import spell
+from tilewright.core.result import Result
+from tilewright.storage.arrays.metadata import EMPTY, dump
+from tilewright.storage.arrays.tables import Table
+from tilewright.storage.checkpoint.consent import Accepted
+from tilewright.storage.outputs import table_files
+from tilewright.storage.outputs.result_file import SUFFIX, ResultFile
+from tilewright.storage.stores.staging import Staging
+from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.blocks import Merge, result_of
 from tilewright.tasks.analysis.measuring import IMAGE, Measuring
 from tilewright.tasks.analysis.statistics import Counting
-from tilewright.tasks.computation import SOURCE
-from tilewright.tasks.context import ArrayInfo
-from tilewright.tasks.identity import describe_value
-from tilewright.tasks.job import Job, Stage
-from tilewright.tasks.step import axis_number, whole_number
+from tilewright.tasks.compute.computation import SOURCE
+from tilewright.tasks.compute.context import ArrayInfo
+from tilewright.tasks.compute.job import Job, Stage
+from tilewright.tasks.planning import options as _options
+from tilewright.tasks.planning.array_jobs import Member, input_for
+from tilewright.tasks.planning.memory_remedies import replan_summary
+from tilewright.tasks.planning.options import Device, Location, Nodata
+from tilewright.tasks.planning.sources import Opened, open_array
+from tilewright.tasks.planning.stages import assemble
+from tilewright.tasks.steps.step import axis_number, whole_number
+from tilewright.tasks.usercode.fingerprint import describe_value
 
 BINS = 256
 PERCENTILES = (1.0, 5.0, 25.0, 50.0, 75.0, 95.0, 99.0)
@@ -84,7 +85,7 @@ def measure(
         raise RefusedError("--nodata is for the image, and none was given. Name one after the labels, or leave it out.")
     with refusing_unreadable():
         file = ResultFile(Store.at(f"{_stem(labels)}-objects.csv" if to is None else to))
-        _table_files.require_format(file.name)
+        table_files.require_format(file.name)
         store = file.checkpoint
         arrays = {SOURCE: _open(labels, store, None)} | ({} if image is None else {IMAGE: _open(image, store, nodata)})
         measuring = _measuring(arrays[SOURCE].info, arrays[IMAGE].info if image is not None else None)
@@ -95,7 +96,7 @@ def measure(
     def content(tables: list[Table]) -> Iterable[bytes]:
         columns = measuring.columns(*tables)
         table["rows"] = len(columns["label"])
-        return _table_files.encoded(file.name, columns)
+        return table_files.encoded(file.name, columns)
 
     summary = _Summary("measure", parameters | {"channel_axis": measuring.channel}, stages, store, file, content)
     return replace(summary.run(**chosen), table=table)

@@ -1,7 +1,7 @@
 """The built-in steps. Call one with its parameters, and pass what it returns to `run`."""
 
 from tilewright.tasks.analysis.steps import downsample, infer, label
-from tilewright.tasks.builtin import (
+from tilewright.tasks.steps.builtin import (
     cast,
     closing,
     convolve,

@@ -19,8 +19,8 @@ from harness import machine, ours, peer, remove
 from volumes import GIB, GPU, open_array, repeated, volume
 
 import tilewright as tw
-from tilewright._workers import open_pool
-from tilewright.cluster.pool import Pool
+from tilewright.cluster.driver.open_pool import open_pool
+from tilewright.cluster.pools.pool import Pool
 
 DEVICE = "cuda" if GPU else "cpu"
 WINDOW, OVERLAP = 128 if GPU else 64, 0.25

@@ -28,13 +28,13 @@ import psutil
 from volumes import CODECS, Kind, open_array
 
 import tilewright as tw
-from tilewright.storage.layout import Layout
-from tilewright.storage.ledger import Ledger
-from tilewright.storage.marks import read_record
-from tilewright.storage.store import Store
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.checkpoint.ledger import Ledger
+from tilewright.storage.checkpoint.marks import read_record
+from tilewright.storage.stores.store import Store
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-import nodes
+from support import nodes
 
 FAULTS = {
     "kill worker": 6,

@@ -10,7 +10,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from tilewright.tasks.meter import SECTIONS
+from tilewright.tasks.chunkio.meter import SECTIONS
 
 LABELS = {
     "none": "uncompressed",

@@ -14,13 +14,13 @@ from typing import Any
 
 from volumes import GIB, GPU
 
-from tilewright._members import members
-from tilewright._plan import Format, Planner
-from tilewright._progress import Display
-from tilewright._result import Result
 from tilewright._run import execute
-from tilewright.cluster.pool import Pool
-from tilewright.cluster.tally import Control, Options, Tally
+from tilewright._terminal.progress import Display
+from tilewright.cluster.engine.run_stats import Control, Options, Tally
+from tilewright.cluster.pools.pool import Pool
+from tilewright.core.result import Result
+from tilewright.tasks.planning.array_jobs import members
+from tilewright.tasks.planning.planner import Format, Planner
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from ports import reserved_port
-from servers import Place, Seaweed, listens
 from support import noise, wait_until, write
+from support.ports import reserved_port
+from support.servers import Place, Seaweed, listens
 
 import tilewright as tw
 

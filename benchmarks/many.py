@@ -17,13 +17,13 @@ import zarr
 from scipy import ndimage
 
 import tilewright as tw
-from tilewright._batch import Batch
-from tilewright._plan import Format, Planner
-from tilewright._progress import Display
 from tilewright._run import plan_items
-from tilewright._workers import open_pool
-from tilewright.cluster.pool import Pool
-from tilewright.cluster.tally import Control, Options, Tally
+from tilewright._terminal.progress import Display
+from tilewright.cluster.driver.batch import Batch
+from tilewright.cluster.driver.open_pool import open_pool
+from tilewright.cluster.engine.run_stats import Control, Options, Tally
+from tilewright.cluster.pools.pool import Pool
+from tilewright.tasks.planning.planner import Format, Planner
 
 RANDOM = np.random.default_rng(0)
 

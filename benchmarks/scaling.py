@@ -25,15 +25,15 @@ import harness
 import logged
 import zarr
 
-from tilewright._workers import open_pool
-from tilewright.cluster import dispatch, ray_pool
-from tilewright.cluster import scheduler as s
-from tilewright.storage.ledger import Ledger, Record
-from tilewright.tasks import messages as m
+from tilewright.cluster.driver.open_pool import open_pool
+from tilewright.cluster.engine import scheduler as s
+from tilewright.cluster.engine import stage_runner
+from tilewright.cluster.ray import pool as ray_pool
+from tilewright.storage.checkpoint.ledger import Ledger, Record
+from tilewright.tasks.worker import messages as m
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-import fleet
-import nodes
+from support import fleet, nodes
 
 TOTALS = dict.fromkeys(["read", "decode", "compute", "encode", "write", "record", "tiles", "bytes written"], 1.0)
 
@@ -226,8 +226,8 @@ def simulate(workers: int, tile_seconds: float, costs: Costs) -> Simulated:
     clock = SimpleNamespace(monotonic=lambda: pool.now)
     with (
         scratch() as folder,
-        mock.patch.object(dispatch, "time", clock),
-        mock.patch.object(dispatch.Pass, "_dismiss"),  # Seeing the workers off is slow, and is not measured.
+        mock.patch.object(stage_runner, "time", clock),
+        mock.patch.object(stage_runner.Pass, "_dismiss"),  # Seeing the workers off is slow, and is not measured.
         contextlib.suppress(Enough),
     ):
         step = logged.copy(log=os.devnull)  # A built-in step would skip the absent chunks.

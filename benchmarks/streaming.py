@@ -18,7 +18,7 @@ from harness import machine, ours, rate
 from volumes import GIB, volume
 
 import tilewright as tw
-from tilewright._workers import open_pool
+from tilewright.cluster.driver.open_pool import open_pool
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.emit import Stream
 from tilewright.storage.stream.wire import HEADER, MOST_PAYLOAD, Frame, Kind, payload_length

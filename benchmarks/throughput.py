@@ -25,9 +25,9 @@ from harness import machine, ours, peer, rate, remove
 from volumes import largest_difference, microscope, stored_bytes, stored_files, volume
 
 import tilewright as tw
-from tilewright._workers import open_pool
-from tilewright.cluster.pool import Pool
-from tilewright.tasks.meter import SECTIONS
+from tilewright.cluster.driver.open_pool import open_pool
+from tilewright.cluster.pools.pool import Pool
+from tilewright.tasks.chunkio.meter import SECTIONS
 
 Figures = dict[str, Any]
 
@@ -142,9 +142,9 @@ class Bench:
         from cupyx.profiler import benchmark
         from cupyx.scipy import ndimage
 
-        from tilewright.tasks.context import ArrayInfo
+        from tilewright.tasks.compute.context import ArrayInfo
         from tilewright.tasks.gpu.fusion import fuse
-        from tilewright.tasks.step import Setting
+        from tilewright.tasks.steps.step import Setting
 
         found = {}
         for name, general in (("gaussian", peers.blur), ("median", peers.median)):

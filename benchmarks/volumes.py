@@ -17,8 +17,8 @@ import numpy as np
 import tensorstore
 
 import tilewright as tw
-from tilewright.cluster.hardware import gpu_count
-from tilewright.tasks.arrays import to_host
+from tilewright.cluster.pools.hardware import gpu_count
+from tilewright.tasks.compute.arrays import to_host
 
 GPU = gpu_count() > 0
 SIDE = 2048 if GPU else 512

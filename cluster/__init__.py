@@ -1,1 +1,1 @@
-"""The scheduler, and the workers it drives: in this process or as Ray actors."""
+"""Everything that runs jobs: the driver, its pools of workers, Ray, and submission to a cluster."""

@@ -12,6 +12,7 @@ RUN apt-get update \
 COPY pyproject.toml setup.py README.md /src/
 COPY api /src/api
 COPY cluster /src/cluster
+COPY core /src/core
 COPY storage /src/storage
 COPY tasks /src/tasks
 

@@ -1,1 +1,1 @@
-"""Zarr stores, their codecs, and the checkpoint kept inside an output."""
+"""Everything that is stored: stores, Zarr arrays and their conventions, other source formats, and the checkpoint."""

@@ -13,15 +13,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tilewright.storage import disk, native
-from tilewright.storage.errors import FencedError
-from tilewright.storage.folder import Folder
-from tilewright.storage.folder_staging import FolderStaging
-from tilewright.storage.grid import Index
-from tilewright.storage.sink import ObjectWriter
-from tilewright.storage.source import Source, Stored
-from tilewright.storage.staging import Staging
-from tilewright.storage.store import ABSENT, Version
+from tilewright.core import native
+from tilewright.core.errors import FencedError
+from tilewright.core.grid import Index
+from tilewright.storage.arrays.source import Source, Stored
+from tilewright.storage.checkpoint.sink import ObjectWriter
+from tilewright.storage.stores import disk
+from tilewright.storage.stores.folder import Folder
+from tilewright.storage.stores.folder_staging import FolderStaging
+from tilewright.storage.stores.staging import Staging
+from tilewright.storage.stores.store import ABSENT, Version
 
 _FAILED, _DONE, _ABSENT, _STAGED = range(4)  # As in bulk.c.
 

@@ -1,1 +1,1 @@
-"""Steps, tiling, kernels and the pipeline of one worker."""
+"""Everything that is computed: steps, their kernels, the plan of a job, and the worker that carries it out."""

@@ -6,7 +6,7 @@ import socket
 import pytest
 from support import GPU
 
-from tilewright._workers import open_pool
+from tilewright.cluster.driver.open_pool import open_pool
 
 
 def pytest_configure():

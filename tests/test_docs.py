@@ -11,7 +11,7 @@ import zarr
 from support import ROOT, noise, write
 
 import tilewright as tw
-from tilewright._cli import app
+from tilewright._cli.app import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.storage.errors import RefusedError
+from tilewright.core.errors import RefusedError
 
 ETHERTYPE = 0x88B5  # IEEE 802's first for local use.
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from tilewright.storage.disk import Data
+from tilewright.storage.stores.disk import Data
 from tilewright.storage.stream.wire import Frame
 
 OVERHEAD = 512  # Bytes that it takes to hold a frame, besides its payload.

@@ -5,10 +5,10 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from tilewright.storage.derive import COMPRESSORS
-from tilewright.storage.layout import Compressor, Layout
-from tilewright.storage.meaning import portable
-from tilewright.storage.metadata import Metadata, documents, layout_of
+from tilewright.storage.arrays.layout import Compressor, Layout
+from tilewright.storage.arrays.metadata import Metadata, documents, layout_of
+from tilewright.storage.arrays.output_layout import COMPRESSORS
+from tilewright.storage.conventions.attributes import portable
 from tilewright.storage.stream.wire import MOST_OBJECTS
 
 MOST_BYTES = 64 << 10

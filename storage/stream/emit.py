@@ -11,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilewright.storage.digest import Hashes
-from tilewright.storage.disk import Data
-from tilewright.storage.errors import RefusedError, StreamError
-from tilewright.storage.grid import unravel
-from tilewright.storage.layout import Layout
-from tilewright.storage.metadata import Metadata
-from tilewright.storage.retry import retrying
-from tilewright.storage.store import Store
+from tilewright.core.digest import Hashes
+from tilewright.core.errors import RefusedError, StreamError
+from tilewright.core.grid import unravel
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.metadata import Metadata
+from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.retry import retrying
+from tilewright.storage.stores.store import Store
 from tilewright.storage.stream import wire
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.description import describe

@@ -5,11 +5,11 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 
-from tilewright.storage.disk import Data
-from tilewright.storage.errors import RefusedError
-from tilewright.storage.lease import Lease
-from tilewright.storage.output import Output
-from tilewright.storage.store import Store
+from tilewright.core.errors import RefusedError
+from tilewright.storage.checkpoint.lease import Lease
+from tilewright.storage.outputs.output import Output
+from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.store import Store
 from tilewright.storage.stream import description
 from tilewright.storage.stream.assembly import OVERHEAD, Assembler
 from tilewright.storage.stream.replica import Replica

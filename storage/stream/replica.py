@@ -8,21 +8,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilewright.storage.audit import Audit, Expectation, Mask
-from tilewright.storage.digest import Hashes
-from tilewright.storage.disk import Data
-from tilewright.storage.errors import FailedError, FencedError, RefusedError
-from tilewright.storage.grid import unravel
-from tilewright.storage.lease import Lease
-from tilewright.storage.ledger import Ledger, Record, rewriting_notes
-from tilewright.storage.marks import read_record
-from tilewright.storage.metadata import EMPTY, Metadata
-from tilewright.storage.output import Output
-from tilewright.storage.record import JobRecord
-from tilewright.storage.sink import Target
-from tilewright.storage.source import scan
-from tilewright.storage.staging import Draft, Staging, checksum
-from tilewright.storage.store import ABSENT, Store
+from tilewright.core.digest import Hashes
+from tilewright.core.errors import FailedError, FencedError, RefusedError
+from tilewright.core.grid import unravel
+from tilewright.storage.arrays.metadata import EMPTY, Metadata
+from tilewright.storage.arrays.source import scan
+from tilewright.storage.checkpoint.audit import Audit, Expectation, Mask
+from tilewright.storage.checkpoint.lease import Lease
+from tilewright.storage.checkpoint.ledger import Ledger, Record, rewriting_notes
+from tilewright.storage.checkpoint.marks import read_record
+from tilewright.storage.checkpoint.record import JobRecord
+from tilewright.storage.checkpoint.sink import Target
+from tilewright.storage.outputs.output import Output
+from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.staging import Draft, Staging, checksum
+from tilewright.storage.stores.store import ABSENT, Store
 from tilewright.storage.stream.assembly import Assembler
 from tilewright.storage.stream.wire import Frame, list_digest
 

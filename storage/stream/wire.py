@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tilewright.storage.digest import Hashes
-from tilewright.storage.disk import Data
+from tilewright.core.digest import Hashes
+from tilewright.storage.stores.disk import Data
 
 MOST_PAYLOAD = 4 << 20
 MOST_OBJECTS = 1 << 24

@@ -1,1 +1,1 @@
-"""What goes beyond a filter: inference, labelling, downsampling, measurements and statistics."""
+"""Steps and jobs that go beyond a filter: downsampling, labelling, inference, measurements and statistics."""

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.storage.digest import Spans
-from tilewright.storage.grid import Box, Index, Shape, count
-from tilewright.storage.sink import Target
-from tilewright.storage.source import Source
-from tilewright.storage.staging import CHECKPOINT
-from tilewright.storage.store import Store
-from tilewright.storage.tables import Table, table_layout
-from tilewright.tasks.computation import Computation, Evaluate, Read
-from tilewright.tasks.device import Device
-from tilewright.tasks.job import Stage
+from tilewright.core.digest import Spans
+from tilewright.core.grid import Box, Index, Shape, count
+from tilewright.storage.arrays.source import Source
+from tilewright.storage.arrays.tables import Table, table_layout
+from tilewright.storage.checkpoint.sink import Target
+from tilewright.storage.stores.staging import CHECKPOINT
+from tilewright.storage.stores.store import Store
+from tilewright.tasks.compute.computation import Computation, Evaluate, Read
+from tilewright.tasks.compute.device import Device
+from tilewright.tasks.compute.job import Stage
 
 TABLES = "tables"  # The input that is an earlier stage's tables.
 WORK = f"{CHECKPOINT}/work"

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilewright.storage.grid import Box, Shape, count
-from tilewright.storage.regrid import Regrid
-from tilewright.tasks.arrays import Array, DType, convert, extreme, module_of
-from tilewright.tasks.context import Context
-from tilewright.tasks.missing import is_missing, marked
-from tilewright.tasks.operations import Operation, is_zero
+from tilewright.core.grid import Box, Shape, count
+from tilewright.storage.arrays.regrid import Regrid
+from tilewright.tasks.compute.arrays import Array, DType, convert, extreme, module_of
+from tilewright.tasks.compute.context import Context
+from tilewright.tasks.filters.masking import is_missing, marked
+from tilewright.tasks.filters.operations import Operation, is_zero
 
 Method = Literal["mean", "max", "mode"]
 

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.storage.grid import Box, Index
-from tilewright.storage.source import Source
-from tilewright.storage.store import Store
-from tilewright.storage.tables import Table
+from tilewright.core.grid import Box, Index
+from tilewright.storage.arrays.source import Source
+from tilewright.storage.arrays.tables import Table
+from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.blocks import TABLES, Blocks, Merge, PerBlock, grouped, result_of, table_stage
-from tilewright.tasks.analysis.components import foreground, runs
-from tilewright.tasks.arrays import Array, module_of, to_host
-from tilewright.tasks.computation import SOURCE, Read
-from tilewright.tasks.context import ArrayInfo
-from tilewright.tasks.job import Stage
-from tilewright.tasks.tiling import choose_block
+from tilewright.tasks.analysis.label.components import foreground, runs
+from tilewright.tasks.compute.arrays import Array, module_of, to_host
+from tilewright.tasks.compute.computation import SOURCE, Read
+from tilewright.tasks.compute.context import ArrayInfo
+from tilewright.tasks.compute.job import Stage
+from tilewright.tasks.compute.tiling import choose_block
 
 IMAGE = "image"
 _SUMS = ("size", "moment", "intensity", "valid")

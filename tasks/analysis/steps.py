@@ -7,17 +7,16 @@ from typing import Any, Concatenate, Literal, get_args
 
 import numpy as np
 
-from tilewright.storage.errors import RefusedError, suggest
-from tilewright.storage.regrid import Axis, Regrid
+from tilewright.core.errors import RefusedError, suggest
+from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.tasks.analysis.downsampling import Method, downsampling
-from tilewright.tasks.analysis.inference import Activation, Blend, Infer
-from tilewright.tasks.analysis.labelling import Label
-from tilewright.tasks.analysis.model import Model
-from tilewright.tasks.builtin import BUILTINS, Builtin, Numbers, P, Sizes, Type
-from tilewright.tasks.context import ArrayInfo
-from tilewright.tasks.identity import describe_value
-from tilewright.tasks.reshaping import new_axis_name
-from tilewright.tasks.step import (
+from tilewright.tasks.analysis.infer.inference import Activation, Blend, Infer
+from tilewright.tasks.analysis.infer.model import Model
+from tilewright.tasks.analysis.label.stages import Label
+from tilewright.tasks.compute.context import ArrayInfo
+from tilewright.tasks.steps.builtin import BUILTINS, Builtin, Numbers, P, Sizes, Type
+from tilewright.tasks.steps.reshaping import new_axis_name
+from tilewright.tasks.steps.step import (
     Resolved,
     Setting,
     axis_number,
@@ -27,6 +26,7 @@ from tilewright.tasks.step import (
     whole_number,
     whole_numbers,
 )
+from tilewright.tasks.usercode.fingerprint import describe_value
 
 
 class _Step(Builtin[P]):

@@ -1,1 +1,1 @@
-"""What only runs on a GPU. Importing a module of this package imports CuPy."""
+"""The GPU as a worker's device: its codecs, transfers and fused kernels. Importing a module imports CuPy."""

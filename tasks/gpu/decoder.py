@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tilewright.storage import frames
-from tilewright.storage.digest import Integers
-from tilewright.storage.layout import Layout
-from tilewright.storage.source import Source
-from tilewright.tasks import decoding
-from tilewright.tasks.cache import Entry
-from tilewright.tasks.channel import each
-from tilewright.tasks.gpu import moving
-from tilewright.tasks.gpu.lane import receive
+from tilewright.core.digest import Integers
+from tilewright.storage.arrays import frames
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.source import Source
+from tilewright.tasks.chunkio import decoding
+from tilewright.tasks.chunkio.cache import Entry
+from tilewright.tasks.chunkio.channel import each
+from tilewright.tasks.chunkio.meter import Meter
+from tilewright.tasks.cuda.streams import receive
+from tilewright.tasks.gpu import byte_kernels
 from tilewright.tasks.gpu.nvcomp import LZ4, ZSTD, Codec, Scratch
-from tilewright.tasks.meter import Meter
 
 if TYPE_CHECKING:
     from tilewright.tasks.gpu.device import GpuDevice
@@ -95,7 +95,7 @@ class GpuDecoder:
 
     def _decode(self, uploaded: list[_Frame]) -> list[Entry]:
         """Returns the entries that did not come out whole."""
-        targets = np.array([moving.address(frame.entry.row) for frame in uploaded])
+        targets = np.array([byte_kernels.address(frame.entry.row) for frame in uploaded])
         shuffles = []
         if shuffled := [(i, frame.shuffle) for i, frame in enumerate(uploaded) if frame.shuffle]:
             pitch = -(-self._size // 16) * 16
@@ -111,14 +111,14 @@ class GpuDecoder:
         streams[:, 2] += targets[owners]
         # A zstd frame may happen to be as long as its content. In Blosc that length means "stored".
         stored = (streams[:, 1] == streams[:, 3]) & (self._kind != "zstd")
-        moving.move(streams[stored, 0], streams[stored, 2], streams[stored, 3])
+        byte_kernels.move(streams[stored, 0], streams[stored, 2], streams[stored, 3])
         outcomes = []
         for codec in (ZSTD, LZ4):
             mine = ~stored & np.array([frame.codec is codec for frame in uploaded])[owners]
             if mine.any():
                 outcomes.append((owners[mine], receive(codec.decompress(streams[mine], self._scratch))))
         if shuffles:
-            moving.shuffle("unshuffle", shuffles, self._size)
+            byte_kernels.shuffle("unshuffle", shuffles, self._size)
         self._device.sync()
         broken = {i for chunks, whole in outcomes for i in chunks[~whole].tolist()}
         return [uploaded[i].entry for i in broken]

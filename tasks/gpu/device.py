@@ -10,20 +10,21 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
-from tilewright.storage.codecs import Bytes
-from tilewright.storage.grid import Box, Shape, count
-from tilewright.storage.layout import Layout
-from tilewright.tasks.arrays import Array
-from tilewright.tasks.decoding import Decoder
-from tilewright.tasks.device import Device, Row, gpu_decodes, gpu_encodes
-from tilewright.tasks.encoding import Encoder
-from tilewright.tasks.gpu import fusion, lane, nvcomp
-from tilewright.tasks.gpu.compiler import UNSIGNED, blocks, kernel
+from tilewright.core.grid import Box, Shape, count
+from tilewright.storage.arrays.codecs import Bytes
+from tilewright.storage.arrays.layout import Layout
+from tilewright.tasks.chunkio.decoding import Decoder
+from tilewright.tasks.chunkio.encoding import Encoder
+from tilewright.tasks.compute.arrays import Array
+from tilewright.tasks.compute.device import Device, Row, gpu_decodes, gpu_encodes
+from tilewright.tasks.cuda import streams
+from tilewright.tasks.cuda.compiler import UNSIGNED, blocks, kernel
+from tilewright.tasks.filters.operations import Operation
+from tilewright.tasks.gpu import fusion, nvcomp
+from tilewright.tasks.gpu.byte_kernels import address
 from tilewright.tasks.gpu.decoder import GpuDecoder
 from tilewright.tasks.gpu.encoder import BloscEncoder, RawEncoder, ZstdEncoder
-from tilewright.tasks.gpu.moving import address
 from tilewright.tasks.gpu.transfer import Ring, pinned
-from tilewright.tasks.operations import Operation
 
 _SEGMENT = 2048  # As in chunks.cu.
 _CELLS = {
@@ -102,10 +103,10 @@ class GpuDevice(Device):
                     self.sync()
 
     def sync(self) -> None:
-        lane.sync()
+        streams.sync()
 
     def mark(self) -> Callable[[], None]:
-        return lane.mark()
+        return streams.mark()
 
     def shared_flag(self) -> tuple[Any, Array]:
         host = pinned(4, cp.cuda.runtime.hostAllocMapped).view(np.int32)
@@ -125,7 +126,7 @@ class GpuDevice(Device):
 
     def gather(self, rows: Sequence[Row | None], layout: Layout, box: Box) -> Array:
         values = cp.empty(box.shape, layout.dtype)
-        chunks = lane.table([address(row) if row else 0 for row in rows])
+        chunks = streams.table([address(row) if row else 0 for row in rows])
         _walk("gather", layout, box, box.covering(layout.chunks).shape, values, chunks, values)
         return values
 
@@ -134,7 +135,7 @@ class GpuDevice(Device):
         block, used = self.allocate(grid.size, layout), cp.zeros(grid.size, np.int32)
         region = grid.scaled(layout.chunks)
         _walk("split", layout, region, grid.shape, values, block, np.int64(block.shape[1]), values, used)
-        kept = lane.receive(used)
+        kept = streams.receive(used)
         return (Row(block, i) if layout.fill is None or kept[i] else None for i in range(grid.size))
 
     def fuse(self, operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
@@ -164,7 +165,7 @@ def _walk(name: str, layout: Layout, region: Box, chunks: Shape, dense: Array, *
     if dense.strides[-1] == cell and not any(edge % 16 for edge in edges):
         axes[-1, counted] //= 16 // cell
         axes[-1, -1] = cell = 16
-    settings, length = lane.table(np.concatenate([fill, axes.ravel()])), int(axes[-1, 0])
+    settings, length = streams.table(np.concatenate([fill, axes.ravel()])), int(axes[-1, 0])
     lines = math.prod(region.shape[:-1]) * blocks(length, _SEGMENT)
     # Each thread's set-up takes several divisions, so it should then have a good many cells.
     width = 32 if length >= 256 else 8 if length >= 32 else 1

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from tilewright.storage import frames
-from tilewright.storage.digest import Integers
-from tilewright.storage.disk import Data
-from tilewright.storage.layout import Layout
-from tilewright.tasks.device import Row
-from tilewright.tasks.gpu import lane, moving
+from tilewright.core.digest import Integers
+from tilewright.storage.arrays import frames
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.stores.disk import Data
+from tilewright.tasks.compute.device import Row
+from tilewright.tasks.cuda import streams as lane
+from tilewright.tasks.gpu import byte_kernels
 from tilewright.tasks.gpu.lz4 import Lz4Compressor
 from tilewright.tasks.gpu.nvcomp import ZSTD, Scratch
 
@@ -45,7 +46,7 @@ class RawEncoder:
         return count * self._size
 
     def encode(self, rows: Sequence[Row]) -> list[int]:
-        lengths = self._encode(np.array([moving.address(row) for row in rows]))
+        lengths = self._encode(np.array([byte_kernels.address(row) for row in rows]))
         self._device.sync()
         return list(lengths.tolist())
 
@@ -56,7 +57,7 @@ class RawEncoder:
         """Joins pieces, of which each row makes one chunk. Returns the chunks' lengths."""
         totals: Integers = lengths.sum(axis=1)
         start = self._scratch.address("packed", max(int(totals.sum()), len(totals) * self._size))
-        moving.move(sources.ravel(), start + lengths.cumsum() - lengths.ravel(), lengths.ravel())
+        byte_kernels.move(sources.ravel(), start + lengths.cumsum() - lengths.ravel(), lengths.ravel())
         self._packed = [start, *(start + totals.cumsum()).tolist()]
         return totals
 
@@ -117,7 +118,9 @@ class BloscEncoder(RawEncoder):
         count = len(chunks)
         if self._shuffle:
             planes = self._scratch.address("planes", count * self._pitch) + self._pitch * np.arange(count)
-            moving.shuffle("shuffle", np.column_stack([chunks, planes, np.tile(self._shuffle, (count, 1))]), self._size)
+            byte_kernels.shuffle(
+                "shuffle", np.column_stack([chunks, planes, np.tile(self._shuffle, (count, 1))]), self._size
+            )
             chunks = planes
         plain = chunks[:, None] + (self._sizes.cumsum() - self._sizes)
         sizes = np.broadcast_to(self._sizes, plain.shape)

@@ -12,12 +12,21 @@ from functools import cached_property
 import cupy as cp
 import numpy as np
 
-from tilewright.storage.grid import Shape
-from tilewright.tasks import filters
-from tilewright.tasks.arrays import Array, DType, limits
-from tilewright.tasks.context import Context
-from tilewright.tasks.gpu.compiler import blocks, kernel
-from tilewright.tasks.operations import Cast, Composite, Median, Operation, Pointwise, Rescale, Separable, Threshold
+from tilewright.core.grid import Shape
+from tilewright.tasks.compute.arrays import Array, DType, limits
+from tilewright.tasks.compute.context import Context
+from tilewright.tasks.cuda.compiler import blocks, kernel
+from tilewright.tasks.filters import windows
+from tilewright.tasks.filters.operations import (
+    Cast,
+    Composite,
+    Median,
+    Operation,
+    Pointwise,
+    Rescale,
+    Separable,
+    Threshold,
+)
 
 _TYPES = {
     "uint8": "unsigned char",
@@ -88,7 +97,7 @@ class Fused(Operation):
     def apply(self, tile: Array, context: Context) -> Array:
         core, launch = self.core, kernel("filters.cu", "filter", self._prelude)
         tile = cp.ascontiguousarray(core.used(tile) if core else tile)
-        result = cp.empty(filters.shrunk(tile.shape, core.window) if core else tile.shape, self.dtype)
+        result = cp.empty(windows.shrunk(tile.shape, core.window) if core else tile.shape, self.dtype)
         if core is None:
             launch((min(blocks(tile.size, 1024), 1 << 16),), (256,), (tile, result, np.int64(tile.size)))
             return result

@@ -5,9 +5,9 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
-from tilewright.storage.digest import Integers
-from tilewright.tasks.gpu.compiler import kernel
-from tilewright.tasks.gpu.lane import table
+from tilewright.core.digest import Integers
+from tilewright.tasks.cuda.compiler import kernel
+from tilewright.tasks.cuda.streams import table
 from tilewright.tasks.gpu.nvcomp import Scratch
 
 _WARP = 32

@@ -7,8 +7,8 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
-from tilewright.storage.digest import Integers
-from tilewright.tasks.gpu.lane import table
+from tilewright.core.digest import Integers
+from tilewright.tasks.cuda.streams import table
 
 _Size = ctypes.c_size_t
 _Address = ctypes.c_void_p

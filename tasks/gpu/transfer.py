@@ -9,8 +9,8 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
-from tilewright.storage.codecs import Bytes
-from tilewright.tasks.decoding import GROUP_BYTES
+from tilewright.storage.arrays.codecs import Bytes
+from tilewright.tasks.chunkio.decoding import GROUP_BYTES
 
 _SLOT_BYTES = GROUP_BYTES * 17 // 16  # An I/O thread's portion, with room for chunks that did not compress.
 _runtime = cp.cuda.runtime

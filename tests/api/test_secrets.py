@@ -1,11 +1,11 @@
 """Secrets reach no store, message or report, and what a task says reaches a terminal as text."""
 
 import pytest
-from commands import invoke, invoke_json
 from support import cli, half_done, noise, run, snapshot, write
+from support.commands import invoke, invoke_json
 
 import tilewright as tw
-from tilewright.storage.redaction import is_secret_name, redact, redact_word
+from tilewright.core.redaction import is_secret_name, redact, redact_word
 
 STEPS = """
 from __future__ import annotations

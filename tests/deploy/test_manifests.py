@@ -13,8 +13,8 @@ from importlib.resources import files
 import jsonschema
 import pytest
 import yaml
-from commands import invoke
 from support import DATA, ROOT, assert_same, needs_data, noise, read, run, write
+from support.commands import invoke
 
 import tilewright as tw
 

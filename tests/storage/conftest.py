@@ -5,7 +5,7 @@ import os
 import shutil
 
 import pytest
-import servers
+from support import servers
 
 KINDS = {"s3": servers.S3, "gs": servers.Gcs, "az": servers.Azurite, "seaweed": servers.Seaweed}
 PROGRAMS = {"az": "azurite-blob", "seaweed": "weed"}
@@ -14,7 +14,7 @@ PROGRAMS = {"az": "azurite-blob", "seaweed": "weed"}
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     """A tile that fails still has its three attempts, but without the wait."""
-    monkeypatch.setattr("tilewright.cluster.scheduler.RETRY_PAUSES", (0.01, 0.01))
+    monkeypatch.setattr("tilewright.cluster.engine.scheduler.RETRY_PAUSES", (0.01, 0.01))
 
 
 @pytest.fixture(scope="session")

@@ -12,9 +12,9 @@ from support import COMMAND, assert_same, chunk_files, cli, job_of, lines, noise
 
 import tilewright as tw
 from tilewright.storage import bulk
-from tilewright.tasks import decoding
-from tilewright.tasks.cache import Entry
-from tilewright.tasks.meter import Meter
+from tilewright.tasks.chunkio import decoding
+from tilewright.tasks.chunkio.cache import Entry
+from tilewright.tasks.chunkio.meter import Meter
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 

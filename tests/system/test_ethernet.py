@@ -8,8 +8,8 @@ import shutil
 import subprocess
 
 import pytest
-from streams import receiving
 from support import COMMAND, assert_same, noise, read, recorded, started, wait_until, write
+from support.streams import receiving
 
 pytestmark = [
     pytest.mark.system,

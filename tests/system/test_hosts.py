@@ -17,11 +17,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from servers import S3, Place
 from support import COMMAND, assert_same, chunk_files, noise, read, run, wait_until, write
+from support.servers import S3, Place
 
 import tilewright as tw
-from tilewright.cluster.connection import QUIET
+from tilewright.cluster.ray.connection import QUIET
 
 pytestmark = [
     pytest.mark.system,

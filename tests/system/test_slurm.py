@@ -4,8 +4,8 @@ import re
 import time
 
 import pytest
-import slurm as private
 from support import assert_same, chunk_files, cli, lines, noise, read, recorded, wait_until, write
+from support import slurm as private
 
 import tilewright as tw
 

@@ -1,0 +1,74 @@
+"""What every command does around its action: its output, its errors and its exit status."""
+
+import contextlib
+import contextvars
+import json
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+
+import typer
+
+from tilewright import _run
+from tilewright._terminal import text
+from tilewright.core.errors import HeldError, TilewrightError
+from tilewright.core.redaction import printable, redact_word
+from tilewright.core.result import Result, error_result
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps stdout for the result, whatever a user's file or a library prints."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@contextlib.contextmanager
+def exiting_on_error(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except TilewrightError as error:
+        print(text.error_text(error), file=sys.stderr)
+        if as_json:
+            print(json.dumps(error_result(error).to_dict()))
+        raise typer.Exit(error.exit_status) from None
+
+
+@contextlib.contextmanager
+def detaching() -> Iterator[None]:
+    """Ctrl-C ends the watching of a submitted job, not the job."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        raise HeldError(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())])) from None
+
+
+def note_command() -> None:
+    """Keeps the command line for `status` to print, less the secrets that are known by now."""
+    words = ["tilewright", *map(redact_word, sys.argv[1:])]
+    _run.COMMAND.set(f"cd {shlex.quote(os.getcwd())} && {shlex.join(words)}")
+
+
+def as_command(action: Callable[[], Result]) -> Callable[[], Result]:
+    """The action, with the command line noted."""
+    context = contextvars.copy_context()
+    context.run(note_command)
+    return lambda: context.run(action)
+
+
+def printed(action: Callable[[], Result], as_json: bool, lines: Callable[[Result], list[str]]) -> Result:
+    """Prints what an action returns. If it raises, prints that and exits."""
+    with exiting_on_error(as_json), stdout_to_stderr() if as_json else contextlib.nullcontext():
+        result = action()
+    for line in [json.dumps(result.to_dict())] if as_json else lines(result):
+        print(printable(line))
+    return result

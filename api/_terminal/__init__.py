@@ -1,0 +1,1 @@
+"""What a terminal shows: progress, messages and results as text."""

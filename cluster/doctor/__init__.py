@@ -1,0 +1,1 @@
+"""The checks of `tilewright doctor`, on one machine or on every node of a cluster."""

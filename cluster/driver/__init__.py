@@ -1,0 +1,1 @@
+"""Runs a request: plans its jobs and their memory, opens a pool, and makes one result of their outcomes."""

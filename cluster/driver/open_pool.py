@@ -1,0 +1,67 @@
+"""Chooses the device and the pool that a run's options ask for."""
+
+from collections.abc import Callable
+
+from tilewright.cluster.pools import hardware
+from tilewright.cluster.pools.pool import InlinePool, Pool
+from tilewright.cluster.pools.preemption import Preemption
+from tilewright.cluster.ray import shared_connection
+from tilewright.cluster.ray.pool import GPU_PARTS, RayPool, per_gpu
+from tilewright.core.errors import RefusedError
+
+
+def open_pool(
+    say: Callable[[str], None],
+    interrupt: Callable[[], None],
+    *,
+    device: str = "auto",
+    workers: int | None = None,
+    address: str | None = None,
+    inline: bool = False,
+    gpu_fraction: float | None = None,
+    preemption: Preemption | None = None,
+) -> Pool:
+    if gpu_fraction is not None and not 1 / GPU_PARTS <= gpu_fraction <= 1:
+        raise RefusedError(f"--gpu-fraction must be from {1 / GPU_PARTS} to 1, but is {gpu_fraction}.")
+    if gpu_fraction and device == "cpu":
+        raise RefusedError("--gpu-fraction is for workers on GPUs. Leave it out with --device cpu.")
+    fraction = gpu_fraction or 1.0
+    if inline and (address or (workers or 1) > 1):
+        raise RefusedError("--inline runs one worker in this process. Leave out --address and --workers with it.")
+    if not inline and (address not in (None, "local") or shared_connection.caller_is_connected()):
+        gpu = None if device == "auto" else device == "gpu"
+        pool = RayPool.joining(address, say, interrupt, gpu=gpu, most=workers, fraction=fraction, preemption=preemption)
+        if gpu is None and not pool.gpu:
+            say("The cluster has no GPU now: running on CPUs, with NumPy and SciPy. --device gpu waits for one.")
+        return pool
+    gpus = _usable_gpus(device, say)
+    if inline:
+        return InlinePool(gpu=gpus > 0, share=fraction if gpus else 1.0)
+    room = gpus * per_gpu(fraction)
+    if gpus and gpu_fraction and (workers or 0) > room:
+        raise RefusedError(
+            f"With --gpu-fraction {gpu_fraction} this machine has room for {room} workers, not {workers}. "
+            "Lower one of the two, or leave one out."
+        )
+    return RayPool.private(say, gpus=gpus, workers=workers or room or hardware.cpu_workers(), fraction=gpu_fraction)
+
+
+def _usable_gpus(device: str, say: Callable[[str], None]) -> int:
+    if device == "cpu":
+        return 0
+    gpus = hardware.gpu_count()
+    if gpus and hardware.has_cupy():
+        return gpus
+    if gpus:
+        problem = f"There is a GPU, but CuPy is not installed: run {hardware.cuda_install_command()}."
+    else:
+        problem = "No GPU was found."
+        if device == "gpu":
+            problem += (
+                " It takes an NVIDIA card that `nvidia-smi` lists and CUDA_VISIBLE_DEVICES allows, "
+                f"its driver, and {hardware.cuda_install_command()}."
+            )
+    if device == "gpu":
+        raise RefusedError(f"{problem} Or use --device cpu.")
+    say(f"{problem} Running on the CPU, with NumPy and SciPy.")
+    return 0

@@ -1,0 +1,42 @@
+"""Turns the signals that schedulers and terminals send into a suspension."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import FrameType
+
+from tilewright.cluster.engine.run_stats import Control
+
+_LISTENING: ContextVar[Control | None] = ContextVar("listening", default=None)
+
+
+@contextlib.contextmanager
+def suspending(*, exiting: bool = False) -> Iterator[Control]:
+    """Only the main thread can hear signals; on another, this does nothing. Nested uses share one control.
+
+    A signal that came too late to suspend anything goes to the caller's own handler. If the process is
+    `exiting` afterwards, it is ignored instead, so that the exit status stays that of the run.
+    """
+    if outer := _LISTENING.get():
+        yield outer
+        return
+    control = Control()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        control.urgent |= number == signal.SIGINT and control.reason == "SIGINT"
+        control.suspend(signal.Signals(number).name)
+
+    main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1) if main else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    token = _LISTENING.set(control)
+    try:
+        yield control
+    finally:
+        _LISTENING.reset(token)
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_IGN if exiting else signal.SIG_DFL if handler is None else handler)
+    if not exiting and control.reason and control.reason in signal.Signals.__members__:
+        signal.raise_signal(signal.Signals[control.reason])

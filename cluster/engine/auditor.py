@@ -1,0 +1,117 @@
+"""Audits the stages of a job against its sources as they are now. It writes nothing."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.core.digest import Hashes, source_hashes
+from tilewright.core.errors import FailedError, RefusedError
+from tilewright.core.grid import Box
+from tilewright.storage.arrays.metadata import read_metadata
+from tilewright.storage.arrays.source import VERSION, Source, Versions, versions
+from tilewright.storage.checkpoint.audit import Audit, Expectation, Interrupt, Mask, deletions_are_edits
+from tilewright.storage.checkpoint.ledger import Ledger
+from tilewright.storage.checkpoint.marks import is_unfinished
+from tilewright.storage.checkpoint.record import JobRecord
+from tilewright.storage.stores.store import Store
+from tilewright.tasks.compute.job import Job, Stage
+
+
+class Audited(NamedTuple):
+    audit: Audit
+    ctimes: Hashes | None  # The digests that new records must have, unless ctimes do not count.
+
+
+class Auditor:
+    """It lists each source once, and uses that listing until `forget_sources`."""
+
+    def __init__(self, job: Job, record: JobRecord, interrupt: Interrupt) -> None:
+        self._job, self.record, self.interrupt = job, record, interrupt
+        self._listings: dict[Store, Versions] = {}
+        self._results: dict[Store, Versions] = {}  # Of the stages that others read, as of their last audits.
+
+    def ledger(self, number: int) -> Ledger:
+        return Ledger(self._job.output.store, self.record.job_id, number, self._job.stages[number].target.layout.grid)
+
+    def forget_sources(self) -> None:
+        self._listings.clear()
+
+    def listing(self, source: Source) -> Versions:
+        """The stored objects of an input. Those of an earlier stage's result come from that stage's audit."""
+        if source.made:
+            return self._results[source.store]
+        if source.store not in self._listings:
+            listing = np.concatenate([np.zeros(0, VERSION), *versions(source, self.interrupt)])
+            _require_unchanged(source)  # Before anything is concluded from a source that is briefly away.
+            self._listings[source.store] = listing
+        return self._listings[source.store]
+
+    def present(self, source: Source) -> Mask:
+        """Which objects of an input are stored."""
+        mask = np.zeros(source.layout.total, bool)
+        mask[self.listing(source)["number"]] = True
+        return mask
+
+    def audit(self, number: int) -> Audited:
+        """The earlier stages must have been audited first."""
+        stage, output, record = self._job.stages[number], self._job.output, self.record
+        # Records of format 1 know no ctimes.
+        ctimes = None if record.ignores_ctime or record.format_version == 1 else self._digests(stage, "ctime")
+        exact = all(source.by_checksum for source in stage.inputs.values())
+        expectation = Expectation(self._digests(stage, "stamp"), ctimes, self.outside(stage), stage.keeps_blanks, exact)
+        erasable = deletions_are_edits(output.metadata, record.completed)
+        audit = Audit(stage.target, self.ledger(number), expectation, self.interrupt, erasable=erasable)
+        place = output.store.child(stage.target.folder)
+        for reader in (source for later in self._job.stages for source in later.inputs.values()):
+            if reader.made and reader.store == place:
+                self._results[place] = _as_listing(audit, by_checksum=reader.by_checksum)
+                break
+        return Audited(audit, ctimes)
+
+    def outside(self, stage: Stage) -> Mask | None:
+        """The objects of a stage that its region or mask leave out."""
+        if stage.selection is None:
+            return None
+        outside = stage.selection.outside(stage.target.layout, self.interrupt)
+        if stage.selection.mask:
+            _require_unchanged(stage.selection.mask)
+        return outside
+
+    def _digests(self, stage: Stage, column: str) -> Hashes:
+        """For each object of a stage, the digest of this column of the listings within its reach."""
+        total = np.zeros(stage.target.layout.total, np.uint64)
+        for position, (name, source) in enumerate(stage.inputs.items()):
+            listing = self.listing(source)
+            if len(listing) and (column != "ctime" or listing[column].any()):  # A bucket has no ctimes.
+                hashes = np.zeros(source.layout.total, np.uint64)
+                hashes[listing["number"]] = source_hashes(position, listing["number"], listing["size"], listing[column])
+                total += sums_within_reach(stage, name, hashes)
+        return total
+
+
+def sums_within_reach(stage: Stage, name: str, values: Hashes) -> Hashes:
+    """For each object of a stage, the sum of `values` over the input's objects in its reach. Overwrites `values`."""
+    layout = stage.target.layout
+    if not layout.total:
+        return np.zeros(0, np.uint64)
+    spans = stage.object_spans(name, Box.whole(layout.shape))
+    return stage.sums(name, values.reshape(stage.inputs[name].layout.grid), spans, layout.grid).reshape(-1)
+
+
+def _as_listing(audit: Audit, *, by_checksum: bool) -> Versions:
+    records = np.concatenate([*audit.records, audit.suspects])
+    records = records[records["size"] >= 0]
+    listing = np.zeros(len(records), VERSION)
+    listing["number"], listing["size"] = records["number"], records["size"]
+    listing["stamp"] = records["checksum" if by_checksum else "stamp"]
+    return listing
+
+
+def _require_unchanged(source: Source) -> None:
+    """Chunks' stamps do not show a source that was resized, removed or reopened by its own job."""
+    try:
+        now = read_metadata(source.store)
+    except RefusedError as error:
+        raise FailedError(f"The source went away during the run. {error}") from None
+    if is_unfinished(now) or not now.layout.reads_like(source.layout):
+        raise FailedError(f"{source.store} was rewritten during the run. Run again once it is finished.")

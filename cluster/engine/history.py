@@ -1,0 +1,52 @@
+"""Throughput over all the runs of a job, kept small in the lease's notes for `tilewright report`."""
+
+import math
+import time
+from typing import Any
+
+from tilewright.cluster.engine.run_stats import Tally
+from tilewright.storage.checkpoint.lease import HISTORY, Holder, Lease
+from tilewright.tasks.chunkio.meter import SECTIONS
+
+_POINTS, _RUNS = 128, 32
+_SAMPLE_SECONDS = 0.2
+
+
+def history_of(holder: Holder | None, job_id: str) -> dict[str, Any]:
+    """Empty if the job has computed nothing. A lease outlives `--overwrite`, so its notes may be another job's."""
+    found = holder.details.get(HISTORY) if holder else None
+    return found if isinstance(found, dict) and found.get("job_id") == job_id else {}
+
+
+class History:
+    """Its clock runs while a worker is ready, so a job's runs lie end to end."""
+
+    def __init__(self, lease: Lease, job_id: str, tally: Tally) -> None:
+        self._lease, self._job_id, self._tally = lease, job_id, tally
+        earlier = history_of(lease.previous, job_id)
+        self._points: list[list[float]] = list(earlier.get("points", [[0, 0]]))
+        self._origin = self._points[-1]
+        self._runs = [*earlier.get("runs", []), {"at": self._origin[0], "began": round(time.time())}][-_RUNS:]
+        self._sampled = 0.0
+
+    def sample(self, *, last: bool = False) -> None:
+        """Cheap to call often. A run that computes nothing leaves the history as it was."""
+        tally = self._tally
+        if not tally.processed or not (last or tally.working - self._sampled >= _SAMPLE_SECONDS):
+            return
+        self._sampled = tally.working
+        now = [round(self._origin[0] + max(tally.working, 1e-3), 3), self._origin[1] + round(tally.processed)]
+        points = [*self._points, now]
+        if len(points) > _POINTS:
+            points = _thinned(points)
+        # Only a moment at which work arrived is kept, or slow tiles would show as bursts between stalls.
+        self._points = points if now[1] > self._points[-1][1] else points[:-1]
+        busy = {phase: round(tally.totals[phase], 4) for section in SECTIONS for phase in section}
+        self._lease.note(**{HISTORY: {"job_id": self._job_id, "points": points, "runs": self._runs, "busy": busy}})
+
+
+def _thinned(points: list[list[float]]) -> list[list[float]]:
+    """Half as many or fewer, evenly spread in time. They are running totals, so no work is lost."""
+    # A power of two, so that each thinning keeps some of the same points as the last, and opens no hole.
+    gap = 2 ** math.ceil(math.log2(points[-1][0] / (_POINTS // 2)))
+    return [points[0], *{point[0] // gap: point for point in points[1:]}.values()]

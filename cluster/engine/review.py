@@ -1,0 +1,142 @@
+"""Looks at what has happened to a job since its last run, and refuses what has no consent."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import xxhash
+
+from tilewright.cluster.engine.absences import Absences
+from tilewright.cluster.engine.auditor import Audited, Auditor
+from tilewright.cluster.pools.pool import Pool
+from tilewright.core.errors import RefusedError
+from tilewright.storage.checkpoint.audit import Audit, Interrupt
+from tilewright.storage.checkpoint.code_changes import dependency_change
+from tilewright.storage.checkpoint.consent import Change, acted_on, digest_of
+from tilewright.storage.checkpoint.dependencies import Dependencies, DependencyNotes
+from tilewright.storage.checkpoint.ledger import rewriting_notes
+from tilewright.storage.checkpoint.marks import INTENT, JOB, is_marked_complete
+from tilewright.storage.checkpoint.partials import PARTIALS
+from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
+from tilewright.storage.stores.staging import Staging
+from tilewright.tasks.compute.job import Job
+from tilewright.tasks.usercode.code_survey import library_versions
+from tilewright.tasks.usercode.packed_task import uses_of
+
+
+class Review:
+    """Making one writes nothing, so a refusal leaves the output as it was. `apply` then acts on the consents."""
+
+    def __init__(self, job: Job, found: JobRecord | None, pool: Pool, interrupt: Interrupt) -> None:
+        """`found` is the record of this job in the output, if it has one."""
+        self._job, self._interrupt, output = job, interrupt, job.output
+        with output.undisturbed():
+            # New code under --overwrite: that replaces what can be made again, and no more.
+            if found is None and (replaced := output.compare(code=False).record):
+                self._look(replaced, is_found=True)
+                self._require_consent()
+        self._look(found or output.record, is_found=found is not None)
+        record = self.auditor.record
+        self.afresh = False  # The output is this job's, but --overwrite is to replace it.
+        self._code = output.code_change(record) if found else None
+        if self._code:
+            self.changes.append(self._code)
+        if libraries := self._library_change(record, pool):
+            self.afresh = output.can_restart and not output.accepted.covers(libraries, record)
+            if not self.afresh:
+                self.changes.append(libraries)
+        self._require_consent()
+
+    def _look(self, record: JobRecord, *, is_found: bool) -> None:
+        """Audits the job of a record, and finds what is absent of its sources and what was edited of its result."""
+        job, output = self._job, self._job.output
+        self.resumes = is_found and not output.store.get(INTENT)
+        if self.resumes and is_marked_complete(output.store, record):  # Format 1 did not note it.
+            record = replace(record, completed=True)
+        self.auditor = Auditor(job, record, self._interrupt)
+        self.audits: dict[int, Audited] = {n: self.auditor.audit(n) for n in range(len(job.stages)) if self.resumes}
+        audits = {number: audited.audit for number, audited in self.audits.items()}
+        self.absences = Absences(job, self.auditor)
+        self.absences.begin(list(audits.values()))
+        copied = output.group.vanished_chunks() if output.group and self.resumes else []
+        changes = [self.absences.change(copied=copied), edit_change(job, audits)]
+        if job.file and self.resumes:
+            changes.append(job.file.edit())
+        self.changes = [change for change in changes if change]
+
+    def _require_consent(self) -> None:
+        output, record = self._job.output, self.auditor.record
+        if refused := [change for change in self.changes if not output.accepted.covers(change, record)]:
+            raise RefusedError(output.explain(refused, record))
+
+    @property
+    def is_untried(self) -> bool:
+        """Whether the tasks have yet to store anything in their present form."""
+        begun = any(audited.audit.recorded.any() for audited in self.audits.values())
+        begun = begun or (self.resumes and bool(self._job.output.store.names(PARTIALS)))
+        return not begun or self.afresh or (self._code is not None and not self._is_finished)
+
+    @property
+    def _is_finished(self) -> bool:
+        """Whether nothing is left to compute, unless a source turns out to have other content."""
+        audits = [audited.audit for audited in self.audits.values()]
+        return bool(audits) and all((a.done | a.unwanted).sum() + len(a.suspects) == len(a.done) for a in audits)
+
+    def _library_change(self, record: JobRecord, pool: Pool) -> Change | None:
+        """Workers on other machines have libraries of their own, and compare those themselves."""
+        names = {name for uses in uses_of(self._job.stages) for name in uses.libraries_on(gpu=pool.gpu)}
+        if not (names and pool.local_workers) or self._is_finished:
+            return None
+        output = self._job.output
+        noted = DependencyNotes(output.store, record.job_id).read()
+        if output.group:  # Its arrays are one result.
+            noted.update(output.group.dependencies())
+        versions = library_versions(name for name in names if noted.has_library(name))
+        now = Dependencies({name: {version, *noted.values[name]} for name, version in versions.items()})
+        return dependency_change(conflicts) if (conflicts := now.conflicts(record)) else None
+
+    def apply(self, staging: Staging, opened: JobRecord) -> JobRecord:
+        """Migrates the record, notes the consents in it, and acts on them. A rerun finishes what a kill interrupts."""
+        output = self._job.output
+        record = replace(opened, completed=self.auditor.record.completed)
+        if record.format_version < FORMAT_VERSION:
+            # Its identity vouched for these files, and the new one will not.
+            vouched_for = Dependencies()
+            vouched_for.look_at_files(output.wanted(record).named_files)
+            if vouched_for.values:
+                DependencyNotes(output.store, record.job_id).publish(staging, vouched_for)
+        if record.format_version < FORMAT_VERSION or record.code_differences(output.record):
+            record = replace(record, identity=output.record.identity, named_files=output.record.named_files)
+        record = replace(output.accepted.noted(self.changes, record), format_version=FORMAT_VERSION)
+        kinds = {change.kind for change in self.changes}
+        if "new-code" in kinds:
+            staging.remove_folder(PARTIALS)  # The old code's states would make chunks that neither version gives.
+        if record != opened:
+            staging.put(JOB, record.encode())
+        if "missing-source" in kinds:
+            self.absences.excuse()
+        self.absences.save(staging)
+        for number, (audit, _) in self.audits.items():
+            if audit.edited.any():
+                self.auditor.ledger(number).publish(staging, rewriting_notes(np.flatnonzero(audit.edited)))
+        if self._job.file and "lost-edits" in kinds:
+            self._job.file.give_up_edit(staging)
+        if (settled := acted_on(record, "missing-source", "lost-edits")) != record:
+            staging.put(JOB, settled.encode())
+        if "lost-edits" in kinds or opened.format_version < FORMAT_VERSION:
+            self.audits.clear()
+        self.auditor.record = settled
+        return settled
+
+
+def edit_change(job: Job, audits: Mapping[int, Audit]) -> Change | None:
+    """The chunks of these stages that another program has changed."""
+    words, digests = [], []
+    for number, audit in audits.items():
+        if audit.edited.any():
+            target, numbers = job.stages[number].target, np.flatnonzero(audit.edited)
+            verb = "rewritten" if audit.stored[numbers].all() else "rewritten or erased"
+            what = f"{len(numbers):,} of the {target.layout.noun}s ({target.examples(numbers)})"
+            words.append(f"another program has {verb} {what}")
+            digests.append((number, xxhash.xxh3_128_hexdigest(audit.edited_versions.tobytes())))
+    return Change("lost-edits", "; ".join(words), "Going on would undo that.", digest_of(digests)) if words else None

@@ -1,0 +1,118 @@
+"""What a run has done so far, and what steers it from outside."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from tilewright.core.errors import SuspendedError
+from tilewright.core.grid import Box, Shape
+from tilewright.storage.checkpoint.audit import Audit, Mask
+from tilewright.storage.stream.emit import Stream
+from tilewright.tasks.chunkio.meter import Span
+from tilewright.tasks.worker.messages import Fault, Ready
+
+
+@dataclass(frozen=True)
+class Options:
+    tile: Shape | None = None
+    memory: int | None = None
+    codec_device: str = "auto"
+    tile_timeout: float | None = None
+    grace: float = 5.0
+    check: bool | None = None  # Of halos. None checks those of tasks that have made no chunk yet.
+    checked: set[str] = field(default_factory=set)  # The tasks whose halos this run has checked, for any array.
+    tracing: bool = False
+    stream: Stream | None = None
+
+
+class Observer(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def begin(self, name: str, done: int, total: int, object_bytes: float, noun: str) -> None:
+        """A pass over a stage begins."""
+
+    def advance(self, objects: int) -> None:
+        """Called often, with 0 too."""
+
+
+class Control:
+    """Asks a run to suspend. Safe in a signal handler, since it takes no lock."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self.since = 0.0
+        self.urgent = False  # Asked twice.
+
+    def suspend(self, reason: str) -> None:
+        if self.reason is None:
+            self.since, self.reason = time.monotonic(), reason
+
+    def check(self) -> None:
+        if self.reason:
+            raise SuspendedError(f"Suspended by {self.reason}. Run the same command to continue.")
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: str
+    box: Box
+    objects: int
+    fault: Fault
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "stage": self.stage,
+            "start": list(self.box.start),
+            "stop": list(self.box.stop),
+            "error": self.fault.summary[:2000],
+            "traceback": self.fault.traceback[-8000:],
+        }
+
+
+@dataclass
+class StageTally:
+    name: str
+    total: int
+    done: Mask = field(init=False)
+    computed: Mask = field(init=False)  # By this run.
+    outside: int = 0  # Of the selection. They count as done, but are no part of the job.
+
+    def __post_init__(self) -> None:
+        self.done, self.computed = np.zeros(self.total, bool), np.zeros(self.total, bool)
+
+    def note(self, found: Audit) -> None:
+        self.done, self.outside = found.done, int((found.outside & found.done).sum())
+        self.computed[found.settled | found.unwanted] = True
+        self.computed[found.outside] = False
+
+
+@dataclass
+class Tally:
+    stages: list[StageTally] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    workers: dict[int, Ready] = field(default_factory=dict)
+    most_workers: list[str] = field(default_factory=list)  # Their devices, when the pool was at its largest.
+    totals: Counter[str] = field(default_factory=Counter)  # As the workers' meters count them.
+    memory: dict[str, int] = field(default_factory=dict)  # The most that one worker held.
+    spans: list[Span] = field(default_factory=list)
+    working: float = 0.0  # Seconds with a worker ready.
+    processed: float = 0.0  # Uncompressed source bytes behind what was computed.
+    source_objects: int = 0  # Chunks, or shards.
+    absent: int = 0  # Of those.
+    code_changes: list[str] = field(default_factory=list)  # Between the versions that made the output.
+
+    def absorb(self, other: "Tally") -> None:
+        """Adds what the workers did for another array."""
+        self.workers |= other.workers
+        self.most_workers = [ready.device for ready in self.workers.values()]
+        self.totals.update(other.totals)
+        self.memory |= {kind: max(held, self.memory.get(kind, 0)) for kind, held in other.memory.items()}
+        self.processed += other.processed
+        self.source_objects += other.source_objects
+        self.absent += other.absent
+
+    def failed(self, stage: StageTally) -> int:
+        return sum(failure.objects for failure in self.failures if failure.stage == stage.name)

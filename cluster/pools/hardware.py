@@ -1,0 +1,62 @@
+"""What this machine offers, found without starting CUDA in the driver."""
+
+import importlib.util
+import itertools
+import os
+import subprocess
+
+from tilewright.core.errors import install_command
+from tilewright.tasks.compute.device import available_memory
+
+_BYTES_PER_CPU_WORKER = 1 << 30
+
+
+def _query(field: str) -> list[str]:
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def gpu_count() -> int:
+    """The GPUs that this process may use."""
+    present = len(_query("index"))
+    if not present or (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+
+    def exists(name: str) -> bool:
+        return int(name) < present if name.isdecimal() else name.startswith(("GPU-", "MIG-"))
+
+    # CUDA stops reading at the first entry that names no device.
+    return len(list(itertools.takewhile(exists, visible.split(","))))
+
+
+def free_gpu_memory() -> int | None:
+    """The free bytes of the fullest GPU that this process may use, or None if `nvidia-smi` does not say."""
+    uuids, words = _query("uuid"), _query("memory.free")
+    sizes = [int(word) << 20 for word, unit in itertools.pairwise(words) if word.isdecimal() and unit == "MiB"]
+    if len(sizes) != len(uuids):
+        return None
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = tuple(visible.split(","))  # A MIG instance matches no GPU.
+        sizes = [size for at, size in enumerate(sizes) if str(at) in names or uuids[at].startswith(names)]
+    return min(sizes, default=None)
+
+
+def has_cupy() -> bool:
+    return importlib.util.find_spec("cupy") is not None
+
+
+def driver_version() -> str | None:
+    return next((version for version in _query("driver_version") if version.partition(".")[0].isdecimal()), None)
+
+
+def cuda_install_command() -> str:
+    driver = driver_version()
+    return install_command("cuda12" if driver and int(driver.partition(".")[0]) < 580 else "cuda13")
+
+
+def cpu_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, available_memory() // _BYTES_PER_CPU_WORKER))

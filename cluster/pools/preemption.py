@@ -1,0 +1,118 @@
+"""Watches for a cloud's notice that it is taking this machine back."""
+
+import contextlib
+import http.client
+import json
+import os
+import random
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from tilewright.core.errors import RefusedError
+
+URL_VARIABLE = "TILEWRIGHT_PREEMPTION_URL"
+WARNING_SECONDS = {"aws": 120, "gcp": 30, "azure": 30}  # From the notice to the end.
+
+_METADATA_URL = "http://169.254.169.254"  # The same on all three clouds.
+_PERIOD_SECONDS = 1.0
+_TIMEOUT_SECONDS = 2.0
+_TOLERATED_FAILURES = 3  # In a row. The services throttle, and Azure's is slow to wake.
+
+
+@dataclass(frozen=True)
+class Preemption:
+    """Travels from the driver to each worker."""
+
+    cloud: str
+    url: str
+
+    @classmethod
+    def of(cls, cloud: str, default: str = _METADATA_URL) -> "Preemption":
+        """This machine's own setting comes before the `default`."""
+        url = os.environ.get(URL_VARIABLE) or default
+        with contextlib.suppress(ValueError):
+            parts = urlsplit(url)
+            if parts.scheme == "http" and parts.hostname and parts.port != 0 and "@" not in parts.netloc:
+                return cls(cloud, url)
+        raise RefusedError(f"{URL_VARIABLE} must have the form http://HOST:PORT. Correct it, or unset it.")
+
+    @contextlib.contextmanager
+    def watched(self, act: Callable[[], None], say: Callable[[str], None]) -> Iterator[None]:
+        ended = self.watch(act, say)
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def watch(self, act: Callable[[], None], say: Callable[[str], None], watchers: int = 1) -> threading.Event:
+        """Calls `act` on a thread when the notice comes, unless the returned event is set first.
+
+        The services allow few requests, so the more `watchers` a machine has, the less often each asks.
+        """
+        service, ended = _Service(self.url), threading.Event()
+        announced = {"aws": service.aws, "gcp": service.gcp, "azure": service.azure}[self.cloud]
+        period = _PERIOD_SECONDS * min(max(watchers / 2, 1), 5)
+
+        def watch() -> None:
+            failures, warned = 0, False
+            while not ended.wait(period * random.uniform(0.5, 1)):
+                try:
+                    if announced():
+                        break
+                    failures = 0
+                except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError) as error:
+                    failures += 1
+                    if failures > _TOLERATED_FAILURES and not warned:
+                        warned = True
+                        say(
+                            f"Cannot read {self.cloud}'s preemption notice on {os.uname().nodename}: {error}. "
+                            "Until it can be read, a preemption there comes unannounced."
+                        )
+            if not ended.is_set():
+                act()
+
+        threading.Thread(target=watch, name="preemption", daemon=True).start()
+        return ended
+
+
+class _Service:
+    """An instance metadata service. http.client uses no proxy and follows no redirect, as these require."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._token: str | None = None
+        self._name: str | None = None
+
+    def _ask(self, method: str, path: str, headers: dict[str, str], *, optional: bool = False) -> str:
+        parts = urlsplit(self._url)
+        with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
+            connection.request(method, parts.path.rstrip("/") + path, headers=headers)
+            response = connection.getresponse()
+            if optional and response.status == 404:
+                return ""
+            if response.status != 200:
+                self._token = None  # It may have expired.
+                raise OSError(f"{self._url} answered {response.status} {response.reason}")
+            return response.read().decode().strip()
+
+    def aws(self) -> bool:
+        lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}
+        self._token = self._token or self._ask("PUT", "/latest/api/token", lifetime)
+        headers = {"X-aws-ec2-metadata-token": self._token}
+        notice = self._ask("GET", "/latest/meta-data/spot/instance-action", headers, optional=True)
+        return bool(notice and json.loads(notice)["action"])
+
+    def gcp(self) -> bool:
+        answer = self._ask("GET", "/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
+        if answer not in ("TRUE", "FALSE"):
+            raise ValueError(f"{self._url} answered neither TRUE nor FALSE")
+        return answer == "TRUE"
+
+    def azure(self) -> bool:
+        headers, naming = {"Metadata": "true"}, "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
+        self._name = self._name or self._ask("GET", naming, headers)
+        events = json.loads(self._ask("GET", "/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]
+        # The events of the other machines in a scale set arrive here too.
+        return any(event["EventType"] == "Preempt" and self._name in event["Resources"] for event in events)

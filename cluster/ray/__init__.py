@@ -1,0 +1,1 @@
+"""Workers as Ray actors, and the connection to Ray. No other package imports Ray."""

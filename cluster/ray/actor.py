@@ -1,0 +1,95 @@
+"""The Ray actor: a worker in a process of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+
+import ray
+
+from tilewright.cluster.pools.preemption import WARNING_SECONDS, Preemption
+from tilewright.cluster.ray.connection import installed_version
+from tilewright.core.redaction import redact
+from tilewright.tasks.usercode.shipped_files import SCRATCH
+from tilewright.tasks.worker.messages import Command, Reply
+from tilewright.tasks.worker.worker import Worker
+
+_KEPT_CHARACTERS = 1 << 16
+_REASON_PREEMPTION = 2  # Ray's DrainNodeReason. A node cannot turn this one down.
+
+
+class _Tee:
+    """Keeps what a task prints, for the driver to show. Neither that nor Ray's log gets a secret."""
+
+    def __init__(self, stream: object, kept: list[str]) -> None:
+        self._stream, self._kept = stream, kept
+
+    def write(self, text: str) -> int:
+        shown = redact(text)
+        if sum(map(len, self._kept)) < _KEPT_CHARACTERS:
+            self._kept.append(shown)
+        self._stream.write(shown)  # type: ignore[attr-defined]
+        return len(text)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+
+class Actor:
+    def __init__(
+        self,
+        version: str,
+        gpu: bool,
+        share: float,
+        environment: dict[str, str],
+        path: list[str],
+        preemption: Preemption | None,
+        driver_node: str,
+        per_node: int,
+    ) -> None:
+        os.environ.update(environment)
+        sys.path += [folder for folder in path if folder not in sys.path and os.path.isdir(folder)]
+        if version != (here := installed_version()):  # A step's meaning may differ between them.
+            raise RuntimeError(
+                f"{os.uname().nodename} has Tilewright {here}, but the driver has {version}. "
+                "Install the same on every node."
+            )
+        if not environment:  # A private Ray has a folder for all its workers.
+            os.environ[SCRATCH] = _scratch_folder()
+        signal.signal(signal.SIGUSR1, lambda *_: None)  # The driver suspends the job; workers must outlast it.
+        self._printed: list[str] = []
+        sys.stdout, sys.stderr = _Tee(sys.stdout, self._printed), _Tee(sys.stderr, self._printed)
+        self._worker = Worker(gpu=gpu, share=share)
+        # The driver watches its own node, and suspends the run rather than drain it.
+        if preemption and (node := ray.get_runtime_context().get_node_id()) != driver_node:
+            Preemption.of(preemption.cloud, preemption.url).watch(
+                lambda: _drain(node, preemption.cloud), print, per_node
+            )
+
+    def exchange(self, commands: Sequence[Command], wait: float) -> tuple[Reply, str, str]:
+        """The worker's reply, its node, and what it has printed."""
+        reply = self._worker.exchange(commands, wait)
+        printed = "".join(self._printed.pop(0) for _ in range(len(self._printed)))
+        return reply, ray.get_runtime_context().get_node_id(), printed
+
+
+def _scratch_folder() -> str:
+    """For copies of a task's files. Actors end by being killed, so another process deletes it when this one is gone."""
+    folder = tempfile.mkdtemp(prefix="tilewright-", dir=os.environ.get(SCRATCH))
+    watched, _held_until_death = os.pipe()
+    # In the background and in its own session, since Ray also kills an actor's children and process group.
+    script = 'exec 3<&0; (read _ <&3; rm -rf -- "$0") >/dev/null 2>&1 &'
+    subprocess.run(["/bin/sh", "-c", script, folder], stdin=watched, start_new_session=True, check=False)
+    os.close(watched)
+    return folder
+
+
+def _drain(node: str, cloud: str) -> None:
+    """Through Ray, so that every job leaves the node, none comes, and an autoscaler replaces it."""
+    print(f"{os.uname().nodename} has a preemption notice from {cloud}.")
+    deadline = int(1000 * (time.time() + WARNING_SECONDS[cloud]))
+    head = ray._private.worker.global_worker.gcs_client  # type: ignore[attr-defined]
+    head.drain_node(node, _REASON_PREEMPTION, f"a notice from {cloud}", deadline)

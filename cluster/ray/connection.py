@@ -1,0 +1,210 @@
+"""Connects the driver to Ray: to a cluster that exists, or to a private one."""
+
+import atexit
+import contextlib
+import importlib.metadata
+import logging
+import os
+import secrets
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from tilewright.core.errors import FailedError, RefusedError
+from tilewright.tasks.usercode.shipped_files import SCRATCH
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or under `uv run`, Ray uploads the working folder.
+}
+_LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+_LONGEST_FOLDER = 38  # Ray's socket paths begin with it, and must fit in 107 bytes.
+
+_engaged = threading.Event()  # From the start of connecting until the end of disconnecting.
+
+
+def abandon() -> None:
+    """Gives up on disconnecting: the head is gone, and Ray's own exit hook would wait for it too."""
+    if shutdown := getattr(sys.modules.get("ray"), "shutdown", None):
+        atexit.unregister(shutdown)
+
+
+@contextlib.contextmanager
+def keeping_exit_status() -> Iterator[None]:
+    """Wraps a whole program. A Ray that is still engaged may hang or crash its last steps, so those are skipped."""
+    status = 1
+
+    def leave() -> None:
+        if _engaged.is_set():
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(status)
+
+    atexit.register(leave)  # It runs after the hooks that the program adds.
+    try:
+        yield
+        status = 0
+    except SystemExit as end:
+        status = end.code if isinstance(end.code, int) else int(end.code is not None)
+        raise
+
+
+def installed_version() -> str:
+    try:
+        return importlib.metadata.version("tilewright")
+    except importlib.metadata.PackageNotFoundError:  # It runs from a source tree.
+        return "unknown"
+
+
+def already_connected() -> bool:
+    """Whether this process is connected to Ray, by the caller or by a run."""
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+@contextlib.contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _overridden(module: object, name: str, value: object) -> Iterator[None]:
+    """For settings that Ray reads at import: the caller may have imported it, or may use it later."""
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
+
+
+@contextlib.contextmanager
+def _connected(address: str) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants, worker
+
+    with (
+        # That handler takes SIGTERM for a crash, and aborts the process if it lives 3 s longer.
+        _overridden(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        # Ray would print pages on stdout for each lost worker. The pool reports what matters.
+        _overridden(worker, "_worker_logs_enabled", False),
+    ):
+        _engaged.set()
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        try:
+            yield
+        finally:
+            ray.shutdown()
+            _engaged.clear()
+
+
+@contextlib.contextmanager
+def existing(address: str) -> Iterator[None]:
+    if "://" in address:
+        raise RefusedError(f"--address takes the HOST:PORT of the cluster's head, or auto, not {address}.")
+    remedy = "Check the address, that the cluster is up, and RAY_AUTH_TOKEN."
+    with contextlib.ExitStack() as stack:
+        try:
+            if address != "auto":  # Ray itself would go on trying for many minutes.
+                parts = urlsplit(f"//{address}")
+                socket.create_connection((parts.hostname, parts.port or 6379), timeout=10).close()
+            stack.enter_context(_environment(QUIET))
+            stack.enter_context(_connected(address))
+        except Exception as error:
+            cause = str(error).rstrip(".")
+            if "InvalidAuthToken" in cause:
+                cause, remedy = "the token is missing or wrong", "Set RAY_AUTH_TOKEN to the cluster's token."
+            raise RefusedError(f"Cannot use the Ray cluster at {address}: {cause}. {remedy}") from None
+        yield
+
+
+def offers_gpus() -> bool:
+    """Whether the cluster has a GPU, or an autoscaler that can add one."""
+    import ray
+
+    possible = ray._private.state.state.get_max_resources_from_cluster_config() or {}
+    return bool(ray.cluster_resources().get("GPU") or possible.get("GPU"))
+
+
+class PrivateRay:
+    """Listens on loopback only, contacts nothing, and writes nothing outside a temporary folder."""
+
+    def __init__(self, cpus: int, gpus: int) -> None:
+        short = len(tempfile.gettempdir()) + len("/tw-12345678") <= _LONGEST_FOLDER
+        folder = tempfile.mkdtemp(prefix="tw-", dir=None if short else "/tmp")
+        # Should Ray ever start its API server after all, this file in its HOME keeps that from the network.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        self._settings = {**QUIET, _LOOPBACK: "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self._deciding = threading.Lock()
+        self._connecting: bool | None = None
+        self.worker_environment = {"HOME": os.path.expanduser("~")}
+        private = {
+            "HOME": folder,
+            "PYTHONUSERBASE": site.getuserbase(),
+            SCRATCH: folder,
+            # Ray would kill workers for other programs' use of memory, and they would be taken for crashes.
+            "RAY_memory_monitor_refresh_ms": "0",
+        }
+        with open(Path(folder, "keeper.log"), "wb") as log:
+            self._keeper = subprocess.Popen(
+                # By path, so that it starts without importing the package. -P keeps its siblings off the path.
+                [sys.executable, "-P", str(Path(__file__).with_name("private_ray.py")), folder, str(cpus), str(gpus)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env={**os.environ, **self._settings, **private},
+                start_new_session=True,
+                text=True,
+            )
+
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[None]:
+        """Waits for Ray to come up."""
+        assert self._keeper.stdout is not None
+        with _environment(QUIET):
+            from ray._private import ray_constants
+            from ray._private.authentication_test_utils import reset_auth_token_state
+        with self._keeper.stdout as answer:
+            address = answer.readline().strip()
+        with self._deciding:
+            if self._connecting is False:
+                raise FailedError("Ray is no longer wanted.")
+            self._connecting = True
+        if not address or address.startswith("!"):
+            raise FailedError(f"Ray did not start: {address[2:] or 'it was killed'}. --inline runs without it.")
+        try:
+            with _environment(self._settings), _overridden(ray_constants, "ENABLE_RAY_CLUSTER", False):
+                reset_auth_token_state()
+                with _connected(address):
+                    yield
+        finally:
+            reset_auth_token_state()
+
+    def cancel(self) -> bool:
+        """Keeps `connected` from going ahead. Returns True if it is too late for that."""
+        with self._deciding:
+            self._connecting = bool(self._connecting)
+        return self._connecting
+
+    def stop(self) -> None:
+        assert self._keeper.stdin is not None
+        # A byte rather than just the end of input: a forked child may hold the pipe open.
+        with contextlib.suppress(OSError, ValueError), self._keeper.stdin as line:
+            line.write("\n")
+        self._keeper.wait()

@@ -1,0 +1,54 @@
+"""A run's figures as Ray metrics, which Ray serves to Prometheus."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tilewright.tasks.chunkio.meter import SECTIONS
+
+# By the name under which a run counts them.
+_COUNTERS = {
+    "objects computed": ("computed_objects", "Chunks or shards computed and recorded."),
+    "source bytes": ("source_bytes", "Uncompressed source bytes behind the computed objects."),
+    "bytes read": ("read_bytes", "Stored bytes read."),
+    "bytes written": ("written_bytes", "Stored bytes written."),
+    "workers lost": ("lost_workers", "Workers that crashed, went silent or lost their node."),
+}
+_GAUGES = {
+    "objects": "Chunks or shards in the stage.",
+    "done_objects": "Those that are done, by this run or an earlier one.",
+    "failed_objects": "Those that were set aside.",
+    "workers": "Workers that are ready.",
+    "source_bytes_per_second": "Uncompressed source bytes per second, over the last ten seconds.",
+}
+
+
+@dataclass(frozen=True)
+class Figures:
+    output: str
+    stage: str
+    added: Counter[str]  # Since the last figures.
+    levels: Mapping[str, float]  # By gauge.
+
+
+class Metrics:
+    """Recording stays in this process, so it does not wait for Ray's head."""
+
+    def __init__(self) -> None:
+        from ray.util import metrics
+
+        tags = "output", "stage"
+        self._counters = {
+            key: metrics.Counter(f"tilewright_{name}", text, tags) for key, (name, text) in _COUNTERS.items()
+        }
+        self._gauges = {name: metrics.Gauge(f"tilewright_{name}", text, tags) for name, text in _GAUGES.items()}
+        self._busy = metrics.Counter("tilewright_busy_seconds", "Workers' time in each phase.", (*tags, "phase"))
+
+    def record(self, figures: Figures) -> None:
+        tags, added = {"output": figures.output, "stage": figures.stage}, +figures.added  # Ray refuses a step of 0.
+        for key in added.keys() & self._counters.keys():
+            self._counters[key].inc(added[key], tags)
+        for phase in added.keys() & {phase for section in SECTIONS for phase in section}:
+            self._busy.inc(added[phase], {**tags, "phase": phase})
+        for name, gauge in self._gauges.items():
+            gauge.set(figures.levels[name], tags)

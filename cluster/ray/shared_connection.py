@@ -1,0 +1,153 @@
+"""Shares a process's connection to Ray among the runs on its threads.
+
+Ray allows a process one connection. The first run opens it, later ones that want the same cluster use it too, and the
+last to end closes it. A run that wants another cluster waits for that.
+"""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.cluster.ray import connection
+from tilewright.core.errors import FailedError, RefusedError, TilewrightError
+
+_CONNECT_SECONDS = 15.0
+_DISCONNECT_SECONDS = 3.0
+_STUCK_SECONDS = 60.0  # After which a connection that is still closing is not waited for.
+
+_lock = threading.Lock()
+_current: "SharedConnection | None" = None  # From the start of connecting until the end of disconnecting.
+
+
+@dataclass(frozen=True)
+class PrivateCluster:
+    """The size of a private Ray."""
+
+    cpus: int
+    gpus: int
+
+
+Cluster = PrivateCluster | str | None  # Text is an address. None is the caller's own connection.
+
+
+def caller_is_connected() -> bool:
+    """Whether the caller's program has connected to Ray itself. Another run's connection does not count."""
+    with _lock:
+        return _caller_is_connected()
+
+
+def _caller_is_connected() -> bool:
+    return (_current is None or _current.cluster is None) and connection.already_connected()
+
+
+def acquire(cluster: Cluster) -> "SharedConnection | None":
+    """Begins connecting, or shares the present connection. Returns None while that is to another cluster."""
+    global _current
+    with _lock:
+        if not isinstance(cluster, PrivateCluster) and _caller_is_connected():
+            cluster = None
+        if _current is None:
+            _current = SharedConnection(cluster)
+        elif time.monotonic() - _current.closing_since > _STUCK_SECONDS:
+            raise FailedError(
+                "An earlier run's connection to Ray does not close, most likely because its head is gone. "
+                "Start Python again, or use inline=True."
+            )
+        elif not _current.serves(cluster):
+            return None
+        _current.users += 1
+        return _current
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    """Holds a connection to the cluster at an address, or the caller's own if there is one."""
+    while (shared := acquire(address)) is None:
+        time.sleep(0.05)
+    try:
+        shared.wait()
+        yield
+    finally:
+        shared.release()
+
+
+class SharedConnection:
+    """A connection and the count of its users. It is made on a thread: there Ray leaves signal handlers alone."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.users = 0
+        self.closing_since = math.inf
+        self.private = None
+        if isinstance(cluster, PrivateCluster):
+            self.private = connection.PrivateRay(cluster.cpus, cluster.gpus)
+        self._exit = contextlib.ExitStack()
+        self._error: BaseException | None = None
+        self._callers: list[threading.Thread] = []  # Of users that have left. They may still be in a call to Ray.
+        self._connecting = threading.Thread(target=self._connect, name="connect", daemon=True)
+        self._connecting.start()
+
+    def _connect(self) -> None:
+        try:
+            if self.private:
+                self._exit.enter_context(self.private.connected())
+            elif isinstance(self.cluster, str):
+                self._exit.enter_context(connection.existing(self.cluster))
+        except BaseException as error:
+            self._error = error
+
+    def serves(self, wanted: Cluster) -> bool:
+        """Whether a run that wants this cluster can use the connection."""
+        if not self.users or self._error:
+            return False
+        if isinstance(wanted, PrivateCluster) and isinstance(self.cluster, PrivateCluster):
+            return wanted.gpus <= self.cluster.gpus  # Its workers reserve no CPUs.
+        return wanted == self.cluster
+
+    def wait(self) -> None:
+        """Returns once Ray is connected. If that fails, each user gets an error of its own to add its result to."""
+        self._connecting.join()
+        if isinstance(self._error, RefusedError):
+            raise RefusedError(str(self._error))
+        if isinstance(self._error, TilewrightError):
+            raise FailedError(str(self._error))
+        if self._error:
+            raise FailedError(f"Ray did not start: {self._error}. --inline runs without it.") from self._error
+
+    def release(self, caller: threading.Thread | None = None) -> None:
+        """Ends one use, and after the last the connection. That outlasts `caller`, a thread that is about to end.
+
+        A call to Ray with no connection would start a new Ray, and not a private one.
+        """
+        with _lock:
+            self._callers = [thread for thread in (*self._callers, caller) if thread and thread.is_alive()]
+            self.users -= 1
+            if self.users:
+                return
+            self.closing_since = time.monotonic()
+        try:
+            connects = self.private is None or self.private.cancel()
+            leaving = threading.Thread(target=self._disconnect, name="disconnect", daemon=True)
+            leaving.start()
+            if connects:  # Ray cannot be left half-way through connecting, which takes it a second or two.
+                self._connecting.join(_CONNECT_SECONDS)
+                leaving.join(_DISCONNECT_SECONDS)
+                if leaving.is_alive() and self.cluster is not None:
+                    connection.abandon()
+        finally:
+            if self.private:
+                self.private.stop()
+
+    def _disconnect(self) -> None:
+        global _current
+        try:
+            # The caller's connection stays open, so nothing need be waited for.
+            for thread in (self._connecting, *self._callers) if self.cluster is not None else ():
+                thread.join()
+            self._exit.close()
+        finally:
+            with _lock:
+                _current = None

@@ -1,0 +1,1 @@
+"""Sends a request to a Ray cluster's job server, and follows it there."""

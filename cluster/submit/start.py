@@ -1,0 +1,64 @@
+"""The program that a submission runs on the cluster's head. It travels with the job.
+
+Until it has compared versions it uses only the standard library, so that any cluster can say what it lacks.
+"""
+
+import importlib.metadata
+import importlib.util
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+MANIFEST, PAYLOAD = "tilewright.json", "tilewright.pickle"
+
+
+def marker(name: str) -> str:
+    """Starts the lines of a job's log that are meant for the client."""
+    return f"::{name}:: "
+
+
+def tell(name: str, **message: Any) -> None:
+    print("\n" + marker(name) + json.dumps(message), file=sys.stderr, flush=True)
+
+
+def _mismatch(manifest: Any) -> str:
+    if importlib.util.find_spec("tilewright") is None:
+        return (
+            f"The cluster's Python, {sys.executable}, has no Tilewright. Install it on every node, "
+            "and start Ray with that environment first on the PATH."
+        )
+    try:
+        version = importlib.metadata.version("tilewright")
+    except importlib.metadata.PackageNotFoundError:
+        version = "unknown"
+    if version != manifest["version"]:
+        return (
+            f"The cluster has Tilewright {version}, but this machine has {manifest['version']}. "
+            "Install the same version on both."
+        )
+    python = "{}.{}".format(*sys.version_info)
+    if manifest["python"] not in (None, python):
+        return (
+            f"The cluster runs Python {python}, but this machine runs {manifest['python']}, and your own tasks "
+            f"travel as compiled code. Submit from Python {python}."
+        )
+    return ""
+
+
+def main() -> None:
+    folder = Path(__file__).parent
+    manifest = json.loads((folder / MANIFEST).read_text())
+    if problem := _mismatch(manifest):
+        tell(manifest["name"], result={"state": "refused", "error": problem})
+        print("tilewright:", problem, file=sys.stderr)
+        sys.exit(2)
+    from tilewright._head import serve
+    from tilewright.cluster.ray.connection import keeping_exit_status
+
+    with keeping_exit_status():
+        sys.exit(serve(manifest, (folder / PAYLOAD).read_bytes()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Decodes and encodes one chunk on the CPU."""
+
+import warnings
+import zlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.storage.arrays.decompress import inflate
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.metadata import open_in_memory
+from tilewright.storage.stores.disk import Data
+
+Bytes = NDArray[np.uint8]
+
+
+def most_bytes(layout: Layout) -> int:
+    """The most that a chunk may take at any stage of decoding. A filter may widen its values, or add an index."""
+    return (16 if layout.general else 2) * layout.chunk_bytes + (16 << 20)
+
+
+class CpuCodec:
+    """Safe to share between threads. `decode` raises if the bytes are not exactly one chunk."""
+
+    def __init__(self, layout: Layout) -> None:
+        import numcodecs
+
+        # Blosc's own threads share one global context behind a lock.
+        numcodecs.blosc.use_threads = False
+        self._layout = layout
+        self._name = layout.compressor.name
+        if layout.general:
+            from tilewright.storage.arrays.bounded_codecs import bounded
+
+            self._general = bounded(layout.general, layout.chunk_bytes, most_bytes(layout))
+            warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr version 3")
+        elif self._name != "none":
+            known = ("level", "checksum", "cname", "clevel", "shuffle", "blocksize")
+            settings = {k: v for k, v in layout.compressor.settings.items() if k in known}
+            self._codec = numcodecs.get_codec({"id": self._name, **settings})
+
+    def decode(self, data: Data) -> Bytes:
+        size = self._layout.chunk_bytes
+        plain = np.frombuffer(self._expand(data, size), np.uint8)
+        if plain.size != size:
+            raise ValueError(f"it holds {plain.size} bytes where the metadata implies {size}")
+        return plain
+
+    def accepts(self, data: Data) -> bool:
+        """Whether these bytes decode to one chunk."""
+        try:
+            self.decode(data)
+        except MemoryError:
+            raise
+        except Exception:  # Each codec has its own kinds.
+            return False
+        return True
+
+    def values(self, data: Data) -> NDArray[Any]:
+        return self.decode(data).view(self._layout.dtype).reshape(self._layout.chunks)
+
+    def _expand(self, data: Data, size: int) -> Any:
+        if general := self._layout.general:
+            key = ".".join("0" * len(general["shape"])) or "0"
+            values = open_in_memory(self._general, {key: bytes(data)})[...]
+            return np.ascontiguousarray(values, self._layout.dtype).reshape(-1).view(np.uint8)
+        if self._name == "none":
+            return data
+        return inflate(self._name, {}, data, size, size)
+
+    def encode(self, plain: Bytes) -> Data:
+        if self._name == "none":
+            return plain.data
+        if self._name == "gzip":  # The gzip module would stamp the time into each chunk.
+            return zlib.compress(plain.data, self._codec.level, wbits=31)
+        encoded: bytes = self._codec.encode(plain.view(self._layout.dtype))
+        return encoded

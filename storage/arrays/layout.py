@@ -1,0 +1,166 @@
+"""How an array's values map to stored objects."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.grid import Box, Index, Shape, count
+
+TABLES = "tables"  # In place of a compressor's name.
+
+
+@dataclass(frozen=True)
+class Compressor:
+    """A compressor by its numcodecs name and settings; "none" stores values as they are."""
+
+    name: str
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An array of rank 0 appears as one of shape (1,), with `scalar` set."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Shape
+    shards: Shape | None
+    fill: bytes | None  # None is Zarr 2's null: read as zero, and no chunk may be left out.
+    zarr_format: int
+    compressor: Compressor
+    key_prefix: str
+    separator: str
+    # Set if chunks are more than little-endian C-order values under `compressor`:
+    # the metadata of a one-chunk array with the same codecs, for zarr-python to decode.
+    general: dict[str, Any] | None = None
+    index_first: bool = False
+    index_checksum: bool = True
+    scalar: bool = False
+
+    @cached_property
+    def objects(self) -> Shape:
+        """The shape of one stored object: a shard, or else a chunk."""
+        return self.shards or self.chunks
+
+    @cached_property
+    def grid(self) -> Shape:
+        """Stored objects along each axis. Objects are numbered over it in C order."""
+        return count(self.shape, self.objects)
+
+    @cached_property
+    def per_object(self) -> Shape:
+        """Chunks along each axis of one stored object."""
+        return count(self.objects, self.chunks)
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.dtype.itemsize
+
+    @property
+    def total(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def tables(self) -> bool:
+        """Whether each cell stands for a table, as `storage/arrays/tables.py` stores them."""
+        return self.compressor.name == TABLES
+
+    @property
+    def noun(self) -> str:
+        return "table" if self.tables else "shard" if self.shards else "chunk"
+
+    @cached_property
+    def fill_value(self) -> Any:
+        return np.frombuffer(self.fill or bytes(self.dtype.itemsize), self.dtype)[0]
+
+    def owner(self, chunk: Index) -> Index:
+        """The stored object that holds a chunk."""
+        if self.shards is None:
+            return chunk
+        return tuple(map(operator.floordiv, chunk, self.per_object))
+
+    def chunks_in(self, index: Index) -> Box:
+        """The chunks of a stored object that lie within the array."""
+        return Box.cell(index).scaled(self.per_object).clipped(count(self.shape, self.chunks))
+
+    def key(self, index: Index) -> str:
+        if self.scalar:
+            return self.key_prefix[:1] or "0"
+        return self.key_prefix + self.separator.join(map(str, index))
+
+    def number(self, key: str) -> int | None:
+        """The number of the object stored at `key`, or None for any other key."""
+        if self.scalar:
+            return 0 if key == self.key(()) else None
+        parts = key[len(self.key_prefix) :].split(self.separator)
+        if len(parts) != len(self.grid) or not key.startswith(self.key_prefix):
+            return None
+        number = 0
+        for part, n in zip(parts, self.grid, strict=True):
+            if not part.isdecimal() or (i := int(part)) >= n or str(i) != part:
+                return None
+            number = number * n + i
+        return number
+
+    def numbering(self) -> Callable[[str], int | None]:
+        """A quicker `number`, for the keys of a listing, which mostly differ in their last part alone."""
+        if len(self.grid) == 1:
+            return self.number
+        separator, length = self.separator, self.grid[-1]
+        first_in_row = lru_cache(1 << 16)(lambda row: self.number(f"{row}{separator}0"))
+
+        def number(key: str) -> int | None:
+            row, _, last = key.rpartition(separator)
+            first = first_in_row(row)
+            if first is None or not last.isdecimal() or (i := int(last)) >= length or str(i) != last:
+                return None
+            return first + i
+
+        return number
+
+    @classmethod
+    def plain(cls, shape: Shape, dtype: np.dtype[Any], chunks: Shape, fill: bytes, zarr_format: int = 3) -> "Layout":
+        """With no shards, no compressor, and the format's usual keys."""
+        keys = ("c/", "/") if zarr_format == 3 else ("", ".")
+        return cls(shape, dtype, chunks, None, fill, zarr_format, Compressor("none"), *keys)
+
+    @classmethod
+    def described(cls, facts: dict[str, Any]) -> "Layout":
+        """An output's layout, from `describe`. It locates objects, but lacks the compressor's settings."""
+        version, keys = facts["zarr_format"], facts["keys"]
+        return cls(
+            shape=tuple(facts["shape"]) or (1,),
+            dtype=np.dtype(facts["dtype"]),
+            chunks=tuple(facts["chunks"]),
+            shards=facts["shards"] and tuple(facts["shards"]),
+            fill=facts["fill"] and bytes.fromhex(facts["fill"]),
+            zarr_format=version,
+            compressor=Compressor(facts["compressor"]),
+            key_prefix="c/" if version == 3 else "",
+            separator="/" if "/" in keys else ".",
+            scalar=not facts["shape"],
+        )
+
+    def reads_like(self, other: "Layout") -> bool:
+        """Whether the same stored objects give the same values. A compressor's level, for one, may differ."""
+        return self.describe() == other.describe()
+
+    def describe(self) -> dict[str, Any]:
+        """All that decides how stored bytes are read, for the job record."""
+        general = self.general or {}
+        codecs = {k: general[k] for k in ("codecs", "compressor", "filters", "order", "dtype") if k in general}
+        return {
+            "shape": [] if self.scalar else list(self.shape),
+            "dtype": self.dtype.name,
+            "chunks": list(self.chunks),
+            "shards": self.shards and list(self.shards),
+            "fill": None if self.fill is None else self.fill.hex(),
+            "zarr_format": self.zarr_format,
+            "compressor": codecs or self.compressor.name,
+            "keys": self.key((0, 0)),
+        }

@@ -1,1 +1,0 @@
-"""Sources that are not Zarr folders: zips, TIFF, NumPy files and video."""

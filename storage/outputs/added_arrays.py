@@ -1,0 +1,85 @@
+"""Checks that what others added to a group output still has its place and meaning once the group is replaced."""
+
+import contextlib
+import posixpath
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+
+from tilewright.storage.checkpoint.marks import ATTRIBUTE, attributes_of
+from tilewright.storage.conventions.raw_array import RawArray, with_coordinates
+from tilewright.storage.outputs.overwrite_guard import Replacement, cannot_keep, parents
+from tilewright.storage.stores.store import Store
+
+# With its values, these say where a coordinate puts the data.
+_PLACING = ("units", "calendar", "scale_factor", "add_offset", "crs_wkt", "spatial_ref", "GeoTransform")
+
+
+def require_room(store: Store, kept: Collection[str], written: Collection[str]) -> None:
+    """Refuses if the new job, which writes these arrays and files, leaves no place for something that is kept."""
+    groups = parents(written)
+    for path in kept:
+        if path in written or path in groups:
+            raise cannot_keep(store, path, "this job would write there")
+        if (group := posixpath.dirname(path)) not in groups:
+            raise cannot_keep(store, path, f"the new output has no group {group} to keep it in")
+    for member in _listed_members(store, parents(kept)):
+        for path in kept:
+            if f"{member}/".startswith(f"{path}/"):
+                raise cannot_keep(store, path, "the new plate or well would no longer list it")
+
+
+def require_same_format(store: Store, kept: Collection[str], zarr_format: int) -> None:
+    """Refuses a change of Zarr format, after which readers would pass over what is kept."""
+    was = 3 if "zarr.json" in (names := store.names()) else 2 if ".zgroup" in names else zarr_format
+    if kept and was != zarr_format:
+        raise cannot_keep(store, min(kept), f"the group would change from Zarr format {was} to {zarr_format}")
+
+
+def with_needed_coordinates(store: Store, replacement: Replacement, new: Mapping[str, RawArray]) -> Replacement:
+    """Keeps the coordinates of added variables too. Refuses if the `new` arrays would put those on another grid."""
+    lengths = {name: length for array in new.values() for name, length in _lengths(array)}
+    needed: set[str] = set()
+    for path in replacement.kept:
+        for name, array in with_coordinates(store, [path]).items():
+            for dimension, length in _lengths(array):
+                if lengths.get(dimension, length) != length:
+                    reason = f"the length of its dimension {dimension} would go from {length} to {lengths[dimension]}"
+                    raise cannot_keep(store, path, reason)
+            if name in replacement.deleted and ATTRIBUTE not in array.attributes:
+                if name not in new:
+                    needed.add(name)
+                elif not _same_coordinate(array, new[name]):
+                    raise cannot_keep(store, path, f"this job would change its coordinate {name}")
+    return Replacement(
+        [path for path in replacement.deleted if path not in needed], [*replacement.kept, *sorted(needed)]
+    )
+
+
+def _lengths(array: RawArray) -> Iterator[tuple[str, int]]:
+    return ((name, length) for name, length in zip(array.dimensions, array.document["shape"], strict=False) if name)
+
+
+def _same_coordinate(old: RawArray, new: RawArray) -> bool:
+    if any(old.attributes.get(key) != new.attributes.get(key) for key in _PLACING):
+        return False
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            before, after = (np.asarray(array.opened()[...]) for array in (old, new))
+    except OSError:
+        raise
+    except Exception:  # zarr-python raises many kinds for a damaged chunk.
+        return False
+    return np.array_equal(before, after, equal_nan=before.dtype.kind == after.dtype.kind == "f")
+
+
+def _listed_members(store: Store, groups: Collection[str]) -> Iterator[str]:
+    """The paths of the wells and images that the OME-Zarr metadata of these groups lists."""
+    for group in groups:
+        attributes = attributes_of(store.child(group))
+        for kind, key in (("plate", "wells"), ("well", "images")):
+            with contextlib.suppress(LookupError, TypeError):
+                yield from (
+                    posixpath.join(group, each["path"]) for each in attributes.get("ome", attributes)[kind][key]
+                )

@@ -1,0 +1,146 @@
+"""Keeps the copies of an output's metadata true, in the consolidated metadata of the groups above it.
+
+A stale copy would say "complete" when the array has ceased to be, or keep the fill value of an unfinished one.
+"""
+
+import errno
+import functools
+import json
+import posixpath
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from tilewright.storage.arrays.metadata import Document, dump
+from tilewright.storage.checkpoint.marks import ATTRIBUTE, sound_document
+from tilewright.storage.conventions.attributes import group_attributes
+from tilewright.storage.stores.staging import Staging
+from tilewright.storage.stores.store import BESIDE, Store
+
+ZARR2_LISTING = ".zmetadata"
+Files = Mapping[str, Document]  # An array's metadata files, by name.
+
+_ARRAY_FILES = {2: (".zattrs", ".zarray"), 3: ("zarr.json",)}
+_EDITING = threading.Lock()  # The arrays of one run share a listing.
+_ATTEMPTS = 5
+
+
+@dataclass
+class _Listing:
+    """The consolidated metadata of one group."""
+
+    group: Store
+    key: str  # Of its file, from the store that is being written.
+    document: Document
+    zarr_format: int
+    is_output: bool  # Whether a job wrote the group.
+
+    @property
+    def entries(self) -> Document:
+        holder = self.document if self.zarr_format == 2 else self.document.get("consolidated_metadata")
+        entries = holder.get("metadata") if isinstance(holder, dict) else None
+        return entries if isinstance(entries, dict) else {}
+
+    def path_of(self, array: Store) -> str:
+        return array.root.removeprefix(self.group.root).strip("/")
+
+    def get(self, path: str) -> Files:
+        """A listed array's files. There are none if it is not listed."""
+        found = {name: self.entries.get(self._entry(path, name)) for name in _ARRAY_FILES[self.zarr_format]}
+        return {name: each for name, each in found.items() if isinstance(each, dict)}
+
+    def set(self, path: str, files: Files) -> None:
+        """Replaces a listed array's files. In a group of the user's, only a copy of a job's output is touched."""
+        listed = self.get(path)
+        if listed and (self.is_output or _mark(listed)) and set(files) == set(_ARRAY_FILES[self.zarr_format]):
+            self.entries.update({self._entry(path, name): document for name, document in files.items()})
+
+    def outputs_beside(self, path: str) -> list[str]:
+        """The listed outputs of jobs that lie in the same group as this path, itself included."""
+        paths = {posixpath.dirname(key) if self.zarr_format == 2 else key for key in self.entries}
+        beside = (each for each in paths if each and posixpath.dirname(each) == posixpath.dirname(path))
+        return [each for each in beside if "state" in _mark(self.get(each))]
+
+    def _entry(self, path: str, name: str) -> str:
+        return f"{path}/{name}" if self.zarr_format == 2 else path
+
+
+def announce(staging: Staging, arrays: Mapping[Store, Mapping[str, bytes]]) -> None:
+    """Lists the metadata files that these arrays are about to be given."""
+
+    def edit(listing: _Listing) -> None:
+        for array, files in arrays.items():
+            listing.set(listing.path_of(array), {name: json.loads(data) for name, data in files.items()})
+
+    _edit_listings(staging, edit)
+
+
+def withdraw(staging: Staging, arrays: Collection[Store]) -> None:
+    """Lists these arrays as incomplete, before they are deleted."""
+
+    def edit(listing: _Listing) -> None:
+        for array in arrays:
+            if "state" in (mark := _mark(listing.get(listing.path_of(array)))):
+                mark["state"] = "incomplete"
+
+    _edit_listings(staging, edit)
+
+
+def refresh(staging: Staging) -> None:
+    """Lists the metadata that an array and the outputs beside it have now.
+
+    Jobs that write into one group share no lock, so one may undo another's edit. Each therefore ends by looking
+    at its neighbours too, until it finds nothing to change.
+    """
+
+    def edit(listing: _Listing) -> None:
+        own = listing.path_of(staging.store)
+        for path in {own, *listing.outputs_beside(own)} if listing.get(own) else ():
+            array = listing.group.child(path)
+            files = {name: sound_document(array, name) for name in _ARRAY_FILES[listing.zarr_format]}
+            if all(files.values()):
+                listing.set(path, files)
+
+    for _ in range(_ATTEMPTS):
+        if not _edit_listings(staging, edit):
+            return
+
+
+def _edit_listings(staging: Staging, edit: Callable[[_Listing], None]) -> bool:
+    """Applies an edit to each listing above the store. Returns whether that changed any."""
+    changed = False
+    for read in _listing_readers(staging.store):
+        with _EDITING:
+            listing = read()
+            before = dump(listing.document)
+            edit(listing)
+            if (after := dump(listing.document)) == before:
+                continue
+            try:
+                staging.put(listing.key, after)
+                changed = True
+            except OSError as error:  # A user may have the right to write the array alone, or have mounted just that.
+                if listing.is_output or error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EXDEV):
+                    raise
+    return changed
+
+
+def _listing_readers(store: Store) -> Iterator[Callable[[], _Listing]]:
+    """For each group above a store that has consolidated metadata, a function that reads it afresh."""
+    group, prefix = store, ""
+    while (above := group.split()[0]) != group and (attributes := group_attributes(above, optional=True)) is not None:
+        group, prefix = above, prefix + BESIDE
+        for zarr_format, name in ((3, "zarr.json"), (2, ZARR2_LISTING)):
+            read = functools.partial(_read_listing, group, prefix, name, zarr_format, ATTRIBUTE in attributes)
+            if read().entries:
+                yield read
+
+
+def _read_listing(group: Store, prefix: str, name: str, zarr_format: int, is_output: bool) -> _Listing:
+    return _Listing(group, prefix + name, sound_document(group, name), zarr_format, is_output)
+
+
+def _mark(files: Files) -> Document:
+    attributes = files["zarr.json"].get("attributes") if "zarr.json" in files else files.get(".zattrs")
+    mark = attributes.get(ATTRIBUTE) if isinstance(attributes, dict) else None
+    return mark if isinstance(mark, dict) else {}

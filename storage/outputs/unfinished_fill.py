@@ -1,0 +1,51 @@
+"""The fill value of an unfinished output, by which readers see what is not computed as missing.
+
+It exists only in the array's Zarr metadata. The job record, the chunks and a complete output have the true fill value.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.metadata import Metadata
+from tilewright.storage.checkpoint.marks import ATTRIBUTE, is_unfinished
+from tilewright.storage.conventions.attributes import nodata
+
+
+def with_missing_fill(metadata: Metadata) -> Metadata:
+    """An output's metadata with a fill value that means missing, if its type has one."""
+    layout, missing = metadata.layout, nodata(metadata)
+    value: complex
+    if layout.dtype.kind == "c":
+        value = complex(np.nan, np.nan)
+    elif layout.dtype.kind == "f" and not _fill_is_masked(metadata):
+        value = np.nan
+    elif layout.dtype.kind in "iu" and missing is not None:
+        value = int(missing)
+    else:
+        return metadata
+    return replace(metadata, layout=replace(layout, fill=np.array(value, layout.dtype).tobytes()))
+
+
+def with_true_fill(stored: Metadata, layout: Layout, planned: Metadata | None = None) -> Metadata:
+    """Undoes `with_missing_fill` in an output's stored metadata, given its job's layout.
+
+    Any other fill value stays, as does a complete output's, so that another program's change still shows.
+    `planned` is the job's own metadata, in case a user has since edited the no-data value in the stored one.
+    """
+    if (ATTRIBUTE in stored.attributes and not is_unfinished(stored)) or stored.layout.dtype != layout.dtype:
+        return stored
+    restored = replace(stored, layout=replace(stored.layout, fill=layout.fill))
+    expected = {with_missing_fill(each).layout.fill for each in (restored, planned or restored)}
+    return restored if stored.layout.fill in expected else stored
+
+
+def _fill_is_masked(metadata: Metadata) -> bool:
+    """Whether xarray reads the true fill value as missing. In Zarr 2, another would unmask the computed gaps."""
+    layout = metadata.layout
+    if layout.fill is None:
+        return False
+    if layout.zarr_format == 2:
+        return metadata.names is not None
+    return "_FillValue" in metadata.attributes and bool(layout.fill_value == nodata(metadata))

@@ -1,0 +1,136 @@
+"""Reads a folder as a store of keyed objects."""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
+
+from tilewright.core.errors import FailedError, RefusedError
+from tilewright.storage.stores.retry import retrying
+from tilewright.storage.stores.store import ABSENT, METADATA_FILES, Extent, Reader, Store, Version
+
+if TYPE_CHECKING:
+    from tilewright.storage.stores.staging import Staging
+
+_64_BITS = (1 << 64) - 1
+_MOST_BUFFERS = 1024  # That one system call takes.
+
+
+def version_of(status: os.stat_result) -> Version:
+    return Version(status.st_size, status.st_mtime_ns & _64_BITS, status.st_ctime_ns & _64_BITS)
+
+
+class FileReader(Reader):
+    """Its version is taken before any read."""
+
+    def __init__(self, path: str) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        try:
+            self.version = version_of(os.fstat(self._descriptor))
+        except OSError:
+            os.close(self._descriptor)
+            raise
+
+    def read_into(self, buffer: memoryview, offset: int = 0) -> int:
+        done = 0
+        while done < len(buffer) and (got := os.preadv(self._descriptor, [buffer[done:]], offset + done)):
+            done += got
+        return done
+
+    def read_parts(self, parts: Sequence[tuple[memoryview, int]]) -> list[int]:
+        """Those that follow each other take one call, since each call has to wait for Python's lock again."""
+        runs: list[tuple[list[memoryview], int]] = []
+        end = -1
+        for buffer, offset in sorted(parts, key=lambda part: part[1]):
+            if offset != end or len(runs[-1][0]) == _MOST_BUFFERS:
+                runs.append(([], offset))
+            runs[-1][0].append(buffer)
+            end = offset + len(buffer)
+        lengths = [len(buffer) for buffer, _ in parts]
+        whole = sum(os.preadv(self._descriptor, *run) for run in runs) == sum(lengths)
+        return lengths if whole else super().read_parts(parts)
+
+    def read(self, offset: int, size: int) -> bytes:
+        data = os.pread(self._descriptor, size, offset)
+        while len(data) < size and (more := os.pread(self._descriptor, size - len(data), offset + len(data))):
+            data += more
+        return data
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self._descriptor)
+
+
+class Folder(Store):
+    @classmethod
+    def named(cls, path: str) -> "Folder":
+        path = os.path.expanduser(unquote(urlsplit(path).path) if path.startswith("file://") else path)
+        if os.path.basename(path) in METADATA_FILES:
+            path = os.path.dirname(path)
+        return cls(os.path.realpath(path))
+
+    def split(self) -> tuple[Store, str]:
+        folder, name = os.path.split(self.root)
+        return Folder(folder), name
+
+    def path_from(self, other: Store) -> str:
+        return self.root if other.remote else os.path.relpath(self.root, other.root)
+
+    def exists(self) -> bool:
+        return os.path.exists(self.root)
+
+    def open(self, key: str, first: Extent | None = None) -> FileReader | None:
+        try:
+            return FileReader(self.path(key))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def get(self, key: str) -> bytes | None:
+        return retrying(functools.partial(super().get, key))
+
+    def version(self, key: str) -> Version:
+        try:
+            return version_of(retrying(lambda: os.stat(self.path(key))))
+        except (FileNotFoundError, NotADirectoryError):
+            return ABSENT
+
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            return retrying(lambda: os.listdir(self.path(folder)))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def walk(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
+        for key in self.keys(folder, depth):
+            try:
+                version = version_of(os.stat(f"{self.root}/{key}"))  # An audit does this millions of times.
+            except OSError:
+                version = self.version(key)
+            if version is ABSENT:
+                self._require_no_link(key)
+            else:
+                yield key, version
+
+    def keys(self, folder: str, depth: int) -> Iterator[str]:
+        if not (names := self.names(folder)):
+            self._require_no_link(folder)
+        keys = [f"{folder}/{name}" if folder else name for name in names if not name.startswith(".")]
+        return itertools.chain.from_iterable(self.keys(key, depth - 1) for key in keys) if depth > 1 else iter(keys)
+
+    def _require_no_link(self, key: str) -> None:
+        """Data that was never fetched, as in git-annex, must not pass for chunks of fill."""
+        if os.path.islink(path := self.path(key)) and not os.path.exists(path):
+            raise FailedError(f"{path} is a link to something that is missing. Restore that, and run again.")
+
+    def require_writable(self) -> None:
+        existing = self.root
+        while not os.path.lexists(existing):
+            existing = os.path.dirname(existing)
+        if not os.path.isdir(existing):
+            raise RefusedError(f"{existing} is a file, where the output needs a folder. Choose another path.")
+
+    def staging(self, folder: str) -> "Staging":
+        from tilewright.storage.stores.folder_staging import FolderStaging
+
+        return FolderStaging(self, folder)

@@ -1,0 +1,181 @@
+"""Changes a folder by renames into and out of a staging folder, which fail once that is gone."""
+
+import contextlib
+import itertools
+import os
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import xxhash
+
+from tilewright.storage.stores import disk
+from tilewright.storage.stores.folder import version_of
+from tilewright.storage.stores.retry import retrying
+from tilewright.storage.stores.staging import Staging
+from tilewright.storage.stores.store import Store, Version
+
+# Unique names with no system call for each.
+_PROCESS, _scratches = secrets.token_hex(8), itertools.count()
+
+
+@dataclass(frozen=True)
+class FolderStaging(Staging):
+    store: Store
+    folder: str
+
+    def open(self) -> None:
+        path = self.store.path(self.folder)
+        _make_durable_folder(os.path.dirname(path))
+        disk.make_folder(path)
+
+    def close(self) -> None:
+        path = self.store.path(self.folder)
+        disk.rename(path, f"{path}-ended")
+        disk.delete(f"{path}-ended")
+
+    def is_open(self) -> bool:
+        return os.path.isdir(self.store.path(self.folder))
+
+    def signal(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError, FileExistsError):  # The run has ended, or was told before.
+            os.close(disk.create(self.store.path(f"{self.folder}/{name}")))
+
+    def claim(self, key: str, data: bytes) -> bool:
+        path = self.store.path(key)
+        _make_durable_folder(os.path.dirname(path))
+        try:
+            descriptor = disk.create(path)
+        except FileExistsError:
+            return False
+        try:
+            disk.write(descriptor, data)
+            disk.sync(descriptor)
+        except OSError:
+            disk.delete(path)  # Or the next run would have to wait for an unknown holder.
+            raise
+        finally:
+            os.close(descriptor)
+        disk.sync_folder(os.path.dirname(path))
+        return True
+
+    def draft(self, key: str) -> "StagedFile":
+        return StagedFile(self, key)
+
+    def put(self, key: str, data: disk.Data) -> None:
+        def attempt() -> None:
+            with contextlib.closing(StagedFile(self, key)) as file:
+                file.append(data)
+                file.commit()
+
+        retrying(attempt)
+        self.sync([key])
+
+    def remove(self, key: str) -> None:
+        aside = self.scratch()
+        try:
+            retrying(lambda: disk.rename(self.store.path(key), aside))
+        except FileNotFoundError:
+            self.check()
+        else:
+            disk.delete(aside)
+
+    def remove_all(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self.remove(key)
+        self.sync(keys)
+
+    def remove_folder(self, folder: str) -> None:
+        self.remove(folder)
+
+    def clear(self, folder: str, keep: Collection[str]) -> None:
+        names = sorted(set(self.store.names(folder)).difference(keep))
+        self.remove_all([f"{folder}/{name}" if folder else name for name in names])
+
+    def sync(self, keys: Iterable[str]) -> None:
+        folders = set()
+        for key in keys:
+            while key and (key := key.rpartition("/")[0]) not in folders:
+                folders.add(key)
+        for folder in sorted(folders, reverse=True):
+            with contextlib.suppress(FileNotFoundError):  # An absent object's folder may be absent too.
+                retrying(lambda: disk.sync_folder(self.store.path(folder)))  # noqa: B023
+
+    def delegate(self, name: str) -> Staging:
+        folder = f"{self.folder}/{name}"
+        try:
+            retrying(lambda: disk.make_folder(self.store.path(folder)))
+        except FileNotFoundError:
+            self.check()
+            raise
+        return FolderStaging(self.store, folder)
+
+    def revoke(self, other: Staging) -> None:
+        self.remove(other.folder)
+
+    def scratch(self) -> str:
+        return self.store.path(f"{self.folder}/{_PROCESS}{next(_scratches):x}")
+
+    def place(self, path: str, key: str) -> None:
+        try:
+            disk.rename(path, self.store.path(key))
+        except FileNotFoundError:
+            self.check()
+            # Level by level, so that a deleted output does not come back.
+            parts = key.split("/")
+            for depth in range(1, len(parts)):
+                with contextlib.suppress(FileExistsError):
+                    disk.make_folder(self.store.path("/".join(parts[:depth])))
+            try:
+                disk.rename(path, self.store.path(key))
+            except FileNotFoundError:
+                self.check()
+                raise
+
+
+class StagedFile:
+    def __init__(self, staging: FolderStaging, key: str) -> None:
+        self._staging, self._key = staging, key
+        self._path = staging.scratch()
+        try:
+            self._descriptor: int | None = disk.create(self._path)
+        except FileNotFoundError:
+            staging.check()
+            raise
+        self._hash = xxhash.xxh3_64()
+        self._placed = False
+        self.size = 0
+
+    def append(self, data: disk.Data) -> None:
+        assert self._descriptor is not None
+        self._hash.update(data)
+        disk.write(self._descriptor, data)
+        self.size += len(data)
+
+    def commit(self) -> tuple[Version, int]:
+        assert self._descriptor is not None
+        disk.sync(self._descriptor)
+        version = version_of(os.fstat(self._descriptor))
+        self._close_descriptor()
+        self._staging.place(self._path, self._key)
+        self._placed = True
+        return version, self._hash.intdigest()
+
+    def close(self) -> None:
+        self._close_descriptor()
+        if not self._placed:
+            disk.delete(self._path)
+
+    def _close_descriptor(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _make_durable_folder(path: str) -> None:
+    parent = os.path.dirname(path)
+    if not os.path.isdir(path):
+        _make_durable_folder(parent)
+        with contextlib.suppress(FileExistsError):
+            disk.make_folder(path)
+        disk.sync_folder(parent)

@@ -1,0 +1,55 @@
+"""Takes URLs apart, so that their secrets go to the server and nowhere else."""
+
+import re
+from dataclasses import dataclass, field
+from urllib.parse import unquote, urlsplit
+
+from tilewright.core.errors import RefusedError
+from tilewright.core.redaction import HIDDEN
+from tilewright.storage.stores.store import METADATA_FILES
+
+BUCKETS, WEB = ("s3", "gs", "az"), ("http", "https")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A bucket, or a web server."""
+
+    scheme: str
+    host: str
+    login: str = field(default="", repr=False)
+    query: str = field(default="", repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.host}"
+
+
+def parse(url: str) -> tuple[Origin, str]:
+    """The origin, and the path within it. No refusal repeats the URL, since a malformed one cannot be censored."""
+    scheme, _, rest = url.partition("://")
+    scheme = scheme.lower()
+    if scheme in BUCKETS:
+        host, _, path = rest.partition("/")
+        if not re.fullmatch(r"[\w.$-]+", host) or "?" in path:
+            raise RefusedError(f"Write {scheme}://BUCKET/PATH. Credentials and settings belong in the environment.")
+        origin = Origin(scheme, host)
+    elif scheme in WEB:
+        try:
+            parts = urlsplit(url)
+            valid = parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise RefusedError(f"Write {scheme}://HOST/PATH, and percent-encode any / ? or # in a password.")
+        login, _, host = parts.netloc.rpartition("@")
+        origin, path = Origin(scheme, host, unquote(login), parts.query), unquote(parts.path[1:])
+        if HIDDEN in (login, parts.query):
+            raise RefusedError(f"The {HIDDEN} in the URL on {host} stands for a secret that was not kept. Put it back.")
+    else:
+        raise RefusedError(f"{scheme}:// stores are not supported. Give a path, or an s3, gs, az or https URL.")
+    names = path.rstrip("/").split("/") if path.strip("/") else []
+    if names and names[-1] in METADATA_FILES:
+        names.pop()
+    if {"", ".", ".."} & set(names) or not path.isprintable():
+        raise RefusedError(f"A path in {origin} cannot have an empty part, . or .., or a control character.")
+    return origin, "/".join(names)

@@ -1,0 +1,55 @@
+"""Tells passing storage errors from lasting ones, and retries the former."""
+
+import errno
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from tilewright.core.errors import StreamError
+
+T = TypeVar("T")
+
+PAUSES = (0.05, 0.2, 0.8, 3.0)
+_PASSING = {
+    errno.EAGAIN,
+    errno.EBUSY,
+    errno.ECONNABORTED,
+    errno.ECONNRESET,
+    errno.EHOSTUNREACH,
+    errno.EIO,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ESTALE,
+    errno.ETIMEDOUT,
+}
+_REMEDIES = {
+    errno.ENOSPC: "Free some space",
+    errno.EDQUOT: "Free some space or raise the quota",
+    errno.EFBIG: "Raise the file size limit",
+    errno.EROFS: "Make the output writable",
+    errno.EACCES: "Make the output writable",
+    errno.EPERM: "Make the output writable",
+}
+
+
+def retrying(attempt: Callable[[], T]) -> T:
+    for pause in PAUSES:
+        try:
+            return attempt()
+        except OSError as error:
+            if error.errno not in _PASSING:
+                raise
+        time.sleep(pause)
+    return attempt()
+
+
+def unwritable(error: BaseException, output: str) -> str | None:
+    """The message for a write error that every other tile would meet too."""
+    if isinstance(error, StreamError):
+        return f"{error} Mend that, then run the same command again; finished chunks are kept."
+    if not isinstance(error, OSError) or error.errno not in _REMEDIES:
+        return None
+    return (
+        f"Cannot write to {output}: {error.strerror}. {_REMEDIES[error.errno]}, "
+        "then run the same command again; finished chunks are kept."
+    )

@@ -1,0 +1,118 @@
+"""The only way to change an output: through a staging folder, whose removal fences its writer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from typing import Protocol
+
+import xxhash
+
+from tilewright.core.errors import FencedError
+from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.retry import retrying
+from tilewright.storage.stores.store import Store, Version
+
+CHECKPOINT = ".tilewright"
+STAGING = f"{CHECKPOINT}/tmp"
+
+
+class Draft(Protocol):
+    """An object being written. Readers see all of it or none."""
+
+    size: int
+
+    def append(self, data: Data) -> None: ...
+
+    def commit(self) -> tuple[Version, int]:
+        """Puts the object in place, and returns its version and checksum. Durable after `sync`."""
+
+    def close(self) -> None:
+        """Drops the object unless it was committed."""
+
+
+class Staging(ABC):
+    """Every change raises FencedError once the folder is closed."""
+
+    store: Store
+    folder: str
+
+    @property
+    def name(self) -> str:
+        """Of the run or the worker that writes through it."""
+        return self.folder.rpartition("/")[2]
+
+    @abstractmethod
+    def open(self) -> None:
+        """Makes a run's folder."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Fences this writer and its delegates."""
+
+    @abstractmethod
+    def is_open(self) -> bool: ...
+
+    def check(self) -> None:
+        if not self.is_open():
+            raise FencedError(f"Another run has taken over {self.store}, so this one has stopped.") from None
+
+    @abstractmethod
+    def delegate(self, name: str) -> "Staging":
+        """A staging folder for another writer. It is fenced with this one, or alone by `revoke`."""
+
+    @abstractmethod
+    def revoke(self, other: "Staging") -> None:
+        """Fences a delegate, or an older run."""
+
+    @abstractmethod
+    def signal(self, name: str) -> None:
+        """Leaves an empty object in this folder, for its run to find."""
+
+    @abstractmethod
+    def claim(self, key: str, data: bytes) -> bool:
+        """Makes an object unless there is one. Of many contenders, just one is told True."""
+
+    @abstractmethod
+    def draft(self, key: str) -> Draft: ...
+
+    @abstractmethod
+    def put(self, key: str, data: Data) -> None:
+        """Replaces one object, atomically and durably."""
+
+    def add(self, key: str, data: Data) -> None:
+        """Like `put`, for a key that is new."""
+        self.put(key, data)
+
+    @abstractmethod
+    def remove(self, key: str) -> None:
+        """Removes an object, if it is there. Durable after `sync`."""
+
+    @abstractmethod
+    def remove_all(self, keys: Sequence[str]) -> None:
+        """Removes objects, durably."""
+
+    @abstractmethod
+    def remove_folder(self, folder: str) -> None: ...
+
+    @abstractmethod
+    def clear(self, folder: str, keep: Collection[str]) -> None:
+        """Removes all that a folder holds but these names, durably."""
+
+    @abstractmethod
+    def sync(self, keys: Iterable[str]) -> None:
+        """Makes the placing or removal of these objects durable, with any new folders above them."""
+
+
+def checksum(store: Store, key: str) -> tuple[Version, int] | None:
+    """The version and checksum of an object as it is now, or None if it is absent."""
+    step = 4 << 20
+
+    def attempt() -> tuple[Version, int] | None:
+        if (reader := store.open(key, (0, step))) is None:
+            return None
+        with reader:
+            digest = xxhash.xxh3_64()
+            for _, piece in reader.pieces(step):
+                digest.update(piece)
+            return reader.version, digest.intdigest()
+
+    return retrying(attempt)

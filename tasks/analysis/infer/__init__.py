@@ -1,0 +1,1 @@
+"""The `infer` step: a PyTorch model over sliding windows."""

@@ -1,0 +1,1 @@
+"""The `label` step: connected components of a whole array."""

@@ -1,0 +1,1 @@
+"""The model of a computation: jobs, stages, tiles, chains of operations, and the device that runs them."""

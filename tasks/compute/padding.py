@@ -1,0 +1,131 @@
+"""Padding at an array's edge, in SciPy's modes: what to read for a box that sticks out, and how to fill the rest."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.digest import Integers
+from tilewright.core.grid import Box, Shape
+from tilewright.tasks.compute.arrays import Array, beside, module_of
+
+Interval = tuple[int, int]
+# For each axis of a tile that was left unpadded, the index in it of each position of the padded tile.
+Indices = tuple[Integers, ...]
+
+
+@dataclass(frozen=True)
+class Padding:
+    """A box that overlaps an array of `shape`, and may stick out of it."""
+
+    box: Box
+    shape: Shape
+    mode: str | None
+    cval: Any = 0
+
+    @cached_property
+    def intervals(self) -> list[list[Interval]]:
+        """For each axis, the parts of the array that the box's values come from. Only `wrap` gives two."""
+        return [_intervals(*axis, self.mode) for axis in zip(*self.box, self.shape, strict=True)]
+
+    @property
+    def read_shape(self) -> Shape:
+        """The shape of those parts, laid end to end."""
+        return tuple(sum(stop - start for start, stop in axis) for axis in self.intervals)
+
+    @property
+    def dominates(self) -> bool:
+        """Whether most of the box is padding."""
+        return self.box.size > 2 * math.prod(self.read_shape)
+
+    def padded(self, get: Callable[[Box], Array]) -> Array:
+        """The values of the whole box. `get` gives those of a box within the array."""
+        values = self._read(get)
+        # Two intervals, end to end, are the box's values already.
+        edges = enumerate(zip(self.intervals, *self.box, strict=True))
+        axes = [axis for axis, (parts, start, stop) in edges if len(parts) == 1 and parts[0] != (start, stop)]
+        if axes and self.mode == "constant":
+            return self._bordered(values, self.box)
+        for axis in reversed(axes):
+            values = values.take(beside(values, self._indices(axis)), axis)
+        return values
+
+    def unpadded(self, get: Callable[[Box], Array]) -> tuple[Array, Indices]:
+        """Each value of the box once, and the indices that would pad them."""
+        values = self._read(get)
+        if self.mode != "constant":
+            return values, tuple(map(self._indices, range(values.ndim)))
+        # One layer of the constant stands for all of it.
+        kept = self.box.overlap(Box.whole(self.shape).grown((1,) * values.ndim))
+        edges = zip(*self.box, *kept, strict=True)
+        indices = tuple(np.arange(start, stop).clip(low, high - 1) - low for start, stop, low, high in edges)
+        return self._bordered(values, kept), indices
+
+    def _read(self, get: Callable[[Box], Array]) -> Array:
+        parts = boxes(self.intervals)
+        if len(parts) == 1:
+            return get(parts[0])
+        places = boxes([_end_to_end(axis) for axis in self.intervals])
+        values = None
+        for part, place in zip(parts, places, strict=True):
+            found = get(part)
+            if values is None:
+                values = module_of(found).empty(self.read_shape, found.dtype)
+            values[place.slices()] = found
+        return values
+
+    def _bordered(self, values: Array, box: Box) -> Array:
+        bordered = module_of(values).full(box.shape, self.cval, values.dtype)
+        bordered[box.clipped(self.shape).slices(box)] = values
+        return bordered
+
+    def _indices(self, axis: int) -> Integers:
+        positions: Integers = np.arange(self.box.start[axis], self.box.stop[axis])
+        first, length = self.intervals[axis][0][0], self.shape[axis]
+        if self.mode == "wrap":
+            return (positions - first) % length
+        if self.mode == "nearest" or length == 1:
+            positions = positions.clip(0, length - 1)
+        else:
+            period = 2 * length if self.mode == "reflect" else 2 * length - 2
+            positions %= period
+            positions = np.minimum(positions, period - positions - (self.mode == "reflect"))
+        return positions - first
+
+
+def boxes(intervals: list[list[Interval]]) -> list[Box]:
+    """Every box that is made of one interval from each axis."""
+    return [Box(*zip(*edges, strict=True)) for edges in itertools.product(*intervals)]
+
+
+def merged(intervals: list[Interval]) -> list[Interval]:
+    """The union of intervals, as the fewest that are disjoint."""
+    union: list[Interval] = []
+    for start, stop in sorted(intervals):
+        if union and start <= union[-1][1]:
+            union[-1] = union[-1][0], max(union[-1][1], stop)
+        else:
+            union.append((start, stop))
+    return union
+
+
+def _intervals(start: int, stop: int, length: int, mode: str | None) -> list[Interval]:
+    low, high = max(start, 0), min(stop, length)
+    if (low, high) == (start, stop) or mode in ("constant", "nearest"):
+        return [(low, high)]
+    if mode == "wrap":
+        return [(start % length, length), (0, stop % length)] if stop - start < length else [(0, length)]
+    skipped = int(mode == "mirror")  # It does not repeat the value at the edge.
+    if start < 0:
+        high = max(high, min(skipped - start, length))
+    if stop > length:
+        low = min(low, max(2 * length - stop - skipped, 0))
+    return [(low, high)]
+
+
+def _end_to_end(intervals: list[Interval]) -> list[Interval]:
+    return list(itertools.pairwise(itertools.accumulate((stop - start for start, stop in intervals), initial=0)))

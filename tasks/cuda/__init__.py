@@ -1,0 +1,1 @@
+"""CUDA sources, their compiler, and CUDA streams. Importing a module of this package imports CuPy."""

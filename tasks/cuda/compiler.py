@@ -1,0 +1,19 @@
+"""Compiles the CUDA sources beside this file. CuPy keeps the results on disk."""
+
+import functools
+from importlib.resources import files
+from typing import Any
+
+import cupy as cp
+
+UNSIGNED = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int", 8: "unsigned long long"}  # By size.
+
+
+@functools.cache
+def kernel(file: str, name: str, prelude: str = "") -> Any:
+    source = files("tilewright.tasks.cuda").joinpath(file).read_text()
+    return cp.RawKernel(f"{prelude}\n{source}", name, options=("--std=c++17",))
+
+
+def blocks(count: int, size: int) -> int:
+    return -(-count // size)

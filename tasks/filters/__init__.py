@@ -1,0 +1,1 @@
+"""The operations behind the built-in filters, written for both NumPy and CuPy."""

@@ -1,0 +1,381 @@
+"""The operations that steps are made of, each resolved for one array."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tilewright.core.digest import Spans
+from tilewright.core.grid import Box, Shape
+from tilewright.storage.arrays.regrid import Regrid
+from tilewright.tasks.compute.arrays import Array, DType, along, convert, limits, module_of, work_type
+from tilewright.tasks.compute.context import Context
+from tilewright.tasks.compute.device import Device
+from tilewright.tasks.compute.padding import Indices
+from tilewright.tasks.filters import windows
+from tilewright.tasks.filters.large_median import large_median
+from tilewright.tasks.filters.windows import Weights
+
+Mode = Literal["reflect", "constant", "nearest", "mirror", "wrap"]
+Kernel = Callable[[Array, Mapping[str, Array], Context], Array]
+
+_LARGEST_SORTED_WINDOW = 1 << 12  # The median of a larger one is found by counting.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Operation:
+    """Maps a tile with its halo to values of `dtype`.
+
+    With a `mode` the halo is padded at the array's edge; without one it stops there.
+    """
+
+    takes: DType
+    dtype: DType
+    halo: Shape
+    mode: Mode | None = None
+    cval: Any = 0
+    inputs: tuple[str, ...] = ()  # Further arrays, given with the same extent as the tile.
+    tile: Shape | None = None  # Set if the result depends on the tiling.
+    trims: bool = True  # The result has no halo. Otherwise it has the extent of the tile.
+    position: int = 0  # Of its step in the job.
+    nodata: float | None = None  # Of what it takes.
+    regrid: Regrid | None = None  # Set if the result has other axes or lengths, or `reads` is its own.
+    inner: float = 1.0  # The cells that it works on, for each of its result.
+    remembers: bool = False  # It uses the worker's memo.
+    runs_ahead: bool = False  # It has so many launches that a GPU would idle at each tile's start.
+
+    def reads(self, axis: int, spans: Spans, length: int) -> Spans:
+        """With a `regrid`: for spans of the result along an axis, the cells that it is given of the input's `length`.
+
+        They begin where a cell of the result does, and may stick out of the array.
+        """
+        assert self.regrid
+        origin, scale, *_ = self.regrid.axes[axis]
+        assert origin is not None
+        made, taken = scale.as_integer_ratio()
+        halo = -(-self.halo[origin] // taken)
+        return (spans[0] // made - halo) * taken, (-(-spans[1] // made) + halo) * taken
+
+    def start(self, device: Device) -> Kernel:
+        """Called on each worker, for each stage."""
+
+        def kernel(tile: Array, inputs: Mapping[str, Array], context: Context) -> Array:
+            with np.errstate(all="ignore"):  # NaN and overflow have a defined result here.
+                return self.apply(tile, context)
+
+        return kernel
+
+    def apply(self, tile: Array, context: Context) -> Array:
+        raise NotImplementedError
+
+    def constant(self, value: Any) -> Any:
+        """The result where every cell has this value, if that is sure to the bit on every device. Otherwise None."""
+        return None
+
+    @property
+    def work(self) -> DType:
+        return work_type(self.takes, self.dtype)
+
+    @property
+    def pads_itself(self) -> bool:
+        """Whether it can take a tile without its padding, and the indices that pad it in `context._indices`."""
+        return False
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        """The memory that it takes besides its tile and its result, which have so many elements. An estimate."""
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Composite(Operation):
+    parts: tuple[Operation, ...]  # A device may fuse each.
+
+    @property
+    def pads_itself(self) -> bool:
+        return all(part.pads_itself for part in self.parts)
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return max(part.scratch_bytes(given, result) for part in self.parts) + 3 * result * self.work.itemsize
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pointwise(Operation):
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return 2 * given * self.work.itemsize
+
+    def constant(self, value: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return self.apply(np.full(1, value), None)[0]
+
+    def apply(self, tile: Array, context: Context | None) -> Array:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Cast(Pointwise):
+    def apply(self, tile: Array, context: Context | None) -> Array:
+        return convert(tile, self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Rescale(Pointwise):
+    """(x - origin) * scale + offset, clipped to `bounds`."""
+
+    origin: float
+    scale: float
+    offset: float
+    bounds: tuple[float, float] | None
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return 2 * given * np.result_type(np.float64, self.takes).itemsize
+
+    def apply(self, tile: Array, context: Context | None) -> Array:
+        values = tile.astype(np.result_type(np.float64, self.takes))
+        values -= self.origin
+        values *= self.scale
+        values += self.offset
+        if self.bounds:
+            values = module_of(tile).clip(values, *self.bounds, out=values)
+        return convert(values, self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Threshold(Pointwise):
+    level: float
+
+    @property
+    def floor(self) -> Any:
+        """The largest value of the input's type that is not above the level, or None if all are."""
+        if self.takes.kind == "f":
+            with np.errstate(over="ignore"):
+                nearest = self.takes.type(self.level)
+            return nearest if float(nearest) <= self.level else np.nextafter(nearest, self.takes.type(-np.inf))
+        low, high = limits(self.takes)
+        return None if self.level < low else self.takes.type(math.floor(min(self.level, high)))
+
+    def apply(self, tile: Array, context: Context | None) -> Array:
+        if (floor := self.floor) is None:
+            return module_of(tile).ones(tile.shape, self.dtype)
+        return (tile > floor).astype(self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Windowed(Operation):
+    """An even window reaches further back than forward, or the other way round if `flipped`."""
+
+    window: Shape
+    flipped: bool = False
+
+    def used(self, tile: Array) -> Array:
+        """The part of the tile that the windows cover."""
+        return tile[self._used_slices]
+
+    def used_indices(self, indices: Indices) -> Indices:
+        """Likewise of the indices that pad a tile."""
+        return tuple(index[part] for index, part in zip(indices, self._used_slices, strict=True))
+
+    @property
+    def _used_slices(self) -> tuple[slice, ...]:
+        cut = slice(1, None) if self.flipped else slice(None, -1)
+        return tuple(slice(None) if size % 2 else cut for size in self.window)
+
+    def extremum(self, tile: Array, context: Context, *, largest: bool) -> Array:
+        """The largest or the smallest value in each window."""
+        if context._indices is None:
+            return windows.extremum(self.used(tile), self.window, largest=largest)
+        return windows.extremum_unpadded(tile, self.used_indices(context._indices), self.window, largest=largest)
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return 2 * given * self.takes.itemsize + 2 * result * self.work.itemsize
+
+    def constant(self, value: Any) -> Any:
+        return convert(np.full(1, value), self.dtype)[0]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Linear(Windowed):
+    @property
+    def gain(self) -> float | None:
+        """The sum of the weights, unless some are negative."""
+        raise NotImplementedError
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return (2 * given + 2 * result) * self.work.itemsize
+
+    def constant(self, value: Any) -> Any:
+        return super().constant(value) if is_zero(value) else None
+
+
+def is_zero(value: Any) -> bool:
+    """And not -0.0."""
+    return not any(value.tobytes())
+
+
+def _gain(weights: Weights) -> float | None:
+    return float(weights.sum()) if weights.min() >= 0 else None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Separable(Linear):
+    weights: tuple[Weights | None, ...]  # For each axis.
+    # SciPy pads with cval before each pass. That differs from padding once if weights do not sum to 1.
+    pads_each_pass: bool = False
+
+    @property
+    def gain(self) -> float | None:
+        gains = [_gain(weights) for weights in self.weights if weights is not None]
+        return None if None in gains else math.prod(gain or 0 for gain in gains)
+
+    def constant(self, value: Any) -> Any:
+        # Rounding restores an integer that was averaged, unless the sums' errors could reach a half.
+        averages = {self.takes.kind, self.dtype.kind} <= set("iu") and abs((self.gain or 0) - 1) < 1e-12
+        if averages and abs(int(value)) * sum(self.window) * np.finfo(self.work).eps < 0.4:
+            return Windowed.constant(self, value)
+        return super().constant(value)
+
+    @property
+    def pads_itself(self) -> bool:
+        return True
+
+    def apply(self, tile: Array, context: Context) -> Array:
+        if context._indices is not None:
+            return self._unpadded_passes(context, tile, self.used_indices(context._indices))
+        values, passes = self.used(tile).astype(self.work), functools.partial(self._passes, context)
+        return passes(values) if self.pads_each_pass else windows.by_slabs(passes, values, self.window, self.dtype)
+
+    def _passes(self, context: Context, values: Array) -> Array:
+        for axis, weights in enumerate(self.weights):
+            if weights is not None:
+                values = self._pass(context, axis, weights, axis, values)
+        return convert(values, self.dtype)
+
+    def _unpadded_passes(self, context: Context, values: Array, indices: Indices) -> Array:
+        """Pads each axis just before its pass. The sums, and so the bits, are those of `_passes`."""
+        for axis, weights in enumerate(self.weights):
+            if weights is not None:
+                one_pass = functools.partial(self._pass, context, axis, weights, 0)
+                values = windows.by_lines(one_pass, values, axis, indices[axis], len(weights), self.work)
+        return convert(values, self.dtype)
+
+    def _pass(self, context: Context, axis: int, weights: Weights, place: int, values: Array) -> Array:
+        """Filters along the array's `axis`, which is at `place` among the axes of `values`."""
+        if self.pads_each_pass:
+            origin = context.origin[axis]
+            values[along(place, None, max(-origin, 0))] = self.cval
+            values[along(place, context.shape[axis] - origin, None)] = self.cval
+        return windows.correlate_axis(values, weights, place)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Magnitude(Composite):
+    """The root of the sum of the squares of its parts."""
+
+    def constant(self, value: Any) -> Any:
+        return self.dtype.type(0) if is_zero(value) else None
+
+    def apply(self, tile: Array, context: Context) -> Array:
+        total = 0
+        for part in self.parts:
+            values = part.apply(tile, context)
+            total = total + values * values
+        return convert(module_of(tile).sqrt(total), self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Correlation(Linear):
+    weights: Weights
+
+    @property
+    def gain(self) -> float | None:
+        return _gain(self.weights)
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return super().scratch_bytes(given, result) + 96 * self.weights.size  # For sorting them into groups.
+
+    def apply(self, tile: Array, context: Context) -> Array:
+        return convert(windows.correlate(self.used(tile).astype(self.work), self.weights), self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Extremum(Windowed):
+    largest: bool
+
+    @property
+    def pads_itself(self) -> bool:
+        return True
+
+    def apply(self, tile: Array, context: Context) -> Array:
+        return convert(self.extremum(tile, context, largest=self.largest), self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Median(Windowed):
+    @property
+    def is_large(self) -> bool:
+        return math.prod(self.window) > _LARGEST_SORTED_WINDOW
+
+    @property
+    def pads_itself(self) -> bool:
+        return self.is_large
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return super().scratch_bytes(given, result) + (64 * given if self.is_large else 0)
+
+    def apply(self, tile: Array, context: Context, missing: Array | None = None) -> Array:
+        """Only a large window takes `missing`, which it leaves out of the ranking."""
+        if not self.is_large:
+            return convert(windows.median(self.used(tile), self.window), self.dtype)
+        indices = self.used_indices(context._indices or tuple(map(np.arange, tile.shape)))
+        return convert(large_median(tile, indices, self.window, missing), self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Diffusion(Operation):
+    """Perona and Malik's diffusion, with their rational conductance and no flux across the array's edge."""
+
+    iterations: int
+    kappa: float
+    rate: float
+    trims: bool = False
+
+    def scratch_bytes(self, given: int, result: int) -> int:
+        return 9 * given * self.work.itemsize
+
+    def constant(self, value: Any) -> Any:
+        return self.dtype.type(0) if is_zero(value) else None
+
+    def apply(self, tile: Array, context: Context, missing: Array | None = None) -> Array:
+        """Nothing flows to or from a missing cell."""
+
+        def step(values: Array) -> Array:
+            result = values.copy()
+            for axis in np.flatnonzero(self.halo).tolist():
+                before, after = along(axis, None, -1), along(axis, 1, None)
+                difference = values[after] - values[before]
+                ratio = difference / self.kappa
+                flux = self.rate * difference / (1 + ratio * ratio)
+                if missing is not None:
+                    flux[missing[before] | missing[after]] = 0
+                result[before] += flux
+                result[after] -= flux
+            return result
+
+        return convert(context.iterate(step, tile.astype(self.work), self.iterations), self.dtype)
+
+
+def extent(operation: Operation, box: Box, shape: Shape) -> Box:
+    """The tile that an operation is given in order to compute `box`."""
+    if operation.regrid:
+        spans = (
+            (0, length)
+            if axis is None
+            else operation.reads(axis, (np.array(box.start[axis]), np.array(box.stop[axis])), length)
+            for axis, length in zip(operation.regrid.followers, shape, strict=True)
+        )
+        grown = Box(*(tuple(map(int, edges)) for edges in zip(*spans, strict=True)))
+    else:
+        grown = box.grown(operation.halo)
+    return grown if operation.mode else grown.clipped(shape)

@@ -1,0 +1,216 @@
+"""Window filters for any rank and dtype.
+
+Each gives one value for every whole window, so an axis shrinks by the window's length less one.
+Each value depends on its window alone, summed in a fixed order, so tiling changes no bit.
+"""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from tilewright.core import native
+from tilewright.core.digest import Integers
+from tilewright.core.grid import Box, Shape, replaced
+from tilewright.tasks.compute.arrays import Array, DType, along, backend, beside, module_of, on_gpu
+
+Weights = NDArray[np.float64]
+
+_CACHE_BYTES = 128 << 10  # Of one operand, so that a block of NumPy passes stays in the CPU's cache.
+_SLAB_BYTES = 2 << 20
+_GPU_SLAB_BYTES = 32 << 20
+_FEWEST_LINES = 64  # In a slab, so that preparing a long window costs less than applying it.
+_VECTOR_LENGTH = 48  # The results that correlate.c computes at once, or a multiple of that.
+_CALL_COST = 200_000  # Of calling it, in additions.
+
+
+def shrunk(shape: Shape, window: Sequence[int]) -> Shape:
+    return tuple(n - size + 1 for n, size in zip(shape, window, strict=True))
+
+
+def _whole_windows(filtered: Array, window: Shape) -> Array:
+    shape = shrunk(filtered.shape, window)
+    return filtered[tuple(slice(size // 2, size // 2 + n) for size, n in zip(window, shape, strict=True))]
+
+
+def by_slabs(function: Callable[[Array], Array], values: Array, window: Shape, dtype: DType) -> Array:
+    """Applies a filter of several passes. On a CPU it takes a few planes at a time, which stay in the cache."""
+    if on_gpu(values) or values.nbytes <= _SLAB_BYTES:
+        return function(values)
+    result, step = np.empty(shrunk(values.shape, window), dtype), max(_SLAB_BYTES // values[0].nbytes, 1)
+    for at in range(0, len(result), step):
+        result[at : at + step] = function(values[at : at + step + window[0] - 1])
+    return result
+
+
+def by_lines(
+    function: Callable[[Array], Array], values: Array, axis: int, indices: Integers, window: int, dtype: DType
+) -> Array:
+    """Pads one axis by `indices` and filters along it, a few lines at a time, so that the padding takes little memory.
+
+    `function` is given the lines as the columns of a new array of `dtype`.
+    """
+    xp = module_of(values)
+    values = xp.moveaxis(values, axis, 0)
+    lines, length = values.reshape(len(values), -1), len(indices) - window + 1
+    slab = _GPU_SLAB_BYTES if on_gpu(values) else _SLAB_BYTES
+    step, indices = max(slab // (len(indices) * dtype.itemsize), _FEWEST_LINES), beside(values, indices)
+    result = xp.empty((length, lines.shape[1]), dtype)
+    for at in range(0, lines.shape[1], step):
+        result[:, at : at + step] = function(lines[:, at : at + step].astype(dtype).take(indices, 0))
+    return xp.moveaxis(result.reshape(length, *values.shape[1:]), 0, axis)
+
+
+def correlate(values: Array, weights: Weights) -> Array:
+    """For floating or complex values, with real weights of the same rank."""
+    xp, ndi = backend(values) if on_gpu(values) else (np, None)
+    if values.dtype.kind == "c":
+        result = xp.empty(shrunk(values.shape, weights.shape), values.dtype)
+        result.real, result.imag = correlate(values.real, weights), correlate(values.imag, weights)
+        return result
+    weights = weights.astype(values.dtype)
+    if ndi is not None:
+        return _whole_windows(ndi.correlate(values, xp.asarray(weights), mode="nearest"), weights.shape)
+    return _correlate_flat(np.ascontiguousarray(values), weights)
+
+
+def correlate_axis(values: Array, weights: Weights, axis: int) -> Array:
+    return correlate(values, weights.reshape(replaced((1,) * values.ndim, axis, len(weights))))
+
+
+def _correlate_flat(values: NDArray[Any], weights: Weights) -> NDArray[Any]:
+    """Treats the array as one row, in which every tap is a fixed offset.
+
+    That vectorises, which SciPy's line by line filter does not.
+    Windows that run off a row's end give values that are cropped away.
+    """
+    steps = np.array(values.strides) // values.itemsize * (np.array(values.shape) > 1)
+    taps, shape = _taps(weights, steps), shrunk(values.shape, weights.shape)
+    result = np.empty((shape[0], *values.shape[1:]), values.dtype)
+    length = max(values.size - int((np.array(weights.shape) - 1) @ steps), 0)
+    flat, sums = values.reshape(-1), result.reshape(-1)[:length]
+    if native.load("tasks.filters._correlate"):
+        for run in _useful_runs(shape, steps, length, len(taps.offsets)):
+            _sums_in_c(flat[run.start :], taps, sums[run])
+    else:
+        _sums_in_numpy(flat, taps, sums)
+    return result[Box.whole(shape).slices()]
+
+
+class _Taps(NamedTuple):
+    """The offsets of the weights that are not zero. Those of equal weight are a group, and share one multiplication."""
+
+    weights: NDArray[Any]  # Of each group, in the order of their first taps.
+    ends: Integers  # Of each group in `offsets`.
+    offsets: Integers
+
+
+def _taps(weights: Weights, steps: Integers) -> _Taps:
+    positions = np.nonzero(weights)
+    nonzero = weights[positions]
+    _, firsts, groups = np.unique(nonzero, return_index=True, return_inverse=True)
+    offsets = (steps @ positions)[np.argsort(firsts[groups], kind="stable")]
+    order = np.argsort(firsts)
+    return _Taps(nonzero[firsts[order]], np.bincount(groups)[order].cumsum(dtype=np.int64), offsets.astype(np.int64))
+
+
+def _useful_runs(shape: Shape, steps: Integers, length: int, taps: int) -> list[slice]:
+    """The parts of the flat result to compute: all of it, or each plane or row if most would be cropped away."""
+    if length <= 2 * math.prod(shape):
+        return [slice(0, length)]
+    spans = [int((np.array(shape[axis:]) - 1) @ steps[axis:]) + 1 for axis in range(len(shape))]
+    spans = [-(-span // _VECTOR_LENGTH) * _VECTOR_LENGTH for span in spans]
+    axis = min(range(len(shape)), key=lambda axis: math.prod(shape[:axis]) * (spans[axis] * taps + _CALL_COST))
+    starts = (int(steps[:axis] @ index) for index in np.ndindex(shape[:axis]))
+    return [slice(start, start + spans[axis]) for start in starts]
+
+
+def _sums_in_c(flat: NDArray[Any], taps: _Taps, result: NDArray[Any]) -> None:
+    function = getattr(native.load("tasks.filters._correlate"), f"correlate_{flat.dtype}")
+    arrays = flat, result, *taps
+    function(*(array.ctypes for array in arrays), ctypes.c_int64(len(taps.weights)), ctypes.c_int64(len(result)))
+
+
+def _sums_in_numpy(flat: NDArray[Any], taps: _Taps, result: NDArray[Any]) -> None:
+    block = _CACHE_BYTES // flat.itemsize
+    scratch = np.empty(block, flat.dtype)
+    groups = [offsets.tolist() for offsets in np.split(taps.offsets, taps.ends)[:-1]]
+    for start in range(0, len(result), block):
+        stop = min(start + block, len(result))
+        total, term = result[start:stop], scratch[: stop - start]
+        total[:] = 0
+        for weight, offsets in zip(taps.weights, groups, strict=True):
+            partial = flat[start + offsets[0] : stop + offsets[0]]
+            for offset in offsets[1:]:
+                partial = np.add(partial, flat[start + offset : stop + offset], out=term)
+            total += np.multiply(partial, weight, out=term)
+
+
+def extremum(values: Array, window: Shape, *, largest: bool) -> Array:
+    """Exact in every dtype. A NaN in the window gives NaN."""
+    xp = module_of(values)
+    pick = xp.maximum if largest else xp.minimum
+    for axis, size in enumerate(window):
+        covered = 1
+        while covered < size:  # Each pass doubles the run that a value stands for.
+            shift = min(covered, size - covered)
+            values = pick(values[along(axis, None, -shift)], values[along(axis, shift, None)])
+            covered += shift
+    return values
+
+
+def extremum_unpadded(values: Array, indices: Sequence[Integers], window: Shape, *, largest: bool) -> Array:
+    """As `extremum` of the values padded by `indices`."""
+    for axis, (index, size) in enumerate(zip(indices, window, strict=True)):
+        if size > 1:
+            # Reaching further than the axis is long only meets the same values again.
+            excess = max((size - 1) // 2 - values.shape[axis], 0)
+            index, size = index[excess : len(index) - excess], size - 2 * excess
+            one_pass = functools.partial(extremum, window=(size, 1), largest=largest)
+            values = by_lines(one_pass, values, axis, index, size, values.dtype)
+    return values
+
+
+def median(values: Array, window: Shape) -> Array:
+    """The upper median, exact in every dtype. NaN counts as the largest value."""
+    if math.prod(window) <= 2:  # cupyx would take these through float64.
+        return extremum(values, window, largest=True)
+    if values.dtype.kind == "b" or values.dtype == np.float16:
+        return median(values.astype(np.float32), window).astype(values.dtype)
+    if on_gpu(values):
+        return _median_cupyx(values, window)
+    count = math.prod(window)
+    windows = sliding_window_view(values, window)
+    result = np.empty(windows.shape[: values.ndim], values.dtype)
+    # NumPy's sorts are vectorised for 32 bits and up on most processors, and for fewer on few.
+    wide = np.int32 if values.itemsize < 4 else values.dtype
+    boxes = [Box.whole(result.shape)]
+    while boxes:
+        box = boxes.pop()
+        if box.size > 1 and box.size * count > _CACHE_BYTES:
+            boxes += box.halves()
+        else:
+            rows = windows[box.slices()].astype(wide, order="C").reshape(-1, count)
+            rows.sort(axis=1)
+            result[box.slices()] = rows[:, count // 2].reshape(box.shape)
+    return result
+
+
+def _median_cupyx(values: Array, window: Shape) -> Array:
+    xp, ndi = backend(values)
+    if values.dtype.kind != "f":
+        return _whole_windows(ndi.median_filter(values, size=window, mode="nearest"), window)
+    # cupyx leaves NaN's rank open, so order the bits as integers instead.
+    integer = np.dtype(f"i{values.itemsize}")
+    magnitude = integer.type(np.iinfo(integer).max)
+
+    def flipped(bits: Array) -> Array:
+        return xp.where(bits < 0, bits ^ magnitude, bits)
+
+    keys = xp.where(xp.isnan(values), magnitude, flipped(xp.ascontiguousarray(values).view(integer)))
+    return flipped(_median_cupyx(keys, window)).view(values.dtype)

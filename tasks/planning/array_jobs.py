@@ -1,0 +1,144 @@
+"""Which arrays a source stands for, and where the result of each goes."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from urllib.parse import quote
+
+from tilewright.core.errors import RefusedError
+from tilewright.core.grid import Shape
+from tilewright.storage.arrays.metadata import Metadata
+from tilewright.storage.arrays.regrid import Regrid
+from tilewright.storage.checkpoint.marks import listed_arrays
+from tilewright.storage.conventions.attributes import group_attributes
+from tilewright.storage.conventions.dataset import Variable, find_variable
+from tilewright.storage.conventions.geotiff import find_raster
+from tilewright.storage.conventions.ome import Images, find_images
+from tilewright.storage.conventions.output_description import Product
+from tilewright.storage.conventions.placement import Placement
+from tilewright.storage.outputs.group import Group
+from tilewright.storage.outputs.output import Output
+from tilewright.storage.stores.store import Store
+from tilewright.tasks.compute.job import Job
+from tilewright.tasks.planning.options import Location, require_zarr_name
+
+
+@dataclass(frozen=True)
+class Member:
+    """One array to process. Each has a checkpoint of its own."""
+
+    source: Location
+    output: Location
+    family: "Family | None" = field(default=None, repr=False)  # Set if the output is part of a group.
+    path: str = ""  # Within that group.
+    image: str | None = None  # The path there of the OME-Zarr image whose full resolution it is.
+
+    @property
+    def axes(self) -> tuple[str, ...] | None:
+        """As its image names them."""
+        origin = self.family and self.family.origin
+        return origin.axes(self.image) if isinstance(origin, Images) and self.image is not None else None
+
+    @property
+    def placement(self) -> Placement | None:
+        origin = self.family and self.family.origin
+        return origin.placement(self.image) if isinstance(origin, Images) and self.image is not None else None
+
+    def fitted(self, result: Metadata, regrid: Regrid) -> Metadata:
+        """Without references to what its group will lack."""
+        origin = self.family and self.family.origin
+        return origin.fitted(result, regrid) if isinstance(origin, Variable) and regrid.changes else result
+
+
+@dataclass(eq=False)
+class Family:
+    """The members whose results make one group."""
+
+    origin: Images | Variable
+    output: Store
+    members: list[Member] = field(default_factory=list)
+    _inputs: dict[str, Images | None] = field(default_factory=dict)
+    _planned: dict[str, tuple[Job, Shape | None]] | RefusedError | None = None
+
+    def plan(
+        self, member: Member, plan_array: Callable[[Member], tuple[Job, Shape | None, Product]]
+    ) -> tuple[Job, Shape | None]:
+        """The first call plans every member, since the group describes them all. It is refused if any one is."""
+        if self._planned is None:
+            try:
+                planned = {each.path: plan_array(each) for each in self.members}
+                group = self._group({path: (job.output, product) for path, (job, _, product) in planned.items()})
+            except RefusedError as error:
+                self._planned = error
+            else:
+                self._planned = {
+                    path: (replace(job, output=replace(job.output, group=group)), tile)
+                    for path, (job, tile, _) in planned.items()
+                }
+        if isinstance(self._planned, RefusedError):
+            raise self._planned
+        return self._planned[member.path]
+
+    def _group(self, planned: Mapping[str, tuple[Output, Product]]) -> Group:
+        results = {path: product for path, (_, product) in planned.items()}
+        origin = self.origin
+        contents = origin.contents(results) if isinstance(origin, Images) else origin.contents(results[origin.name])
+        return Group(self.output, origin.store, {path: output for path, (output, _) in planned.items()}, contents)
+
+    def images_at(self, store: Store) -> Images | None:
+        if store.root not in self._inputs:
+            self._inputs[store.root] = find_images(store)
+        return self._inputs[store.root]
+
+
+def members(source: Location, output: Location, *, as_image: bool = False) -> list[Member]:
+    """`as_image` makes an OME-Zarr image of any other array too."""
+    store, target = Store.for_reading(source), Store.at(output)
+    target.require_writable()
+    require_zarr_name(target)
+    if images := find_images(store):
+        family = Family(images, target)
+        for image, path in images.levels.items():
+            family.members.append(Member(_within(source, path), _within(output, path), family, path, image))
+        return list(family.members)
+    if as_image:
+        family = Family(Images.around(store, "0"), target)
+        family.members.append(Member(source, _within(output, "0"), family, "0"))
+        return list(family.members)
+    # In a group of the user's, the result is one more variable.
+    variable = None if store.contains(target) else find_raster(store) if store.decoded else find_variable(store)
+    if variable and (listed_arrays(target) or group_attributes(target.split()[0], optional=True) is None):
+        family = Family(variable, target)
+        family.members.append(Member(source, _within(output, variable.name), family, variable.name))
+        return list(family.members)
+    return [Member(source, output)]
+
+
+def input_for(member: Member, location: Location) -> Location:
+    """The array that a further input stands for: an image's full resolution, or in a plate that of the same image."""
+    store = Store.for_reading(location)
+    if (images := member.family.images_at(store) if member.family else find_images(store)) is None:
+        return location
+    if len(images.levels) == 1 and ("" in images.levels or not member.image):
+        return _within(location, *images.levels.values())
+    if member.image is None or member.image not in images.levels:
+        raise RefusedError(
+            f"The input {store} has no image that matches {member.image or 'the source'}. "
+            f"Add the path of one, such as {next(iter(images.levels))}."
+        )
+    return _within(location, images.levels[member.image])
+
+
+def outputs_in(store: Store) -> list[Store]:
+    """The arrays with a checkpoint that the OUTPUT of a run stands for, begun or not."""
+    return [store.child(path) for path in listed_arrays(store) or ()] or [store]
+
+
+def _within(location: Location, path: str) -> str:
+    """A URL keeps its login and query, which a store's root lacks."""
+    if (store := Store.at(location)).listable:
+        return store.path(path)
+    base, mark, query = os.fspath(location).partition("?")
+    base = re.sub(r"/(zarr\.json|\.zgroup|\.zattrs)$", "", base.rstrip("/"))
+    return f"{base}/{quote(path)}{mark}{query}"

@@ -1,0 +1,40 @@
+"""Lets a job recognise itself in a checkpoint of format 1, whose identity included the files that tasks name."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from tilewright.storage.arrays.metadata import Document
+from tilewright.storage.checkpoint.job_identity import hash_urls
+from tilewright.storage.checkpoint.record import JobRecord
+from tilewright.tasks.compute.job import Job
+from tilewright.tasks.steps.step import Resolved, Setting
+from tilewright.tasks.usercode import format_1
+from tilewright.tasks.usercode.packed_task import uses_of
+
+
+class Format1Steps:
+    """Works out the steps' earlier identities only when such a checkpoint is met, and once for like arrays."""
+
+    def __init__(self, resolve: Callable[[Setting], Mapping[str, Resolved]]) -> None:
+        self._resolve = resolve
+        self._found: dict[str, tuple[Document, list[str]]] = {}
+
+    def recognising(self, job: Job, setting: Setting) -> Job:
+        """The job, able to give its record in format 1. Without a task or a model, that is the same."""
+        record = job.output.record
+
+        def in_format_1() -> JobRecord:
+            steps, files = self._identities(setting)
+            return replace(record, identity=record.identity | hash_urls({"steps": steps}), named_files=files)
+
+        return replace(job, output=replace(job.output, in_format_1=in_format_1)) if uses_of(job.stages) else job
+
+    def _identities(self, setting: Setting) -> tuple[Document, list[str]]:
+        """Each step's, and the files whose content they include."""
+        if (key := repr(setting)) not in self._found:
+            with format_1.identifying() as contents:
+                resolved = self._resolve(replace(setting, shared={}))
+            files = [os.path.normpath(os.path.expanduser(name)) for name, content in contents.items() if content]
+            self._found[key] = {name: step.identity for name, step in resolved.items()}, files
+        return self._found[key]

@@ -1,0 +1,54 @@
+"""Refuses, before it starts, a job that is beyond what one process, a stream or the GPU's codecs can do."""
+
+import math
+
+from tilewright.core.errors import RefusedError
+from tilewright.core.grid import spell_bytes
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.stream.wire import MOST_OBJECTS
+from tilewright.tasks.compute.device import available_memory, gpu_decodes, gpu_encodes
+from tilewright.tasks.compute.job import Job
+
+# What an audit holds for each possible object of an array, and for each index along its longest axis.
+_BYTES_PER_OBJECT, _BYTES_PER_ROW = 80, 48
+_ALWAYS_AT_HAND = 64 << 20
+
+
+def require_limits(layout: Layout, array: str = "The output") -> None:
+    """What one process can hold and keep count of."""
+    sizes = {
+        "bytes in a chunk": (layout.chunk_bytes, (1 << 31) - 1, "smaller chunks"),
+        "chunks in a shard": (math.prod(layout.per_object), 1 << 24, "smaller shards"),
+        f"{layout.noun}s": (layout.total, 1 << 28, "larger chunks, or shards"),
+    }
+    for what, (size, limit, remedy) in sizes.items():
+        if size > limit:
+            raise RefusedError(f"{array} has {size:,} {what}, and the limit is {limit:,}. Use {remedy}.")
+    needed = _BYTES_PER_OBJECT * layout.total + _BYTES_PER_ROW * max(layout.grid)
+    if needed > _ALWAYS_AT_HAND and needed > (available := available_memory()):
+        raise RefusedError(
+            f"{array} has {layout.total:,} {layout.noun}s. Keeping count of them takes about {spell_bytes(needed)}, "
+            f"and this process has {spell_bytes(available)}. Give it more memory, or use larger chunks, or shards."
+        )
+
+
+def require_streamable(job: Job, arrays: int) -> None:
+    if arrays > 1:
+        raise RefusedError(f"--emit sends one array, and this run has {arrays:,}. Run it for each in turn.")
+    if (layout := job.output.metadata.layout).total > MOST_OBJECTS:
+        raise RefusedError(
+            f"The output has {layout.total:,} {layout.noun}s, and the limit for --emit is {MOST_OBJECTS:,}. "
+            "Use larger chunks, or shards."
+        )
+
+
+def require_gpu_codecs(job: Job, *, gpu: bool) -> None:
+    if not gpu:
+        raise RefusedError("--codec-device gpu needs workers on a GPU. Use --codec-device auto.")
+    for stage in job.stages:
+        unable = [f"decode {source.store}" for source in stage.arrays.values() if not gpu_decodes(source.layout)]
+        for what in unable + ["encode the output"] * (not (stage.target.folder or gpu_encodes(stage.target.layout))):
+            raise RefusedError(
+                f"The GPU cannot {what}: it handles uncompressed, zstd and Blosc chunks with no other codec. "
+                "Use --codec-device auto, or choose the output's --compressor."
+            )

@@ -1,0 +1,187 @@
+"""Finds chunks and tiles with which a job would fit in memory. Each is proved by planning the job again with it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tilewright.core.errors import RefusedError
+from tilewright.core.grid import Shape, count, replaced, spell
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.source import Source
+from tilewright.storage.checkpoint.sink import Target
+from tilewright.tasks.analysis.blocks import Blocks, PerBlock, table_stage
+from tilewright.tasks.compute.chain import Chain
+from tilewright.tasks.compute.computation import SOURCE
+from tilewright.tasks.compute.context import ArrayInfo
+from tilewright.tasks.compute.footprint import Footprint, footprint
+from tilewright.tasks.compute.job import Job, Stage
+from tilewright.tasks.compute.tiling import choose_block, smallest_tile, working_bytes
+from tilewright.tasks.filters.operations import Cast
+from tilewright.tasks.planning.limits import require_limits
+
+_LEAST_CHUNK_SIZE = 256  # Elements. Smaller chunks would be no remedy.
+_GOOD_CHUNK_BYTES = 4 << 20
+_COPY_SHARE = 0.25  # Of the budget. A copy that needs more for one chunk cannot cache the source's for the next.
+
+
+@dataclass(frozen=True)
+class Change:
+    """What a job is planned again with. None keeps the job's own."""
+
+    chunks: Shape | None = None  # The output's, which then has no shards.
+    tile: Shape | None = None
+    source_chunks: Mapping[str, Shape] = field(default_factory=dict)  # By the input's name.
+
+    def rechunked(self, name: str, source: Source) -> Source:
+        if name not in self.source_chunks:
+            return source
+        return replace(source, layout=replace(source.layout, chunks=self.source_chunks[name], shards=None))
+
+
+Replan = Callable[[Job, Change], Sequence[Stage]]
+
+
+@dataclass(frozen=True)
+class Need:
+    """The memory that a stage's smallest tile takes."""
+
+    stage: Stage
+    tile: Shape
+    footprint: Footprint
+
+    @property
+    def total(self) -> int:
+        return self.footprint.total
+
+    @property
+    def is_mostly_halo(self) -> bool:
+        """Whether computing a single element would take about as much."""
+        single = working_bytes(self.stage, (1,) * len(self.tile))
+        return self.stage.computation.splittable and 2 * single > self.footprint.working
+
+
+def need_of(stages: Iterable[Stage], tile: Shape | None) -> Need | None:
+    """The need of the stage that takes most, or None if there is nothing to compute. `tile` is --tile."""
+    tiles = ((stage, smallest_tile(stage, tile)) for stage in stages if stage.target.layout.total)
+    needs = (Need(stage, least, footprint(stage, least)) for stage, least in tiles)
+    return max(needs, key=lambda need: need.total, default=None)
+
+
+def replan_summary(job: Job, change: Change) -> list[Stage]:
+    """The stages of `measure` or `stats` that read arrays, with other chunks of those."""
+    stages = []
+    for stage in job.stages:
+        if isinstance(stage.computation, PerBlock):
+            inputs = {name: change.rechunked(name, source) for name, source in stage.inputs.items()}
+            blocks = Blocks(inputs[SOURCE].layout.shape, choose_block(inputs[SOURCE].layout))
+            stages.append(table_stage(stage.name, inputs, replace(stage.computation, blocks=blocks), blocks.grid))
+    return stages
+
+
+def layout_remedy(job: Job, replan: Callable[[Change], Sequence[Stage]], usual: int, most: int) -> str | None:
+    """A sentence that names chunks or a tile with which the job needs at most `usual` bytes, or else `most`."""
+    first, output = job.stages[0], next((stage for stage in job.stages if not stage.target.folder), None)
+    operations = first.computation.operations if isinstance(first.computation, Chain) else ()
+    tile = next((operation.tile for operation in operations if operation.tile), None)
+
+    def best(changes: Iterable[Change]) -> Change | None:
+        found = None
+        for change in changes:
+            try:
+                after = need_of(replan(change), change.tile or tile)
+            except RefusedError:
+                continue
+            if after is None or after.total <= usual:
+                return change
+            if after.total <= most:
+                found = found or change
+        return found
+
+    if output and (change := best(_smaller_outputs(output.target.layout, tile))):
+        return f"Use {_options(change, output.target.layout)}."
+    names = list(first.arrays)
+    for some in [[name] for name in names] + ([names] if len(names) > 1 else []):
+        if change := best(_rechunked_sources(first, some, output, tile, usual, most)):
+            return _copy_first(change, first, output)
+    return None
+
+
+def _smaller_outputs(layout: Layout, tile: Shape | None) -> Iterator[Change]:
+    """Ever smaller tiles if the tiling is part of the job, and then ever smaller chunks."""
+    if tile:
+        for chunks in _halvings(count(tuple(map(min, tile, layout.shape)), layout.chunks), least=1):
+            yield Change(tile=tuple(n * chunk for n, chunk in zip(chunks, layout.chunks, strict=True)))
+    for chunks in _halvings(layout.chunks):
+        yield Change(chunks, chunks if tile else None)
+
+
+def _rechunked_sources(
+    stage: Stage, names: list[str], output: Stage | None, tile: Shape | None, usual: int, most: int
+) -> Iterator[Change]:
+    """Ever smaller chunks for these inputs, each of which `copy` can make within `most` bytes."""
+    for shapes in zip(*(_narrower_chunks(stage, name, usual) for name in names), strict=False):
+        chosen = dict(zip(names, shapes, strict=True))
+        if all(_copying_bytes(stage.arrays[name], chunks) <= most for name, chunks in chosen.items()):
+            yield Change(source_chunks=chosen)
+            if output and SOURCE in chosen:  # For output chunks or a tile that were given, and are too large as well.
+                followers = stage.computation.followers(SOURCE) or range(len(chosen[SOURCE]))
+                along = dict(zip(followers, chosen[SOURCE], strict=True))
+                chunks = tuple(min(n, along.get(axis, n)) for axis, n in enumerate(output.target.layout.chunks))
+                yield Change(chunks, chunks if tile else None, chosen)
+
+
+def _narrower_chunks(stage: Stage, name: str, budget: int) -> Iterator[Shape]:
+    """Chunks of an input that shrink along the result's axes. They grow along the axes that a tile needs whole."""
+    source = stage.arrays[name]
+    layout, followers = source.layout, stage.computation.followers(name) or ()
+    whole = [axis for axis, follower in enumerate(followers) if follower is None]
+    kept = [axis for axis in range(len(layout.shape)) if axis not in whole]
+    for chunks in _halvings(tuple(map(min, layout.chunks, layout.shape)), kept, least=1 if whole else None):
+        for axis in whole:
+            while chunks[axis] < layout.shape[axis] and math.prod(chunks) * layout.dtype.itemsize < _GOOD_CHUNK_BYTES:
+                longer = replaced(chunks, axis, min(2 * chunks[axis], layout.shape[axis]))
+                if _copying_bytes(source, longer) > _COPY_SHARE * budget:
+                    break
+                chunks = longer
+        yield chunks
+
+
+def _halvings(shape: Shape, axes: Sequence[int] | None = None, least: int | None = None) -> Iterator[Shape]:
+    """Halves the longest of these axes, or of all, again and again, while `least` elements remain."""
+    axes = range(len(shape)) if axes is None else axes
+    while axes and shape[axis := max(axes, key=shape.__getitem__)] > 1:
+        shape = replaced(shape, axis, -(-shape[axis] // 2))
+        if math.prod(shape) < (least or _LEAST_CHUNK_SIZE):
+            return
+        yield shape
+
+
+def _copying_bytes(source: Source, chunks: Shape) -> float:
+    """The memory that `copy` needs to give an array these chunks. Infinite if it would be refused."""
+    layout, rank = replace(source.layout, chunks=chunks, shards=None), len(chunks)
+    try:
+        require_limits(layout)
+    except RefusedError:
+        return math.inf
+    info = ArrayInfo(layout.shape, layout.dtype, (None,) * rank, ("space",) * rank)
+    copy = Chain(info, (Cast(takes=layout.dtype, dtype=layout.dtype, halo=(0,) * rank),))
+    return footprint(Stage("copy", {SOURCE: source}, copy, Target(layout)), chunks).total
+
+
+def _options(change: Change, output: Layout) -> str:
+    words = []
+    if change.chunks:
+        words.append(f"--chunks {spell(change.chunks)}" + (" --shards none" if output.shards else ""))
+    if change.tile:
+        words.append(f"--tile {spell(change.tile)}")
+    return " ".join(words)
+
+
+def _copy_first(change: Change, stage: Stage, output: Stage | None) -> str:
+    copies = []
+    for name, chunks in change.source_chunks.items():
+        options = _options(Change(chunks), stage.arrays[name].layout)
+        what = "the source" if name == SOURCE else f"the input {name}"
+        copies.append(f"{what} with `tilewright run {name.upper()} COPY copy {options}`")
+    further = f", with {_options(change, output.target.layout)}" if output and change.chunks else ""
+    return f"Rechunk {' and '.join(copies)}, then use the {'copies' if len(copies) > 1 else 'copy'} instead{further}."

@@ -1,0 +1,172 @@
+"""Many sources, as a list or a glob, and the pattern that names their outputs."""
+
+import contextlib
+import fnmatch
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, TypeVar
+
+from tilewright.core.errors import RefusedError
+from tilewright.core.redaction import redact_word
+from tilewright.storage.formats.detect import SUFFIXES
+from tilewright.storage.outputs.provenance import Protected, links_in, made_from, protected
+from tilewright.storage.stores.staging import CHECKPOINT
+from tilewright.storage.stores.store import METADATA_FILES, Store
+from tilewright.tasks.planning.array_jobs import outputs_in
+from tilewright.tasks.planning.options import Location
+
+T = TypeVar("T")
+NAME = "{name}"
+NEEDS_PATTERN = "Many sources need an output pattern with {name} in it, such as 'out/{name}.zarr'."
+Sources = Location | Iterable[Location]
+
+_SUFFIX = "|".join(map(re.escape, (".zarr", ".n5", *SUFFIXES)))
+_ENDINGS = re.compile(rf"(?<=[^/])(\.ome)?({_SUFFIX})(?=/|$)", re.IGNORECASE)
+
+
+def is_pattern(location: object) -> bool:
+    return isinstance(location, str | os.PathLike) and NAME in os.fspath(location)
+
+
+def filled(location: T, name: str) -> T | str:
+    return os.fspath(location).replace(NAME, name) if is_pattern(location) else location  # type: ignore[call-overload]
+
+
+def listed(sources: Any) -> list[Location]:
+    """A generator such as `Path.glob` gives will do."""
+    return list(sources) if isinstance(sources, list | tuple | Set | Iterator) else [sources]
+
+
+def named(sources: Sources, output: Location) -> dict[str, Location]:
+    """Each source by the name that goes into the output's pattern. Without a pattern, the one source by ""."""
+    if not (given := listed(sources)):
+        raise RefusedError("The list of sources is empty.")
+    if not is_pattern(output):
+        if len(given) > 1 or _is_glob(given[0]):
+            raise RefusedError(NEEDS_PATTERN)
+        return {"": given[0]}
+    found = [(name, match, match is not source) for source in given for name, match in _expanded(source)]
+    outputs = {Store.at(filled(output, name)).root for name, _, _ in found}
+    folders = {folder for root in outputs for folder in _above(root)}
+    names: dict[str, Location] = {}
+    for name, source, globbed in found:
+        if globbed:  # It may also match what an earlier run of the same command wrote.
+            store = Store.at(source)
+            if (store.root in outputs and _is_written(store)) or (store.root in folders and not _is_zarr(store)):
+                continue
+        if names.setdefault(name, source) != source:
+            raise RefusedError(
+                f"{Store.at(names[name])} and {Store.at(source)} are both named {name}, so they would share an output. "
+                "Give a glob in quotes, whose names begin at its first wildcard, or run them apart."
+            )
+    if not names:
+        raise RefusedError("The glob matches only outputs of this run. Check the path.")
+    return names
+
+
+def require_apart(jobs: Sequence[tuple[Location, Sequence[Location]]], *, overwrite: bool) -> None:
+    """For the output of each job and what it reads: no job may write where another reads or writes."""
+    outputs = [Store.at(output).root for output, _ in jobs]
+    writers = {folder: number for number, root in enumerate(outputs) for folder in (root, *_above(root))}
+    owners = {root: number for number, root in enumerate(outputs)}
+    for number, (_, reads) in enumerate(jobs):
+        paths = [(root, root) for root in (Store.at(each).root for each in reads)]
+        paths += [link for root, _ in paths for link in links_in(root)] if overwrite else []
+        for shown, path in [(outputs[number],) * 2, *paths]:
+            others = {writers.get(path), *(owners.get(folder) for folder in (path, *_above(path)))} - {None, number}
+            for other in others:
+                raise RefusedError(
+                    f"{shown} overlaps {outputs[other or 0]}, the output of another source. "
+                    "Choose a pattern that puts each output in a place of its own."
+                )
+    if overwrite:
+        _require_unrelated(jobs, owners)
+
+
+def _require_unrelated(jobs: Sequence[tuple[Location, Sequence[Location]]], owners: Mapping[str, int]) -> None:
+    """Refuses to overwrite a part of another job's source, or what that was made from. Each job checks its own."""
+    for number, (output, reads) in enumerate(jobs):
+        needed: list[Protected] = []
+        with contextlib.suppress(RefusedError, OSError):  # That job is refused when it is planned, and the rest go on.
+            needed += protected(map(Store.for_reading, reads), Store.at(output))
+        for path, role in needed:
+            for other in {owners[folder] for folder in (path, *_above(path)) if folder in owners} - {number}:
+                target, source = Store.at(jobs[other][0]), Store.at(jobs[other][1][0])
+                if target.exists() and not any(map(source.holds, made_from(target))):  # Else this command wrote it.
+                    raise RefusedError(
+                        f"{path} is {role}, so {target} will not be overwritten. Choose another pattern."
+                    )
+
+
+def matching(pattern: Location) -> list[Store]:
+    """What an output pattern now matches, with names of up to four parts."""
+    head, *rest = (glob.escape(part) for part in os.fspath(pattern).split(NAME))
+    found, folders = [], [head]
+    for _ in range(4):
+        found += [path for folder in folders for path in _matches(folder + "*" + "*".join(rest))]
+        inner = (path for folder in folders for path in _matches(folder + "*"))
+        folders = [glob.escape(path) + "/" for path in inner if not _is_zarr(Store.at(path))]
+    return [Store.at(path) for path in sorted(found)]
+
+
+def anchored(source: Location) -> Location:
+    """A relative glob as another working folder must read it."""
+    if not _is_glob(source) or "://" in str(source):
+        return source
+    return os.path.join(glob.escape(os.getcwd()), os.path.expanduser(source))
+
+
+def _above(path: str) -> list[str]:
+    return [path[: found.start()] for found in re.finditer("(?<=[^/:])/", path)]
+
+
+def _is_zarr(store: Store) -> bool:
+    with contextlib.suppress(OSError):
+        return not {*METADATA_FILES, CHECKPOINT}.isdisjoint(store.names())
+    return False
+
+
+def _is_written(store: Store) -> bool:
+    return outputs_in(store) != [store] or CHECKPOINT in store.names()
+
+
+def _is_glob(source: object) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
+    if "://" in (text := os.fspath(source)):
+        return "*" in text.partition("?")[0].partition("://")[2].partition("/")[2]  # Not in a login.
+    return glob.has_magic(text) and not any(os.path.lexists(each) for each in _holders(os.path.expanduser(text)))
+
+
+def _holders(path: str) -> list[str]:
+    """A path, and the files above it, in which it may name a member."""
+    return [path, *(path[: found.start()] for found in re.finditer("/", path) if os.path.isfile(path[: found.start()]))]
+
+
+def _expanded(source: Location) -> list[tuple[str, Location]]:
+    if not _is_glob(source):
+        given = os.path.abspath(source) if isinstance(source, str | os.PathLike) else ""
+        last = Store.at(source).split()[1] if "://" in str(source) or not given else os.path.basename(given)
+        return [(_ENDINGS.sub("", last), source)]
+    text = os.fspath(source).rstrip("/")
+    text = text if "://" in text else re.sub("/+", "/", os.path.expanduser(text))
+    if not (found := _matches(text)):
+        raise RefusedError(f"Nothing matches {redact_word(text)}. Check the path.")
+    unescaped = re.sub(r"\[[*?[]]", "_", text)
+    fixed = next((i for i, part in enumerate(unescaped.split("/")) if glob.has_magic(part)), -1)
+    return [(_ENDINGS.sub("", "/".join(path.split("/")[fixed:])), path) for path in found]
+
+
+def _matches(pattern: str) -> list[str]:
+    if "://" not in pattern:
+        outer, inner = re.split(r"(?<=\.zip)(?=/)|$", os.path.expanduser(pattern), maxsplit=1)  # A path within a zip.
+        return sorted(path + inner for path in glob.glob(outer, recursive=True))
+    paths = [""]
+    for part in pattern.split("/"):
+        if "*" in part:
+            paths = [f"{p}{name}/" for p in paths for name in fnmatch.filter(sorted(Store.at(p).names()), part)]
+        else:
+            paths = [f"{path}{part}/" for path in paths]
+    return [path.rstrip("/") for path in paths]

@@ -1,0 +1,62 @@
+"""Opens the arrays that a job reads, refusing those that it cannot use."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.core.errors import RefusedError
+from tilewright.storage.arrays.metadata import Metadata, Names, read_metadata
+from tilewright.storage.arrays.source import Source
+from tilewright.storage.checkpoint.marks import is_unfinished
+from tilewright.storage.conventions.attributes import (
+    as_meant,
+    axis_names,
+    axis_types,
+    is_categorical,
+    nodata,
+    with_nodata,
+)
+from tilewright.storage.stores.store import Store
+from tilewright.tasks.compute.context import ArrayInfo
+from tilewright.tasks.planning import options
+from tilewright.tasks.planning.limits import require_limits
+from tilewright.tasks.planning.options import Location
+
+
+class Opened(NamedTuple):
+    source: Source
+    metadata: Metadata  # As it is meant, which may not be as it is stored.
+    info: ArrayInfo
+
+
+def open_source(location: Location, output: Store) -> tuple[Source, Metadata]:
+    store = Store.for_reading(location)
+    metadata = read_metadata(store)
+    require_limits(metadata.layout, str(store))
+    if store.root == output.root:
+        raise RefusedError(f"{store} is both the source and the output. Write to a new path.")
+    if store.contains(output):
+        raise RefusedError(f"The output {output} lies inside the source {store}. Put it beside the source.")
+    if output.contains(store):
+        raise RefusedError(f"The source {store} lies inside the output {output}. Choose an output of its own.")
+    if is_unfinished(metadata):
+        raise RefusedError(
+            f"{store} is the unfinished output of another job, so parts of it are missing. "
+            f"Finish that job first: `tilewright status {store}` shows how."
+        )
+    return Source(store, metadata.layout), metadata
+
+
+def open_array(
+    location: Location, output: Store, image_axes: Names | None = None, missing: float | str | None = None
+) -> Opened:
+    """With what its values and axes mean. `missing` is what --nodata says."""
+    source, stored = open_source(location, output)
+    store, layout = source.store, source.layout
+    metadata = as_meant(store, stored, image_axes)
+    axes = image_axes or axis_names(store, metadata)
+    labels = is_categorical(store, metadata)
+    info = ArrayInfo(layout.shape, layout.dtype, axes, axis_types(store, axes), nodata(metadata), labels)
+    if missing is not None:
+        info = replace(info, nodata=options.nodata(missing, info.dtype))
+        metadata = with_nodata(metadata, info.nodata)
+    return Opened(source, metadata, info)

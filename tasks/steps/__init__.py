@@ -1,0 +1,1 @@
+"""The step contract, the built-in filter steps, and the `@task` decorator."""

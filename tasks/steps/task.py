@@ -1,0 +1,258 @@
+"""Users' functions and classes as steps."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.errors import RefusedError
+from tilewright.core.grid import Shape, spell
+from tilewright.core.redaction import HIDDEN, has_blanked_part, is_secret_name
+from tilewright.tasks.compute.arrays import Array, module_of, on_gpu
+from tilewright.tasks.compute.context import Context
+from tilewright.tasks.compute.device import Device
+from tilewright.tasks.filters.operations import Kernel, Operation
+from tilewright.tasks.steps.reshaping import declared_regrid
+from tilewright.tasks.steps.step import (
+    Real,
+    Resolved,
+    Setting,
+    StepType,
+    check_edge,
+    numeric_dtype,
+    per_axis,
+    whole_numbers,
+)
+from tilewright.tasks.usercode import format_1
+from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
+from tilewright.tasks.usercode.packed_task import Parcel
+from tilewright.tasks.usercode.parameters import Secret, signature
+from tilewright.tasks.usercode.shipped_files import ShippedPath, swapped
+from tilewright.tasks.usercode.user_code import declares_a_task
+
+_REQUIRED: Any = object()
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def task(
+    function: None = None,
+    /,
+    *,
+    halo: Any = _REQUIRED,
+    dtype: Any = None,
+    mode: Any = None,
+    cval: Any = 0,
+    scale: Any = 1,
+    drop_axes: Any = (),
+    add_axes: Any = None,
+    tolerance: Any = 0,
+    version: str | int | None = None,
+) -> Callable[[Callable[..., Any]], "Task"]:
+    """Makes a function of a tile, or a class whose instances are such functions, into a step.
+
+    halo: how many cells around a result affect it, for all axes or for each. None says that the tiling matters.
+    dtype: of the result; by default the input's.
+    mode, cval: pad the tile at the array's edge, as SciPy would. By default it stops there.
+    scale: the result's cells for each of the tile's, such as 2 or 0.5, for all spatial axes or for each axis.
+    drop_axes: those of the tile, by number or name, that the result lacks. The tile holds them whole.
+    add_axes: the length of each new axis, by its place in the result: {0: 3}, or with a name {0: ("band", 3)}.
+    tolerance: how far tilings may differ before the halo counts as too small, as a fraction of the result's range.
+    version: identifies the code, in place of its text.
+
+    All but `version` may also be functions of the task's parameters.
+    """
+    if function is not None or halo is _REQUIRED:
+        raise RefusedError(
+            "A task must state its halo: @tw.task(halo=0) if each result depends on one cell, "
+            "halo=N if on cells up to N away, or halo=None if on the whole tile."
+        )
+    if version is None:
+        declares_a_task(sys._getframe(1).f_globals.get("__name__", "__main__"))
+    declared = {"halo": halo, "dtype": dtype, "mode": mode, "cval": cval}
+    declared |= {"scale": scale, "drop_axes": drop_axes, "add_axes": add_axes, "tolerance": tolerance}
+    return lambda target: Task(target, declared, version)
+
+
+class Task(StepType):
+    """Called with parameters alone, it gives a step. Called with an array, it is the plain function."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, target: Callable[..., Any], declared: dict[str, Any], version: str | int | None) -> None:
+        functools.update_wrapper(self, target, updated=())
+        self.name = getattr(target, "__name__", type(target).__name__)
+        self.summary = (inspect.getdoc(target) or "").partition("\n")[0]
+        self._declared = declared
+        self._version = version
+
+    @property
+    def _per_tile(self) -> dict[str, inspect.Parameter]:
+        """What is passed with each tile, after the tile itself."""
+        target = self.__wrapped__
+        if not isinstance(target, type):
+            found = list(signature(target).items())
+        elif any("__call__" in vars(base) for base in target.__mro__):
+            found = list(signature(target.__call__).items())[1:]
+        else:
+            found = []
+        if not found or found[0][1].kind in (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD):
+            where = (
+                "a __call__ method that takes the tile"
+                if isinstance(target, type)
+                else "the tile as its first parameter"
+            )
+            raise RefusedError(f"The task {self.name} needs {where}.")
+        return dict(found[1:])
+
+    @property
+    def _declared_parameters(self) -> dict[str, inspect.Parameter]:
+        return signature(self.__wrapped__) if isinstance(self.__wrapped__, type) else self._per_tile
+
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:  # type: ignore[override]
+        return {n: p for n, p in self._declared_parameters.items() if n != "context" and p.kind not in _VARIADIC}
+
+    @property
+    def open_ended(self) -> bool:  # type: ignore[override]
+        return any(p.kind is p.VAR_KEYWORD for p in self._declared_parameters.values())
+
+    def __call__(self, *args: Any, **values: Any) -> Any:
+        if not args:
+            return self.step(values)
+        if isinstance(self.__wrapped__, type) or not (on_gpu(args[0]) or isinstance(args[0], np.ndarray)):
+            raise RefusedError(f"Give the parameters of {self.name} by name: {', '.join(self.parameters)}.")
+        return self.__wrapped__(*args, **values)
+
+    def resolve(self, values: dict[str, Any], setting: Setting) -> Resolved:
+        array, per_tile = setting.array, self._per_tile
+        inputs = tuple(name for name in per_tile if name in setting.inputs and name not in values)
+        for name, parameter in per_tile.items():
+            given = name in inputs or name == "context" or (name in values and name in self.parameters)
+            if not given and parameter.default is parameter.empty and parameter.kind not in _VARIADIC:
+                raise RefusedError(f"needs {name}. Add {name}=..., or --input {name}=PATH if it is an array.")
+        values = self.completed(values, besides=inputs)
+        for name, value in values.items():
+            is_secret = isinstance(value, Secret) or is_secret_name(name)
+            if isinstance(value, str) and ((is_secret and value == HIDDEN) or has_blanked_part(value)):
+                raise RefusedError(f"the {HIDDEN} given for {name} stands for a secret that was not kept. Put it back.")
+        declared = {name: _evaluated(name, each, values) for name, each in self._declared.items()}
+        halo, dtype, mode, cval = (declared[name] for name in ("halo", "dtype", "mode", "cval"))
+        regrid = declared_regrid(array, declared["scale"], declared["drop_axes"], declared["add_axes"])
+        if halo is None and setting.tile is None:
+            raise RefusedError("it has halo=None, so its result depends on the tiling. Choose one with --tile.")
+        if mode is not None:
+            for padded in (array.dtype, *(setting.inputs[name] for name in inputs)):
+                check_edge(mode, cval, padded)
+        if not (isinstance(tolerance := declared["tolerance"], Real) and 0 <= tolerance <= 1):
+            raise RefusedError(f"tolerance is a fraction of the result's range, from 0 to 1, not {tolerance!r}.")
+        shipped = swapped(values, Path, ShippedPath.read)
+        # The task gets a copy of such a file, or is given another.
+        default_paths = [str(p.default) for p in self.parameters.values() if isinstance(p.default, Path)]
+        operation = UserOperation(
+            takes=array.dtype,
+            dtype=array.dtype if dtype is None else numeric_dtype(dtype),
+            halo=whole_numbers("halo", per_axis("halo", 0 if halo is None else halo, len(array.axes)), least=0),
+            mode=mode,
+            cval=cval,
+            inputs=inputs,
+            tile=per_axis("--tile", setting.tile, len(regrid.axes)) if halo is None else None,
+            nodata=array.nodata,
+            regrid=regrid if regrid.changes else None,
+            name=self.name,
+            parcel=Parcel(self.__wrapped__, shipped, unused_paths=default_paths),
+            tolerance=float(tolerance),
+            wants_context="context" in per_tile,
+            hints=tuple(
+                f"{name} is given as a path. For tiles of that array, write --input {name}=PATH."
+                for name, value in values.items()
+                if name in per_tile and isinstance(value, str) and value.rstrip("/").endswith(".zarr")
+            ),
+        )
+        identity = {
+            "code": describe_code(self.__wrapped__) if self._version is None else None,
+            "version": describe_value(self._version),
+            "parameters": {name: _described(value) for name, value in shipped.items()},
+            **{name: describe_value(getattr(operation, name)) for name in ("halo", "mode", "cval", "inputs", "tile")},
+            "dtype": operation.dtype.name,
+            "context": describe_value((array.axes, array.nodata)) if operation.wants_context else None,
+        }
+        identity |= {"axes": regrid.describe()} if regrid.changes else {}
+        return Resolved((operation,), identity, keeps_meaning=False)
+
+
+def _described(value: Any) -> Any:
+    """A parameter's identity, which includes the content of each file that travels with it."""
+    value = swapped(value, Secret, str if format_1.is_identifying() else lambda _: HIDDEN)
+    if type(value) in (tuple, list):
+        return [_described(item) for item in value]
+    if isinstance(value, ShippedPath):
+        return value.describe()
+    if content := format_1.named_content(value):
+        return {"name": value, "content": content}
+    return describe_value(swapped(value, ShippedPath, ShippedPath.describe))
+
+
+def _evaluated(name: str, declared: Any, values: dict[str, Any]) -> Any:
+    if not callable(declared) or isinstance(declared, type):
+        return declared
+    wanted = inspect.signature(declared).parameters
+    everything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
+    try:
+        return declared(**{key: value for key, value in values.items() if everything or key in wanted})
+    except Exception as error:
+        raise RefusedError(f"its {name} function raised {type(error).__name__}: {error}.") from None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class UserOperation(Operation):
+    name: str
+    parcel: Parcel
+    wants_context: bool
+    tolerance: float = 0.0  # For the check of its halo.
+    hints: tuple[str, ...] = ()  # Added to the function's errors.
+    trims: bool = False
+
+    def start(self, device: Device) -> Kernel:
+        function = self.parcel.opened(device.built)
+
+        def kernel(tile: Array, inputs: Mapping[str, Array], context: Context) -> Array:
+            xp, shape = module_of(tile), tile.shape
+            # A RawKernel sees memory, not strides.
+            extra = {name: xp.ascontiguousarray(array) for name, array in inputs.items()}
+            extra |= {"context": context} if self.wants_context else {}
+            try:
+                result = function(xp.ascontiguousarray(tile), **extra)
+            except Exception as error:
+                for hint in self.hints:
+                    error.add_note(hint)
+                raise
+            context._run.check()
+            return self._checked(result, xp, shape)
+
+        return kernel
+
+    def _checked(self, result: Any, xp: Any, shape: Shape) -> Array:
+        if not (on_gpu(result) or hasattr(result, "__array__")):
+            raise TypeError(f"{self.name} returned {type(result).__name__}, not an array.")
+        if isinstance(result, np.ma.MaskedArray):
+            raise TypeError(f"{self.name} returned a masked array, whose mask would be lost. Return its .filled().")
+        result = result.get() if xp is np and on_gpu(result) else xp.asarray(result)
+        if result.shape != (expected := self.regrid.shape(shape) if self.regrid else shape):
+            remedy = (
+                f"Its scale and axes ask for {spell(expected)}."
+                if self.regrid
+                else "Return the same extent, as the halo is trimmed for you, or declare scale, drop_axes or add_axes."
+            )
+            returned = spell(result.shape) or "a scalar"
+            raise ValueError(f"{self.name} was given a tile of {spell(shape)} and returned {returned}. {remedy}")
+        if result.dtype != self.dtype:
+            raise TypeError(
+                f"{self.name} returned {result.dtype}, but its dtype is {self.dtype}. "
+                f'Declare @tw.task(dtype="{result.dtype}"), or convert the result.'
+            )
+        return result

@@ -1,0 +1,61 @@
+"""The clouds' notices, from a mock on loopback."""
+
+import threading
+import time
+
+import pytest
+from support import assert_same, clouds, noise, read, run, wait_until, write
+
+import tilewright as tw
+from tilewright.cluster.pools import preemption
+from tilewright.cluster.pools.preemption import URL_VARIABLE, Preemption
+
+
+@pytest.fixture(autouse=True)
+def cloud(monkeypatch):
+    monkeypatch.setattr(preemption, "_PERIOD_SECONDS", 0.01)
+    with clouds.cloud() as mock:
+        monkeypatch.setenv(URL_VARIABLE, mock.url)
+        yield mock
+
+
+@pytest.mark.parametrize("name", ["aws", "gcp", "azure"])
+def test_only_this_machines_notice_counts_and_an_outage_is_told_and_outlasted(name, cloud):
+    noticed, said = threading.Event(), []
+    with Preemption.of(name).watched(noticed.set, said.append):
+        wait_until(lambda: cloud.answered > 2)
+        cloud.token = "renewed"
+        wait_until(lambda: cloud.answered > 6)
+        assert not said
+        cloud.failing = True
+        wait_until(lambda: said)
+        assert not noticed.is_set()
+        cloud.failing, cloud.preempted = False, True
+        assert noticed.wait(30)
+    (warning,) = said
+    assert f"Cannot read {name}'s preemption notice" in warning
+    assert "429" in warning
+
+
+def test_a_notice_suspends_a_run_on_one_machine_only_if_asked(cloud, source, output):
+    @tw.task(halo=0)
+    def slow(tile):
+        time.sleep(0.02)
+        return tile
+
+    write(source, data := noise(30), 1)
+    cloud.preempted = True
+    with pytest.raises(tw.SuspendedError, match="Suspended by a preemption notice"):
+        run(source, output, slow, tile=1, preemption="gcp", check=False)
+    assert (tw.status(output).state, cloud.answered) == ("suspended", 1)
+    run(source, output, slow, tile=1)
+    assert cloud.answered == 1
+    assert_same(read(output), data)
+
+
+def test_a_bad_cloud_or_address_is_refused(cloud, source, output, monkeypatch):
+    with pytest.raises(tw.RefusedError, match="Did you mean 'azure'"):
+        run(source, output, tw.ops.copy, preemption="azur")
+    monkeypatch.setenv(URL_VARIABLE, cloud.url.removeprefix("http://"))
+    with pytest.raises(tw.RefusedError, match="must have the form http://HOST:PORT"):
+        run(source, output, tw.ops.copy, preemption="aws")

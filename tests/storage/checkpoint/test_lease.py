@@ -1,0 +1,64 @@
+"""One live run for each output, and no harm from one that was replaced."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import assert_same, noise, read, run, snapshot, wait_until, write
+
+import tilewright as tw
+from tilewright.core.errors import FencedError
+from tilewright.storage.checkpoint import lease
+from tilewright.storage.stores import disk
+from tilewright.storage.stores.store import Store
+
+
+def take(path):
+    return lease.Lease(Store.at(path), {}, lambda: None, print)
+
+
+def test_a_live_holder_is_named_and_a_released_one_replaced_at_once(output):
+    first = take(output)
+    with pytest.raises(tw.SuspendedError, match=f"held by another run .process {os.getpid()} on"):
+        take(output)
+    first.release("suspended")
+    second = take(output)
+    assert second.epoch == first.epoch + 1
+    with pytest.raises(FencedError):
+        first.staging.put("late", b"")
+    second.release("complete")
+
+
+@pytest.mark.usefixtures("python_io")
+@pytest.mark.parametrize("frozen_at", ["c/0/0", "zarr.json"])
+def test_a_writer_frozen_before_its_rename_cannot_harm_the_job_that_overwrote_it(
+    frozen_at, source, output, monkeypatch
+):
+    write(source, data := noise((4, 4)), 2, compressors=None)
+    frozen, thaw, old_epoch = threading.Event(), threading.Event(), "/tmp/1-"
+    rename = disk.rename
+
+    def freezing(old, new):
+        late = frozen_at != "zarr.json" or (output / "c").exists()  # As it marks the output complete.
+        if old_epoch in old.partition(".tilewright")[2] and (frozen.is_set() or (new.endswith(frozen_at) and late)):
+            frozen.set()
+            thaw.wait()
+        rename(old, new)
+
+    monkeypatch.setattr(lease, "TAKEOVER_SECONDS", 1.5)
+    with ThreadPoolExecutor(1) as threads:
+        # The takeover's own renames pass: their targets are in its staging folder.
+        monkeypatch.setattr(disk, "rename", lambda old, new: (rename if "/tmp/2-" in new else freezing)(old, new))
+        old_run = threads.submit(run, source, output, tw.ops.rescale(scale=0.5))
+        try:
+            wait_until(frozen.is_set)
+            run(source, output, tw.ops.copy, overwrite=True)
+            before = snapshot(output)
+        finally:
+            thaw.set()
+        with pytest.raises(tw.SuspendedError, match="taken over"):
+            old_run.result()
+    assert snapshot(output) == before
+    assert_same(read(output), data)
+    assert tw.verify(output).state == "complete"
