@@ -5,9 +5,9 @@ from tilewright._inspect import pause, status, verify
 from tilewright._run import run
 from tilewright._submit import submit
 from tilewright._summarise import measure, stats
-from tilewright.cluster.ray.connection import installed_version as _installed_version
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
 from tilewright.core.result import Result
+from tilewright.core.version import installed_version as _installed_version
 from tilewright.tasks.compute.arrays import backend
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.steps.task import task

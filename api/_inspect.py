@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tilewright._terminal.text import spell_some
 from tilewright.core.errors import (
     FailedError,
     RefusedError,
@@ -15,6 +14,7 @@ from tilewright.core.errors import (
     UnreadableError,
     refusing_unreadable,
 )
+from tilewright.core.formatting import spell_some
 from tilewright.core.redaction import map_text, redact
 from tilewright.core.result import Counts, OutputResult, Result, StageResult, TileFailure
 from tilewright.storage.arrays.layout import Layout
@@ -26,13 +26,13 @@ from tilewright.storage.checkpoint.ledger import OUTSIDE, Ledger
 from tilewright.storage.checkpoint.marks import INTENT, JOB, is_marked_complete, is_unfinished, read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.sink import Target
+from tilewright.storage.locations import Location
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.outputs.result_file import ResultFile
 from tilewright.storage.outputs.unfinished_fill import with_true_fill
 from tilewright.storage.stores.retry import unwritable
 from tilewright.storage.stores.store import BESIDE, Store
 from tilewright.tasks.planning.array_jobs import outputs_in
-from tilewright.tasks.planning.options import Location
 from tilewright.tasks.planning.patterns import is_pattern, matching
 
 _PAUSE_SECONDS = 60.0

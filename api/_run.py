@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
-from tilewright._terminal import text
 from tilewright._terminal.progress import Display
 from tilewright.cluster.driver import dry_run as _dry_run
 from tilewright.cluster.driver import outcome as _outcome
@@ -16,20 +15,25 @@ from tilewright.cluster.driver.batch import Batch, Item, require_some
 from tilewright.cluster.driver.memory_plan import plan_memory
 from tilewright.cluster.driver.open_pool import open_pool
 from tilewright.cluster.driver.signals import suspending
+from tilewright.cluster.driver.summary import closing_lines
 from tilewright.cluster.engine.engine import Engine
-from tilewright.cluster.engine.run_stats import Control, Options, Tally
+from tilewright.cluster.engine.run_stats import Tally
+from tilewright.cluster.engine.settings import Options
 from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.pools.preemption import WARNING_SECONDS, Preemption
+from tilewright.core.control import Control
 from tilewright.core.errors import RefusedError, TilewrightError, refusing_unreadable, suggest
 from tilewright.core.result import Result
+from tilewright.core.values import ShapeLike, choice, parse_size, positive
 from tilewright.storage.checkpoint.consent import Accepted
+from tilewright.storage.locations import Location
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.planning import options as _options
 from tilewright.tasks.planning import patterns
 from tilewright.tasks.planning.array_jobs import members
 from tilewright.tasks.planning.limits import require_gpu_codecs, require_streamable
-from tilewright.tasks.planning.options import Device, Location, Nodata, Region, ShapeLike
+from tilewright.tasks.planning.options import Device, Nodata, Region
 from tilewright.tasks.planning.patterns import Sources
 from tilewright.tasks.planning.planner import Format, Planner, Pyramid, checked_inputs
 from tilewright.tasks.steps.step import Step, StepType
@@ -85,15 +89,15 @@ def run(
     require_not_importing()
     _options.require_workers(device, workers)
     options = Options(
-        memory=_options.size("--memory", memory),
-        codec_device=_options.choice("--codec-device", codec_device, get_args(Device)),
-        tile_timeout=_options.positive("--tile-timeout", tile_timeout),
-        grace=_options.positive("--grace", grace),
+        memory=parse_size("--memory", memory),
+        codec_device=choice("--codec-device", codec_device, get_args(Device)),
+        tile_timeout=positive("--tile-timeout", tile_timeout),
+        grace=positive("--grace", grace),
         check=check,
         stream=_options.stream(emit, emit_rate, emit_mtu),
     )
-    _options.positive("--gpu-fraction", gpu_fraction)
-    notice = Preemption.of(_options.choice("--preemption", preemption, WARNING_SECONDS)) if preemption else None
+    positive("--gpu-fraction", gpu_fraction)
+    notice = Preemption.of(choice("--preemption", preemption, WARNING_SECONDS)) if preemption else None
     display = DISPLAY.get() or Display(quiet=quiet, plain=inline)
     with suspending() as control, refusing_unreadable():
         wanted = Format(chunks, shards, compressor, zarr_format)
@@ -206,7 +210,7 @@ def execute(
         outcome = _outcome.output_of(engine.tally, job.output.store.root, state, command, error)
         result = _outcome.result_of(engine.tally, [outcome], state, time.monotonic() - began, error)
         if engine.tally.workers or not error:
-            display.say("\n".join(text.closing_lines(result, engine.tally, noun)))
+            display.say("\n".join(closing_lines(result, engine.tally, noun)))
         return result
 
     try:

@@ -17,8 +17,8 @@ from tilewright.cluster.submit.submission import LABEL, Submission
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError
 from tilewright.core.redaction import redact_word
 from tilewright.core.result import Result, error_result, result_from
-from tilewright.tasks.planning import options as _options
-from tilewright.tasks.planning.options import Location
+from tilewright.core.values import positive
+from tilewright.storage.locations import Location
 from tilewright.tasks.planning.patterns import Sources, anchored, listed
 from tilewright.tasks.steps.step import Step, StepType
 from tilewright.tasks.usercode.shipping import pack
@@ -59,7 +59,7 @@ def submit(
         if name in options:
             raise RefusedError(f"A submitted job runs on the cluster of its server. Leave out {name}.")
     options = _run.with_defaults(options, OPTIONS)
-    display, grace = Display(quiet=options.pop("quiet"), plain=True), _options.positive("--grace", options["grace"])
+    display, grace = Display(quiet=options.pop("quiet"), plain=True), positive("--grace", options["grace"])
     if isinstance(inputs := options["inputs"] or {}, Mapping):  # `run` refuses anything else.
         options["inputs"] = {name: absolute(location) for name, location in inputs.items()}
     options["mask"] = options["mask"] and absolute(options["mask"])

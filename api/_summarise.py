@@ -17,13 +17,16 @@ from tilewright.cluster.driver.batch import Item, require_some
 from tilewright.cluster.driver.memory_plan import plan_memory
 from tilewright.cluster.driver.open_pool import open_pool
 from tilewright.cluster.driver.signals import suspending
-from tilewright.cluster.engine.run_stats import Options
+from tilewright.cluster.engine.settings import Options
 from tilewright.core.errors import RefusedError, refusing_unreadable
-from tilewright.core.grid import spell
+from tilewright.core.formatting import spell
 from tilewright.core.result import Result
+from tilewright.core.values import parse_size, whole_number
 from tilewright.storage.arrays.metadata import EMPTY, dump
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.checkpoint.consent import Accepted
+from tilewright.storage.conventions.description import ArrayInfo
+from tilewright.storage.locations import Location
 from tilewright.storage.outputs import table_files
 from tilewright.storage.outputs.result_file import SUFFIX, ResultFile
 from tilewright.storage.stores.staging import Staging
@@ -32,15 +35,14 @@ from tilewright.tasks.analysis.blocks import Merge, result_of
 from tilewright.tasks.analysis.measuring import IMAGE, Measuring
 from tilewright.tasks.analysis.statistics import Counting
 from tilewright.tasks.compute.computation import SOURCE
-from tilewright.tasks.compute.context import ArrayInfo
 from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.planning import options as _options
 from tilewright.tasks.planning.array_jobs import Member, input_for
 from tilewright.tasks.planning.memory_remedies import replan_summary
-from tilewright.tasks.planning.options import Device, Location, Nodata
+from tilewright.tasks.planning.options import Device, Nodata
 from tilewright.tasks.planning.sources import Opened, open_array
 from tilewright.tasks.planning.stages import assemble
-from tilewright.tasks.steps.step import axis_number, whole_number
+from tilewright.tasks.steps.step import axis_number
 from tilewright.tasks.usercode.fingerprint import describe_value
 
 BINS = 256
@@ -169,7 +171,7 @@ class _Summary:
     ) -> Result:
         began, display = time.monotonic(), Display(quiet=quiet, plain=inline)
         _options.require_workers(device, workers)
-        options = Options(memory=_options.size("--memory", memory))
+        options = Options(memory=parse_size("--memory", memory))
         with suspending() as control, refusing_unreadable():
             job = self._job(overwrite, Accepted.parse(accept))
             count = workers and int(workers)

@@ -16,8 +16,10 @@ from volumes import GIB, GPU
 
 from tilewright._run import execute
 from tilewright._terminal.progress import Display
-from tilewright.cluster.engine.run_stats import Control, Options, Tally
+from tilewright.cluster.engine.run_stats import Tally
+from tilewright.cluster.engine.settings import Options
 from tilewright.cluster.pools.pool import Pool
+from tilewright.core.control import Control
 from tilewright.core.result import Result
 from tilewright.tasks.planning.array_jobs import members
 from tilewright.tasks.planning.planner import Format, Planner

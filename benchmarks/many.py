@@ -21,8 +21,10 @@ from tilewright._run import plan_items
 from tilewright._terminal.progress import Display
 from tilewright.cluster.driver.batch import Batch
 from tilewright.cluster.driver.open_pool import open_pool
-from tilewright.cluster.engine.run_stats import Control, Options, Tally
+from tilewright.cluster.engine.run_stats import Tally
+from tilewright.cluster.engine.settings import Options
 from tilewright.cluster.pools.pool import Pool
+from tilewright.core.control import Control
 from tilewright.tasks.planning.planner import Format, Planner
 
 RANDOM = np.random.default_rng(0)

@@ -142,7 +142,7 @@ class Bench:
         from cupyx.profiler import benchmark
         from cupyx.scipy import ndimage
 
-        from tilewright.tasks.compute.context import ArrayInfo
+        from tilewright.storage.conventions.description import ArrayInfo
         from tilewright.tasks.gpu.fusion import fuse
         from tilewright.tasks.steps.step import Setting
 

@@ -12,6 +12,9 @@ Shape = tuple[int, ...]
 Index = tuple[int, ...]
 
 
+Mask = NDArray[np.bool_]
+
+
 class Box(NamedTuple):
     """The half-open region from `start` to `stop`."""
 
@@ -113,16 +116,3 @@ def full_boxes(mask: NDArray[np.bool_], box: Box) -> Iterator[Box]:
     elif mask.any():
         for half in box.halves():
             yield from full_boxes(mask[half.slices(box)], half)
-
-
-def spell(shape: Iterable[Any]) -> str:
-    """A shape as it is typed on the command line."""
-    return ",".join(map(str, shape))
-
-
-def spell_bytes(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if size < 1024:
-            return f"{size:.4g} {unit}"
-        size /= 1024
-    return f"{size:.4g} PiB"

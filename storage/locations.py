@@ -1,9 +1,12 @@
 """Where an open zarr-python array is stored, since workers must open it for themselves."""
 
+import os
 import sys
 from typing import Any
 
 from tilewright.core.errors import RefusedError
+
+Location = str | os.PathLike[str]
 
 
 def location_of(given: Any) -> Any:

@@ -22,13 +22,14 @@ from tilewright._terminal import chunk_map
 from tilewright._terminal import text as _text
 from tilewright.cluster.doctor import doctor as _doctor
 from tilewright.cluster.driver.signals import suspending
-from tilewright.cluster.ray.connection import installed_version, keeping_exit_status
+from tilewright.cluster.ray.connection import keeping_exit_status
 from tilewright.cluster.submit import submission
 from tilewright.cluster.submit.job_server import SERVER_VARIABLE, JobServer
 from tilewright.core.errors import SuspendedError
-from tilewright.core.grid import spell
+from tilewright.core.formatting import spell
 from tilewright.core.redaction import printable
 from tilewright.core.result import Result
+from tilewright.core.version import installed_version
 from tilewright.tasks.steps.builtin import BUILTINS
 
 app = typer.Typer(

@@ -8,11 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright._terminal.progress import Display
-from tilewright._terminal.text import spell_some
 from tilewright.cluster.driver.signals import suspending
-from tilewright.cluster.engine.run_stats import Control
+from tilewright.core.control import Control
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError, refusing_unreadable
+from tilewright.core.formatting import spell_some
 from tilewright.core.result import Counts, OutputResult, Result, StageResult
+from tilewright.core.values import positive
 from tilewright.storage.checkpoint.lease import Lease
 from tilewright.storage.stores.retry import unwritable
 from tilewright.storage.stores.store import Store
@@ -31,7 +32,7 @@ def receive(url: str, output: str, timeout: float | None, overwrite: bool, quiet
     """Returns only if the output is all that its sender holds."""
     began, display = time.monotonic(), Display(quiet=quiet)
     address, store = Address.parse(url, listening=True), Store.at(output)
-    options.positive("--timeout", timeout)
+    positive("--timeout", timeout)
     if store.remote:
         raise RefusedError(f"`receive` writes to a folder, and {store} is none.")
     with refusing_unreadable():

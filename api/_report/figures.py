@@ -12,7 +12,7 @@ from tilewright._report.markup import Html, joined, note, tag
 from tilewright._report.png import png
 from tilewright._report.slices import FAILED, NO_DATA, NOT_SELECTED, TO_DO, UNREADABLE, VALUE, Slice
 from tilewright._terminal.chunk_map import ChunkMap
-from tilewright._terminal.progress import spell_rate
+from tilewright.core.formatting import spell_rate
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.chunkio.meter import SECTIONS, bottleneck
 

@@ -7,15 +7,16 @@ from tilewright._report import slices
 from tilewright._report.figures import slices_figure
 from tilewright._report.markup import Html
 from tilewright.core.errors import RefusedError, TilewrightError
-from tilewright.core.grid import Box, spell
+from tilewright.core.formatting import spell
+from tilewright.core.grid import Box, Mask
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.arrays.source import Source
-from tilewright.storage.checkpoint.audit import Mask
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.record import JobRecord
-from tilewright.storage.conventions.attributes import axis_names, axis_types, nodata, spatial_axes
+from tilewright.storage.conventions.axes import axis_names, axis_types, spatial_axes
+from tilewright.storage.conventions.nodata import nodata_of
 from tilewright.storage.outputs.unfinished_fill import with_true_fill
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.computation import SOURCE
@@ -53,7 +54,7 @@ def pairs(
             beside = f" The source's is {_place(under, source[1].layout)}." * regrid.changes
         places = {"Source": (under, None), "Result": (box, slices.progress(box, layout, done, outside, failed))}
         read = {
-            name: slices.read_slice(Source(store, metadata.layout), nodata(metadata), *places[name])
+            name: slices.read_slice(Source(store, metadata.layout), nodata_of(metadata), *places[name])
             for name, (store, metadata) in opened.items()
         }
         chunks = sum(part.chunks for part in read.values())

@@ -10,17 +10,17 @@ from tilewright._report import figures
 from tilewright._report.markup import Html, clipped, joined, note, tag
 from tilewright._report.pairs import open_result, pairs
 from tilewright._terminal.chunk_map import axis_labels, chunk_map, failed_boxes
-from tilewright._terminal.progress import spell_rate
-from tilewright._terminal.text import PHASES, spell_devices, spell_some
+from tilewright.cluster.driver.summary import PHASES
 from tilewright.cluster.engine.history import history_of
-from tilewright.core.grid import spell, spell_bytes
+from tilewright.core.formatting import spell, spell_bytes, spell_devices, spell_rate, spell_some
 from tilewright.core.result import Counts, OutputResult, TileFailure, by_error, summed, tile_of
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.job_identity import without_hashes
 from tilewright.storage.checkpoint.ledger import OUTSIDE, Ledger
-from tilewright.storage.checkpoint.marks import ATTRIBUTE, read_record
+from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.checkpoint.record import JobRecord
+from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.chunkio.meter import bottleneck
 from tilewright.tasks.compute.computation import SOURCE

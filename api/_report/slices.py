@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.grid import Box, Index, ravel, replaced, unravel
+from tilewright.core.grid import Box, Index, Mask, ravel, replaced, unravel
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.arrays.source import Source
-from tilewright.storage.checkpoint.audit import Mask
 from tilewright.storage.checkpoint.ledger import Ledger
 
 # What a cell of a slice holds.

@@ -12,14 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import Box, Shape
+from tilewright.core.grid import Box, Mask, Shape
 from tilewright.core.result import OutputResult, Result, TileFailure, tile_of
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import read_metadata
-from tilewright.storage.checkpoint.audit import Mask
 from tilewright.storage.checkpoint.ledger import OUTSIDE, Ledger
 from tilewright.storage.checkpoint.marks import read_record
-from tilewright.storage.conventions.attributes import axis_names
+from tilewright.storage.conventions.axes import axis_names
 from tilewright.storage.stores.store import Store
 
 _ROWS, _COLUMNS = 12, 64

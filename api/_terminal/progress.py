@@ -6,15 +6,11 @@ from collections import deque
 from datetime import timedelta
 from typing import Any
 
+from tilewright.core.formatting import spell_rate
 from tilewright.core.redaction import printable
 
 _LINE_SECONDS = 5.0
 _RATE_SECONDS = 20.0
-
-
-def spell_rate(per_second: float) -> str:
-    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if per_second >= s), ("kB", 1e3))
-    return f"{per_second / scale:.3g} {unit}/s" if per_second < 999.5 * scale else f"{per_second / scale:.0f} {unit}/s"
 
 
 class Display:

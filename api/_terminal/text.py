@@ -1,70 +1,16 @@
 """Puts results into words for a terminal."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from tilewright._terminal.progress import spell_rate
-from tilewright.cluster.engine.run_stats import Tally
+from tilewright.cluster.driver.summary import version_lines
 from tilewright.core.errors import TilewrightError
-from tilewright.core.grid import spell, spell_bytes
+from tilewright.core.formatting import spell, spell_bytes, spell_some
 from tilewright.core.redaction import printable
 from tilewright.core.result import OutputResult, Result, TileFailure, by_error, tile_of
 
 _MOST_OUTPUTS = 20
-PHASES = {
-    "read": "reading the source",
-    "decode": "decoding",
-    "compute": "computing the steps",
-    "encode": "encoding",
-    "write": "writing the output",
-    "record": "syncing the output and its ledger",
-}
-
-
-def spell_devices(devices: Sequence[str]) -> str:
-    return ", ".join(f"{count} x {name}" for name, count in Counter(devices).items())
-
-
-def spell_some(names: Sequence[str], total: int, most: int = 20) -> str:
-    """The first few, and how many more there are."""
-    return ", ".join(names[:most]) + (f" and {total - most:,} more" if total > most else "")
-
-
-def closing_lines(result: Result, tally: Tally, noun: str) -> list[str]:
-    counts = result.objects
-    failed = f", {counts.failed:,} failed" if counts.failed else ""
-    complete = sum(output.state == "complete" for output in result.outputs)
-    arrays = f"{complete:,} of {len(result.outputs):,} arrays, " if len(result.outputs) > 1 else ""
-    lines = [
-        f"{result.state.capitalize()}: {arrays}{counts.done:,} of {counts.total:,} {noun}s done "
-        f"({counts.computed:,} computed, {counts.reused:,} reused{failed}) in {result.seconds:.1f} s."
-    ]
-    if tally.absent and tally.absent == tally.source_objects:
-        lines.append("  The source has no stored chunk, so it was read as all fill.")
-    elif tally.absent:
-        lines.append(f"  {tally.absent:,} of {tally.source_objects:,} source chunks are absent, and count as fill.")
-    changes = dict.fromkeys(change for output in result.outputs for change in output.code_changes)
-    lines += _version_lines(list(changes))
-    if not (counts.computed and tally.workers):
-        return lines
-    left = int(tally.totals["chunks left to the CPU"])
-    codecs = ", ".join(f"{side}d on the {place}" for side, place in result.codecs.items())
-    lines += [
-        f"  Device      {spell_devices(result.devices)}",
-        f"  Codecs      {codecs or 'none were needed'}" + (f"; {left:,} chunks fell back to the CPU" if left else ""),
-        f"  Throughput  {spell_rate(tally.processed / max(tally.working, 1e-3))} of source, once workers were up",
-    ]
-    if result.bottleneck:
-        lines.append(f"  Bottleneck  {PHASES[result.bottleneck]}")
-    if tally.totals["times out of memory"]:
-        lines.append("  Memory ran out, so tiles were computed in smaller pieces.")
-    return lines
-
-
-def _version_lines(code_changes: list[str]) -> list[str]:
-    return [f"  Several versions made this output: {'; then '.join(code_changes)}."] if code_changes else []
 
 
 def _failure_lines(failures: list[TileFailure], most: int = 50) -> list[str]:
@@ -108,14 +54,14 @@ def status_lines(result: Result, chart: Callable[[OutputResult], list[str]] = la
             f"{result.state}: {len(result.outputs) - len(outputs):,} of {len(result.outputs):,} arrays complete"
         )
         lines += [result.error] if result.error else []
-        lines += _version_lines(list(dict.fromkeys(change for each in result.outputs for change in each.code_changes)))
+        lines += version_lines(list(dict.fromkeys(change for each in result.outputs for change in each.code_changes)))
     for output in outputs[:_MOST_OUTPUTS]:
         lines.append(f"{output.path}: {output.state}")
         for stage in output.stages:
             counts = stage.objects
             failed = f", {counts.failed:,} failed" if counts.failed else ""
             lines.append(f"  {stage.name}: {counts.done:,} of {counts.total:,} done{failed}")
-        lines += _version_lines(output.code_changes)
+        lines += version_lines(output.code_changes)
         lines += chart(output)
         lines += [output.error] if output.error else []
         lines += _failure_lines(output.failures)

@@ -10,7 +10,8 @@ from typing import Literal
 
 from tilewright.cluster.pools import hardware
 from tilewright.core.errors import TilewrightError
-from tilewright.core.grid import spell, unravel
+from tilewright.core.formatting import spell
+from tilewright.core.grid import unravel
 from tilewright.core.redaction import redact_word
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.source import scan

@@ -11,12 +11,12 @@ from dataclasses import replace
 
 from tilewright.cluster.doctor import checks
 from tilewright.cluster.doctor.checks import Finding
-from tilewright.cluster.ray.connection import installed_version
 from tilewright.cluster.ray.node_probe import on_every_node
 from tilewright.cluster.submit.absolute_paths import absolute
 from tilewright.cluster.submit.job_server import SERVER_VARIABLE, JobServer
 from tilewright.cluster.submit.submission import LABEL, Submission
 from tilewright.core.errors import RefusedError, TilewrightError
+from tilewright.core.version import installed_version
 
 _CLUSTER = "the cluster"
 _JOB_SECONDS = 240.0

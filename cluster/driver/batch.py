@@ -8,15 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright._terminal import text as _text
 from tilewright._terminal.progress import Display
 from tilewright.cluster.driver import outcome as _outcome
+from tilewright.cluster.driver.summary import closing_lines
 from tilewright.cluster.engine.engine import Engine
-from tilewright.cluster.engine.run_stats import Control, Options, Tally
+from tilewright.cluster.engine.run_stats import Tally
+from tilewright.cluster.engine.settings import Options
 from tilewright.cluster.engine.stage_runner import SetupError
 from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.pools.sharing import Lender, Loan
+from tilewright.core.control import Control
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError, refusing_unreadable
+from tilewright.core.formatting import spell_some
 from tilewright.core.grid import Shape
 from tilewright.core.result import OutputResult, Result
 from tilewright.tasks.compute.job import Job
@@ -137,7 +140,7 @@ class Batch:
         del self.tally.most_workers[self._lender.most :]  # Replacements are no further devices.
         state = error.state if error else "complete"
         result = _outcome.result_of(self.tally, outputs, state, seconds, str(error) if error else None)
-        self._display.say("\n".join(_text.closing_lines(result, self.tally, "chunk")))
+        self._display.say("\n".join(closing_lines(result, self.tally, "chunk")))
         if error:
             error.result = result
             raise error
@@ -165,7 +168,7 @@ def problem_text(problems: Sequence[OutputResult], unfinished: int, total: int) 
         paths.setdefault(str(output.error), []).append(output.path)
     lines = [f"{unfinished:,} of {total:,} outputs are not complete."]
     for error, each in list(paths.items())[:20]:
-        where = _text.spell_some(each, len(each), 1)
+        where = spell_some(each, len(each), 1)
         lines.append(error if error.startswith(f"{where} ") else f"{where}: {error}")
     return "\n".join(lines + ["--json lists the rest."] * (len(paths) > 20))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tilewright.cluster.pools import hardware
 from tilewright.cluster.pools.pool import InlinePool, Pool
 from tilewright.cluster.ray.pool import RayPool
-from tilewright.tasks.compute.device import available_memory
+from tilewright.core.memory import available_memory
 
 # Ray does not say how large a cluster's GPUs are, nor the nodes that an autoscaler has yet to add.
 _ASSUMED_GPU_BYTES = 40 << 30

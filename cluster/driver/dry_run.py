@@ -11,8 +11,10 @@ from tilewright.cluster.driver.memory_plan import MemoryPlan
 from tilewright.cluster.engine.auditor import Auditor
 from tilewright.cluster.engine.engine import tiling_for
 from tilewright.cluster.engine.review import Review
-from tilewright.cluster.engine.run_stats import Control, Options, StageTally, Tally
+from tilewright.cluster.engine.run_stats import StageTally, Tally
+from tilewright.cluster.engine.settings import Options
 from tilewright.cluster.pools.pool import Pool
+from tilewright.core.control import Control
 from tilewright.core.errors import RefusedError
 from tilewright.core.result import Result
 from tilewright.tasks.compute.job import Job

@@ -9,9 +9,10 @@ from tilewright.cluster.driver.capacity import Capacity, capacity_of
 from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.ray.pool import RayPool
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import spell, spell_bytes
+from tilewright.core.formatting import spell, spell_bytes
+from tilewright.core.memory import available_memory
 from tilewright.tasks.compute.computation import SOURCE
-from tilewright.tasks.compute.device import DEFAULT_MEMORY, USABLE_SHARE, available_memory
+from tilewright.tasks.compute.device import DEFAULT_MEMORY, USABLE_SHARE
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.compute.tiling import bytes_needed, chunks_needed
 from tilewright.tasks.planning.memory_remedies import Need, Replan, layout_remedy, need_of

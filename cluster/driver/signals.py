@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from types import FrameType
 
-from tilewright.cluster.engine.run_stats import Control
+from tilewright.core.control import Control
 
 _LISTENING: ContextVar[Control | None] = ContextVar("listening", default=None)
 

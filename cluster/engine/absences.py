@@ -6,8 +6,9 @@ import numpy as np
 import xxhash
 
 from tilewright.cluster.engine.auditor import Auditor, sums_within_reach
+from tilewright.core.grid import Mask
 from tilewright.storage.arrays.source import Source
-from tilewright.storage.checkpoint.audit import Audit, Mask
+from tilewright.storage.checkpoint.audit import Audit
 from tilewright.storage.checkpoint.consent import Change, digest_of
 from tilewright.storage.checkpoint.missing_chunks import lacking
 from tilewright.storage.checkpoint.seen_sources import Seen, read_seen, write_seen

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.core.control import Interrupt
 from tilewright.core.digest import Hashes, source_hashes
 from tilewright.core.errors import FailedError, RefusedError
-from tilewright.core.grid import Box
+from tilewright.core.grid import Box, Mask
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.source import VERSION, Source, Versions, versions
-from tilewright.storage.checkpoint.audit import Audit, Expectation, Interrupt, Mask, deletions_are_edits
+from tilewright.storage.checkpoint.audit import Audit, Expectation, deletions_are_edits
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.checkpoint.record import JobRecord

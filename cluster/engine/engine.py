@@ -11,14 +11,18 @@ import numpy as np
 from tilewright.cluster.engine.auditor import Audited
 from tilewright.cluster.engine.halo_check import HaloCheck
 from tilewright.cluster.engine.history import History
+from tilewright.cluster.engine.progress import Observer
 from tilewright.cluster.engine.review import Review, edit_change
-from tilewright.cluster.engine.run_stats import Control, Observer, Options, StageTally, Tally
+from tilewright.cluster.engine.run_stats import StageTally, Tally
+from tilewright.cluster.engine.settings import Options
 from tilewright.cluster.engine.stage_runner import Pass
 from tilewright.cluster.pools.pool import Pool
+from tilewright.core.control import Control, Interrupt
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, UnreadableError
+from tilewright.core.grid import Mask
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.checkpoint import lease
-from tilewright.storage.checkpoint.audit import Audit, Interrupt, Mask
+from tilewright.storage.checkpoint.audit import Audit
 from tilewright.storage.checkpoint.code_changes import dependency_change
 from tilewright.storage.checkpoint.consent import Change, acted_on
 from tilewright.storage.checkpoint.dependencies import WRITTEN, Dependencies, DependencyNotes

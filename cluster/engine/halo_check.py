@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilewright.cluster.engine.run_stats import Control, Options
+from tilewright.cluster.engine.settings import Options
 from tilewright.cluster.engine.stage_runner import setup_limit
 from tilewright.cluster.pools.pool import Died, Pool
+from tilewright.core.control import Control
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.source import Versions
 from tilewright.storage.stores.store import Store

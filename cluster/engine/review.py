@@ -9,8 +9,9 @@ import xxhash
 from tilewright.cluster.engine.absences import Absences
 from tilewright.cluster.engine.auditor import Audited, Auditor
 from tilewright.cluster.pools.pool import Pool
+from tilewright.core.control import Interrupt
 from tilewright.core.errors import RefusedError
-from tilewright.storage.checkpoint.audit import Audit, Interrupt
+from tilewright.storage.checkpoint.audit import Audit
 from tilewright.storage.checkpoint.code_changes import dependency_change
 from tilewright.storage.checkpoint.consent import Change, acted_on, digest_of
 from tilewright.storage.checkpoint.dependencies import Dependencies, DependencyNotes

@@ -1,58 +1,15 @@
 """What a run has done so far, and what steers it from outside."""
 
-import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from tilewright.core.errors import SuspendedError
-from tilewright.core.grid import Box, Shape
-from tilewright.storage.checkpoint.audit import Audit, Mask
-from tilewright.storage.stream.emit import Stream
+from tilewright.core.grid import Box, Mask
+from tilewright.storage.checkpoint.audit import Audit
 from tilewright.tasks.chunkio.meter import Span
 from tilewright.tasks.worker.messages import Fault, Ready
-
-
-@dataclass(frozen=True)
-class Options:
-    tile: Shape | None = None
-    memory: int | None = None
-    codec_device: str = "auto"
-    tile_timeout: float | None = None
-    grace: float = 5.0
-    check: bool | None = None  # Of halos. None checks those of tasks that have made no chunk yet.
-    checked: set[str] = field(default_factory=set)  # The tasks whose halos this run has checked, for any array.
-    tracing: bool = False
-    stream: Stream | None = None
-
-
-class Observer(Protocol):
-    def say(self, text: str) -> None: ...
-
-    def begin(self, name: str, done: int, total: int, object_bytes: float, noun: str) -> None:
-        """A pass over a stage begins."""
-
-    def advance(self, objects: int) -> None:
-        """Called often, with 0 too."""
-
-
-class Control:
-    """Asks a run to suspend. Safe in a signal handler, since it takes no lock."""
-
-    def __init__(self) -> None:
-        self.reason: str | None = None
-        self.since = 0.0
-        self.urgent = False  # Asked twice.
-
-    def suspend(self, reason: str) -> None:
-        if self.reason is None:
-            self.since, self.reason = time.monotonic(), reason
-
-    def check(self) -> None:
-        if self.reason:
-            raise SuspendedError(f"Suspended by {self.reason}. Run the same command to continue.")
 
 
 @dataclass(frozen=True)

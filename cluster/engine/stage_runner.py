@@ -14,13 +14,15 @@ import numpy as np
 
 from tilewright.cluster.engine import scheduler as s
 from tilewright.cluster.engine.auditor import Audited
-from tilewright.cluster.engine.run_stats import Control, Failure, Observer, Options, StageTally, Tally
+from tilewright.cluster.engine.progress import Observer
+from tilewright.cluster.engine.run_stats import Failure, StageTally, Tally
+from tilewright.cluster.engine.settings import Options
+from tilewright.cluster.pools.figures import Figures
 from tilewright.cluster.pools.pool import Died, Leaving, News, Pool
-from tilewright.cluster.ray.metrics import Figures
+from tilewright.core.control import Control
 from tilewright.core.digest import Integers
 from tilewright.core.errors import FailedError, FencedError
-from tilewright.core.grid import Box, numbers_within
-from tilewright.storage.checkpoint.audit import Mask
+from tilewright.core.grid import Box, Mask, numbers_within
 from tilewright.storage.checkpoint.ledger import rewriting_notes
 from tilewright.storage.stores.staging import Staging
 from tilewright.tasks.worker import messages as m

@@ -6,7 +6,7 @@ import os
 import subprocess
 
 from tilewright.core.errors import install_command
-from tilewright.tasks.compute.device import available_memory
+from tilewright.core.memory import available_memory
 
 _BYTES_PER_CPU_WORKER = 1 << 30
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilewright.cluster.ray.metrics import Figures
+from tilewright.cluster.pools.figures import Figures
 from tilewright.tasks.worker.messages import Begin, Check, Command, Fault, Reply
 from tilewright.tasks.worker.worker import Worker
 

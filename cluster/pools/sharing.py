@@ -4,8 +4,8 @@ import math
 import threading
 from collections.abc import Sequence
 
+from tilewright.cluster.pools.figures import Figures
 from tilewright.cluster.pools.pool import News, Pool
-from tilewright.cluster.ray.metrics import Figures
 from tilewright.tasks.worker.messages import Command
 
 

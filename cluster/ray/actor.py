@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import ray
 
 from tilewright.cluster.pools.preemption import WARNING_SECONDS, Preemption
-from tilewright.cluster.ray.connection import installed_version
 from tilewright.core.redaction import redact
+from tilewright.core.version import installed_version
 from tilewright.tasks.usercode.shipped_files import SCRATCH
 from tilewright.tasks.worker.messages import Command, Reply
 from tilewright.tasks.worker.worker import Worker

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import importlib.metadata
 import logging
 import os
 import secrets
@@ -55,13 +54,6 @@ def keeping_exit_status() -> Iterator[None]:
     except SystemExit as end:
         status = end.code if isinstance(end.code, int) else int(end.code is not None)
         raise
-
-
-def installed_version() -> str:
-    try:
-        return importlib.metadata.version("tilewright")
-    except importlib.metadata.PackageNotFoundError:  # It runs from a source tree.
-        return "unknown"
 
 
 def already_connected() -> bool:

@@ -1,9 +1,6 @@
 """A run's figures as Ray metrics, which Ray serves to Prometheus."""
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-
+from tilewright.cluster.pools.figures import Figures
 from tilewright.tasks.chunkio.meter import SECTIONS
 
 # By the name under which a run counts them.
@@ -21,14 +18,6 @@ _GAUGES = {
     "workers": "Workers that are ready.",
     "source_bytes_per_second": "Uncompressed source bytes per second, over the last ten seconds.",
 }
-
-
-@dataclass(frozen=True)
-class Figures:
-    output: str
-    stage: str
-    added: Counter[str]  # Since the last figures.
-    levels: Mapping[str, float]  # By gauge.
 
 
 class Metrics:

@@ -11,12 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilewright.cluster.pools.figures import Figures
 from tilewright.cluster.pools.pool import Died, Leaving, Mailbox, News
 from tilewright.cluster.pools.preemption import Preemption
 from tilewright.cluster.ray import connection, shared_connection
-from tilewright.cluster.ray.metrics import Figures, Metrics
+from tilewright.cluster.ray.metrics import Metrics
 from tilewright.cluster.ray.shared_connection import Cluster, PrivateCluster, SharedConnection
 from tilewright.core.errors import FailedError, TilewrightError
+from tilewright.core.version import installed_version
 from tilewright.tasks.worker.messages import Command, Fault
 
 SILENCE_SECONDS = 20.0
@@ -63,7 +65,7 @@ class RayPool:
         self._fraction = _parts(fraction) / GPU_PARTS  # Of a GPU, for each worker.
         self._preemption: Preemption | None = None
         self._metrics: Metrics | None = None
-        self._version = connection.installed_version()
+        self._version = installed_version()
         self._node = ""  # The driver's.
         self._ready = threading.Event()  # Set on an error too.
         self._closed = False

@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from tilewright.core.errors import RefusedError
-from tilewright.storage.locations import location_of
-from tilewright.tasks.planning.options import Location
+from tilewright.storage.locations import Location, location_of
 
 
 def absolute(location: Location) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import spell_bytes
+from tilewright.core.formatting import spell_bytes
 
 SERVER_VARIABLE = "RAY_API_SERVER_ADDRESS"
 LARGEST_PACKAGE = 100 << 20  # Ray's limit.

@@ -15,10 +15,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from tilewright.cluster.ray.connection import QUIET, installed_version
+from tilewright.cluster.ray.connection import QUIET
 from tilewright.cluster.submit import start as _start
 from tilewright.cluster.submit.job_server import ENDED, Details, JobServer, UnreachableError
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
+from tilewright.core.version import installed_version
 
 LABEL = "tilewright"  # Marks our jobs among the cluster's, and says what each does: run, plan or doctor.
 _PROGRAM = "tilewright_start.py"

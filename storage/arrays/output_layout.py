@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import Shape, count, spell
+from tilewright.core.formatting import spell
+from tilewright.core.grid import Shape, count
 from tilewright.storage.arrays.layout import Compressor, Layout
 
 COMPRESSORS: dict[str, dict[str, Any]] = {

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.core.control import Interrupt
 from tilewright.core.digest import Spans, box_sums
-from tilewright.core.grid import Box, Index, unravel
+from tilewright.core.grid import Box, Index, Mask, unravel
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source, scan
-from tilewright.storage.checkpoint.audit import Interrupt, Mask
 
 
 class MaskAxis(NamedTuple):

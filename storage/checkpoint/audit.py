@@ -5,19 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tilewright.core.control import Interrupt
 from tilewright.core.digest import Hashes, mix, source_hashes
-from tilewright.core.grid import unravel
+from tilewright.core.grid import Mask, unravel
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.source import Source, versions
 from tilewright.storage.checkpoint.ledger import BLANK, OUTSIDE, RECORD, REWRITING, Ledger, Records, rewriting_notes
 from tilewright.storage.checkpoint.sink import Target
 from tilewright.storage.conventions.attributes import CATEGORICAL
 from tilewright.storage.stores.staging import CHECKPOINT, Staging, checksum
-
-Mask = NDArray[np.bool_]
-Interrupt = Callable[[], None]
 
 
 class Expectation(NamedTuple):

@@ -7,7 +7,8 @@ from tilewright.core.errors import if_sound
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.checkpoint.ledger import Ledger
-from tilewright.storage.checkpoint.marks import ATTRIBUTE, read_record
+from tilewright.storage.checkpoint.marks import read_record
+from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.stores.store import BESIDE, Store
 
 

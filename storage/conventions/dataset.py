@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
+from tilewright.storage.arrays.documents import group_attributes, is_inner_path
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import (
     XARRAY_NAMES,
@@ -22,18 +23,11 @@ from tilewright.storage.arrays.metadata import (
 )
 from tilewright.storage.arrays.output_layout import derive_layout
 from tilewright.storage.arrays.regrid import Regrid, without_grid
-from tilewright.storage.checkpoint.marks import ATTRIBUTE, is_inner_path
-from tilewright.storage.conventions.attributes import (
-    Effect,
-    group_attributes,
-    inherit,
-    is_image_level,
-    is_statistic,
-    portable,
-)
+from tilewright.storage.conventions.attributes import ATTRIBUTE, Effect, inherit, is_statistic, portable
+from tilewright.storage.conventions.axes import is_image_level
+from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.output_description import Product
 from tilewright.storage.conventions.raw_array import REFERENCES, RawArray, referenced
-from tilewright.storage.outputs.group import GroupContents
 from tilewright.storage.stores.store import Store
 
 _SIDECAR = "pam.aux.xml"

@@ -8,8 +8,8 @@ import numpy as np
 from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.arrays.regrid import TRANSFORM, Regrid
 from tilewright.storage.conventions.dataset import Variable, coordinate
+from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.output_description import Product
-from tilewright.storage.outputs.group import GroupContents
 from tilewright.storage.stores.store import Store
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.errors import RefusedError
+from tilewright.storage.arrays.documents import group_attributes, is_inner_path
 from tilewright.storage.arrays.metadata import Document
-from tilewright.storage.checkpoint.marks import ATTRIBUTE, is_inner_path
-from tilewright.storage.conventions.attributes import Effect, axis_type, group_attributes, portable
+from tilewright.storage.conventions.attributes import ATTRIBUTE, Effect, portable
+from tilewright.storage.conventions.axes import axis_type
+from tilewright.storage.conventions.group_contents import GroupContents, group_documents
 from tilewright.storage.conventions.output_description import Product
 from tilewright.storage.conventions.placement import Placement
-from tilewright.storage.outputs.group import GroupContents, group_documents
 from tilewright.storage.stores.store import Store
 
 _COLLECTION = "bioformats2raw.layout"

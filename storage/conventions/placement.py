@@ -9,7 +9,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Shape
 from tilewright.storage.arrays.metadata import Document, Metadata
 from tilewright.storage.arrays.regrid import Regrid, is_number
-from tilewright.storage.conventions.attributes import axis_type, ome_level
+from tilewright.storage.conventions.axes import axis_type, ome_level
 from tilewright.storage.stores.store import Store
 
 _UNITS = {

@@ -9,8 +9,8 @@ from typing import Any
 
 from tilewright.core.errors import if_sound
 from tilewright.core.grid import count
+from tilewright.storage.arrays.documents import is_inner_path
 from tilewright.storage.arrays.metadata import XARRAY_NAMES, Document, open_in_memory, read_document
-from tilewright.storage.checkpoint.marks import is_inner_path
 from tilewright.storage.stores.store import Store
 
 REFERENCES = ("coordinates", "grid_mapping", "bounds", "climatology", "cell_measures", "formula_terms")

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import Box, spell
+from tilewright.core.formatting import spell
+from tilewright.core.grid import Box
 from tilewright.storage.formats import tiff_tags
 from tilewright.storage.formats.array_file import Contents, chunks_for, library
 from tilewright.storage.formats.raw import Raw

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import Box, spell
+from tilewright.core.formatting import spell
+from tilewright.core.grid import Box
 from tilewright.storage.formats.array_file import Contents, chunks_for
 from tilewright.storage.formats.tiff import TIFF_SUFFIXES, Tiff
 from tilewright.storage.stores.folder import version_of

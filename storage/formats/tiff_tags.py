@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from tilewright.storage.arrays.metadata import Document
 from tilewright.storage.arrays.regrid import is_number
-from tilewright.storage.conventions.attributes import holds
+from tilewright.storage.conventions.nodata import holds
 
 _PIXEL_SCALE, _TIE_POINTS, _MATRIX, _GDAL_METADATA, _NO_DATA = 33550, 33922, 34264, 42112, 42113
 _USER_DEFINED, _PIXEL_IS_POINT, _GEOGRAPHIC = 32767, 2, 2

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from tilewright.storage.checkpoint.marks import ATTRIBUTE, attributes_of
+from tilewright.storage.arrays.documents import attributes_of
+from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.conventions.raw_array import RawArray, with_coordinates
 from tilewright.storage.outputs.overwrite_guard import Replacement, cannot_keep, parents
 from tilewright.storage.stores.store import Store

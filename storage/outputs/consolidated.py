@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+from tilewright.storage.arrays.documents import group_attributes, sound_document
 from tilewright.storage.arrays.metadata import Document, dump
-from tilewright.storage.checkpoint.marks import ATTRIBUTE, sound_document
-from tilewright.storage.conventions.attributes import group_attributes
+from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import BESIDE, Store
 

@@ -6,24 +6,19 @@ import os
 import posixpath
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import xxhash
 
 from tilewright.core.errors import FencedError, RefusedError
-from tilewright.storage.arrays.metadata import Document, Metadata, documents, dump
+from tilewright.storage.arrays.documents import attributes_of, sound_document
+from tilewright.storage.arrays.metadata import Document, documents, dump
 from tilewright.storage.checkpoint.dependencies import Dependencies, DependencyNotes
 from tilewright.storage.checkpoint.lease import LEASES, Lease, require_vacant
-from tilewright.storage.checkpoint.marks import (
-    ATTRIBUTE,
-    attributes_of,
-    has_record,
-    listed_arrays,
-    mark_of,
-    sound_document,
-)
-from tilewright.storage.conventions.raw_array import RawArray
+from tilewright.storage.checkpoint.marks import has_record, listed_arrays, mark_of
+from tilewright.storage.conventions.attributes import ATTRIBUTE
+from tilewright.storage.conventions.group_contents import GroupContents, group_documents
 from tilewright.storage.outputs.added_arrays import require_room, require_same_format, with_needed_coordinates
 from tilewright.storage.outputs.consolidated import ZARR2_LISTING, withdraw
 from tilewright.storage.outputs.output import Output, clear_checkpoint, require_known_format
@@ -36,44 +31,11 @@ from tilewright.storage.stores.store import ABSENT, ARRAY_FILES, METADATA_FILES,
 REPLACING = f"{CHECKPOINT}/replacing.json"
 
 
-@dataclass
-class GroupContents:
-    """What a group holds besides its jobs' arrays."""
-
-    attributes: Document
-    documents: dict[str, bytes] = field(default_factory=dict)  # Parents first.
-    chunks: dict[str, Callable[[], bytes | None]] = field(default_factory=dict)  # None is an absent one.
-    consolidated: dict[str, bytes] | None = None  # The metadata files to list, for readers that want that.
-
-    def consolidate(self, name: str, result: Metadata) -> None:
-        """Lists the documents so far, with those of the job's own array."""
-        self.consolidated = self.documents | {f"{name}/{key}": data for key, data in documents(result).items()}
-
-    def arrays(self, store: Store) -> dict[str, RawArray]:
-        """A dataset's variable and coordinates as they will be in `store`, by name. An image has none."""
-        files: dict[str, dict[str, bytes]] = {}
-        for key, data in (self.consolidated or {}).items():
-            name, _, file = key.partition("/")
-            files.setdefault(name, {})[file] = data
-        for key, read in self.chunks.items():
-            name, _, chunk = key.partition("/")
-            if (stored := read()) is not None:
-                files[name][chunk] = stored
-        return {name: RawArray.of(store.child(name), each) for name, each in files.items()}
-
-
 class _Plan(NamedTuple):
     """How a group replaces what its folder holds."""
 
     reused: list[str]  # The arrays that are this job's already, with their levels.
     replacement: Replacement
-
-
-def group_documents(path: str, attributes: Document, zarr_format: int) -> dict[str, bytes]:
-    prefix = f"{path}/" if path else ""
-    if zarr_format == 2:
-        return {f"{prefix}.zattrs": dump(attributes), f"{prefix}.zgroup": dump({"zarr_format": 2})}
-    return {f"{prefix}zarr.json": dump({"zarr_format": 3, "node_type": "group", "attributes": attributes})}
 
 
 class Group:

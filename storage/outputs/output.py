@@ -7,21 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.core.errors import NewerFormatError, RefusedError, UnreadableError, if_sound
+from tilewright.storage.arrays.documents import group_attributes, sound_document
 from tilewright.storage.arrays.metadata import Metadata, documents, read_metadata
 from tilewright.storage.checkpoint.code_changes import Siblings, code_change
 from tilewright.storage.checkpoint.consent import Accepted, Change, explain
 from tilewright.storage.checkpoint.lease import LEASES, Holder, require_vacant, wait_for_vacancy
-from tilewright.storage.checkpoint.marks import (
-    ATTRIBUTE,
-    INTENT,
-    JOB,
-    has_record,
-    listed_arrays,
-    read_record,
-    sound_document,
-)
+from tilewright.storage.checkpoint.marks import INTENT, JOB, has_record, listed_arrays, read_record
 from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
-from tilewright.storage.conventions.attributes import group_attributes, placing
+from tilewright.storage.conventions.attributes import ATTRIBUTE, placing
 from tilewright.storage.outputs import consolidated
 from tilewright.storage.outputs.overwrite_guard import Replacement, cannot_keep, in_the_way, occupants, survey
 from tilewright.storage.outputs.provenance import require_no_link, require_unrelated

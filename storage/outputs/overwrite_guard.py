@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright.core.errors import RefusedError, if_sound
-from tilewright.storage.checkpoint.marks import ATTRIBUTE, INTENT, attributes_of, has_record, mark_of, read_record
-from tilewright.storage.conventions.attributes import group_attributes
+from tilewright.storage.arrays.documents import attributes_of, group_attributes
+from tilewright.storage.checkpoint.marks import INTENT, has_record, mark_of, read_record
+from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.conventions.raw_array import referenced, sound_array, with_coordinates
 from tilewright.storage.outputs.provenance import GROUP_SIDECARS, image_levels
 from tilewright.storage.stores.remote.stores import Bucket

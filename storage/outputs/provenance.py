@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.core.errors import RefusedError, UnreadableError
-from tilewright.storage.checkpoint.marks import is_inner_path, listed_arrays, mark_of, read_record
+from tilewright.storage.arrays.documents import group_attributes, is_inner_path
+from tilewright.storage.checkpoint.marks import listed_arrays, mark_of, read_record
 from tilewright.storage.checkpoint.record import JobRecord
-from tilewright.storage.conventions.attributes import group_attributes
 from tilewright.storage.conventions.raw_array import referenced, with_coordinates
 from tilewright.storage.stores.folder import Folder
 from tilewright.storage.stores.store import Store

@@ -9,13 +9,14 @@ import numpy as np
 
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata
-from tilewright.storage.checkpoint.marks import ATTRIBUTE, is_unfinished
-from tilewright.storage.conventions.attributes import nodata
+from tilewright.storage.checkpoint.marks import is_unfinished
+from tilewright.storage.conventions.attributes import ATTRIBUTE
+from tilewright.storage.conventions.nodata import nodata_of
 
 
 def with_missing_fill(metadata: Metadata) -> Metadata:
     """An output's metadata with a fill value that means missing, if its type has one."""
-    layout, missing = metadata.layout, nodata(metadata)
+    layout, missing = metadata.layout, nodata_of(metadata)
     value: complex
     if layout.dtype.kind == "c":
         value = complex(np.nan, np.nan)
@@ -48,4 +49,4 @@ def _fill_is_masked(metadata: Metadata) -> bool:
         return False
     if layout.zarr_format == 2:
         return metadata.names is not None
-    return "_FillValue" in metadata.attributes and bool(layout.fill_value == nodata(metadata))
+    return "_FillValue" in metadata.attributes and bool(layout.fill_value == nodata_of(metadata))

@@ -10,10 +10,10 @@ import numpy as np
 
 from tilewright.core.digest import Hashes
 from tilewright.core.errors import FailedError, FencedError, RefusedError
-from tilewright.core.grid import unravel
+from tilewright.core.grid import Mask, unravel
 from tilewright.storage.arrays.metadata import EMPTY, Metadata
 from tilewright.storage.arrays.source import scan
-from tilewright.storage.checkpoint.audit import Audit, Expectation, Mask
+from tilewright.storage.checkpoint.audit import Audit, Expectation
 from tilewright.storage.checkpoint.lease import Lease
 from tilewright.storage.checkpoint.ledger import Ledger, Record, rewriting_notes
 from tilewright.storage.checkpoint.marks import read_record

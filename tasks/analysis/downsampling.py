@@ -10,8 +10,9 @@ from tilewright.core.grid import Box, Shape, count
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.tasks.compute.arrays import Array, DType, convert, extreme, module_of
 from tilewright.tasks.compute.context import Context
+from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters.masking import is_missing, marked
-from tilewright.tasks.filters.operations import Operation, is_zero
+from tilewright.tasks.filters.operations import is_zero
 
 Method = Literal["mean", "max", "mode"]
 

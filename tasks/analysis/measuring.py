@@ -8,12 +8,12 @@ import numpy as np
 from tilewright.core.grid import Box, Index
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
+from tilewright.storage.conventions.description import ArrayInfo
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.blocks import TABLES, Blocks, Merge, PerBlock, grouped, result_of, table_stage
 from tilewright.tasks.analysis.label.components import foreground, runs
 from tilewright.tasks.compute.arrays import Array, module_of, to_host
 from tilewright.tasks.compute.computation import SOURCE, Read
-from tilewright.tasks.compute.context import ArrayInfo
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
 

@@ -8,24 +8,16 @@ from typing import Any, Concatenate, Literal, get_args
 import numpy as np
 
 from tilewright.core.errors import RefusedError, suggest
+from tilewright.core.values import whole_number, whole_numbers
 from tilewright.storage.arrays.regrid import Axis, Regrid
+from tilewright.storage.conventions.description import ArrayInfo
 from tilewright.tasks.analysis.downsampling import Method, downsampling
 from tilewright.tasks.analysis.infer.inference import Activation, Blend, Infer
 from tilewright.tasks.analysis.infer.model import Model
 from tilewright.tasks.analysis.label.stages import Label
-from tilewright.tasks.compute.context import ArrayInfo
 from tilewright.tasks.steps.builtin import BUILTINS, Builtin, Numbers, P, Sizes, Type
 from tilewright.tasks.steps.reshaping import new_axis_name
-from tilewright.tasks.steps.step import (
-    Resolved,
-    Setting,
-    axis_number,
-    numeric_dtype,
-    per_spatial_axis,
-    require_real,
-    whole_number,
-    whole_numbers,
-)
+from tilewright.tasks.steps.step import Resolved, Setting, axis_number, numeric_dtype, per_spatial_axis, require_real
 from tilewright.tasks.usercode.fingerprint import describe_value
 
 

@@ -13,12 +13,13 @@ import numpy as np
 from tilewright.core.digest import Spans, object_spans
 from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.regrid import Regrid
+from tilewright.storage.conventions.description import ArrayInfo
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.computation import SOURCE, Computation, Evaluate, Read
-from tilewright.tasks.compute.context import ArrayInfo, Context, TileRun
+from tilewright.tasks.compute.context import Context, TileRun
 from tilewright.tasks.compute.device import Device
+from tilewright.tasks.compute.operation import Kernel, Operation, extent
 from tilewright.tasks.compute.padding import Padding, boxes, merged
-from tilewright.tasks.filters.operations import Kernel, Operation, extent
 
 MOST_STEPS = 1000
 

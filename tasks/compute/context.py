@@ -4,14 +4,12 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tilewright.core.grid import Box, Index, Shape
-from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.checkpoint.partials import Partials
-from tilewright.storage.conventions.attributes import axis_type, spatial_axes
-from tilewright.tasks.compute.arrays import Array, DType, to_host
+from tilewright.tasks.compute.arrays import Array, to_host
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.padding import Indices
 from tilewright.tasks.compute.prediction_cache import Memo
@@ -19,33 +17,6 @@ from tilewright.tasks.compute.prediction_cache import Memo
 State = TypeVar("State")
 
 SAVE_SECONDS = 10.0
-
-
-@dataclass(frozen=True)
-class ArrayInfo:
-    """The array that a step is applied to."""
-
-    shape: Shape
-    dtype: DType
-    axes: tuple[str | None, ...]
-    types: tuple[str, ...]  # Time, channel or space.
-    nodata: float | None = None
-    categorical: bool = False  # Its values are labels.
-
-    @property
-    def spatial(self) -> tuple[bool, ...]:
-        return spatial_axes(self.types)
-
-    @property
-    def channel(self) -> int | None:
-        return self.types.index("channel") if "channel" in self.types and not all(self.spatial) else None
-
-    def regridded(self, regrid: Regrid | None) -> "ArrayInfo":
-        if regrid is None:
-            return self
-        axes = regrid.carry(self.axes, lambda axis: axis.name)
-        types = regrid.carry(self.types, lambda axis: axis_type(axis.name))
-        return replace(self, shape=regrid.shape(self.shape), axes=axes, types=types)
 
 
 class Interrupted(BaseException):

@@ -1,10 +1,8 @@
 """Where a worker computes. This is the CPU; `gpu.device` overrides what differs on a GPU."""
 
 import contextlib
-import resource
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -12,6 +10,7 @@ import numpy as np
 import psutil
 
 from tilewright.core.grid import Box, count
+from tilewright.core.memory import available_memory
 from tilewright.storage.arrays.codecs import Bytes
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.compute.arrays import Array
@@ -19,12 +18,11 @@ from tilewright.tasks.compute.arrays import Array
 if TYPE_CHECKING:
     from tilewright.tasks.chunkio.decoding import Decoder
     from tilewright.tasks.chunkio.encoding import Encoder
-    from tilewright.tasks.filters.operations import Operation
+    from tilewright.tasks.compute.operation import Operation
 
 # The budget that tiles are planned for, on a GPU and not. A GPU worker then divides what its card has free.
 DEFAULT_MEMORY = {True: 24 << 30, False: 2 << 30}
 USABLE_SHARE = 0.6  # Of a worker's free memory, for its budget. A task's own needs are unknown.
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class Row(NamedTuple):
@@ -146,26 +144,6 @@ class Device:
 
     def encoder(self, layout: Layout) -> "Encoder | None":
         return None
-
-
-def available_memory() -> int:
-    """The host's available bytes, within the limits of this process, and of its container or batch job."""
-    addresses = resource.getrlimit(resource.RLIMIT_AS)[0]
-    unmapped = [] if addresses == resource.RLIM_INFINITY else [max(addresses - psutil.Process().memory_info().vms, 0)]
-    return min([int(psutil.virtual_memory().available), *unmapped, *_cgroup_limits()])
-
-
-def _cgroup_limits() -> Iterator[int]:
-    try:
-        groups = [line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()]
-    except OSError:
-        return
-    for _, controller, path in groups:
-        if controller in ("", "memory"):  # Versions 2 and 1.
-            group, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controller else "memory.max"
-            for folder in (group, *group.parents):
-                with contextlib.suppress(OSError, ValueError):  # No limit is written "max".
-                    yield int((_CGROUPS / controller / folder / name).read_text())
 
 
 def _chunk(row: Row, layout: Layout) -> Array:

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import Box, Shape, count, replaced, spell
+from tilewright.core.formatting import spell
+from tilewright.core.grid import Box, Shape, count, replaced
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.compute.job import Stage
 

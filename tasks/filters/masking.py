@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.grid import Box
-from tilewright.storage.conventions.attributes import holds
+from tilewright.storage.conventions.nodata import holds
 from tilewright.tasks.compute.arrays import Array, DType, convert, extreme, limits, module_of
 from tilewright.tasks.compute.context import Context
+from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters import operations as op
 from tilewright.tasks.filters import windows as filters
-from tilewright.tasks.filters.operations import Operation
 
 _SORTED_CELLS = 1 << 22
 

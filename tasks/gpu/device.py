@@ -17,9 +17,9 @@ from tilewright.tasks.chunkio.decoding import Decoder
 from tilewright.tasks.chunkio.encoding import Encoder
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.device import Device, Row, gpu_decodes, gpu_encodes
+from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.cuda import streams
 from tilewright.tasks.cuda.compiler import UNSIGNED, blocks, kernel
-from tilewright.tasks.filters.operations import Operation
 from tilewright.tasks.gpu import fusion, nvcomp
 from tilewright.tasks.gpu.byte_kernels import address
 from tilewright.tasks.gpu.decoder import GpuDecoder

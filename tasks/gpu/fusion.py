@@ -15,18 +15,10 @@ import numpy as np
 from tilewright.core.grid import Shape
 from tilewright.tasks.compute.arrays import Array, DType, limits
 from tilewright.tasks.compute.context import Context
+from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.cuda.compiler import blocks, kernel
 from tilewright.tasks.filters import windows
-from tilewright.tasks.filters.operations import (
-    Cast,
-    Composite,
-    Median,
-    Operation,
-    Pointwise,
-    Rescale,
-    Separable,
-    Threshold,
-)
+from tilewright.tasks.filters.operations import Cast, Composite, Median, Pointwise, Rescale, Separable, Threshold
 
 _TYPES = {
     "uint8": "unsigned char",

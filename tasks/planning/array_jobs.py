@@ -8,20 +8,21 @@ from urllib.parse import quote
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Shape
+from tilewright.storage.arrays.documents import group_attributes
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.checkpoint.marks import listed_arrays
-from tilewright.storage.conventions.attributes import group_attributes
 from tilewright.storage.conventions.dataset import Variable, find_variable
 from tilewright.storage.conventions.geotiff import find_raster
 from tilewright.storage.conventions.ome import Images, find_images
 from tilewright.storage.conventions.output_description import Product
 from tilewright.storage.conventions.placement import Placement
+from tilewright.storage.locations import Location
 from tilewright.storage.outputs.group import Group
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.job import Job
-from tilewright.tasks.planning.options import Location, require_zarr_name
+from tilewright.tasks.planning.options import require_zarr_name
 
 
 @dataclass(frozen=True)

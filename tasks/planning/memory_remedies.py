@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import Shape, count, replaced, spell
+from tilewright.core.formatting import spell
+from tilewright.core.grid import Shape, count, replaced
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.sink import Target
+from tilewright.storage.conventions.description import ArrayInfo
 from tilewright.tasks.analysis.blocks import Blocks, PerBlock, table_stage
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE
-from tilewright.tasks.compute.context import ArrayInfo
 from tilewright.tasks.compute.footprint import Footprint, footprint
 from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.compute.tiling import choose_block, smallest_tile, working_bytes

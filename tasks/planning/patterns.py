@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from tilewright.core.errors import RefusedError
 from tilewright.core.redaction import redact_word
 from tilewright.storage.formats.detect import SUFFIXES
+from tilewright.storage.locations import Location
 from tilewright.storage.outputs.provenance import Protected, links_in, made_from, protected
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import METADATA_FILES, Store
 from tilewright.tasks.planning.array_jobs import outputs_in
-from tilewright.tasks.planning.options import Location
 
 T = TypeVar("T")
 NAME = "{name}"

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import Box, Shape, spell
+from tilewright.core.formatting import spell
+from tilewright.core.grid import Box, Shape
+from tilewright.core.values import ShapeLike, choice, parse_lengths, parse_shape, whole_number
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.output_layout import COMPRESSORS, derive_layout
 from tilewright.storage.arrays.regrid import regridded
@@ -15,13 +17,14 @@ from tilewright.storage.arrays.selection import MaskAxis, Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.code_changes import Siblings
 from tilewright.storage.checkpoint.consent import Accepted
-from tilewright.storage.checkpoint.marks import ATTRIBUTE
 from tilewright.storage.checkpoint.sink import Target
-from tilewright.storage.conventions.attributes import Effect, decoding, inherit
+from tilewright.storage.conventions.attributes import ATTRIBUTE, Effect, decoding, inherit
 from tilewright.storage.conventions.dataset import require_same_grid
+from tilewright.storage.conventions.description import ArrayInfo
 from tilewright.storage.conventions.output_description import Product
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.conventions.pyramid import plan_levels
+from tilewright.storage.locations import Location
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.downsampling import Method
 from tilewright.tasks.analysis.label.stages import Label
@@ -29,20 +32,19 @@ from tilewright.tasks.analysis.steps import default_method
 from tilewright.tasks.compute.arrays import DType
 from tilewright.tasks.compute.chain import MOST_STEPS, Chain
 from tilewright.tasks.compute.computation import SOURCE
-from tilewright.tasks.compute.context import ArrayInfo
 from tilewright.tasks.compute.job import Job, Stage
+from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.compute.tiling import check_tile
-from tilewright.tasks.filters.operations import Operation
 from tilewright.tasks.planning import options
 from tilewright.tasks.planning.array_jobs import Member, input_for
 from tilewright.tasks.planning.format_1 import Format1Steps
 from tilewright.tasks.planning.limits import require_limits
 from tilewright.tasks.planning.memory_remedies import Change
-from tilewright.tasks.planning.options import Location, Region, ShapeLike
+from tilewright.tasks.planning.options import Region
 from tilewright.tasks.planning.sources import Opened, open_array, open_source
 from tilewright.tasks.planning.stages import assemble, chain_stages, level_stages
 from tilewright.tasks.steps.builtin import BUILTINS
-from tilewright.tasks.steps.step import Resolved, Setting, Step, StepType, as_step, whole_number
+from tilewright.tasks.steps.step import Resolved, Setting, Step, StepType, as_step
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,10 @@ class Format:
         return derive_layout(
             source,
             dtype,
-            chunks=options.shape("--chunks", self.chunks, rank),
-            shards=() if str(self.shards) == "none" else options.shape("--shards", self.shards, rank),
-            compressor=options.choice("--compressor", self.compressor, COMPRESSORS),
-            zarr_format=options.choice("--zarr-format", self.zarr_format, (2, 3)),
+            chunks=parse_shape("--chunks", self.chunks, rank),
+            shards=() if str(self.shards) == "none" else parse_shape("--shards", self.shards, rank),
+            compressor=choice("--compressor", self.compressor, COMPRESSORS),
+            zarr_format=choice("--zarr-format", self.zarr_format, (2, 3)),
         )
 
 
@@ -79,7 +81,7 @@ class Pyramid:
             return None
         levels = int(levels) if isinstance(levels, str) and levels.isdecimal() else levels
         count = None if levels is True or levels == "auto" else whole_number("--pyramid", levels, least=1)
-        return cls(count, options.choice("--pyramid-method", method, get_args(Method)))
+        return cls(count, choice("--pyramid-method", method, get_args(Method)))
 
 
 class Planner:
@@ -99,7 +101,7 @@ class Planner:
     ) -> None:
         self._region, self._nodata, self.pyramid = region, nodata, pyramid
         self._steps, self._wanted, self.overwrite = _checked(steps), wanted, overwrite
-        self._tile = options.lengths("--tile", tile)
+        self._tile = parse_lengths("--tile", tile)
         self._resolved: dict[str, tuple[dict[str, Resolved], tuple[Operation, ...]]] = {}
         self._shared: dict[Any, Any] = {}
         self._requests: dict[str, tuple[Member, Mapping[str, Location], Location | None]] = {}  # By output.
@@ -152,7 +154,7 @@ class Planner:
         if not member.family:
             require_same_grid(store, product.metadata)
         layout, levels = product.metadata.layout, product.levels
-        if tile := options.shape("--tile", self._tile, len(layout.shape)):
+        if tile := parse_shape("--tile", self._tile, len(layout.shape)):
             check_tile(tile, layout)
 
         selection = self._select(chain, None if mask is None else input_for(member, mask), whole)

@@ -7,19 +7,14 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.metadata import Metadata, Names, read_metadata
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.marks import is_unfinished
-from tilewright.storage.conventions.attributes import (
-    as_meant,
-    axis_names,
-    axis_types,
-    is_categorical,
-    nodata,
-    with_nodata,
-)
+from tilewright.storage.conventions.attributes import as_meant, is_categorical
+from tilewright.storage.conventions.axes import axis_names, axis_types
+from tilewright.storage.conventions.description import ArrayInfo
+from tilewright.storage.conventions.nodata import nodata_of, with_nodata
+from tilewright.storage.locations import Location
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.compute.context import ArrayInfo
 from tilewright.tasks.planning import options
 from tilewright.tasks.planning.limits import require_limits
-from tilewright.tasks.planning.options import Location
 
 
 class Opened(NamedTuple):
@@ -55,7 +50,7 @@ def open_array(
     metadata = as_meant(store, stored, image_axes)
     axes = image_axes or axis_names(store, metadata)
     labels = is_categorical(store, metadata)
-    info = ArrayInfo(layout.shape, layout.dtype, axes, axis_types(store, axes), nodata(metadata), labels)
+    info = ArrayInfo(layout.shape, layout.dtype, axes, axis_types(store, axes), nodata_of(metadata), labels)
     if missing is not None:
         info = replace(info, nodata=options.nodata(missing, info.dtype))
         metadata = with_nodata(metadata, info.nodata)

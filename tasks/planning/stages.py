@@ -14,6 +14,7 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.consent import Accepted
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.sink import Target
+from tilewright.storage.conventions.description import ArrayInfo
 from tilewright.storage.conventions.pyramid import Level
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.store import BESIDE, Store, is_in_stores
@@ -22,7 +23,6 @@ from tilewright.tasks.analysis.downsampling import Method, downsampling
 from tilewright.tasks.analysis.label.stages import Foreground, Label, label_stages
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE
-from tilewright.tasks.compute.context import ArrayInfo
 from tilewright.tasks.compute.job import Job, Stage, sources_of
 from tilewright.tasks.filters.operations import Threshold
 from tilewright.tasks.usercode.packed_task import uses_of

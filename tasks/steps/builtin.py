@@ -11,25 +11,22 @@ from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Shape, replaced
+from tilewright.core.values import Real, per_axis, whole_number, whole_numbers
+from tilewright.storage.conventions.description import ArrayInfo
 from tilewright.tasks.compute.arrays import DType, limits, work_type
-from tilewright.tasks.compute.context import ArrayInfo
+from tilewright.tasks.compute.operation import Mode, Operation
 from tilewright.tasks.filters import masking
 from tilewright.tasks.filters import operations as op
-from tilewright.tasks.filters.operations import Mode, Operation
 from tilewright.tasks.filters.windows import Weights
 from tilewright.tasks.steps.step import (
-    Real,
     Resolved,
     Setting,
     Step,
     StepType,
     check_edge,
     numeric_dtype,
-    per_axis,
     per_spatial_axis,
     require_real,
-    whole_number,
-    whole_numbers,
 )
 from tilewright.tasks.usercode.fingerprint import describe_value
 from tilewright.tasks.usercode.parameters import signature

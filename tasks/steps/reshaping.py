@@ -7,9 +7,10 @@ from fractions import Fraction
 from typing import Any
 
 from tilewright.core.errors import RefusedError
+from tilewright.core.values import Real, whole_number
 from tilewright.storage.arrays.regrid import Axis, Regrid
-from tilewright.tasks.compute.context import ArrayInfo
-from tilewright.tasks.steps.step import Real, axis_number, per_spatial_axis, whole_number
+from tilewright.storage.conventions.description import ArrayInfo
+from tilewright.tasks.steps.step import axis_number, per_spatial_axis
 
 _LARGEST_TERM = 1024
 

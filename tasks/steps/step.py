@@ -10,13 +10,12 @@ import numpy as np
 from tilewright.core.errors import RefusedError, suggest
 from tilewright.core.grid import Shape
 from tilewright.core.redaction import redact, redact_word
+from tilewright.core.values import Real, per_axis
 from tilewright.storage.arrays.metadata import Document
+from tilewright.storage.conventions.description import ArrayInfo
 from tilewright.tasks.compute.arrays import DType, limits
-from tilewright.tasks.compute.context import ArrayInfo
-from tilewright.tasks.filters.operations import Mode, Operation
+from tilewright.tasks.compute.operation import Mode, Operation
 from tilewright.tasks.usercode import parameters
-
-Real = int | float | np.integer | np.floating
 
 
 @dataclass(frozen=True)
@@ -122,28 +121,11 @@ def numeric_dtype(value: Any) -> DType:
     return dtype
 
 
-def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
-    values = tuple(value) if isinstance(value, tuple | list) or np.ndim(value) else (value,) * rank
-    if len(values) != rank:
-        raise RefusedError(f"{name} has {len(values)} values, but the array has {rank} axes. Give one, or {rank}.")
-    return values
-
-
 def per_spatial_axis(name: str, value: Any, array: ArrayInfo, neutral: int) -> tuple[Any, ...]:
     """A value for each axis. A scalar leaves time and channel axes alone: they get `neutral`."""
     if np.ndim(value):
         return per_axis(name, value, len(array.axes))
     return tuple(value if spatial else neutral for spatial in array.spatial)
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, Real) or not least <= value < 2**62 or value % 1:
-        raise RefusedError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
-    return int(value)
-
-
-def whole_numbers(name: str, values: tuple[Any, ...], least: int) -> Shape:
-    return tuple(whole_number(name, value, least) for value in values)
 
 
 def axis_number(name: str, given: Any, array: ArrayInfo) -> int:

@@ -11,23 +11,16 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import Shape, spell
+from tilewright.core.formatting import spell
+from tilewright.core.grid import Shape
 from tilewright.core.redaction import HIDDEN, has_blanked_part, is_secret_name
+from tilewright.core.values import Real, per_axis, whole_numbers
 from tilewright.tasks.compute.arrays import Array, module_of, on_gpu
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.device import Device
-from tilewright.tasks.filters.operations import Kernel, Operation
+from tilewright.tasks.compute.operation import Kernel, Operation
 from tilewright.tasks.steps.reshaping import declared_regrid
-from tilewright.tasks.steps.step import (
-    Real,
-    Resolved,
-    Setting,
-    StepType,
-    check_edge,
-    numeric_dtype,
-    per_axis,
-    whole_numbers,
-)
+from tilewright.tasks.steps.step import Resolved, Setting, StepType, check_edge, numeric_dtype
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
 from tilewright.tasks.usercode.packed_task import Parcel

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.grid import Box, Index, spell, unravel
+from tilewright.core.formatting import spell
+from tilewright.core.grid import Box, Index, unravel
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.source import Source
 from tilewright.tasks.compute.arrays import Array, along, to_host

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from tilewright.core.control import Interrupt
 from tilewright.core.digest import Integers
 from tilewright.core.errors import CorruptChunkError
 from tilewright.core.grid import Box, Index, full_boxes, numbers_within
-from tilewright.storage.checkpoint.audit import Interrupt
 from tilewright.storage.checkpoint.ledger import REWRITING, Ledger, Records, rewriting_notes
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import ABSENT

@@ -18,10 +18,11 @@ import zarr
 import tilewright as tw
 from tilewright._run import execute
 from tilewright._terminal.progress import Display
-from tilewright.cluster.engine.run_stats import Control, Options
+from tilewright.cluster.engine.settings import Options
 from tilewright.cluster.engine.stage_runner import Pass
 from tilewright.cluster.pools import hardware
 from tilewright.cluster.pools.pool import InlinePool
+from tilewright.core.control import Control
 from tilewright.storage.checkpoint.sink import Sink
 from tilewright.tasks.planning.array_jobs import members
 from tilewright.tasks.planning.planner import Format, Planner

@@ -15,8 +15,8 @@ from tilewright.core.grid import Box, Shape
 from tilewright.tasks.compute.arrays import Array, add_product, best_channel, convert, module_of
 from tilewright.tasks.compute.context import Context, Interrupted
 from tilewright.tasks.compute.device import Device
+from tilewright.tasks.compute.operation import Kernel, Operation
 from tilewright.tasks.filters.masking import is_missing, marked
-from tilewright.tasks.filters.operations import Kernel, Operation
 from tilewright.tasks.usercode.packed_task import Parcel
 
 Blend = Literal["gaussian", "flat"]

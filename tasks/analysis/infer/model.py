@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.errors import FailedError, RefusedError, install_command
-from tilewright.core.grid import Shape, spell
+from tilewright.core.formatting import spell
+from tilewright.core.grid import Shape
 from tilewright.tasks.analysis.infer.graphs import TrainingModeError, exported_calls, require_evaluating, traced_calls
 from tilewright.tasks.analysis.infer.modes import Contents, refusing_training, switch_to_evaluation
 from tilewright.tasks.compute.arrays import Array

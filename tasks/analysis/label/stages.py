@@ -26,8 +26,8 @@ from tilewright.tasks.compute.computation import SOURCE, Computation, Evaluate, 
 from tilewright.tasks.compute.context import Context, TileRun
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
+from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.compute.tiling import choose_block
-from tilewright.tasks.filters.operations import Operation
 
 _MOST_AXES = 8  # Longer than one cell. A structuring element has 3 to that power.
 _CHANGED = "The source changed between two passes over it."

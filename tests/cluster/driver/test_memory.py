@@ -14,6 +14,7 @@ from support.commands import invoke
 
 import tilewright as tw
 from tilewright.cluster.pools import hardware
+from tilewright.core.memory import available_memory
 from tilewright.tasks.compute import device
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -257,7 +258,7 @@ def test_a_containers_limit_bounds_the_machines_memory(membership, file, tmp_pat
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(device, "_OWN_CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(device, "_CGROUPS", tmp_path)
-    assert device.available_memory() == MIB
+    assert available_memory() == MIB
 
 
 @pytest.mark.ray

@@ -14,7 +14,7 @@ from scipy import ndimage
 from support import assert_same, job_of, lines, noise, read, recorded, run, run_job, wait_until, write
 
 import tilewright as tw
-from tilewright.cluster.engine.run_stats import Control
+from tilewright.core.control import Control
 from tilewright.core.grid import Box
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.consent import Accepted
@@ -251,7 +251,9 @@ def test_the_tile_timeout_covers_a_set_up_that_hangs(source, output, monkeypatch
 
 def test_a_signal_too_late_to_suspend_reaches_the_callers_handler(source, output, monkeypatch):
     write(source, noise(2), 2)
-    monkeypatch.setattr("tilewright._terminal.text.closing_lines", lambda *_: signal.raise_signal(signal.SIGINT) or [])
+    monkeypatch.setattr(
+        "tilewright.cluster.driver.summary.closing_lines", lambda *_: signal.raise_signal(signal.SIGINT) or []
+    )
     with pytest.raises(KeyboardInterrupt):
         run(source, output, tw.ops.copy)
     assert tw.status(output).state == "complete"

@@ -1,0 +1,82 @@
+"""Checks the values that users give, as typed words or as Python objects. Each check names what it refuses."""
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.errors import RefusedError, suggest
+from tilewright.core.grid import Shape
+from tilewright.tasks.planning.options import T
+
+Real = int | float | np.integer | np.floating
+
+
+ShapeLike = int | Sequence[int] | str
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    values = tuple(value) if isinstance(value, tuple | list) or np.ndim(value) else (value,) * rank
+    if len(values) != rank:
+        raise RefusedError(f"{name} has {len(values)} values, but the array has {rank} axes. Give one, or {rank}.")
+    return values
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, Real) or not least <= value < 2**62 or value % 1:
+        raise RefusedError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
+    return int(value)
+
+
+def whole_numbers(name: str, values: tuple[Any, ...], least: int) -> Shape:
+    return tuple(whole_number(name, value, least) for value in values)
+
+
+def choice(option: str, value: T, allowed: Collection[Any]) -> T:
+    if value is None:
+        return value
+    choices: dict[str, T] = {str(each): each for each in allowed}
+    if str(value) not in choices:
+        raise RefusedError(f"{option} cannot be {value!r}. {suggest(str(value), choices)}")
+    return choices[str(value)]
+
+
+def parse_shape(option: str, value: ShapeLike | None, rank: int) -> Shape | None:
+    """One number stands for every axis."""
+    return None if value is None else per_axis(option, parse_lengths(option, value), rank)
+
+
+def parse_lengths(option: str, value: ShapeLike | None) -> Shape | int | None:
+    if value is None:
+        return None
+    numbers: Any = value
+    if isinstance(value, str):
+        try:
+            numbers = [int(word) for word in re.split(r"[,x ]+", value.strip("()[], "))]
+        except ValueError:
+            raise RefusedError(f"{option} takes whole numbers such as 64,256,256, not {value!r}.") from None
+        numbers = numbers[0] if len(numbers) == 1 else numbers
+    if isinstance(numbers, tuple | list) or np.ndim(numbers):
+        return whole_numbers(option, tuple(numbers), least=1)
+    return whole_number(option, numbers, least=1)
+
+
+def parse_size(option: str, value: int | str | None) -> int | None:
+    """Bytes, from such as 2GiB, 2G (the same) or 500MB."""
+    if value is None:
+        return None
+    if not (match := _SIZE.fullmatch(str(value).strip())) or (float(match[1]) < 1 and not match[2]):
+        raise RefusedError(f"{option} takes a size such as 4GiB, not {value!r}.")
+    decimal = not match[3] and match[0][-1] in "bB"
+    power = " kmgt".index((match[2] or " ").lower())
+    return max(int(float(match[1]) * (1000 if decimal else 1024) ** power), 1)
+
+
+def positive(option: str, value: T) -> T:
+    number = isinstance(value, int | float | np.number) and math.isfinite(value) and value > 0
+    if value is not None and not number:
+        raise RefusedError(f"{option} must be a number above 0, but is {value!r}.")
+    return value
