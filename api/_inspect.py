@@ -26,7 +26,7 @@ from tilewright.storage.checkpoint.ledger import OUTSIDE, Ledger
 from tilewright.storage.checkpoint.marks import INTENT, JOB, is_marked_complete, is_unfinished, read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.sink import Target
-from tilewright.storage.locations import Location
+from tilewright.storage.locations import Location, store_at
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.outputs.result_file import ResultFile
 from tilewright.storage.outputs.unfinished_fill import with_true_fill
@@ -42,7 +42,7 @@ _LAST_RUNS_NOTES = ("command", "failures", "failed", "devices", "error", "batch"
 
 def _outputs(output: Location) -> list[Store]:
     """The arrays that the OUTPUT of a run stands for."""
-    if not (store := Store.at(output)).listable:
+    if not (store := store_at(output)).listable:
         raise RefusedError("A checkpoint cannot be read over HTTP, which has no listings. Give the URL of its bucket.")
     if not is_pattern(output) and not store.get(JOB) and (beside := ResultFile(store).checkpoint).get(JOB):
         store = beside

@@ -26,8 +26,7 @@ from tilewright.core.errors import RefusedError, TilewrightError, refusing_unrea
 from tilewright.core.result import Result
 from tilewright.core.values import ShapeLike, choice, parse_size, positive
 from tilewright.storage.checkpoint.consent import Accepted
-from tilewright.storage.locations import Location
-from tilewright.storage.stores.store import Store
+from tilewright.storage.locations import Location, store_at
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.planning import options as _options
 from tilewright.tasks.planning import patterns
@@ -176,7 +175,7 @@ def plan_items(
             with refusing_unreadable():
                 yield
         except RefusedError as error:
-            items.append(Item(Store.at(location).root, error=error))
+            items.append(Item(store_at(location).root, error=error))
 
     named = patterns.named(sources, output)
     planner.outputs += [patterns.filled(output, name) for name in named]

@@ -26,7 +26,7 @@ from tilewright.storage.arrays.metadata import EMPTY, dump
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.checkpoint.consent import Accepted
 from tilewright.storage.conventions.description import ArrayInfo
-from tilewright.storage.locations import Location
+from tilewright.storage.locations import Location, store_at
 from tilewright.storage.outputs import table_files
 from tilewright.storage.outputs.result_file import SUFFIX, ResultFile
 from tilewright.storage.stores.staging import Staging
@@ -86,7 +86,7 @@ def measure(
     if nodata is not None and image is None:
         raise RefusedError("--nodata is for the image, and none was given. Name one after the labels, or leave it out.")
     with refusing_unreadable():
-        file = ResultFile(Store.at(f"{_stem(labels)}-objects.csv" if to is None else to))
+        file = ResultFile(store_at(f"{_stem(labels)}-objects.csv" if to is None else to))
         table_files.require_format(file.name)
         store = file.checkpoint
         arrays = {SOURCE: _open(labels, store, None)} | ({} if image is None else {IMAGE: _open(image, store, nodata)})
@@ -122,12 +122,12 @@ def stats(
     chosen = with_defaults(options, OPTIONS)
     nodata = chosen.pop("nodata")
     with refusing_unreadable():
-        file = None if to is None else ResultFile(Store.at(to))
+        file = None if to is None else ResultFile(store_at(to))
         if file and file.name.lower().endswith((".csv", ".parquet")):  # As `measure` takes.
             raise RefusedError(f"Statistics are written as JSON, but --to is {file.name}. Give a .json file.")
-        asked = repr([Store.at(source).root, percentiles, bins, channel_axis, nodata])
+        asked = repr([store_at(source).root, percentiles, bins, channel_axis, nodata])
         hidden = f".{_stem(source)}-stats-{xxhash.xxh3_64_hexdigest(asked.encode())}{SUFFIX}"
-        store = file.checkpoint if file else Store.at(hidden)
+        store = file.checkpoint if file else store_at(hidden)
         array = _open(source, store, nodata)
         counting = _counting(array.info, channel_axis, bins, percentiles)
         stages = counting.stages(array.source, store)
@@ -206,7 +206,7 @@ class _Summary:
 
 
 def _stem(location: Location) -> str:
-    return Store.at(location).split()[1].partition(".")[0] or "array"
+    return store_at(location).split()[1].partition(".")[0] or "array"
 
 
 def _open(location: Location, store: Store, nodata: float | str | None) -> Opened:

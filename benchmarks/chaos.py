@@ -31,10 +31,11 @@ import tilewright as tw
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.marks import read_record
-from tilewright.storage.stores.store import Store
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from support import nodes
+
+from tilewright.storage.locations import store_at
 
 FAULTS = {
     "kill worker": 6,
@@ -93,7 +94,7 @@ class Chaos:
             sys.exit(f"{(self.folder / 'said').read_text()[-3000:]}\nThe run exited with {status}.")
 
     def watch_ledger(self, earlier: str | None, ended: threading.Event) -> None:
-        store, seen = Store.at(self.output), set()
+        store, seen = store_at(self.output), set()
         while not ended.wait(0.02):
             if (record := read_record(store)) and record.job_id != earlier:
                 ledger = Ledger(store, record.job_id, 0, Layout.described(record.stages[0]["layout"]).grid)
@@ -120,7 +121,7 @@ class Chaos:
         self.offset += 1
         self.log.write_text("")
         self.recorded_at[:] = np.inf
-        earlier, ended = read_record(Store.at(self.output)), threading.Event()
+        earlier, ended = read_record(store_at(self.output)), threading.Event()
         watcher = threading.Thread(target=self.watch_ledger, args=(earlier and earlier.job_id, ended), daemon=True)
         watcher.start()
         self.driver = self.start()

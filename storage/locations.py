@@ -1,12 +1,34 @@
-"""Where an open zarr-python array is stored, since workers must open it for themselves."""
+"""Turns a location that a user gives (a path, a URL or an open Zarr array) into a store."""
 
 import os
+import re
 import sys
 from typing import Any
 
-from tilewright.core.errors import RefusedError
+from tilewright.core.errors import RefusedError, refusing_unreadable
+from tilewright.storage.formats.detect import reading
+from tilewright.storage.stores.folder import Folder
+from tilewright.storage.stores.remote.stores import remote_store
+from tilewright.storage.stores.store import Store
 
 Location = str | os.PathLike[str]
+
+
+def store_at(location: Location) -> Store:
+    """The Zarr store at a path or URL. No request is made yet."""
+    location = location_of(location)
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+        raise RefusedError(f"Expected the path or URL of a Zarr array, but got {location!r}.")
+    text = os.fspath(location)
+    if mangled := re.match(r"(s3|gs|az|https?):/(?!/)", text):
+        raise RefusedError(f"A URL begins {mangled[1]}://, with two slashes. In Python, give it as a str.")
+    return remote_store(text) if "://" in text and not text.startswith("file://") else Folder.named(text)
+
+
+def source_at(location: Location) -> Store:
+    """The store of a source. Unlike an output, a source may also lie in a zip, or be a file of another format."""
+    with refusing_unreadable():
+        return reading(store_at(location))
 
 
 def location_of(given: Any) -> Any:

@@ -15,7 +15,7 @@ from tilewright._inspect import status, verify
 from tilewright._report.png import png
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.storage.arrays.metadata import read_metadata
-from tilewright.storage.stores.store import Store
+from tilewright.storage.locations import store_at
 
 _SHAPE, _CHUNKS = (96, 512, 512), (32, 64, 64)
 _STEPS = ["median", "size=3", "gaussian", "sigma=1,1.5,1.5", "--tile", "32,64,64"]
@@ -56,7 +56,7 @@ def _clear(*paths: Path) -> None:
     present = [path for path in paths if path.exists()]
     for path in present:
         with contextlib.suppress(RefusedError):
-            if read_metadata(Store.at(path)).attributes.get(_MARK):
+            if read_metadata(store_at(path)).attributes.get(_MARK):
                 continue
         raise RefusedError(f"{path} exists, and the demo did not make it. Give the demo another folder.")
     for path in present:

@@ -15,6 +15,7 @@ from tilewright.core.formatting import spell_some
 from tilewright.core.result import Counts, OutputResult, Result, StageResult
 from tilewright.core.values import positive
 from tilewright.storage.checkpoint.lease import Lease
+from tilewright.storage.locations import store_at
 from tilewright.storage.stores.retry import unwritable
 from tilewright.storage.stores.store import Store
 from tilewright.storage.stream.address import Address
@@ -31,7 +32,7 @@ _REMEDY = "To fill them in, receive into the same output over tcp://, and run th
 def receive(url: str, output: str, timeout: float | None, overwrite: bool, quiet: bool, command: str | None) -> Result:
     """Returns only if the output is all that its sender holds."""
     began, display = time.monotonic(), Display(quiet=quiet)
-    address, store = Address.parse(url, listening=True), Store.at(output)
+    address, store = Address.parse(url, listening=True), store_at(output)
     positive("--timeout", timeout)
     if store.remote:
         raise RefusedError(f"`receive` writes to a folder, and {store} is none.")

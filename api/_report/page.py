@@ -9,6 +9,7 @@ from tilewright._report.markup import Html, clipped, note, page, tag
 from tilewright._report.section import badge, section, spell_time
 from tilewright.core.errors import RefusedError, refusing_unreadable
 from tilewright.core.result import OutputResult, Result, summed
+from tilewright.storage.locations import store_at
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning.patterns import NAME
 
@@ -19,10 +20,10 @@ _URGENCY = {"failed": 0, "running": 1, "complete": 3}
 
 def write_report(output: str, to: Path | None) -> Path:
     result = status(output)
-    store = Store.at(output)
+    store = store_at(output)
     while NAME in store.root:  # A pattern goes by the folder that holds its arrays.
         store = store.split()[0]
-    path = _destination(store, [Store.at(output), *(Store.at(each.path) for each in result.outputs)], to)
+    path = _destination(store, [store_at(output), *(store_at(each.path) for each in result.outputs)], to)
     with refusing_unreadable():
         content = _page(store, result)
     try:

@@ -17,6 +17,7 @@ from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.axes import axis_names, axis_types, spatial_axes
 from tilewright.storage.conventions.nodata import nodata_of
+from tilewright.storage.locations import source_at
 from tilewright.storage.outputs.unfinished_fill import with_true_fill
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.computation import SOURCE
@@ -85,7 +86,7 @@ def _open_source(record: JobRecord, output: Store, layout: Layout) -> _Readable 
     expected = Layout.described(record.identity["inputs"][SOURCE]) if "axes" in (record.main or {}) else layout
     for path in paths:
         try:
-            metadata = read_metadata(store := Store.for_reading(path))
+            metadata = read_metadata(store := source_at(path))
             if (shape := metadata.layout.shape) != expected.shape:
                 raise RefusedError(f"{store} has shape {spell(shape)}, not {spell(expected.shape)}.")
             return store, metadata

@@ -21,6 +21,7 @@ from tilewright.storage.checkpoint.ledger import OUTSIDE, Ledger
 from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.attributes import ATTRIBUTE
+from tilewright.storage.locations import store_at
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.chunkio.meter import bottleneck
 from tilewright.tasks.compute.computation import SOURCE
@@ -38,7 +39,7 @@ def spell_time(seconds: float) -> str:
 
 
 def section(output: OutputResult, title: str, *, alone: bool) -> Html:
-    store = Store.at(output.path)
+    store = store_at(output.path)
     parts = [tag("h2", tag("span", title), badge(output.state))]
     if (record := read_record(store)) is None:
         return joined([*parts, note("No run has begun this array yet.")])

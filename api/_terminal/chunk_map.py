@@ -19,6 +19,7 @@ from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.checkpoint.ledger import OUTSIDE, Ledger
 from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.conventions.axes import axis_names
+from tilewright.storage.locations import store_at
 from tilewright.storage.stores.store import Store
 
 _ROWS, _COLUMNS = 12, 64
@@ -124,7 +125,7 @@ def terminal_maps(result: Result) -> Callable[[OutputResult], list[str]]:
     def lines(output: OutputResult) -> list[str]:
         if output.path in paths:
             with contextlib.suppress(OSError, RefusedError):  # The counts are worth printing without it.
-                return _drawn(Store.at(output.path), output)
+                return _drawn(store_at(output.path), output)
         return []
 
     return lines

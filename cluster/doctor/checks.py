@@ -15,6 +15,7 @@ from tilewright.core.grid import unravel
 from tilewright.core.redaction import redact_word
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.source import scan
+from tilewright.storage.locations import source_at, store_at
 from tilewright.storage.stores.store import Store
 
 _OLDEST_DRIVER = 525  # For CUDA 12.
@@ -83,7 +84,7 @@ def stores(sources: Sequence[str], output: str | None) -> list[Finding]:
     found = []
     for check, location in [*(("source", source) for source in sources), *([("output", output)] if output else [])]:
         try:
-            store = Store.for_reading(location) if check == "source" else Store.at(location)
+            store = source_at(location) if check == "source" else store_at(location)
             found.append(Finding(check, "ok", _read(store) if check == "source" else _writable(store)))
         except (TilewrightError, OSError) as error:
             cause = str(getattr(error, "strerror", None) or error).rstrip(".")

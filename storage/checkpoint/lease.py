@@ -16,6 +16,7 @@ import psutil
 from tilewright.core.errors import FencedError, HeldError
 from tilewright.storage.stores.staging import CHECKPOINT, STAGING
 from tilewright.storage.stores.store import ABSENT, Store
+from tilewright.storage.stores.writing import staging_for
 
 LEASES = f"{CHECKPOINT}/lease"
 HISTORY = "history"  # The one note that passes from each holder to the next.
@@ -45,7 +46,7 @@ class Holder:
         if self.details.get("machine") != _machine():
             return False
         # On a full disk a run can remove its staging folder, but cannot write that it has ended.
-        ended = not self.store.staging(self.details["staging"]).is_open()
+        ended = not staging_for(self.store, self.details["staging"]).is_open()
         return ended or _birth(self.details["pid"]) != self.details["birth"]
 
     @property
@@ -68,7 +69,7 @@ def holder(store: Store) -> Holder | None:
 
 
 def request_pause(store: Store, running: Holder) -> None:
-    store.staging(running.details["staging"]).signal(_PAUSE)
+    staging_for(store, running.details["staging"]).signal(_PAUSE)
 
 
 class Lease:
@@ -88,7 +89,7 @@ class Lease:
         self.previous = outwaited if is_vacant else wait_for_vacancy(store, interrupt, say)
         self.epoch = self.previous.epoch + 1 if self.previous else 1
         # The token keeps a frozen writer out even if the output was deleted and its epochs began again.
-        self.staging = store.staging(f"{STAGING}/{self.epoch}-{secrets.token_hex(4)}")
+        self.staging = staging_for(store, f"{STAGING}/{self.epoch}-{secrets.token_hex(4)}")
         before = self.previous.details if self.previous else {}
         self._details = {
             **({HISTORY: before[HISTORY]} if HISTORY in before else {}),
@@ -121,7 +122,7 @@ class Lease:
                 self.staging.close()
             raise
         for name in filter(self._is_older, store.names(STAGING)):
-            self.staging.revoke(store.staging(f"{STAGING}/{name}"))
+            self.staging.revoke(staging_for(store, f"{STAGING}/{name}"))
         for name in filter(self._is_older, store.names(LEASES)):
             self.staging.remove(f"{LEASES}/{name}")
 

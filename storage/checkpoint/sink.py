@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tilewright.core.digest import Integers
 from tilewright.core.grid import Index, ravel, unravel
@@ -12,7 +13,6 @@ from tilewright.storage.checkpoint.ledger import Ledger, Record
 from tilewright.storage.stores.disk import Data
 from tilewright.storage.stores.staging import Draft, Staging
 from tilewright.storage.stores.store import ABSENT, Version
-from tilewright.storage.stream.emit import Emitter
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,19 @@ class Target:
         return ", ".join([*keys, "..."] if len(numbers) > 3 else keys)
 
 
+class Sender(Protocol):
+    """Passes stored objects on to a receiver, for `--emit`."""
+
+    def send(self, number: int, transfer: int, offset: int, data: Data, *, last: bool) -> None:
+        """Sends a part of one stored object."""
+
+    def close(self) -> None: ...
+
+
 class ObjectWriter:
     """Gathers the encoded chunks of one stored object, and commits them once."""
 
-    def __init__(self, target: Target, staging: Staging, index: Index, emitter: Emitter | None) -> None:
+    def __init__(self, target: Target, staging: Staging, index: Index, emitter: Sender | None) -> None:
         self._layout = target.layout
         self._staging, self._emitter = staging, emitter
         self._transfer = 0
@@ -88,7 +97,7 @@ class Sink:
     target: Target
     staging: Staging
     ledger: Ledger
-    emitter: Emitter | None = None
+    emitter: Sender | None = None
 
     def writer(self, index: Index) -> ObjectWriter:
         return ObjectWriter(self.target, self.staging, index, self.emitter)

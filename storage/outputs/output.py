@@ -4,7 +4,7 @@ import contextlib
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tilewright.core.errors import NewerFormatError, RefusedError, UnreadableError, if_sound
 from tilewright.storage.arrays.documents import group_attributes, sound_document
@@ -16,14 +16,12 @@ from tilewright.storage.checkpoint.marks import INTENT, JOB, has_record, listed_
 from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
 from tilewright.storage.conventions.attributes import ATTRIBUTE, placing
 from tilewright.storage.outputs import consolidated
+from tilewright.storage.outputs.enclosing_group import EnclosingGroup
 from tilewright.storage.outputs.overwrite_guard import Replacement, cannot_keep, in_the_way, occupants, survey
 from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
 from tilewright.storage.outputs.unfinished_fill import with_missing_fill, with_true_fill
 from tilewright.storage.stores.staging import CHECKPOINT, STAGING, Staging
 from tilewright.storage.stores.store import ARRAY_FILES, BESIDE, METADATA_FILES, Store
-
-if TYPE_CHECKING:
-    from tilewright.storage.outputs.group import Group
 
 
 def require_known_format(store: Store) -> None:
@@ -50,7 +48,7 @@ class Output:
     metadata: Metadata
     record: JobRecord
     overwrite: bool
-    group: "Group | None" = None  # That the job writes around this array.
+    group: EnclosingGroup | None = None  # That the job writes around this array.
     levels: Mapping[str, Metadata] = field(default_factory=dict)  # Further arrays of the job, beside it, by name.
     sources: Sequence[Store] = ()  # All that the job reads.
     accepted: Accepted = field(default_factory=Accepted)

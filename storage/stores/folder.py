@@ -4,15 +4,11 @@ import functools
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.store import ABSENT, METADATA_FILES, Extent, Reader, Store, Version
-
-if TYPE_CHECKING:
-    from tilewright.storage.stores.staging import Staging
 
 _64_BITS = (1 << 64) - 1
 _MOST_BUFFERS = 1024  # That one system call takes.
@@ -129,8 +125,3 @@ class Folder(Store):
             existing = os.path.dirname(existing)
         if not os.path.isdir(existing):
             raise RefusedError(f"{existing} is a file, where the output needs a folder. Choose another path.")
-
-    def staging(self, folder: str) -> "Staging":
-        from tilewright.storage.stores.folder_staging import FolderStaging
-
-        return FolderStaging(self, folder)

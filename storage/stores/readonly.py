@@ -1,17 +1,14 @@
 """What the stores within files have in common."""
 
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from tilewright.core.errors import RefusedError
 from tilewright.storage.stores.folder import Folder
 from tilewright.storage.stores.store import Store
 
-if TYPE_CHECKING:
-    from tilewright.storage.stores.staging import Staging
-
 
 class ReadOnly(Store):
-    """Its root is a local path, from which `Store.for_reading` opens it again."""
+    """Its root is a local path, from which `source_at` opens it again."""
 
     def split(self) -> tuple[Store, str]:
         return Folder(self.root).split()
@@ -21,6 +18,3 @@ class ReadOnly(Store):
 
     def require_writable(self) -> NoReturn:
         raise RefusedError(f"{self} can only be read. Write to a Zarr folder.")
-
-    def staging(self, folder: str) -> "Staging":
-        self.require_writable()

@@ -1,17 +1,10 @@
 """A store of keyed objects, to read: a folder, or a prefix in a bucket or on a web server."""
 
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol, Self, TypeVar
-
-from tilewright.core.errors import RefusedError, refusing_unreadable
-from tilewright.storage.locations import location_of
-
-if TYPE_CHECKING:
-    from tilewright.storage.stores.staging import Staging
+from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -72,28 +65,6 @@ class Store(ABC):
     remote: ClassVar[bool] = False  # Whether a request takes so long that many must be in flight.
     listable: ClassVar[bool] = True
     decoded: ClassVar[bool] = False  # Whether its chunks are made from a file of another format.
-
-    @staticmethod
-    def at(location: "str | os.PathLike[str]") -> "Store":
-        """The store that a user means by a path or URL. No request is made yet."""
-        from tilewright.storage.stores.folder import Folder
-        from tilewright.storage.stores.remote.stores import remote_store
-
-        location = location_of(location)
-        if not isinstance(location, str | os.PathLike) or not os.fspath(location):
-            raise RefusedError(f"Expected the path or URL of a Zarr array, but got {location!r}.")
-        text = os.fspath(location)
-        if mangled := re.match(r"(s3|gs|az|https?):/(?!/)", text):
-            raise RefusedError(f"A URL begins {mangled[1]}://, with two slashes. In Python, give it as a str.")
-        return remote_store(text) if "://" in text and not text.startswith("file://") else Folder.named(text)
-
-    @staticmethod
-    def for_reading(location: "str | os.PathLike[str]") -> "Store":
-        """Like `at`, for a source: it may also lie in a zip, or be a TIFF, a folder of them, a .npy file or a video."""
-        from tilewright.storage.formats.detect import reading
-
-        with refusing_unreadable():
-            return reading(Store.at(location))
 
     def path(self, key: str) -> str:
         if key.startswith(BESIDE):
@@ -156,10 +127,6 @@ class Store(ABC):
     @abstractmethod
     def require_writable(self) -> None:
         """Refuses a place where no output can be."""
-
-    @abstractmethod
-    def staging(self, folder: str) -> "Staging":
-        """The means to change this store, for as long as that staging folder is open."""
 
     def __str__(self) -> str:
         return self.root

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -22,6 +22,14 @@ from tilewright.tasks.compute.operation import Kernel, Operation, extent
 from tilewright.tasks.compute.padding import Padding, boxes, merged
 
 MOST_STEPS = 1000
+
+
+@runtime_checkable
+class FusingDevice(Protocol):
+    """A device that has kernels of its own for some operations."""
+
+    def fuse(self, operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
+        """Operations with the same result, in the form that is fastest on this device."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +153,7 @@ class Chain(Computation):
         return value
 
     def start(self, device: Device) -> Evaluate:
-        chain = replace(self, operations=device.fuse(self.operations))
+        chain = replace(self, operations=device.fuse(self.operations)) if isinstance(device, FusingDevice) else self
         kernels = [operation.start(device) for operation in chain.operations]
         return lambda box, read, run: _Evaluation(chain, kernels, read, run).result(len(kernels), box)
 

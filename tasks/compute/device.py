@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,11 +14,6 @@ from tilewright.core.memory import available_memory
 from tilewright.storage.arrays.codecs import Bytes
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.compute.arrays import Array
-
-if TYPE_CHECKING:
-    from tilewright.tasks.chunkio.decoding import Decoder
-    from tilewright.tasks.chunkio.encoding import Encoder
-    from tilewright.tasks.compute.operation import Operation
 
 # The budget that tiles are planned for, on a GPU and not. A GPU worker then divides what its card has free.
 DEFAULT_MEMORY = {True: 24 << 30, False: 2 << 30}
@@ -134,32 +129,6 @@ class Device:
             rows.append(row if layout.fill is None or (words != fill).any() else None)
         return rows
 
-    def fuse(self, operations: "tuple[Operation, ...]") -> "tuple[Operation, ...]":
-        """Operations with the same result, in the form that is fastest here."""
-        return operations
-
-    def decoder(self, layout: Layout) -> "Decoder | None":
-        """A decoder that runs on the device, or None if the CPU's codecs must serve."""
-        return None
-
-    def encoder(self, layout: Layout) -> "Encoder | None":
-        return None
-
 
 def _chunk(row: Row, layout: Layout) -> Array:
     return row.block[row.number, : layout.chunk_bytes].view(layout.dtype).reshape(layout.chunks)
-
-
-def gpu_decodes(layout: Layout) -> bool:
-    """Whether a GPU has the codec. nvCOMP neither verifies nor writes zstd's checksums."""
-    name, settings = layout.compressor.name, layout.compressor.settings
-    if layout.general or layout.chunk_bytes > 1 << 30:
-        return False
-    if name == "blosc":
-        return settings.get("cname") in ("lz4", "lz4hc", "zstd")
-    return name == "none" or (name == "zstd" and not settings.get("checksum"))
-
-
-def gpu_encodes(layout: Layout) -> bool:
-    # nvCOMP's manual limits a zstd frame to 16 MiB.
-    return gpu_decodes(layout) and (layout.compressor.name != "zstd" or layout.chunk_bytes <= 16 << 20)

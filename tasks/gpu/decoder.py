@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,11 @@ from tilewright.tasks.chunkio import decoding
 from tilewright.tasks.chunkio.cache import Entry
 from tilewright.tasks.chunkio.channel import each
 from tilewright.tasks.chunkio.meter import Meter
+from tilewright.tasks.compute.device import Device
 from tilewright.tasks.cuda.streams import receive
 from tilewright.tasks.gpu import byte_kernels
 from tilewright.tasks.gpu.nvcomp import LZ4, ZSTD, Codec, Scratch
-
-if TYPE_CHECKING:
-    from tilewright.tasks.gpu.device import GpuDevice
+from tilewright.tasks.gpu.transfer import Ring
 
 
 class _Frame(NamedTuple):
@@ -33,8 +32,8 @@ class _Frame(NamedTuple):
 
 
 class GpuDecoder:
-    def __init__(self, device: "GpuDevice", layout: Layout) -> None:
-        self._device = device
+    def __init__(self, device: Device, ring: Ring, layout: Layout) -> None:
+        self._device, self._ring = device, ring
         self._kind = layout.compressor.name
         self._inner = layout.compressor.settings.get("cname")
         self._size = size = layout.chunk_bytes
@@ -68,7 +67,7 @@ class GpuDecoder:
         self, source: Source, entries: Sequence[Entry], to: int, meter: Meter, left: list[Entry]
     ) -> list[_Frame]:
         room, used, uploaded = len(entries) * self._room, 0, []
-        with self._device.ring.slot(room) as slot:
+        with self._ring.slot(room) as slot:
             for entry, data in decoding.read(source, entries, meter, slot.bytes[:room].data):
                 try:
                     offset = slot.offset(data)

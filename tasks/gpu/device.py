@@ -14,9 +14,10 @@ from tilewright.core.grid import Box, Shape, count
 from tilewright.storage.arrays.codecs import Bytes
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.chunkio.decoding import Decoder
+from tilewright.tasks.chunkio.device_codecs import gpu_decodes, gpu_encodes
 from tilewright.tasks.chunkio.encoding import Encoder
 from tilewright.tasks.compute.arrays import Array
-from tilewright.tasks.compute.device import Device, Row, gpu_decodes, gpu_encodes
+from tilewright.tasks.compute.device import Device, Row
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.cuda import streams
 from tilewright.tasks.cuda.compiler import UNSIGNED, blocks, kernel
@@ -142,11 +143,11 @@ class GpuDevice(Device):
         return fusion.fuse(operations)
 
     def decoder(self, layout: Layout) -> Decoder | None:
-        return GpuDecoder(self, layout) if gpu_decodes(layout) and _has_library(layout) else None
+        return GpuDecoder(self, self.ring, layout) if gpu_decodes(layout) and _has_library(layout) else None
 
     def encoder(self, layout: Layout) -> Encoder | None:
         if gpu_encodes(layout) and _has_library(layout):
-            return _ENCODERS[layout.compressor.name](self, layout)
+            return _ENCODERS[layout.compressor.name](self, self.ring, layout)
         return None
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -10,14 +10,12 @@ from tilewright.core.digest import Integers
 from tilewright.storage.arrays import frames
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.stores.disk import Data
-from tilewright.tasks.compute.device import Row
+from tilewright.tasks.compute.device import Device, Row
 from tilewright.tasks.cuda import streams as lane
 from tilewright.tasks.gpu import byte_kernels
 from tilewright.tasks.gpu.lz4 import Lz4Compressor
 from tilewright.tasks.gpu.nvcomp import ZSTD, Scratch
-
-if TYPE_CHECKING:
-    from tilewright.tasks.gpu.device import GpuDevice
+from tilewright.tasks.gpu.transfer import Ring
 
 _BLOSC_STREAM = 64 << 10
 
@@ -36,8 +34,8 @@ class Compressor(Protocol):
 class RawEncoder:
     fewest = 1
 
-    def __init__(self, device: "GpuDevice", layout: Layout) -> None:
-        self._device = device
+    def __init__(self, device: Device, ring: Ring, layout: Layout) -> None:
+        self._device, self._ring = device, ring
         self._size = layout.chunk_bytes
         self._scratch = Scratch()
         self._packed: list[int] = []  # Where each chunk of the batch begins, and the last ends.
@@ -64,7 +62,7 @@ class RawEncoder:
     @contextlib.contextmanager
     def fetch(self, start: int, stop: int) -> Iterator[Data]:
         size = self._packed[stop] - self._packed[start]
-        with self._device.ring.slot(size) as slot:
+        with self._ring.slot(size) as slot:
             yield slot.download(self._packed[start], size).data
 
     def _compress(self, codec: Compressor, sources: Integers, sizes: Integers) -> tuple[Integers, Integers]:
@@ -94,8 +92,8 @@ class ZstdEncoder(RawEncoder):
 class BloscEncoder(RawEncoder):
     """Frames as c-blosc 1 writes them: a header, the blocks' offsets, and each stream after its length."""
 
-    def __init__(self, device: "GpuDevice", layout: Layout) -> None:
-        super().__init__(device, layout)
+    def __init__(self, device: Device, ring: Ring, layout: Layout) -> None:
+        super().__init__(device, ring, layout)
         settings, size, typesize = layout.compressor.settings, layout.chunk_bytes, layout.dtype.itemsize
         self._codec: Compressor = ZSTD if settings["cname"] == "zstd" else Lz4Compressor()
         shuffle = {1: frames.BYTE_SHUFFLE if typesize > 1 else 0, 2: frames.BIT_SHUFFLE}.get(settings["shuffle"], 0)

@@ -17,7 +17,7 @@ from tilewright.storage.conventions.geotiff import find_raster
 from tilewright.storage.conventions.ome import Images, find_images
 from tilewright.storage.conventions.output_description import Product
 from tilewright.storage.conventions.placement import Placement
-from tilewright.storage.locations import Location
+from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.outputs.group import Group
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.store import Store
@@ -95,7 +95,7 @@ class Family:
 
 def members(source: Location, output: Location, *, as_image: bool = False) -> list[Member]:
     """`as_image` makes an OME-Zarr image of any other array too."""
-    store, target = Store.for_reading(source), Store.at(output)
+    store, target = source_at(source), store_at(output)
     target.require_writable()
     require_zarr_name(target)
     if images := find_images(store):
@@ -118,7 +118,7 @@ def members(source: Location, output: Location, *, as_image: bool = False) -> li
 
 def input_for(member: Member, location: Location) -> Location:
     """The array that a further input stands for: an image's full resolution, or in a plate that of the same image."""
-    store = Store.for_reading(location)
+    store = source_at(location)
     if (images := member.family.images_at(store) if member.family else find_images(store)) is None:
         return location
     if len(images.levels) == 1 and ("" in images.levels or not member.image):
@@ -138,7 +138,7 @@ def outputs_in(store: Store) -> list[Store]:
 
 def _within(location: Location, path: str) -> str:
     """A URL keeps its login and query, which a store's root lacks."""
-    if (store := Store.at(location)).listable:
+    if (store := store_at(location)).listable:
         return store.path(path)
     base, mark, query = os.fspath(location).partition("?")
     base = re.sub(r"/(zarr\.json|\.zgroup|\.zattrs)$", "", base.rstrip("/"))

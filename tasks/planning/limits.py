@@ -7,7 +7,7 @@ from tilewright.core.formatting import spell_bytes
 from tilewright.core.memory import available_memory
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.stream.wire import MOST_OBJECTS
-from tilewright.tasks.compute.device import gpu_decodes, gpu_encodes
+from tilewright.tasks.chunkio.device_codecs import gpu_decodes, gpu_encodes
 from tilewright.tasks.compute.job import Job
 
 # What an audit holds for each possible object of an array, and for each index along its longest axis.

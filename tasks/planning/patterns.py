@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tilewright.core.errors import RefusedError
 from tilewright.core.redaction import redact_word
 from tilewright.storage.formats.detect import SUFFIXES
-from tilewright.storage.locations import Location
+from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.outputs.provenance import Protected, links_in, made_from, protected
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import METADATA_FILES, Store
@@ -48,17 +48,17 @@ def named(sources: Sources, output: Location) -> dict[str, Location]:
             raise RefusedError(NEEDS_PATTERN)
         return {"": given[0]}
     found = [(name, match, match is not source) for source in given for name, match in _expanded(source)]
-    outputs = {Store.at(filled(output, name)).root for name, _, _ in found}
+    outputs = {store_at(filled(output, name)).root for name, _, _ in found}
     folders = {folder for root in outputs for folder in _above(root)}
     names: dict[str, Location] = {}
     for name, source, globbed in found:
         if globbed:  # It may also match what an earlier run of the same command wrote.
-            store = Store.at(source)
+            store = store_at(source)
             if (store.root in outputs and _is_written(store)) or (store.root in folders and not _is_zarr(store)):
                 continue
         if names.setdefault(name, source) != source:
             raise RefusedError(
-                f"{Store.at(names[name])} and {Store.at(source)} are both named {name}, so they would share an output. "
+                f"{store_at(names[name])} and {store_at(source)} are both named {name}, so they would share an output. "
                 "Give a glob in quotes, whose names begin at its first wildcard, or run them apart."
             )
     if not names:
@@ -68,11 +68,11 @@ def named(sources: Sources, output: Location) -> dict[str, Location]:
 
 def require_apart(jobs: Sequence[tuple[Location, Sequence[Location]]], *, overwrite: bool) -> None:
     """For the output of each job and what it reads: no job may write where another reads or writes."""
-    outputs = [Store.at(output).root for output, _ in jobs]
+    outputs = [store_at(output).root for output, _ in jobs]
     writers = {folder: number for number, root in enumerate(outputs) for folder in (root, *_above(root))}
     owners = {root: number for number, root in enumerate(outputs)}
     for number, (_, reads) in enumerate(jobs):
-        paths = [(root, root) for root in (Store.at(each).root for each in reads)]
+        paths = [(root, root) for root in (store_at(each).root for each in reads)]
         paths += [link for root, _ in paths for link in links_in(root)] if overwrite else []
         for shown, path in [(outputs[number],) * 2, *paths]:
             others = {writers.get(path), *(owners.get(folder) for folder in (path, *_above(path)))} - {None, number}
@@ -90,10 +90,10 @@ def _require_unrelated(jobs: Sequence[tuple[Location, Sequence[Location]]], owne
     for number, (output, reads) in enumerate(jobs):
         needed: list[Protected] = []
         with contextlib.suppress(RefusedError, OSError):  # That job is refused when it is planned, and the rest go on.
-            needed += protected(map(Store.for_reading, reads), Store.at(output))
+            needed += protected(map(source_at, reads), store_at(output))
         for path, role in needed:
             for other in {owners[folder] for folder in (path, *_above(path)) if folder in owners} - {number}:
-                target, source = Store.at(jobs[other][0]), Store.at(jobs[other][1][0])
+                target, source = store_at(jobs[other][0]), store_at(jobs[other][1][0])
                 if target.exists() and not any(map(source.holds, made_from(target))):  # Else this command wrote it.
                     raise RefusedError(
                         f"{path} is {role}, so {target} will not be overwritten. Choose another pattern."
@@ -107,8 +107,8 @@ def matching(pattern: Location) -> list[Store]:
     for _ in range(4):
         found += [path for folder in folders for path in _matches(folder + "*" + "*".join(rest))]
         inner = (path for folder in folders for path in _matches(folder + "*"))
-        folders = [glob.escape(path) + "/" for path in inner if not _is_zarr(Store.at(path))]
-    return [Store.at(path) for path in sorted(found)]
+        folders = [glob.escape(path) + "/" for path in inner if not _is_zarr(store_at(path))]
+    return [store_at(path) for path in sorted(found)]
 
 
 def anchored(source: Location) -> Location:
@@ -148,7 +148,7 @@ def _holders(path: str) -> list[str]:
 def _expanded(source: Location) -> list[tuple[str, Location]]:
     if not _is_glob(source):
         given = os.path.abspath(source) if isinstance(source, str | os.PathLike) else ""
-        last = Store.at(source).split()[1] if "://" in str(source) or not given else os.path.basename(given)
+        last = store_at(source).split()[1] if "://" in str(source) or not given else os.path.basename(given)
         return [(_ENDINGS.sub("", last), source)]
     text = os.fspath(source).rstrip("/")
     text = text if "://" in text else re.sub("/+", "/", os.path.expanduser(text))
@@ -166,7 +166,7 @@ def _matches(pattern: str) -> list[str]:
     paths = [""]
     for part in pattern.split("/"):
         if "*" in part:
-            paths = [f"{p}{name}/" for p in paths for name in fnmatch.filter(sorted(Store.at(p).names()), part)]
+            paths = [f"{p}{name}/" for p in paths for name in fnmatch.filter(sorted(store_at(p).names()), part)]
         else:
             paths = [f"{path}{part}/" for path in paths]
     return [path.rstrip("/") for path in paths]

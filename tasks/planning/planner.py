@@ -24,7 +24,7 @@ from tilewright.storage.conventions.description import ArrayInfo
 from tilewright.storage.conventions.output_description import Product
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.conventions.pyramid import plan_levels
-from tilewright.storage.locations import Location
+from tilewright.storage.locations import Location, store_at
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.downsampling import Method
 from tilewright.tasks.analysis.label.stages import Label
@@ -107,7 +107,7 @@ class Planner:
         self._requests: dict[str, tuple[Member, Mapping[str, Location], Location | None]] = {}  # By output.
         self._change = Change()
         self.outputs: list[Location] = []  # Of the whole run, as far as they are known.
-        self._siblings = Siblings(lambda: map(Store.at, self.outputs))
+        self._siblings = Siblings(lambda: map(store_at, self.outputs))
         self._accepted = accepted or Accepted()
         self._format_1 = Format1Steps(lambda setting: Planner(steps, wanted=wanted)._resolve(setting)[0])
 
@@ -115,7 +115,7 @@ class Planner:
         self, member: Member, inputs: Mapping[str, Location], mask: Location | None = None
     ) -> tuple[Job, Shape | None]:
         """The job, and the tile as parsed."""
-        self._requests[Store.at(member.output).root] = member, inputs, mask
+        self._requests[store_at(member.output).root] = member, inputs, mask
         if member.family:
             return member.family.plan(member, lambda each: self._plan_array(each, inputs, mask))
         return self._plan_array(member, inputs, mask)[:2]
@@ -131,7 +131,7 @@ class Planner:
     def _plan_array(
         self, member: Member, inputs: Mapping[str, Location], mask: Location | None
     ) -> tuple[Job, Shape | None, Product]:
-        store = Store.at(member.output)
+        store = store_at(member.output)
         whole = member.family.output if member.family else store  # All that --overwrite may replace.
         store.require_writable()
         main = open_array(member.source, whole, member.axes, self._nodata)

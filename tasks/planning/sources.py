@@ -11,7 +11,7 @@ from tilewright.storage.conventions.attributes import as_meant, is_categorical
 from tilewright.storage.conventions.axes import axis_names, axis_types
 from tilewright.storage.conventions.description import ArrayInfo
 from tilewright.storage.conventions.nodata import nodata_of, with_nodata
-from tilewright.storage.locations import Location
+from tilewright.storage.locations import Location, source_at
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning import options
 from tilewright.tasks.planning.limits import require_limits
@@ -24,7 +24,7 @@ class Opened(NamedTuple):
 
 
 def open_source(location: Location, output: Store) -> tuple[Source, Metadata]:
-    store = Store.for_reading(location)
+    store = source_at(location)
     metadata = read_metadata(store)
     require_limits(metadata.layout, str(store))
     if store.root == output.root:

@@ -13,6 +13,7 @@ from tilewright.storage.checkpoint.sink import Sink
 from tilewright.storage.stores.retry import unwritable
 from tilewright.storage.stream.emit import Emitter
 from tilewright.tasks.chunkio.decoding import CpuDecoder
+from tilewright.tasks.chunkio.device_codecs import DeviceCodecs
 from tilewright.tasks.chunkio.encoding import Encoder, host_encoder
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.compute.computation import Evaluate
@@ -63,15 +64,16 @@ class Pipeline:
         self._meter, self._report = meter, report
         emitter = Emitter(begin.stream, begin.staging.check) if begin.stream else None  # A fenced worker stops sending.
         self._sink = Sink(stage.target, begin.staging, begin.ledger, emitter)
-        layout, on_device = stage.target.layout, begin.codec_device != "cpu"
+        layout = stage.target.layout
+        codecs = device if isinstance(device, DeviceCodecs) and begin.codec_device != "cpu" else None
         self._decoders = [
-            {name: device.decoder(source.layout) if on_device else None for name, source in stage.arrays.items()}
+            {name: codecs.decoder(source.layout) if codecs else None for name, source in stage.arrays.items()}
             for _ in range(device.load_lanes)
         ]
-        decoders, encoder = self._decoders[0], device.encoder(layout) if on_device else None
+        decoders, encoder = self._decoders[0], codecs.encoder(layout) if codecs else None
         costs = {name: (decoders[name] or CpuDecoder(device, source)).cost for name, source in stage.arrays.items()}
         budget, encoder = self._divide(begin, memory, costs, encoder)
-        self._encoders = [encoder and device.encoder(layout) for _ in range(budget.store_lanes)]
+        self._encoders = [codecs.encoder(layout) if codecs and encoder else None for _ in range(budget.store_lanes)]
         places = (_place(source.layout, decoders[name]) for name, source in stage.arrays.items())
         self.ready = Ready(budget.window, device.name, " and ".join(dict.fromkeys(places)), _place(layout, encoder))
         meter.lanes = dict.fromkeys(("read", "decode"), device.load_lanes)

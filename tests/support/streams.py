@@ -12,7 +12,7 @@ from typing import NamedTuple
 import tilewright as tw
 from support import chunk_files, run, started
 from tilewright.storage.checkpoint.lease import Lease
-from tilewright.storage.stores.store import Store
+from tilewright.storage.locations import store_at
 from tilewright.storage.stream import wire
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.listener import Listener
@@ -136,7 +136,7 @@ def captured(source, output, step=tw.ops.copy, **options):
 @contextlib.contextmanager
 def taking(path, overwrite=False):
     """A receiver with no socket, and a function that gives it datagrams."""
-    store = Store.at(path)
+    store = store_at(path)
     receiver = Receiver(store, overwrite, lambda: Lease(store, {}, lambda: None, print), lambda: None, print)
 
     def give(*datagrams):

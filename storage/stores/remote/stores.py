@@ -12,7 +12,6 @@ from tilewright.storage.stores.remote import urls
 from tilewright.storage.stores.remote.connection import Connection, in_flight
 from tilewright.storage.stores.remote.failures import Absent, StoreError
 from tilewright.storage.stores.remote.reader import RemoteReader, version_of
-from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import ABSENT, Extent, Store, Version
 
 T = TypeVar("T")
@@ -121,11 +120,6 @@ class Bucket(RemoteStore):
     def require_writable(self) -> None:
         pass
 
-    def staging(self, folder: str) -> Staging:
-        from tilewright.storage.stores.remote.staging import BucketStaging
-
-        return BucketStaging(self, folder)
-
 
 class Website(RemoteStore):
     listable = False
@@ -141,9 +135,6 @@ class Website(RemoteStore):
         raise StoreError(errno.ENOTSUP, "a web server cannot be listed", self.path(folder))
 
     def require_writable(self) -> None:
-        raise self._read_only()
-
-    def staging(self, folder: str) -> Staging:
         raise self._read_only()
 
     def _read_only(self) -> RefusedError:

@@ -5,23 +5,36 @@ import queue
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import xxhash
 
 from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.remote.stores import Bucket
 from tilewright.storage.stores.store import Version
-
-if TYPE_CHECKING:
-    from tilewright.storage.stores.remote.staging import BucketStaging
 
 MOST_HELD = 32 << 20
 PART = 16 << 20  # S3 takes 10,000 parts.
 _PARTS_IN_FLIGHT = 4
 
 
+class Destination(Protocol):
+    """What an upload needs of a bucket's staging."""
+
+    store: Bucket
+
+    def check(self) -> None:
+        """Raises FencedError if the writer has lost its right to write."""
+
+    def write(self, key: str, data: Data) -> Version:
+        """Stores a whole object."""
+
+    def version(self, size: int, receipt: dict[str, Any]) -> Version:
+        """The version of an object whose upload has given this receipt."""
+
+
 class Upload:
-    def __init__(self, staging: "BucketStaging", key: str) -> None:
+    def __init__(self, staging: Destination, key: str) -> None:
         self._staging, self._key = staging, key
         self._hash = xxhash.xxh3_64()
         self._held = bytearray()
@@ -57,7 +70,7 @@ class Upload:
 class _Parts:
     """obstore pulls parts from an iterator, so it needs a thread to wait on. An error there aborts the upload."""
 
-    def __init__(self, staging: "BucketStaging", key: str) -> None:
+    def __init__(self, staging: Destination, key: str) -> None:
         self._staging = staging
         self._waiting: queue.Queue[bytes | None] = queue.Queue(1)
         self._abandoned = False

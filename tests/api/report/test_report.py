@@ -31,7 +31,7 @@ from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.marks import read_record
-from tilewright.storage.stores.store import Store
+from tilewright.storage.locations import store_at
 
 NO_DATA, TO_DO, FAILED, UNREADABLE = (138, 111, 191), (201, 214, 230), (224, 69, 47), (240, 180, 41)
 NOT_SELECTED = 239, 233, 220
@@ -65,7 +65,7 @@ def where(picture, colour):
 
 
 def history(output="out.zarr"):
-    store = Store.at(output)
+    store = store_at(output)
     return history_of(lease.holder(store), read_record(store).job_id)
 
 
@@ -152,7 +152,7 @@ def test_a_result_of_another_shape_has_the_source_under_it(steps, result_place, 
 def test_paired_slices_overlap_and_keep_to_their_budgets(seed):
     random = np.random.default_rng(seed)
     write("in.zarr", noise((2, 2, 2)), 1)
-    base = read_metadata(Store.at("in.zarr")).layout
+    base = read_metadata(store_at("in.zarr")).layout
     for _ in range(200):
         shape = tuple(random.integers(1, 3000, 3).tolist())
         scales = [Fraction(*random.choice([1, 1, 2, 3, 1000], 2).tolist()) for _ in shape]

@@ -256,8 +256,8 @@ def test_a_containers_limit_bounds_the_machines_memory(membership, file, tmp_pat
     for name, text in {"cgroup": membership, "job/step/memory.max": "max", file: MIB}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(device, "_OWN_CGROUPS", tmp_path / "cgroup")
-    monkeypatch.setattr(device, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("tilewright.core.memory._OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr("tilewright.core.memory._CGROUPS", tmp_path)
     assert available_memory() == MIB
 
 

@@ -18,7 +18,7 @@ from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, Sharding
 import tilewright as tw
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.metadata import read_metadata
-from tilewright.storage.stores.store import Store
+from tilewright.storage.locations import store_at
 
 
 def smooth(shape, dtype):
@@ -278,7 +278,7 @@ def test_a_chunk_that_inflates_takes_little_memory(name, fresh):
     document["codecs"][1] = {"name": f"numcodecs.{codec.codec_id}", "configuration": settings}
     (chained / "zarr.json").write_text(json.dumps(document))
     for path in (plain, filtered, chained):
-        decoder = CpuCodec(read_metadata(Store.at(path)).layout)
+        decoder = CpuCodec(read_metadata(store_at(path)).layout)
         assert decoder.decode(good).tobytes() == b"\7" * 128
         tracemalloc.start()
         try:
@@ -320,4 +320,4 @@ def test_a_broken_installation_is_not_blamed_on_the_array(source, monkeypatch):
     write(source, noise(4), 2)
     monkeypatch.setitem(sys.modules, "zarr", None)
     with pytest.raises(ImportError):
-        read_metadata(Store.at(source))
+        read_metadata(store_at(source))

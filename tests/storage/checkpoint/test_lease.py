@@ -10,12 +10,12 @@ from support import assert_same, noise, read, run, snapshot, wait_until, write
 import tilewright as tw
 from tilewright.core.errors import FencedError
 from tilewright.storage.checkpoint import lease
+from tilewright.storage.locations import store_at
 from tilewright.storage.stores import disk
-from tilewright.storage.stores.store import Store
 
 
 def take(path):
-    return lease.Lease(Store.at(path), {}, lambda: None, print)
+    return lease.Lease(store_at(path), {}, lambda: None, print)
 
 
 def test_a_live_holder_is_named_and_a_released_one_replaced_at_once(output):

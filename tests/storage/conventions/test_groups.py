@@ -17,9 +17,9 @@ from support.servers import Place
 
 import tilewright as tw
 from tilewright.storage.checkpoint import lease
+from tilewright.storage.locations import store_at
 from tilewright.storage.stores import disk
 from tilewright.storage.stores.remote import staging
-from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning.array_jobs import members, outputs_in
 from tilewright.tasks.planning.planner import Format, Planner
 
@@ -92,7 +92,7 @@ def test_windows_follow_the_values_and_an_input_may_be_an_image(source, fresh):
 def test_a_plate_is_complete_only_once_every_image_is(zarr_format, source, output):
     plate(source)
     run_some(source, output, tw.ops.copy, which=slice(1), zarr_format=zarr_format)
-    assert [each.root for each in outputs_in(Store.at(output))] == [f"{output}/{well}/0/s0" for well in WELLS]
+    assert [each.root for each in outputs_in(store_at(output))] == [f"{output}/{well}/0/s0" for well in WELLS]
     assert not is_complete(output)
     assert computed(run(source, output, tw.ops.copy, zarr_format=zarr_format, overwrite=True)) == [0, 2]
     assert tw.verify(output).state == "complete"
@@ -141,7 +141,7 @@ def test_overwrite_spares_a_group_that_is_live_or_has_a_newer_format(replacement
     write(other := fresh(), data := noise((4, 4)), 2)
     overwrite = functools.partial(run, other, output, tw.ops.copy, overwrite=True, pyramid=replacement != "an array")
 
-    live = lease.Lease(Store.at(output / "s0"), {}, lambda: None, print)
+    live = lease.Lease(store_at(output / "s0"), {}, lambda: None, print)
     with pytest.raises(tw.SuspendedError, match="held by another run"):
         overwrite()
     live.release("complete")

@@ -17,7 +17,7 @@ import tilewright as tw
 from tilewright.storage import bulk
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.formats import array_file, video
-from tilewright.storage.stores.store import Store
+from tilewright.storage.locations import source_at
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +58,7 @@ def test_a_file_is_resumed_followed_and_overwritten_like_any_source(tmp_path, ou
     run(path, output, tw.ops.maximum(size=3), overwrite=True)
     assert_same(read(output), scipy.ndimage.maximum_filter(data, 3))
     stored = json.loads((output / ".tilewright/job.json").read_text())["sources"]["source"]["path"]
-    assert Store.for_reading(stored) == pickle.loads(pickle.dumps(Store.for_reading(path)))
+    assert source_at(stored) == pickle.loads(pickle.dumps(source_at(path)))
 
 
 def test_files_serve_in_a_pattern_and_as_a_mask(tmp_path):
@@ -73,7 +73,7 @@ def test_files_serve_in_a_pattern_and_as_a_mask(tmp_path):
 
 def test_a_chunk_is_read_into_a_buffer_as_for_a_gpu(tmp_path):
     np.save(path := tmp_path / "a.npy", data := noise(90))
-    store, buffer = Store.for_reading(path), np.zeros(200, "u1").data
+    store, buffer = source_at(path), np.zeros(200, "u1").data
     source = Source(store, store.layout)
     assert bulk.read(source, [(0,)], buffer) == [None]  # It would find no such file, and take that for fill.
     (stored,) = source.read([(0,)], lambda size: buffer[:size])
@@ -82,7 +82,7 @@ def test_a_chunk_is_read_into_a_buffer_as_for_a_gpu(tmp_path):
 
 def test_a_file_that_changes_its_type_during_a_run_is_not_read_as_planned(tmp_path):
     np.save(path := tmp_path / "a.npy", noise(9, "int32"))
-    store = Store.for_reading(path)
+    store = source_at(path)
     np.save(tmp_path / "b.npy", noise(10, "float32"))
     (tmp_path / "b.npy").replace(path)
     with pytest.raises(tw.FailedError, match="changed its shape, type or tiling"):
@@ -180,7 +180,7 @@ def test_a_tiff_that_is_cut_short_is_refused(kind, tifffile, tmp_path):
         tifffile.imwrite(path := tmp_path / f"{share}.tif", noise(shape), **options)
         cut(path, share)
         with pytest.raises(tw.RefusedError, match=f"{share}.tif, which may be cut short"):
-            Store.for_reading(path)
+            source_at(path)
 
 
 def test_a_corrupt_tile_is_named(tifffile, tmp_path, output):
@@ -293,7 +293,7 @@ def test_video_is_frame_exact_in_any_order(name, tmp_path, output, monkeypatch):
     frames = film(tmp_path / name, codec, **options)
     assert len(frames) == 60
     monkeypatch.setattr(video, "_RECENT_BYTES", 0)
-    store = Store.for_reading(tmp_path / name)
+    store = source_at(tmp_path / name)
     length, rest = store.layout.chunks[0], "/0" * (frames.ndim - 1)
     for chunk in random.Random(0).sample(range(60 // length), 60 // length):
         assert store.get(f"c/{chunk}{rest}") == frames[chunk * length : (chunk + 1) * length].tobytes(), chunk
@@ -305,7 +305,7 @@ def test_video_is_frame_exact_in_any_order(name, tmp_path, output, monkeypatch):
 
 def test_video_is_decoded_from_the_nearest_key_frame_and_only_once(tmp_path, monkeypatch):
     film(path := tmp_path / "a.mp4", "libx264", sc_threshold="0")
-    store, starts, original = Store.for_reading(path), [], video.Video.frames_from
+    store, starts, original = source_at(path), [], video.Video.frames_from
     monkeypatch.setattr(video.Video, "frames_from", lambda self, key: starts.append(key) or original(self, key))
     for chunk in (20, 22, 21, *range(23, 30)):
         store.get(f"c/{chunk}/0/0/0")
@@ -318,7 +318,7 @@ def test_a_video_that_is_cut_short_is_refused(name, tmp_path):
     for share in (0.98, 0.6):
         cut(path, share)
         with pytest.raises(tw.RefusedError, match=f"{name}, which may be cut short"):
-            Store.for_reading(path)
+            source_at(path)
 
 
 @pytest.mark.parametrize("name", ["a.mkv", "a.avi"])
@@ -328,7 +328,7 @@ def test_a_video_with_a_hole_does_not_pass_for_a_shorter_one(name, tmp_path):
     at = len(content) * 3 // 4
     path.write_bytes(content[:at] + bytes(600) + content[at + 600 :])
     with pytest.raises(tw.RefusedError, match=r"damaged at byte|frames of 60"):
-        Store.for_reading(path)
+        source_at(path)
 
 
 def test_a_corrupt_frame_is_named(tmp_path, output):

@@ -24,8 +24,9 @@ from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.job_identity import hash_urls
+from tilewright.storage.locations import store_at
 from tilewright.storage.stores.remote import connection, staging, stores, upload
-from tilewright.storage.stores.store import Store
+from tilewright.storage.stores.writing import staging_for
 from tilewright.tasks.chunkio import decoding
 from tilewright.tasks.chunkio.cache import Entry
 from tilewright.tasks.chunkio.meter import Meter
@@ -88,7 +89,7 @@ def test_a_store_out_of_reach_is_refused_with_the_cause(s3, bucket, data, source
 
 def test_credentials_come_from_where_aws_keeps_them(s3, bucket, website, tmp_path, monkeypatch):
     def signer():
-        Store.at(bucket).get("zarr.json")
+        store_at(bucket).get("zarr.json")
         return s3.log[-1].headers.get("Authorization", "nobody")
 
     assert KEY in signer()
@@ -128,7 +129,7 @@ def test_credentials_come_from_where_aws_keeps_them(s3, bucket, website, tmp_pat
 
 def test_a_worker_inherits_the_endpoint_but_no_key(s3, bucket, monkeypatch):
     Place(bucket)["key"] = b"value"
-    (store := Store.at(bucket)).get("key")
+    (store := store_at(bucket)).get("key")
     sent = pickle.dumps(store)
     assert KEY.encode() not in sent
     assert SECRET.encode() not in sent
@@ -137,7 +138,7 @@ def test_a_worker_inherits_the_endpoint_but_no_key(s3, bucket, monkeypatch):
 
 
 def test_a_worker_gets_the_login_and_query_of_a_url(website):
-    store = Store.at(website.url.replace("//", "//ada:hunter%402@") + "/in.zarr?sig=SIGNATURE")
+    store = store_at(website.url.replace("//", "//ada:hunter%402@") + "/in.zarr?sig=SIGNATURE")
     pickle.loads(pickle.dumps(store)).get("zarr.json")
     assert (website.log[0].authorization.password, website.log[0].query_string) == ("hunter@2", b"sig=SIGNATURE")
 
@@ -181,7 +182,7 @@ def test_listings_are_followed_through_their_pages(shape, s3, bucket, monkeypatc
     place, keys = Place(f"{bucket}/in"), ["c/" + "/".join(map(str, index)) for index in np.ndindex(shape)]
     for key in keys:
         place[key] = b""
-    assert sorted(key for key, _ in Store.at(place).walk("c", len(shape))) == sorted(keys)
+    assert sorted(key for key, _ in store_at(place).walk("c", len(shape))) == sorted(keys)
     assert any("continuation-token" in request.args for request in s3.log)
 
 
@@ -215,7 +216,7 @@ def test_remote_chunks_land_in_the_buffer_that_a_gpu_uploads(s3, bucket, source,
 def test_an_outage_is_waited_for_once_and_not_for_each_chunk(s3, source, monkeypatch):
     write(source, noise(1), 1)
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{reserved_port()}")
-    array, asked, read = Source(Store.at("s3://away/in"), read_metadata(Store.at(source)).layout), [], Source.read
+    array, asked, read = Source(store_at("s3://away/in"), read_metadata(store_at(source)).layout), [], Source.read
     monkeypatch.setattr(Source, "read", lambda *arguments: asked.append(1) or read(*arguments))
     outcomes = list(array.read_each([[(i,)] for i in range(500)]))
     assert ["cannot be reached" in str(outcome) for outcome in outcomes] == [True] * 500
@@ -225,7 +226,7 @@ def test_an_outage_is_waited_for_once_and_not_for_each_chunk(s3, source, monkeyp
 def test_a_shard_is_read_in_ranges_of_one_version(s3, bucket, source):
     array = write(source, noise((8, 1 << 18)), (1, 1 << 18), shards=(8, 1 << 18), compressors=None)
     place = Place(f"{bucket}/in").upload(source)
-    shard = Source(store := Store.at(place), read_metadata(store).layout)
+    shard = Source(store := store_at(place), read_metadata(store).layout)
 
     def assert_reads(rows):
         s3.log.clear()
@@ -248,7 +249,7 @@ def test_a_shard_is_read_in_ranges_of_one_version(s3, bucket, source):
 def test_a_large_object_is_sent_as_it_grows_and_a_dropped_one_is_aborted(s3, bucket, monkeypatch):
     monkeypatch.setattr(upload, "MOST_HELD", 1 << 20)
     monkeypatch.setattr(upload, "PART", 5 << 20)
-    (writer := Store.at(bucket).staging(".tilewright/tmp/1-a")).open()
+    (writer := staging_for(store_at(bucket), ".tilewright/tmp/1-a")).open()
     (draft := writer.draft("c/0")).append(bytes(11 << 20))
     wait_until(lambda: any("partNumber" in request.args for request in s3.log), 20)
     writer.close()

@@ -17,10 +17,11 @@ from support import assert_same, noise, read, recorded, run, run_accepting, wait
 import tilewright as tw
 from tilewright.core.errors import FencedError
 from tilewright.storage.checkpoint import lease
+from tilewright.storage.locations import store_at
 from tilewright.storage.stores.remote import staging as bucket_staging
 from tilewright.storage.stores.remote import upload
 from tilewright.storage.stores.staging import checksum
-from tilewright.storage.stores.store import ABSENT, Store
+from tilewright.storage.stores.store import ABSENT
 
 ERODE = tw.ops.minimum(size=3)
 # Google's stand-in is moto again, so it sits out the longer tests.
@@ -33,7 +34,7 @@ def quick(monkeypatch):
 
 
 def take(place):
-    return lease.Lease(Store.at(place), {}, lambda: None, print)
+    return lease.Lease(store_at(place), {}, lambda: None, print)
 
 
 @pytest.fixture
@@ -47,10 +48,10 @@ def test_objects_are_read_listed_and_versioned(place):
     here, twin = place(), place()
     for key, data in {"c/0/0": b"0123456789", "c/0/1": b"", "c/1": b"x", "c/.d/0": b"x", "cc/0/0": b"x"}.items():
         here[key] = data
-    store = pickle.loads(pickle.dumps(Store.at(f"{here}/zarr.json")))
-    assert store == Store.at(f"{here}/")
+    store = pickle.loads(pickle.dumps(store_at(f"{here}/zarr.json")))
+    assert store == store_at(f"{here}/")
     assert store.exists()
-    assert store.path_from(Store.at(twin)) == "../é0.zarr"
+    assert store.path_from(store_at(twin)) == "../é0.zarr"
     assert (store.get("c/0/1"), store.get("c/0/2"), store.version("c/0/2")) == (b"", None, ABSENT)
     assert (sorted(store.names("c")), store.names("none")) == ([".d", "0", "1"], [])
     assert dict(store.walk("c", 2)) == {key: store.version(key) for key in ("c/0/0", "c/0/1")}
@@ -115,7 +116,7 @@ def test_a_fenced_writer_changes_nothing(place, monkeypatch):
     first.release("failed")
     second.release("complete")
     assert here.keys() == [".tilewright/lease/2", "kept/0", "kept/1"]
-    assert (here["kept/0"], lease.holder(Store.at(here)).details["state"]) == (b"kept", "complete")
+    assert (here["kept/0"], lease.holder(store_at(here)).details["state"]) == (b"kept", "complete")
 
 
 def test_of_many_contenders_one_wins(place):

@@ -10,6 +10,7 @@ from support import assert_same, noise, read, run, write
 from support.servers import Place
 
 import tilewright as tw
+from tilewright.storage.stores.writing import staging_for
 from tilewright.tasks.worker import worker
 from tilewright.tasks.worker.visibility import require_visible
 
@@ -64,7 +65,7 @@ def test_an_output_that_is_local_to_a_node(source, output, fresh, monkeypatch):
 
     def elsewhere(begin, stage):
         store = replace(begin.staging.store, root=str(earlier))
-        require_visible(replace(begin, staging=store.staging(begin.staging.folder)), stage)
+        require_visible(replace(begin, staging=staging_for(store, begin.staging.folder)), stage)
 
     monkeypatch.setattr(worker, "require_visible", elsewhere)
     assert_stops(source, output, f"does not see {earlier}")
