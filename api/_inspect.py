@@ -14,7 +14,7 @@ from tilewright.core.errors import (
     UnreadableError,
     refusing_unreadable,
 )
-from tilewright.core.formatting import spell_some
+from tilewright.core.formatting import format_some
 from tilewright.core.redaction import map_text, redact
 from tilewright.core.result import Counts, OutputResult, Result, StageResult, TileFailure
 from tilewright.storage.arrays.layout import Layout
@@ -110,7 +110,7 @@ def _status(store: Store) -> tuple[Result, list[int]]:
     if is_live:
         state = "running"
     elif says_complete and gone:
-        state, error = "failed", f"Missing, though recorded as written: {spell_some(missing, gone, 3)}."
+        state, error = "failed", f"Missing, though recorded as written: {format_some(missing, gone, 3)}."
     elif says_complete and all_done:
         state = "complete"
     else:
@@ -195,7 +195,7 @@ def verify(output: Location) -> Result:
 
 
 def _findings(kind: str, found: dict[str, list[str]], remedy: str) -> list[str]:
-    lines = [f"{kind} in {path}: {spell_some(keys, len(keys))}." for path, keys in found.items() if keys]
+    lines = [f"{kind} in {path}: {format_some(keys, len(keys))}." for path, keys in found.items() if keys]
     return [*lines[:-1], f"{lines[-1]} {remedy}"] if lines else []
 
 

@@ -11,14 +11,14 @@ from typing import Any, Literal, get_args
 from tilewright._terminal.progress import Display
 from tilewright.cluster.driver import dry_run as _dry_run
 from tilewright.cluster.driver import outcome as _outcome
-from tilewright.cluster.driver.batch import Batch, Item, require_some
+from tilewright.cluster.driver.batch import Batch, PlannedJob, require_some
 from tilewright.cluster.driver.memory_plan import plan_memory
 from tilewright.cluster.driver.open_pool import open_pool
 from tilewright.cluster.driver.signals import suspending
 from tilewright.cluster.driver.summary import closing_lines
 from tilewright.cluster.engine.engine import Engine
-from tilewright.cluster.engine.run_stats import Tally
-from tilewright.cluster.engine.settings import Options
+from tilewright.cluster.engine.run_stats import RunStats
+from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.pools.preemption import WARNING_SECONDS, Preemption
 from tilewright.core.control import Control
@@ -30,7 +30,7 @@ from tilewright.storage.locations import Location, store_at
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.planning import options as _options
 from tilewright.tasks.planning import patterns
-from tilewright.tasks.planning.array_jobs import members
+from tilewright.tasks.planning.array_jobs import array_jobs
 from tilewright.tasks.planning.limits import require_gpu_codecs, require_streamable
 from tilewright.tasks.planning.options import Device, Nodata, Region
 from tilewright.tasks.planning.patterns import Sources
@@ -87,7 +87,7 @@ def run(
     began = time.monotonic()
     require_not_importing()
     _options.require_workers(device, workers)
-    options = Options(
+    options = EngineSettings(
         memory=parse_size("--memory", memory),
         codec_device=choice("--codec-device", codec_device, get_args(Device)),
         tile_timeout=positive("--tile-timeout", tile_timeout),
@@ -165,9 +165,9 @@ def plan_items(
     inputs: Mapping[str, Location],
     mask: Location | None,
     control: Control,
-) -> list[Item]:
+) -> list[PlannedJob]:
     """One item for each array. Refuses the run only if no array can be processed."""
-    items: list[Item] = []
+    items: list[PlannedJob] = []
 
     @contextlib.contextmanager
     def set_aside(location: Location) -> Iterator[None]:
@@ -175,7 +175,7 @@ def plan_items(
             with refusing_unreadable():
                 yield
         except RefusedError as error:
-            items.append(Item(store_at(location).root, error=error))
+            items.append(PlannedJob(store_at(location).root, error=error))
 
     named = patterns.named(sources, output)
     planner.outputs += [patterns.filled(output, name) for name in named]
@@ -186,19 +186,19 @@ def plan_items(
     for name, source in named.items():
         further = {key: patterns.filled(location, name) for key, location in inputs.items()}
         with set_aside(target := patterns.filled(output, name)):
-            for member in members(source, target, as_image=bool(planner.pyramid)):
+            for member in array_jobs(source, target, as_image=bool(planner.pyramid)):
                 control.check()
                 with set_aside(member.output):
                     job, tile = planner.plan(member, further, patterns.filled(mask, name))
                     job.output.inspect()
-                    items.append(Item(job.output.store.root, job, tile))
+                    items.append(PlannedJob(job.output.store.root, job, tile))
     require_some(items)
     return items
 
 
 def execute(
-    job: Job, pool: Pool, options: Options, control: Control, display: Display, began: float
-) -> tuple[Result, Tally]:
+    job: Job, pool: Pool, options: EngineSettings, control: Control, display: Display, began: float
+) -> tuple[Result, RunStats]:
     """Runs a job on workers that the caller owns."""
     engine, command = Engine(job, pool, options, control, display), COMMAND.get()
     nouns = {stage.target.layout.noun for stage in job.stages}
@@ -206,10 +206,10 @@ def execute(
 
     def conclude(state: str, error: str | None = None) -> Result:
         display.close()
-        outcome = _outcome.output_of(engine.tally, job.output.store.root, state, command, error)
-        result = _outcome.result_of(engine.tally, [outcome], state, time.monotonic() - began, error)
-        if engine.tally.workers or not error:
-            display.say("\n".join(closing_lines(result, engine.tally, noun)))
+        outcome = _outcome.output_of(engine.stats, job.output.store.root, state, command, error)
+        result = _outcome.result_of(engine.stats, [outcome], state, time.monotonic() - began, error)
+        if engine.stats.workers or not error:
+            display.say("\n".join(closing_lines(result, engine.stats, noun)))
         return result
 
     try:
@@ -221,4 +221,4 @@ def execute(
         raise
     finally:
         display.close()
-    return conclude("complete"), engine.tally
+    return conclude("complete"), engine.stats

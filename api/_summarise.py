@@ -13,13 +13,13 @@ import xxhash
 
 from tilewright._run import execute, with_defaults
 from tilewright._terminal.progress import Display
-from tilewright.cluster.driver.batch import Item, require_some
+from tilewright.cluster.driver.batch import PlannedJob, require_some
 from tilewright.cluster.driver.memory_plan import plan_memory
 from tilewright.cluster.driver.open_pool import open_pool
 from tilewright.cluster.driver.signals import suspending
-from tilewright.cluster.engine.settings import Options
+from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.core.errors import RefusedError, refusing_unreadable
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.result import Result
 from tilewright.core.values import parse_size, whole_number
 from tilewright.storage.arrays.metadata import EMPTY, dump
@@ -37,7 +37,7 @@ from tilewright.tasks.analysis.statistics import Counting
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.planning import options as _options
-from tilewright.tasks.planning.array_jobs import Member, input_for
+from tilewright.tasks.planning.array_jobs import ArrayJob, input_for
 from tilewright.tasks.planning.memory_remedies import replan_summary
 from tilewright.tasks.planning.options import Device, Nodata
 from tilewright.tasks.planning.sources import Opened, open_array
@@ -171,13 +171,13 @@ class _Summary:
     ) -> Result:
         began, display = time.monotonic(), Display(quiet=quiet, plain=inline)
         _options.require_workers(device, workers)
-        options = Options(memory=parse_size("--memory", memory))
+        options = EngineSettings(memory=parse_size("--memory", memory))
         with suspending() as control, refusing_unreadable():
             job = self._job(overwrite, Accepted.parse(accept))
             count = workers and int(workers)
             pool = open_pool(display.say, control.check, device=device, workers=count, address=address, inline=inline)
             with contextlib.closing(pool):
-                items = [Item(self.store.root, job)]
+                items = [PlannedJob(self.store.root, job)]
                 fitted = plan_memory(items, replan_summary, pool, options.memory)
                 require_some(items)
                 for note in fitted.notes:
@@ -210,7 +210,7 @@ def _stem(location: Location) -> str:
 
 
 def _open(location: Location, store: Store, nodata: float | str | None) -> Opened:
-    array = open_array(input_for(Member(location, store.root), location), store, missing=nodata)
+    array = open_array(input_for(ArrayJob(location, store.root), location), store, missing=nodata)
     if array.info.dtype.kind == "c":
         raise RefusedError(f"{array.source.store} holds complex numbers. Use a task to take their magnitude first.")
     return array
@@ -225,7 +225,7 @@ def _measuring(labels: ArrayInfo, image: ArrayInfo | None) -> Measuring:
         if axis is not None and (*image.shape[:axis], *image.shape[axis + 1 :]) == labels.shape:
             return Measuring(labels, image, axis)
     raise RefusedError(
-        f"The labels have shape {spell(labels.shape)}, and the image {spell(image.shape)}. It needs their shape, "
+        f"The labels have shape {format_shape(labels.shape)}, and the image {format_shape(image.shape)}. It needs their shape, "
         "with at most one more axis, of channels."
     )
 

@@ -16,12 +16,12 @@ from volumes import GIB, GPU
 
 from tilewright._run import execute
 from tilewright._terminal.progress import Display
-from tilewright.cluster.engine.run_stats import Tally
-from tilewright.cluster.engine.settings import Options
+from tilewright.cluster.engine.run_stats import RunStats
+from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import Control
 from tilewright.core.result import Result
-from tilewright.tasks.planning.array_jobs import members
+from tilewright.tasks.planning.array_jobs import array_jobs
 from tilewright.tasks.planning.planner import Format, Planner
 
 
@@ -29,7 +29,7 @@ from tilewright.tasks.planning.planner import Format, Planner
 class Timed:
     seconds: list[float]
     result: Result
-    tally: Tally  # Of the last repeat.
+    stats: RunStats  # Of the last repeat.
 
     def rate(self, gib: float) -> float:
         return rate(gib, self.seconds)
@@ -58,8 +58,8 @@ def ours(pool: Pool, source: Path, output: Path, step: Any, repeats: int = 3, **
     for _ in range(repeats):
         remove(output)
         began = time.monotonic()
-        job, _ = Planner([step], wanted=Format()).plan(*members(source, output), {})
-        result, tally = execute(job, pool, Options(**options), Control(), Display(quiet=True), began)
+        job, _ = Planner([step], wanted=Format()).plan(*array_jobs(source, output), {})
+        result, tally = execute(job, pool, EngineSettings(**options), Control(), Display(quiet=True), began)
         seconds.append(time.monotonic() - began)
     return Timed(seconds, result, tally)
 

@@ -21,8 +21,8 @@ from tilewright._run import plan_items
 from tilewright._terminal.progress import Display
 from tilewright.cluster.driver.batch import Batch
 from tilewright.cluster.driver.open_pool import open_pool
-from tilewright.cluster.engine.run_stats import Tally
-from tilewright.cluster.engine.settings import Options
+from tilewright.cluster.engine.run_stats import RunStats
+from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import Control
 from tilewright.tasks.planning.planner import Format, Planner
@@ -30,14 +30,14 @@ from tilewright.tasks.planning.planner import Format, Planner
 RANDOM = np.random.default_rng(0)
 
 
-def timed(pool: Pool, sources: Path, options: Options) -> tuple[float, Tally]:
+def timed(pool: Pool, sources: Path, options: EngineSettings) -> tuple[float, RunStats]:
     """From the glob to the last "complete"."""
     began, control = time.monotonic(), Control()
     planner = Planner([tw.ops.gaussian(sigma=2)], tile=None, wanted=Format(), overwrite=False)
     items = plan_items(planner, sources, f"{sources.parent}-out/{{name}}.zarr", {}, None, control)
     batch = Batch(items, pool, options, control, Display(quiet=True))
     batch.run({"command": None}, began)
-    return time.monotonic() - began, batch.tally
+    return time.monotonic() - began, batch.stats
 
 
 def small_arrays(folder: Path, count: int) -> Path:
@@ -47,7 +47,7 @@ def small_arrays(folder: Path, count: int) -> Path:
 
 
 def arrays(pool: Pool, folder: Path) -> dict[str, object]:
-    seconds, tally = timed(pool, small_arrays(folder / "arrays", 1000), Options())
+    seconds, tally = timed(pool, small_arrays(folder / "arrays", 1000), EngineSettings())
     return {"ms for each": round(seconds, 1), "ms of that computing": round(tally.totals["compute"], 1)}
 
 
@@ -66,7 +66,7 @@ def files(pool: Pool, folder: Path) -> dict[str, object]:
             for frame in range(120):
                 video.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(picture, i + frame, 1), "rgb24")))
             video.mux(stream.encode())
-    seconds, tally = timed(pool, folder / "*", Options(memory=2 << 30))
+    seconds, tally = timed(pool, folder / "*", EngineSettings(memory=2 << 30))
     with av.open(folder / "video7.mp4") as video:
         *_, last = video.decode(video=0)
     for name, plane, values in (
@@ -88,7 +88,7 @@ def main() -> None:
     given = parser.parse_args()
     pool = open_pool(print, lambda: None, device=given.device, workers=1)
     with contextlib.closing(pool), tempfile.TemporaryDirectory(dir=given.folder) as folder:
-        timed(pool, small_arrays(Path(folder, "warm"), 2), Options())
+        timed(pool, small_arrays(Path(folder, "warm"), 2), EngineSettings())
         for row in given.rows:
             print(row, json.dumps(rows[row](pool, Path(folder))), flush=True)
 

@@ -227,7 +227,7 @@ def simulate(workers: int, tile_seconds: float, costs: Costs) -> Simulated:
     with (
         scratch() as folder,
         mock.patch.object(stage_runner, "time", clock),
-        mock.patch.object(stage_runner.Pass, "_dismiss"),  # Seeing the workers off is slow, and is not measured.
+        mock.patch.object(stage_runner.StageRunner, "_dismiss"),  # Seeing the workers off is slow, and is not measured.
         contextlib.suppress(Enough),
     ):
         step = logged.copy(log=os.devnull)  # A built-in step would skip the absent chunks.

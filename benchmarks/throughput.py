@@ -85,10 +85,10 @@ class Bench:
             "dask": rate(4, dask),
             "ratio": timed.rate(gib) / rate(4, dask),
             "bottleneck": timed.result.bottleneck,
-            "read": timed.tally.totals["bytes read"] / stored_bytes(source),
+            "read": timed.stats.totals["bytes read"] / stored_bytes(source),
             "size": stored_bytes(self.output) / gib / (stored_bytes(theirs) / 4),
             "difference": difference,
-            "busy": {phase: timed.tally.totals[phase] / timed.tally.working for part in SECTIONS for phase in part},
+            "busy": {phase: timed.stats.totals[phase] / timed.stats.working for part in SECTIONS for phase in part},
             "seconds": timed.seconds,
             "dask seconds": dask,
         }
@@ -191,7 +191,7 @@ class Bench:
         for budget, gib in ((2, 3), (2, 30), (4, 3), (8, 3), (16, 3)):
             source = volume(self.folder, "zstd", gib)
             timed = ours(pool, source, self.output, GAUSSIAN, repeats=1, memory=budget << 30)
-            held = {kind: most >> 20 for kind, most in timed.tally.memory.items()}
+            held = {kind: most >> 20 for kind, most in timed.stats.memory.items()}
             found[f"{gib} in {budget}"] = held | {"ours": timed.rate(gib), "encoded": timed.result.codecs["encode"]}
         return found
 
@@ -206,9 +206,9 @@ class Bench:
 
     def timeline(self) -> Figures:
         timed = ours(self.pool(), volume(self.folder, "blosc", 16), self.output, GAUSSIAN, repeats=1, tracing=True)
-        zero = min(span[2] for span in timed.tally.spans)
+        zero = min(span[2] for span in timed.stats.spans)
         return {
-            "spans": [(a, b, round(start - zero, 4), round(end - zero, 4)) for a, b, start, end in timed.tally.spans]
+            "spans": [(a, b, round(start - zero, 4), round(end - zero, 4)) for a, b, start, end in timed.stats.spans]
         }
 
 

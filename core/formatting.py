@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 
-def spell(shape: Iterable[Any]) -> str:
+def format_shape(shape: Iterable[Any]) -> str:
     """A shape as it is typed on the command line."""
     return ",".join(map(str, shape))
 
 
-def spell_bytes(size: float) -> str:
+def format_bytes(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if size < 1024:
             return f"{size:.4g} {unit}"
@@ -18,15 +18,15 @@ def spell_bytes(size: float) -> str:
     return f"{size:.4g} PiB"
 
 
-def spell_devices(devices: Sequence[str]) -> str:
+def format_devices(devices: Sequence[str]) -> str:
     return ", ".join(f"{count} x {name}" for name, count in Counter(devices).items())
 
 
-def spell_some(names: Sequence[str], total: int, most: int = 20) -> str:
+def format_some(names: Sequence[str], total: int, most: int = 20) -> str:
     """The first few, and how many more there are."""
     return ", ".join(names[:most]) + (f" and {total - most:,} more" if total > most else "")
 
 
-def spell_rate(per_second: float) -> str:
+def format_rate(per_second: float) -> str:
     unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if per_second >= s), ("kB", 1e3))
     return f"{per_second / scale:.3g} {unit}/s" if per_second < 999.5 * scale else f"{per_second / scale:.0f} {unit}/s"

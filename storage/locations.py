@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from tilewright.core.errors import RefusedError, refusing_unreadable
-from tilewright.storage.formats.detect import reading
+from tilewright.storage.formats.detect import detect_format
 from tilewright.storage.stores.folder import Folder
 from tilewright.storage.stores.remote.stores import remote_store
 from tilewright.storage.stores.store import Store
@@ -28,7 +28,7 @@ def store_at(location: Location) -> Store:
 def source_at(location: Location) -> Store:
     """The store of a source. Unlike an output, a source may also lie in a zip, or be a file of another format."""
     with refusing_unreadable():
-        return reading(store_at(location))
+        return detect_format(store_at(location))
 
 
 def location_of(given: Any) -> Any:

@@ -26,7 +26,7 @@ from tilewright.cluster.ray.connection import keeping_exit_status
 from tilewright.cluster.submit import submission
 from tilewright.cluster.submit.job_server import SERVER_VARIABLE, JobServer
 from tilewright.core.errors import SuspendedError
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.redaction import printable
 from tilewright.core.result import Result
 from tilewright.core.version import installed_version
@@ -211,7 +211,9 @@ def measure(
 def stats(
     source: Annotated[str, typer.Argument(help="The array to read.")],
     to: Annotated[str | None, _option("FILE", "Write them as JSON too, and keep the checkpoint beside it.")] = None,
-    percentiles: Annotated[str, _option("A,B,C", "By default 1,5,25,50,75,95,99.")] = spell(_summarise.PERCENTILES),
+    percentiles: Annotated[str, _option("A,B,C", "By default 1,5,25,50,75,95,99.")] = format_shape(
+        _summarise.PERCENTILES
+    ),
     bins: Annotated[int, _option("N", f"Of the histogram. By default {_summarise.BINS}.")] = _summarise.BINS,
     channel_axis: Annotated[str | None, _option("AXIS|none", "By number or name, if not the metadata's.")] = None,
     as_json: Json = False,

@@ -11,7 +11,7 @@ from tilewright._terminal.progress import Display
 from tilewright.cluster.driver.signals import suspending
 from tilewright.core.control import Control
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError, refusing_unreadable
-from tilewright.core.formatting import spell_some
+from tilewright.core.formatting import format_some
 from tilewright.core.result import Counts, OutputResult, Result, StageResult
 from tilewright.core.values import positive
 from tilewright.storage.checkpoint.lease import Lease
@@ -101,7 +101,7 @@ def _ended(
     missing, total, noun = np.flatnonzero(replica.missing), replica.layout.total, replica.layout.noun
     keys = [replica.key(number) for number in missing[:_LISTED].tolist()]
     if problem and keys:
-        named = spell_some(keys, len(missing))
+        named = format_some(keys, len(missing))
         remedy = f" {_REMEDY}" * isinstance(problem, FailedError)
         problem = type(problem)(f"{problem} Missing {len(missing):,} of {total:,} {noun}s: {named}.{remedy}")
     replica.close(result.state, str(problem) if problem else None)

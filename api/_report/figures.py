@@ -12,7 +12,7 @@ from tilewright._report.markup import Html, joined, note, tag
 from tilewright._report.png import png
 from tilewright._report.slices import FAILED, NO_DATA, NOT_SELECTED, TO_DO, UNREADABLE, VALUE, Slice
 from tilewright._terminal.chunk_map import ChunkMap
-from tilewright.core.formatting import spell_rate
+from tilewright.core.formatting import format_rate
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.chunkio.meter import SECTIONS, bottleneck
 
@@ -147,7 +147,7 @@ def throughput_figure(history: Mapping[str, Any]) -> Html:
         rate, at = share * top, share * seconds[-1]
         marks += [
             tag("path", d=f"M{_LEFT} {y(rate)}H{_WIDTH}", class_="rule"),
-            tag("text", spell_rate(rate) if rate else "0", x=_LEFT - 8, y=y(rate) + 4, text_anchor="end"),
+            tag("text", format_rate(rate) if rate else "0", x=_LEFT - 8, y=y(rate) + 4, text_anchor="end"),
             tag("text", spell_seconds(at), x=x(at), y=_HEIGHT - 6, text_anchor=anchor),
         ]
     steps = "".join(f"V{y(rate)}H{x(end)}" for rate, end in zip(rates, edges[1:], strict=True))

@@ -7,7 +7,7 @@ from tilewright._report import slices
 from tilewright._report.figures import slices_figure
 from tilewright._report.markup import Html
 from tilewright.core.errors import RefusedError, TilewrightError
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Mask
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata, read_metadata
@@ -88,7 +88,7 @@ def _open_source(record: JobRecord, output: Store, layout: Layout) -> _Readable 
         try:
             metadata = read_metadata(store := source_at(path))
             if (shape := metadata.layout.shape) != expected.shape:
-                raise RefusedError(f"{store} has shape {spell(shape)}, not {spell(expected.shape)}.")
+                raise RefusedError(f"{store} has shape {format_shape(shape)}, not {format_shape(expected.shape)}.")
             return store, metadata
         except (TilewrightError, OSError) as error:
             problems.append(str(error))
@@ -106,7 +106,7 @@ def _spatial(array: _Readable) -> tuple[bool, ...]:
 
 def _place(box: Box, layout: Layout) -> str:
     index = ", ".join(str(a) if b - a == 1 else f"{a}:{b}" for a, b in zip(box.start, box.stop, strict=True))
-    return f"[{index}] of {spell(layout.shape)}"
+    return f"[{index}] of {format_shape(layout.shape)}"
 
 
 def _whereabouts(box: Box, layout: Layout, labels: list[str]) -> str:

@@ -12,7 +12,7 @@ from tilewright._report.pairs import open_result, pairs
 from tilewright._terminal.chunk_map import axis_labels, chunk_map, failed_boxes
 from tilewright.cluster.driver.summary import PHASES
 from tilewright.cluster.engine.history import history_of
-from tilewright.core.formatting import spell, spell_bytes, spell_devices, spell_rate, spell_some
+from tilewright.core.formatting import format_bytes, format_devices, format_rate, format_shape, format_some
 from tilewright.core.result import Counts, OutputResult, TileFailure, by_error, summed, tile_of
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.checkpoint import lease
@@ -74,7 +74,7 @@ def _headline(counts: Counts, noun: str, history: Mapping[str, Any]) -> Html:
         cards.append((f"{counts.failed:,}", f"{noun}{'s' * (counts.failed > 1)} failed"))
     if history:
         seconds, size = history["points"][-1]
-        cards.append((spell_rate(size / seconds), f"{spell_bytes(size)} in {figures.spell_seconds(seconds)} of work"))
+        cards.append((format_rate(size / seconds), f"{format_bytes(size)} in {figures.spell_seconds(seconds)} of work"))
         if slowest := bottleneck(history["busy"]):
             cards.append((slowest, "is the bottleneck"))
     return tag("div", *(tag("div", tag("b", figure), tag("span", words)) for figure, words in cards), class_="cards")
@@ -93,7 +93,7 @@ def _failures(failures: Sequence[TileFailure]) -> Iterator[Html]:
     if alike := by_error(failures):
         yield tag("h3", "Failed tiles")
     for number, group in enumerate(alike[:_ERRORS]):
-        tiles = spell_some([str(tile_of(each)) for each in group], len(group), _TILES)
+        tiles = format_some([str(tile_of(each)) for each in group], len(group), _TILES)
         trace = [tag("pre", group[0].traceback)] if group[0].traceback else []
         yield tag("details", tag("summary", group[0].error), note(tiles), *trace, **({} if number else {"open": ""}))
     if len(alike) > _ERRORS:
@@ -120,7 +120,7 @@ def _facts(
     if region := record.identity.get("region"):
         yield "Region", region
     if devices:
-        yield "Devices", spell_devices(devices)
+        yield "Devices", format_devices(devices)
     if history:
         yield "Runs began", ", ".join(spell_time(run["began"]) for run in history["runs"])
     if output.command:
@@ -132,12 +132,12 @@ def _facts(
 
 def _spelled(value: Any) -> str:
     if isinstance(value, list) and value and all(isinstance(each, int | float) for each in value):
-        return spell(value)
+        return format_shape(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _storage(facts: Mapping[str, Any]) -> str:
     layout = Layout.described(dict(facts))
-    size = spell_bytes(math.prod(layout.shape) * layout.dtype.itemsize)
-    shards = f" in shards of {spell(layout.shards)}" if layout.shards else ""
-    return f"\n{spell(facts['shape']) or 'one'} {layout.dtype}, {size}, chunks of {spell(layout.chunks)}{shards}"
+    size = format_bytes(math.prod(layout.shape) * layout.dtype.itemsize)
+    shards = f" in shards of {format_shape(layout.shards)}" if layout.shards else ""
+    return f"\n{format_shape(facts['shape']) or 'one'} {layout.dtype}, {size}, chunks of {format_shape(layout.chunks)}{shards}"

@@ -6,7 +6,7 @@ from collections import deque
 from datetime import timedelta
 from typing import Any
 
-from tilewright.core.formatting import spell_rate
+from tilewright.core.formatting import format_rate
 from tilewright.core.redaction import printable
 
 _LINE_SECONDS = 5.0
@@ -71,7 +71,7 @@ class Display:
         since, done = self._history[0]
         rate = max(self._done - done, 1) / (time.monotonic() - since)
         left = timedelta(seconds=round((self._total - self._done) / rate))
-        return text + f", {spell_rate(rate * self._object_bytes)}" * bool(self._object_bytes) + f", {left} left"
+        return text + f", {format_rate(rate * self._object_bytes)}" * bool(self._object_bytes) + f", {left} left"
 
     def close(self) -> None:
         if self._bar:

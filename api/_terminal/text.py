@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.cluster.driver.summary import version_lines
 from tilewright.core.errors import TilewrightError
-from tilewright.core.formatting import spell, spell_bytes, spell_some
+from tilewright.core.formatting import format_bytes, format_shape, format_some
 from tilewright.core.redaction import printable
 from tilewright.core.result import OutputResult, Result, TileFailure, by_error, tile_of
 
@@ -17,7 +17,7 @@ def _failure_lines(failures: list[TileFailure], most: int = 50) -> list[str]:
     """Each different error and traceback once, with the coordinates of its tiles."""
     lines, seen, groups = [], set(), by_error(failures)
     for group in groups[:most]:
-        failure, tiles = group[0], spell_some([str(tile_of(each)) for each in group[:3]], len(group), 3)
+        failure, tiles = group[0], format_some([str(tile_of(each)) for each in group[:3]], len(group), 3)
         lines.append(f"Tile{'s' * (len(group) > 1)} {tiles}: {failure.error}")
         if failure.traceback and (place := failure.traceback.rstrip().rpartition("\n")[0]) not in seen:
             seen.add(place)
@@ -106,20 +106,20 @@ def _bars(histogram: dict[str, Any] | None) -> str:
 def plan_lines(result: Result) -> list[str]:
     plan: dict[str, Any] = result.plan or {}
     counts = result.objects
-    shards = f" in shards of {spell(plan['shards'])}" if plan["shards"] else ""
+    shards = f" in shards of {format_shape(plan['shards'])}" if plan["shards"] else ""
     workers = {None: "each worker", 1: "1 worker"}.get(plan["workers"], f"each of {plan['workers']} workers")
     paths = [output.path for output in result.outputs if not output.error]
     compare = []
     if plan["compare"]:
         compare.append(f"  Compare  {plan['compare']:,} of those to do are kept if only their sources' times are new")
     return [
-        f"Plan for {spell_some(paths, len(paths), 1)} (nothing was written)",
-        f"  Output   {spell(plan['shape'])} {plan['dtype']}, {spell_bytes(plan['bytes'])} uncompressed"
+        f"Plan for {format_some(paths, len(paths), 1)} (nothing was written)",
+        f"  Output   {format_shape(plan['shape'])} {plan['dtype']}, {format_bytes(plan['bytes'])} uncompressed"
         + " in all" * (len(paths) > 1),
-        f"  Storage  Zarr {plan['zarr_format']}, chunks of {spell(plan['chunks'])}{shards}, {plan['compressor']}",
-        f"  Tiles    {plan['tiles']:,} of {spell(plan['tile'])}, on the {plan['device'].upper()}",
-        f"  Memory   up to {spell_bytes(plan['memory'])} for {workers}; "
-        f"the smallest tile needs {spell_bytes(plan['least_memory'])}",
+        f"  Storage  Zarr {plan['zarr_format']}, chunks of {format_shape(plan['chunks'])}{shards}, {plan['compressor']}",
+        f"  Tiles    {plan['tiles']:,} of {format_shape(plan['tile'])}, on the {plan['device'].upper()}",
+        f"  Memory   up to {format_bytes(plan['memory'])} for {workers}; "
+        f"the smallest tile needs {format_bytes(plan['least_memory'])}",
         *(f"           {note}" for note in plan["notes"]),
         f"  To do    {counts.total - counts.done:,} of {counts.total:,} stored objects; {counts.reused:,} are done",
         *compare,

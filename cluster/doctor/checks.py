@@ -10,7 +10,7 @@ from typing import Literal
 
 from tilewright.cluster.pools import hardware
 from tilewright.core.errors import TilewrightError
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import unravel
 from tilewright.core.redaction import redact_word
 from tilewright.storage.arrays.metadata import read_metadata
@@ -105,7 +105,7 @@ def _read(store: Store) -> str:
         with reader:
             reader.read(0, min(reader.version.size, 1))
     contents = f"A {layout.noun} was read" if first else f"It has no stored {layout.noun}"
-    return f"{store} is {spell(layout.shape)} {layout.dtype}. {contents}."
+    return f"{store} is {format_shape(layout.shape)} {layout.dtype}. {contents}."
 
 
 def _writable(store: Store) -> str:

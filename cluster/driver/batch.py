@@ -12,14 +12,14 @@ from tilewright._terminal.progress import Display
 from tilewright.cluster.driver import outcome as _outcome
 from tilewright.cluster.driver.summary import closing_lines
 from tilewright.cluster.engine.engine import Engine
-from tilewright.cluster.engine.run_stats import Tally
-from tilewright.cluster.engine.settings import Options
+from tilewright.cluster.engine.run_stats import RunStats
+from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.engine.stage_runner import SetupError
 from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.pools.sharing import Lender, Loan
 from tilewright.core.control import Control
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError, refusing_unreadable
-from tilewright.core.formatting import spell_some
+from tilewright.core.formatting import format_some
 from tilewright.core.grid import Shape
 from tilewright.core.result import OutputResult, Result
 from tilewright.tasks.compute.job import Job
@@ -29,7 +29,7 @@ _SAME_SETUP_ERRORS = 3
 
 
 @dataclass
-class Item:
+class PlannedJob:
     """One array of a run. It has a job, unless it was refused."""
 
     path: str
@@ -40,7 +40,9 @@ class Item:
 
 
 class Batch:
-    def __init__(self, items: Sequence[Item], pool: Pool, options: Options, control: Control, display: Display) -> None:
+    def __init__(
+        self, items: Sequence[PlannedJob], pool: Pool, options: EngineSettings, control: Control, display: Display
+    ) -> None:
         self._items, self._options, self._control, self._display = items, options, control, display
         self._jobs = [(item, item.job) for item in items if item.job and not item.error]
         self._lender = Lender(pool, len(self._jobs))
@@ -48,7 +50,7 @@ class Batch:
         self._running = 0
         self._setup_errors: Counter[str] = Counter()
         self._crash: BaseException | None = None
-        self.tally = Tally()
+        self.stats = RunStats()
 
     def run(self, notes: dict[str, Any], began: float) -> Result:
         """Returns only if every output is complete."""
@@ -84,15 +86,15 @@ class Batch:
                 if condition():
                     return
                 self._lender.changed.wait(0.2)
-            self.tally.working += time.monotonic() - since if self._lender.at_work else 0
+            self.stats.working += time.monotonic() - since if self._lender.at_work else 0
 
-    def _start(self, item: Item, job: Job, notes: dict[str, Any]) -> None:
+    def _start(self, item: PlannedJob, job: Job, notes: dict[str, Any]) -> None:
         with self._lender.changed:  # The job needs this to end, so it is counted first, and only if it has started.
             arguments = item, job, self._lender.open(), notes
             threading.Thread(target=self._work, args=arguments, name="job", daemon=True).start()
             self._running += 1
 
-    def _work(self, item: Item, job: Job, loan: Loan, notes: dict[str, Any]) -> None:
+    def _work(self, item: PlannedJob, job: Job, loan: Loan, notes: dict[str, Any]) -> None:
         """The body of a job's thread. An unexpected error suspends the other jobs, and `run` raises it."""
         try:
             with contextlib.closing(loan):
@@ -105,24 +107,24 @@ class Batch:
                 self._running -= 1
                 self._lender.changed.notify_all()
 
-    def _run_job(self, item: Item, job: Job, loan: Loan, notes: dict[str, Any]) -> None:
+    def _run_job(self, item: PlannedJob, job: Job, loan: Loan, notes: dict[str, Any]) -> None:
         """Runs one array's job, and notes its outcome."""
-        tally = Tally()
-        watcher = _Watcher(self._display, self._lock, item.path, lambda: tally)
+        stats = RunStats()
+        watcher = _Watcher(self._display, self._lock, item.path, lambda: stats)
         try:
             with refusing_unreadable():
                 engine = Engine(job, loan, replace(self._options, tile=item.tile), self._control, watcher)
-                tally = engine.tally
+                stats = engine.stats
                 engine.run(notes)
         except TilewrightError as error:
             item.error = error
             if not (self._control.reason and isinstance(error, SuspendedError)):
                 watcher.say(str(error).partition("\n")[0])
         state, message = (item.error.state, str(item.error)) if item.error else ("complete", None)
-        item.outcome = _outcome.output_of(tally, item.path, state, notes["command"], message)
+        item.outcome = _outcome.output_of(stats, item.path, state, notes["command"], message)
         with self._lock:
             watcher.settle()
-            self.tally.absorb(tally)
+            self.stats.absorb(stats)
             if isinstance(item.error, SetupError):
                 self._setup_errors[str(item.error)] += 1
 
@@ -137,17 +139,17 @@ class Batch:
             held = not (states["failed"] or states["refused"])
             kind = SuspendedError if held else RefusedError if states["refused"] == len(outputs) else FailedError
             error = kind(problem_text(problems, len(outputs) - states["complete"], len(outputs)))
-        del self.tally.most_workers[self._lender.most :]  # Replacements are no further devices.
+        del self.stats.most_workers[self._lender.most :]  # Replacements are no further devices.
         state = error.state if error else "complete"
-        result = _outcome.result_of(self.tally, outputs, state, seconds, str(error) if error else None)
-        self._display.say("\n".join(closing_lines(result, self.tally, "chunk")))
+        result = _outcome.result_of(self.stats, outputs, state, seconds, str(error) if error else None)
+        self._display.say("\n".join(closing_lines(result, self.stats, "chunk")))
         if error:
             error.result = result
             raise error
         return result
 
 
-def require_some(items: Sequence[Item]) -> None:
+def require_some(items: Sequence[PlannedJob]) -> None:
     """Refuses a run whose arrays are all refused."""
     errors = [item.error for item in items if item.error]
     if len(errors) == len(items):
@@ -156,7 +158,7 @@ def require_some(items: Sequence[Item]) -> None:
         raise RefusedError(problem_text([unbegun(item, None) for item in items], len(items), len(items)))
 
 
-def unbegun(item: Item, command: str | None) -> OutputResult:
+def unbegun(item: PlannedJob, command: str | None) -> OutputResult:
     state, message = (item.error.state, str(item.error)) if item.error else ("suspended", None)
     return OutputResult(item.path, state, [], command=command, error=message)
 
@@ -168,7 +170,7 @@ def problem_text(problems: Sequence[OutputResult], unfinished: int, total: int) 
         paths.setdefault(str(output.error), []).append(output.path)
     lines = [f"{unfinished:,} of {total:,} outputs are not complete."]
     for error, each in list(paths.items())[:20]:
-        where = spell_some(each, len(each), 1)
+        where = format_some(each, len(each), 1)
         lines.append(error if error.startswith(f"{where} ") else f"{where}: {error}")
     return "\n".join(lines + ["--json lists the rest."] * (len(paths) > 20))
 
@@ -176,8 +178,8 @@ def problem_text(problems: Sequence[OutputResult], unfinished: int, total: int) 
 class _Watcher:
     """Adds one job's progress to the whole run's."""
 
-    def __init__(self, display: Display, lock: threading.Lock, path: str, tally: Callable[[], Tally]) -> None:
-        self._display, self._lock, self._path, self._tally = display, lock, path, tally
+    def __init__(self, display: Display, lock: threading.Lock, path: str, stats: Callable[[], RunStats]) -> None:
+        self._display, self._lock, self._path, self._stats = display, lock, path, stats
         self._done = 0
 
     def say(self, text: str) -> None:
@@ -194,6 +196,6 @@ class _Watcher:
 
     def settle(self) -> None:
         """Counts what was done without computing."""
-        done = sum(int(stage.done.sum()) for stage in self._tally().stages)
+        done = sum(int(stage.done.sum()) for stage in self._stats().stages)
         self._display.skip(done - self._done)
         self._done = done

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.cluster.driver import outcome
-from tilewright.cluster.driver.batch import Item, require_some, unbegun
+from tilewright.cluster.driver.batch import PlannedJob, require_some, unbegun
 from tilewright.cluster.driver.memory_plan import MemoryPlan
 from tilewright.cluster.engine.auditor import Auditor
 from tilewright.cluster.engine.engine import tiling_for
 from tilewright.cluster.engine.review import Review
-from tilewright.cluster.engine.run_stats import StageTally, Tally
-from tilewright.cluster.engine.settings import Options
+from tilewright.cluster.engine.run_stats import RunStats, StageStats
+from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import Control
 from tilewright.core.errors import RefusedError
@@ -21,7 +21,12 @@ from tilewright.tasks.compute.job import Job
 
 
 def dry_run(
-    items: Sequence[Item], options: Options, control: Control, command: str | None, pool: Pool, memory: MemoryPlan
+    items: Sequence[PlannedJob],
+    options: EngineSettings,
+    control: Control,
+    command: str | None,
+    pool: Pool,
+    memory: MemoryPlan,
 ) -> Result:
     """The plan describes the first output, but counts the bytes and tiles of all."""
     outputs, plans, gpu = [], [], pool.gpu
@@ -33,9 +38,9 @@ def dry_run(
         if item.job is None or audited is None:
             outputs.append(unbegun(item, command))
             continue
-        tally, suspects = audited
-        outputs.append(outcome.output_of(tally, item.path, "planned", command, None))
-        plans.append(_plan(item.job, tally, replace(options, tile=item.tile), gpu) | {"compare": suspects})
+        stats, suspects = audited
+        outputs.append(outcome.output_of(stats, item.path, "planned", command, None))
+        plans.append(_plan(item.job, stats, replace(options, tile=item.tile), gpu) | {"compare": suspects})
     require_some(items)
     replacements = [item.job.output.replacement() for item in items if item.job and not item.error]
     plan = {
@@ -52,29 +57,29 @@ def dry_run(
     return Result(state="planned", outputs=outputs, plan=plan)
 
 
-def _audited(job: Job, pool: Pool, control: Control) -> tuple[Tally, int]:
+def _audited(job: Job, pool: Pool, control: Control) -> tuple[RunStats, int]:
     """What a run would find done, and how many more objects it would compare by content. It refuses as a run would."""
     review = Review(job, job.output.inspect(), pool, control.check)
     resumes = review.resumes and not review.afresh
     auditor = review.auditor if resumes == review.resumes else Auditor(job, job.output.record, control.check)
-    tally, suspects = Tally([StageTally(stage.name, stage.target.layout.total) for stage in job.stages]), 0
-    for number, stage in enumerate(tally.stages):
-        if not all(earlier.done.all() for earlier in tally.stages[:number]):
+    stats, suspects = RunStats([StageStats(stage.name, stage.target.layout.total) for stage in job.stages]), 0
+    for number, stage in enumerate(stats.stages):
+        if not all(earlier.done.all() for earlier in stats.stages[:number]):
             break  # Whether the rest can be reused is known only once those are done.
         stage.note(found := (review.audits[number] if resumes else auditor.audit(number)).audit)
         if not resumes:  # Whatever is there would be deleted first.
             stage.done, stage.outside = found.done | found.unwanted, int(found.outside.sum())
         stage.computed[:] = False
         suspects += len(found.suspects)
-    return tally, suspects
+    return stats, suspects
 
 
-def _plan(job: Job, tally: Tally, options: Options, gpu: bool) -> dict[str, Any]:
+def _plan(job: Job, stats: RunStats, options: EngineSettings, gpu: bool) -> dict[str, Any]:
     layout, tilings = job.output.metadata.layout, [tiling_for(stage, options, gpu=gpu) for stage in job.stages]
     described = layout.describe()
     return {
         **{key: described[key] for key in ("shape", "dtype", "chunks", "shards", "zarr_format", "compressor")},
         "bytes": math.prod(layout.shape) * layout.dtype.itemsize,
         "tile": list(next(tiling.tile for tiling in tilings if not tiling.layout.tables)),
-        "tiles": sum(len(tiling.pending(stage.done)) for tiling, stage in zip(tilings, tally.stages, strict=True)),
+        "tiles": sum(len(tiling.pending(stage.done)) for tiling, stage in zip(tilings, stats.stages, strict=True)),
     }

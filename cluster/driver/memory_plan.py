@@ -4,12 +4,12 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.cluster.driver.batch import Item
+from tilewright.cluster.driver.batch import PlannedJob
 from tilewright.cluster.driver.capacity import Capacity, capacity_of
 from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.ray.pool import RayPool
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import spell, spell_bytes
+from tilewright.core.formatting import format_bytes, format_shape
 from tilewright.core.memory import available_memory
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.device import DEFAULT_MEMORY, USABLE_SHARE
@@ -30,7 +30,7 @@ class MemoryPlan:
     notes: list[str]  # Where it departs from the options or their defaults.
 
 
-def plan_memory(items: Sequence[Item], replan: Replan, pool: Pool, asked: int | None) -> MemoryPlan:
+def plan_memory(items: Sequence[PlannedJob], replan: Replan, pool: Pool, asked: int | None) -> MemoryPlan:
     """Sets the error of each item that cannot fit, and lowers the number of workers if the rest need that.
 
     `asked` is --memory. A worker needs no word of the plan: it takes what one tile needs, whatever its budget.
@@ -95,18 +95,18 @@ def _fitted(pool: Pool, limits: _Limits, least: int) -> MemoryPlan:
     usual = limits.budget(share)
     budget = max(usual, least)
     if asked and budget < asked:
-        notes.insert(0, f"--memory is more than {limits.place} can spare, so the budget is {spell_bytes(budget)}.")
+        notes.insert(0, f"--memory is more than {limits.place} can spare, so the budget is {format_bytes(budget)}.")
     elif not asked and budget > usual:
-        notes.insert(0, f"The smallest tile needs {spell_bytes(least)}, so each worker's budget is raised to that.")
+        notes.insert(0, f"The smallest tile needs {format_bytes(least)}, so each worker's budget is raised to that.")
     return MemoryPlan(budget, least, workers, notes)
 
 
 def _refusal(job: Job, need: Need, replan: Replan, limits: _Limits) -> RefusedError:
     if limits.most == limits.asked:
-        limit = f"--memory is {spell_bytes(limits.most)}"
+        limit = f"--memory is {format_bytes(limits.most)}"
     else:
         verb = "is taken to have" if limits.capacity.assumed else "has"
-        limit = f"a worker {verb} at most {spell_bytes(limits.most)} on {limits.place}"
+        limit = f"a worker {verb} at most {format_bytes(limits.most)} on {limits.place}"
 
     remedies = _more_memory(need.total, limits)
     usual = min(limits.budget(limits.capacity.share), limits.most)
@@ -124,17 +124,19 @@ def _refusal(job: Job, need: Need, replan: Replan, limits: _Limits) -> RefusedEr
 
 def _cause(need: Need) -> str:
     stage, parts = need.stage, need.footprint
-    subject = f"A block of {stage.name}" if stage.target.layout.tables else f"The smallest tile, {spell(need.tile)},"
+    subject = (
+        f"A block of {stage.name}" if stage.target.layout.tables else f"The smallest tile, {format_shape(need.tile)},"
+    )
     if stage.target.folder and not stage.target.layout.tables:
-        subject = f"The smallest tile of {stage.name}, {spell(need.tile)},"
+        subject = f"The smallest tile of {stage.name}, {format_shape(need.tile)},"
     sizes = {"to compute": parts.working, "for results on their way to the output": parts.results}
     if stage.arrays:
         name = max(stage.arrays, key=lambda n: chunks_needed(stage, n, need.tile) * stage.arrays[n].layout.chunk_bytes)
         count, layout = chunks_needed(stage, name, need.tile), stage.arrays[name].layout
         whose = "its input" if stage.arrays[name].made else "the source" if name == SOURCE else f"the input {name}"
-        reading = f"for reading {count:,} chunk{'s' * (count > 1)} of {spell(layout.chunks)} from {whose}"
+        reading = f"for reading {count:,} chunk{'s' * (count > 1)} of {format_shape(layout.chunks)} from {whose}"
         sizes[reading] = bytes_needed(stage, need.tile) + parts.decoding
-    return f"{subject} needs about {spell_bytes(need.total)}, chiefly {max(sizes, key=sizes.__getitem__)}"
+    return f"{subject} needs about {format_bytes(need.total)}, chiefly {max(sizes, key=sizes.__getitem__)}"
 
 
 def _more_memory(need: int, limits: _Limits) -> list[str]:

@@ -1,7 +1,7 @@
 """The summary that ends a run."""
 
-from tilewright.cluster.engine.run_stats import Tally
-from tilewright.core.formatting import spell_devices, spell_rate
+from tilewright.cluster.engine.run_stats import RunStats
+from tilewright.core.formatting import format_devices, format_rate
 from tilewright.core.result import Result
 
 PHASES = {
@@ -14,7 +14,7 @@ PHASES = {
 }
 
 
-def closing_lines(result: Result, tally: Tally, noun: str) -> list[str]:
+def closing_lines(result: Result, stats: RunStats, noun: str) -> list[str]:
     counts = result.objects
     failed = f", {counts.failed:,} failed" if counts.failed else ""
     complete = sum(output.state == "complete" for output in result.outputs)
@@ -23,24 +23,24 @@ def closing_lines(result: Result, tally: Tally, noun: str) -> list[str]:
         f"{result.state.capitalize()}: {arrays}{counts.done:,} of {counts.total:,} {noun}s done "
         f"({counts.computed:,} computed, {counts.reused:,} reused{failed}) in {result.seconds:.1f} s."
     ]
-    if tally.absent and tally.absent == tally.source_objects:
+    if stats.absent and stats.absent == stats.source_objects:
         lines.append("  The source has no stored chunk, so it was read as all fill.")
-    elif tally.absent:
-        lines.append(f"  {tally.absent:,} of {tally.source_objects:,} source chunks are absent, and count as fill.")
+    elif stats.absent:
+        lines.append(f"  {stats.absent:,} of {stats.source_objects:,} source chunks are absent, and count as fill.")
     changes = dict.fromkeys(change for output in result.outputs for change in output.code_changes)
     lines += version_lines(list(changes))
-    if not (counts.computed and tally.workers):
+    if not (counts.computed and stats.workers):
         return lines
-    left = int(tally.totals["chunks left to the CPU"])
+    left = int(stats.totals["chunks left to the CPU"])
     codecs = ", ".join(f"{side}d on the {place}" for side, place in result.codecs.items())
     lines += [
-        f"  Device      {spell_devices(result.devices)}",
+        f"  Device      {format_devices(result.devices)}",
         f"  Codecs      {codecs or 'none were needed'}" + (f"; {left:,} chunks fell back to the CPU" if left else ""),
-        f"  Throughput  {spell_rate(tally.processed / max(tally.working, 1e-3))} of source, once workers were up",
+        f"  Throughput  {format_rate(stats.processed / max(stats.working, 1e-3))} of source, once workers were up",
     ]
     if result.bottleneck:
         lines.append(f"  Bottleneck  {PHASES[result.bottleneck]}")
-    if tally.totals["times out of memory"]:
+    if stats.totals["times out of memory"]:
         lines.append("  Memory ran out, so tiles were computed in smaller pieces.")
     return lines
 

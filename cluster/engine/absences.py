@@ -10,7 +10,7 @@ from tilewright.core.grid import Mask
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.audit import Audit
 from tilewright.storage.checkpoint.consent import Change, digest_of
-from tilewright.storage.checkpoint.missing_chunks import lacking
+from tilewright.storage.checkpoint.missing_chunks import missing_chunks
 from tilewright.storage.checkpoint.seen_sources import Seen, read_seen, write_seen
 from tilewright.storage.checkpoint.sink import Target
 from tilewright.storage.stores.staging import Staging
@@ -34,7 +34,7 @@ class Absences:
             expected, excused = (seen.present, seen.excused) if seen else (nothing, nothing)
             if seen is None and self._may_have_lost(name, ~present, audits):
                 expected, self._reasons[name] = ~present, "that finished work may have been made from"
-            elif (promised := lacking(source.store, present) & ~excused & ~expected).any():
+            elif (promised := missing_chunks(source.store, present) & ~excused & ~expected).any():
                 expected, self._reasons[name] = expected | promised, "that the job which made it should have left"
             self._seen[name] = Seen.of(source.layout.grid, expected, excused)
 

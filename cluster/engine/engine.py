@@ -11,11 +11,11 @@ import numpy as np
 from tilewright.cluster.engine.auditor import Audited
 from tilewright.cluster.engine.halo_check import HaloCheck
 from tilewright.cluster.engine.history import History
-from tilewright.cluster.engine.progress import Observer
+from tilewright.cluster.engine.progress import Progress
 from tilewright.cluster.engine.review import Review, edit_change
-from tilewright.cluster.engine.run_stats import StageTally, Tally
-from tilewright.cluster.engine.settings import Options
-from tilewright.cluster.engine.stage_runner import Pass
+from tilewright.cluster.engine.run_stats import RunStats, StageStats
+from tilewright.cluster.engine.settings import EngineSettings
+from tilewright.cluster.engine.stage_runner import StageRunner
 from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import Control, Interrupt
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, UnreadableError
@@ -48,8 +48,8 @@ _PAUSE = "`tilewright pause`"
 _NOTED_FAILURES, _NOTED_TRACEBACKS = 1000, 20
 
 
-def tiling_for(stage: Stage, options: Options, *, gpu: bool) -> Tiling:
-    return plan_tiling(stage, options.tile, options.memory or DEFAULT_MEMORY[gpu], gpu=gpu)
+def tiling_for(stage: Stage, settings: EngineSettings, *, gpu: bool) -> Tiling:
+    return plan_tiling(stage, settings.tile, settings.memory or DEFAULT_MEMORY[gpu], gpu=gpu)
 
 
 class _StartAfresh(Exception):
@@ -57,17 +57,17 @@ class _StartAfresh(Exception):
 
 
 class Engine:
-    """`run` returns only if the output is complete. `tally` is true however it ends."""
+    """`run` returns only if the output is complete. `stats` is true however it ends."""
 
-    def __init__(self, job: Job, pool: Pool, options: Options, control: Control, observer: Observer) -> None:
-        self._job, self._pool, self._options, self._control, self._observer = (job, pool, options, control, observer)
-        self.tally = Tally([StageTally(stage.name, stage.target.layout.total) for stage in job.stages])
+    def __init__(self, job: Job, pool: Pool, settings: EngineSettings, control: Control, progress: Progress) -> None:
+        self._job, self._pool, self._settings, self._control, self._progress = (job, pool, settings, control, progress)
+        self.stats = RunStats([StageStats(stage.name, stage.target.layout.total) for stage in job.stages])
         self._noted = 0, 0
         self._history: History | None = None
 
     def run(self, notes: dict[str, Any]) -> None:
         """`notes` are kept with the lease, for `status`."""
-        output, check, say = self._job.output, self._control.check, self._observer.say
+        output, check, say = self._job.output, self._control.check, self._progress.say
         found = output.inspect()
         self._packed = [pack(stage) for stage in self._job.stages]
         try:
@@ -77,7 +77,7 @@ class Engine:
             self._review = self._reviewed(found, last)
         except OSError as error:
             raise self._explained(error) from error
-        if self._options.check or (self._options.check is None and self._review.is_untried):
+        if self._settings.check or (self._settings.check is None and self._review.is_untried):
             self._check_halos()
         try:
             output.prepare(check, say)
@@ -119,12 +119,12 @@ class Engine:
             return Review(self._job, found, self._pool, self._control.check)
         except RefusedError:
             if lease.holder(self._job.output.store) != last:  # What it saw may be the work of a run begun meanwhile.
-                self._job.output.last_holder(self._control.check, self._observer.say)
+                self._job.output.last_holder(self._control.check, self._progress.say)
             raise
 
     def _check_halos(self) -> None:
         """Only the first stage can have a user's task."""
-        stage, check = self._job.stages[0], HaloCheck(self._pool, self._options, self._control, self._observer.say)
+        stage, check = self._job.stages[0], HaloCheck(self._pool, self._settings, self._control, self._progress.say)
         check.run(stage, self._packed[0], self._review.auditor.listing(stage.inputs[SOURCE]), self._job.output.store)
 
     def _explained(self, error: OSError) -> FailedError:
@@ -141,11 +141,11 @@ class Engine:
                 return False
             for number, (audit, _) in review.audits.items():
                 stage, ledger = self._job.stages[number], review.auditor.ledger(number)
-                tiling = tiling_for(stage, self._options, gpu=False)
+                tiling = tiling_for(stage, self._settings, gpu=False)
                 audit.done[same_content(stage, tiling, ledger, audit.suspects, self._control.check)] = True
-                self.tally.stages[number].note(audit)
+                self.stats.stages[number].note(audit)
             marked = not is_unfinished(read_metadata(output.store))
-            return marked and all(stage.done.all() for stage in self.tally.stages)
+            return marked and all(stage.done.all() for stage in self.stats.stages)
         return False
 
     def _open(self, last: lease.Holder | None, *, afresh: bool = False) -> None:
@@ -155,11 +155,11 @@ class Engine:
         if opened.job_id != review.auditor.record.job_id or (review.resumes and self._lease.previous != last):
             self._review = review = Review(self._job, opened, self._pool, self._interrupt)
         review.auditor.interrupt = self._interrupt
-        self._history = History(self._lease, opened.job_id, self.tally)
+        self._history = History(self._lease, opened.job_id, self.stats)
         self._save(review.apply(staging, opened), stored=True)
         if not (last and last.released):  # Its workers may have gone on until the lease fenced them.
             review.audits.clear()
-        self.tally.absent, self.tally.source_objects = review.absences.count()
+        self.stats.absent, self.stats.source_objects = review.absences.count()
 
     @property
     def _record(self) -> JobRecord:
@@ -169,7 +169,7 @@ class Engine:
         """Makes this the job's record."""
         if not stored and record != self._record:
             self._lease.staging.put(JOB, record.encode())
-        self._review.auditor.record, self.tally.code_changes = record, record.code_changes
+        self._review.auditor.record, self.stats.code_changes = record, record.code_changes
 
     def _complete(self) -> None:
         job, staging = self._job, self._lease.staging
@@ -218,7 +218,7 @@ class Engine:
                 # Its tiles may have failed only because an earlier stage's result no longer fits the source.
                 if (behind := next((n for n in range(number) if not self._audit(n).audit.done.all()), None)) is None:
                     raise failure
-                self.tally.failures.clear()
+                self.stats.failures.clear()
                 number = behind
 
     def _work(self, number: int, audited: Audited, *, comparing: bool) -> FailedError | None:
@@ -251,7 +251,7 @@ class Engine:
 
     @property
     def _has_computed(self) -> bool:
-        return self.tally.totals["tiles"] > 0
+        return self.stats.totals["tiles"] > 0
 
     def _refusal(self, change: Change) -> RefusedError | FailedError:
         """For a change that came to light after the run began."""
@@ -259,18 +259,18 @@ class Engine:
         return FailedError(f"The run has stopped. {text}") if self._has_computed else RefusedError(text)
 
     def _ignore_ctimes(self, reason: str) -> None:
-        self._observer.say(f"The source's ctimes no longer count for this job, as {reason}.")
+        self._progress.say(f"The source's ctimes no longer count for this job, as {reason}.")
         self._save(replace(self._record, ignores_ctime=True))
 
     def _stream(self, record: JobRecord) -> Stream | None:
-        return self._options.stream and self._options.stream.of(record.job_id, self._job.output.metadata)
+        return self._settings.stream and self._settings.stream.of(record.job_id, self._job.output.metadata)
 
     def _end_stream(self, record: JobRecord, interrupt: Interrupt) -> None:
         if stream := self._stream(record):
             store, layout = self._job.output.store, self._job.output.metadata.layout
             number = next(n for n, stage in enumerate(self._job.stages) if not stage.target.folder)
-            checksums, say = Ledger(store, record.job_id, number, layout.grid).checksums(), self._observer.say
-            earlier = int(np.count_nonzero(checksums[~self.tally.stages[number].computed]))
+            checksums, say = Ledger(store, record.job_id, number, layout.grid).checksums(), self._progress.say
+            earlier = int(np.count_nonzero(checksums[~self.stats.stages[number].computed]))
             if earlier and not stream.address.reliable:
                 say(f"{earlier:,} {layout.noun}s were finished before this run, and only tcp:// sends those again.")
             try:
@@ -296,7 +296,7 @@ class Engine:
             self._history.sample()
         if self._has_computed and any(consent.pending for consent in self._record.consents):
             self._save(acted_on(self._record, "new-code"))  # Whatever changes from now on is a later change.
-        if self._noted != (len(self.tally.failures), len(self.tally.most_workers)):
+        if self._noted != (len(self.stats.failures), len(self.stats.most_workers)):
             self._note()
 
     def _interrupt(self) -> None:
@@ -304,14 +304,14 @@ class Engine:
         self._control.check()
 
     def _note(self) -> None:
-        failures = self.tally.failures
-        self._noted = len(failures), len(self.tally.most_workers)
+        failures = self.stats.failures
+        self._noted = len(failures), len(self.stats.most_workers)
         listed = [
             {**failure.describe(), **({} if i < _NOTED_TRACEBACKS else {"traceback": ""})}
             for i, failure in enumerate(failures[:_NOTED_FAILURES])
         ]
-        failed = {stage.name: self.tally.failed(stage) for stage in self.tally.stages}
-        self._lease.note(failures=listed, failed=failed, devices=self.tally.most_workers)
+        failed = {stage.name: self.stats.failed(stage) for stage in self.stats.stages}
+        self._lease.note(failures=listed, failed=failed, devices=self.stats.most_workers)
 
     def _audit(self, number: int) -> Audited:
         """Audits a stage, and drops the records that no longer hold. It stops at a change that needs consent."""
@@ -322,7 +322,7 @@ class Engine:
             raise self._refusal(change)
         review.absences.save(staging, names)
         found.commit(staging)
-        self.tally.stages[number].note(found)
+        self.stats.stages[number].note(found)
         self._say_why(stage, found)
         return audited
 
@@ -333,11 +333,11 @@ class Engine:
         for reason, mask in reasons.items():
             if count := int(mask.sum()):
                 examples = stage.target.examples(np.flatnonzero(mask))
-                self._observer.say(f"Recomputing {count:,} of the {layout.noun}s, as {reason}: {examples}")
+                self._progress.say(f"Recomputing {count:,} of the {layout.noun}s, as {reason}: {examples}")
 
     def _remove(self, number: int, unwanted: Mask) -> None:
         target, numbers = self._job.stages[number].target, np.flatnonzero(unwanted)
-        self._observer.say(
+        self._progress.say(
             f"Removing {len(numbers):,} of the {target.layout.noun}s, as their source is now absent or not selected."
         )
         for at in range(0, len(numbers), 1024):
@@ -348,54 +348,56 @@ class Engine:
         """Has workers read the sources whose times have changed. Returns the error to raise if they could not."""
         stage, suspects = self._job.stages[number], audited.audit.suspects["number"]
         layout = stage.target.layout
-        self._observer.say(f"Comparing the sources of {len(suspects):,} finished {layout.noun}s by their content.")
-        progress, tally = StageTally(stage.name, layout.total), Tally()
-        progress.done[:] = True
-        progress.done[suspects] = False
-        self._observer.begin("compare", 0, len(suspects), stage.input_bytes / layout.total, layout.noun)
-        self._run_pass(number, audited, progress, tally, comparing=True)
-        if tally.failures:
-            cause = tally.failures[0].fault.summary.rstrip(".")
+        self._progress.say(f"Comparing the sources of {len(suspects):,} finished {layout.noun}s by their content.")
+        compared, stats = StageStats(stage.name, layout.total), RunStats()
+        compared.done[:] = True
+        compared.done[suspects] = False
+        self._progress.begin("compare", 0, len(suspects), stage.input_bytes / layout.total, layout.noun)
+        self._run_pass(number, audited, compared, stats, comparing=True)
+        if stats.failures:
+            cause = stats.failures[0].fault.summary.rstrip(".")
             return FailedError(
                 f"Cannot read the source: {cause}. Run the same command again; finished chunks are kept."
             )
         return None
 
-    def _run_pass(self, number: int, audited: Audited, progress: StageTally, tally: Tally, *, comparing: bool) -> Pass:
-        stage, options, staging = self._job.stages[number], self._options, self._lease.staging
-        tiling, ledger = tiling_for(stage, options, gpu=self._pool.gpu), self._review.auditor.ledger(number)
-        settings = options.memory, options.codec_device, options.tracing
+    def _run_pass(
+        self, number: int, audited: Audited, stage_stats: StageStats, stats: RunStats, *, comparing: bool
+    ) -> StageRunner:
+        stage, settings, staging = self._job.stages[number], self._settings, self._lease.staging
+        tiling, ledger = tiling_for(stage, settings, gpu=self._pool.gpu), self._review.auditor.ledger(number)
+        limits = settings.memory, settings.codec_device, settings.tracing
         stream = None if stage.target.folder else self._stream(self._record)
-        begin = m.Begin(self._packed[number], tiling, self._record, ledger, staging, *settings, stream, comparing)
+        begin = m.Begin(self._packed[number], tiling, self._record, ledger, staging, *limits, stream, comparing)
         describe_sources(samples := sample_sources(stage), staging)
         share = self._job.stages[0].input_bytes / sum(each.input_bytes for each in self._job.stages)
         object_bytes = share * stage.input_bytes / stage.target.layout.total
-        work = Pass(begin, progress, object_bytes, self._pool, options, tally, self._observer, audited)
+        work = StageRunner(begin, stage_stats, object_bytes, self._pool, settings, stats, self._progress, audited)
         work.run(self._control, self._heed)
         if work.ctimes_differ and not self._record.ignores_ctime and sample_sources(stage) == samples:
             self._ignore_ctimes("nodes disagree on them")
         if not work.scheduler.finished:
             self._control.check()
         if work.halted:
-            tally.failures.clear()  # They may have failed for that very change.
+            stats.failures.clear()  # They may have failed for that very change.
             if work.halted.conflicts:  # Otherwise a source object is gone, as the next audit will find.
                 self._accept(work.halted.conflicts)
         return work
 
     def _compute(self, number: int, audited: Audited) -> FailedError | None:
         """Returns the error to raise if tiles failed."""
-        stage, tally = self._job.stages[number], self.tally.stages[number]
+        stage, stats = self._job.stages[number], self.stats.stages[number]
         layout = stage.target.layout
-        done, total = int(tally.done.sum()) - tally.outside, layout.total - tally.outside
-        self._observer.begin(stage.name, done, total, stage.input_bytes / layout.total, layout.noun)
-        work = self._run_pass(number, audited, tally, self.tally, comparing=False)
-        if failures := self.tally.failures:
+        done, total = int(stats.done.sum()) - stats.outside, layout.total - stats.outside
+        self._progress.begin(stage.name, done, total, stage.input_bytes / layout.total, layout.noun)
+        work = self._run_pass(number, audited, stats, self.stats, comparing=False)
+        if failures := self.stats.failures:
             what = (
                 "Every tile tried has failed, so the run stopped early"
                 if work.scheduler.gave_up
                 else (
                     f"{len(failures):,} of {work.tiling.total:,} tiles failed"
-                    + ", and the rest are done" * bool(tally.done.any())
+                    + ", and the rest are done" * bool(stats.done.any())
                 )
             )
             first = failures[0]

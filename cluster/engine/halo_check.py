@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilewright.cluster.engine.settings import Options
+from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.engine.stage_runner import setup_limit
 from tilewright.cluster.pools.pool import Died, Pool
 from tilewright.core.control import Control
@@ -24,21 +24,21 @@ _WAITING_SECONDS = 15.0
 class HaloCheck:
     """Only a halo that is shown to be too small stops a job. Any other trouble is left for the run to meet."""
 
-    def __init__(self, pool: Pool, options: Options, control: Control, say: Callable[[str], None]) -> None:
-        self._pool, self._options, self._control, self._say = pool, options, control, say
+    def __init__(self, pool: Pool, settings: EngineSettings, control: Control, say: Callable[[str], None]) -> None:
+        self._pool, self._settings, self._control, self._say = pool, settings, control, say
 
     def run(self, stage: Stage, packed: bytes, listing: Versions, output: Store) -> None:
         """`listing` is that of the stage's source. Of a run's many arrays, one with data in it stands for all."""
-        tasks = {task.parcel.token for task in declared_halos(stage).values()}
-        if not stage.target.layout.total or tasks <= self._options.checked:
+        tasks = {task.packed_task.token for task in declared_halos(stage).values()}
+        if not stage.target.layout.total or tasks <= self._settings.checked:
             return
         checked = self._ask(m.Check(packed, _candidates(listing), output))
         if checked.problem:
             raise RefusedError(checked.problem)
-        if tasks <= self._options.checked:  # Another array has been quicker.
+        if tasks <= self._settings.checked:  # Another array has been quicker.
             return
         if checked.conclusive:
-            self._options.checked.update(tasks)
+            self._settings.checked.update(tasks)
         self._say(checked.remark or "Check passed: a sample gives the same result under different tilings.")
 
     def _ask(self, check: m.Check) -> m.Checked:
@@ -53,7 +53,7 @@ class HaloCheck:
                         return _failed(news.fault)
                     asked = deadline = None
                 elif worker == asked and isinstance(news, m.Reply):
-                    deadline = deadline or time.monotonic() + setup_limit(self._options)
+                    deadline = deadline or time.monotonic() + setup_limit(self._settings)
                     for report in news.reports:
                         if isinstance(report, m.CheckBegun):
                             deadline = time.monotonic() + CHECK_SECONDS

@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from tilewright.cluster.engine.run_stats import Tally
+from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.storage.checkpoint.lease import HISTORY, Holder, Lease
 from tilewright.tasks.chunkio.meter import SECTIONS
 
@@ -21,8 +21,8 @@ def history_of(holder: Holder | None, job_id: str) -> dict[str, Any]:
 class History:
     """Its clock runs while a worker is ready, so a job's runs lie end to end."""
 
-    def __init__(self, lease: Lease, job_id: str, tally: Tally) -> None:
-        self._lease, self._job_id, self._tally = lease, job_id, tally
+    def __init__(self, lease: Lease, job_id: str, stats: RunStats) -> None:
+        self._lease, self._job_id, self._stats = lease, job_id, stats
         earlier = history_of(lease.previous, job_id)
         self._points: list[list[float]] = list(earlier.get("points", [[0, 0]]))
         self._origin = self._points[-1]
@@ -31,17 +31,17 @@ class History:
 
     def sample(self, *, last: bool = False) -> None:
         """Cheap to call often. A run that computes nothing leaves the history as it was."""
-        tally = self._tally
-        if not tally.processed or not (last or tally.working - self._sampled >= _SAMPLE_SECONDS):
+        stats = self._stats
+        if not stats.processed or not (last or stats.working - self._sampled >= _SAMPLE_SECONDS):
             return
-        self._sampled = tally.working
-        now = [round(self._origin[0] + max(tally.working, 1e-3), 3), self._origin[1] + round(tally.processed)]
+        self._sampled = stats.working
+        now = [round(self._origin[0] + max(stats.working, 1e-3), 3), self._origin[1] + round(stats.processed)]
         points = [*self._points, now]
         if len(points) > _POINTS:
             points = _thinned(points)
         # Only a moment at which work arrived is kept, or slow tiles would show as bursts between stalls.
         self._points = points if now[1] > self._points[-1][1] else points[:-1]
-        busy = {phase: round(tally.totals[phase], 4) for section in SECTIONS for phase in section}
+        busy = {phase: round(stats.totals[phase], 4) for section in SECTIONS for phase in section}
         self._lease.note(**{HISTORY: {"job_id": self._job_id, "points": points, "runs": self._runs, "busy": busy}})
 
 

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 
-class Observer(Protocol):
+class Progress(Protocol):
     def say(self, text: str) -> None: ...
 
     def begin(self, name: str, done: int, total: int, object_bytes: float, noun: str) -> None:

@@ -30,7 +30,7 @@ class Failure:
 
 
 @dataclass
-class StageTally:
+class StageStats:
     name: str
     total: int
     done: Mask = field(init=False)
@@ -47,8 +47,8 @@ class StageTally:
 
 
 @dataclass
-class Tally:
-    stages: list[StageTally] = field(default_factory=list)
+class RunStats:
+    stages: list[StageStats] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     workers: dict[int, Ready] = field(default_factory=dict)
     most_workers: list[str] = field(default_factory=list)  # Their devices, when the pool was at its largest.
@@ -61,7 +61,7 @@ class Tally:
     absent: int = 0  # Of those.
     code_changes: list[str] = field(default_factory=list)  # Between the versions that made the output.
 
-    def absorb(self, other: "Tally") -> None:
+    def absorb(self, other: "RunStats") -> None:
         """Adds what the workers did for another array."""
         self.workers |= other.workers
         self.most_workers = [ready.device for ready in self.workers.values()]
@@ -71,5 +71,5 @@ class Tally:
         self.source_objects += other.source_objects
         self.absent += other.absent
 
-    def failed(self, stage: StageTally) -> int:
+    def failed(self, stage: StageStats) -> int:
         return sum(failure.objects for failure in self.failures if failure.stage == stage.name)

@@ -65,7 +65,7 @@ Event = Joined | Finished | Returned | Progressed | Draining | Lost | Tick
 class Assign:
     worker: int
     unit: int
-    careful: bool = False
+    decode_on_cpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -299,7 +299,7 @@ class Scheduler:
             state.progressed = now
         state.flight[unit], state.alone = now, alone
         self._holders.setdefault(unit, set()).add(worker)
-        self._out.append(Assign(worker, unit, careful=alone))
+        self._out.append(Assign(worker, unit, decode_on_cpu=alone))
 
     def _next(self, worker: int, now: float) -> int | None:
         if self._retries and self._retries[0][0] <= now:

@@ -7,7 +7,7 @@ from tilewright.storage.stream.emit import Stream
 
 
 @dataclass(frozen=True)
-class Options:
+class EngineSettings:
     tile: Shape | None = None
     memory: int | None = None
     codec_device: str = "auto"

@@ -14,9 +14,9 @@ import numpy as np
 
 from tilewright.cluster.engine import scheduler as s
 from tilewright.cluster.engine.auditor import Audited
-from tilewright.cluster.engine.progress import Observer
-from tilewright.cluster.engine.run_stats import Failure, StageTally, Tally
-from tilewright.cluster.engine.settings import Options
+from tilewright.cluster.engine.progress import Progress
+from tilewright.cluster.engine.run_stats import Failure, RunStats, StageStats
+from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.figures import Figures
 from tilewright.cluster.pools.pool import Died, Leaving, News, Pool
 from tilewright.core.control import Control
@@ -45,35 +45,35 @@ def setup_error(fault: m.Fault) -> SetupError:
     return SetupError(f"The workers cannot start. {fault.summary}\n{fault.traceback}".strip())
 
 
-def setup_limit(options: Options) -> float:
+def setup_limit(settings: EngineSettings) -> float:
     """The seconds that a task's set-up may take."""
-    return math.inf if options.tile_timeout is None else max(options.tile_timeout, _SETUP_SECONDS)
+    return math.inf if settings.tile_timeout is None else max(settings.tile_timeout, _SETUP_SECONDS)
 
 
-class Pass:
+class StageRunner:
     """Computes, or compares, the objects of a stage that are not done. No worker can write once `run` has returned."""
 
     def __init__(
         self,
         begin: m.Begin,
-        stage: StageTally,
+        stage: StageStats,
         object_bytes: float,
         pool: Pool,
-        options: Options,
-        tally: Tally,
-        observer: Observer,
+        settings: EngineSettings,
+        stats: RunStats,
+        progress: Progress,
         audited: Audited,
     ) -> None:
         self._ctimes, self._suspects = audited.ctimes, audited.audit.suspects
         self.halted: m.Halted | None = None  # Why a worker ended the pass early.
         self.ctimes_differ = False  # A worker's node sees other ctimes than the driver's.
         self._begin, self._stage, self._object_bytes = begin, stage, object_bytes
-        self._pool, self._options, self._tally, self._observer = pool, options, tally, observer
+        self._pool, self._settings, self._stats, self._progress = pool, settings, stats, progress
         self.tiling = begin.tiling
         self._done = stage.done.reshape(self.tiling.layout.grid)
         self._computed = stage.computed.reshape(self._done.shape)
         self._units = self.tiling.pending(stage.done)  # The scheduler deals in places in this list.
-        self.scheduler = s.Scheduler(len(self._units), options.tile_timeout)
+        self.scheduler = s.Scheduler(len(self._units), settings.tile_timeout)
         self._stagings: dict[int, Staging] = {}
         self._first_heard: dict[int, float] = {}
         self._ready: set[int] = set()
@@ -86,7 +86,7 @@ class Pass:
         self._needed = self.scheduler.remaining + 1  # Workers, as of the last review.
         self._added: Counter[str] = Counter()  # Since the last review.
         self._objects_done = int(stage.done.sum()) - stage.outside
-        self._history = deque([(0.0, tally.processed)], maxlen=_RATE_REVIEWS + 1)
+        self._history = deque([(0.0, stats.processed)], maxlen=_RATE_REVIEWS + 1)
 
     def run(self, control: Control, heed: Callable[[], None]) -> None:
         """`heed` is called often. It may raise, or ask `control` to suspend."""
@@ -126,7 +126,7 @@ class Pass:
                 staffed, told = self._now, False
             elif not told and self._now - staffed > _WAITING_SECONDS:
                 kind = "GPU" if self._pool.gpu else "CPU"
-                self._observer.say(f"No worker is ready. Waiting for a free {kind}, or for the task's set-up.")
+                self._progress.say(f"No worker is ready. Waiting for a free {kind}, or for the task's set-up.")
                 told = True
 
     def _release_surplus(self) -> None:
@@ -140,13 +140,13 @@ class Pass:
                 self._dismiss(worker, evict=False)
 
     def _publish(self) -> None:
-        self._history.append((self._now, self._tally.processed))
+        self._history.append((self._now, self._stats.processed))
         since, processed = self._history[0]
-        rate = (self._tally.processed - processed) / max(self._now - since, _REVIEW_SECONDS)
+        rate = (self._stats.processed - processed) / max(self._now - since, _REVIEW_SECONDS)
         levels = {
             "objects": self._stage.total - self._stage.outside,
             "done_objects": self._objects_done,
-            "failed_objects": self._tally.failed(self._stage),
+            "failed_objects": self._stats.failed(self._stage),
             "workers": len(self._ready),
             "source_bytes_per_second": rate if self._ready else 0,
         }
@@ -154,11 +154,11 @@ class Pass:
         self._pool.publish(Figures(str(self._begin.staging.store), self._stage.name, added, levels))
 
     def _suspend(self, control: Control) -> None:
-        self._observer.say(f"Suspending ({control.reason}): committing what is computed.")
+        self._progress.say(f"Suspending ({control.reason}): committing what is computed.")
         self._suspending = True
         for worker in list(self._ready):
             self._drain(worker)
-        grace = self._options.grace
+        grace = self._settings.grace
         deadline = control.since + max(grace - _CLOSING_SECONDS, grace / 2)
         while self._finishing and time.monotonic() < deadline and not control.urgent:
             self._poll()
@@ -168,26 +168,26 @@ class Pass:
         # Time for which the driver itself was frozen counts against no worker.
         passed, self._clock = min(time.monotonic() - self._clock, 2.0), time.monotonic()
         self._now += passed
-        self._tally.working += passed if self._ready else 0
+        self._stats.working += passed if self._ready else 0
         for worker, item in news:
             if worker in self._stagings:
                 self._hear(worker, item)
-        self._observer.advance(0)
+        self._progress.advance(0)
 
     def _hear(self, worker: int, news: News) -> None:
         if isinstance(news, Died):
             self._lose(worker, news.fault, news.cause)
         elif isinstance(news, Leaving):
-            self._observer.say(f"The node of worker {worker} is draining. Its tiles go to the others.")
+            self._progress.say(f"The node of worker {worker} is draining. Its tiles go to the others.")
             self._drain(worker)
         else:
             if worker not in self._ready and self._set_up_too_long(worker):
                 return
-            tally = self._tally
-            tally.totals.update(news.totals)
+            stats = self._stats
+            stats.totals.update(news.totals)
             self._added.update(news.totals)
-            tally.spans += news.spans
-            tally.memory |= {kind: max(held, tally.memory.get(kind, 0)) for kind, held in news.memory.items()}
+            stats.spans += news.spans
+            stats.memory |= {kind: max(held, stats.memory.get(kind, 0)) for kind, held in news.memory.items()}
             if news.totals.get("tiles"):
                 self._handle(s.Progressed(worker))
             for report in news.reports:
@@ -196,7 +196,7 @@ class Pass:
 
     def _set_up_too_long(self, worker: int) -> bool:
         waited = self._now - self._first_heard.setdefault(worker, self._now)
-        if waited <= setup_limit(self._options):
+        if waited <= setup_limit(self._settings):
             return False
         fault = m.Fault(f"The task's set-up took over {waited:.0f} s, and --tile-timeout applies to it too.")
         self._lose(worker, fault, fault.summary)
@@ -212,7 +212,7 @@ class Pass:
                 self._note_rewriting(place)
             self._handle(s.Finished(worker, place) if isinstance(report, m.Done) else s.Returned(worker, place, fault))
         elif isinstance(report, m.Notice):
-            self._observer.say(report.text)
+            self._progress.say(report.text)
         elif isinstance(report, m.Halted):
             self.halted = report
             self._dismiss(worker, evict=True)
@@ -227,15 +227,15 @@ class Pass:
             self._dismiss(worker, evict=not self._suspending)
 
     def _join(self, worker: int, ready: m.Ready) -> None:
-        tally = self._tally
+        stats = self._stats
         self._ready.add(worker)
         self._setup_failures = 0
-        before = tally.workers.get(worker, ready)  # Of a job's stages, the first reads the source.
-        tally.workers[worker] = replace(
+        before = stats.workers.get(worker, ready)  # Of a job's stages, the first reads the source.
+        stats.workers[worker] = replace(
             ready, decode=before.decode or ready.decode, encode=ready.encode or before.encode
         )
-        if len(self._ready) > len(tally.most_workers):
-            tally.most_workers = [tally.workers[each].device for each in self._ready]
+        if len(self._ready) > len(stats.most_workers):
+            stats.most_workers = [stats.workers[each].device for each in self._ready]
         if not self._suspending and worker not in self._finishing:
             self._handle(s.Joined(worker, ready.window))
 
@@ -254,7 +254,7 @@ class Pass:
             if self._setup_failures >= _SETUP_FAILURES and not self._ready:
                 raise setup_error(fault)
         if not self._suspending and (self._ready or not starting):
-            self._observer.say(f"Lost worker {worker}: {cause.rstrip('.')}. Its tiles will be computed again.")
+            self._progress.say(f"Lost worker {worker}: {cause.rstrip('.')}. Its tiles will be computed again.")
 
     def _dismiss(self, worker: int, *, evict: bool, fault: m.Fault | None = None) -> None:
         """Fences a worker, then credits it with whatever it recorded but did not live to report."""
@@ -288,7 +288,7 @@ class Pass:
             self._begin.ledger.publish(self._begin.staging, rewriting_notes(self._wanted(place)))
 
     def _work_order(self, order: s.Assign, objects: Box, wanted: Mask) -> m.Work:
-        work = m.Work(int(self._units[order.unit]), None if wanted.all() else wanted, order.careful)
+        work = m.Work(int(self._units[order.unit]), None if wanted.all() else wanted, order.decode_on_cpu)
         if self._begin.comparing:
             numbers = self._wanted(order.unit)
             suspects = self._suspects[np.searchsorted(self._suspects["number"], numbers)]
@@ -310,7 +310,7 @@ class Pass:
             elif isinstance(order, s.Warn):
                 self._note_rewriting(order.unit)
                 if staging := self._stagings.get(order.rival):  # An earlier order may have evicted it.
-                    self._pool.send(order.worker, m.Rival(unit, staging))
+                    self._pool.send(order.worker, m.Duplicate(unit, staging))
             elif isinstance(order, s.Cancel):
                 self._pool.send(order.worker, m.Drop(unit))
             elif isinstance(order, s.Complete):
@@ -318,14 +318,14 @@ class Pass:
                 self._computed[objects.slices()] |= wanted
                 count = int(wanted.sum())
                 self._objects_done += count
-                self._tally.processed += count * self._object_bytes
+                self._stats.processed += count * self._object_bytes
                 self._added.update({"objects computed": count, "source bytes": count * self._object_bytes})
-                self._observer.advance(count)
+                self._progress.advance(count)
             else:
                 box = self.tiling.cells(objects)
-                self._tally.failures.append(Failure(self._stage.name, box, int(wanted.sum()), order.fault))
-                if len(self._tally.failures) <= 5:
-                    self._observer.say(f"Tile {box} is set aside: {order.fault.summary}")
+                self._stats.failures.append(Failure(self._stage.name, box, int(wanted.sum()), order.fault))
+                if len(self._stats.failures) <= 5:
+                    self._progress.say(f"Tile {box} is set aside: {order.fault.summary}")
 
 
 @contextlib.contextmanager

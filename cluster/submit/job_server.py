@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import spell_bytes
+from tilewright.core.formatting import format_bytes
 
 SERVER_VARIABLE = "RAY_API_SERVER_ADDRESS"
 LARGEST_PACKAGE = 100 << 20  # Ray's limit.
@@ -56,8 +56,8 @@ class JobServer:
         """
         if len(package) >= LARGEST_PACKAGE:
             raise RefusedError(
-                f"The tasks and their Path parameters take {spell_bytes(len(package))}, and Ray's job server accepts "
-                f"{spell_bytes(LARGEST_PACKAGE)}. Put large files where every node sees them, and name them in a "
+                f"The tasks and their Path parameters take {format_bytes(len(package))}, and Ray's job server accepts "
+                f"{format_bytes(LARGEST_PACKAGE)}. Put large files where every node sees them, and name them in a "
                 "str parameter."
             )
         file = f"_ray_pkg_{name.replace('-', '_')}.zip"

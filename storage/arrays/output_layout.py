@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape, count
 from tilewright.storage.arrays.layout import Compressor, Layout
 
@@ -36,8 +36,8 @@ def derive_layout(
     if shards and any(s % c for s, c in zip(shards, chunks, strict=True)):
         fitting = (n * c for n, c in zip(count(shards, chunks), chunks, strict=True))
         raise RefusedError(
-            f"Shards of {spell(shards)} do not hold whole chunks of {spell(chunks)}. "
-            f"Use --shards {spell(fitting)}, or --shards none."
+            f"Shards of {format_shape(shards)} do not hold whole chunks of {format_shape(chunks)}. "
+            f"Use --shards {format_shape(fitting)}, or --shards none."
         )
     return Layout(
         shape=source.shape,

@@ -12,7 +12,7 @@ from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.stores.store import BESIDE, Store
 
 
-def lacking(store: Store, present: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def missing_chunks(store: Store, present: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """The objects of an array that are not `present`, although the job that made it does not vouch for their absence.
 
     There are none if no job made it, or if its checkpoint is not to be had.

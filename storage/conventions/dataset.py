@@ -26,7 +26,7 @@ from tilewright.storage.arrays.regrid import Regrid, without_grid
 from tilewright.storage.conventions.attributes import ATTRIBUTE, Effect, inherit, is_statistic, portable
 from tilewright.storage.conventions.axes import is_image_level
 from tilewright.storage.conventions.group_contents import GroupContents
-from tilewright.storage.conventions.output_description import Product
+from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.raw_array import REFERENCES, RawArray, referenced
 from tilewright.storage.stores.store import Store
 
@@ -49,7 +49,7 @@ class Variable:
         attributes = {key: value for key, value in result.attributes.items() if key not in lost}
         return replace(result, attributes=attributes | ({"coordinates": " ".join(names)} if names else {}))
 
-    def contents(self, product: Product) -> GroupContents:
+    def contents(self, product: OutputDescription) -> GroupContents:
         """For a store that has this result as its one variable."""
         result, effect = product.metadata, product.effect
         attributes = {

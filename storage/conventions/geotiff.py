@@ -9,7 +9,7 @@ from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.arrays.regrid import TRANSFORM, Regrid
 from tilewright.storage.conventions.dataset import Variable, coordinate
 from tilewright.storage.conventions.group_contents import GroupContents
-from tilewright.storage.conventions.output_description import Product
+from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.stores.store import Store
 
 
@@ -18,7 +18,7 @@ class Raster(Variable):
     def fitted(self, result: Metadata, regrid: Regrid) -> Metadata:
         return result
 
-    def contents(self, product: Product) -> GroupContents:
+    def contents(self, product: OutputDescription) -> GroupContents:
         result = product.metadata
         contents, version = GroupContents({}), result.layout.zarr_format
         lengths, edges = dict(zip(result.names or (), result.layout.shape, strict=True)), []

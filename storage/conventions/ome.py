@@ -15,7 +15,7 @@ from tilewright.storage.arrays.metadata import Document
 from tilewright.storage.conventions.attributes import ATTRIBUTE, Effect, portable
 from tilewright.storage.conventions.axes import axis_type
 from tilewright.storage.conventions.group_contents import GroupContents, group_documents
-from tilewright.storage.conventions.output_description import Product
+from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.stores.store import Store
 
@@ -50,7 +50,7 @@ class Images:
     def axes(self, image: str) -> tuple[str, ...]:
         return tuple(axis["name"] for axis in _axes(self.groups[image]["multiscales"][0]))
 
-    def contents(self, results: Mapping[str, Product]) -> GroupContents:
+    def contents(self, results: Mapping[str, OutputDescription]) -> GroupContents:
         """For a copy of the hierarchy that has these arrays as its full resolutions."""
         zarr_format = next(iter(results.values())).metadata.layout.zarr_format
         described = {}
@@ -141,7 +141,7 @@ def _axes(multiscale: Document) -> list[Document]:
     return [{"name": axis["name"], **axis} for axis in typed]
 
 
-def _image(attributes: Document, product: Product) -> Document:
+def _image(attributes: Document, product: OutputDescription) -> Document:
     source, effect = attributes["multiscales"][0], product.effect
     axes, level = _axes(source), source["datasets"][0]
     unscaled = {"coordinateTransformations": [{"type": "scale", "scale": [1.0] * len(axes)}]}
@@ -163,7 +163,7 @@ def _image(attributes: Document, product: Product) -> Document:
     return kept | {"multiscales": [multiscale]}
 
 
-def _placed(product: Product, placement: Placement, path: str) -> Document:
+def _placed(product: OutputDescription, placement: Placement, path: str) -> Document:
     places = {path: placement}
     places |= {posixpath.join(posixpath.dirname(path), level.name): level.placement for level in product.levels}
     datasets = [{"path": key, "coordinateTransformations": each.own.describe()} for key, each in places.items()]

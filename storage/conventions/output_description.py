@@ -11,7 +11,7 @@ from tilewright.storage.conventions.pyramid import Level
 
 
 @dataclass(frozen=True)
-class Product:
+class OutputDescription:
     metadata: Metadata
     effect: Effect
     regrid: Regrid

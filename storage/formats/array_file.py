@@ -19,7 +19,7 @@ CHUNK_BYTES = 4 << 20
 _CHANNELS = ("c", "rgb", "band")
 
 
-class Contents(ABC):
+class ArrayFile(ABC):
     """Safe to share between threads. It raises, whatever the kind of error, rather than make up a value."""
 
     shape: Shape

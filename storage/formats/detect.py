@@ -7,7 +7,7 @@ from tilewright.storage.formats.npy import Npy
 from tilewright.storage.formats.tiff import TIFF_SUFFIXES, Tiff
 from tilewright.storage.formats.tiff_stack import Slices, slice_names
 from tilewright.storage.formats.video import VIDEO_SUFFIXES, Video
-from tilewright.storage.formats.virtual_zarr import Presented
+from tilewright.storage.formats.virtual_zarr import VirtualZarr
 from tilewright.storage.stores.folder import Folder
 from tilewright.storage.stores.store import METADATA_FILES, Store
 from tilewright.storage.stores.zipped import Zipped
@@ -19,7 +19,7 @@ _SIGNATURES = {b"PK\3\4": ".zip", b"\x93NUM": ".npy", b"\x1aE\xdf\xa3": ".mkv", 
 _SIGNATURES |= dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), ".tif")
 
 
-def reading(store: Store) -> Store:
+def detect_format(store: Store) -> Store:
     """The store through which to read what lies at this one's path."""
     if not isinstance(store, Folder):
         if any(part.lower().endswith(SUFFIXES) for part in store.root.split("/")[3:]) and not _is_zarr(store):
@@ -30,18 +30,18 @@ def reading(store: Store) -> Store:
         path = os.path.dirname(path)
     if not os.path.isfile(path):
         is_stack = path == store.root and not _is_zarr(store) and os.path.isdir(path) and slice_names(path)
-        return Presented.of(Slices, path) if is_stack else store
+        return VirtualZarr.of(Slices, path) if is_stack else store
     inner, suffix = store.root[len(path) + 1 :], _suffix(path)
     if suffix in _ZIP_SUFFIXES:
         return Zipped(store.root, path)
     if suffix in TIFF_SUFFIXES:
-        return Presented.of(Tiff, path, inner)
+        return VirtualZarr.of(Tiff, path, inner)
     if inner:
         raise RefusedError(f"{path} is a file, so there is no {inner} in it. Check the path.")
     if suffix in VIDEO_SUFFIXES:
-        return Presented.of(Video, path)
+        return VirtualZarr.of(Video, path)
     if suffix == ".npy":
-        return Presented.of(Npy, path)
+        return VirtualZarr.of(Npy, path)
     raise RefusedError(f"{path} is not a Zarr array, nor a zip, TIFF, .npy or video file. Convert it to one of those.")
 
 

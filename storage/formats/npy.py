@@ -6,11 +6,11 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from tilewright.core.grid import Box
-from tilewright.storage.formats.array_file import Contents, chunks_for
+from tilewright.storage.formats.array_file import ArrayFile, chunks_for
 from tilewright.storage.formats.raw import Raw
 
 
-class Npy(Contents):
+class Npy(ArrayFile):
     def __init__(self, path: str, inner: str = "") -> None:
         super().__init__(path)
         with open(path, "rb") as file:

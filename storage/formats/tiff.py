@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box
 from tilewright.storage.formats import tiff_tags
-from tilewright.storage.formats.array_file import Contents, chunks_for, library
+from tilewright.storage.formats.array_file import ArrayFile, chunks_for, library
 from tilewright.storage.formats.raw import Raw
 from tilewright.storage.formats.tiff_segments import Segments
 
@@ -22,7 +22,7 @@ TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8")
 _LOSS = re.compile("series|missing|corrupt|invalid (page )?offset", re.IGNORECASE)
 
 
-class Tiff(Contents):
+class Tiff(ArrayFile):
     def __init__(self, path: str, inner: str = "", *, alone: bool = False) -> None:
         """`inner` numbers the image. With `alone`, what the file says of other files is ignored."""
         super().__init__(path)
@@ -95,7 +95,7 @@ def _require_last_page(file: Any) -> None:
 def _chosen(file: Any, path: str, inner: str) -> Any:
     images = [each for each in file.series if not (each.keyframe.is_reduced or each.keyframe.is_mask)] or file.series
     if inner not in map(str, range(len(images))) and (inner or len(images) > 1):
-        listed = "; ".join(f"{number} is {spell(each.shape)}" for number, each in enumerate(images[:12]))
+        listed = "; ".join(f"{number} is {format_shape(each.shape)}" for number, each in enumerate(images[:12]))
         raise RefusedError(f"Choose an image of {path} by its number, as in {path}/0. It has {len(images)}: {listed}.")
     series = images[int(inner or 0)]
     if series.transform is not None:

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box
-from tilewright.storage.formats.array_file import Contents, chunks_for
+from tilewright.storage.formats.array_file import ArrayFile, chunks_for
 from tilewright.storage.formats.tiff import TIFF_SUFFIXES, Tiff
 from tilewright.storage.stores.folder import version_of
 from tilewright.storage.stores.store import Version
@@ -44,7 +44,7 @@ def _slice(path: str, version: Version) -> Tiff:
     return Tiff(path, alone=True)
 
 
-class Slices(Contents):
+class Slices(ArrayFile):
     """A chunk's version comes from its own files, so replacing one slice recomputes only what it touches."""
 
     def __init__(self, path: str, inner: str = "") -> None:
@@ -93,8 +93,8 @@ class Slices(Contents):
             image = self._open(name)
             if (image.shape, image.dtype) != (self.shape[1:], self.dtype):
                 raise ValueError(
-                    f"{name} is {spell(image.shape)} {image.dtype}, "
-                    f"but {self._files[0]} is {spell(self.shape[1:])} {self.dtype}"
+                    f"{name} is {format_shape(image.shape)} {image.dtype}, "
+                    f"but {self._files[0]} is {format_shape(self.shape[1:])} {self.dtype}"
                 )
             if not self._alike(image):
                 raise ValueError(f"{name} and {self._files[0]} have different no-data values")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Box
-from tilewright.storage.formats.array_file import CHUNK_BYTES, Contents, library
+from tilewright.storage.formats.array_file import CHUNK_BYTES, ArrayFile, library
 from tilewright.storage.formats.video_containers import require_whole
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
@@ -27,7 +27,7 @@ class _OutOfStepError(ValueError):
     """The decoder's frames are not those that the index lists."""
 
 
-class Video(Contents):
+class Video(ArrayFile):
     """Frames are numbered by their packets' times, and each decoded frame must have the time that is due."""
 
     def __init__(self, path: str, inner: str = "") -> None:

@@ -16,18 +16,18 @@ from tilewright.core.errors import CorruptChunkError, FailedError, RefusedError
 from tilewright.core.grid import Box, Index, unravel
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata, documents
-from tilewright.storage.formats.array_file import Contents
+from tilewright.storage.formats.array_file import ArrayFile
 from tilewright.storage.stores.folder import version_of
 from tilewright.storage.stores.readonly import ReadOnly
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Version
 
 _METADATA = "zarr.json"
 _KEPT = 32
-_opened: OrderedDict[object, Contents] = OrderedDict()
+_opened: OrderedDict[object, ArrayFile] = OrderedDict()
 _opening = threading.Lock()
 
 
-def _contents(kind: type[Contents], path: str, inner: str, *, careful: bool = False) -> Contents:
+def _contents(kind: type[ArrayFile], path: str, inner: str, *, careful: bool = False) -> ArrayFile:
     """The file as it is now. Its index is read once in each process, until it changes."""
     key = kind, path, inner, version_of(os.stat(path))
     with _opening:
@@ -52,7 +52,7 @@ def _cause(error: Exception) -> str:
     return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
 
 
-def _layout(contents: Contents) -> Layout:
+def _layout(contents: ArrayFile) -> Layout:
     dtype, shape = contents.dtype.newbyteorder("="), contents.shape
     if dtype.kind not in "biufc":
         raise RefusedError(f"{contents.path} holds {dtype}, and only numbers and booleans can be processed.")
@@ -71,10 +71,10 @@ class _Made(Reader):
 
 
 @dataclass(frozen=True)
-class Presented(ReadOnly):
+class VirtualZarr(ReadOnly):
     """Every chunk is present, so a file that is missing or damaged is an error, and never fill."""
 
-    kind: type[Contents]
+    kind: type[ArrayFile]
     file: str
     inner: str
     layout: Layout  # As it was planned.
@@ -82,14 +82,14 @@ class Presented(ReadOnly):
     decoded: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, kind: type[Contents], path: str, inner: str = "") -> "Presented":
+    def of(cls, kind: type[ArrayFile], path: str, inner: str = "") -> "VirtualZarr":
         layout = _layout(_contents(kind, path, inner, careful=True))
         return cls(f"{path}/{inner}" if inner else path, kind, path, inner, layout)
 
     def __hash__(self) -> int:
         return hash(self.root)
 
-    def _current(self, *, careful: bool = False) -> Contents:
+    def _current(self, *, careful: bool = False) -> ArrayFile:
         try:
             contents = _contents(self.kind, self.file, self.inner, careful=careful)
         except RefusedError as error:
@@ -98,11 +98,11 @@ class Presented(ReadOnly):
             raise CorruptChunkError(f"{self} changed its shape, type or tiling during the run. Run again.")
         return contents
 
-    def _version(self, contents: Contents, layer: int) -> Version:
+    def _version(self, contents: ArrayFile, layer: int) -> Version:
         stamps, ctime = contents.origin(layer)
         return Version(self.layout.chunk_bytes, xxhash.xxh3_64_intdigest(ascii(stamps).encode()), ctime)
 
-    def _chunk(self, contents: Contents, index: Index) -> memoryview:
+    def _chunk(self, contents: ArrayFile, index: Index) -> memoryview:
         layout = self.layout
         box = Box.cell(index).scaled(layout.chunks).clipped(layout.shape)
         try:

@@ -35,7 +35,7 @@ def clear_checkpoint(staging: Staging, intent: str) -> None:
     staging.clear(CHECKPOINT, keep=[posixpath.basename(key) for key in (LEASES, STAGING, intent)])
 
 
-class Comparison(NamedTuple):
+class Occupancy(NamedTuple):
     """What a folder holds. With neither of these, it is free."""
 
     record: JobRecord | None = None  # If it is this job's.
@@ -121,7 +121,7 @@ class Output:
         """How the tasks of this job, and their files, differ from those that made the output."""
         return code_change(self.store, found, self.wanted(found), self.siblings)
 
-    def compare(self, *, code: bool = True) -> Comparison:
+    def compare(self, *, code: bool = True) -> Occupancy:
         """With `code`, new code makes another job, unless it has consent."""
         store = self.store
         try:
@@ -129,20 +129,20 @@ class Output:
         except (NewerFormatError, UnreadableError):
             raise
         except RefusedError as error:
-            return Comparison(problem=str(error))
+            return Occupancy(problem=str(error))
         if found is None:
             if not occupants(store):
-                return Comparison(problem=self._foreign_level())
+                return Occupancy(problem=self._foreign_level())
             if ATTRIBUTE in (group_attributes(store, optional=True) or {}):
-                return Comparison(problem=f"{store} holds a different job, whose output is a group.")
-            return Comparison(problem=f"{store} already exists, and is not the output of a Tilewright job.")
+                return Occupancy(problem=f"{store} holds a different job, whose output is a group.")
+            return Occupancy(problem=f"{store} already exists, and is not the output of a Tilewright job.")
         if changes := found.differences(self.wanted(found)) or self._tampering():
-            return Comparison(problem=f"{store} holds a different job: {'; '.join(changes[:6])}.")
+            return Occupancy(problem=f"{store} holds a different job: {'; '.join(changes[:6])}.")
         if code and (change := self.code_change(found)) and not self.accepted.covers(change, found):
             if self.accepted.mentions("new-code"):
                 raise RefusedError(explain(store, [change], found))
-            return Comparison(problem=explain(store, [change], found))
-        return Comparison(problem=problem) if (problem := self._foreign_level()) else Comparison(found)
+            return Occupancy(problem=explain(store, [change], found))
+        return Occupancy(problem=problem) if (problem := self._foreign_level()) else Occupancy(found)
 
     def _foreign_level(self) -> str | None:
         for name, level in self.levels.items():

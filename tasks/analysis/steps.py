@@ -144,7 +144,7 @@ def infer(
         nodata=array.nodata,
         regrid=Regrid(len(array.axes), tuple(axes)),
         inner=made if activation == "argmax" else 1,
-        parcel=loaded.parcel,
+        packed_task=loaded.packed_task,
         window=tuple(sizes.get(axis, 1) for axis in kept),
         stride=tuple(strides.get(axis, 1) for axis in kept),
         model_window=tuple(sizes.values()),

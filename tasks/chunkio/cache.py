@@ -15,7 +15,7 @@ class Entry:
     chunk: Index
     row: Row
     users: int = 0
-    careful: bool = False  # Decode it on the CPU: its tile was in flight when a worker crashed.
+    decode_on_cpu: bool = False  # Decode it on the CPU: its tile was in flight when a worker crashed.
     # Filled in by a loader, which sets `ready` last.
     present: bool = False
     version: Version = ABSENT

@@ -54,8 +54,8 @@ class Chain(Computation):
         return max([*cells, *inner]) / cells[-1]
 
     @property
-    def remembers(self) -> bool:
-        return any(operation.remembers for operation in self.operations)
+    def caches_predictions(self) -> bool:
+        return any(operation.caches_predictions for operation in self.operations)
 
     @property
     def runs_ahead(self) -> bool:

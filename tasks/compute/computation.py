@@ -28,8 +28,8 @@ class Computation:
         return 1.0
 
     @property
-    def remembers(self) -> bool:
-        """Whether it has a use for a memo."""
+    def caches_predictions(self) -> bool:
+        """Whether it has a use for a prediction cache."""
         return False
 
     @property

@@ -12,7 +12,7 @@ from tilewright.storage.checkpoint.partials import Partials
 from tilewright.tasks.compute.arrays import Array, to_host
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.padding import Indices
-from tilewright.tasks.compute.prediction_cache import Memo
+from tilewright.tasks.compute.prediction_cache import PredictionCache
 
 State = TypeVar("State")
 
@@ -61,7 +61,7 @@ class TileRun:
     device: Device
     stop: Stop
     partials: Callable[[], Partials | None] = lambda: None
-    memo: Memo = field(default_factory=Memo)
+    predictions: PredictionCache = field(default_factory=PredictionCache)
     proceed: Callable[[], None] = lambda: None  # Called before each step. It raises if the tile is no longer needed.
     vouch: Callable[[], None] = lambda: None  # Called before a state is saved. It raises if a dependency has changed.
     has_partials: bool = False

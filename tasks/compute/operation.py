@@ -36,7 +36,7 @@ class Operation:
     nodata: float | None = None  # Of what it takes.
     regrid: Regrid | None = None  # Set if the result has other axes or lengths, or `reads` is its own.
     inner: float = 1.0  # The cells that it works on, for each of its result.
-    remembers: bool = False  # It uses the worker's memo.
+    caches_predictions: bool = False  # It uses the worker's prediction cache.
     runs_ahead: bool = False  # It has so many launches that a GPU would idle at each tile's start.
 
     def reads(self, axis: int, spans: Spans, length: int) -> Spans:

@@ -8,7 +8,7 @@ from tilewright.tasks.compute.arrays import Array
 Versions = Mapping[Hashable, Hashable]  # What each source chunk held, such as its checksum.
 
 
-class Memo:
+class PredictionCache:
     """The least recently used go first. For the computing thread alone."""
 
     def __init__(self, capacity: int = 0) -> None:

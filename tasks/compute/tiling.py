@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Shape, count, replaced
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.compute.job import Stage
@@ -83,8 +83,8 @@ def check_tile(tile: Shape, layout: Layout) -> None:
     if any(t % c and t < n for t, c, n in zip(tile, layout.chunks, layout.shape, strict=True)):
         aligned = Box.whole(count(tile, layout.chunks)).scaled(layout.chunks).shape
         raise RefusedError(
-            f"A tile of {spell(tile)} does not align with the output's chunks of {spell(layout.chunks)}, "
-            f"so two tiles would write one chunk. Use a multiple, such as --tile {spell(aligned)}."
+            f"A tile of {format_shape(tile)} does not align with the output's chunks of {format_shape(layout.chunks)}, "
+            f"so two tiles would write one chunk. Use a multiple, such as --tile {format_shape(aligned)}."
         )
 
 

@@ -15,7 +15,7 @@ from tilewright.storage.checkpoint.marks import listed_arrays
 from tilewright.storage.conventions.dataset import Variable, find_variable
 from tilewright.storage.conventions.geotiff import find_raster
 from tilewright.storage.conventions.ome import Images, find_images
-from tilewright.storage.conventions.output_description import Product
+from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.outputs.group import Group
@@ -26,12 +26,12 @@ from tilewright.tasks.planning.options import require_zarr_name
 
 
 @dataclass(frozen=True)
-class Member:
+class ArrayJob:
     """One array to process. Each has a checkpoint of its own."""
 
     source: Location
     output: Location
-    family: "Family | None" = field(default=None, repr=False)  # Set if the output is part of a group.
+    family: "OutputGroup | None" = field(default=None, repr=False)  # Set if the output is part of a group.
     path: str = ""  # Within that group.
     image: str | None = None  # The path there of the OME-Zarr image whose full resolution it is.
 
@@ -53,17 +53,17 @@ class Member:
 
 
 @dataclass(eq=False)
-class Family:
+class OutputGroup:
     """The members whose results make one group."""
 
     origin: Images | Variable
     output: Store
-    members: list[Member] = field(default_factory=list)
+    members: list[ArrayJob] = field(default_factory=list)
     _inputs: dict[str, Images | None] = field(default_factory=dict)
     _planned: dict[str, tuple[Job, Shape | None]] | RefusedError | None = None
 
     def plan(
-        self, member: Member, plan_array: Callable[[Member], tuple[Job, Shape | None, Product]]
+        self, member: ArrayJob, plan_array: Callable[[ArrayJob], tuple[Job, Shape | None, OutputDescription]]
     ) -> tuple[Job, Shape | None]:
         """The first call plans every member, since the group describes them all. It is refused if any one is."""
         if self._planned is None:
@@ -81,7 +81,7 @@ class Family:
             raise self._planned
         return self._planned[member.path]
 
-    def _group(self, planned: Mapping[str, tuple[Output, Product]]) -> Group:
+    def _group(self, planned: Mapping[str, tuple[Output, OutputDescription]]) -> Group:
         results = {path: product for path, (_, product) in planned.items()}
         origin = self.origin
         contents = origin.contents(results) if isinstance(origin, Images) else origin.contents(results[origin.name])
@@ -93,30 +93,30 @@ class Family:
         return self._inputs[store.root]
 
 
-def members(source: Location, output: Location, *, as_image: bool = False) -> list[Member]:
+def array_jobs(source: Location, output: Location, *, as_image: bool = False) -> list[ArrayJob]:
     """`as_image` makes an OME-Zarr image of any other array too."""
     store, target = source_at(source), store_at(output)
     target.require_writable()
     require_zarr_name(target)
     if images := find_images(store):
-        family = Family(images, target)
+        family = OutputGroup(images, target)
         for image, path in images.levels.items():
-            family.members.append(Member(_within(source, path), _within(output, path), family, path, image))
+            family.members.append(ArrayJob(_within(source, path), _within(output, path), family, path, image))
         return list(family.members)
     if as_image:
-        family = Family(Images.around(store, "0"), target)
-        family.members.append(Member(source, _within(output, "0"), family, "0"))
+        family = OutputGroup(Images.around(store, "0"), target)
+        family.members.append(ArrayJob(source, _within(output, "0"), family, "0"))
         return list(family.members)
     # In a group of the user's, the result is one more variable.
     variable = None if store.contains(target) else find_raster(store) if store.decoded else find_variable(store)
     if variable and (listed_arrays(target) or group_attributes(target.split()[0], optional=True) is None):
-        family = Family(variable, target)
-        family.members.append(Member(source, _within(output, variable.name), family, variable.name))
+        family = OutputGroup(variable, target)
+        family.members.append(ArrayJob(source, _within(output, variable.name), family, variable.name))
         return list(family.members)
-    return [Member(source, output)]
+    return [ArrayJob(source, output)]
 
 
-def input_for(member: Member, location: Location) -> Location:
+def input_for(member: ArrayJob, location: Location) -> Location:
     """The array that a further input stands for: an image's full resolution, or in a plate that of the same image."""
     store = source_at(location)
     if (images := member.family.images_at(store) if member.family else find_images(store)) is None:

@@ -3,7 +3,7 @@
 import math
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import spell_bytes
+from tilewright.core.formatting import format_bytes
 from tilewright.core.memory import available_memory
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.stream.wire import MOST_OBJECTS
@@ -28,8 +28,8 @@ def require_limits(layout: Layout, array: str = "The output") -> None:
     needed = _BYTES_PER_OBJECT * layout.total + _BYTES_PER_ROW * max(layout.grid)
     if needed > _ALWAYS_AT_HAND and needed > (available := available_memory()):
         raise RefusedError(
-            f"{array} has {layout.total:,} {layout.noun}s. Keeping count of them takes about {spell_bytes(needed)}, "
-            f"and this process has {spell_bytes(available)}. Give it more memory, or use larger chunks, or shards."
+            f"{array} has {layout.total:,} {layout.noun}s. Keeping count of them takes about {format_bytes(needed)}, "
+            f"and this process has {format_bytes(available)}. Give it more memory, or use larger chunks, or shards."
         )
 
 

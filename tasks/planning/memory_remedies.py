@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape, count, replaced
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source
@@ -26,7 +26,7 @@ _COPY_SHARE = 0.25  # Of the budget. A copy that needs more for one chunk cannot
 
 
 @dataclass(frozen=True)
-class Change:
+class Alternative:
     """What a job is planned again with. None keeps the job's own."""
 
     chunks: Shape | None = None  # The output's, which then has no shards.
@@ -39,7 +39,7 @@ class Change:
         return replace(source, layout=replace(source.layout, chunks=self.source_chunks[name], shards=None))
 
 
-Replan = Callable[[Job, Change], Sequence[Stage]]
+Replan = Callable[[Job, Alternative], Sequence[Stage]]
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def need_of(stages: Iterable[Stage], tile: Shape | None) -> Need | None:
     return max(needs, key=lambda need: need.total, default=None)
 
 
-def replan_summary(job: Job, change: Change) -> list[Stage]:
+def replan_summary(job: Job, change: Alternative) -> list[Stage]:
     """The stages of `measure` or `stats` that read arrays, with other chunks of those."""
     stages = []
     for stage in job.stages:
@@ -79,13 +79,13 @@ def replan_summary(job: Job, change: Change) -> list[Stage]:
     return stages
 
 
-def layout_remedy(job: Job, replan: Callable[[Change], Sequence[Stage]], usual: int, most: int) -> str | None:
+def layout_remedy(job: Job, replan: Callable[[Alternative], Sequence[Stage]], usual: int, most: int) -> str | None:
     """A sentence that names chunks or a tile with which the job needs at most `usual` bytes, or else `most`."""
     first, output = job.stages[0], next((stage for stage in job.stages if not stage.target.folder), None)
     operations = first.computation.operations if isinstance(first.computation, Chain) else ()
     tile = next((operation.tile for operation in operations if operation.tile), None)
 
-    def best(changes: Iterable[Change]) -> Change | None:
+    def best(changes: Iterable[Alternative]) -> Alternative | None:
         found = None
         for change in changes:
             try:
@@ -107,28 +107,28 @@ def layout_remedy(job: Job, replan: Callable[[Change], Sequence[Stage]], usual: 
     return None
 
 
-def _smaller_outputs(layout: Layout, tile: Shape | None) -> Iterator[Change]:
+def _smaller_outputs(layout: Layout, tile: Shape | None) -> Iterator[Alternative]:
     """Ever smaller tiles if the tiling is part of the job, and then ever smaller chunks."""
     if tile:
         for chunks in _halvings(count(tuple(map(min, tile, layout.shape)), layout.chunks), least=1):
-            yield Change(tile=tuple(n * chunk for n, chunk in zip(chunks, layout.chunks, strict=True)))
+            yield Alternative(tile=tuple(n * chunk for n, chunk in zip(chunks, layout.chunks, strict=True)))
     for chunks in _halvings(layout.chunks):
-        yield Change(chunks, chunks if tile else None)
+        yield Alternative(chunks, chunks if tile else None)
 
 
 def _rechunked_sources(
     stage: Stage, names: list[str], output: Stage | None, tile: Shape | None, usual: int, most: int
-) -> Iterator[Change]:
+) -> Iterator[Alternative]:
     """Ever smaller chunks for these inputs, each of which `copy` can make within `most` bytes."""
     for shapes in zip(*(_narrower_chunks(stage, name, usual) for name in names), strict=False):
         chosen = dict(zip(names, shapes, strict=True))
         if all(_copying_bytes(stage.arrays[name], chunks) <= most for name, chunks in chosen.items()):
-            yield Change(source_chunks=chosen)
+            yield Alternative(source_chunks=chosen)
             if output and SOURCE in chosen:  # For output chunks or a tile that were given, and are too large as well.
                 followers = stage.computation.followers(SOURCE) or range(len(chosen[SOURCE]))
                 along = dict(zip(followers, chosen[SOURCE], strict=True))
                 chunks = tuple(min(n, along.get(axis, n)) for axis, n in enumerate(output.target.layout.chunks))
-                yield Change(chunks, chunks if tile else None, chosen)
+                yield Alternative(chunks, chunks if tile else None, chosen)
 
 
 def _narrower_chunks(stage: Stage, name: str, budget: int) -> Iterator[Shape]:
@@ -169,19 +169,19 @@ def _copying_bytes(source: Source, chunks: Shape) -> float:
     return footprint(Stage("copy", {SOURCE: source}, copy, Target(layout)), chunks).total
 
 
-def _options(change: Change, output: Layout) -> str:
+def _options(change: Alternative, output: Layout) -> str:
     words = []
     if change.chunks:
-        words.append(f"--chunks {spell(change.chunks)}" + (" --shards none" if output.shards else ""))
+        words.append(f"--chunks {format_shape(change.chunks)}" + (" --shards none" if output.shards else ""))
     if change.tile:
-        words.append(f"--tile {spell(change.tile)}")
+        words.append(f"--tile {format_shape(change.tile)}")
     return " ".join(words)
 
 
-def _copy_first(change: Change, stage: Stage, output: Stage | None) -> str:
+def _copy_first(change: Alternative, stage: Stage, output: Stage | None) -> str:
     copies = []
     for name, chunks in change.source_chunks.items():
-        options = _options(Change(chunks), stage.arrays[name].layout)
+        options = _options(Alternative(chunks), stage.arrays[name].layout)
         what = "the source" if name == SOURCE else f"the input {name}"
         copies.append(f"{what} with `tilewright run {name.upper()} COPY copy {options}`")
     further = f", with {_options(change, output.target.layout)}" if output and change.chunks else ""

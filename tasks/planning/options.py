@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, get_args
 import numpy as np
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Shape
 from tilewright.core.values import choice, parse_size, positive, whole_number
 from tilewright.storage.conventions.nodata import holds
@@ -41,7 +41,7 @@ def region(value: Region | None, whole: Shape) -> Box | None:
     except (ValueError, TypeError, IndexError):
         raise RefusedError(f"--region takes START:STOP for each axis, such as 0:64,:,100:200, not {value!r}.") from None
     if len(parts) > len(whole) or not all(ranges):
-        raise RefusedError(f"--region {value} selects nothing of an array of {spell(whole)}.")
+        raise RefusedError(f"--region {value} selects nothing of an array of {format_shape(whole)}.")
     ranges += map(range, whole[len(ranges) :])
     return Box(tuple(each.start for each in ranges), tuple(each.stop for each in ranges))
 

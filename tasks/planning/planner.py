@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Shape
 from tilewright.core.values import ShapeLike, choice, parse_lengths, parse_shape, whole_number
 from tilewright.storage.arrays.layout import Layout
@@ -21,7 +21,7 @@ from tilewright.storage.checkpoint.sink import Target
 from tilewright.storage.conventions.attributes import ATTRIBUTE, Effect, decoding, inherit
 from tilewright.storage.conventions.dataset import require_same_grid
 from tilewright.storage.conventions.description import ArrayInfo
-from tilewright.storage.conventions.output_description import Product
+from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.conventions.pyramid import plan_levels
 from tilewright.storage.locations import Location, store_at
@@ -36,10 +36,10 @@ from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.compute.tiling import check_tile
 from tilewright.tasks.planning import options
-from tilewright.tasks.planning.array_jobs import Member, input_for
+from tilewright.tasks.planning.array_jobs import ArrayJob, input_for
 from tilewright.tasks.planning.format_1 import Format1Steps
 from tilewright.tasks.planning.limits import require_limits
-from tilewright.tasks.planning.memory_remedies import Change
+from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.options import Region
 from tilewright.tasks.planning.sources import Opened, open_array, open_source
 from tilewright.tasks.planning.stages import assemble, chain_stages, level_stages
@@ -104,15 +104,15 @@ class Planner:
         self._tile = parse_lengths("--tile", tile)
         self._resolved: dict[str, tuple[dict[str, Resolved], tuple[Operation, ...]]] = {}
         self._shared: dict[Any, Any] = {}
-        self._requests: dict[str, tuple[Member, Mapping[str, Location], Location | None]] = {}  # By output.
-        self._change = Change()
+        self._requests: dict[str, tuple[ArrayJob, Mapping[str, Location], Location | None]] = {}  # By output.
+        self._change = Alternative()
         self.outputs: list[Location] = []  # Of the whole run, as far as they are known.
         self._siblings = Siblings(lambda: map(store_at, self.outputs))
         self._accepted = accepted or Accepted()
         self._format_1 = Format1Steps(lambda setting: Planner(steps, wanted=wanted)._resolve(setting)[0])
 
     def plan(
-        self, member: Member, inputs: Mapping[str, Location], mask: Location | None = None
+        self, member: ArrayJob, inputs: Mapping[str, Location], mask: Location | None = None
     ) -> tuple[Job, Shape | None]:
         """The job, and the tile as parsed."""
         self._requests[store_at(member.output).root] = member, inputs, mask
@@ -120,7 +120,7 @@ class Planner:
             return member.family.plan(member, lambda each: self._plan_array(each, inputs, mask))
         return self._plan_array(member, inputs, mask)[:2]
 
-    def replan(self, job: Job, change: Change) -> Sequence[Stage]:
+    def replan(self, job: Job, change: Alternative) -> Sequence[Stage]:
         """The stages that a job of this planner would have after a change."""
         planner = copy.copy(self)
         planner._change, planner._tile = change, change.tile or self._tile
@@ -129,8 +129,8 @@ class Planner:
         return planner._plan_array(*self._requests[job.output.store.root])[0].stages
 
     def _plan_array(
-        self, member: Member, inputs: Mapping[str, Location], mask: Location | None
-    ) -> tuple[Job, Shape | None, Product]:
+        self, member: ArrayJob, inputs: Mapping[str, Location], mask: Location | None
+    ) -> tuple[Job, Shape | None, OutputDescription]:
         store = store_at(member.output)
         whole = member.family.output if member.family else store  # All that --overwrite may replace.
         store.require_writable()
@@ -164,14 +164,16 @@ class Planner:
         if self.pyramid:
             method = self._method(result)
             stages += level_stages(stages[-1], result, store, levels, method)
-            identity["pyramid"] = {"method": method, "levels": [spell(level.factors) for level in levels]}
+            identity["pyramid"] = {"method": method, "levels": [format_shape(level.factors) for level in levels]}
         job = assemble(
             store, product.metadata, stages, identity, self.overwrite, self._accepted, levels, product.regrid
         )
         job = replace(job, output=replace(job.output, siblings=self._siblings))
         return self._format_1.recognising(job, setting), tile, product
 
-    def _product(self, member: Member, main: Opened, chain: Chain, result: ArrayInfo, effect: Effect) -> Product:
+    def _product(
+        self, member: ArrayJob, main: Opened, chain: Chain, result: ArrayInfo, effect: Effect
+    ) -> OutputDescription:
         regrid, placement = chain.regrid(), None
         like = regridded(main.metadata, regrid, result.shape, result.dtype.itemsize)
         if self.pyramid or (member.axes and regrid.changes):
@@ -194,7 +196,7 @@ class Planner:
         if names and layout.zarr_format == 3:
             metadata = replace(metadata, names=names)
         metadata.attributes.pop(ATTRIBUTE, None)
-        product = Product(member.fitted(metadata, regrid), effect, regrid, placement)
+        product = OutputDescription(member.fitted(metadata, regrid), effect, regrid, placement)
         if not (self.pyramid and placement):
             return product
         levels = plan_levels(posixpath.basename(member.path), metadata, placement, self.pyramid.levels)
@@ -263,11 +265,11 @@ def _require_fitting(chain: Chain, inputs: Mapping[str, Source]) -> None:
         for name in operation.inputs:
             if (shape := inputs[name].layout.shape) != given.shape:
                 raise RefusedError(
-                    f"The input {name} has shape {spell(shape)}, but its step is given an array of "
-                    f"{spell(given.shape)}. They need the same shape."
+                    f"The input {name} has shape {format_shape(shape)}, but its step is given an array of "
+                    f"{format_shape(given.shape)}. They need the same shape."
                 )
     if 0 in chain.info.shape and 0 not in chain.infos[-1].shape:
-        raise RefusedError(f"The source, of shape {spell(chain.info.shape)}, has no cell to make a result from.")
+        raise RefusedError(f"The source, of shape {format_shape(chain.info.shape)}, has no cell to make a result from.")
 
 
 def _mask_axes(shape: Shape, info: ArrayInfo) -> tuple[int, ...]:
@@ -275,7 +277,7 @@ def _mask_axes(shape: Shape, info: ArrayInfo) -> tuple[int, ...]:
     axes = tuple(spatial if len(spatial) == rank else range(len(info.shape))[-rank:])
     if len(axes) != rank or not all(0 < n <= info.shape[axis] for axis, n in zip(axes, shape, strict=True)):
         raise RefusedError(
-            f"The mask has shape {spell(shape)}, and the source {spell(info.shape)}. A mask spans the "
+            f"The mask has shape {format_shape(shape)}, and the source {format_shape(info.shape)}. A mask spans the "
             "source's axes, or its spatial or last ones, with as many cells or fewer."
         )
     return axes

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
 from tilewright.core.redaction import HIDDEN, has_blanked_part, is_secret_name
 from tilewright.core.values import Real, per_axis, whole_numbers
@@ -23,7 +23,7 @@ from tilewright.tasks.steps.reshaping import declared_regrid
 from tilewright.tasks.steps.step import Resolved, Setting, StepType, check_edge, numeric_dtype
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
-from tilewright.tasks.usercode.packed_task import Parcel
+from tilewright.tasks.usercode.packed_task import PackedTask
 from tilewright.tasks.usercode.parameters import Secret, signature
 from tilewright.tasks.usercode.shipped_files import ShippedPath, swapped
 from tilewright.tasks.usercode.user_code import declares_a_task
@@ -157,7 +157,7 @@ class Task(StepType):
             nodata=array.nodata,
             regrid=regrid if regrid.changes else None,
             name=self.name,
-            parcel=Parcel(self.__wrapped__, shipped, unused_paths=default_paths),
+            packed_task=PackedTask(self.__wrapped__, shipped, unused_paths=default_paths),
             tolerance=float(tolerance),
             wants_context="context" in per_tile,
             hints=tuple(
@@ -204,14 +204,14 @@ def _evaluated(name: str, declared: Any, values: dict[str, Any]) -> Any:
 @dataclass(frozen=True, kw_only=True, eq=False)
 class UserOperation(Operation):
     name: str
-    parcel: Parcel
+    packed_task: PackedTask
     wants_context: bool
     tolerance: float = 0.0  # For the check of its halo.
     hints: tuple[str, ...] = ()  # Added to the function's errors.
     trims: bool = False
 
     def start(self, device: Device) -> Kernel:
-        function = self.parcel.opened(device.built)
+        function = self.packed_task.opened(device.built)
 
         def kernel(tile: Array, inputs: Mapping[str, Array], context: Context) -> Array:
             xp, shape = module_of(tile), tile.shape
@@ -237,12 +237,12 @@ class UserOperation(Operation):
         result = result.get() if xp is np and on_gpu(result) else xp.asarray(result)
         if result.shape != (expected := self.regrid.shape(shape) if self.regrid else shape):
             remedy = (
-                f"Its scale and axes ask for {spell(expected)}."
+                f"Its scale and axes ask for {format_shape(expected)}."
                 if self.regrid
                 else "Return the same extent, as the halo is trimmed for you, or declare scale, drop_axes or add_axes."
             )
-            returned = spell(result.shape) or "a scalar"
-            raise ValueError(f"{self.name} was given a tile of {spell(shape)} and returned {returned}. {remedy}")
+            returned = format_shape(result.shape) or "a scalar"
+            raise ValueError(f"{self.name} was given a tile of {format_shape(shape)} and returned {returned}. {remedy}")
         if result.dtype != self.dtype:
             raise TypeError(
                 f"{self.name} returned {result.dtype}, but its dtype is {self.dtype}. "

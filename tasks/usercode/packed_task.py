@@ -14,7 +14,7 @@ from tilewright.tasks.usercode.shipped_files import ShippedPath, swapped
 from tilewright.tasks.usercode.shipping import pack, unpack
 
 
-class Parcel:
+class PackedTask:
     def __init__(
         self,
         target: Callable[..., Any],
@@ -69,4 +69,4 @@ class Parcel:
 def uses_of(stages: Sequence[Stage]) -> list[CodeUses]:
     """What each task and model of these stages names."""
     operations = (operation for stage in stages for operation in getattr(stage.computation, "operations", ()))
-    return [operation.parcel.uses for operation in operations if hasattr(operation, "parcel")]
+    return [operation.packed_task.uses for operation in operations if hasattr(operation, "packed_task")]

@@ -19,7 +19,7 @@ from tilewright.tasks.compute.tiling import (
 )
 
 _DECODE_SHARE, _ENCODE_SHARE = 0.12, 0.23
-_MEMO_SHARE = 0.3  # Comes off the top, if a stage has a use for it.
+_PREDICTION_SHARE = 0.3  # Comes off the top, if a stage has a use for it.
 _MOST_BATCH = 1024  # Chunks.
 _MOST_TABLES = 16  # In a batch. Their size is unknown.
 _REMOTE_BATCH_BYTES = 128 << 20  # A batch's requests are in flight together, and their wait is paid once.
@@ -34,7 +34,7 @@ Cost = Callable[[int], int]
 class Budget:
     tile: Shape  # The tiling's, unless that would overflow the cache.
     piece: int  # The most cells to compute at once.
-    memo: int  # Bytes.
+    predictions: int  # Bytes.
     slots: dict[str, int]  # Cached chunks, for each input.
     load_batch: int  # Chunks.
     store_batch: int
@@ -70,8 +70,10 @@ def divide(
     cell_bytes = 8 * max(2, *(each.dtype.itemsize for each in (layout, *sources.values())))
     cell_bytes = math.ceil(cell_bytes * stage.computation.expansion)
     least = footprint(stage, smallest_tile(stage, tiling.tile))
-    memo = max(min(int(_MEMO_SHARE * memory), memory - least.total), 0) * stage.computation.remembers
-    whole = memory - memo
+    predictions = (
+        max(min(int(_PREDICTION_SHARE * memory), memory - least.total), 0) * stage.computation.caches_predictions
+    )
+    whole = memory - predictions
     memory = _shared(whole, least)
 
     remote = remote or any(source.store.remote for source in stage.inputs.values())
@@ -131,7 +133,7 @@ def divide(
     return Budget(
         tile=tile,
         piece=piece,
-        memo=memo,
+        predictions=predictions,
         slots=slots,
         load_batch=load_batch,
         store_batch=store_batch,

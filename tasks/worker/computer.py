@@ -18,7 +18,7 @@ from tilewright.tasks.compute.computation import Evaluate
 from tilewright.tasks.compute.context import Interrupted, Stop, TileRun
 from tilewright.tasks.compute.device import Device, Row
 from tilewright.tasks.compute.job import Stage
-from tilewright.tasks.compute.prediction_cache import Memo
+from tilewright.tasks.compute.prediction_cache import PredictionCache
 from tilewright.tasks.worker.budget import Budget
 from tilewright.tasks.worker.input_guards import SourceGuard
 from tilewright.tasks.worker.source_reads import Reading
@@ -65,7 +65,7 @@ class Computer:
         self._calm = 0  # Tiles since memory ran out.
         self._piece = self._budgeted = budget.piece if stage.computation.splittable else math.inf
         self._lean = lean
-        self._memo = Memo(budget.memo)
+        self._predictions = PredictionCache(budget.predictions)
 
     def compute(self, tile: Tile, store: Store, proceed: Callable[[], None]) -> Computed:
         """Tables may be too many to hold, so all but the last go to `store` as they come."""
@@ -77,10 +77,12 @@ class Computer:
                     self._sources.allow_absence(name, chunk)
                 tile.unit.readings.note(name, chunk, Reading(entry.version.size, entry.version.stamp, entry.checksum))
         partials_of_tile = functools.cache(lambda: self._partials(tile))
-        run = TileRun(self._device, self._stop, partials_of_tile, self._memo, proceed, self._vouch)
-        if self._stage.computation.remembers:
+        run = TileRun(self._device, self._stop, partials_of_tile, self._predictions, proceed, self._vouch)
+        if self._stage.computation.caches_predictions:
             held = tile.held.items()
-            self._memo.begin({(name, at): entry.checksum for name, entries in held for at, entry in entries.items()})
+            self._predictions.begin(
+                {(name, at): entry.checksum for name, entries in held for at, entry in entries.items()}
+            )
         while True:
             try:
                 rows = self._tables(tile, run, store) if self._stage.target.layout.tables else self._chunks(tile, run)
@@ -101,7 +103,7 @@ class Computer:
         return Computed(self._device.mark(), rows)
 
     def _shrink(self, cells: int) -> bool:
-        self._memo.shrink()
+        self._predictions.shrink()
         piece = min(self._piece, cells) // 2 if self._stage.computation.splittable else 0
         if not self._lean and piece < max(cells // _SPLITS_BEFORE_SHRINKING, 1):
             raise Squeezed
@@ -152,7 +154,7 @@ class Computer:
         boxes = [tile.box]
         while boxes:
             if (box := boxes.pop()).size > self._piece and max(box.shape[axis] for axis in axes) > 1:
-                boxes += reversed(box.halves(axes))  # In rising order, which a memo counts on.
+                boxes += reversed(box.halves(axes))  # In rising order, which a prediction cache counts on.
             else:
                 values[box.slices(tile.box)] = self._evaluate(box, read, run)
         return values

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Index, unravel
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.source import Source
@@ -82,7 +82,7 @@ class _Trial:
             problem = (
                 f"The result of {name} depends on the tiling: {sample} computed whole, and as {halves[0]} and "
                 f"{halves[1]}, differs in {differs.sum():,} cells, first at "
-                f"{spell(np.argwhere(differs)[0] + sample.start)}. Declare a larger halo along axis {axis}, or "
+                f"{format_shape(np.argwhere(differs)[0] + sample.start)}. Declare a larger halo along axis {axis}, or "
                 "halo=None if the task needs its whole tile. If the difference is too small to matter, declare "
                 "tolerance= as a fraction of the result's range. --no-check skips this check."
             )

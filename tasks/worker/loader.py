@@ -70,7 +70,7 @@ class Loader:
                 for name, chunks in tile.needs.items():
                     tile.held[name], new = self._caches[name].claim(chunks)
                     for entry in new:
-                        entry.careful = tile.unit.careful
+                        entry.decode_on_cpu = tile.unit.decode_on_cpu
                     self._missing.put((name, entry) for entry in new)
                 self._claimed.append(tile)
                 self._changed.notify_all()
@@ -88,13 +88,13 @@ class Loader:
 
     def _load(self, name: str, entries: list[Entry], decoder: Decoder | None, fallback: Decoder) -> None:
         source = self._stage.inputs[name]
-        if decoder and (bold := [entry for entry in entries if not entry.careful]):
+        if decoder and (bold := [entry for entry in entries if not entry.decode_on_cpu]):
             try:
                 left = decoder.load(source, bold, self._meter)
             except MemoryError:
                 self._device.sync()
                 left = bold
-            entries = left + [entry for entry in entries if entry.careful]
+            entries = left + [entry for entry in entries if entry.decode_on_cpu]
             self._meter.add("chunks left to the CPU", len(entries))
         if entries:
             fallback.load(source, entries, self._meter)

@@ -47,13 +47,13 @@ class Check:
 class Work:
     unit: int
     wanted: NDArray[np.bool_] | None = None  # Which of its objects, if not all.
-    careful: bool = False
+    decode_on_cpu: bool = False
     ctimes: list[int] | None = None  # For each wanted object, the driver's digest of its sources' ctimes.
     suspects: Records | None = None  # When comparing: the wanted objects' records.
 
 
 @dataclass(frozen=True)
-class Rival:
+class Duplicate:
     """The worker with this staging has the unit too."""
 
     unit: int
@@ -72,7 +72,7 @@ class Finish:
     """Start no more tiles, commit those that are computed, and answer with Stopped."""
 
 
-Command = Begin | Check | Work | Rival | Drop | Finish
+Command = Begin | Check | Work | Duplicate | Drop | Finish
 # How a pipeline ended: for good, or to go on with a smaller budget or with the full one.
 Ending = Literal["finished", "shrink", "restore"]
 

@@ -29,17 +29,17 @@ from tilewright.tasks.worker.messages import (
     Broken,
     Done,
     Dropped,
+    Duplicate,
     Ending,
     Failed,
     Fault,
     Ready,
     Report,
-    Rival,
     Work,
 )
-from tilewright.tasks.worker.speculation import Rivals
+from tilewright.tasks.worker.speculation import Speculation
 from tilewright.tasks.worker.unit import Tile, Unit
-from tilewright.tasks.worker.writer import Storer
+from tilewright.tasks.worker.writer import Writer
 
 _LEAST_BUFFERS = 64 << 20  # Shrinking them below this frees nothing worth having.
 
@@ -82,9 +82,9 @@ class Pipeline:
         self._stop = Stop(device)
         lean = memory <= max(least_memory(stage, budget.tile), _LEAST_BUFFERS)
         self._loader = Loader(stage, device, budget, meter)
-        self._storer = Storer(self._sink, device, budget, meter)
+        self._writer = Writer(self._sink, device, budget, meter)
         self._computer = Computer(stage, evaluate, device, self._sink, self._stop, meter, budget, lean, vouch)
-        self._rivals = Rivals(begin.ledger)
+        self._rivals = Speculation(begin.ledger)
         self._lock = threading.Lock()
         self._units: dict[int, Unit] = {}
         self._handing_on: threading.Thread | None = None
@@ -108,7 +108,7 @@ class Pipeline:
             self._units[unit.number] = unit
         self._loader.add(unit)
 
-    def add_rival(self, rival: Rival) -> None:
+    def add_rival(self, rival: Duplicate) -> None:
         self._rivals.add(rival)
 
     def drop(self, number: int) -> None:
@@ -128,8 +128,8 @@ class Pipeline:
     def run(self, wanted: Callable[[], bool]) -> Ending:
         """Computes on this thread, while `wanted`, until `finish` or until it needs another budget."""
         loaders = [self._spawn(f"load {i}", partial(self._loader.serve, d)) for i, d in enumerate(self._decoders)]
-        storers = [self._spawn(f"store {i}", partial(self._storer.serve, e)) for i, e in enumerate(self._encoders)]
-        recorder = self._spawn("record", partial(self._storer.record, self._written))
+        writers = [self._spawn(f"store {i}", partial(self._writer.serve, e)) for i, e in enumerate(self._encoders)]
+        recorder = self._spawn("record", partial(self._writer.record, self._written))
         try:
             while tile := self._loader.next_tile():
                 if isinstance(self._compute(tile, wanted), TileMemoryError):
@@ -143,10 +143,10 @@ class Pipeline:
             self._loader.close()
             if self._handing_on:
                 self._handing_on.join()
-            self._storer.chunks.close()
-            for thread in loaders + storers:
+            self._writer.chunks.close()
+            for thread in loaders + writers:
                 thread.join()
-            self._storer.written.close()
+            self._writer.written.close()
             recorder.join()
             for unit in list(self._units.values()):
                 self._end(unit, None)
@@ -173,7 +173,7 @@ class Pipeline:
             proceed()
             began = time.monotonic()
             if not self._stop.requested:
-                computed = self._computer.compute(tile, self._storer.add, proceed)
+                computed = self._computer.compute(tile, self._writer.add, proceed)
         except _Needless:
             self._device.sync()
         except Halt:
@@ -207,7 +207,7 @@ class Pipeline:
         if after:
             after.join()
         if not tile.unit.ended:
-            self._storer.add(tile.unit, computed.rows)
+            self._writer.add(tile.unit, computed.rows)
 
     def _release(self, tile: Tile) -> None:
         """The device is done with it."""
@@ -246,7 +246,7 @@ class Pipeline:
                     work()
             except BaseException as error:
                 self._report(Broken(Fault.of(error)))
-                self._storer.chunks.close(discard=True)
+                self._writer.chunks.close(discard=True)
                 self.finish()
 
         thread = threading.Thread(target=guarded, name=name, daemon=True)

@@ -113,7 +113,7 @@ class Comparison:
     def submit(self, work: m.Work) -> None:
         self._waiting.put([work])
 
-    def add_rival(self, rival: m.Rival) -> None:
+    def add_rival(self, rival: m.Duplicate) -> None:
         """Comparing twice does no harm."""
 
     def drop(self, number: int) -> None:

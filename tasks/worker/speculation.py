@@ -1,20 +1,20 @@
 """A straggler's units are given to a second worker. Each of the two skips those that the other has recorded."""
 
 from tilewright.storage.checkpoint.ledger import Ledger
-from tilewright.tasks.worker.messages import Rival
+from tilewright.tasks.worker.messages import Duplicate
 from tilewright.tasks.worker.unit import Unit
 
 
-class Rivals:
+class Speculation:
     """It asks the ledger, since word from the driver would come several tiles late."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._rivals: dict[int, Rival] = {}
+        self._rivals: dict[int, Duplicate] = {}
         self._batches: set[str] = set()
         self._recorded: set[int] = set()
 
-    def add(self, rival: Rival) -> None:
+    def add(self, rival: Duplicate) -> None:
         self._rivals[rival.unit] = rival
 
     def have_recorded(self, unit: Unit) -> bool:

@@ -38,7 +38,7 @@ class Tile:
 class Unit:
     def __init__(self, work: Work, stage: Stage, tiling: Tiling, sink: Sink) -> None:
         layout = stage.target.layout
-        self.number, self.careful = work.unit, work.careful
+        self.number, self.decode_on_cpu = work.unit, work.decode_on_cpu
         self._stage, self._tiling = stage, tiling
         self._objects = tiling.objects(work.unit)
         self._wanted = np.ones(self._objects.shape, bool) if work.wanted is None else work.wanted

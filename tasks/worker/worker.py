@@ -184,7 +184,7 @@ class _Session:
         self._heard = time.monotonic()
         self._doubted = False
 
-    def obey(self, command: m.Work | m.Rival | m.Drop | m.Finish) -> None:
+    def obey(self, command: m.Work | m.Duplicate | m.Drop | m.Finish) -> None:
         with self._steering:
             pipeline = self._pipeline
             if isinstance(command, m.Work):
@@ -197,7 +197,7 @@ class _Session:
                     self._stop.request()
                 if pipeline:
                     pipeline.finish()
-            elif pipeline and isinstance(command, m.Rival):
+            elif pipeline and isinstance(command, m.Duplicate):
                 pipeline.add_rival(command)
             elif pipeline:
                 pipeline.drop(command.unit)

@@ -38,7 +38,7 @@ class _Portion(NamedTuple):
     first: int  # Where those begin in the encoder's batch.
 
 
-class Storer:
+class Writer:
     def __init__(self, sink: Sink, device: Device, budget: Budget, meter: Meter) -> None:
         self._sink, self._device, self._meter = sink, device, meter
         self._layout = sink.target.layout

@@ -18,13 +18,13 @@ import zarr
 import tilewright as tw
 from tilewright._run import execute
 from tilewright._terminal.progress import Display
-from tilewright.cluster.engine.settings import Options
-from tilewright.cluster.engine.stage_runner import Pass
+from tilewright.cluster.engine.settings import EngineSettings
+from tilewright.cluster.engine.stage_runner import StageRunner
 from tilewright.cluster.pools import hardware
 from tilewright.cluster.pools.pool import InlinePool
 from tilewright.core.control import Control
 from tilewright.storage.checkpoint.sink import Sink
-from tilewright.tasks.planning.array_jobs import members
+from tilewright.tasks.planning.array_jobs import array_jobs
 from tilewright.tasks.planning.planner import Format, Planner
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -93,7 +93,7 @@ def half_done(source, output, *steps, **options):
     def publish(sink, committed, original=Sink.publish):
         original(sink, [each for each in committed if each[0].number < sink.ledger.total // 2])
 
-    def run_once(work, *arguments, original=Pass.run):
+    def run_once(work, *arguments, original=StageRunner.run):
         original(work, *arguments)
         for key in work._begin.ledger.total // 2 + np.arange(work._begin.ledger.total // 2):
             Path(output, work.tiling.layout.key(np.unravel_index(key, work.tiling.layout.grid))).unlink()
@@ -101,18 +101,20 @@ def half_done(source, output, *steps, **options):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(tw.SuspendedError, match="half-way"):
         patch.setattr(Sink, "publish", publish)
-        patch.setattr(Pass, "run", run_once)
+        patch.setattr(StageRunner, "run", run_once)
         run(source, output, *steps, **options)
 
 
 def job_of(source, output, *steps, overwrite=False, **wanted):
-    return Planner(steps, wanted=Format(**wanted), overwrite=overwrite).plan(*members(source, output), {})[0]
+    return Planner(steps, wanted=Format(**wanted), overwrite=overwrite).plan(*array_jobs(source, output), {})[0]
 
 
 def run_job(job, pool=None, control=None, check=False, **options):
     """Returns the result and the tally. Without a pool it runs inline. It checks no halo unless asked."""
     with contextlib.nullcontext(pool) if pool else contextlib.closing(InlinePool(gpu=GPU)) as pool:
-        return execute(job, pool, Options(check=check, **options), control or Control(), Display(), time.monotonic())
+        return execute(
+            job, pool, EngineSettings(check=check, **options), control or Control(), Display(), time.monotonic()
+        )
 
 
 def cli(*words, **options):

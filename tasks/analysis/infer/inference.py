@@ -17,7 +17,7 @@ from tilewright.tasks.compute.context import Context, Interrupted
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.operation import Kernel, Operation
 from tilewright.tasks.filters.masking import is_missing, marked
-from tilewright.tasks.usercode.packed_task import Parcel
+from tilewright.tasks.usercode.packed_task import PackedTask
 
 Blend = Literal["gaussian", "flat"]
 Activation = Literal["softmax", "sigmoid", "argmax"]
@@ -32,7 +32,7 @@ _LONGEST_BATCH = 256
 class Infer(Operation):
     """`window` and `stride` span the axes that it keeps: all but that of channels."""
 
-    parcel: Parcel
+    packed_task: PackedTask
     window: Shape
     stride: Shape
     model_window: Shape  # Less the axes that are taken slice by slice.
@@ -44,7 +44,7 @@ class Infer(Operation):
     batch: int | None
     watch: bool  # Whether each worker checks its first batch for training mode.
     marker: float | None  # Of cells with no data.
-    remembers: bool = True
+    caches_predictions: bool = True
     runs_ahead: bool = True
 
     @functools.cached_property
@@ -64,7 +64,7 @@ class Infer(Operation):
         return int(4 * (3 * self.inner * result + given + (2 * self.channels + 1) * math.prod(self.window)))
 
     def start(self, device: Device) -> Kernel:
-        network = self.parcel.opened(device.built)  # It stays there for as long as the kernel holds it.
+        network = self.packed_task.opened(device.built)  # It stays there for as long as the kernel holds it.
         bells = (np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (_SIGMA * n)) ** 2) for n in self.window)
         weights = np.maximum(math.prod(np.ix_(*bells)), _LEAST_WEIGHT) if self.blend == "gaussian" else 1
         weights = device.xp.asarray(np.broadcast_to(weights, self.window).astype(np.float32))
@@ -141,24 +141,24 @@ class _Tile:
         return (Box(*zip(*edges, strict=True)) for edges in itertools.product(*axes))
 
     def _predictions(self, batch: int) -> Iterator[tuple[Box, Array]]:
-        """Each window with its prediction, which an earlier tile may have left in the memo."""
-        memo, position = self._run.memo, self._infer.position
+        """Each window with its prediction, which an earlier tile may have left in the cache."""
+        predictions, position = self._run.predictions, self._infer.position
         waiting: dict[Box, Array | None] = {}
         fresh: list[Box] = []
         for window in itertools.chain(self._windows(), [None]):
             if window is not None:
-                waiting[window] = memo.get((position, window))
+                waiting[window] = predictions.get((position, window))
                 fresh += [window] * (waiting[window] is None)
             if fresh and (window is None or len(fresh) == batch):
                 for each, predicted in zip(fresh, self._predict(fresh), strict=True):
                     waiting[each] = predicted
                     if self._is_needed_again(each):
-                        memo.put((position, each), predicted.copy())
+                        predictions.put((position, each), predicted.copy())
                 fresh = []
             if not fresh:
                 for each, predicted in waiting.items():
                     if not self._is_needed_again(each):
-                        memo.drop((position, each))
+                        predictions.drop((position, each))
                     yield each, predicted
                 waiting = {}
 

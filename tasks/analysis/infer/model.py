@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.errors import FailedError, RefusedError, install_command
-from tilewright.core.formatting import spell
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
 from tilewright.tasks.analysis.infer.graphs import TrainingModeError, exported_calls, require_evaluating, traced_calls
 from tilewright.tasks.analysis.infer.modes import Contents, refusing_training, switch_to_evaluation
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
-from tilewright.tasks.usercode.packed_task import Parcel
+from tilewright.tasks.usercode.packed_task import PackedTask
 from tilewright.tasks.usercode.shipped_files import ShippedPath
 from tilewright.tasks.usercode.shipping import pack, unpack
 
@@ -63,7 +63,7 @@ class Model:
             raise RefusedError(f"model must be a file, a module or a function, but is {given!r}.")
         self._given = saved.getvalue() or given
         held = {"modules": self._contents.wrapped, "names": self._contents.names} if self._contents else {}
-        self.parcel = Parcel(Network, {"model": self._given, **held}, libraries=["torch"])
+        self.packed_task = PackedTask(Network, {"model": self._given, **held}, libraries=["torch"])
         self._channels: dict[Shape, int] = {}
         self._checked: set[Shape] = set()
         self._switched: dict[Shape, bool] = {}
@@ -102,7 +102,7 @@ class Model:
             if self._contents is None:
                 Network(self._given)._load("cpu")
             elif self._contents.may_train or not isinstance(self._given, _torch().nn.Module):
-                self._channels[window] = _try(self.parcel.opened({}), window, watch=True)
+                self._channels[window] = _try(self.packed_task.opened({}), window, watch=True)
         except TrainingModeError as error:
             raise RefusedError(str(error)) from None
         except Exception:  # Whatever the model raises without a GPU. The workers check it again.
@@ -113,13 +113,13 @@ class Model:
         """How many it returns for a window, channels first. Found by trying it once on the CPU."""
         if window not in self._channels:
             try:
-                self._channels[window] = _try(self.parcel.opened({}), window, watch=self._contents is not None)
+                self._channels[window] = _try(self.packed_task.opened({}), window, watch=self._contents is not None)
             except (RefusedError, FailedError) as error:
                 raise RefusedError(str(error)) from None
             except Exception as error:  # Whatever the model raises.
                 cause = str(error).strip().rpartition("\n")[2].rstrip(".")
                 raise RefusedError(
-                    f"the model fails on a batch of {spell((1, *window))}: {type(error).__name__}: {cause}. "
+                    f"the model fails on a batch of {format_shape((1, *window))}: {type(error).__name__}: {cause}. "
                     "Check window and channel_axis. If it runs on a GPU only, give the channels that it returns."
                 ) from None
         return self._channels[window]
@@ -228,7 +228,7 @@ class Network:
             raise FailedError(f"the model returned {type(result).__name__}. Wrap it so that it returns one tensor.")
         if result.ndim != batch.ndim or (len(result), *result.shape[2:]) != (len(batch), *batch.shape[2:]):
             raise FailedError(
-                f"the model turns {spell(batch.shape)} into {spell(result.shape)}. Only the second axis, that of "
+                f"the model turns {format_shape(batch.shape)} into {format_shape(result.shape)}. Only the second axis, that of "
                 "channels, may change."
             )
         dtype = torch.float16 if result.dtype == torch.float16 else torch.float32

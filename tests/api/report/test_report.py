@@ -24,7 +24,7 @@ from tilewright._report import page as _report
 from tilewright._report import slices
 from tilewright._terminal.chunk_map import chunk_map
 from tilewright.cluster.engine.history import History, history_of
-from tilewright.cluster.engine.run_stats import Tally
+from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.core.grid import Box
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.regrid import Axis, Regrid
@@ -345,7 +345,7 @@ def test_history_lasts_as_long_as_its_job():
 
 
 def test_a_long_history_is_small_and_true():
-    notes, tally = {}, Tally()
+    notes, tally = {}, RunStats()
     kept = History(SimpleNamespace(previous=None, note=notes.update), "job", tally)
     for second in range(1, 20_001):
         tally.working, tally.processed = second, tally.processed + (10 if second <= 5000 else 1)

@@ -13,7 +13,7 @@ from scipy import ndimage
 from support import assert_same, chunk_files, noise, read, run, run_accepting, snapshot, write
 
 import tilewright as tw
-from tilewright.cluster.engine.stage_runner import Pass
+from tilewright.cluster.engine.stage_runner import StageRunner
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.stores import disk, retry
 from tilewright.storage.stores.folder import FileReader
@@ -100,8 +100,8 @@ def test_a_chunk_that_appears_where_there_should_be_none_is_removed(source, outp
 
 
 def after_each_pass(monkeypatch, action):
-    original = Pass.run
-    monkeypatch.setattr(Pass, "run", lambda *arguments: (original(*arguments), action()))
+    original = StageRunner.run
+    monkeypatch.setattr(StageRunner, "run", lambda *arguments: (original(*arguments), action()))
 
 
 def test_a_source_edited_mid_run_is_recomputed_before_complete(data, source, output, monkeypatch):

@@ -13,7 +13,7 @@ from support import assert_same, half_done, noise, read, run, snapshot, write
 from support.commands import invoke, invoke_json
 
 import tilewright as tw
-from tilewright.cluster.engine.stage_runner import Pass
+from tilewright.cluster.engine.stage_runner import StageRunner
 from tilewright.storage.checkpoint.sink import Sink
 
 ERODE = tw.ops.minimum(size=3)
@@ -112,14 +112,14 @@ def test_a_wrong_consent_is_refused(given, message, data, source, output):
 def test_a_purge_during_the_run_stops_it_before_a_finished_chunk_is_replaced(data, source, output, monkeypatch):
     run(source, output, tw.ops.copy)
     zarr.open_array(source)[...] = data + 2
-    original = Pass.run
+    original = StageRunner.run
 
     def purging(work, *arguments):
         if not work._begin.comparing:
             shutil.rmtree(source / "c/3")
         original(work, *arguments)
 
-    monkeypatch.setattr(Pass, "run", purging)
+    monkeypatch.setattr(StageRunner, "run", purging)
     with pytest.raises(tw.TilewrightError, match=r"lacks 4 of the chunks.*--accept missing-source") as caught:
         run(source, output, tw.ops.copy, tile=4)
     assert caught.value.exit_status in (1, 2)
@@ -247,7 +247,7 @@ def test_corrections_of_labels_are_kept(place, source, output):
 
 def test_a_copy_of_a_straggler_that_was_written_last_is_no_edit(data, source, output, monkeypatch):
     """Two workers store a unit with different bytes, and the second is killed before it records its own."""
-    original = Pass.run
+    original = StageRunner.run
 
     def doubling(work, *arguments):
         work._note_rewriting(0)
@@ -256,7 +256,7 @@ def test_a_copy_of_a_straggler_that_was_written_last_is_no_edit(data, source, ou
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Pass, "run", doubling)
+        patch.setattr(StageRunner, "run", doubling)
         run(source, output, tw.ops.copy, tile=4)
     assert run(source, output, tw.ops.copy).objects.computed == 1
     assert_same(read(output), data)
@@ -298,7 +298,7 @@ def test_consent_to_lose_an_edit_outlasts_a_kill(data, source, output, monkeypat
     run(source, output, tw.ops.copy)
     zarr.open_array(output)[5, 5] = 12345
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Pass, "run", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(StageRunner, "run", Mock(side_effect=KeyboardInterrupt))
         run(source, output, tw.ops.copy, accept="lost-edits")
     assert run(source, output, tw.ops.copy).objects.computed == 1
     assert_same(read(output), data)

@@ -13,7 +13,7 @@ from support.commands import invoke
 import tilewright as tw
 from tilewright.storage.stores.store import Version
 from tilewright.tasks.analysis.infer.model import Network
-from tilewright.tasks.compute.prediction_cache import Memo
+from tilewright.tasks.compute.prediction_cache import PredictionCache
 
 torch = pytest.importorskip("torch")
 if GPU and not torch.cuda.is_available():
@@ -146,7 +146,7 @@ def test_each_window_is_predicted_once_and_tiles_change_no_bit(source, fresh, tm
 
 
 def test_a_prediction_from_an_older_source_is_not_reused():
-    memo, value = Memo(100), np.zeros(5)
+    memo, value = PredictionCache(100), np.zeros(5)
     memo.begin({"a": Version(1, 1), "b": Version(1, 1)})
     memo.put("window", value)
     memo.begin({"b": Version(1, 1), "c": Version(1, 1)})
