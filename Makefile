@@ -32,7 +32,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	cd build && $(abspath $(BIN))/mypy --config-file ../pyproject.toml
-	$(BIN)/python .ci/check_imports.py
+	cd build && $(abspath $(BIN))/lint-imports --config ../pyproject.toml --no-cache
 
 install: $(INSTALLED)
 

@@ -2,9 +2,7 @@
 
 from tilewright import ops
 from tilewright._inspect import pause, status, verify
-from tilewright._run import run
-from tilewright._submit import submit
-from tilewright._summarise import measure, stats
+from tilewright._run import measure, run, stats, submit
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
 from tilewright.core.result import Result
 from tilewright.core.version import installed_version as _installed_version

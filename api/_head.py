@@ -1,48 +1,52 @@
-"""What a submitted job does on the cluster's head."""
+"""The program of a submitted job on the cluster's head. Its argument is the folder that came with the job."""
 
 import contextlib
+import json
 import os
 import pickle
 import sys
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from pathlib import Path
 
-from tilewright import _run
-from tilewright._submit import Request
-from tilewright._terminal import text
-from tilewright._terminal.progress import Display
+from tilewright._terminal.handler import showing_messages
+from tilewright._terminal.progress import ProgressDisplay
+from tilewright._terminal.text import error_text
 from tilewright.cluster.doctor import doctor
+from tilewright.cluster.driver.driver import drive
 from tilewright.cluster.driver.signals import suspending
-from tilewright.cluster.submit.start import tell
+from tilewright.cluster.ray.connection import keeping_exit_status
+from tilewright.cluster.submit.client import Payload
+from tilewright.cluster.submit.start import MANIFEST, PAYLOAD, tell
 from tilewright.core.errors import RefusedError, TilewrightError
 from tilewright.core.result import Result, error_result
 from tilewright.tasks.usercode.parameters import conceal_secrets
 from tilewright.tasks.usercode.shipping import unpack
 
 
-class _Log(Display):
-    def __init__(self, name: str) -> None:
+class _JobLog(ProgressDisplay):
+    """Writes progress to the job's log, and tells the client there when the job has been accepted."""
+
+    def __init__(self, submission: str) -> None:
         super().__init__(plain=True)
-        self._submission = name
+        self._submission = submission
 
     def begin(self, name: str, done: int, total: int, object_bytes: float, noun: str) -> None:
-        """By now the request has passed every check, and the run holds the output."""
         super().begin(name, done, total, object_bytes, noun)
-        tell(self._submission, accepted=True)
+        tell(self._submission, accepted=True)  # By now the request has passed every check, and holds the output.
 
 
-def serve(manifest: dict[str, Any], payload: bytes) -> int:
-    """Returns the exit status."""
+def serve(folder: Path) -> int:
+    """Does what the job's manifest asks for, and returns the exit status."""
+    manifest, pickled = json.loads((folder / MANIFEST).read_text()), (folder / PAYLOAD).read_bytes()
     name, address = manifest["name"], os.environ["RAY_ADDRESS"]
     if manifest["action"] == "doctor":
-        tell(name, findings=[asdict(finding) for finding in doctor.cluster(address, *pickle.loads(payload))])
+        tell(name, findings=[asdict(finding) for finding in doctor.cluster(address, *pickle.loads(pickled))])
         return 0
     with suspending(exiting=True):
         try:
-            result, status, message = _run_request(name, address, _unpacked(payload)), 0, ""
+            result, status, message = _run(name, address, _unpacked(pickled)), 0, ""
         except TilewrightError as error:
-            result = error_result(error)
-            status, message = error.exit_status, text.error_text(error)
+            result, status, message = error_result(error), error.exit_status, error_text(error)
         described = result.to_dict()
         for output in described["outputs"]:
             output["command"] = None  # Its parameters may be secret.
@@ -52,10 +56,10 @@ def serve(manifest: dict[str, Any], payload: bytes) -> int:
     return status
 
 
-def _unpacked(payload: bytes) -> Request:
+def _unpacked(pickled: bytes) -> Payload:
     try:
-        request = pickle.loads(payload)
-        return request if isinstance(request, Request) else unpack(request)
+        payload = pickle.loads(pickled)
+        return payload if isinstance(payload, Payload) else unpack(payload)
     except (ImportError, AttributeError) as error:
         raise RefusedError(
             f"The cluster's head cannot load the task: {error}. Your own files travel with a job, but libraries "
@@ -63,12 +67,17 @@ def _unpacked(payload: bytes) -> Request:
         ) from None
 
 
-def _run_request(name: str, address: str, request: Request) -> Result:
-    for variable, value in request.environment.items():
+def _run(name: str, address: str, payload: Payload) -> Result:
+    for variable, value in payload.environment.items():
         os.environ.setdefault(variable, value)
-    _run.COMMAND.set(request.command)
-    _run.DISPLAY.set(_Log(name))
-    steps = [step.arrive() for step in request.steps]
+    steps = [step.arrive() for step in payload.steps]
     for step in steps:
         conceal_secrets(step.values)
-    return _run.run(request.source, request.output, *steps, address=address, **request.options)
+    request = replace(payload.request, steps=steps, options=payload.request.options | {"address": address})
+    with showing_messages(_JobLog(name)) as progress:
+        return drive(request, progress, payload.command)
+
+
+if __name__ == "__main__":
+    with keeping_exit_status():
+        sys.exit(serve(Path(sys.argv[1])))

@@ -1,7 +1,9 @@
 """The built-in steps. Call one with its parameters, and pass what it returns to `run`."""
 
-from tilewright.tasks.analysis.steps import downsample, infer, label
-from tilewright.tasks.steps.builtin import (
+from tilewright.tasks.analysis.downsampling import downsample
+from tilewright.tasks.analysis.infer.step import infer
+from tilewright.tasks.analysis.label.step import label
+from tilewright.tasks.steps.filters import (
     cast,
     closing,
     convolve,

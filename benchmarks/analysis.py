@@ -145,7 +145,7 @@ def main() -> None:
     given, results = parser.parse_args(), machine()
     with tempfile.TemporaryDirectory(dir=given.memory_folder) as folder:
         for row in given.rows:
-            with contextlib.closing(open_pool(print, lambda: None)) as pool:
+            with contextlib.closing(open_pool(lambda: None)) as pool:
                 results[row] = rows[row](pool, Path(folder))
             print(row, results[row], flush=True)
             given.results.write_text(json.dumps(results))

@@ -14,15 +14,17 @@ from typing import Any
 
 from volumes import GIB, GPU
 
-from tilewright._run import execute
-from tilewright._terminal.progress import Display
+from tilewright.cluster.driver.driver import run_jobs
+from tilewright.cluster.engine.progress import Progress
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import Control
 from tilewright.core.result import Result
 from tilewright.tasks.planning.array_jobs import array_jobs
-from tilewright.tasks.planning.planner import Format, Planner
+from tilewright.tasks.planning.options import with_defaults
+from tilewright.tasks.planning.planner import Planner
+from tilewright.tasks.planning.request import PlannedJob
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,10 @@ def ours(pool: Pool, source: Path, output: Path, step: Any, repeats: int = 3, **
     for _ in range(repeats):
         remove(output)
         began = time.monotonic()
-        job, _ = Planner([step], wanted=Format()).plan(*array_jobs(source, output), {})
-        result, tally = execute(job, pool, EngineSettings(**options), Control(), Display(quiet=True), began)
+        job, _ = Planner([step], with_defaults({})).plan(*array_jobs(source, output), {})
+        settings = EngineSettings(**options)
+        planned = [PlannedJob(str(output), job, settings.tile)]
+        result, tally = run_jobs(planned, pool, settings, Control(), Progress(), began)
         seconds.append(time.monotonic() - began)
     return Timed(seconds, result, tally)
 

@@ -17,15 +17,15 @@ import zarr
 from scipy import ndimage
 
 import tilewright as tw
-from tilewright._run import plan_items
-from tilewright._terminal.progress import Display
-from tilewright.cluster.driver.batch import Batch
+from tilewright.cluster.driver.driver import run_jobs
 from tilewright.cluster.driver.open_pool import open_pool
+from tilewright.cluster.engine.progress import Progress
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import Control
-from tilewright.tasks.planning.planner import Format, Planner
+from tilewright.tasks.planning.array_request import ArrayRequest
+from tilewright.tasks.planning.options import with_defaults
 
 RANDOM = np.random.default_rng(0)
 
@@ -33,11 +33,10 @@ RANDOM = np.random.default_rng(0)
 def timed(pool: Pool, sources: Path, options: EngineSettings) -> tuple[float, RunStats]:
     """From the glob to the last "complete"."""
     began, control = time.monotonic(), Control()
-    planner = Planner([tw.ops.gaussian(sigma=2)], tile=None, wanted=Format(), overwrite=False)
-    items = plan_items(planner, sources, f"{sources.parent}-out/{{name}}.zarr", {}, None, control)
-    batch = Batch(items, pool, options, control, Display(quiet=True))
-    batch.run({"command": None}, began)
-    return time.monotonic() - began, batch.stats
+    output, steps = f"{sources.parent}-out/{{name}}.zarr", [tw.ops.gaussian(sigma=2)]
+    request = ArrayRequest(sources=[sources], output=output, steps=steps, options=with_defaults({}))
+    _, stats = run_jobs(request.plan(control.check), pool, options, control, Progress(), began)
+    return time.monotonic() - began, stats
 
 
 def small_arrays(folder: Path, count: int) -> Path:
@@ -86,7 +85,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--folder", default="/dev/shm")
     given = parser.parse_args()
-    pool = open_pool(print, lambda: None, device=given.device, workers=1)
+    pool = open_pool(lambda: None, device=given.device, workers=1)
     with contextlib.closing(pool), tempfile.TemporaryDirectory(dir=given.folder) as folder:
         timed(pool, small_arrays(Path(folder, "warm"), 2), EngineSettings())
         for row in given.rows:

@@ -94,7 +94,7 @@ class Echo:
 
 def ray_costs(members: int = 1000) -> tuple[float, float, float]:
     """The real pool over real Ray calls. Its members share one actor, as a machine cannot hold a thousand."""
-    with contextlib.closing(open_pool(print, lambda: None, device="cpu", workers=1)) as pool:
+    with contextlib.closing(open_pool(lambda: None, device="cpu", workers=1)) as pool:
         pool.prepare()
         while not pool._entered(0.1):
             pass
@@ -279,7 +279,7 @@ def actors(options: argparse.Namespace) -> bool:
         for workers in (1, 8):
             log, tiles = folder / f"{workers}.log", 100 * workers
             source, step = blank(folder / "in", tiles), logged.copy(log=str(log), stall=options.stall)
-            pool = open_pool(print, lambda: None, device="cpu", workers=workers, address=cluster.address)
+            pool = open_pool(lambda: None, device="cpu", workers=workers, address=cluster.address)
             with contextlib.closing(pool):
                 (whole,) = harness.ours(
                     pool, source, folder / "out", step, repeats=1, tile=(1, 1, 1), check=False

@@ -74,7 +74,7 @@ def main(place: str = "/dev/shm") -> None:
     pipe, theirs = context.Pipe()
     context.Process(target=discard, args=(theirs,), daemon=True).start()
     port = pipe.recv()
-    with tempfile.TemporaryDirectory(dir=place) as folder, contextlib.closing(open_pool(print, lambda: None)) as pool:
+    with tempfile.TemporaryDirectory(dir=place) as folder, contextlib.closing(open_pool(lambda: None)) as pool:
         job = pool, volume(Path(folder), "none", SIZE), Path(folder, "out.zarr"), tw.ops.copy
         ours(*job, repeats=1)
         found = {"without --emit": ours(*job).rate(SIZE)}

@@ -63,7 +63,7 @@ class Bench:
         """Workers that have run a job, so that they are up and their kernels compiled."""
         if self._pool is None or self._pool.gpu != (device == "gpu"):
             self.close()
-            self._pool = open_pool(print, lambda: None, device=device)
+            self._pool = open_pool(lambda: None, device=device)
             ours(self._pool, volume(self.folder, "blosc", 4), self.output, GAUSSIAN, repeats=1 + (device == "cpu"))
         return self._pool
 
@@ -97,7 +97,7 @@ class Bench:
         """GB/s with two workers on the GPU, and so two Python locks. It follows the races of these codecs."""
         self.close()
         found = {}
-        with contextlib.closing(open_pool(print, lambda: None, workers=2, gpu_fraction=0.5)) as pool:
+        with contextlib.closing(open_pool(lambda: None, workers=2, gpu_fraction=0.5)) as pool:
             ours(pool, volume(self.folder, "blosc", 16), self.output, GAUSSIAN, repeats=1)
             for name in ("blosc", "none", "zstd", "raster"):
                 found[name] = ours(pool, volume(self.folder, name, 16), self.output, GAUSSIAN).rate(16)
@@ -142,7 +142,7 @@ class Bench:
         from cupyx.profiler import benchmark
         from cupyx.scipy import ndimage
 
-        from tilewright.storage.conventions.description import ArrayInfo
+        from tilewright.storage.conventions.description import ArrayDescription
         from tilewright.tasks.gpu.fusion import fuse
         from tilewright.tasks.steps.step import Setting
 
@@ -150,7 +150,7 @@ class Bench:
         for name, general in (("gaussian", peers.blur), ("median", peers.median)):
             halo = peers.HALOS[name]
             tile = microscope((256 + 2 * halo,) * 3).astype(cp.uint16)
-            info = ArrayInfo(tile.shape, tile.dtype, (None,) * 3, ("space",) * 3)
+            info = ArrayDescription(tile.shape, tile.dtype, (None,) * 3, ("space",) * 3)
             (fused,) = fuse(STEPS[name].resolve(Setting(info, {}, None)).operations)
             calls = functools.partial(fused.apply, tile, None), functools.partial(general, tile, cp, ndimage)
             difference = int(cp.abs(calls[0]().astype(int) - calls[1]()[(slice(halo, -halo),) * 3]).max())

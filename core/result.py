@@ -46,6 +46,9 @@ class OutputResult:
     code_changes: list[str] = field(default_factory=list)  # Between the versions of its tasks that made it.
     command: str | None = None  # That resumes it, if it was begun from the command line.
     error: str | None = None
+    source: str | None = None  # From `measure` and `stats`: the array that they read.
+    table: dict[str, Any] | None = None  # From `measure`: its path and how many rows it has.
+    statistics: list[dict[str, Any]] | None = None  # From `stats`, for each channel.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +63,8 @@ class Result:
     absent: int = 0  # Chunks or shards of the sources, which count as fill.
     plan: dict[str, Any] | None = None  # From a dry run.
     submission: str | None = None  # Its name on Ray's job server.
-    table: dict[str, Any] | None = None  # From `measure`: its path and how many rows it has.
-    statistics: list[dict[str, Any]] | None = None  # From `stats`, for each channel.
+    table: dict[str, Any] | None = None  # That of the only output.
+    statistics: list[dict[str, Any]] | None = None  # Likewise.
 
     @property
     def objects(self) -> Counts:

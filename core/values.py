@@ -3,14 +3,14 @@
 import math
 import re
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tilewright.core.errors import RefusedError, suggest
 from tilewright.core.grid import Shape
-from tilewright.tasks.planning.options import T
 
+T = TypeVar("T")
 Real = int | float | np.integer | np.floating
 
 

@@ -1,5 +1,6 @@
 import gc
 import itertools
+import logging
 import signal
 import socket
 
@@ -52,7 +53,7 @@ def closed_address():
 @pytest.fixture(scope="module")
 def four_workers():
     """A private Ray that stays up for a module's tests."""
-    pool = open_pool(print, lambda: None, workers=4)
+    pool = open_pool(lambda: None, workers=4)
     yield pool
     pool.close()
 
@@ -61,3 +62,17 @@ def four_workers():
 def python_io(monkeypatch):
     """As if installed without a C compiler, so that a test can stand between Tilewright and each file operation."""
     monkeypatch.setattr("tilewright.storage.bulk.library", lambda: None)
+
+
+@pytest.fixture
+def said():
+    """The messages that Tilewright logs during a test, on any thread."""
+    messages = []
+
+    class Collecting(logging.Handler):
+        def emit(self, record):
+            messages.append(record.getMessage())
+
+    logging.getLogger("tilewright").addHandler(handler := Collecting())
+    yield messages
+    logging.getLogger("tilewright").removeHandler(handler)

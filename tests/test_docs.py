@@ -1,7 +1,6 @@
 """The manual's examples run, and its links and tables are true."""
 
 import functools
-import inspect
 import re
 import runpy
 
@@ -12,6 +11,7 @@ from support import ROOT, noise, write
 
 import tilewright as tw
 from tilewright._cli.app import app
+from tilewright.tasks.planning.options import RunOptions, declared
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
@@ -44,7 +44,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_command_option_field_and_step_is_documented():
     running, steps = ((ROOT / "docs" / name).read_text() for name in ("running.md", "steps.md"))
-    for name in list(inspect.signature(tw.run).parameters)[3:]:
+    for name in declared(RunOptions):
         assert f"`--{name.replace('_', '-').replace('inputs', 'input')}" in running
     for command in app.registered_commands:
         assert f"`{command.callback.__name__}" in running

@@ -1,35 +1,40 @@
 """The `tilewright` command."""
 
 import contextlib
-import inspect
 import json
-import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import asdict
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
-from tilewright import _inspect, _run, _submit, _summarise
+from tilewright import _inspect
 from tilewright._cli import receive as _receive
 from tilewright._cli import step_parser
-from tilewright._cli.command import as_command, detaching, exiting_on_error, note_command, printed, stdout_to_stderr
+from tilewright._cli.command import command_line, detaching, exiting_on_error, printed, stdout_to_stderr
+from tilewright._cli.options import RunCommand, SubmitCommand, SummaryCommand
+from tilewright._launch import run_here, run_on_cluster, run_summary
 from tilewright._terminal import chunk_map
 from tilewright._terminal import text as _text
 from tilewright.cluster.doctor import doctor as _doctor
 from tilewright.cluster.driver.signals import suspending
 from tilewright.cluster.ray.connection import keeping_exit_status
 from tilewright.cluster.submit import submission
+from tilewright.cluster.submit.client import outcome
 from tilewright.cluster.submit.job_server import SERVER_VARIABLE, JobServer
 from tilewright.core.errors import SuspendedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.redaction import printable
 from tilewright.core.result import Result
 from tilewright.core.version import installed_version
+from tilewright.tasks.analysis.statistics import BINS, PERCENTILES
+from tilewright.tasks.planning.array_request import ArrayRequest
+from tilewright.tasks.planning.options import CommonOptions, declared, with_defaults
+from tilewright.tasks.planning.patterns import is_many, is_pattern
+from tilewright.tasks.planning.request import Request
+from tilewright.tasks.planning.summary_request import MeasureRequest, StatsRequest
 from tilewright.tasks.steps.builtin import BUILTINS
 
 app = typer.Typer(
@@ -42,7 +47,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Command = Callable[..., None]
 Source = Annotated[str, typer.Argument(help="The array to read. Or many, or a glob, if OUTPUT has {name} in it.")]
 Steps = Annotated[
     list[str] | None,
@@ -65,8 +69,10 @@ def _flag(name: str, text: str) -> Any:
     return typer.Option(name, help=text)
 
 
-Overwrite = Annotated[bool, _flag("--overwrite", "Replace an output that is not this job's.")]
-Quiet = Annotated[bool, _flag("--quiet", "Print no progress or summary.")]
+Overwrite = Annotated[bool, _flag("--overwrite", declared(CommonOptions)["overwrite"].help)]
+Quiet = Annotated[bool, _flag("--quiet", declared(CommonOptions)["quiet"].help)]
+Submit = Annotated[bool, _flag("--submit", "Have a Ray cluster do it, as `submit` does. --server implies this.")]
+Wait = Annotated[bool, _flag("--wait", "Follow the submitted job, and exit with its status.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -82,149 +88,91 @@ def _before_any_command(
     pass
 
 
-class _WithSteps(TyperCommand):
-    """Typer cannot express that the number after --pyramid may be left out, and knows no step's parameters."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        owners = {name: word for word in args if word in BUILTINS for name in BUILTINS[word].parameters}
-        for option in (word.partition("=")[0] for word in args if word.startswith("--")):
-            if (name := option[2:].replace("-", "_")) in owners:
-                ctx.fail(f"{option} is not an option, but a parameter of {owners[name]}. Write {name}=VALUE after it.")
-        bare = (word == "--pyramid" and not re.match(r"-?\d+$", after) for word, after in pairwise([*args, ""]))
-        return super().parse_args(ctx, [word + "=auto" * is_bare for word, is_bare in zip(args, bare, strict=True)])
+def _array_request(words: list[str], given: dict[str, Any]) -> ArrayRequest:
+    """What the words and options of `run` or `submit` ask for. It imports the user's tasks."""
+    sources, output, steps = step_parser.parse_words(words)
+    options = with_defaults(given | {"inputs": step_parser.parse_inputs(given.get("inputs", ()))})
+    return ArrayRequest(sources=sources, output=output, steps=steps, options=options)
 
 
-@app.command(cls=_WithSteps)
-def run(
-    source: Source,
-    output: Output,
-    steps: Steps = None,
-    inputs: Annotated[
-        list[str] | None, _option("NAME=PATH", "A further array, for a task's parameter NAME.", "--input")
-    ] = None,
-    region: Annotated[str | None, _option("A:B,C:D", "Compute only the chunks that touch this box.")] = None,
-    mask: Annotated[str | None, _option("PATH", "Compute only the chunks under this array's non-zero cells.")] = None,
-    nodata: Annotated[str | None, _option("VALUE|none", "The value of missing cells, if not the metadata's.")] = None,
-    pyramid: Annotated[
-        str | None, _option("[N]", "Write an OME-Zarr image with N lower resolutions, or enough to fit a chunk.")
-    ] = None,
-    pyramid_method: Annotated[
-        str | None, _option("mean|max|mode", "By default the mode of labels, and otherwise the mean.")
-    ] = None,
-    device: Annotated[str, _option("auto|gpu|cpu", "Where to compute. By default on GPUs if there are any.")] = "auto",
-    workers: Annotated[int | None, _option("N", "By default one for each GPU, or each CPU core.")] = None,
-    gpu_fraction: Annotated[
-        float | None, _option("FRACTION", "Each worker's part of a GPU and of its memory, such as 0.5.")
-    ] = None,
-    address: Annotated[
-        str | None, _option("HOST:PORT", "A Ray cluster to use. By default a private one starts.")
-    ] = None,
-    preemption: Annotated[
-        str | None, _option("aws|gcp|azure", "Watch for this cloud's notice, and leave a node in time.")
-    ] = None,
-    inline: Annotated[bool, _flag("--inline", "Run in this process, without Ray, so that a debugger works.")] = False,
-    tile: Annotated[
-        str | None, _option("SHAPE", "What is computed at once: a multiple of the output's chunks.")
-    ] = None,
-    chunks: Annotated[str | None, _option("SHAPE", "The output's chunks, such as 64,256,256.")] = None,
-    shards: Annotated[str | None, _option("SHAPE|none", "The output's shards.")] = None,
-    compressor: Annotated[str | None, _option("zstd|blosc|gzip|none", "The output's compressor.")] = None,
-    codec_device: Annotated[str, _option("auto|gpu|cpu", "Where chunks are decoded and encoded.")] = "auto",
-    zarr_format: Annotated[int | None, _option("2|3", "The output's Zarr format.")] = None,
-    emit: Annotated[
-        str | None, _option("URL", "Send each chunk to tcp://HOST:PORT, udp://HOST:PORT or eth://INTERFACE/MAC too.")
-    ] = None,
-    emit_rate: Annotated[str | None, _option("SIZE", "The most that each worker sends in a second.")] = None,
-    emit_mtu: Annotated[int | None, _option("BYTES", "Of datagrams, if less than the interface's.")] = None,
-    memory: Annotated[str | None, _option("SIZE", "Each worker's budget for buffers, such as 4GiB.")] = None,
-    tile_timeout: Annotated[
-        float | None, _option("SECONDS", "Replace a worker that finishes no tile for so long.")
-    ] = None,
-    grace: Annotated[float, _option("SECONDS", "How long a suspension may take. By default 5.")] = 5.0,
-    check: Annotated[
-        bool | None,
-        typer.Option(
-            "--check/--no-check",
-            help="Whether to test on a sample that a task's halo is large enough. By default, for a new job.",
-            show_default=False,
-        ),
-    ] = None,
-    accept: Annotated[
-        list[str] | None, _option("KIND", "Go on despite missing-source, lost-edits or new-code. It may be repeated.")
-    ] = None,
-    overwrite: Overwrite = False,
-    dry_run: Annotated[bool, _flag("--dry-run", "Print the plan, and write nothing.")] = False,
-    quiet: Quiet = False,
-    as_json: Json = False,
-) -> None:
+@app.command(cls=RunCommand)
+def run(context: typer.Context, source: Source, output: Output, steps: Steps = None, as_json: Json = False) -> None:
     """Apply steps to SOURCE and write OUTPUT. The same command resumes.
 
     For example: tilewright run raw.zarr mask.zarr gaussian sigma=1,2,2 threshold level=400
 
     The output takes the source's format, chunks, shards and compressor unless told otherwise.
     """
-    options = {name: value for name, value in locals().items() if name in _run.DEFAULTS}
 
     def action() -> Result:
         with suspending() as control:
-            arguments, keywords = step_parser.parse_call([source, output, *(steps or [])], options)
-            note_command()
+            request = _array_request([source, output, *(steps or [])], context.obj)
             control.check()  # A user's file may take long to import.
-            return _run.run(*arguments, **keywords)
+            return run_here(request, command_line())
 
-    printed(as_command(action), as_json, lambda result: _text.plan_lines(result) if dry_run else [])
-
-
-def _with_options_of_run(names: Collection[str]) -> Callable[[Command], Command]:
-    """Declares these to Typer in place of a command's `**options`, which then receives them."""
-
-    def declare(command: Command) -> Command:
-        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        shared = [p for p in inspect.signature(run).parameters.values() if p.name in names]
-        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared)]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {p.name: p.annotation for p in parameters}
-        return command
-
-    return declare
+    printed(action, as_json, lambda result: _text.plan_lines(result) if result.plan else [])
 
 
-@app.command()
-@_with_options_of_run(_summarise.OPTIONS)
+def _summarise(
+    request: Request, server: str | None, submit: bool, wait: bool, as_json: bool, lines: Callable[[Result], list[str]]
+) -> None:
+    """Runs or submits `measure` or `stats`, and prints the `lines` of its result, or else the job's name."""
+
+    def action() -> Result:
+        with detaching() if submit or server else contextlib.nullcontext():
+            return run_summary(request, server, submit=submit, wait=wait, command=command_line())
+
+    printed(action, as_json, lambda result: [str(result.submission)] if result.state == "submitted" else lines(result))
+
+
+@app.command(cls=SummaryCommand)
 def measure(
-    labels: Annotated[str, typer.Argument(help="An array of integers, with 0 for background.")],
-    image: Annotated[str | None, typer.Argument(help="An array to average over each object.")] = None,
-    to: Annotated[str | None, _option("FILE", "A .csv or .parquet file. By default NAME-objects.csv.")] = None,
+    context: typer.Context,
+    labels: Annotated[str, typer.Argument(help="An array of integers, with 0 for background. Or a glob in quotes.")],
+    image: Annotated[
+        str | None, typer.Argument(help="An array to average over each object. For a glob it may have {name} in it.")
+    ] = None,
+    to: Annotated[str | None, _option("FILE", "A .csv or .parquet file. By default {name}-objects.csv.")] = None,
+    submit: Submit = False,
+    server: Server = None,
+    wait: Wait = False,
     as_json: Json = False,
-    **options: Any,
 ) -> None:
     """Write a table of labelled objects.
 
     It gives each one's size, box, centroid and mean intensity. The same command resumes.
     """
-    action = as_command(lambda: _summarise.measure(labels, image, to=to, **options))
-    printed(action, as_json, lambda result: [] if options["quiet"] else _text.table_lines(result))
+    if is_pattern(to) and image and not (is_many([labels]) or is_pattern(image)):
+        context.fail(f"{image} would be the image of {labels}. If both are labels, put their glob in quotes.")
+    request = MeasureRequest(sources=[labels], image=image, output=to, options=with_defaults(context.obj))
+    quiet = request.options["quiet"]
+    _summarise(request, server, submit, wait, as_json, lambda result: [] if quiet else _text.table_lines(result))
 
 
-@app.command()
-@_with_options_of_run(_summarise.OPTIONS)
+@app.command(cls=SummaryCommand)
 def stats(
-    source: Annotated[str, typer.Argument(help="The array to read.")],
-    to: Annotated[str | None, _option("FILE", "Write them as JSON too, and keep the checkpoint beside it.")] = None,
-    percentiles: Annotated[str, _option("A,B,C", "By default 1,5,25,50,75,95,99.")] = format_shape(
-        _summarise.PERCENTILES
-    ),
-    bins: Annotated[int, _option("N", f"Of the histogram. By default {_summarise.BINS}.")] = _summarise.BINS,
+    context: typer.Context,
+    source: Annotated[list[str], typer.Argument(help="The array to read. Or many, or a glob.")],
+    to: Annotated[
+        str | None, _option("FILE", "Write them as JSON too, with the checkpoint beside it. For many, use {name}.")
+    ] = None,
+    percentiles: Annotated[str, _option("A,B,C", "By default 1,5,25,50,75,95,99.")] = format_shape(PERCENTILES),
+    bins: Annotated[int, _option("N", f"Of the histogram. By default {BINS}.")] = BINS,
     channel_axis: Annotated[str | None, _option("AXIS|none", "By number or name, if not the metadata's.")] = None,
+    submit: Submit = False,
+    server: Server = None,
+    wait: Wait = False,
     as_json: Json = False,
-    **options: Any,
 ) -> None:
     """Print each channel's statistics.
 
     They are its count, range, mean, deviation, percentiles and histogram. The same command resumes.
     """
-    options |= {"to": to, "percentiles": percentiles, "bins": bins, "channel_axis": channel_axis}
-    printed(as_command(lambda: _summarise.stats(source, **options)), as_json, _text.statistics_lines)
+    options = with_defaults(context.obj)
+    request = StatsRequest(
+        sources=source, output=to, percentiles=percentiles, bins=bins, channel_axis=channel_axis, options=options
+    )
+    _summarise(request, server, submit, wait, as_json, _text.statistics_lines)
 
 
 @app.command()
@@ -239,20 +187,22 @@ def receive(
     as_json: Json = False,
 ) -> None:
     """Make a Zarr array of what `run --emit` sends. It reports what is missing. The same command resumes."""
-    action = as_command(lambda: _receive.receive(url, output, timeout, overwrite, quiet, _run.COMMAND.get()))
-    printed(action, as_json, lambda r: [] if quiet else [f"All {r.objects.total:,} stored objects are the sender's."])
+    printed(
+        lambda: _receive.receive(url, output, timeout, overwrite, quiet, command_line()),
+        as_json,
+        lambda r: [] if quiet else [f"All {r.objects.total:,} stored objects are the sender's."],
+    )
 
 
-@app.command(cls=_WithSteps)
-@_with_options_of_run(_submit.OPTIONS)
+@app.command(cls=SubmitCommand)
 def submit(
+    context: typer.Context,
     source: Source,
     output: Output,
     steps: Steps = None,
     server: Server = None,
-    wait: Annotated[bool, _flag("--wait", "Follow the job, and exit with its status.")] = False,
+    wait: Wait = False,
     as_json: Json = False,
-    **options: Any,
 ) -> None:
     """Have a Ray cluster do a `run`, and print the job's name. The same command resumes.
 
@@ -261,12 +211,11 @@ def submit(
 
     def action() -> Result:
         with detaching(), stdout_to_stderr():
-            arguments, keywords = step_parser.parse_call([source, output, *(steps or [])], options)
-            note_command()
-            return _submit.submit(*arguments, server=server, wait=wait, **keywords)
+            request = _array_request([source, output, *(steps or [])], context.obj)
+            return run_on_cluster(request, server, wait=wait, command=command_line())
 
     printed(
-        as_command(action),
+        action,
         as_json,
         lambda result: _text.plan_lines(result) if result.plan else [str(result.submission)],
     )
@@ -290,7 +239,7 @@ def logs(
     with exiting_on_error(False), detaching():
         found = submission.Submission.find(JobServer(server), job)
         if follow:
-            _submit.outcome(found, lambda line: print(printable(line), flush=True))
+            outcome(found, lambda line: print(printable(line), flush=True))
         else:
             found.refresh()
             print(printable("\n".join(found.lines)))
@@ -374,7 +323,7 @@ def ops(
 ) -> None:
     """List the built-in steps and their parameters."""
     with exiting_on_error(as_json), stdout_to_stderr():
-        kinds = [step_parser.step_type(step)] if step else list(BUILTINS.values())
+        kinds = [step_parser.step_type(step)] if step else [BUILTINS[name] for name in sorted(BUILTINS)]
     if as_json:
         print(json.dumps({"steps": [step_parser.usage(kind) for kind in kinds]}, default=str))
     else:
@@ -396,6 +345,9 @@ def demo(
 
 
 def main() -> None:
-    computes = sys.argv[1:2] in (["run"], ["measure"], ["stats"], ["receive"])
+    """Runs the command that the process's arguments name."""
+    submits = any(word.partition("=")[0] in ("--submit", "--server") for word in sys.argv)
+    # From the very start a signal suspends a command that computes. One that submits only stops watching.
+    computes = sys.argv[1:2] in (["run"], ["measure"], ["stats"], ["receive"]) and not submits
     with keeping_exit_status(), suspending(exiting=True) if computes else contextlib.nullcontext():
         app(prog_name="tilewright")

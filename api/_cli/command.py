@@ -1,7 +1,6 @@
 """What every command does around its action: its output, its errors and its exit status."""
 
 import contextlib
-import contextvars
 import json
 import os
 import shlex
@@ -10,7 +9,6 @@ from collections.abc import Callable, Iterator
 
 import typer
 
-from tilewright import _run
 from tilewright._terminal import text
 from tilewright.core.errors import HeldError, TilewrightError
 from tilewright.core.redaction import printable, redact_word
@@ -52,17 +50,10 @@ def detaching() -> Iterator[None]:
         raise HeldError(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())])) from None
 
 
-def note_command() -> None:
-    """Keeps the command line for `status` to print, less the secrets that are known by now."""
+def command_line() -> str:
+    """The command that started this process, for `status` to print, less the secrets that are known by now."""
     words = ["tilewright", *map(redact_word, sys.argv[1:])]
-    _run.COMMAND.set(f"cd {shlex.quote(os.getcwd())} && {shlex.join(words)}")
-
-
-def as_command(action: Callable[[], Result]) -> Callable[[], Result]:
-    """The action, with the command line noted."""
-    context = contextvars.copy_context()
-    context.run(note_command)
-    return lambda: context.run(action)
+    return f"cd {shlex.quote(os.getcwd())} && {shlex.join(words)}"
 
 
 def printed(action: Callable[[], Result], as_json: bool, lines: Callable[[Result], list[str]]) -> Result:

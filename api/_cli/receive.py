@@ -1,13 +1,15 @@
 """`tilewright receive`."""
 
 import contextlib
+import logging
 import resource
 import time
 from dataclasses import replace
 
 import numpy as np
 
-from tilewright._terminal.progress import Display
+from tilewright._terminal.handler import showing_messages
+from tilewright._terminal.progress import ProgressDisplay
 from tilewright.cluster.driver.signals import suspending
 from tilewright.core.control import Control
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError, refusing_unreadable
@@ -15,6 +17,7 @@ from tilewright.core.formatting import format_some
 from tilewright.core.result import Counts, OutputResult, Result, StageResult
 from tilewright.core.values import positive
 from tilewright.storage.checkpoint.lease import Lease
+from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores.retry import unwritable
 from tilewright.storage.stores.store import Store
@@ -22,7 +25,9 @@ from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.listener import Listener
 from tilewright.storage.stream.receiver import Receiver
 from tilewright.storage.stream.replica import STAGE, Replica, require_usable
-from tilewright.tasks.planning import options
+from tilewright.tasks.planning.option_values import require_zarr_name
+
+log = logging.getLogger(__name__)
 
 _LINGER_SECONDS = 1.0  # For datagrams that END has overtaken.
 _LISTED = 10_000
@@ -31,37 +36,37 @@ _REMEDY = "To fill them in, receive into the same output over tcp://, and run th
 
 def receive(url: str, output: str, timeout: float | None, overwrite: bool, quiet: bool, command: str | None) -> Result:
     """Returns only if the output is all that its sender holds."""
-    began, display = time.monotonic(), Display(quiet=quiet)
+    began = time.monotonic()
     address, store = Address.parse(url, listening=True), store_at(output)
     positive("--timeout", timeout)
     if store.remote:
         raise RefusedError(f"`receive` writes to a folder, and {store} is none.")
     with refusing_unreadable():
         require_usable(store, overwrite)
-    options.require_zarr_name(store)
+    require_zarr_name(store)
     with contextlib.suppress(ValueError, OSError):  # Each unfinished shard has a file open.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with suspending() as control:
-        notes = {"command": command}
+    with suspending() as control, showing_messages(ProgressDisplay(quiet=quiet)) as display:
         receiver = Receiver(
-            store, overwrite, lambda: Lease(store, notes, control.check, display.say), control.check, display.say
+            store, overwrite, lambda: Lease(store, RunStatus(command=command), control.check), control.check
         )
         try:
             listener = Listener(address, receiver)
         except OSError as error:
             raise RefusedError(f"Cannot listen at {address}: {address.explain(error)}.") from None
-        display.say(f"Listening at {listener.address}")
+        log.info(f"Listening at {listener.address}")
         problem: TilewrightError | None = None
         try:
-            with contextlib.closing(listener), contextlib.closing(display):
+            with contextlib.closing(listener):
                 _follow(listener, receiver, timeout, control, display)
         except TilewrightError as error:
             problem = error
         except OSError as error:
             problem = FailedError(unwritable(error, store.root) or f"A storage error stopped the receiver: {error}.")
+        display.end()
         for reason, count in receiver.ignored.items():
-            display.say(f"Ignored {count:,} times: {reason}.")
+            log.info(f"Ignored {count:,} times: {reason}.")
         result = Result(state=problem.state if problem else "complete", seconds=round(time.monotonic() - began, 3))
         if replica := receiver.replica:
             result, problem = _ended(replica, store, result, problem)
@@ -71,7 +76,9 @@ def receive(url: str, output: str, timeout: float | None, overwrite: bool, quiet
     return result
 
 
-def _follow(listener: Listener, receiver: Receiver, timeout: float | None, control: Control, display: Display) -> None:
+def _follow(
+    listener: Listener, receiver: Receiver, timeout: float | None, control: Control, display: ProgressDisplay
+) -> None:
     shown, recorded = None, time.monotonic()
     while not ((replica := receiver.replica) and replica.complete):
         time.sleep(0.1)

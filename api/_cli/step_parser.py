@@ -3,7 +3,7 @@
 import os
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright.core.errors import RefusedError, suggest
@@ -28,10 +28,10 @@ def step_type(word: str) -> StepType:
     return BUILTINS[word]
 
 
-def parse_call(words: Sequence[str], options: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments and keywords of `tw.run` that a command line stands for."""
+def parse_words(words: Sequence[str]) -> tuple[Sequence[str], str, list[Step]]:
+    """The sources, the output and the steps that the words after `run` stand for."""
     sources, output, steps = _split_places(words)
-    return [sources, output, *_parse_steps(steps)], {**options, "inputs": _parse_inputs(options["inputs"] or [])}
+    return sources, output, _parse_steps(steps)
 
 
 def _is_parameter(word: str) -> bool:
@@ -72,7 +72,7 @@ def _parse_steps(words: Sequence[str]) -> list[Step]:
     return [kind.parse(values) for kind, values in steps]
 
 
-def _parse_inputs(words: Sequence[str]) -> dict[str, str]:
+def parse_inputs(words: Sequence[str]) -> dict[str, str]:
     inputs = dict(word.split("=", 1) for word in words if _is_parameter(word))
     if len(inputs) < len(words):
         raise RefusedError("Write each input as --input NAME=PATH, and give each name once.")

@@ -14,6 +14,7 @@ from tilewright._report.slices import FAILED, NO_DATA, NOT_SELECTED, TO_DO, UNRE
 from tilewright._terminal.chunk_map import ChunkMap
 from tilewright.core.formatting import format_rate
 from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.checkpoint.run_status import ThroughputHistory
 from tilewright.tasks.chunkio.meter import SECTIONS, bottleneck
 
 Range = tuple[float, float]
@@ -129,7 +130,7 @@ def spell_seconds(seconds: float) -> str:
     return f"{seconds / size:.3g} {unit}" if seconds / size < 999 else f"{seconds / size:,.0f} {unit}"
 
 
-def throughput_figure(history: Mapping[str, Any]) -> Html:
+def throughput_figure(history: ThroughputHistory) -> Html:
     seconds, totals = np.array(history["points"], float).T
     edges = np.linspace(0, seconds[-1], min(max(len(seconds) // 2, 1), _BINS) + 1)
     rates = np.diff(np.interp(edges, seconds, totals)) / np.diff(edges)

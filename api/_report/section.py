@@ -15,11 +15,13 @@ from tilewright.cluster.engine.history import history_of
 from tilewright.core.formatting import format_bytes, format_devices, format_rate, format_shape, format_some
 from tilewright.core.result import Counts, OutputResult, TileFailure, by_error, summed, tile_of
 from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.target import recorded_target
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.job_identity import without_hashes
 from tilewright.storage.checkpoint.ledger import OUTSIDE, Ledger
 from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.checkpoint.record import JobRecord
+from tilewright.storage.checkpoint.run_status import ThroughputHistory
 from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores.store import Store
@@ -45,8 +47,8 @@ def section(output: OutputResult, title: str, *, alone: bool) -> Html:
         return joined([*parts, note("No run has begun this array yet.")])
     holder = lease.holder(store)
     history = history_of(holder, record.job_id)
-    layouts = [Layout.described(stage["layout"]) for stage in record.stages]
-    noun = Layout.described((record.main or record.stages[0])["layout"]).noun
+    layouts = [recorded_target(stage).layout for stage in record.stages]
+    noun = recorded_target(record.main or record.stages[0]).layout.noun
     parts.append(_headline(summed(output.stages), noun, history))
     if output.error:
         parts.append(tag("p", clipped(output.error, 2000), class_="error"))
@@ -62,12 +64,12 @@ def section(output: OutputResult, title: str, *, alone: bool) -> Html:
             if stage is record.main:
                 pictures = joined(pairs(record, ledger, layout, done, outside, failed, labels, alone=alone))
     parts += [tag("h3", "Source and result"), pictures, *maps, _speed(history), *_failures(output.failures)]
-    rows = _facts(store, record, output, holder.details.get("devices", []) if holder else [], history)
+    rows = _facts(store, record, output, holder.status.devices if holder else [], history)
     facts = tag("dl", *(joined([tag("dt", name), tag("dd", clipped(text, 4000))]) for name, text in rows))
     return joined([*parts, tag("h3", "Job"), facts])
 
 
-def _headline(counts: Counts, noun: str, history: Mapping[str, Any]) -> Html:
+def _headline(counts: Counts, noun: str, history: ThroughputHistory | None) -> Html:
     percent = 100 * counts.done // counts.total if counts.total else 100
     cards = [(f"{percent}%", f"{counts.done:,} of {counts.total:,} {noun}s done")]
     if counts.failed:
@@ -80,7 +82,7 @@ def _headline(counts: Counts, noun: str, history: Mapping[str, Any]) -> Html:
     return tag("div", *(tag("div", tag("b", figure), tag("span", words)) for figure, words in cards), class_="cards")
 
 
-def _speed(history: Mapping[str, Any]) -> Html:
+def _speed(history: ThroughputHistory | None) -> Html:
     if not history:
         return joined([tag("h3", "Throughput"), note("No run has recorded any yet.")])
     halves = [tag("div", tag("h3", "Throughput"), figures.throughput_figure(history))]
@@ -101,7 +103,7 @@ def _failures(failures: Sequence[TileFailure]) -> Iterator[Html]:
 
 
 def _facts(
-    store: Store, record: JobRecord, output: OutputResult, devices: list[str], history: Mapping[str, Any]
+    store: Store, record: JobRecord, output: OutputResult, devices: list[str], history: ThroughputHistory | None
 ) -> Iterator[tuple[str, str]]:
     for name, place in record.sources.items():
         stored = record.identity.get("inputs", {}).get(name)

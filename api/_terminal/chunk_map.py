@@ -16,6 +16,7 @@ from tilewright.core.grid import Box, Mask, Shape
 from tilewright.core.result import OutputResult, Result, TileFailure, tile_of
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import read_metadata
+from tilewright.storage.arrays.target import recorded_target
 from tilewright.storage.checkpoint.ledger import OUTSIDE, Ledger
 from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.conventions.axes import axis_names
@@ -138,7 +139,7 @@ def _drawn(store: Store, output: OutputResult) -> list[str]:
         return []
     unfinished = (i for i, stage in enumerate(output.stages) if stage.objects.done < stage.objects.total)
     number = next(unfinished, len(output.stages) - 1)
-    stage, layout = output.stages[number], Layout.described(record.stages[number]["layout"])
+    stage, layout = output.stages[number], recorded_target(record.stages[number]).layout
     if layout.total < 2:
         return []
     ledger = Ledger(store, record.job_id, number, layout.grid)

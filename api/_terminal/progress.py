@@ -6,6 +6,7 @@ from collections import deque
 from datetime import timedelta
 from typing import Any
 
+from tilewright.cluster.engine.progress import Progress
 from tilewright.core.formatting import format_rate
 from tilewright.core.redaction import printable
 
@@ -13,14 +14,18 @@ _LINE_SECONDS = 5.0
 _RATE_SECONDS = 20.0
 
 
-class Display:
+class ProgressDisplay(Progress):
+    """Owns stderr during a run, so that messages and the live bar do not garble each other."""
+
     def __init__(self, *, quiet: bool = False, plain: bool = False) -> None:
+        """`quiet` shows nothing. `plain` shows lines even on a terminal."""
         self._quiet = quiet
         self._live = not (quiet or plain) and sys.stderr.isatty()
         self._bar: Any = None
         self._history: deque[tuple[float, int]] = deque()
 
-    def say(self, text: str) -> None:
+    def write(self, text: str) -> None:
+        """Prints a line, above the bar if there is one."""
         text = printable(text)
         if self._bar:
             self._bar.console.print(text, markup=False, highlight=False, soft_wrap=True)
@@ -28,20 +33,21 @@ class Display:
             print(text, file=sys.stderr, flush=True)
 
     def begin(self, name: str, done: int, total: int, object_bytes: float, noun: str) -> None:
-        self.close()
+        self.end()
         self._name, self._done, self._total, self._object_bytes, self._noun = (name, done, total, object_bytes, noun)
         self._history.clear()
         self._shown = time.monotonic()
         if self._live:
             from rich.console import Console
-            from rich.progress import BarColumn, Progress, TextColumn
+            from rich.progress import BarColumn, TextColumn
+            from rich.progress import Progress as Bar
 
             columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[figures]}")
-            self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+            self._bar = Bar(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
             self._task = self._bar.add_task(name, total=total, completed=done, figures=self._figures())
             self._bar.start()
         else:
-            self.say(f"{name}: {self._figures()}")
+            self.write(f"{name}: {self._figures()}")
 
     def advance(self, objects: int) -> None:
         now, history = time.monotonic(), self._history
@@ -56,10 +62,9 @@ class Display:
             if self._bar:
                 self._bar.update(self._task, completed=self._done, figures=self._figures())
             else:
-                self.say(f"{self._name}: {self._figures()}")
+                self.write(f"{self._name}: {self._figures()}")
 
     def skip(self, objects: int) -> None:
-        """Counts objects that took no work, so that they do not raise the rate."""
         if objects:
             self._done += objects
             self._history = deque((when, done + objects) for when, done in self._history)
@@ -73,7 +78,7 @@ class Display:
         left = timedelta(seconds=round((self._total - self._done) / rate))
         return text + f", {format_rate(rate * self._object_bytes)}" * bool(self._object_bytes) + f", {left} left"
 
-    def close(self) -> None:
+    def end(self) -> None:
         if self._bar:
             self._bar.stop()
             self._bar = None

@@ -74,13 +74,23 @@ def status_lines(result: Result, chart: Callable[[OutputResult], list[str]] = la
 
 
 def table_lines(result: Result) -> list[str]:
-    table: dict[str, Any] = result.table or {}
-    return [f"{table['rows']:,} object{'s' * (table['rows'] != 1)} in {table['path']}"]
+    """A line for each table that `measure` has written."""
+    tables = (output.table for output in result.outputs if output.table)
+    return [f"{table['rows']:,} object{'' if table['rows'] == 1 else 's'} in {table['path']}" for table in tables]
 
 
 def statistics_lines(result: Result) -> list[str]:
-    """A column for each channel."""
-    channels = result.statistics or []
+    """The statistics of each source. If there are several, each has its path above it."""
+    if len(result.outputs) == 1:
+        return _channel_lines(result.statistics or [])
+    lines = []
+    for output in result.outputs:
+        lines += ["", str(output.source), *_channel_lines(output.statistics or [])]
+    return lines[1:]
+
+
+def _channel_lines(channels: list[dict[str, Any]]) -> list[str]:
+    """A table with a column for each channel."""
     percents = dict.fromkeys(percent for channel in channels for percent in channel["percentiles"] or ())
     rows = [["channel", *(str(each["channel"]) for each in channels)]] * any(c["channel"] is not None for c in channels)
     rows += [[name, *(f"{each[name]:,}" for each in channels)] for name in ("count", "missing")]

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.cluster.driver import outcome
-from tilewright.cluster.driver.batch import PlannedJob, require_some, unbegun
 from tilewright.cluster.driver.memory_plan import MemoryPlan
+from tilewright.cluster.driver.outcome import output_of, require_some
 from tilewright.cluster.engine.auditor import Auditor
 from tilewright.cluster.engine.engine import tiling_for
 from tilewright.cluster.engine.review import Review
@@ -18,11 +17,12 @@ from tilewright.core.control import Control
 from tilewright.core.errors import RefusedError
 from tilewright.core.result import Result
 from tilewright.tasks.compute.job import Job
+from tilewright.tasks.planning.request import PlannedJob
 
 
 def dry_run(
     items: Sequence[PlannedJob],
-    options: EngineSettings,
+    settings: EngineSettings,
     control: Control,
     command: str | None,
     pool: Pool,
@@ -36,11 +36,11 @@ def dry_run(
         except RefusedError as error:
             item.error, audited = error, None
         if item.job is None or audited is None:
-            outputs.append(unbegun(item, command))
+            outputs.append(item.result(command))
             continue
         stats, suspects = audited
-        outputs.append(outcome.output_of(stats, item.path, "planned", command, None))
-        plans.append(_plan(item.job, stats, replace(options, tile=item.tile), gpu) | {"compare": suspects})
+        outputs.append(output_of(stats, item.path, "planned", command, None))
+        plans.append(_plan(item.job, stats, replace(settings, tile=item.tile), gpu) | {"compare": suspects})
     require_some(items)
     replacements = [item.job.output.replacement() for item in items if item.job and not item.error]
     plan = {
@@ -74,12 +74,14 @@ def _audited(job: Job, pool: Pool, control: Control) -> tuple[RunStats, int]:
     return stats, suspects
 
 
-def _plan(job: Job, stats: RunStats, options: EngineSettings, gpu: bool) -> dict[str, Any]:
-    layout, tilings = job.output.metadata.layout, [tiling_for(stage, options, gpu=gpu) for stage in job.stages]
+def _plan(job: Job, stats: RunStats, settings: EngineSettings, gpu: bool) -> dict[str, Any]:
+    layout, tilings = job.output.metadata.layout, [tiling_for(stage, settings, gpu=gpu) for stage in job.stages]
     described = layout.describe()
     return {
         **{key: described[key] for key in ("shape", "dtype", "chunks", "shards", "zarr_format", "compressor")},
         "bytes": math.prod(layout.shape) * layout.dtype.itemsize,
-        "tile": list(next(tiling.tile for tiling in tilings if not tiling.layout.tables)),
+        "tile": list(
+            next(tiling.tile for tiling, stage in zip(tilings, job.stages, strict=True) if not stage.makes_tables)
+        ),
         "tiles": sum(len(tiling.pending(stage.done)) for tiling, stage in zip(tilings, stats.stages, strict=True)),
     }

@@ -1,10 +1,8 @@
 """Plans a run's memory before anything is written: each worker's budget, and which jobs cannot fit in it."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.cluster.driver.batch import PlannedJob
 from tilewright.cluster.driver.capacity import Capacity, capacity_of
 from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.ray.pool import RayPool
@@ -15,7 +13,8 @@ from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.device import DEFAULT_MEMORY, USABLE_SHARE
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.compute.tiling import bytes_needed, chunks_needed
-from tilewright.tasks.planning.memory_remedies import Need, Replan, layout_remedy, need_of
+from tilewright.tasks.planning.memory_remedies import Need, layout_remedy, need_of
+from tilewright.tasks.planning.request import PlannedJob, Replan
 
 _MOST_SHARE = 0.9  # Of the free memory, that a budget may grow to.
 _PROCESS_BYTES = 256 << 20  # What a CPU worker's process takes besides its budget.
@@ -30,7 +29,7 @@ class MemoryPlan:
     notes: list[str]  # Where it departs from the options or their defaults.
 
 
-def plan_memory(items: Sequence[PlannedJob], replan: Replan, pool: Pool, asked: int | None) -> MemoryPlan:
+def plan_memory(items: Sequence[PlannedJob], pool: Pool, asked: int | None) -> MemoryPlan:
     """Sets the error of each item that cannot fit, and lowers the number of workers if the rest need that.
 
     `asked` is --memory. A worker needs no word of the plan: it takes what one tile needs, whatever its budget.
@@ -43,7 +42,7 @@ def plan_memory(items: Sequence[PlannedJob], replan: Replan, pool: Pool, asked: 
                 least = max(least, need.total)
                 continue
             key = repr([(stage.target.layout, [s.layout for s in stage.inputs.values()]) for stage in item.job.stages])
-            item.error = refusals[key] = refusals.get(key) or _refusal(item.job, need, replan, limits)
+            item.error = refusals[key] = refusals.get(key) or _refusal(item.job, need, item.replan, limits)
     return _fitted(pool, limits, least)
 
 
@@ -110,7 +109,7 @@ def _refusal(job: Job, need: Need, replan: Replan, limits: _Limits) -> RefusedEr
 
     remedies = _more_memory(need.total, limits)
     usual = min(limits.budget(limits.capacity.share), limits.most)
-    if remedy := layout_remedy(job, functools.partial(replan, job), usual, limits.most):
+    if remedy := layout_remedy(job, replan, usual, limits.most):
         remedies.append(remedy)
     if need.total > limits.room and not limits.capacity.assumed:
         device = "GPU" if limits.capacity.gpu else "machine"
@@ -124,10 +123,8 @@ def _refusal(job: Job, need: Need, replan: Replan, limits: _Limits) -> RefusedEr
 
 def _cause(need: Need) -> str:
     stage, parts = need.stage, need.footprint
-    subject = (
-        f"A block of {stage.name}" if stage.target.layout.tables else f"The smallest tile, {format_shape(need.tile)},"
-    )
-    if stage.target.folder and not stage.target.layout.tables:
+    subject = f"A block of {stage.name}" if stage.makes_tables else f"The smallest tile, {format_shape(need.tile)},"
+    if stage.target.folder and not stage.makes_tables:
         subject = f"The smallest tile of {stage.name}, {format_shape(need.tile)},"
     sizes = {"to compute": parts.working, "for results on their way to the output": parts.results}
     if stage.arrays:

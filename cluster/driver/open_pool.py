@@ -1,5 +1,6 @@
 """Chooses the device and the pool that a run's options ask for."""
 
+import logging
 from collections.abc import Callable
 
 from tilewright.cluster.pools import hardware
@@ -9,9 +10,10 @@ from tilewright.cluster.ray import shared_connection
 from tilewright.cluster.ray.pool import GPU_PARTS, RayPool, per_gpu
 from tilewright.core.errors import RefusedError
 
+log = logging.getLogger(__name__)
+
 
 def open_pool(
-    say: Callable[[str], None],
     interrupt: Callable[[], None],
     *,
     device: str = "auto",
@@ -30,11 +32,11 @@ def open_pool(
         raise RefusedError("--inline runs one worker in this process. Leave out --address and --workers with it.")
     if not inline and (address not in (None, "local") or shared_connection.caller_is_connected()):
         gpu = None if device == "auto" else device == "gpu"
-        pool = RayPool.joining(address, say, interrupt, gpu=gpu, most=workers, fraction=fraction, preemption=preemption)
+        pool = RayPool.joining(address, interrupt, gpu=gpu, most=workers, fraction=fraction, preemption=preemption)
         if gpu is None and not pool.gpu:
-            say("The cluster has no GPU now: running on CPUs, with NumPy and SciPy. --device gpu waits for one.")
+            log.info("The cluster has no GPU now: running on CPUs, with NumPy and SciPy. --device gpu waits for one.")
         return pool
-    gpus = _usable_gpus(device, say)
+    gpus = _usable_gpus(device)
     if inline:
         return InlinePool(gpu=gpus > 0, share=fraction if gpus else 1.0)
     room = gpus * per_gpu(fraction)
@@ -43,10 +45,10 @@ def open_pool(
             f"With --gpu-fraction {gpu_fraction} this machine has room for {room} workers, not {workers}. "
             "Lower one of the two, or leave one out."
         )
-    return RayPool.private(say, gpus=gpus, workers=workers or room or hardware.cpu_workers(), fraction=gpu_fraction)
+    return RayPool.private(gpus=gpus, workers=workers or room or hardware.cpu_workers(), fraction=gpu_fraction)
 
 
-def _usable_gpus(device: str, say: Callable[[str], None]) -> int:
+def _usable_gpus(device: str) -> int:
     if device == "cpu":
         return 0
     gpus = hardware.gpu_count()
@@ -63,5 +65,5 @@ def _usable_gpus(device: str, say: Callable[[str], None]) -> int:
             )
     if device == "gpu":
         raise RefusedError(f"{problem} Or use --device cpu.")
-    say(f"{problem} Running on the CPU, with NumPy and SciPy.")
+    log.info(f"{problem} Running on the CPU, with NumPy and SciPy.")
     return 0

@@ -1,8 +1,13 @@
-"""Makes a Result of a run's stats."""
+"""Makes the result of a run from the outcomes of its jobs."""
+
+from collections.abc import Sequence
 
 from tilewright.cluster.engine.run_stats import RunStats
-from tilewright.core.result import Counts, OutputResult, Result, StageResult, TileFailure
+from tilewright.core.errors import RefusedError
+from tilewright.core.formatting import format_some
+from tilewright.core.result import Counts, OutputResult, Result, StageResult
 from tilewright.tasks.chunkio.meter import bottleneck
+from tilewright.tasks.planning.request import PlannedJob
 
 
 def output_of(stats: RunStats, path: str, state: str, command: str | None, error: str | None) -> OutputResult:
@@ -11,7 +16,7 @@ def output_of(stats: RunStats, path: str, state: str, command: str | None, error
         done, computed = int(stage.done.sum()) - stage.outside, int((stage.done & stage.computed).sum())
         counts = Counts(stage.total - stage.outside, done, computed, done - computed, stats.failed(stage))
         stages.append(StageResult(stage.name, counts))
-    failures = [TileFailure(**failure.describe()) for failure in stats.failures]
+    failures = [failure.describe() for failure in stats.failures]
     return OutputResult(path, state, stages, failures, code_changes=stats.code_changes, command=command, error=error)
 
 
@@ -29,4 +34,27 @@ def result_of(stats: RunStats, outputs: list[OutputResult], state: str, seconds:
         codecs={side: place for side, place in places.items() if place},
         bottleneck=bottleneck(stats.totals),
         absent=stats.absent,
+        table=outputs[0].table if len(outputs) == 1 else None,
+        statistics=outputs[0].statistics if len(outputs) == 1 else None,
     )
+
+
+def require_some(items: Sequence[PlannedJob]) -> None:
+    """Refuses a run whose arrays are all refused."""
+    errors = [item.error for item in items if item.error]
+    if len(errors) == len(items):
+        if len({str(error) for error in errors}) == 1:
+            raise errors[0]
+        raise RefusedError(problem_text([item.result(None) for item in items], len(items), len(items)))
+
+
+def problem_text(problems: Sequence[OutputResult], unfinished: int, total: int) -> str:
+    """Each different problem once, with the first output that it befell."""
+    paths: dict[str, list[str]] = {}
+    for output in problems:
+        paths.setdefault(str(output.error), []).append(output.path)
+    lines = [f"{unfinished:,} of {total:,} outputs are not complete."]
+    for error, each in list(paths.items())[:20]:
+        where = format_some(each, len(each), 1)
+        lines.append(error if error.startswith(f"{where} ") else f"{where}: {error}")
+    return "\n".join(lines + ["--json lists the rest."] * (len(paths) > 20))

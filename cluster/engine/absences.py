@@ -8,11 +8,11 @@ import xxhash
 from tilewright.cluster.engine.auditor import Auditor, sums_within_reach
 from tilewright.core.grid import Mask
 from tilewright.storage.arrays.source import Source
+from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.audit import Audit
 from tilewright.storage.checkpoint.consent import Change, digest_of
 from tilewright.storage.checkpoint.missing_chunks import missing_chunks
 from tilewright.storage.checkpoint.seen_sources import Seen, read_seen, write_seen
-from tilewright.storage.checkpoint.sink import Target
 from tilewright.storage.stores.staging import Staging
 from tilewright.tasks.compute.job import MASK, Job, sources_of
 

@@ -4,7 +4,6 @@ import contextlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import Control, Interrupt
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, UnreadableError
 from tilewright.core.grid import Mask
+from tilewright.core.logs import job_logger
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.audit import Audit
@@ -30,6 +30,7 @@ from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.marks import JOB, is_unfinished
 from tilewright.storage.checkpoint.partials import PARTIALS
 from tilewright.storage.checkpoint.record import JobRecord
+from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.stores.retry import unwritable
 from tilewright.storage.stream.emit import Emitter, Stream
 from tilewright.tasks.compute.computation import SOURCE
@@ -41,6 +42,8 @@ from tilewright.tasks.usercode.shipping import pack
 from tilewright.tasks.worker import messages as m
 from tilewright.tasks.worker.source_comparison import same_content
 from tilewright.tasks.worker.visibility import describe_sources, sample_sources
+
+log = job_logger(__name__)
 
 _PASSES = 5  # Of one kind over one stage. More mean that something else keeps writing.
 _FRUITLESS_COMPARISONS = 2  # After so many, ctimes that keep moving are taken to mean nothing.
@@ -65,13 +68,13 @@ class Engine:
         self._noted = 0, 0
         self._history: History | None = None
 
-    def run(self, notes: dict[str, Any]) -> None:
-        """`notes` are kept with the lease, for `status`."""
-        output, check, say = self._job.output, self._control.check, self._progress.say
+    def run(self, status: RunStatus) -> None:
+        """`status` has what the caller knows of the run, such as its command line."""
+        output, check = self._job.output, self._control.check
         found = output.inspect()
         self._packed = [pack(stage) for stage in self._job.stages]
         try:
-            last = output.last_holder(check, say)
+            last = output.last_holder(check)
             if found is None:
                 self._pool.prepare()
             self._review = self._reviewed(found, last)
@@ -80,8 +83,8 @@ class Engine:
         if self._settings.check or (self._settings.check is None and self._review.is_untried):
             self._check_halos()
         try:
-            output.prepare(check, say)
-            self._lease = lease.Lease(output.store, notes, check, say, outwaited=last)
+            output.prepare(check)
+            self._lease = lease.Lease(output.store, status, check, outwaited=last)
         except OSError as error:
             if found and self._is_complete():
                 return self._end_stream(found, check)
@@ -102,7 +105,7 @@ class Engine:
             state = "suspended"
             raise
         except BaseException as error:
-            self._lease.note(error=str(error).partition("\n")[0])
+            self._lease.status = replace(self._lease.status, error=str(error).partition("\n")[0])
             raise
         finally:
             try:
@@ -119,12 +122,12 @@ class Engine:
             return Review(self._job, found, self._pool, self._control.check)
         except RefusedError:
             if lease.holder(self._job.output.store) != last:  # What it saw may be the work of a run begun meanwhile.
-                self._job.output.last_holder(self._control.check, self._progress.say)
+                self._job.output.last_holder(self._control.check)
             raise
 
     def _check_halos(self) -> None:
         """Only the first stage can have a user's task."""
-        stage, check = self._job.stages[0], HaloCheck(self._pool, self._settings, self._control, self._progress.say)
+        stage, check = self._job.stages[0], HaloCheck(self._pool, self._settings, self._control)
         check.run(stage, self._packed[0], self._review.auditor.listing(stage.inputs[SOURCE]), self._job.output.store)
 
     def _explained(self, error: OSError) -> FailedError:
@@ -259,7 +262,7 @@ class Engine:
         return FailedError(f"The run has stopped. {text}") if self._has_computed else RefusedError(text)
 
     def _ignore_ctimes(self, reason: str) -> None:
-        self._progress.say(f"The source's ctimes no longer count for this job, as {reason}.")
+        log.warning(f"The source's ctimes no longer count for this job, as {reason}.")
         self._save(replace(self._record, ignores_ctime=True))
 
     def _stream(self, record: JobRecord) -> Stream | None:
@@ -269,13 +272,15 @@ class Engine:
         if stream := self._stream(record):
             store, layout = self._job.output.store, self._job.output.metadata.layout
             number = next(n for n, stage in enumerate(self._job.stages) if not stage.target.folder)
-            checksums, say = Ledger(store, record.job_id, number, layout.grid).checksums(), self._progress.say
+            checksums = Ledger(store, record.job_id, number, layout.grid).checksums()
             earlier = int(np.count_nonzero(checksums[~self.stats.stages[number].computed]))
             if earlier and not stream.address.reliable:
-                say(f"{earlier:,} {layout.noun}s were finished before this run, and only tcp:// sends those again.")
+                log.info(
+                    f"{earlier:,} {layout.noun}s were finished before this run, and only tcp:// sends those again."
+                )
             try:
                 with contextlib.closing(Emitter(stream, interrupt)) as emitter:
-                    emitter.conclude(store, layout, checksums, say)
+                    emitter.conclude(store, layout, checksums)
             except OSError as error:
                 raise self._explained(error) from error
 
@@ -307,11 +312,13 @@ class Engine:
         failures = self.stats.failures
         self._noted = len(failures), len(self.stats.most_workers)
         listed = [
-            {**failure.describe(), **({} if i < _NOTED_TRACEBACKS else {"traceback": ""})}
+            failure.describe() if i < _NOTED_TRACEBACKS else replace(failure.describe(), traceback="")
             for i, failure in enumerate(failures[:_NOTED_FAILURES])
         ]
         failed = {stage.name: self.stats.failed(stage) for stage in self.stats.stages}
-        self._lease.note(failures=listed, failed=failed, devices=self.stats.most_workers)
+        self._lease.status = replace(
+            self._lease.status, failures=listed, failed=failed, devices=self.stats.most_workers
+        )
 
     def _audit(self, number: int) -> Audited:
         """Audits a stage, and drops the records that no longer hold. It stops at a change that needs consent."""
@@ -333,11 +340,11 @@ class Engine:
         for reason, mask in reasons.items():
             if count := int(mask.sum()):
                 examples = stage.target.examples(np.flatnonzero(mask))
-                self._progress.say(f"Recomputing {count:,} of the {layout.noun}s, as {reason}: {examples}")
+                log.info(f"Recomputing {count:,} of the {layout.noun}s, as {reason}: {examples}")
 
     def _remove(self, number: int, unwanted: Mask) -> None:
         target, numbers = self._job.stages[number].target, np.flatnonzero(unwanted)
-        self._progress.say(
+        log.info(
             f"Removing {len(numbers):,} of the {target.layout.noun}s, as their source is now absent or not selected."
         )
         for at in range(0, len(numbers), 1024):
@@ -348,7 +355,7 @@ class Engine:
         """Has workers read the sources whose times have changed. Returns the error to raise if they could not."""
         stage, suspects = self._job.stages[number], audited.audit.suspects["number"]
         layout = stage.target.layout
-        self._progress.say(f"Comparing the sources of {len(suspects):,} finished {layout.noun}s by their content.")
+        log.info(f"Comparing the sources of {len(suspects):,} finished {layout.noun}s by their content.")
         compared, stats = StageStats(stage.name, layout.total), RunStats()
         compared.done[:] = True
         compared.done[suspects] = False

@@ -1,7 +1,6 @@
 """Has a worker check the halos of a job's tasks, before anything is written."""
 
 import time
-from collections.abc import Callable
 
 import numpy as np
 
@@ -10,11 +9,14 @@ from tilewright.cluster.engine.stage_runner import setup_limit
 from tilewright.cluster.pools.pool import Died, Pool
 from tilewright.core.control import Control
 from tilewright.core.errors import RefusedError
+from tilewright.core.logs import job_logger
 from tilewright.storage.arrays.source import Versions
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.worker import messages as m
 from tilewright.tasks.worker.halo_check import declared_halos
+
+log = job_logger(__name__)
 
 CHECK_SECONDS = 30.0
 _CANDIDATES = 16  # Of each of two kinds.
@@ -24,8 +26,8 @@ _WAITING_SECONDS = 15.0
 class HaloCheck:
     """Only a halo that is shown to be too small stops a job. Any other trouble is left for the run to meet."""
 
-    def __init__(self, pool: Pool, settings: EngineSettings, control: Control, say: Callable[[str], None]) -> None:
-        self._pool, self._settings, self._control, self._say = pool, settings, control, say
+    def __init__(self, pool: Pool, settings: EngineSettings, control: Control) -> None:
+        self._pool, self._settings, self._control = pool, settings, control
 
     def run(self, stage: Stage, packed: bytes, listing: Versions, output: Store) -> None:
         """`listing` is that of the stage's source. Of a run's many arrays, one with data in it stands for all."""
@@ -39,7 +41,7 @@ class HaloCheck:
             return
         if checked.conclusive:
             self._settings.checked.update(tasks)
-        self._say(checked.remark or "Check passed: a sample gives the same result under different tilings.")
+        log.info(checked.remark or "Check passed: a sample gives the same result under different tilings.")
 
     def _ask(self, check: m.Check) -> m.Checked:
         asked, waiting_since, deadline = None, time.monotonic(), None
@@ -63,7 +65,7 @@ class HaloCheck:
                             self._pool.evict(worker)
                             return _failed(report.fault)
             if deadline is None and not self._pool.is_taken() and time.monotonic() - waiting_since > _WAITING_SECONDS:
-                self._say(f"No worker is ready. Waiting for a free {'GPU' if self._pool.gpu else 'CPU'}.")
+                log.warning(f"No worker is ready. Waiting for a free {'GPU' if self._pool.gpu else 'CPU'}.")
                 waiting_since = float("inf")
         assert asked is not None
         self._pool.evict(asked)

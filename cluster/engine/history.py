@@ -2,20 +2,21 @@
 
 import math
 import time
-from typing import Any
+from dataclasses import replace
 
 from tilewright.cluster.engine.run_stats import RunStats
-from tilewright.storage.checkpoint.lease import HISTORY, Holder, Lease
+from tilewright.storage.checkpoint.lease import Holder, Lease
+from tilewright.storage.checkpoint.run_status import RunStart, ThroughputHistory
 from tilewright.tasks.chunkio.meter import SECTIONS
 
 _POINTS, _RUNS = 128, 32
 _SAMPLE_SECONDS = 0.2
 
 
-def history_of(holder: Holder | None, job_id: str) -> dict[str, Any]:
-    """Empty if the job has computed nothing. A lease outlives `--overwrite`, so its notes may be another job's."""
-    found = holder.details.get(HISTORY) if holder else None
-    return found if isinstance(found, dict) and found.get("job_id") == job_id else {}
+def history_of(holder: Holder | None, job_id: str) -> ThroughputHistory | None:
+    """None if the job has computed nothing. A lease outlives `--overwrite`, so its history may be another job's."""
+    found = holder.status.history if holder else None
+    return found if isinstance(found, dict) and found.get("job_id") == job_id else None
 
 
 class History:
@@ -24,9 +25,11 @@ class History:
     def __init__(self, lease: Lease, job_id: str, stats: RunStats) -> None:
         self._lease, self._job_id, self._stats = lease, job_id, stats
         earlier = history_of(lease.previous, job_id)
-        self._points: list[list[float]] = list(earlier.get("points", [[0, 0]]))
+        self._points: list[list[float]] = list(earlier["points"]) if earlier else [[0, 0]]
         self._origin = self._points[-1]
-        self._runs = [*earlier.get("runs", []), {"at": self._origin[0], "began": round(time.time())}][-_RUNS:]
+        self._runs = [*(earlier["runs"] if earlier else []), RunStart(at=self._origin[0], began=round(time.time()))][
+            -_RUNS:
+        ]
         self._sampled = 0.0
 
     def sample(self, *, last: bool = False) -> None:
@@ -41,8 +44,9 @@ class History:
             points = _thinned(points)
         # Only a moment at which work arrived is kept, or slow tiles would show as bursts between stalls.
         self._points = points if now[1] > self._points[-1][1] else points[:-1]
-        busy = {phase: round(stats.totals[phase], 4) for section in SECTIONS for phase in section}
-        self._lease.note(**{HISTORY: {"job_id": self._job_id, "points": points, "runs": self._runs, "busy": busy}})
+        busy = {phase: round(float(stats.totals[phase]), 4) for section in SECTIONS for phase in section}
+        history = ThroughputHistory(job_id=self._job_id, points=points, runs=self._runs, busy=busy)
+        self._lease.status = replace(self._lease.status, history=history)
 
 
 def _thinned(points: list[list[float]]) -> list[list[float]]:

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from tilewright.core.grid import Box, Mask
+from tilewright.core.result import TileFailure
 from tilewright.storage.checkpoint.audit import Audit
 from tilewright.tasks.chunkio.meter import Span
 from tilewright.tasks.worker.messages import Fault, Ready
@@ -19,14 +19,10 @@ class Failure:
     objects: int
     fault: Fault
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "stage": self.stage,
-            "start": list(self.box.start),
-            "stop": list(self.box.stop),
-            "error": self.fault.summary[:2000],
-            "traceback": self.fault.traceback[-8000:],
-        }
+    def describe(self) -> TileFailure:
+        """The failure as a result lists it, with its text cut to a bounded length."""
+        start, stop = list(self.box.start), list(self.box.stop)
+        return TileFailure(self.stage, start, stop, self.fault.summary[:2000], self.fault.traceback[-8000:])
 
 
 @dataclass

@@ -23,9 +23,12 @@ from tilewright.core.control import Control
 from tilewright.core.digest import Integers
 from tilewright.core.errors import FailedError, FencedError
 from tilewright.core.grid import Box, Mask, numbers_within
+from tilewright.core.logs import job_logger
 from tilewright.storage.checkpoint.ledger import rewriting_notes
 from tilewright.storage.stores.staging import Staging
 from tilewright.tasks.worker import messages as m
+
+log = job_logger(__name__)
 
 _SETUP_FAILURES = 3
 _SETUP_SECONDS = 120.0  # Allowed even under a shorter tile timeout: a model may take long to load.
@@ -126,7 +129,7 @@ class StageRunner:
                 staffed, told = self._now, False
             elif not told and self._now - staffed > _WAITING_SECONDS:
                 kind = "GPU" if self._pool.gpu else "CPU"
-                self._progress.say(f"No worker is ready. Waiting for a free {kind}, or for the task's set-up.")
+                log.warning(f"No worker is ready. Waiting for a free {kind}, or for the task's set-up.")
                 told = True
 
     def _release_surplus(self) -> None:
@@ -154,7 +157,7 @@ class StageRunner:
         self._pool.publish(Figures(str(self._begin.staging.store), self._stage.name, added, levels))
 
     def _suspend(self, control: Control) -> None:
-        self._progress.say(f"Suspending ({control.reason}): committing what is computed.")
+        log.info(f"Suspending ({control.reason}): committing what is computed.")
         self._suspending = True
         for worker in list(self._ready):
             self._drain(worker)
@@ -178,7 +181,7 @@ class StageRunner:
         if isinstance(news, Died):
             self._lose(worker, news.fault, news.cause)
         elif isinstance(news, Leaving):
-            self._progress.say(f"The node of worker {worker} is draining. Its tiles go to the others.")
+            log.info(f"The node of worker {worker} is draining. Its tiles go to the others.")
             self._drain(worker)
         else:
             if worker not in self._ready and self._set_up_too_long(worker):
@@ -212,7 +215,7 @@ class StageRunner:
                 self._note_rewriting(place)
             self._handle(s.Finished(worker, place) if isinstance(report, m.Done) else s.Returned(worker, place, fault))
         elif isinstance(report, m.Notice):
-            self._progress.say(report.text)
+            log.info(report.text)
         elif isinstance(report, m.Halted):
             self.halted = report
             self._dismiss(worker, evict=True)
@@ -254,7 +257,7 @@ class StageRunner:
             if self._setup_failures >= _SETUP_FAILURES and not self._ready:
                 raise setup_error(fault)
         if not self._suspending and (self._ready or not starting):
-            self._progress.say(f"Lost worker {worker}: {cause.rstrip('.')}. Its tiles will be computed again.")
+            log.warning(f"Lost worker {worker}: {cause.rstrip('.')}. Its tiles will be computed again.")
 
     def _dismiss(self, worker: int, *, evict: bool, fault: m.Fault | None = None) -> None:
         """Fences a worker, then credits it with whatever it recorded but did not live to report."""
@@ -325,7 +328,7 @@ class StageRunner:
                 box = self.tiling.cells(objects)
                 self._stats.failures.append(Failure(self._stage.name, box, int(wanted.sum()), order.fault))
                 if len(self._stats.failures) <= 5:
-                    self._progress.say(f"Tile {box} is set aside: {order.fault.summary}")
+                    log.warning(f"Tile {box} is set aside: {order.fault.summary}")
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
 """Watches for a cloud's notice that it is taking this machine back."""
 
 import contextlib
+import contextvars
 import http.client
 import json
+import logging
 import os
 import random
 import threading
@@ -11,6 +13,8 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from tilewright.core.errors import RefusedError
+
+log = logging.getLogger(__name__)
 
 URL_VARIABLE = "TILEWRIGHT_PREEMPTION_URL"
 WARNING_SECONDS = {"aws": 120, "gcp": 30, "azure": 30}  # From the notice to the end.
@@ -39,14 +43,14 @@ class Preemption:
         raise RefusedError(f"{URL_VARIABLE} must have the form http://HOST:PORT. Correct it, or unset it.")
 
     @contextlib.contextmanager
-    def watched(self, act: Callable[[], None], say: Callable[[str], None]) -> Iterator[None]:
-        ended = self.watch(act, say)
+    def watched(self, act: Callable[[], None]) -> Iterator[None]:
+        ended = self.watch(act)
         try:
             yield
         finally:
             ended.set()
 
-    def watch(self, act: Callable[[], None], say: Callable[[str], None], watchers: int = 1) -> threading.Event:
+    def watch(self, act: Callable[[], None], watchers: int = 1) -> threading.Event:
         """Calls `act` on a thread when the notice comes, unless the returned event is set first.
 
         The services allow few requests, so the more `watchers` a machine has, the less often each asks.
@@ -66,14 +70,14 @@ class Preemption:
                     failures += 1
                     if failures > _TOLERATED_FAILURES and not warned:
                         warned = True
-                        say(
+                        log.warning(
                             f"Cannot read {self.cloud}'s preemption notice on {os.uname().nodename}: {error}. "
                             "Until it can be read, a preemption there comes unannounced."
                         )
             if not ended.is_set():
                 act()
 
-        threading.Thread(target=watch, name="preemption", daemon=True).start()
+        threading.Thread(target=contextvars.copy_context().run, args=[watch], name="preemption", daemon=True).start()
         return ended
 
 

@@ -1,5 +1,6 @@
 """The Ray actor: a worker in a process of its own."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -11,11 +12,14 @@ from collections.abc import Sequence
 import ray
 
 from tilewright.cluster.pools.preemption import WARNING_SECONDS, Preemption
+from tilewright.core.logs import PACKAGE_LOGGER
 from tilewright.core.redaction import redact
 from tilewright.core.version import installed_version
 from tilewright.tasks.usercode.shipped_files import SCRATCH
 from tilewright.tasks.worker.messages import Command, Reply
 from tilewright.tasks.worker.worker import Worker
+
+log = logging.getLogger(__name__)
 
 _KEPT_CHARACTERS = 1 << 16
 _REASON_PREEMPTION = 2  # Ray's DrainNodeReason. A node cannot turn this one down.
@@ -62,12 +66,11 @@ class Actor:
         signal.signal(signal.SIGUSR1, lambda *_: None)  # The driver suspends the job; workers must outlast it.
         self._printed: list[str] = []
         sys.stdout, sys.stderr = _Tee(sys.stdout, self._printed), _Tee(sys.stderr, self._printed)
+        PACKAGE_LOGGER.addHandler(logging.StreamHandler(sys.stdout))  # So that the driver shows its messages too.
         self._worker = Worker(gpu=gpu, share=share)
         # The driver watches its own node, and suspends the run rather than drain it.
         if preemption and (node := ray.get_runtime_context().get_node_id()) != driver_node:
-            Preemption.of(preemption.cloud, preemption.url).watch(
-                lambda: _drain(node, preemption.cloud), print, per_node
-            )
+            Preemption.of(preemption.cloud, preemption.url).watch(lambda: _drain(node, preemption.cloud), per_node)
 
     def exchange(self, commands: Sequence[Command], wait: float) -> tuple[Reply, str, str]:
         """The worker's reply, its node, and what it has printed."""
@@ -89,7 +92,7 @@ def _scratch_folder() -> str:
 
 def _drain(node: str, cloud: str) -> None:
     """Through Ray, so that every job leaves the node, none comes, and an autoscaler replaces it."""
-    print(f"{os.uname().nodename} has a preemption notice from {cloud}.")
+    log.warning(f"{os.uname().nodename} has a preemption notice from {cloud}.")
     deadline = int(1000 * (time.time() + WARNING_SECONDS[cloud]))
     head = ray._private.worker.global_worker.gcs_client  # type: ignore[attr-defined]
     head.drain_node(node, _REASON_PREEMPTION, f"a notice from {cloud}", deadline)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 import queue
 import sys
@@ -20,6 +21,8 @@ from tilewright.cluster.ray.shared_connection import Cluster, PrivateCluster, Sh
 from tilewright.core.errors import FailedError, TilewrightError
 from tilewright.core.version import installed_version
 from tilewright.tasks.worker.messages import Command, Fault
+
+log = logging.getLogger(__name__)
 
 SILENCE_SECONDS = 20.0
 _EXCHANGE_SECONDS = 0.2
@@ -54,11 +57,9 @@ class _Member:
 class RayPool:
     """One run's workers. Use `private` or `joining`. Pools on other threads may share its connection to Ray."""
 
-    def __init__(
-        self, cluster: Cluster, say: Callable[[str], None], *, gpu: bool | None, most: int | None, fraction: float
-    ) -> None:
+    def __init__(self, cluster: Cluster, *, gpu: bool | None, most: int | None, fraction: float) -> None:
         self.gpu, self._asks_for_device = bool(gpu), gpu is None
-        self._cluster, self._say, self._most = cluster, say, most
+        self._cluster, self._most = cluster, most
         self._private = isinstance(cluster, PrivateCluster)
         self._connection: SharedConnection | None = None
         self._remark_at: float | None = None
@@ -83,18 +84,15 @@ class RayPool:
         self._patience = SILENCE_SECONDS
 
     @classmethod
-    def private(
-        cls, say: Callable[[str], None], *, gpus: int, workers: int, fraction: float | None = None
-    ) -> "RayPool":
+    def private(cls, *, gpus: int, workers: int, fraction: float | None = None) -> "RayPool":
         """Ray is not started until it is needed. More workers than GPUs share them."""
         fraction = fraction or 1 / math.ceil(workers / (gpus or workers))
-        return cls(PrivateCluster(workers, gpus), say, gpu=gpus > 0, most=workers, fraction=fraction)
+        return cls(PrivateCluster(workers, gpus), gpu=gpus > 0, most=workers, fraction=fraction)
 
     @classmethod
     def joining(
         cls,
         address: str | None,
-        say: Callable[[str], None],
         interrupt: Callable[[], None],
         *,
         gpu: bool | None,
@@ -103,7 +101,7 @@ class RayPool:
         preemption: Preemption | None = None,
     ) -> "RayPool":
         """Without an address, uses the caller's connection. `gpu=None` asks the cluster."""
-        pool = cls(address, say, gpu=gpu, most=most, fraction=fraction)
+        pool = cls(address, gpu=gpu, most=most, fraction=fraction)
         pool._preemption = preemption
         try:
             while not pool._entered(0.05):
@@ -153,7 +151,7 @@ class RayPool:
             self._remark_at = time.monotonic() + _REMARK_SECONDS
         elif time.monotonic() > self._remark_at:
             self._remark_at = math.inf
-            self._say("Waiting for this process's other runs to end: they use another Ray, and it can join only one.")
+            log.info("Waiting for this process's other runs to end: they use another Ray, and it can join only one.")
 
     def is_taken(self) -> bool:
         return False
@@ -312,7 +310,7 @@ class RayPool:
             return [self._autopsy(member, error)]
         *lines, member.printed = (member.printed + printed).split("\n")
         for line in lines:
-            self._say(f"worker {worker}: {line}")
+            log.info(f"worker {worker}: {line}")
         return [reply] if member.mailbox.is_current(reply) else []
 
     def _autopsy(self, member: _Member, error: Exception) -> Died:

@@ -6,6 +6,7 @@ Until it has compared versions it uses only the standard library, so that any cl
 import importlib.metadata
 import importlib.util
 import json
+import runpy
 import sys
 from pathlib import Path
 from typing import Any
@@ -53,11 +54,8 @@ def main() -> None:
         tell(manifest["name"], result={"state": "refused", "error": problem})
         print("tilewright:", problem, file=sys.stderr)
         sys.exit(2)
-    from tilewright._head import serve
-    from tilewright.cluster.ray.connection import keeping_exit_status
-
-    with keeping_exit_status():
-        sys.exit(serve(manifest, (folder / PAYLOAD).read_bytes()))
+    sys.argv[1:] = [str(folder)]
+    runpy.run_module("tilewright._head", run_name="__main__")  # As `python -m tilewright._head FOLDER` would.
 
 
 if __name__ == "__main__":

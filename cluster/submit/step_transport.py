@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright.core.errors import RefusedError
 from tilewright.tasks.steps.builtin import BUILTINS
-from tilewright.tasks.steps.step import Resolved, Setting, Step, StepType, as_step
+from tilewright.tasks.steps.step import ResolvedStep, Setting, Step, StepType, as_step
 from tilewright.tasks.steps.task import Task
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.fingerprint import describe_code
@@ -54,7 +54,7 @@ class _Code:
 class _Described(Step):
     code: _Code
 
-    def resolve(self, setting: Setting) -> Resolved:
+    def resolve(self, setting: Setting) -> ResolvedStep:
         resolved, code = super().resolve(setting), self.code
         if resolved.identity["code"] is None:  # The task has a version instead.
             return resolved

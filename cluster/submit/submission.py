@@ -94,13 +94,13 @@ class Submission:
         self._read = max(end, self._read)
         return fresh
 
-    def follow(self, say: Callable[[str], None], enough: Callable[[], bool] = lambda: False) -> None:
+    def follow(self, show: Callable[[str], None], enough: Callable[[], bool] = lambda: False) -> None:
         """Passes the log on until the job ends, or there is `enough`."""
         began = answered = time.monotonic()
         while True:
             try:
                 for line in self.refresh():
-                    say(line)
+                    show(line)
                 answered = time.monotonic()
             except UnreachableError as error:
                 if time.monotonic() - answered > _PATIENCE_SECONDS:

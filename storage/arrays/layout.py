@@ -11,8 +11,6 @@ import numpy as np
 
 from tilewright.core.grid import Box, Index, Shape, count
 
-TABLES = "tables"  # In place of a compressor's name.
-
 
 @dataclass(frozen=True)
 class Compressor:
@@ -66,13 +64,8 @@ class Layout:
         return math.prod(self.grid)
 
     @property
-    def tables(self) -> bool:
-        """Whether each cell stands for a table, as `storage/arrays/tables.py` stores them."""
-        return self.compressor.name == TABLES
-
-    @property
     def noun(self) -> str:
-        return "table" if self.tables else "shard" if self.shards else "chunk"
+        return "shard" if self.shards else "chunk"
 
     @cached_property
     def fill_value(self) -> Any:

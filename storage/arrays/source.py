@@ -14,7 +14,6 @@ from tilewright.core.grid import Box, Index
 from tilewright.storage.arrays import shards
 from tilewright.storage.arrays.codecs import CpuCodec, most_bytes
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.tables import Table, decode_table
 from tilewright.storage.stores.remote.failures import Unreachable
 from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.store import ABSENT, Reader, Store, Version
@@ -77,12 +76,12 @@ class Source:
         if reader is None:
             return [Stored(None, ABSENT)] * len(chunks)
         found: list[memoryview | None] = [None] * len(chunks)
-        reserved, most = {}, most_bytes(layout)
+        reserved, most = {}, self._most_bytes
         with reader:
             for place, (offset, size) in enumerate(self._extents(reader, chunks)):
                 if offset == shards.NO_CHUNK:
                     continue
-                if size > most and not layout.tables:  # Before it is read, since a zip may have inflated it.
+                if size > most:  # Before it is read, since a zip may have inflated it.
                     raise self.corrupt(chunks[0], f"it has {size} bytes for values that take {layout.chunk_bytes}")
                 if reserve and (space := reserve(size)) is not None:
                     reserved[place] = space, offset
@@ -91,6 +90,11 @@ class Source:
             for place, length in zip(reserved, reader.read_parts(list(reserved.values())), strict=True):
                 found[place] = reserved[place][0][:length]
         return [Stored(data, self._version(data, reader.version)) for data in found]
+
+    @property
+    def _most_bytes(self) -> float:
+        """The largest size that a sound stored chunk can have."""
+        return most_bytes(self.layout)
 
     def _version(self, data: memoryview | None, stored: Version) -> Version:
         return Version(len(data), xxhash.xxh3_64_intdigest(data)) if self.by_checksum and data is not None else stored
@@ -128,12 +132,6 @@ class Source:
                 raise self.corrupt(chunk, "its index points past its end")
         reader.expect([extent for extent in extents if extent[0] != shards.NO_CHUNK])
         return extents
-
-    def table(self, index: Index, stored: Stored) -> Table:
-        try:
-            return decode_table(stored.data)
-        except (ValueError, RuntimeError) as error:
-            raise self.corrupt(index, error) from None
 
     def corrupt(self, chunk: Index, cause: object) -> CorruptChunkError:
         path = self.store.path(self.layout.key(self.layout.owner(chunk)))

@@ -1,18 +1,18 @@
-"""Tables: partial results of any size, stored and recorded as chunks are.
+"""Tables: partial results of any size, such as the statistics of one block. They are stored and recorded as chunks are.
 
-A stage that makes them has a layout with one cell for each table. An absent table is an empty one.
+A stage that makes tables stores one at each index of a grid. An absent table is an empty one.
 """
 
 import json
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.grid import Shape
-from tilewright.storage.arrays.layout import TABLES, Compressor, Layout
+from tilewright.core.grid import Index, Shape
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.source import Source, Stored
 from tilewright.storage.stores.disk import Data
 
 Table = dict[str, NDArray[Any]]
@@ -20,8 +20,41 @@ Table = dict[str, NDArray[Any]]
 _MAGIC = b"TWTABL01"
 
 
-def table_layout(grid: Shape) -> Layout:
-    return replace(Layout.plain(grid, np.dtype(np.uint8), (1,) * len(grid), b"\0"), compressor=Compressor(TABLES))
+class TableGrid(Layout):
+    """The keys of a grid of tables. It numbers them as a layout numbers chunks, but has no values of its own."""
+
+    RECORDED_AS = "tables"  # The job record has this where an array has its compressor.
+
+    @classmethod
+    def of(cls, grid: Shape) -> Layout:
+        """A grid with so many tables along each axis."""
+        return cls.plain(grid, np.dtype(np.uint8), (1,) * len(grid), b"\0")
+
+    @property
+    def noun(self) -> str:
+        return "table"
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"compressor": self.RECORDED_AS}
+
+
+class TableSource(Source):
+    """The tables of an earlier stage, to read."""
+
+    def table(self, index: Index, stored: Stored) -> Table:
+        """Decodes the table that was read at this index."""
+        try:
+            return decode_table(stored.data)
+        except (ValueError, RuntimeError) as error:
+            raise self.corrupt(index, error) from None
+
+    def decodes(self, index: Index) -> bool:
+        """No other program writes tables, so one that has changed is damaged, whatever it holds."""
+        return False
+
+    @property
+    def _most_bytes(self) -> float:
+        return math.inf
 
 
 def encode_table(table: Table) -> bytes:

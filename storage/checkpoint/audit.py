@@ -10,9 +10,9 @@ from tilewright.core.control import Interrupt
 from tilewright.core.digest import Hashes, mix, source_hashes
 from tilewright.core.grid import Mask, unravel
 from tilewright.storage.arrays.metadata import Metadata
-from tilewright.storage.arrays.source import Source, versions
+from tilewright.storage.arrays.source import versions
+from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.ledger import BLANK, OUTSIDE, RECORD, REWRITING, Ledger, Records, rewriting_notes
-from tilewright.storage.checkpoint.sink import Target
 from tilewright.storage.conventions.attributes import CATEGORICAL
 from tilewright.storage.stores.staging import CHECKPOINT, Staging, checksum
 
@@ -44,7 +44,7 @@ class Audit:
         erasable: bool = False,
     ) -> None:
         self._target, self._ledger, self._interrupt = target, ledger, interrupt
-        self._array = Source(ledger.store.child(target.folder), target.layout)
+        self._array = target.source(ledger.store)
         self._names, self._omitted_before = ledger.names(), ledger.omissions()
         self._entry_count = 0
         self._restamped = False

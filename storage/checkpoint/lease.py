@@ -8,99 +8,116 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import psutil
 
 from tilewright.core.errors import FencedError, HeldError
+from tilewright.core.logs import job_logger
+from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.stores.staging import CHECKPOINT, STAGING
 from tilewright.storage.stores.store import ABSENT, Store
 from tilewright.storage.stores.writing import staging_for
 
+log = job_logger(__name__)
+
 LEASES = f"{CHECKPOINT}/lease"
-HISTORY = "history"  # The one note that passes from each holder to the next.
 TAKEOVER_SECONDS = 20.0
 _BEAT_SECONDS = 0.5
 _REMOTE_BEAT_SECONDS = 1.5  # Google Cloud Storage allows an object one write a second.
 _PAUSE = "pause"
 
 
+class Process(NamedTuple):
+    """The process of a run."""
+
+    host: str
+    machine: str  # Equal for two processes only if they see the same process ids.
+    pid: int
+    birth: str | None  # Tells it from a later process with its id.
+
+
 @dataclass(frozen=True)
 class Holder:
-    """The latest run, as its lease file tells. `details` is empty if that file is unreadable."""
+    """The latest run, as its lease file tells. If that file is unreadable, only the epoch is known."""
 
     store: Store
     epoch: int
-    details: dict[str, Any]
+    status: RunStatus = field(default_factory=RunStatus)
+    process: Process | None = None
+    staging: str = ""  # Its staging folder.
+    time: float = 0.0  # Of its last heartbeat, by its own clock.
+    beat: str = ""  # A token that each heartbeat changes.
+
+    @classmethod
+    def decode(cls, store: Store, epoch: int, data: bytes) -> "Holder":
+        """The holder that a lease file describes."""
+        try:
+            found = dict(json.loads(data))
+            status, process = RunStatus.decode(found), Process(*(found[name] for name in Process._fields))
+            return cls(store, epoch, status, process, found["staging"], found["time"], found["beat"])
+        except (ValueError, TypeError, KeyError):
+            return cls(store, epoch)
 
     @property
     def released(self) -> bool:
-        return bool(self.details.get("state", "running") != "running")
+        """Whether the run has said that it has ended."""
+        return self.status.state != "running"
 
     @property
     def gone(self) -> bool:
-        """Known for certain to have ended."""
+        """Whether the run is known for certain to have ended."""
         if self.released:
             return True
-        if self.details.get("machine") != _machine():
+        if self.process is None or self.process.machine != _machine():
             return False
         # On a full disk a run can remove its staging folder, but cannot write that it has ended.
-        ended = not staging_for(self.store, self.details["staging"]).is_open()
-        return ended or _birth(self.details["pid"]) != self.details["birth"]
+        ended = not staging_for(self.store, self.staging).is_open()
+        return ended or _birth(self.process.pid) != self.process.birth
 
     @property
     def seems_live(self) -> bool:
         """A guess for display. It compares two machines' clocks, which a takeover never does."""
-        return not self.gone and time.time() - self.details.get("time", 0) < TAKEOVER_SECONDS
+        return not self.gone and time.time() - self.time < TAKEOVER_SECONDS
 
     def __str__(self) -> str:
-        return f"process {self.details.get('pid', '?')} on {self.details.get('host', 'an unknown host')}"
+        return f"process {self.process.pid} on {self.process.host}" if self.process else "process ? on an unknown host"
 
 
 def holder(store: Store) -> Holder | None:
     while epochs := [int(name) for name in store.names(LEASES) if name.isdecimal()]:
         if (data := store.get(f"{LEASES}/{max(epochs)}")) is not None:
-            try:
-                return Holder(store, max(epochs), dict(json.loads(data)))
-            except (ValueError, TypeError):
-                return Holder(store, max(epochs), {})
+            return Holder.decode(store, max(epochs), data)
     return None
 
 
 def request_pause(store: Store, running: Holder) -> None:
-    staging_for(store, running.details["staging"]).signal(_PAUSE)
+    staging_for(store, running.staging).signal(_PAUSE)
 
 
 class Lease:
-    """Held from construction until `release`. All of the run's writes go through `staging`."""
+    """Held from construction until `release`. All of the run's writes go through `staging`.
+
+    The run may replace `status` at any time. The next heartbeat stores it.
+    """
 
     def __init__(
         self,
         store: Store,
-        notes: dict[str, Any],
+        status: RunStatus,
         interrupt: Callable[[], None],
-        say: Callable[[str], None],
         outwaited: Holder | None = None,
     ) -> None:
         """`outwaited` is what `wait_for_vacancy` has returned to this run, so that it need not wait twice."""
         self._store = store
         is_vacant = outwaited is not None and holder(store) == outwaited
-        self.previous = outwaited if is_vacant else wait_for_vacancy(store, interrupt, say)
+        self.previous = outwaited if is_vacant else wait_for_vacancy(store, interrupt)
         self.epoch = self.previous.epoch + 1 if self.previous else 1
         # The token keeps a frozen writer out even if the output was deleted and its epochs began again.
         self.staging = staging_for(store, f"{STAGING}/{self.epoch}-{secrets.token_hex(4)}")
-        before = self.previous.details if self.previous else {}
-        self._details = {
-            **({HISTORY: before[HISTORY]} if HISTORY in before else {}),
-            **notes,
-            "state": "running",
-            "host": socket.gethostname(),
-            "machine": _machine(),
-            "pid": os.getpid(),
-            "birth": _birth(os.getpid()),
-            "staging": self.staging.folder,
-        }
+        self.status = replace(status, state="running", history=self.previous.status.history if self.previous else None)
+        self._process = Process(socket.gethostname(), _machine(), os.getpid(), _birth(os.getpid()))
         self._key = f"{LEASES}/{self.epoch}"
         self._claim()
         self.lost: FencedError | None = None
@@ -130,7 +147,8 @@ class Lease:
         return (epoch := name.partition("-")[0]).isdecimal() and int(epoch) < self.epoch
 
     def _content(self) -> bytes:
-        return json.dumps({**self._details, "time": time.time(), "beat": secrets.token_hex(4)}).encode()
+        heartbeat = {"staging": self.staging.folder, "time": time.time(), "beat": secrets.token_hex(4)}
+        return json.dumps(self.status.encode() | self._process._asdict() | heartbeat).encode()
 
     def _beat(self) -> None:
         while not self._released.wait(_beat_seconds(self._store)):
@@ -146,10 +164,6 @@ class Lease:
         self.pause_requested = self._store.version(f"{self.staging.folder}/{_PAUSE}") != ABSENT
         self.staging.put(self._key, self._content())
 
-    def note(self, **notes: Any) -> None:
-        """Leaves facts for `status`, with the next heartbeat."""
-        self._details = {**self._details, **notes}
-
     def stop(self) -> None:
         """Ends the heartbeat."""
         self._released.set()
@@ -158,29 +172,29 @@ class Lease:
     def release(self, state: str) -> None:
         """Leaves the run's final state for `status`, and fences every writer of this run."""
         self.stop()
-        self.note(state=state)
+        self.status = replace(self.status, state=state)
         with contextlib.suppress(FencedError, OSError):
             self._renew()
         with contextlib.suppress(OSError):
             self.staging.close()
 
 
-def require_vacant(store: Store, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
+def require_vacant(store: Store, interrupt: Callable[[], None]) -> None:
     """For an output that is about to be deleted. A live holder keeps it, and a silent one is fenced."""
     if (latest := holder(store)) and not latest.gone:
-        Lease(store, {}, interrupt, say).release("interrupted")
+        Lease(store, RunStatus(), interrupt).release("interrupted")
 
 
 def _beat_seconds(store: Store) -> float:
     return _REMOTE_BEAT_SECONDS if store.remote else _BEAT_SECONDS
 
 
-def wait_for_vacancy(store: Store, interrupt: Callable[[], None], say: Callable[[str], None]) -> Holder | None:
+def wait_for_vacancy(store: Store, interrupt: Callable[[], None]) -> Holder | None:
     """Returns the last holder once it has ended, or has been silent for long. Raises HeldError if it lives."""
     watched, since, told = holder(store), time.monotonic(), False
     while watched and not watched.gone and (waited := time.monotonic() - since) < TAKEOVER_SECONDS:
         if waited > 4 * _beat_seconds(store) and not told:
-            say(f"The last run ({watched}) is silent. Taking over if it stays so for {TAKEOVER_SECONDS:g} s.")
+            log.warning(f"The last run ({watched}) is silent. Taking over if it stays so for {TAKEOVER_SECONDS:g} s.")
             told = True
         time.sleep(_beat_seconds(store) / 10)
         interrupt()

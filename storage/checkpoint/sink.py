@@ -5,33 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilewright.core.digest import Integers
-from tilewright.core.grid import Index, ravel, unravel
+from tilewright.core.grid import Index, ravel
 from tilewright.storage.arrays import shards
-from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.ledger import Ledger, Record
 from tilewright.storage.stores.disk import Data
 from tilewright.storage.stores.staging import Draft, Staging
 from tilewright.storage.stores.store import ABSENT, Version
-
-
-@dataclass(frozen=True)
-class Target:
-    """An array that a stage writes: the output itself, or a folder within it."""
-
-    layout: Layout
-    folder: str = ""
-
-    def key(self, index: Index) -> str:
-        return f"{self.folder}/{self.layout.key(index)}" if self.folder else self.layout.key(index)
-
-    def keys(self, numbers: Integers) -> list[str]:
-        return [self.key(unravel(number, self.layout.grid)) for number in numbers]
-
-    def examples(self, numbers: Integers) -> str:
-        """The keys of the first few of these objects, for a message."""
-        keys = self.keys(numbers[:3])
-        return ", ".join([*keys, "..."] if len(numbers) > 3 else keys)
 
 
 class Sender(Protocol):

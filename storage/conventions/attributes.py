@@ -5,7 +5,7 @@ import json
 import math
 import re
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tilewright.storage.conventions.axes import (
     image_around,
     is_image_level,
 )
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import FILL_VALUE, masked_value
 from tilewright.storage.stores.store import Store
 
@@ -31,16 +32,6 @@ _STATISTIC = re.compile(r"actual_(range|min|max)|(data_)?(min|max|mean)|statisti
 
 
 ATTRIBUTE = "tilewright"
-
-
-@dataclass(frozen=True)
-class Effect:
-    """What a job's steps do to the values."""
-
-    keeps_meaning: bool = True  # Units and scale still hold.
-    keeps_values: bool = True
-    binary: bool = False
-    categorical: bool = False
 
 
 def is_categorical(store: Store, metadata: Metadata) -> bool:
@@ -66,19 +57,16 @@ def as_meant(store: Store, metadata: Metadata, image_axes: Names | None) -> Meta
     return metadata
 
 
-def inherit(source: Metadata, layout: Layout, missing: float | None, effect: Effect) -> Metadata:
-    """An output's metadata, such that readers take the same cells for missing as in the source, or none.
-
-    `missing` is the value that those cells now have.
-    """
-    keeps_meaning = effect.keeps_meaning
+def inherit(source: Metadata, layout: Layout, result: ArrayDescription) -> Metadata:
+    """An output's metadata, such that readers take the same cells for missing as in the source, or none."""
+    keeps_meaning, missing = result.source_units, result.nodata
     attributes = {
         key: value
         for key, value in source.attributes.items()
-        if _PLACE.fullmatch(key) or effect.keeps_values or (keeps_meaning and not is_statistic(key))
+        if _PLACE.fullmatch(key) or result.source_values or (keeps_meaning and not is_statistic(key))
     }
     attributes.pop(CATEGORICAL, None)
-    attributes |= {CATEGORICAL: True} if effect.categorical else {}
+    attributes |= {CATEGORICAL: True} if result.categorical else {}
     masked = masked_value(source) if keeps_meaning else missing
     if missing is not None and not keeps_meaning:  # So that chunks with no data are left out.
         layout = replace(layout, fill=np.array(missing, layout.dtype).tobytes())

@@ -23,8 +23,9 @@ from tilewright.storage.arrays.metadata import (
 )
 from tilewright.storage.arrays.output_layout import derive_layout
 from tilewright.storage.arrays.regrid import Regrid, without_grid
-from tilewright.storage.conventions.attributes import ATTRIBUTE, Effect, inherit, is_statistic, portable
+from tilewright.storage.conventions.attributes import ATTRIBUTE, inherit, is_statistic, portable
 from tilewright.storage.conventions.axes import is_image_level
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.raw_array import REFERENCES, RawArray, referenced
@@ -51,19 +52,21 @@ class Variable:
 
     def contents(self, product: OutputDescription) -> GroupContents:
         """For a store that has this result as its one variable."""
-        result, effect = product.metadata, product.effect
+        result = product.metadata
         attributes = {
             key: value
             for key, value in (group_attributes(self.store) or {}).items()
             if key not in (ATTRIBUTE, "multiscales")
             and not key.lower().startswith("_nczarr")
-            and (effect.keeps_values or not is_statistic(key))
+            and (product.array.source_values or not is_statistic(key))
         }
         shared = str(attributes.pop("coordinates", "")).split()
-        companions = self._companions(result, shared, product.regrid)
+        companions = self._companions(result, shared, product.array.from_source)
         if shared := [name for name in shared if name in companions]:
             attributes["coordinates"] = " ".join(shared)
-        contents = GroupContents(portable(without_grid(attributes) if product.regrid.changes else attributes))
+        contents = GroupContents(
+            portable(without_grid(attributes) if product.array.from_source.changes else attributes)
+        )
         for name, array in companions.items():
             try:
                 with warnings.catch_warnings(action="ignore"):
@@ -202,7 +205,11 @@ def _converted(array: RawArray, attributes: Document, zarr_format: int) -> tuple
         layout = derive_layout(
             before.layout, before.layout.dtype, shards=(), compressor="none", zarr_format=zarr_format
         )
-        metadata = inherit(before, layout, None, Effect())
+        metadata = inherit(
+            before,
+            layout,
+            ArrayDescription(layout.shape, layout.dtype, (None,) * len(layout.shape), ("space",) * len(layout.shape)),
+        )
         objects |= {key: cpu.Buffer.from_bytes(data) for key, data in documents(metadata).items()}
         target = zarr.open_array(objects, mode="r+")
     else:

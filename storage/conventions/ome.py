@@ -12,8 +12,9 @@ import numpy as np
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.documents import group_attributes, is_inner_path
 from tilewright.storage.arrays.metadata import Document
-from tilewright.storage.conventions.attributes import ATTRIBUTE, Effect, portable
+from tilewright.storage.conventions.attributes import ATTRIBUTE, portable
 from tilewright.storage.conventions.axes import axis_type
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.group_contents import GroupContents, group_documents
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.placement import Placement
@@ -61,10 +62,10 @@ class Images:
         contents = GroupContents(described.pop(""))
         for path, attributes in described.items():
             contents.documents |= group_documents(path, attributes, zarr_format)
-        same_cells = not any(product.regrid.changes for product in results.values())
+        same_cells = not any(product.array.from_source.changes for product in results.values())
         if _COLLECTION in self.groups[""] and same_cells and (xml := self.store.get(_XML)):
             types = [results[level].metadata.layout.dtype.name for level in self.levels.values()]
-            if xml := _retyped(xml, types, all(product.effect.keeps_meaning for product in results.values())):
+            if xml := _retyped(xml, types, all(product.array.source_units for product in results.values())):
                 contents.documents[_XML] = xml
         return contents
 
@@ -142,7 +143,7 @@ def _axes(multiscale: Document) -> list[Document]:
 
 
 def _image(attributes: Document, product: OutputDescription) -> Document:
-    source, effect = attributes["multiscales"][0], product.effect
+    source, array = attributes["multiscales"][0], product.array
     axes, level = _axes(source), source["datasets"][0]
     unscaled = {"coordinateTransformations": [{"type": "scale", "scale": [1.0] * len(axes)}]}
     # These two say how the source's lower resolutions were made.
@@ -150,15 +151,15 @@ def _image(attributes: Document, product: OutputDescription) -> Document:
     multiscale |= {"axes": axes, "datasets": [unscaled | level | {"path": level["path"].removeprefix("./")}]}
     if product.placement:
         multiscale |= _placed(product, product.placement, multiscale["datasets"][0]["path"])
-    kept = {key: value for key, value in attributes.items() if effect.keeps_meaning or key == "omero"}
-    if not effect.keeps_values:
+    kept = {key: value for key, value in attributes.items() if array.source_units or key == "omero"}
+    if not array.source_values:
         kept.pop("image-label", None)
-    if effect.categorical:
+    if array.categorical:
         kept.setdefault("image-label", {})
-    if None in (*product.regrid.followers, *(axis.origin for axis in product.regrid.axes)):
+    if None in (*product.array.from_source.followers, *(axis.origin for axis in product.array.from_source.axes)):
         kept.pop("omero", None)  # The channels may be others.
-    if not effect.keeps_meaning and isinstance(omero := kept.get("omero"), dict):
-        window = _window(product.metadata.layout.dtype, effect)
+    if not array.source_units and isinstance(omero := kept.get("omero"), dict):
+        window = _window(product.metadata.layout.dtype, array)
         kept["omero"] = omero | {"channels": [channel | {"window": window} for channel in omero.get("channels", [])]}
     return kept | {"multiscales": [multiscale]}
 
@@ -173,9 +174,9 @@ def _placed(product: OutputDescription, placement: Placement, path: str) -> Docu
     return described | ({"coordinateTransformations": placement.shared.describe()} if placement.shared else {})
 
 
-def _window(dtype: np.dtype[Any], effect: Effect) -> Document:
+def _window(dtype: np.dtype[Any], array: ArrayDescription) -> Document:
     """A channel must have one, and the values are not known yet."""
-    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" and not effect.binary else (0, 1)
+    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" and not array.binary else (0, 1)
     return {"min": low, "max": high, "start": low, "end": high}
 
 

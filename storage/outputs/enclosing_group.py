@@ -28,7 +28,7 @@ class EnclosingGroup(Protocol):
     def is_settled(self) -> bool:
         """Whether the group's own files are already what this run would write."""
 
-    def prepare(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
+    def prepare(self, interrupt: Callable[[], None]) -> None:
         """Claims the folder for this run, and writes the group's own files."""
 
     def require_unchanged(self) -> None:

@@ -17,6 +17,7 @@ from tilewright.storage.arrays.metadata import Document, documents, dump
 from tilewright.storage.checkpoint.dependencies import Dependencies, DependencyNotes
 from tilewright.storage.checkpoint.lease import LEASES, Lease, require_vacant
 from tilewright.storage.checkpoint.marks import has_record, listed_arrays, mark_of
+from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.conventions.group_contents import GroupContents, group_documents
 from tilewright.storage.outputs.added_arrays import require_room, require_same_format, with_needed_coordinates
@@ -148,13 +149,13 @@ class Group:
     def _has_lost_its_metadata(self) -> bool:
         return not attributes_of(self.store) and self._first.compare().record is not None
 
-    def prepare(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
+    def prepare(self, interrupt: Callable[[], None]) -> None:
         """Makes the folder this job's, and its files right. A rerun finishes whatever a crash interrupted."""
         with self.lock:
             if not self._ready and not self.is_settled():
-                lease = Lease(self.store, {}, interrupt, say)
+                lease = Lease(self.store, RunStatus(), interrupt)
                 try:
-                    self._settle(lease.staging, interrupt, say)
+                    self._settle(lease.staging, interrupt)
                 except BaseException:
                     lease.release("interrupted")
                     raise
@@ -170,34 +171,34 @@ class Group:
             return False
         return next(self._changes(), None) is None
 
-    def _settle(self, staging: Staging, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
+    def _settle(self, staging: Staging, interrupt: Callable[[], None]) -> None:
         # Epochs begin again once a group is vacated, so the lease has not fenced every earlier writer.
         staging.clear(STAGING, keep=[staging.name])
         plan = self._survey()
         if self._first.compare().record:
-            self._open_first(interrupt, say)
+            self._open_first(interrupt)
         if plan is not None:
-            self._clear(staging, plan, interrupt, say)
+            self._clear(staging, plan, interrupt)
         for key, data in self._changes():
             if data is None:
                 staging.remove_all([key])
             else:
                 staging.put(key, data)
-        self._open_first(interrupt, say)
+        self._open_first(interrupt)
 
-    def _open_first(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
-        lease, first = Lease(self._first.store, {}, interrupt, say), replace(self._first, overwrite=False)
+    def _open_first(self, interrupt: Callable[[], None]) -> None:
+        lease, first = Lease(self._first.store, RunStatus(), interrupt), replace(self._first, overwrite=False)
         try:
             first.mark(lease.staging, first.open(lease.staging), complete=False)
         finally:
             lease.release("interrupted")
 
-    def _clear(self, staging: Staging, plan: _Plan, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
+    def _clear(self, staging: Staging, plan: _Plan, interrupt: Callable[[], None]) -> None:
         store, (deleted, kept) = self.store, plan.replacement
         inner = [path for path in deleted if path]
         for path in dict.fromkeys([*inner, *self._arrays]):
             if path not in plan.reused:
-                require_vacant(store.child(path), interrupt, say)
+                require_vacant(store.child(path), interrupt)
         staging.put(REPLACING, dump({"names": store.names(), "deleted": deleted, "kept": kept}))
         withdraw(staging, [store.child(path) for path in deleted])
         # First what makes them groups and arrays: no reader may meet one that is half deleted.

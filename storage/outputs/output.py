@@ -108,10 +108,10 @@ class Output:
         """Keeps this run's other arrays from writing the group around this one meanwhile."""
         return self.group.lock if self.group else contextlib.nullcontext()
 
-    def last_holder(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> Holder | None:
+    def last_holder(self, interrupt: Callable[[], None]) -> Holder | None:
         """The run that held the array last, once that has ended. Raises HeldError while it lives."""
         with self.undisturbed():  # Writing a group takes an array's lease.
-            return wait_for_vacancy(self.store, interrupt, say)
+            return wait_for_vacancy(self.store, interrupt)
 
     def wanted(self, found: JobRecord) -> JobRecord:
         """This job's record, in the form in which it can be compared with one that was found."""
@@ -176,13 +176,13 @@ class Output:
         """The array and its levels, by their folders."""
         return {"": self.metadata} | {BESIDE + name: level for name, level in self.levels.items()}
 
-    def prepare(self, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
+    def prepare(self, interrupt: Callable[[], None]) -> None:
         """Before the array's lease: writes the group around it, or sees that no run is in a group that it replaces."""
         if self.group:
-            self.group.prepare(interrupt, say)
+            self.group.prepare(interrupt)
         elif self.overwrite:
             for path in listed_arrays(self.store) or ():
-                require_vacant(self.store.child(path), interrupt, say)
+                require_vacant(self.store.child(path), interrupt)
 
     def open(self, staging: Staging, *, afresh: bool = False) -> JobRecord:
         """Makes the folder this job's, under its lease. A rerun finishes whatever a crash interrupted.

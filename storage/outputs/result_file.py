@@ -13,7 +13,7 @@ from tilewright.storage.outputs.provenance import require_no_link, require_unrel
 from tilewright.storage.stores.staging import CHECKPOINT, Staging, checksum
 from tilewright.storage.stores.store import ABSENT, BESIDE, Store
 
-SUFFIX = ".checkpoint"
+CHECKPOINT_SUFFIX = ".checkpoint"
 # The checksum of each file that the job has written or may replace, a line each, the latest last.
 _WRITTEN = f"{CHECKPOINT}/written"
 
@@ -25,8 +25,8 @@ class ResultFile:
     @classmethod
     def written_by(cls, checkpoint: Store) -> "ResultFile | None":
         folder, name = checkpoint.split()
-        file = cls(folder.child(name.removesuffix(SUFFIX)))
-        return file if name.endswith(SUFFIX) and file._written() else None
+        file = cls(folder.child(name.removesuffix(CHECKPOINT_SUFFIX)))
+        return file if name.endswith(CHECKPOINT_SUFFIX) and file._written() else None
 
     @property
     def name(self) -> str:
@@ -34,7 +34,7 @@ class ResultFile:
 
     @property
     def checkpoint(self) -> Store:
-        return self.place.split()[0].child(self.name + SUFFIX)
+        return self.place.split()[0].child(self.name + CHECKPOINT_SUFFIX)
 
     def require_free(self, sources: Sequence[Store], *, overwrite: bool, resumes: bool) -> None:
         """`resumes` says that the checkpoint is this job's. An edit of what it wrote is then left to `edit`."""

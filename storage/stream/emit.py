@@ -14,6 +14,7 @@ from functools import partial
 from tilewright.core.digest import Hashes
 from tilewright.core.errors import RefusedError, StreamError
 from tilewright.core.grid import unravel
+from tilewright.core.logs import job_logger
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.stores.disk import Data
@@ -23,6 +24,8 @@ from tilewright.storage.stream import wire
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.description import describe
 from tilewright.storage.stream.wire import Connection, Frame, Kind
+
+log = job_logger(__name__)
 
 LEAST_MTU = 256
 _PROBE_SECONDS = 3.0
@@ -91,7 +94,7 @@ class Emitter:
                     "It was restarted, or it has too many open: raise its limit on files, or use a smaller --tile",
                 )
 
-    def conclude(self, store: Store, layout: Layout, checksums: Hashes, say: Callable[[str], None]) -> None:
+    def conclude(self, store: Store, layout: Layout, checksums: Hashes) -> None:
         """Says what the whole array holds, and sends from the store whatever a receiver over TCP then asks for."""
         self._open()
         job, page = self._stream.job, min(self._room // wire.NUMBERS.itemsize, _PAGE)
@@ -103,7 +106,7 @@ class Emitter:
                 listed = checksums[first : first + page].astype(wire.NUMBERS).tobytes()
                 wanted = self._deliver(Frame(Kind.LIST, job, listed, first))
                 if len(wanted) and not sent:
-                    say(f"Sending the {layout.noun}s that the receiver lacks, from the output.")
+                    log.info(f"Sending the {layout.noun}s that the receiver lacks, from the output.")
                 sent += len(wanted)
                 with ThreadPoolExecutor(8) as threads:
                     list(threads.map(partial(self._resend, store, layout), wanted[wanted < layout.total].tolist()))

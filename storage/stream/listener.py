@@ -1,6 +1,7 @@
 """Feeds a receiver from a socket, on threads of its own and within a fixed amount of memory."""
 
 import contextlib
+import contextvars
 import math
 import queue
 import socket
@@ -57,7 +58,7 @@ class Listener:
             except BaseException as error:
                 self.failure = self.failure or error
 
-        thread = threading.Thread(target=guarded, daemon=True)
+        thread = threading.Thread(target=contextvars.copy_context().run, args=[guarded], daemon=True)
         thread.start()
         return thread
 

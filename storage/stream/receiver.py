@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 
 from tilewright.core.errors import RefusedError
+from tilewright.core.logs import job_logger
 from tilewright.storage.checkpoint.lease import Lease
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.disk import Data
@@ -14,6 +15,8 @@ from tilewright.storage.stream import description
 from tilewright.storage.stream.assembly import OVERHEAD, Assembler
 from tilewright.storage.stream.replica import Replica
 from tilewright.storage.stream.wire import NUMBERS, Frame, Kind
+
+log = job_logger(__name__)
 
 _EARLY_BYTES = 32 << 20  # Of frames that come before their array's description.
 
@@ -35,9 +38,8 @@ class Receiver:
         overwrite: bool,
         lease: Callable[[], Lease],
         interrupt: Callable[[], None],
-        say: Callable[[str], None],
     ) -> None:
-        self._store, self._overwrite, self._lease, self._interrupt, self._say = store, overwrite, lease, interrupt, say
+        self._store, self._overwrite, self._lease, self._interrupt = store, overwrite, lease, interrupt
         self._lock = threading.RLock()
         self._descriptions = Assembler(lambda frame: _Text(), 16, 16 * description.MOST_BYTES)
         self._early: deque[Frame] = deque()
@@ -63,7 +65,7 @@ class Receiver:
         reason = "another job than the output's" if isinstance(cause, RefusedError) else str(cause)
         with self._lock:
             if isinstance(cause, RefusedError) and not self.ignored[reason]:
-                self._say(f"Ignoring a stream. {cause}")
+                log.warning(f"Ignoring a stream. {cause}")
             self.ignored[reason] += 1
 
     def _introduce(self, frame: Frame, reliable: bool) -> None:
@@ -86,7 +88,7 @@ class Receiver:
                 self.take(self._early.popleft(), reliable=False)
 
     def _claim(self, output: Output) -> Lease:
-        output.prepare(self._interrupt, self._say)
+        output.prepare(self._interrupt)
         return self._lease()
 
     def _apply(self, frame: Frame, replica: Replica) -> bytes:

@@ -5,6 +5,7 @@ import math
 import resource
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,12 +14,12 @@ from tilewright.core.errors import FailedError, FencedError, RefusedError
 from tilewright.core.grid import Mask, unravel
 from tilewright.storage.arrays.metadata import EMPTY, Metadata
 from tilewright.storage.arrays.source import scan
+from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.audit import Audit, Expectation
 from tilewright.storage.checkpoint.lease import Lease
 from tilewright.storage.checkpoint.ledger import Ledger, Record, rewriting_notes
 from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.checkpoint.record import JobRecord
-from tilewright.storage.checkpoint.sink import Target
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.disk import Data
 from tilewright.storage.stores.staging import Draft, Staging, checksum
@@ -185,5 +186,5 @@ class Replica:
         self._assembler.close()
         with contextlib.suppress(OSError, FencedError):  # The next receiver finds the files anyway.
             self.record()
-        self.lease.note(error=error)
+        self.lease.status = replace(self.lease.status, error=error)
         self.lease.release(state)

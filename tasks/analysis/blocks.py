@@ -11,8 +11,8 @@ import numpy as np
 from tilewright.core.digest import Spans
 from tilewright.core.grid import Box, Index, Shape, count
 from tilewright.storage.arrays.source import Source
-from tilewright.storage.arrays.tables import Table, table_layout
-from tilewright.storage.checkpoint.sink import Target
+from tilewright.storage.arrays.tables import Table, TableGrid
+from tilewright.storage.arrays.target import TableTarget
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.computation import Computation, Evaluate, Read
@@ -121,10 +121,13 @@ def grouped(table: Table, key: str, reducers: Mapping[str, Any]) -> Table:
 
 
 def table_stage(name: str, inputs: Mapping[str, Source], computation: Computation, grid: Shape) -> Stage:
-    target = Target(table_layout(grid), f"{WORK}/{name.replace(' ', '-')}")
+    target = TableTarget(TableGrid.of(grid), f"{WORK}/{name.replace(' ', '-')}")
     grain = grid if isinstance(computation, OverAll) else (1,) * len(grid)
     return Stage(name, inputs, computation, target, grain=grain)
 
 
-def result_of(stage: Stage, output: Store) -> Source:
-    return Source(output.child(stage.target.folder), stage.target.layout, made=True)
+def merged_tables(stages: Iterable[Stage], output: Store) -> list[Table]:
+    """Reads the one table of each stage that merges."""
+    merges = (stage.target for stage in stages if isinstance(stage.computation, Merge))
+    sources = (target.source(output) for target in merges if isinstance(target, TableTarget))
+    return [source.table((0,), source.read([(0,)])[0]) for source in sources]

@@ -1,4 +1,4 @@
-"""Reduces each box of cells to one. At a ragged edge the box holds just the cells that there are."""
+"""The `downsample` step. It reduces each box of elements to one, and a box at the array's edge may be smaller."""
 
 import math
 from dataclasses import dataclass
@@ -7,12 +7,17 @@ from typing import Any, Literal
 import numpy as np
 
 from tilewright.core.grid import Box, Shape, count
+from tilewright.core.values import whole_numbers
 from tilewright.storage.arrays.regrid import Regrid
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import Array, DType, convert, extreme, module_of
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters.masking import is_missing, marked
 from tilewright.tasks.filters.operations import is_zero
+from tilewright.tasks.steps.builtin import Sizes, builtin_step
+from tilewright.tasks.steps.checks import per_spatial_axis, require_choice, require_real
+from tilewright.tasks.steps.step import ResolvedStep, Setting
 
 Method = Literal["mean", "max", "mode"]
 
@@ -107,3 +112,25 @@ class Downsample(Operation):
 
 def _sortable(dtype: DType) -> DType:
     return np.dtype(np.float32) if dtype == np.float16 else dtype
+
+
+def default_method(array: ArrayDescription) -> Method:
+    return "mode" if array.categorical else "mean"
+
+
+@builtin_step()
+def downsample(setting: Setting, factor: Sizes = 2, *, method: Method | None = None) -> ResolvedStep:
+    """One cell for each box of factor cells: their mean, max or mode. By default the mode of labels, else the mean."""
+    array = setting.array
+    method = method or default_method(array)
+    require_choice("method", method, Method)
+    if method != "mean":
+        require_real(array)
+    factors = whole_numbers("factor", per_spatial_axis("factor", factor, array, neutral=1), least=1)
+    identity = {"parameters": {"factor": list(factors), "method": method}}
+    operation = downsampling(array.dtype, factors, method, array.nodata)
+    labels = array.categorical and method != "mean"
+    result = array.derived(
+        array.dtype, regrid=operation.regrid, nodata=array.nodata, categorical=labels, keeps_units=True
+    )
+    return ResolvedStep(result, (operation,), identity)

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.core.errors import RefusedError
+from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Index
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
-from tilewright.storage.conventions.description import ArrayInfo
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.blocks import TABLES, Blocks, Merge, PerBlock, grouped, result_of, table_stage
+from tilewright.tasks.analysis.blocks import TABLES, Blocks, Merge, PerBlock, grouped, table_stage
 from tilewright.tasks.analysis.label.components import foreground, runs
 from tilewright.tasks.compute.arrays import Array, module_of, to_host
 from tilewright.tasks.compute.computation import SOURCE, Read
@@ -23,8 +25,8 @@ _SUMS = ("size", "moment", "intensity", "valid")
 
 @dataclass(frozen=True)
 class Measuring:
-    labels: ArrayInfo
-    image: ArrayInfo | None
+    labels: ArrayDescription
+    image: ArrayDescription | None
     channel: int | None  # The image's axis that the labels lack.
 
     @property
@@ -37,7 +39,7 @@ class Measuring:
         merge = Merge(blocks.grid, _folded)
         return [
             sums,
-            table_stage("merge", {TABLES: result_of(sums, output)}, merge, (min(sums.target.layout.total, 1),)),
+            table_stage("merge", {TABLES: sums.target.source(output)}, merge, (min(sums.target.layout.total, 1),)),
         ]
 
     def columns(self, table: Table) -> Table:
@@ -116,3 +118,18 @@ class _Sums(PerBlock):
         if image.nodata is not None:
             valid &= values != image.dtype.type(image.nodata)
         return values.astype(np.float64), valid
+
+
+def plan_measuring(labels: ArrayDescription, image: ArrayDescription | None) -> Measuring:
+    """Checks that the labels and the image go together, and finds the image's channel axis."""
+    if labels.dtype.kind == "f":
+        raise RefusedError(f"Labels must be integers, but these are {labels.dtype}. Run `label` or `cast` first.")
+    if image is None or image.shape == labels.shape:
+        return Measuring(labels, image, None)
+    for axis in (image.channel, 0, len(image.shape) - 1):
+        if axis is not None and (*image.shape[:axis], *image.shape[axis + 1 :]) == labels.shape:
+            return Measuring(labels, image, axis)
+    raise RefusedError(
+        f"The labels have shape {format_shape(labels.shape)}, and the image {format_shape(image.shape)}. It needs their shape, "
+        "with at most one more axis, of channels."
+    )

@@ -4,6 +4,7 @@ Each value has a key that sorts as it does. A first pass counts keys by their up
 8- or 16-bit type. For a wider one, a second pass counts the lower 16 bits wherever a percentile lies.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,23 +12,32 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Box, Index
+from tilewright.core.values import whole_number
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
-from tilewright.storage.conventions.description import ArrayInfo
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.blocks import TABLES, Blocks, Merge, PerBlock, grouped, result_of, table_stage
+from tilewright.tasks.analysis.blocks import TABLES, Blocks, Merge, PerBlock, grouped, table_stage
 from tilewright.tasks.compute.arrays import Array, DType, along, module_of, to_host
 from tilewright.tasks.compute.computation import SOURCE, Read
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
+from tilewright.tasks.steps.checks import axis_number
 
 _HALF = 16  # Bits.
 
 
+BINS = 256
+PERCENTILES = (1.0, 5.0, 25.0, 50.0, 75.0, 95.0, 99.0)
+_MOST_BINS = _MOST_CHANNELS = 1 << 14
+_MOST_PERCENTILES = 101
+
+
 @dataclass(frozen=True)
 class Counting:
-    array: ArrayInfo
+    array: ArrayDescription
     channel: int | None
     bins: int
     percentiles: tuple[float, ...]
@@ -41,9 +51,9 @@ class Counting:
         passes = [("count", _Count, _folded_counts), ("refine", _Refine, _folded_refinements)]
         for name, kind, fold in passes[: 1 + self.wide]:
             stages.append(table_stage(name, inputs, kind(blocks, self), blocks.grid))
-            merging, grid = {TABLES: result_of(stages[-1], output)}, (min(math.prod(blocks.grid), 1),)
+            merging, grid = {TABLES: stages[-1].target.source(output)}, (min(math.prod(blocks.grid), 1),)
             stages.append(table_stage(f"merge {name}", merging, Merge(blocks.grid, fold), grid))
-            inputs = {SOURCE: source, TABLES: result_of(stages[-1], output)}
+            inputs = {SOURCE: source, TABLES: stages[-1].target.source(output)}
         return stages
 
     def describe(self, counts: Table, refined: Table | None = None) -> list[dict[str, Any]]:
@@ -233,3 +243,20 @@ class _Refine(_Pass):
 
 def _folded_refinements(table: Table) -> Table:
     return grouped(table, "key", {"key tally": np.add}) | grouped(table, "bar", {"bar tally": np.add})
+
+
+def plan_counting(array: ArrayDescription, channel_axis: int | str | None, bins: int, percentiles: Any) -> Counting:
+    """Checks the options of `stats` against an array."""
+    channel = array.channel if channel_axis is None else None
+    if channel_axis not in (None, "none"):
+        numeric = isinstance(channel_axis, str) and channel_axis.lstrip("-").isdecimal()
+        channel = axis_number("--channel-axis", int(str(channel_axis)) if numeric else channel_axis, array)
+    if channel is not None and array.shape[channel] > _MOST_CHANNELS:
+        raise RefusedError(f"There are {array.shape[channel]:,} channels, and the limit is {_MOST_CHANNELS:,}.")
+    if whole_number("--bins", bins, least=1) > _MOST_BINS:
+        raise RefusedError(f"--bins is {bins:,}, and the limit is {_MOST_BINS:,}.")
+    with contextlib.suppress(TypeError, ValueError):
+        wanted = tuple(map(float, percentiles.split(",") if isinstance(percentiles, str) else np.ravel(percentiles)))
+        if len(wanted) <= _MOST_PERCENTILES and all(0 <= percent <= 100 for percent in wanted):
+            return Counting(array, channel, int(bins), wanted)
+    raise RefusedError(f"--percentiles takes up to {_MOST_PERCENTILES} numbers from 0 to 100, not {percentiles!r}.")

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.target import TableTarget, Target
 from tilewright.storage.stores.disk import Data
 from tilewright.tasks.chunkio.channel import each, grouped
 from tilewright.tasks.compute.device import Device, Row
@@ -69,5 +70,6 @@ class TableEncoder(CpuEncoder):
         return [len(data) for data in self._encoded]
 
 
-def host_encoder(device: Device, layout: Layout) -> Encoder:
-    return TableEncoder() if layout.tables else CpuEncoder(device, layout)
+def host_encoder(device: Device, target: Target) -> Encoder:
+    """The encoder for a target that runs on the CPU."""
+    return TableEncoder() if isinstance(target, TableTarget) else CpuEncoder(device, target.layout)

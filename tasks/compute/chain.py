@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.core.digest import Spans, object_spans
 from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.regrid import Regrid
-from tilewright.storage.conventions.description import ArrayInfo
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.computation import SOURCE, Computation, Evaluate, Read
 from tilewright.tasks.compute.context import Context, TileRun
@@ -34,14 +34,14 @@ class FusingDevice(Protocol):
 
 @dataclass(frozen=True)
 class Chain(Computation):
-    info: ArrayInfo
+    info: ArrayDescription
     operations: tuple[Operation, ...]
 
     @cached_property
-    def infos(self) -> list[ArrayInfo]:
+    def infos(self) -> list[ArrayDescription]:
         """The axes and shape that each operation is given, and last the result's."""
         regrids = (operation.regrid for operation in self.operations)
-        return list(itertools.accumulate(regrids, ArrayInfo.regridded, initial=self.info))
+        return list(itertools.accumulate(regrids, ArrayDescription.regridded, initial=self.info))
 
     @property
     def splittable(self) -> bool:

@@ -13,8 +13,9 @@ from tilewright.core.digest import Hashes, Spans, box_sums, object_spans
 from tilewright.core.grid import Box, Index, Shape, count
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
+from tilewright.storage.arrays.tables import TableSource
+from tilewright.storage.arrays.target import TableTarget, Target
 from tilewright.storage.checkpoint.consent import Change
-from tilewright.storage.checkpoint.sink import Target
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.staging import Staging
 from tilewright.tasks.compute.computation import Computation
@@ -34,7 +35,12 @@ class Stage:
     @cached_property
     def arrays(self) -> dict[str, Source]:
         """The inputs whose chunks a worker caches. Tables are read as they are needed."""
-        return {name: source for name, source in self.inputs.items() if not source.layout.tables}
+        return {name: source for name, source in self.inputs.items() if not isinstance(source, TableSource)}
+
+    @property
+    def makes_tables(self) -> bool:
+        """Whether its target is a grid of tables, and not an array."""
+        return isinstance(self.target, TableTarget)
 
     @property
     def input_bytes(self) -> int:

@@ -22,7 +22,7 @@ from tilewright.storage.outputs.group import Group
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.job import Job
-from tilewright.tasks.planning.options import require_zarr_name
+from tilewright.tasks.planning.option_values import require_zarr_name
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,24 @@ class ArrayJob:
 
     source: Location
     output: Location
-    family: "OutputGroup | None" = field(default=None, repr=False)  # Set if the output is part of a group.
+    group: "OutputGroup | None" = field(default=None, repr=False)  # Set if the output is part of a group.
     path: str = ""  # Within that group.
     image: str | None = None  # The path there of the OME-Zarr image whose full resolution it is.
 
     @property
     def axes(self) -> tuple[str, ...] | None:
         """As its image names them."""
-        origin = self.family and self.family.origin
+        origin = self.group and self.group.origin
         return origin.axes(self.image) if isinstance(origin, Images) and self.image is not None else None
 
     @property
     def placement(self) -> Placement | None:
-        origin = self.family and self.family.origin
+        origin = self.group and self.group.origin
         return origin.placement(self.image) if isinstance(origin, Images) and self.image is not None else None
 
     def fitted(self, result: Metadata, regrid: Regrid) -> Metadata:
         """Without references to what its group will lack."""
-        origin = self.family and self.family.origin
+        origin = self.group and self.group.origin
         return origin.fitted(result, regrid) if isinstance(origin, Variable) and regrid.changes else result
 
 
@@ -63,26 +63,28 @@ class OutputGroup:
     _planned: dict[str, tuple[Job, Shape | None]] | RefusedError | None = None
 
     def plan(
-        self, member: ArrayJob, plan_array: Callable[[ArrayJob], tuple[Job, Shape | None, OutputDescription]]
+        self, array_job: ArrayJob, plan_array: Callable[[ArrayJob], tuple[Job, Shape | None, OutputDescription]]
     ) -> tuple[Job, Shape | None]:
-        """The first call plans every member, since the group describes them all. It is refused if any one is."""
+        """The first call plans every array_job, since the group describes them all. It is refused if any one is."""
         if self._planned is None:
             try:
                 planned = {each.path: plan_array(each) for each in self.members}
-                group = self._group({path: (job.output, product) for path, (job, _, product) in planned.items()})
+                stored = self._group(
+                    {path: (job.output, description) for path, (job, _, description) in planned.items()}
+                )
             except RefusedError as error:
                 self._planned = error
             else:
                 self._planned = {
-                    path: (replace(job, output=replace(job.output, group=group)), tile)
+                    path: (replace(job, output=replace(job.output, group=stored)), tile)
                     for path, (job, tile, _) in planned.items()
                 }
         if isinstance(self._planned, RefusedError):
             raise self._planned
-        return self._planned[member.path]
+        return self._planned[array_job.path]
 
     def _group(self, planned: Mapping[str, tuple[Output, OutputDescription]]) -> Group:
-        results = {path: product for path, (_, product) in planned.items()}
+        results = {path: description for path, (_, description) in planned.items()}
         origin = self.origin
         contents = origin.contents(results) if isinstance(origin, Images) else origin.contents(results[origin.name])
         return Group(self.output, origin.store, {path: output for path, (output, _) in planned.items()}, contents)
@@ -99,36 +101,36 @@ def array_jobs(source: Location, output: Location, *, as_image: bool = False) ->
     target.require_writable()
     require_zarr_name(target)
     if images := find_images(store):
-        family = OutputGroup(images, target)
+        group = OutputGroup(images, target)
         for image, path in images.levels.items():
-            family.members.append(ArrayJob(_within(source, path), _within(output, path), family, path, image))
-        return list(family.members)
+            group.members.append(ArrayJob(_within(source, path), _within(output, path), group, path, image))
+        return list(group.members)
     if as_image:
-        family = OutputGroup(Images.around(store, "0"), target)
-        family.members.append(ArrayJob(source, _within(output, "0"), family, "0"))
-        return list(family.members)
+        group = OutputGroup(Images.around(store, "0"), target)
+        group.members.append(ArrayJob(source, _within(output, "0"), group, "0"))
+        return list(group.members)
     # In a group of the user's, the result is one more variable.
     variable = None if store.contains(target) else find_raster(store) if store.decoded else find_variable(store)
     if variable and (listed_arrays(target) or group_attributes(target.split()[0], optional=True) is None):
-        family = OutputGroup(variable, target)
-        family.members.append(ArrayJob(source, _within(output, variable.name), family, variable.name))
-        return list(family.members)
+        group = OutputGroup(variable, target)
+        group.members.append(ArrayJob(source, _within(output, variable.name), group, variable.name))
+        return list(group.members)
     return [ArrayJob(source, output)]
 
 
-def input_for(member: ArrayJob, location: Location) -> Location:
+def input_for(array_job: ArrayJob, location: Location) -> Location:
     """The array that a further input stands for: an image's full resolution, or in a plate that of the same image."""
     store = source_at(location)
-    if (images := member.family.images_at(store) if member.family else find_images(store)) is None:
+    if (images := array_job.group.images_at(store) if array_job.group else find_images(store)) is None:
         return location
-    if len(images.levels) == 1 and ("" in images.levels or not member.image):
+    if len(images.levels) == 1 and ("" in images.levels or not array_job.image):
         return _within(location, *images.levels.values())
-    if member.image is None or member.image not in images.levels:
+    if array_job.image is None or array_job.image not in images.levels:
         raise RefusedError(
-            f"The input {store} has no image that matches {member.image or 'the source'}. "
+            f"The input {store} has no image that matches {array_job.image or 'the source'}. "
             f"Add the path of one, such as {next(iter(images.levels))}."
         )
-    return _within(location, images.levels[member.image])
+    return _within(location, images.levels[array_job.image])
 
 
 def outputs_in(store: Store) -> list[Store]:

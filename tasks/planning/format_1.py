@@ -8,7 +8,7 @@ from tilewright.storage.arrays.metadata import Document
 from tilewright.storage.checkpoint.job_identity import hash_urls
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.tasks.compute.job import Job
-from tilewright.tasks.steps.step import Resolved, Setting
+from tilewright.tasks.steps.step import ResolvedStep, Setting
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.packed_task import uses_of
 
@@ -16,7 +16,7 @@ from tilewright.tasks.usercode.packed_task import uses_of
 class Format1Steps:
     """Works out the steps' earlier identities only when such a checkpoint is met, and once for like arrays."""
 
-    def __init__(self, resolve: Callable[[Setting], Mapping[str, Resolved]]) -> None:
+    def __init__(self, resolve: Callable[[Setting], Mapping[str, ResolvedStep]]) -> None:
         self._resolve = resolve
         self._found: dict[str, tuple[Document, list[str]]] = {}
 

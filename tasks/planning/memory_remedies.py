@@ -9,14 +9,13 @@ from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape, count, replaced
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source
-from tilewright.storage.checkpoint.sink import Target
-from tilewright.storage.conventions.description import ArrayInfo
-from tilewright.tasks.analysis.blocks import Blocks, PerBlock, table_stage
+from tilewright.storage.arrays.target import Target
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.footprint import Footprint, footprint
 from tilewright.tasks.compute.job import Job, Stage
-from tilewright.tasks.compute.tiling import choose_block, smallest_tile, working_bytes
+from tilewright.tasks.compute.tiling import smallest_tile, working_bytes
 from tilewright.tasks.filters.operations import Cast
 from tilewright.tasks.planning.limits import require_limits
 
@@ -37,9 +36,6 @@ class Alternative:
         if name not in self.source_chunks:
             return source
         return replace(source, layout=replace(source.layout, chunks=self.source_chunks[name], shards=None))
-
-
-Replan = Callable[[Job, Alternative], Sequence[Stage]]
 
 
 @dataclass(frozen=True)
@@ -66,17 +62,6 @@ def need_of(stages: Iterable[Stage], tile: Shape | None) -> Need | None:
     tiles = ((stage, smallest_tile(stage, tile)) for stage in stages if stage.target.layout.total)
     needs = (Need(stage, least, footprint(stage, least)) for stage, least in tiles)
     return max(needs, key=lambda need: need.total, default=None)
-
-
-def replan_summary(job: Job, change: Alternative) -> list[Stage]:
-    """The stages of `measure` or `stats` that read arrays, with other chunks of those."""
-    stages = []
-    for stage in job.stages:
-        if isinstance(stage.computation, PerBlock):
-            inputs = {name: change.rechunked(name, source) for name, source in stage.inputs.items()}
-            blocks = Blocks(inputs[SOURCE].layout.shape, choose_block(inputs[SOURCE].layout))
-            stages.append(table_stage(stage.name, inputs, replace(stage.computation, blocks=blocks), blocks.grid))
-    return stages
 
 
 def layout_remedy(job: Job, replan: Callable[[Alternative], Sequence[Stage]], usual: int, most: int) -> str | None:
@@ -164,7 +149,7 @@ def _copying_bytes(source: Source, chunks: Shape) -> float:
         require_limits(layout)
     except RefusedError:
         return math.inf
-    info = ArrayInfo(layout.shape, layout.dtype, (None,) * rank, ("space",) * rank)
+    info = ArrayDescription(layout.shape, layout.dtype, (None,) * rank, ("space",) * rank)
     copy = Chain(info, (Cast(takes=layout.dtype, dtype=layout.dtype, halo=(0,) * rank),))
     return footprint(Stage("copy", {SOURCE: source}, copy, Target(layout)), chunks).total
 

@@ -1,81 +1,130 @@
-"""Checks the options of a run, which arrive as typed words or as Python values."""
+"""The options of `run`, `submit`, `measure` and `stats`.
 
-import contextlib
-import os
-import re
-from collections.abc import Sequence
-from typing import Any, Literal, TypeVar, get_args
+Each is declared here and nowhere else. The Python keywords, their defaults, and the command line's options with their
+help all come from these classes. An option `a_b` is `--a-b` on the command line.
+"""
 
-import numpy as np
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
 
-from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import format_shape
-from tilewright.core.grid import Box, Shape
-from tilewright.core.values import choice, parse_size, positive, whole_number
-from tilewright.storage.conventions.nodata import holds
-from tilewright.storage.formats.detect import SUFFIXES
-from tilewright.storage.stores.store import Store
-from tilewright.storage.stream.address import Address
-from tilewright.storage.stream.emit import LEAST_MTU, Stream
+from tilewright.core.errors import RefusedError, suggest
+from tilewright.core.values import ShapeLike
+from tilewright.storage.locations import Location
 
-T = TypeVar("T")
-Device = Literal["auto", "gpu", "cpu"]
-Nodata = float | Literal["none"]
+DeviceChoice = Literal["auto", "gpu", "cpu"]
 Region = str | slice | Sequence[slice]
 
-_OTHER_FORMATS = (*SUFFIXES, ".csv", ".h5", ".hdf5", ".jpg", ".mrc", ".n5", ".nc", ".nii", ".npz", ".parquet", ".png")
+
+@dataclass(frozen=True)
+class Option:
+    """An option's default, and how the command line takes it."""
+
+    help: str
+    metavar: str | None = None  # None makes it a flag.
+    default: Any = None
+    word: type = str  # The type of the word that follows it.
+    repeats: bool = False
+    spelling: str | None = None  # On the command line, if that does not follow from its name.
 
 
-def region(value: Region | None, whole: Shape) -> Box | None:
-    """As NumPy would slice the array."""
-    if value is None:
-        return None
-    parts: Any = [value] if isinstance(value, slice) else value
-    try:
-        if isinstance(value, str):
-            words = (word.split(":") for word in value.strip("[] ").split(","))
-            parts = [slice(*(int(end) if end.strip() else None for end in (start, stop))) for start, stop in words]
-        ranges = [range(length)[part] for part, length in zip(parts, whole, strict=False)]
-        if not all(isinstance(each, range) and each.step == 1 for each in ranges):
-            raise ValueError
-    except (ValueError, TypeError, IndexError):
-        raise RefusedError(f"--region takes START:STOP for each axis, such as 0:64,:,100:200, not {value!r}.") from None
-    if len(parts) > len(whole) or not all(ranges):
-        raise RefusedError(f"--region {value} selects nothing of an array of {format_shape(whole)}.")
-    ranges += map(range, whole[len(ranges) :])
-    return Box(tuple(each.start for each in ranges), tuple(each.stop for each in ranges))
+class CommonOptions(TypedDict, total=False):
+    """The options of every job."""
+
+    nodata: Annotated[
+        float | Literal["none"] | None, Option("The value of missing data, if not the metadata's.", "VALUE|none")
+    ]
+    device: Annotated[
+        DeviceChoice, Option("Where to compute. By default on GPUs if there are any.", "auto|gpu|cpu", "auto")
+    ]
+    workers: Annotated[int | None, Option("By default one for each GPU, or each CPU core.", "N", word=int)]
+    memory: Annotated[int | str | None, Option("Each worker's budget for buffers, such as 4GiB.", "SIZE")]
+    accept: Annotated[
+        str | Sequence[str] | None,
+        Option("Go on despite missing-source, lost-edits or new-code. It may be repeated.", "KIND", repeats=True),
+    ]
+    overwrite: Annotated[bool, Option("Replace an output that is not this job's.", default=False)]
+    quiet: Annotated[bool, Option("Print no progress or summary.", default=False)]
 
 
-def nodata(value: float | str, dtype: np.dtype[Any]) -> float | None:
-    if str(value).lower() == "none":
-        return None
-    with contextlib.suppress(ValueError, TypeError):
-        number = int(value) if re.fullmatch(r"-?\d+", str(value)) else float(value)
-        if holds(dtype, number):
-            return number
-    raise RefusedError(f"--nodata takes `none` or a value of {dtype}, the source's type, not {value!r}.")
+class LocalOptions(TypedDict, total=False):
+    """The options that say where a job runs. A submitted job runs on its server's cluster, so it has none of them."""
+
+    address: Annotated[str | None, Option("A Ray cluster to use. By default a private one starts.", "HOST:PORT")]
+    inline: Annotated[bool, Option("Run in this process, without Ray, so that a debugger works.", default=False)]
 
 
-def stream(url: str | None, rate: int | str | None, mtu: int | None) -> Stream | None:
-    if url is None:
-        if rate is not None or mtu is not None:
-            raise RefusedError("--emit-rate and --emit-mtu are for a run with --emit.")
-        return None
-    address = Address.parse(url)
-    if mtu is not None and address.reliable:
-        raise RefusedError("--emit-mtu is for udp:// and eth://. TCP finds its own.")
-    per_second = parse_size("--emit-rate", rate.removesuffix("/s") if isinstance(rate, str) else rate)
-    return Stream(address, per_second, None if mtu is None else whole_number("--emit-mtu", mtu, LEAST_MTU))
+class ArrayOptions(TypedDict, total=False):
+    """The options of a job that applies steps and writes an array."""
+
+    inputs: Annotated[
+        Mapping[str, Location] | None,
+        Option("A further array, for a task's parameter NAME.", "NAME=PATH", repeats=True, spelling="--input"),
+    ]
+    region: Annotated[Region | None, Option("Compute only the chunks that touch this box.", "A:B,C:D")]
+    mask: Annotated[Location | None, Option("Compute only the chunks where this array is not zero.", "PATH")]
+    pyramid: Annotated[
+        bool | int, Option("Write an OME-Zarr image with N lower resolutions, or enough to fit a chunk.", "[N]", False)
+    ]
+    pyramid_method: Annotated[
+        Literal["mean", "max", "mode"] | None,
+        Option("By default the mode of labels, and otherwise the mean.", "mean|max|mode"),
+    ]
+    tile: Annotated[ShapeLike | None, Option("What is computed at once: a multiple of the output's chunks.", "SHAPE")]
+    chunks: Annotated[ShapeLike | None, Option("The output's chunks, such as 64,256,256.", "SHAPE")]
+    shards: Annotated[ShapeLike | None, Option("The output's shards.", "SHAPE|none")]
+    compressor: Annotated[
+        Literal["zstd", "blosc", "gzip", "none"] | None, Option("The output's compressor.", "zstd|blosc|gzip|none")
+    ]
+    zarr_format: Annotated[Literal[2, 3] | None, Option("The output's Zarr format.", "2|3", word=int)]
+    codec_device: Annotated[DeviceChoice, Option("Where chunks are decoded and encoded.", "auto|gpu|cpu", "auto")]
+    emit: Annotated[
+        str | None, Option("Send each chunk to tcp://HOST:PORT, udp://HOST:PORT or eth://INTERFACE/MAC too.", "URL")
+    ]
+    emit_rate: Annotated[int | str | None, Option("The most that each worker sends in a second.", "SIZE")]
+    emit_mtu: Annotated[int | None, Option("Of datagrams, if less than the interface's.", "BYTES", word=int)]
+    gpu_fraction: Annotated[
+        float | None, Option("Each worker's part of a GPU and of its memory, such as 0.5.", "FRACTION", word=float)
+    ]
+    preemption: Annotated[
+        Literal["aws", "gcp", "azure"] | None,
+        Option("Watch for this cloud's notice, and leave a node in time.", "aws|gcp|azure"),
+    ]
+    tile_timeout: Annotated[
+        float | None, Option("Replace a worker that finishes no tile for so long.", "SECONDS", word=float)
+    ]
+    grace: Annotated[float, Option("How long a suspension may take. By default 5.", "SECONDS", 5.0, word=float)]
+    check: Annotated[
+        bool | None,
+        Option(
+            "Whether to test on a sample that a task's halo is large enough. By default, for a new job.",
+            spelling="--check/--no-check",
+        ),
+    ]
+    dry_run: Annotated[bool, Option("Print the plan, and write nothing.", default=False)]
 
 
-def require_zarr_name(output: Store) -> None:
-    """Whoever names an output out.tif expects a TIFF."""
-    stem, ending = os.path.splitext(output.split()[1])
-    if ending.lower() in _OTHER_FORMATS:
-        raise RefusedError(f"The output is always a Zarr store, never a {ending} file. Name it {stem}.zarr.")
+class RunOptions(ArrayOptions, LocalOptions, CommonOptions, total=False):
+    """The options of `run`, which are all that there are."""
 
 
-def require_workers(device: str, workers: int | None) -> None:
-    choice("--device", device, get_args(Device))
-    if positive("--workers", workers) and not isinstance(workers, int | np.integer):
-        raise RefusedError(f"--workers must be a whole number, but is {workers!r}.")
+class SubmitOptions(ArrayOptions, CommonOptions, total=False):
+    """The options of `submit`."""
+
+
+class SummaryOptions(LocalOptions, CommonOptions, total=False):
+    """The options of `measure` and `stats`."""
+
+
+def declared(options: type) -> dict[str, Option]:
+    """The options of one of the classes above, by name."""
+    return {name: hint.__metadata__[0] for name, hint in get_type_hints(options, include_extras=True).items()}
+
+
+def with_defaults(given: Mapping[str, Any], allowed: type = RunOptions) -> RunOptions:
+    """Every option, with the value given for it or else its default. Refuses a name that `allowed` lacks."""
+    names = declared(allowed)
+    for name in given:
+        if name not in names:
+            raise RefusedError(f"There is no option '{name}'. {suggest(name, names)}")
+    return cast(RunOptions, {name: given.get(name, option.default) for name, option in declared(RunOptions).items()})

@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.redaction import redact_word
+from tilewright.storage.checkpoint.marks import has_record
 from tilewright.storage.formats.detect import SUFFIXES
 from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.outputs.provenance import Protected, links_in, made_from, protected
+from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import METADATA_FILES, Store
 from tilewright.tasks.planning.array_jobs import outputs_in
@@ -39,16 +41,22 @@ def listed(sources: Any) -> list[Location]:
     return list(sources) if isinstance(sources, list | tuple | Set | Iterator) else [sources]
 
 
+def is_many(sources: Sequence[Location]) -> bool:
+    """Whether these are several sources, or a glob."""
+    return len(sources) > 1 or any(map(_is_glob, sources))
+
+
 def named(sources: Sources, output: Location) -> dict[str, Location]:
     """Each source by the name that goes into the output's pattern. Without a pattern, the one source by ""."""
     if not (given := listed(sources)):
         raise RefusedError("The list of sources is empty.")
     if not is_pattern(output):
-        if len(given) > 1 or _is_glob(given[0]):
+        if is_many(given):
             raise RefusedError(NEEDS_PATTERN)
         return {"": given[0]}
     found = [(name, match, match is not source) for source in given for name, match in _expanded(source)]
     outputs = {store_at(filled(output, name)).root for name, _, _ in found}
+    outputs |= {root + CHECKPOINT_SUFFIX for root in outputs}  # Beside the file of `measure` or `stats`.
     folders = {folder for root in outputs for folder in _above(root)}
     names: dict[str, Location] = {}
     for name, source, globbed in found:
@@ -129,6 +137,9 @@ def _is_zarr(store: Store) -> bool:
 
 
 def _is_written(store: Store) -> bool:
+    """Whether a job has begun to write this array, group or file."""
+    if has_record(ResultFile(store).checkpoint):
+        return True
     return outputs_in(store) != [store] or CHECKPOINT in store.names()
 
 

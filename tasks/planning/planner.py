@@ -1,264 +1,161 @@
-"""Turns a request into a job, refusing whatever is wrong with it. Nothing is written here."""
+"""Turns steps and one array into a job. It knows steps only by their contract, and writes nothing."""
 
 import copy
-import posixpath
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, get_args
+from dataclasses import replace
+from typing import Any
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
-from tilewright.core.grid import Box, Shape
-from tilewright.core.values import ShapeLike, choice, parse_lengths, parse_shape, whole_number
-from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.output_layout import COMPRESSORS, derive_layout
-from tilewright.storage.arrays.regrid import regridded
-from tilewright.storage.arrays.selection import MaskAxis, Selection
+from tilewright.core.grid import Shape
+from tilewright.core.values import parse_lengths, parse_shape
 from tilewright.storage.arrays.source import Source
+from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.code_changes import Siblings
 from tilewright.storage.checkpoint.consent import Accepted
-from tilewright.storage.checkpoint.sink import Target
-from tilewright.storage.conventions.attributes import ATTRIBUTE, Effect, decoding, inherit
+from tilewright.storage.conventions.attributes import decoding
 from tilewright.storage.conventions.dataset import require_same_grid
-from tilewright.storage.conventions.description import ArrayInfo
 from tilewright.storage.conventions.output_description import OutputDescription
-from tilewright.storage.conventions.placement import Placement
-from tilewright.storage.conventions.pyramid import plan_levels
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.downsampling import Method
-from tilewright.tasks.analysis.label.stages import Label
-from tilewright.tasks.analysis.steps import default_method
-from tilewright.tasks.compute.arrays import DType
+from tilewright.tasks.analysis.pyramid import level_stages, pyramid_method
 from tilewright.tasks.compute.chain import MOST_STEPS, Chain
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job, Stage
-from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.compute.tiling import check_tile
-from tilewright.tasks.planning import options
 from tilewright.tasks.planning.array_jobs import ArrayJob, input_for
+from tilewright.tasks.planning.assemble import assemble
 from tilewright.tasks.planning.format_1 import Format1Steps
-from tilewright.tasks.planning.limits import require_limits
 from tilewright.tasks.planning.memory_remedies import Alternative
-from tilewright.tasks.planning.options import Region
+from tilewright.tasks.planning.option_values import Format, Pyramid, parse_region
+from tilewright.tasks.planning.options import RunOptions
+from tilewright.tasks.planning.output_plan import plan_output
+from tilewright.tasks.planning.selection import plan_selection
 from tilewright.tasks.planning.sources import Opened, open_array, open_source
-from tilewright.tasks.planning.stages import assemble, chain_stages, level_stages
-from tilewright.tasks.steps.builtin import BUILTINS
-from tilewright.tasks.steps.step import Resolved, Setting, Step, StepType, as_step
-
-
-@dataclass(frozen=True)
-class Format:
-    """How the user wants the output stored. None keeps the source's."""
-
-    chunks: ShapeLike | None = None
-    shards: ShapeLike | None = None
-    compressor: str | None = None
-    zarr_format: int | None = None
-
-    def layout(self, source: Layout, dtype: DType) -> Layout:
-        rank = len(source.shape)
-        return derive_layout(
-            source,
-            dtype,
-            chunks=parse_shape("--chunks", self.chunks, rank),
-            shards=() if str(self.shards) == "none" else parse_shape("--shards", self.shards, rank),
-            compressor=choice("--compressor", self.compressor, COMPRESSORS),
-            zarr_format=choice("--zarr-format", self.zarr_format, (2, 3)),
-        )
-
-
-@dataclass(frozen=True)
-class Pyramid:
-    levels: int | None  # Below the full resolution.
-    method: Method | None
-
-    @classmethod
-    def parse(cls, levels: bool | int | str | None, method: Method | None) -> "Pyramid | None":
-        if levels is None or levels is False:
-            if method:
-                raise RefusedError("--pyramid-method is for a run with --pyramid.")
-            return None
-        levels = int(levels) if isinstance(levels, str) and levels.isdecimal() else levels
-        count = None if levels is True or levels == "auto" else whole_number("--pyramid", levels, least=1)
-        return cls(count, choice("--pyramid-method", method, get_args(Method)))
+from tilewright.tasks.steps.step import JobChain, ResolvedStep, Setting, Step, StepType, as_step
 
 
 class Planner:
-    """Plans the same steps for any number of arrays."""
+    """Plans the same steps, with the same options, for any number of arrays."""
 
-    def __init__(
-        self,
-        steps: Sequence[Step | StepType],
-        *,
-        wanted: Format,
-        tile: ShapeLike | None = None,
-        overwrite: bool = False,
-        accepted: Accepted | None = None,
-        region: Region | None = None,
-        nodata: float | str | None = None,
-        pyramid: Pyramid | None = None,
-    ) -> None:
-        self._region, self._nodata, self.pyramid = region, nodata, pyramid
-        self._steps, self._wanted, self.overwrite = _checked(steps), wanted, overwrite
-        self._tile = parse_lengths("--tile", tile)
-        self._resolved: dict[str, tuple[dict[str, Resolved], tuple[Operation, ...]]] = {}
+    def __init__(self, steps: Sequence[Step | StepType], options: RunOptions) -> None:
+        self._options, self._format = options, Format.of(options)
+        self.pyramid = Pyramid.parse(options["pyramid"], options["pyramid_method"])
+        self._accepted = Accepted.parse(options["accept"])
+        self._steps = _checked(steps)
+        self._tile = parse_lengths("--tile", options["tile"])
+        self._alternative = Alternative()
+        self._resolved: dict[str, dict[str, ResolvedStep]] = {}  # By setting, since many arrays are often alike.
         self._shared: dict[Any, Any] = {}
-        self._requests: dict[str, tuple[ArrayJob, Mapping[str, Location], Location | None]] = {}  # By output.
-        self._change = Alternative()
+        self._planned: dict[str, tuple[ArrayJob, Mapping[str, Location], Location | None]] = {}  # By output.
         self.outputs: list[Location] = []  # Of the whole run, as far as they are known.
         self._siblings = Siblings(lambda: map(store_at, self.outputs))
-        self._accepted = accepted or Accepted()
-        self._format_1 = Format1Steps(lambda setting: Planner(steps, wanted=wanted)._resolve(setting)[0])
+        self._format_1 = Format1Steps(lambda setting: _resolve(self._steps, setting))
 
     def plan(
-        self, member: ArrayJob, inputs: Mapping[str, Location], mask: Location | None = None
+        self, array_job: ArrayJob, inputs: Mapping[str, Location], mask: Location | None = None
     ) -> tuple[Job, Shape | None]:
-        """The job, and the tile as parsed."""
-        self._requests[store_at(member.output).root] = member, inputs, mask
-        if member.family:
-            return member.family.plan(member, lambda each: self._plan_array(each, inputs, mask))
-        return self._plan_array(member, inputs, mask)[:2]
+        """The job of one array, and --tile with a length for each of its output's axes."""
+        self._planned[store_at(array_job.output).root] = array_job, inputs, mask
+        if array_job.group:
+            return array_job.group.plan(array_job, lambda each: self._plan_array(each, inputs, mask))
+        return self._plan_array(array_job, inputs, mask)[:2]
 
-    def replan(self, job: Job, change: Alternative) -> Sequence[Stage]:
-        """The stages that a job of this planner would have after a change."""
+    def replan(self, job: Job, alternative: Alternative) -> Sequence[Stage]:
+        """The stages that a job of this planner would have with other chunks or tiles."""
         planner = copy.copy(self)
-        planner._change, planner._tile = change, change.tile or self._tile
-        if change.chunks:
-            planner._wanted = replace(self._wanted, chunks=change.chunks, shards="none")
-        return planner._plan_array(*self._requests[job.output.store.root])[0].stages
+        planner._alternative, planner._tile = alternative, alternative.tile or self._tile
+        if alternative.chunks:
+            planner._format = replace(self._format, chunks=alternative.chunks, shards="none")
+        return planner._plan_array(*self._planned[job.output.store.root])[0].stages
 
     def _plan_array(
-        self, member: ArrayJob, inputs: Mapping[str, Location], mask: Location | None
+        self, array_job: ArrayJob, inputs: Mapping[str, Location], mask: Location | None
     ) -> tuple[Job, Shape | None, OutputDescription]:
-        store = store_at(member.output)
-        whole = member.family.output if member.family else store  # All that --overwrite may replace.
+        store = store_at(array_job.output)
+        replaced = array_job.group.output if array_job.group else store  # All that --overwrite may replace.
         store.require_writable()
-        main = open_array(member.source, whole, member.axes, self._nodata)
-        further = {name: open_source(input_for(member, inputs[name]), whole)[0] for name in sorted(inputs)}
-        if self._change.source_chunks:
-            further = {name: self._change.rechunked(name, source) for name, source in further.items()}
-            source = self._change.rechunked(SOURCE, main.source)
-            main = main._replace(source=source, metadata=replace(main.metadata, layout=source.layout))
+        main, further = self._open(array_job, inputs, replaced)
+
         dtypes = {name: source.layout.dtype for name, source in further.items()}
-        resolved, operations = self._resolve(setting := Setting(main.info, dtypes, self._tile, self._shared))
-        chain, last = Chain(main.info, operations), list(resolved.values())[-1]
+        steps = self._resolve(setting := Setting(main.info, dtypes, self._tile, self._shared))
+        last = list(steps.values())[-1]
+        chain = Chain(main.info, tuple(operation for step in steps.values() for operation in step.operations))
         _require_fitting(chain, further)
-        result = replace(chain.infos[-1], dtype=operations[-1].dtype, nodata=last.nodata, categorical=last.categorical)
+        result = replace(last.result, shape=chain.infos[-1].shape)  # The steps may be resolved for another array.
+        if mask is not None or self._options["region"] is not None:  # The rest becomes fill.
+            result = replace(result, source_values=False)
 
-        keeps_meaning = all(step.keeps_meaning for step in resolved.values())
-        kinds = [step.type.name for step in self._steps]
-        copies = set(kinds) <= {"copy", "cast"} and mask is None and self._region is None
-        effect = Effect(keeps_meaning, keeps_meaning and copies, kinds[-1] == "threshold", result.categorical)
-        product = self._product(member, main, chain, result, effect)
-        if not member.family:
-            require_same_grid(store, product.metadata)
-        layout, levels = product.metadata.layout, product.levels
-        if tile := parse_shape("--tile", self._tile, len(layout.shape)):
-            check_tile(tile, layout)
+        output = plan_output(array_job, main, result, self._format, self.pyramid)
+        if not array_job.group:
+            require_same_grid(store, output.metadata)
+        if tile := parse_shape("--tile", self._tile, len(output.metadata.layout.shape)):
+            check_tile(tile, output.metadata.layout)
+        region = parse_region(self._options["region"], main.info.shape)
+        mask_array = None if mask is None else open_source(input_for(array_job, mask), replaced)[0]
+        selection = plan_selection(main.info, result, region, mask_array)
 
-        selection = self._select(chain, None if mask is None else input_for(member, mask), whole)
-        stages = chain_stages(kinds, {SOURCE: main.source, **further}, chain, store, Target(layout), selection)
-        identity: dict[str, Any] = {"steps": {key: step.identity for key, step in resolved.items()}}
-        identity["attribute"] = decoding(product.metadata)
+        names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
+        stages = last.stages(JobChain(names, {SOURCE: main.source, **further}, chain, store, target, selection))
+        identity: dict[str, Any] = {"steps": {name: step.identity for name, step in steps.items()}}
+        identity["attribute"] = decoding(output.metadata)
         if self.pyramid:
-            method = self._method(result)
-            stages += level_stages(stages[-1], result, store, levels, method)
-            identity["pyramid"] = {"method": method, "levels": [format_shape(level.factors) for level in levels]}
+            method = pyramid_method(result, self.pyramid.method)
+            stages += level_stages(stages[-1], result, store, output.levels, method)
+            identity["pyramid"] = {"method": method, "levels": [format_shape(level.factors) for level in output.levels]}
+        overwrite = self._options["overwrite"]
         job = assemble(
-            store, product.metadata, stages, identity, self.overwrite, self._accepted, levels, product.regrid
+            store, output.metadata, stages, identity, overwrite, self._accepted, output.levels, result.from_source
         )
         job = replace(job, output=replace(job.output, siblings=self._siblings))
-        return self._format_1.recognising(job, setting), tile, product
+        return self._format_1.recognising(job, setting), tile, output
 
-    def _product(
-        self, member: ArrayJob, main: Opened, chain: Chain, result: ArrayInfo, effect: Effect
-    ) -> OutputDescription:
-        regrid, placement = chain.regrid(), None
-        like = regridded(main.metadata, regrid, result.shape, result.dtype.itemsize)
-        if self.pyramid or (member.axes and regrid.changes):
-            placement = member.placement or Placement.of_array(main.source.store, main.metadata)
-            placement = placement.regridded(regrid).as_image()
-        wanted = self._wanted
-        if main.source.store.decoded:  # Such a source has no compressor to pass on.
-            wanted = replace(wanted, compressor=wanted.compressor or "zstd")
-        layout = wanted.layout(like.layout, result.dtype)
-        require_limits(layout)
-        if layout.fill and not effect.keeps_meaning and (effect.categorical or self._thresholds):
-            layout = replace(layout, fill=bytes(len(layout.fill)))  # What is not computed must read as background.
+    def _open(
+        self, array_job: ArrayJob, inputs: Mapping[str, Location], output: Store
+    ) -> tuple[Opened, dict[str, Source]]:
+        """The source and the further inputs, with the chunks of the alternative that is being tried."""
+        main = open_array(array_job.source, output, array_job.axes, self._options["nodata"])
+        further = {name: open_source(input_for(array_job, inputs[name]), output)[0] for name in sorted(inputs)}
+        if self._alternative.source_chunks:
+            further = {name: self._alternative.rechunked(name, source) for name, source in further.items()}
+            source = self._alternative.rechunked(SOURCE, main.source)
+            main = main._replace(source=source, metadata=replace(main.metadata, layout=source.layout))
+        return main, further
 
-        names = placement.names if placement else member.axes
-        if names:  # An image's group names the axes. In Zarr 2 their names would make xarray's rules apply.
-            like = replace(like, names=names if main.metadata.names else None)
-        elif layout.zarr_format == 2 and like.names and like.names != main.metadata.names:  # It takes all or none.
-            like = replace(like, names=tuple(name or f"dim_{axis}" for axis, name in enumerate(like.names)))
-        metadata = inherit(like, layout, result.nodata, effect)
-        if names and layout.zarr_format == 3:
-            metadata = replace(metadata, names=names)
-        metadata.attributes.pop(ATTRIBUTE, None)
-        product = OutputDescription(member.fitted(metadata, regrid), effect, regrid, placement)
-        if not (self.pyramid and placement):
-            return product
-        levels = plan_levels(posixpath.basename(member.path), metadata, placement, self.pyramid.levels)
-        return replace(product, levels=levels, method=self._method(result))
-
-    @property
-    def _thresholds(self) -> bool:
-        return any(step.type is BUILTINS["threshold"] for step in self._steps)
-
-    def _method(self, result: ArrayInfo) -> Method:
-        method = (self.pyramid and self.pyramid.method) or default_method(result)
-        if result.dtype.kind == "c" and method != "mean":
-            raise RefusedError(f"Complex values have no {method}. Use --pyramid-method mean.")
-        return method
-
-    def _select(self, chain: Chain, location: Location | None, output: Store) -> Selection | None:
-        """The region and the mask lie over the source, and the selection over the result."""
-        info, regrid = chain.info, chain.regrid()
-        region, mask, axes = options.region(self._region, info.shape), None, tuple[int, ...]()
-        if location is not None:
-            mask = open_source(location, output)[0]
-            axes = _mask_axes(mask.layout.shape, info)
-        cut = [axis for axis, length in enumerate(region.shape) if length < info.shape[axis]] if region else []
-        if lost := [axis for axis in (*cut, *axes) if regrid.followers[axis] is None]:
-            raise RefusedError(f"A step needs all of axis {lost[0]}, so --region and --mask cannot select along it.")
-        if not (region or mask):
-            return None
-        region = region and regrid.box(region).overlap(Box.whole(chain.infos[-1].shape))
-        places = {axis: regrid.followers[axis] or 0 for axis in axes}
-        return Selection(
-            region, mask, tuple(MaskAxis(at, info.shape[a], regrid.axes[at].scale) for a, at in places.items())
-        )
-
-    def _resolve(self, setting: Setting) -> tuple[dict[str, Resolved], tuple[Operation, ...]]:
-        """Each step by a name that is unique in the job, and all their operations. To most, lengths do not matter."""
+    def _resolve(self, setting: Setting) -> dict[str, ResolvedStep]:
+        """The resolved steps. Arrays that differ only in shape share them, unless a step looks at that."""
         shape = setting.array.shape if any(step.type.reads_lengths for step in self._steps) else ()
         key = repr(replace(setting, array=replace(setting.array, shape=shape)))
         if key not in self._resolved:
-            resolved: dict[str, Resolved] = {}
-            operations: list[Operation] = []
-            for position, step in enumerate(self._steps):
-                result = resolved[f"{step.type.name} (step {position + 1})"] = step.resolve(setting)
-                _require_order(operations, result.operations, step.type.name)
-                operations += (replace(operation, position=position) for operation in result.operations)
-                array = Chain(setting.array, result.operations).infos[-1]
-                array = replace(array, dtype=operations[-1].dtype, nodata=result.nodata, categorical=result.categorical)
-                setting = replace(setting, array=array)
-            self._resolved[key] = resolved, tuple(operations)
+            self._resolved[key] = _resolve(self._steps, setting)
         return self._resolved[key]
 
 
-def _require_order(before: Sequence[Operation], operations: Sequence[Operation], name: str) -> None:
-    if before and isinstance(before[-1], Label):
-        raise RefusedError(f"label needs the whole array, so it must end a chain. Run {name} as a second job.")
-    if any(each.tile for each in before) and any(each.regrid and each.regrid.changes for each in operations):
-        raise RefusedError(
-            f"{name} changes the array's shape, so --tile cannot stand for the tiles of the task with halo=None "
-            f"before it. Run {name} as a second job."
-        )
+def _resolve(steps: Sequence[Step], setting: Setting) -> dict[str, ResolvedStep]:
+    """Resolves each step against the result of the one before. The keys name the steps in the job record."""
+    resolved: dict[str, ResolvedStep] = {}
+    whole_array_step, tiling_matters = None, False
+    for position, step in enumerate(steps):
+        name, found = step.type.name, step.resolve(setting)
+        if whole_array_step:
+            raise RefusedError(
+                f"{whole_array_step} needs the whole array, so it must end a chain. Run {name} as a second job."
+            )
+        if tiling_matters and any(each.regrid and each.regrid.changes for each in found.operations):
+            raise RefusedError(
+                f"{name} changes the array's shape, so --tile cannot stand for the tiles of the task with halo=None "
+                f"before it. Run {name} as a second job."
+            )
+        operations = tuple(replace(operation, position=position) for operation in found.operations)
+        resolved[f"{name} (step {position + 1})"] = replace(found, operations=operations)
+        setting = replace(setting, array=found.result)
+        whole_array_step = name if found.ends_chain else None
+        tiling_matters |= any(operation.tile for operation in operations)
+    return resolved
 
 
 def _require_fitting(chain: Chain, inputs: Mapping[str, Source]) -> None:
+    """Refuses an input that no step takes, or that has another shape than what its step is given."""
     if unused := set(inputs).difference(*(operation.inputs for operation in chain.operations)):
         raise RefusedError(f"No step has a parameter named {min(unused)}, so that input would go unused.")
     for operation, given in zip(chain.operations, chain.infos, strict=False):
@@ -272,26 +169,8 @@ def _require_fitting(chain: Chain, inputs: Mapping[str, Source]) -> None:
         raise RefusedError(f"The source, of shape {format_shape(chain.info.shape)}, has no cell to make a result from.")
 
 
-def _mask_axes(shape: Shape, info: ArrayInfo) -> tuple[int, ...]:
-    rank, spatial = len(shape), [axis for axis, kind in enumerate(info.spatial) if kind]
-    axes = tuple(spatial if len(spatial) == rank else range(len(info.shape))[-rank:])
-    if len(axes) != rank or not all(0 < n <= info.shape[axis] for axis, n in zip(axes, shape, strict=True)):
-        raise RefusedError(
-            f"The mask has shape {format_shape(shape)}, and the source {format_shape(info.shape)}. A mask spans the "
-            "source's axes, or its spatial or last ones, with as many cells or fewer."
-        )
-    return axes
-
-
-def checked_inputs(inputs: Mapping[str, Location]) -> Mapping[str, Location]:
-    if not isinstance(inputs, Mapping):
-        raise RefusedError('inputs maps names to paths, as in inputs={"mask": "mask.zarr"}.')
-    if reserved := {SOURCE, "context"} & set(inputs):
-        raise RefusedError(f"An input cannot be named {reserved.pop()}. Give it another name.")
-    return inputs
-
-
 def _checked(steps: Sequence[Step | StepType]) -> list[Step]:
+    """The steps, of which there must be some, but not too many."""
     if not steps:
         raise RefusedError("Name at least one step, such as `copy` or `gaussian sigma=2`. `tilewright ops` lists them.")
     if len(steps) > MOST_STEPS:

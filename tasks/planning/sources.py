@@ -9,18 +9,18 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.conventions.attributes import as_meant, is_categorical
 from tilewright.storage.conventions.axes import axis_names, axis_types
-from tilewright.storage.conventions.description import ArrayInfo
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import nodata_of, with_nodata
 from tilewright.storage.locations import Location, source_at
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.planning import options
 from tilewright.tasks.planning.limits import require_limits
+from tilewright.tasks.planning.option_values import parse_nodata
 
 
 class Opened(NamedTuple):
     source: Source
     metadata: Metadata  # As it is meant, which may not be as it is stored.
-    info: ArrayInfo
+    info: ArrayDescription
 
 
 def open_source(location: Location, output: Store) -> tuple[Source, Metadata]:
@@ -50,8 +50,8 @@ def open_array(
     metadata = as_meant(store, stored, image_axes)
     axes = image_axes or axis_names(store, metadata)
     labels = is_categorical(store, metadata)
-    info = ArrayInfo(layout.shape, layout.dtype, axes, axis_types(store, axes), nodata_of(metadata), labels)
+    info = ArrayDescription(layout.shape, layout.dtype, axes, axis_types(store, axes), nodata_of(metadata), labels)
     if missing is not None:
-        info = replace(info, nodata=options.nodata(missing, info.dtype))
+        info = replace(info, nodata=parse_nodata(missing, info.dtype))
         metadata = with_nodata(metadata, info.nodata)
     return Opened(source, metadata, info)

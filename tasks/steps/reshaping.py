@@ -9,13 +9,13 @@ from typing import Any
 from tilewright.core.errors import RefusedError
 from tilewright.core.values import Real, whole_number
 from tilewright.storage.arrays.regrid import Axis, Regrid
-from tilewright.storage.conventions.description import ArrayInfo
-from tilewright.tasks.steps.step import axis_number, per_spatial_axis
+from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.tasks.steps.checks import axis_number, per_spatial_axis
 
 _LARGEST_TERM = 1024
 
 
-def declared_regrid(array: ArrayInfo, scale: Any, drop_axes: Any, add_axes: Any) -> Regrid:
+def declared_regrid(array: ArrayDescription, scale: Any, drop_axes: Any, add_axes: Any) -> Regrid:
     rank = len(array.axes)
     scales = per_spatial_axis("scale", scale, array, neutral=1)
     named = drop_axes if isinstance(drop_axes, tuple | list) else (drop_axes,)

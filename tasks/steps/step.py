@@ -1,20 +1,27 @@
-"""A step: a built-in or a user's task, together with its parameters."""
+"""The step contract.
+
+A step is a step type with its parameters. Resolved against the array that it is given, it describes its result, and
+supplies the operations and stages that compute it. The planner knows steps only through this module.
+"""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, get_args
-
-import numpy as np
+from typing import Any
 
 from tilewright.core.errors import RefusedError, suggest
 from tilewright.core.grid import Shape
 from tilewright.core.redaction import redact, redact_word
-from tilewright.core.values import Real, per_axis
 from tilewright.storage.arrays.metadata import Document
-from tilewright.storage.conventions.description import ArrayInfo
-from tilewright.tasks.compute.arrays import DType, limits
-from tilewright.tasks.compute.operation import Mode, Operation
+from tilewright.storage.arrays.selection import Selection
+from tilewright.storage.arrays.source import Source
+from tilewright.storage.arrays.target import Target
+from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.stores.store import Store
+from tilewright.tasks.compute.arrays import DType
+from tilewright.tasks.compute.chain import Chain
+from tilewright.tasks.compute.job import Stage
+from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.usercode import parameters
 
 
@@ -22,23 +29,47 @@ from tilewright.tasks.usercode import parameters
 class Setting:
     """What a step is resolved against."""
 
-    array: ArrayInfo
-    inputs: Mapping[str, DType]
-    tile: Shape | int | None  # One number stands for every axis.
+    array: ArrayDescription  # The step's input.
+    inputs: Mapping[str, DType]  # The further arrays of --input.
+    tile: Shape | int | None  # --tile. One number stands for every axis.
     shared: dict[Any, Any] = field(default_factory=dict, repr=False)  # For what is slow to make, by all a run's arrays.
 
 
 @dataclass(frozen=True)
-class Resolved:
-    operations: tuple[Operation, ...]
-    identity: Document  # For the job record.
-    keeps_meaning: bool  # The source's attributes, such as its units, still hold.
-    nodata: float | None = None  # Of the result.
-    categorical: bool = False  # Its values are labels.
+class JobChain:
+    """What the last step of a job makes stages for."""
+
+    names: Sequence[str]  # Of all the job's steps.
+    sources: Mapping[str, Source]
+    chain: Chain  # The operations of all the steps.
+    output: Store
+    target: Target  # The output array, which the last stage must fill.
+    selection: Selection | None  # From --region and --mask.
+
+
+def single_stage(job: JobChain) -> list[Stage]:
+    """One stage that applies the whole chain tile by tile."""
+    return [Stage(" ".join(job.names), job.sources, job.chain, job.target, job.selection)]
+
+
+@dataclass(frozen=True)
+class ResolvedStep:
+    """A step as it applies to one array."""
+
+    result: ArrayDescription
+    operations: tuple[Operation, ...]  # They are chained with those of the steps around it, tile by tile.
+    identity: Document  # All that decides the result's values. Another identity makes another job.
+    # A step that needs the whole array supplies stages of its own, and must then be the last.
+    stages: Callable[[JobChain], list[Stage]] = single_stage
+
+    @property
+    def ends_chain(self) -> bool:
+        """Whether no step may follow it."""
+        return self.stages is not single_stage
 
 
 class StepType:
-    """Calling one with parameters makes a step."""
+    """A kind of step, such as `gaussian` or a user's task. Calling it with parameters makes a step."""
 
     name: str
     summary: str
@@ -46,15 +77,18 @@ class StepType:
     open_ended: bool = False  # It takes **parameters.
     reads_lengths: bool = False  # How it resolves depends on the array's shape, and not just on its axes.
 
-    def resolve(self, values: dict[str, Any], setting: Setting) -> Resolved:
+    def resolve(self, values: dict[str, Any], setting: Setting) -> ResolvedStep:
+        """Applies the step with these parameters to an array. Raises ValueError if they do not suit it."""
         raise NotImplementedError
 
     def step(self, values: Mapping[str, Any]) -> "Step":
+        """A step from Python values."""
         coerced = {name: parameters.coerce(value, self._annotation(name)) for name, value in values.items()}
         parameters.conceal_secrets(coerced)
         return Step(self, coerced)
 
     def parse(self, words: Mapping[str, str]) -> "Step":
+        """A step from the words of a command line."""
         values = {}
         for name, text in words.items():
             annotation = self._annotation(name)
@@ -72,7 +106,7 @@ class StepType:
         raise RefusedError(f"{self.name} has no parameter '{name}'. {suggest(name, self.parameters)}")
 
     def completed(self, values: Mapping[str, Any], *, besides: tuple[str, ...] = ()) -> dict[str, Any]:
-        """The values with defaults filled in."""
+        """The values with defaults filled in. The parameters named in `besides` need no value."""
         result = dict(values)
         for name, parameter in self.parameters.items():
             if name not in values and name not in besides:
@@ -87,10 +121,13 @@ class StepType:
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """A step type with its parameters, as `run` takes it."""
+
     type: StepType
     values: dict[str, Any]
 
-    def resolve(self, setting: Setting) -> Resolved:
+    def resolve(self, setting: Setting) -> ResolvedStep:
+        """Applies the step to an array, or refuses it by the step's name."""
         try:
             return self.type.resolve(dict(self.values), setting)
         except (ValueError, OverflowError) as error:  # RefusedError is a ValueError, and so are NumPy's complaints.
@@ -101,6 +138,7 @@ class Step:
 
 
 def as_step(given: Step | StepType) -> Step:
+    """What a user has passed as a step. A bare step type gets its defaults."""
     if isinstance(given, StepType):
         return given.step({})
     if not isinstance(given, Step):
@@ -109,51 +147,3 @@ def as_step(given: Step | StepType) -> Step:
             "such as tw.ops.gaussian(sigma=2), or decorate your function with @tw.task(halo=...)."
         )
     return given
-
-
-def numeric_dtype(value: Any) -> DType:
-    try:
-        dtype: DType = np.dtype(value).newbyteorder("=")
-    except (TypeError, SyntaxError):
-        raise RefusedError(f"{value!r} is not a dtype. Use a name such as uint16 or float32.") from None
-    if dtype.kind not in "biufc" or dtype.char in "gG":
-        raise RefusedError(f"dtype {dtype} cannot be stored. Use a name such as uint16 or float32.")
-    return dtype
-
-
-def per_spatial_axis(name: str, value: Any, array: ArrayInfo, neutral: int) -> tuple[Any, ...]:
-    """A value for each axis. A scalar leaves time and channel axes alone: they get `neutral`."""
-    if np.ndim(value):
-        return per_axis(name, value, len(array.axes))
-    return tuple(value if spatial else neutral for spatial in array.spatial)
-
-
-def axis_number(name: str, given: Any, array: ArrayInfo) -> int:
-    """An axis by its name, or by its place from the front or the back."""
-    rank = len(array.axes)
-    if isinstance(given, str) and given in array.axes:
-        return array.axes.index(given)
-    if isinstance(given, int | np.integer) and -rank <= given < rank:
-        return int(given) % rank
-    known = ", ".join(axis or str(number) for number, axis in enumerate(array.axes))
-    raise RefusedError(f"{name} is {given!r}, but the array's axes are {known}.")
-
-
-def require_real(array: ArrayInfo) -> None:
-    if array.dtype.kind == "c":
-        raise RefusedError(f"it needs real values, but gets {array.dtype}. Use a task to take their magnitude.")
-
-
-def check_edge(mode: Any, cval: Any, dtype: DType) -> None:
-    """Refuses an edge rule that cannot pad an array of `dtype`."""
-    if mode not in get_args(Mode):
-        raise RefusedError(f"there is no mode {mode!r}. {suggest(str(mode), get_args(Mode))}")
-    if not isinstance(cval, Real):
-        raise RefusedError(f"cval must be a number, but is {cval!r}.")
-    if mode == "constant" and dtype.kind in "biu":
-        low, high = limits(dtype)
-        if not low <= cval <= high or cval % 1:
-            raise RefusedError(
-                f"cval={'NaN' if np.isnan(cval) else cval} is not a value of {dtype}, the type being padded. "
-                "Choose another cval, or put `cast dtype=float32` before this step."
-            )

@@ -19,8 +19,9 @@ from tilewright.tasks.compute.arrays import Array, module_of, on_gpu
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.operation import Kernel, Operation
+from tilewright.tasks.steps.checks import check_edge, numeric_dtype
 from tilewright.tasks.steps.reshaping import declared_regrid
-from tilewright.tasks.steps.step import Resolved, Setting, StepType, check_edge, numeric_dtype
+from tilewright.tasks.steps.step import ResolvedStep, Setting, StepType
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
 from tilewright.tasks.usercode.packed_task import PackedTask
@@ -121,7 +122,7 @@ class Task(StepType):
             raise RefusedError(f"Give the parameters of {self.name} by name: {', '.join(self.parameters)}.")
         return self.__wrapped__(*args, **values)
 
-    def resolve(self, values: dict[str, Any], setting: Setting) -> Resolved:
+    def resolve(self, values: dict[str, Any], setting: Setting) -> ResolvedStep:
         array, per_tile = setting.array, self._per_tile
         inputs = tuple(name for name in per_tile if name in setting.inputs and name not in values)
         for name, parameter in per_tile.items():
@@ -175,7 +176,7 @@ class Task(StepType):
             "context": describe_value((array.axes, array.nodata)) if operation.wants_context else None,
         }
         identity |= {"axes": regrid.describe()} if regrid.changes else {}
-        return Resolved((operation,), identity, keeps_meaning=False)
+        return ResolvedStep(array.derived(operation.dtype, regrid=operation.regrid), (operation,), identity)
 
 
 def _described(value: Any) -> Any:

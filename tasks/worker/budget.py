@@ -96,7 +96,7 @@ def divide(
         lambda n: store_lanes * (encode(n) + n * layout.chunk_bytes) + n * layout.chunk_bytes,
         encoding,
     )
-    store_batch = min(store_batch, _MOST_TABLES) if layout.tables else store_batch
+    store_batch = min(store_batch, _MOST_TABLES) if stage.makes_tables else store_batch
     memory = int((memory - encoding) / (1 - _ENCODE_SHARE))
 
     tile = tiling.tile

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from tilewright.core.grid import Box, Index
-from tilewright.storage.arrays.tables import Table, encode_table
+from tilewright.storage.arrays.tables import Table, TableSource, encode_table
 from tilewright.storage.checkpoint.partials import Partials
 from tilewright.storage.checkpoint.sink import Sink
 from tilewright.storage.stores.store import ABSENT
@@ -85,7 +85,7 @@ class Computer:
             )
         while True:
             try:
-                rows = self._tables(tile, run, store) if self._stage.target.layout.tables else self._chunks(tile, run)
+                rows = self._tables(tile, run, store) if self._stage.makes_tables else self._chunks(tile, run)
                 break
             except Exception as error:
                 if not self._device.out_of_memory(error):
@@ -114,15 +114,14 @@ class Computer:
         return True
 
     def _read(self, tile: Tile, name: str, box: Box) -> Any:
-        layout = self._stage.inputs[name].layout
-        if layout.tables:
-            return self._read_tables(tile.unit, name, box)
-        held = tile.held[name]
+        source = self._stage.inputs[name]
+        if isinstance(source, TableSource):
+            return self._read_tables(tile.unit, name, source, box)
+        layout, held = source.layout, tile.held[name]
         entries = (held[chunk] for chunk in box.covering(layout.chunks).indices())
         return self._device.gather([entry.row if entry.present else None for entry in entries], layout, box)
 
-    def _read_tables(self, unit: Unit, name: str, box: Box) -> Iterator[Table]:
-        source = self._stage.inputs[name]
+    def _read_tables(self, unit: Unit, name: str, source: TableSource, box: Box) -> Iterator[Table]:
         for index, found in zip(box.indices(), source.read_each([[index] for index in box.indices()]), strict=True):
             if self._stop.requested:
                 raise Interrupted

@@ -70,12 +70,13 @@ class Pipeline:
             {name: codecs.decoder(source.layout) if codecs else None for name, source in stage.arrays.items()}
             for _ in range(device.load_lanes)
         ]
-        decoders, encoder = self._decoders[0], codecs.encoder(layout) if codecs else None
+        decoders, encoder = self._decoders[0], codecs.encoder(layout) if codecs and not stage.makes_tables else None
         costs = {name: (decoders[name] or CpuDecoder(device, source)).cost for name, source in stage.arrays.items()}
         budget, encoder = self._divide(begin, memory, costs, encoder)
         self._encoders = [codecs.encoder(layout) if codecs and encoder else None for _ in range(budget.store_lanes)]
         places = (_place(source.layout, decoders[name]) for name, source in stage.arrays.items())
-        self.ready = Ready(budget.window, device.name, " and ".join(dict.fromkeys(places)), _place(layout, encoder))
+        encodes = "" if stage.makes_tables else _place(layout, encoder)
+        self.ready = Ready(budget.window, device.name, " and ".join(dict.fromkeys(places)), encodes)
         meter.lanes = dict.fromkeys(("read", "decode"), device.load_lanes)
         meter.lanes |= dict.fromkeys(("encode", "write"), budget.store_lanes)
 
@@ -100,7 +101,7 @@ class Pipeline:
             fewest = min(encoder.fewest, math.prod(count(layout.shape, layout.chunks)))
             if begin.codec_device == "gpu" or budget.store_lanes * budget.store_batch >= fewest:
                 return budget, encoder
-        return using(host_encoder(self._device, layout).cost), None
+        return using(host_encoder(self._device, self._stage.target).cost), None
 
     def submit(self, work: Work) -> None:
         unit = Unit(work, self._stage, self._tiling, self._sink)
@@ -255,7 +256,5 @@ class Pipeline:
 
 
 def _place(layout: Layout, on_device: object) -> str:
-    if layout.tables:
-        return ""
     name = "uncompressed" if layout.compressor.name == "none" else layout.compressor.name
     return f"{'GPU' if on_device else 'CPU'} ({'other codecs' if layout.general else name})"

@@ -58,7 +58,7 @@ class Writer:
 
     def serve(self, encoder: Encoder | None) -> None:
         """The work of one lane."""
-        fallback = host_encoder(self._device, self._layout)
+        fallback = host_encoder(self._device, self._sink.target)
         while batch := self.chunks.take(self._batch):
             portions: list[_Portion] = []
             rows: list[Row] = []

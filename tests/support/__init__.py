@@ -16,8 +16,9 @@ import tensorstore
 import zarr
 
 import tilewright as tw
-from tilewright._run import execute
-from tilewright._terminal.progress import Display
+from tilewright._terminal.handler import showing_messages
+from tilewright._terminal.progress import ProgressDisplay
+from tilewright.cluster.driver.driver import run_jobs
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.engine.stage_runner import StageRunner
 from tilewright.cluster.pools import hardware
@@ -25,7 +26,9 @@ from tilewright.cluster.pools.pool import InlinePool
 from tilewright.core.control import Control
 from tilewright.storage.checkpoint.sink import Sink
 from tilewright.tasks.planning.array_jobs import array_jobs
-from tilewright.tasks.planning.planner import Format, Planner
+from tilewright.tasks.planning.options import with_defaults
+from tilewright.tasks.planning.planner import Planner
+from tilewright.tasks.planning.request import PlannedJob
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA = Path(os.environ.get("TILEWRIGHT_TEST_DATA", ROOT.parent / "shared" / "data"))
@@ -106,15 +109,16 @@ def half_done(source, output, *steps, **options):
 
 
 def job_of(source, output, *steps, overwrite=False, **wanted):
-    return Planner(steps, wanted=Format(**wanted), overwrite=overwrite).plan(*array_jobs(source, output), {})[0]
+    return Planner(steps, with_defaults(wanted | {"overwrite": overwrite})).plan(*array_jobs(source, output), {})[0]
 
 
 def run_job(job, pool=None, control=None, check=False, **options):
     """Returns the result and the tally. Without a pool it runs inline. It checks no halo unless asked."""
     with contextlib.nullcontext(pool) if pool else contextlib.closing(InlinePool(gpu=GPU)) as pool:
-        return execute(
-            job, pool, EngineSettings(check=check, **options), control or Control(), Display(), time.monotonic()
-        )
+        planned = [PlannedJob(job.output.store.root, job, options.pop("tile", None))]
+        settings = EngineSettings(check=check, **options)
+        with showing_messages(ProgressDisplay()) as progress:
+            return run_jobs(planned, pool, settings, control or Control(), progress, time.monotonic())
 
 
 def cli(*words, **options):

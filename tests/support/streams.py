@@ -12,6 +12,7 @@ from typing import NamedTuple
 import tilewright as tw
 from support import chunk_files, run, started
 from tilewright.storage.checkpoint.lease import Lease
+from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import store_at
 from tilewright.storage.stream import wire
 from tilewright.storage.stream.address import Address
@@ -137,7 +138,7 @@ def captured(source, output, step=tw.ops.copy, **options):
 def taking(path, overwrite=False):
     """A receiver with no socket, and a function that gives it datagrams."""
     store = store_at(path)
-    receiver = Receiver(store, overwrite, lambda: Lease(store, {}, lambda: None, print), lambda: None, print)
+    receiver = Receiver(store, overwrite, lambda: Lease(store, RunStatus(), lambda: None), lambda: None)
 
     def give(*datagrams):
         for data in datagrams:

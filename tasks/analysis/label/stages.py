@@ -16,53 +16,44 @@ from tilewright.core.grid import Box, Index, ravel, replaced
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
-from tilewright.storage.checkpoint.sink import Target
+from tilewright.storage.arrays.target import Target
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.blocks import TABLES, Blocks, OverAll, PerBlock, result_of, table_stage
+from tilewright.tasks.analysis.blocks import TABLES, Blocks, OverAll, PerBlock, table_stage
 from tilewright.tasks.analysis.label.components import Labeller, foreground
 from tilewright.tasks.analysis.label.survey import Neighbourhood, Plane
 from tilewright.tasks.compute.arrays import Array, DType, limits
 from tilewright.tasks.compute.computation import SOURCE, Computation, Evaluate, Read
-from tilewright.tasks.compute.context import Context, TileRun
+from tilewright.tasks.compute.context import TileRun
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
-from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.compute.tiling import choose_block
 
 _MOST_AXES = 8  # Longer than one cell. A structuring element has 3 to that power.
 _CHANGED = "The source changed between two passes over it."
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Label(Operation):
-    """Stands for the three stages at the end of a chain. It cannot be applied to a tile."""
+@dataclass(frozen=True)
+class Labelling:
+    """The parameters of `label`."""
 
-    connected: tuple[bool, ...]
-    connectivity: int
+    neighbourhood: Neighbourhood
     min_size: int
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Foreground(Operation):
-    def constant(self, value: Any) -> Any:
-        return self.apply(np.full(1, value), None)[0]
-
-    def apply(self, tile: Array, context: Context | None) -> Array:
-        return foreground(tile, self.nodata).astype(self.dtype)
+    dtype: DType
 
 
 def label_stages(
-    label: Label, source: Source, output: Store, target: Target, selection: Selection | None
+    label: Labelling, source: Source, nodata: float | None, output: Store, target: Target, selection: Selection | None
 ) -> list[Stage]:
+    """The three stages that label the elements of `source` that are neither zero nor `nodata`."""
     shape = target.layout.shape
     if (long := sum(length > 1 for length in shape)) > _MOST_AXES:
         raise RefusedError(f"label: the array has {long} axes longer than one cell, and the limit is {_MOST_AXES}.")
     blocks = Blocks(shape, choose_block(target.layout))
-    labeller = Labeller(blocks, Neighbourhood(label.connected, label.connectivity), label.min_size, label.nodata)
+    labeller = Labeller(blocks, label.neighbourhood, label.min_size, nodata)
     find = table_stage("find components", {SOURCE: source}, _Find(blocks, labeller), blocks.grid)
     numbering = _Number(blocks.grid, labeller, label.dtype)
-    number = table_stage("number components", {TABLES: result_of(find, output)}, numbering, blocks.grid)
-    inputs = {SOURCE: source, TABLES: result_of(number, output)}
+    number = table_stage("number components", {TABLES: find.target.source(output)}, numbering, blocks.grid)
+    inputs = {SOURCE: source, TABLES: number.target.source(output)}
     return [find, number, Stage("label", inputs, _Write(labeller, label.dtype), target, selection, blocks.block)]
 
 

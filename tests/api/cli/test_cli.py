@@ -21,7 +21,6 @@ from support import COMMAND, GPU, ROOT, assert_same, cli, cli_json, noise, read,
 from support.commands import invoke, invoke_json
 
 import tilewright as tw
-from tilewright import _run
 from tilewright._cli import demo
 from tilewright.cluster.pools import hardware
 from tilewright.cluster.pools.pool import InlinePool
@@ -105,7 +104,7 @@ def test_a_terminal_gets_a_live_bar_with_rate_and_time_left(data, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
     # With --inline there is no bar, which would get in a debugger's way.
-    monkeypatch.setattr(_run, "open_pool", lambda *_, **__: InlinePool(gpu=GPU))
+    monkeypatch.setattr("tilewright.cluster.driver.driver.open_pool", lambda *_, **__: InlinePool(gpu=GPU))
     ours, theirs = pty.openpty()
     with ThreadPoolExecutor() as threads:
         shown = threads.submit(shown_on, ours)

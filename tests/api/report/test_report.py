@@ -31,6 +31,7 @@ from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.marks import read_record
+from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import store_at
 
 NO_DATA, TO_DO, FAILED, UNREADABLE = (138, 111, 191), (201, 214, 230), (224, 69, 47), (240, 180, 41)
@@ -345,12 +346,12 @@ def test_history_lasts_as_long_as_its_job():
 
 
 def test_a_long_history_is_small_and_true():
-    notes, tally = {}, RunStats()
-    kept = History(SimpleNamespace(previous=None, note=notes.update), "job", tally)
+    tally = RunStats()
+    kept = History(held := SimpleNamespace(previous=None, status=RunStatus()), "job", tally)
     for second in range(1, 20_001):
         tally.working, tally.processed = second, tally.processed + (10 if second <= 5000 else 1)
         kept.sample()
-    seconds, totals = np.array(notes["history"]["points"]).T
+    seconds, totals = np.array(held.status.history["points"]).T
     assert len(seconds) <= 128 and np.diff(seconds).min() > 0 and np.diff(seconds).max() < 20_000 / 25
     np.testing.assert_array_equal(totals, seconds + 9 * np.minimum(seconds, 5000))
 

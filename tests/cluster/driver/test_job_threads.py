@@ -33,15 +33,14 @@ def copy_all(tmp_path):
 
 @pytest.mark.parametrize("kind", [MemoryError, SystemExit])
 @pytest.mark.parametrize(
-    "place", ["Engine.__init__", "Engine.run", "_outcome.output_of", "_Watcher.settle", "Tally.absorb", "Loan.close"]
+    "place", ["Engine.__init__", "Engine.run", "output_of", "_JobProgress.settle", "RunStats.absorb", "Loan.close"]
 )
 def test_an_unexpected_error_is_raised_and_the_run_resumes(place, kind, copy_all, tmp_path, monkeypatch):
     def fail(*_):
         raise kind("the cause")
 
-    owner, name = place.split(".")
     with monkeypatch.context() as patch:
-        patch.setattr(getattr(batch, owner), name, fail)
+        patch.setattr(f"{batch.__name__}.{place}", fail)
         with pytest.raises(kind, match="the cause"):
             copy_all()
     assert copy_all().objects.done == 6

@@ -17,11 +17,11 @@ import tilewright as tw
 from tilewright.core.control import Control
 from tilewright.core.grid import Box
 from tilewright.storage.arrays.source import Source
+from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.consent import Accepted
-from tilewright.storage.checkpoint.sink import Target
 from tilewright.tasks.compute.computation import Computation
 from tilewright.tasks.compute.job import Stage
-from tilewright.tasks.planning.stages import assemble
+from tilewright.tasks.planning.assemble import assemble
 
 
 @dataclass(frozen=True)

@@ -233,7 +233,7 @@ PINNING = """
 import os, ray
 from tilewright.cluster.ray.pool import RayPool
 
-pool = RayPool.private(print, gpus=2, workers=2)
+pool = RayPool.private(gpus=2, workers=2)
 while len(pool.workers(10)) < 2:
     pool.poll(0.1)
 actors = [member.actor for member in pool._members.values()]

@@ -80,7 +80,7 @@ def test_an_interrupt_while_joining_leaves_no_connection_for_a_later_run(cluster
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        open_pool(print, interrupt, address=cluster.address)
+        open_pool(interrupt, address=cluster.address)
     wait_until(lambda: not any(thread.name == "close" for thread in threading.enumerate()))
     wait_until(lambda: not connection.already_connected())
 
@@ -94,7 +94,7 @@ def test_fractions_pack_onto_gpus_and_an_autoscaler_sees_what_is_missing(cluster
     client = cluster.head.get_gcs_client()
     client.report_cluster_config(config.SerializeToString())  # As an autoscaler does when it starts.
     try:
-        with contextlib.closing(open_pool(print, lambda: None, address=cluster.address, gpu_fraction=0.4)) as pool:
+        with contextlib.closing(open_pool(lambda: None, address=cluster.address, gpu_fraction=0.4)) as pool:
 
             def asks_for(workers, tiles=100):
                 pool.workers(tiles)

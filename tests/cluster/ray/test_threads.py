@@ -76,12 +76,11 @@ def test_overlapping_runs_share_one_private_ray_until_the_last_ends(source, tmp_
     wait_until(lambda: not connection.already_connected() and os.environ.get("RAY_AUTH_TOKEN") == token)
 
 
-def test_runs_that_start_together_or_need_another_ray_all_get_their_workers(monkeypatch):
+def test_runs_that_start_together_or_need_another_ray_all_get_their_workers(monkeypatch, said):
     """CUDA is not started, so the GPU need not exist."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    said = []
     leaver, on_cpu, on_gpu, also_on_gpu, also_on_cpu = pools = [
-        RayPool.private(said.append, gpus=gpus, workers=1) for gpus in (0, 0, 1, 1, 0)
+        RayPool.private(gpus=gpus, workers=1) for gpus in (0, 0, 1, 1, 0)
     ]
 
     def has_worker(pool):

@@ -10,12 +10,13 @@ from support import assert_same, noise, read, run, snapshot, wait_until, write
 import tilewright as tw
 from tilewright.core.errors import FencedError
 from tilewright.storage.checkpoint import lease
+from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores import disk
 
 
 def take(path):
-    return lease.Lease(store_at(path), {}, lambda: None, print)
+    return lease.Lease(store_at(path), RunStatus(), lambda: None)
 
 
 def test_a_live_holder_is_named_and_a_released_one_replaced_at_once(output):

@@ -17,18 +17,20 @@ from support.servers import Place
 
 import tilewright as tw
 from tilewright.storage.checkpoint import lease
+from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores import disk
 from tilewright.storage.stores.remote import staging
 from tilewright.tasks.planning.array_jobs import array_jobs, outputs_in
-from tilewright.tasks.planning.planner import Format, Planner
+from tilewright.tasks.planning.options import with_defaults
+from tilewright.tasks.planning.planner import Planner
 
 OME = DATA / "ome-zarr-fiji"
 
 
 def run_some(source, output, *steps, which, overwrite=False, **wanted):
     """Runs just these of the source's arrays, like a run that is cut short."""
-    planner = Planner(steps, tile=None, wanted=Format(**wanted), overwrite=overwrite)
+    planner = Planner(steps, with_defaults(wanted | {"overwrite": overwrite}))
     jobs = [planner.plan(member, {})[0] for member in array_jobs(source, output)]
     for job in jobs[which]:
         run_job(job)
@@ -125,7 +127,7 @@ def test_two_jobs_never_share_a_plate(source, output):
     with pytest.raises(tw.RefusedError, match="different job"):
         run_some(source, output, tw.ops.threshold(1), which=slice(1))
     assert snapshot(output) == before
-    planner = Planner([tw.ops.copy], tile=None, wanted=Format(), overwrite=False)
+    planner = Planner([tw.ops.copy], with_defaults({}))
     first, late = (planner.plan(member, {})[0] for member in array_jobs(source, output))
     run_job(first)
     run_some(source, output, tw.ops.threshold(1), which=slice(1), overwrite=True)
@@ -141,7 +143,7 @@ def test_overwrite_spares_a_group_that_is_live_or_has_a_newer_format(replacement
     write(other := fresh(), data := noise((4, 4)), 2)
     overwrite = functools.partial(run, other, output, tw.ops.copy, overwrite=True, pyramid=replacement != "an array")
 
-    live = lease.Lease(store_at(output / "s0"), {}, lambda: None, print)
+    live = lease.Lease(store_at(output / "s0"), RunStatus(), lambda: None)
     with pytest.raises(tw.SuspendedError, match="held by another run"):
         overwrite()
     live.release("complete")
@@ -348,7 +350,7 @@ def test_labels_their_pyramid_and_their_table_in_a_bucket(s3, source, fresh, mon
 @pytest.mark.parametrize("history", ["fresh", "another job", "an array", "edited coordinate"])
 def test_the_same_command_mends_a_kill_at_any_change_to_the_group(history, source, output, fresh, monkeypatch):
     def planned(path, overwrite=history in ("another job", "an array")):
-        planner = Planner([tw.ops.copy], tile=None, wanted=Format(), overwrite=overwrite)
+        planner = Planner([tw.ops.copy], with_defaults({"overwrite": overwrite}))
         return planner.plan(*array_jobs(source / "a", path), {})[0]
 
     def rename(old, new):

@@ -15,6 +15,7 @@ from support.servers import Place
 
 import tilewright as tw
 from tilewright.storage.checkpoint import lease
+from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores import disk
 from tilewright.storage.stores.remote import staging
@@ -203,7 +204,7 @@ def test_a_plate_keeps_labels_in_the_wells_that_remain(source, output, refused):
 def test_a_live_job_within_a_replaced_group_goes_on(source, output):
     image(source)
     run(source, output, COPY)
-    live = lease.Lease(store_at(output / "labels/cells"), {}, lambda: None, print)
+    live = lease.Lease(store_at(output / "labels/cells"), RunStatus(), lambda: None)
     try:
         run(source, output, DOUBLE, overwrite=True)
         live.staging.check()

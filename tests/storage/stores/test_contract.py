@@ -17,6 +17,7 @@ from support import assert_same, noise, read, recorded, run, run_accepting, wait
 import tilewright as tw
 from tilewright.core.errors import FencedError
 from tilewright.storage.checkpoint import lease
+from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores.remote import staging as bucket_staging
 from tilewright.storage.stores.remote import upload
@@ -34,7 +35,7 @@ def quick(monkeypatch):
 
 
 def take(place):
-    return lease.Lease(store_at(place), {}, lambda: None, print)
+    return lease.Lease(store_at(place), RunStatus(), lambda: None)
 
 
 @pytest.fixture
@@ -116,7 +117,7 @@ def test_a_fenced_writer_changes_nothing(place, monkeypatch):
     first.release("failed")
     second.release("complete")
     assert here.keys() == [".tilewright/lease/2", "kept/0", "kept/1"]
-    assert (here["kept/0"], lease.holder(store_at(here)).details["state"]) == (b"kept", "complete")
+    assert (here["kept/0"], lease.holder(store_at(here)).status.state) == (b"kept", "complete")
 
 
 def test_of_many_contenders_one_wins(place):

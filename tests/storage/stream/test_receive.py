@@ -39,6 +39,7 @@ from support.streams import (
 import tilewright as tw
 from tilewright._report.page import write_report
 from tilewright.storage.checkpoint.lease import Lease
+from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import store_at
 from tilewright.storage.stream import receiver as receiver_module
 from tilewright.storage.stream import replica
@@ -213,7 +214,7 @@ def test_a_receiver_keeps_to_one_job_and_replaces_nothing_unasked(source, output
 def test_a_receiver_does_not_overwrite_a_live_group(source, output, copy):
     write(source, noise((4, 4)), 4)
     run(source, copy, tw.ops.copy, pyramid=1)
-    live = Lease(store_at(copy / "0"), {}, lambda: None, print)
+    live = Lease(store_at(copy / "0"), RunStatus(), lambda: None)
     with taking(copy, overwrite=True) as (_, give), pytest.raises(tw.SuspendedError, match="held by another run"):
         give(*captured(source, output))
     live.release("complete")

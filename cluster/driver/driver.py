@@ -1,0 +1,143 @@
+"""The driver: runs a request, be it for one array, for many, for `measure` or for `stats`."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+
+from tilewright.cluster.driver import summary
+from tilewright.cluster.driver.batch import Batch
+from tilewright.cluster.driver.dry_run import dry_run
+from tilewright.cluster.driver.memory_plan import plan_memory
+from tilewright.cluster.driver.open_pool import open_pool
+from tilewright.cluster.driver.outcome import output_of, require_some, result_of
+from tilewright.cluster.driver.signals import suspending
+from tilewright.cluster.engine.engine import Engine
+from tilewright.cluster.engine.progress import Progress
+from tilewright.cluster.engine.run_stats import RunStats
+from tilewright.cluster.engine.settings import EngineSettings
+from tilewright.cluster.pools.pool import Pool
+from tilewright.cluster.pools.preemption import WARNING_SECONDS, Preemption
+from tilewright.core.control import Control
+from tilewright.core.errors import RefusedError, TilewrightError, refusing_unreadable
+from tilewright.core.result import Result
+from tilewright.core.values import choice, parse_size, positive
+from tilewright.storage.checkpoint.run_status import RunStatus
+from tilewright.tasks.planning.limits import require_gpu_codecs, require_streamable
+from tilewright.tasks.planning.option_values import parse_stream
+from tilewright.tasks.planning.options import DeviceChoice, RunOptions
+from tilewright.tasks.planning.request import PlannedJob, Request
+
+log = logging.getLogger(__name__)
+
+
+def drive(request: Request, progress: Progress, command: str | None = None) -> Result:
+    """Plans a request, and runs its jobs. Returns only if every output is complete, or for a dry run.
+
+    `command` is the command line that made the request, for `status` to print.
+    """
+    began, options = time.monotonic(), request.options
+    _require_workers(options)
+    settings = _engine_settings(options)
+    positive("--gpu-fraction", options["gpu_fraction"])
+    cloud = choice("--preemption", options["preemption"] or None, WARNING_SECONDS)
+    preemption = Preemption.of(cloud) if cloud else None
+
+    with suspending() as control, refusing_unreadable(), contextlib.ExitStack() as stack:
+        planned = request.plan(control.check)  # Before any remark about devices, so that a refusal stands alone.
+        require_some(planned)
+        jobs = [each.job for each in planned if each.job]
+        if settings.stream:
+            require_streamable(jobs[0], len(planned))
+            if not options["dry_run"]:
+                settings.stream.require_open(control.check)
+
+        pool = open_pool(
+            control.check,
+            device=options["device"],
+            workers=options["workers"] and int(options["workers"]),
+            address=options["address"],
+            inline=options["inline"],
+            gpu_fraction=options["gpu_fraction"],
+            preemption=preemption,
+        )
+        stack.callback(pool.close)
+        memory = plan_memory(planned, pool, settings.memory)
+        require_some(planned)
+        if settings.codec_device == "gpu":
+            for job in jobs:
+                require_gpu_codecs(job, gpu=pool.gpu)
+        if options["dry_run"]:
+            if settings.check:
+                log.info("A dry run computes nothing, so the halo was not checked. Try --check with --region.")
+            return dry_run(planned, settings, control, command, pool, memory)
+
+        for note in memory.notes:
+            log.info(note)
+        if preemption:
+            stack.enter_context(preemption.watched(lambda: control.suspend("a preemption notice")))
+        return run_jobs(planned, pool, settings, control, progress, began, command)[0]
+
+
+def run_jobs(
+    planned: Sequence[PlannedJob],
+    pool: Pool,
+    settings: EngineSettings,
+    control: Control,
+    progress: Progress,
+    began: float,
+    command: str | None = None,
+) -> tuple[Result, RunStats]:
+    """Runs planned jobs on a pool that the caller owns. `began` is the run's start, by `time.monotonic`."""
+    if len(planned) > 1:
+        batch = Batch(planned, pool, settings, control, progress)
+        return batch.run(command, began), batch.stats
+
+    # A job that is alone has the whole pool, shows each stage's progress, and raises its own error.
+    (only,) = planned
+    assert only.job
+    engine = Engine(only.job, pool, replace(settings, tile=only.tile), control, progress)
+    nouns = {stage.target.layout.noun for stage in only.job.stages}
+    noun = nouns.pop() if len(nouns) == 1 else "stored object"
+
+    def conclude(state: str, error: str | None = None) -> Result:
+        progress.end()
+        outcome = output_of(engine.stats, only.path, state, command, error)
+        outputs = [only.conclude(outcome) if state == "complete" else outcome]
+        result = result_of(engine.stats, outputs, state, time.monotonic() - began, error)
+        if engine.stats.workers or not error:
+            log.info("\n".join(summary.closing_lines(result, engine.stats, noun)))
+        return result
+
+    try:
+        engine.run(RunStatus(command=command))
+    except RefusedError:
+        raise
+    except TilewrightError as error:
+        error.result = conclude(error.state, str(error))
+        raise
+    finally:
+        progress.end()
+    return conclude("complete"), engine.stats
+
+
+def _require_workers(options: RunOptions) -> None:
+    choice("--device", options["device"], get_args(DeviceChoice))
+    workers = positive("--workers", options["workers"])
+    if workers and not isinstance(workers, int | np.integer):
+        raise RefusedError(f"--workers must be a whole number, but is {workers!r}.")
+
+
+def _engine_settings(options: RunOptions) -> EngineSettings:
+    return EngineSettings(
+        memory=parse_size("--memory", options["memory"]),
+        codec_device=choice("--codec-device", options["codec_device"], get_args(DeviceChoice)),
+        tile_timeout=positive("--tile-timeout", options["tile_timeout"]),
+        grace=positive("--grace", options["grace"]),
+        check=options["check"],
+        stream=parse_stream(options["emit"], options["emit_rate"], options["emit_mtu"]),
+    )

@@ -1,0 +1,49 @@
+"""What a stage writes: an array, or a grid of tables."""
+
+from dataclasses import dataclass
+
+from tilewright.core.digest import Integers
+from tilewright.core.grid import Index, unravel
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.metadata import Document
+from tilewright.storage.arrays.source import Source
+from tilewright.storage.arrays.tables import TableGrid, TableSource
+from tilewright.storage.stores.store import Store
+
+
+@dataclass(frozen=True)
+class Target:
+    """An array that a stage writes: the output itself, or a folder within it."""
+
+    layout: Layout
+    folder: str = ""
+
+    def key(self, index: Index) -> str:
+        return f"{self.folder}/{self.layout.key(index)}" if self.folder else self.layout.key(index)
+
+    def keys(self, numbers: Integers) -> list[str]:
+        return [self.key(unravel(number, self.layout.grid)) for number in numbers]
+
+    def examples(self, numbers: Integers) -> str:
+        """The keys of the first few of these objects, for a message."""
+        keys = self.keys(numbers[:3])
+        return ", ".join([*keys, "..."] if len(numbers) > 3 else keys)
+
+    def source(self, output: Store) -> Source:
+        """What this target holds in a job's output, for a later stage to read."""
+        return Source(output.child(self.folder), self.layout, made=True)
+
+
+class TableTarget(Target):
+    """A grid of tables that a stage writes, in a folder of the checkpoint."""
+
+    def source(self, output: Store) -> TableSource:
+        return TableSource(output.child(self.folder), self.layout, made=True)
+
+
+def recorded_target(stage: Document) -> Target:
+    """The target of a stage in a job record. It locates objects, but cannot decode an array's."""
+    layout, folder = stage["layout"], stage["folder"]
+    if layout["compressor"] == TableGrid.RECORDED_AS:
+        return TableTarget(TableGrid.of(tuple(layout["shape"])), folder)
+    return Target(Layout.described(layout), folder)

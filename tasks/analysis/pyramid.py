@@ -1,0 +1,33 @@
+"""The stages that make the lower resolutions of an output image, for `--pyramid`."""
+
+from collections.abc import Sequence
+
+from tilewright.core.errors import RefusedError
+from tilewright.storage.arrays.target import Target
+from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.pyramid import Level
+from tilewright.storage.stores.store import BESIDE, Store
+from tilewright.tasks.analysis.downsampling import Method, default_method, downsampling
+from tilewright.tasks.compute.chain import Chain
+from tilewright.tasks.compute.computation import SOURCE
+from tilewright.tasks.compute.job import Stage
+
+
+def pyramid_method(array: ArrayDescription, asked: Method | None) -> Method:
+    """How the levels of this array are downsampled."""
+    method = asked or default_method(array)
+    if array.dtype.kind == "c" and method != "mean":
+        raise RefusedError(f"Complex values have no {method}. Use --pyramid-method mean.")
+    return method
+
+
+def level_stages(
+    full: Stage, info: ArrayDescription, output: Store, levels: Sequence[Level], method: Method
+) -> list[Stage]:
+    """A stage for each level, made from the level before. `full` makes the full resolution, which `info` describes."""
+    stages = [full]
+    for number, level in enumerate(levels, 1):
+        chain = Chain(info, (downsampling(info.dtype, level.factors, method, info.nodata),))
+        target, info = Target(level.metadata.layout, BESIDE + level.name), chain.infos[-1]
+        stages.append(Stage(f"level {number}", {SOURCE: stages[-1].target.source(output)}, chain, target))
+    return stages[1:]

@@ -1,0 +1,68 @@
+"""A call of `run`: steps to apply to one array, or to many."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from tilewright.core.control import Interrupt
+from tilewright.core.errors import RefusedError
+from tilewright.storage.locations import Location
+from tilewright.tasks.compute.computation import SOURCE
+from tilewright.tasks.planning.array_jobs import array_jobs
+from tilewright.tasks.planning.patterns import filled, named, require_apart
+from tilewright.tasks.planning.planner import Planner
+from tilewright.tasks.planning.request import PlannedJob, Request, setting_aside
+from tilewright.tasks.steps.step import as_step
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrayRequest(Request):
+    """Applies steps to each source, and writes an array or a group for each."""
+
+    output: Location
+
+    @property
+    def title(self) -> str:
+        return " ".join(as_step(step).type.name for step in self.steps)
+
+    def plan(self, interrupt: Interrupt) -> list[PlannedJob]:
+        planner, mask = Planner(self.steps, self.options), self.options["mask"]
+        inputs, sources = self._inputs(), named(self.sources, self.output)
+        planner.outputs += [filled(self.output, name) for name in sources]
+        if len(sources) > 1:
+            further = [*inputs.values(), *([] if mask is None else [mask])]
+            places = [
+                (filled(self.output, name), [filled(each, name) for each in (source, *further)])
+                for name, source in sources.items()
+            ]
+            require_apart(places, overwrite=self.options["overwrite"])
+
+        planned: list[PlannedJob] = []
+        for name, source in sources.items():
+            own_inputs = {key: filled(location, name) for key, location in inputs.items()}
+            with setting_aside(output := filled(self.output, name), planned):
+                for array in array_jobs(source, output, as_image=bool(planner.pyramid)):
+                    interrupt()
+                    with setting_aside(array.output, planned):
+                        job, tile = planner.plan(array, own_inputs, filled(mask, name))
+                        job.output.inspect()
+                        planned.append(
+                            PlannedJob(job.output.store.root, job, tile, functools.partial(planner.replan, job))
+                        )
+        return planned
+
+    def with_inputs_at(self, respell: Callable[[Location], str]) -> Self:
+        options = self.options.copy()
+        options["inputs"] = {name: respell(location) for name, location in self._inputs().items()}
+        options["mask"] = options["mask"] and respell(options["mask"])
+        return replace(self, options=options)
+
+    def _inputs(self) -> Mapping[str, Location]:
+        """The further arrays of --input, by name."""
+        inputs = self.options["inputs"] or {}
+        if not isinstance(inputs, Mapping):
+            raise RefusedError('inputs maps names to paths, as in inputs={"mask": "mask.zarr"}.')
+        if reserved := {SOURCE, "context"} & set(inputs):
+            raise RefusedError(f"An input cannot be named {reserved.pop()}. Give it another name.")
+        return inputs

@@ -1,0 +1,48 @@
+"""Lays out the stages that compute a chain and its pyramid, and makes a job of any stages."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright.storage.arrays.metadata import Metadata
+from tilewright.storage.arrays.regrid import Regrid
+from tilewright.storage.checkpoint.consent import Accepted
+from tilewright.storage.checkpoint.record import JobRecord
+from tilewright.storage.conventions.pyramid import Level
+from tilewright.storage.outputs.output import Output
+from tilewright.storage.stores.store import Store, is_in_stores
+from tilewright.tasks.compute.job import Job, Stage, sources_of
+from tilewright.tasks.usercode.packed_task import uses_of
+
+
+def assemble(
+    store: Store,
+    metadata: Metadata,
+    stages: Sequence[Stage],
+    identity: dict[str, Any],
+    overwrite: bool,
+    accepted: Accepted,
+    levels: Sequence[Level] = (),
+    regrid: Regrid | None = None,
+) -> Job:
+    """`regrid` leads from the source to the output's own array."""
+    sources = sources_of(stages)
+    if selection := stages[0].selection:
+        identity = {**identity, "region": selection.region and str(selection.region)}
+    record = JobRecord.new(
+        store,
+        {name: source.store for name, source in sources.items()},
+        {**identity, "inputs": {name: source.layout.describe() for name, source in sources.items()}},
+        [
+            {"name": stage.name, "folder": stage.target.folder, "layout": stage.target.layout.describe()}
+            | ({"axes": regrid.encode()} if regrid and not stage.target.folder else {})
+            for stage in stages
+        ],
+    )
+    beside = {level.name: level.metadata for level in levels}
+    read = [source.store for source in sources.values()]
+    named = {file for uses in uses_of(stages) for file in uses.files if not is_in_stores(file, [store, *read])}
+    record = replace(record, named_files=sorted(named))
+    return Job(
+        Output(store, metadata, record, overwrite, levels=beside, sources=read, accepted=accepted), tuple(stages)
+    )

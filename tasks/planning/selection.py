@@ -1,0 +1,38 @@
+"""Turns --region and --mask, which lie over the source, into a selection of the result."""
+
+from tilewright.core.errors import RefusedError
+from tilewright.core.formatting import format_shape
+from tilewright.core.grid import Box, Shape
+from tilewright.storage.arrays.selection import MaskAxis, Selection
+from tilewright.storage.arrays.source import Source
+from tilewright.storage.conventions.description import ArrayDescription
+
+
+def plan_selection(
+    source: ArrayDescription, result: ArrayDescription, region: Box | None, mask: Source | None
+) -> Selection | None:
+    """The part of the result to compute, or None for all of it."""
+    if not (region or mask):
+        return None
+    regrid, mask_axes = result.from_source, _mask_axes(mask.layout.shape, source) if mask else ()
+    cut_axes = [axis for axis, length in enumerate(region.shape) if length < source.shape[axis]] if region else []
+    if lost := [axis for axis in (*cut_axes, *mask_axes) if regrid.followers[axis] is None]:
+        raise RefusedError(f"A step needs all of axis {lost[0]}, so --region and --mask cannot select along it.")
+    places = {axis: regrid.followers[axis] or 0 for axis in mask_axes}
+    return Selection(
+        region and regrid.box(region).overlap(Box.whole(result.shape)),
+        mask,
+        tuple(MaskAxis(place, source.shape[axis], regrid.axes[place].scale) for axis, place in places.items()),
+    )
+
+
+def _mask_axes(shape: Shape, info: ArrayDescription) -> tuple[int, ...]:
+    """The axes of the source that a mask of this shape spans."""
+    rank, spatial = len(shape), [axis for axis, kind in enumerate(info.spatial) if kind]
+    axes = tuple(spatial if len(spatial) == rank else range(len(info.shape))[-rank:])
+    if len(axes) != rank or not all(0 < n <= info.shape[axis] for axis, n in zip(axes, shape, strict=True)):
+        raise RefusedError(
+            f"The mask has shape {format_shape(shape)}, and the source {format_shape(info.shape)}. A mask spans the "
+            "source's axes, or its spatial or last ones, with as many cells or fewer."
+        )
+    return axes

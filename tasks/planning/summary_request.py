@@ -1,0 +1,214 @@
+"""Calls of `measure` and `stats`: jobs whose result is a file, with their checkpoint beside it."""
+
+import functools
+import shutil
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import xxhash
+
+from tilewright.core.control import Interrupt
+from tilewright.core.errors import RefusedError
+from tilewright.core.result import OutputResult
+from tilewright.storage.arrays.metadata import EMPTY, dump
+from tilewright.storage.arrays.tables import Table
+from tilewright.storage.checkpoint.consent import Accepted
+from tilewright.storage.locations import Location, store_at
+from tilewright.storage.outputs import table_files
+from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
+from tilewright.storage.stores.staging import Staging
+from tilewright.storage.stores.store import Store
+from tilewright.tasks.analysis.blocks import Blocks, PerBlock, merged_tables, table_stage
+from tilewright.tasks.analysis.measuring import IMAGE, plan_measuring
+from tilewright.tasks.analysis.statistics import BINS, PERCENTILES, plan_counting
+from tilewright.tasks.compute.computation import SOURCE
+from tilewright.tasks.compute.job import Job, Stage
+from tilewright.tasks.compute.tiling import choose_block
+from tilewright.tasks.planning.array_jobs import ArrayJob, input_for
+from tilewright.tasks.planning.assemble import assemble
+from tilewright.tasks.planning.memory_remedies import Alternative
+from tilewright.tasks.planning.patterns import NAME, filled, is_many, is_pattern, named, require_apart
+from tilewright.tasks.planning.request import PlannedJob, Request, setting_aside
+from tilewright.tasks.planning.sources import Opened, open_array
+from tilewright.tasks.usercode.fingerprint import describe_value
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SummaryRequest(Request):
+    """Reduces each source to tables, and makes a file of those. `output` is --to."""
+
+    def plan(self, interrupt: Interrupt) -> list[PlannedJob]:
+        output = self.output
+        if is_many(self.sources) and output is not None and not is_pattern(output):
+            raise RefusedError("Many sources need a file each. Put {name} in --to, or leave --to out.")
+        if is_many(self.sources) and output is None:
+            output = self._default_pattern
+        # Without files, many sources are named all the same, as a glob is expanded by that.
+        sources = named(self.sources, output or (NAME if is_many(self.sources) else ""))
+        if len(sources) > 1 and output is not None:
+            places = [(filled(output, name), self._reads(name, source)) for name, source in sources.items()]
+            require_apart(places, overwrite=self.options["overwrite"])
+        planned: list[PlannedJob] = []
+        for name, source in sources.items():
+            interrupt()
+            file = filled(output, name)
+            with setting_aside(source if file is None else file, planned):
+                planned.append(self._plan_one(name, source, file))
+        return planned
+
+    @property
+    def _default_pattern(self) -> str | None:
+        """The files of many sources without --to."""
+        return None
+
+    def _reads(self, name: str, source: Location) -> list[Location]:
+        """All the arrays that the job of this source reads."""
+        return [source]
+
+    @abstractmethod
+    def _plan_one(self, name: str, source: Location, to: Location | None) -> PlannedJob:
+        """The job of one source, which goes by `name` in patterns."""
+
+    def _job(
+        self,
+        parameters: dict[str, Any],
+        stages: list[Stage],
+        checkpoint: Store,
+        file: ResultFile | None,
+        content: Callable[[list[Table]], Iterable[bytes]],
+    ) -> Job:
+        """A job that runs these stages, and then writes the `content` of their merged tables to the file."""
+        overwrite = self.options["overwrite"] or not file  # A hidden checkpoint is nobody's to keep.
+        identity = {"steps": {self.title: {"version": 1, "parameters": parameters}}}
+        # A checkpoint is kept in an array, whose attributes say whether its job is complete.
+        job = assemble(checkpoint, EMPTY, stages, identity, overwrite, Accepted.parse(self.options["accept"]))
+        found = job.output.inspect()
+        if file:
+            sources = [source.store for stage in stages for source in stage.inputs.values()]
+            file.require_free(sources, overwrite=overwrite, resumes=found is not None)
+
+        def finish(staging: Staging) -> None:
+            parts = content(merged_tables(stages, checkpoint))
+            if file:
+                file.write(staging, parts, overwrite=overwrite)
+
+        return replace(job, finish=finish, file=file)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureRequest(_SummaryRequest):
+    """Writes a table of the objects in each array of labels."""
+
+    image: Location | None = None  # For many sources it may be a pattern.
+
+    @property
+    def title(self) -> str:
+        return "measure"
+
+    def with_inputs_at(self, respell: Callable[[Location], str]) -> Self:
+        return self if self.image is None else replace(self, image=respell(self.image))
+
+    @property
+    def _default_pattern(self) -> str:
+        return f"{NAME}-objects.csv"
+
+    def _reads(self, name: str, source: Location) -> list[Location]:
+        return [source] if self.image is None else [source, filled(self.image, name)]
+
+    def _plan_one(self, name: str, source: Location, to: Location | None) -> PlannedJob:
+        nodata = self.options["nodata"]
+        if nodata is not None and self.image is None:
+            raise RefusedError(
+                "--nodata is for the image, and none was given. Name one after the labels, or leave it out."
+            )
+        file = ResultFile(store_at(filled(self._default_pattern, _stem(source)) if to is None else to))
+        table_files.require_format(file.name)
+        arrays = {SOURCE: _open(source, file.checkpoint, None)}
+        if self.image is not None:
+            arrays[IMAGE] = _open(filled(self.image, name), file.checkpoint, nodata)
+        measuring = plan_measuring(arrays[SOURCE].info, arrays[IMAGE].info if IMAGE in arrays else None)
+        stages = measuring.stages({key: array.source for key, array in arrays.items()}, file.checkpoint)
+        parameters = {f"{key} nodata": describe_value(array.info.nodata) for key, array in arrays.items()}
+        table: dict[str, Any] = {"path": file.place.root}
+
+        def content(tables: list[Table]) -> Iterable[bytes]:
+            columns = measuring.columns(*tables)
+            table["rows"] = len(columns["label"])
+            return table_files.encoded(file.name, columns)
+
+        def conclude(result: OutputResult) -> OutputResult:
+            return replace(result, source=arrays[SOURCE].source.store.root, table=table)
+
+        job = self._job(parameters | {"channel_axis": measuring.channel}, stages, file.checkpoint, file, content)
+        return PlannedJob(file.checkpoint.root, job, replan=functools.partial(_replan, job), conclude=conclude)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatsRequest(_SummaryRequest):
+    """Finds the statistics of each source. Without a file, its checkpoint is hidden, and deleted in the end."""
+
+    percentiles: Sequence[float] | str = PERCENTILES
+    bins: int = BINS
+    channel_axis: int | str | None = None
+
+    @property
+    def title(self) -> str:
+        return "stats"
+
+    def with_inputs_at(self, respell: Callable[[Location], str]) -> Self:
+        return self
+
+    def _plan_one(self, name: str, source: Location, to: Location | None) -> PlannedJob:
+        file = None if to is None else ResultFile(store_at(to))
+        if file and file.name.lower().endswith((".csv", ".parquet")):  # As `measure` takes.
+            raise RefusedError(f"Statistics are written as JSON, but --to is {file.name}. Give a .json file.")
+        checkpoint = file.checkpoint if file else self._hidden_checkpoint(source)
+        array = _open(source, checkpoint, self.options["nodata"])
+        counting = plan_counting(array.info, self.channel_axis, self.bins, self.percentiles)
+        parameters = {"channel_axis": counting.channel, "nodata": describe_value(array.info.nodata)}
+        if counting.wide:  # Of a narrower type, the counts answer any such question.
+            parameters |= {"bins": counting.bins, "percentiles": list(counting.percentiles)}
+        statistics: list[dict[str, Any]] = []
+
+        def content(tables: list[Table]) -> Iterable[bytes]:
+            statistics.extend(counting.describe(*tables))
+            return [dump(statistics)]
+
+        def conclude(result: OutputResult) -> OutputResult:
+            if not file:
+                shutil.rmtree(checkpoint.root, ignore_errors=True)
+            return replace(result, source=array.source.store.root, statistics=statistics)
+
+        job = self._job(parameters, counting.stages(array.source, checkpoint), checkpoint, file, content)
+        return PlannedJob(checkpoint.root, job, replan=functools.partial(_replan, job), conclude=conclude)
+
+    def _hidden_checkpoint(self, source: Location) -> Store:
+        """A place in the current folder that only the same question about the same source leads to."""
+        asked = repr([store_at(source).root, self.percentiles, self.bins, self.channel_axis, self.options["nodata"]])
+        return store_at(f".{_stem(source)}-stats-{xxhash.xxh3_64_hexdigest(asked.encode())}{CHECKPOINT_SUFFIX}")
+
+
+def _stem(location: Location) -> str:
+    """The name of a source, up to its first dot."""
+    return store_at(location).split()[1].partition(".")[0] or "array"
+
+
+def _open(location: Location, checkpoint: Store, nodata: float | str | None) -> Opened:
+    """Opens an array of real values, or an image's full resolution."""
+    array = open_array(input_for(ArrayJob(location, checkpoint.root), location), checkpoint, missing=nodata)
+    if array.info.dtype.kind == "c":
+        raise RefusedError(f"{array.source.store} holds complex numbers. Use a task to take their magnitude first.")
+    return array
+
+
+def _replan(job: Job, alternative: Alternative) -> list[Stage]:
+    """The job's stages that read arrays, with other chunks of those."""
+    stages = []
+    for stage in job.stages:
+        if isinstance(stage.computation, PerBlock):
+            inputs = {name: alternative.rechunked(name, source) for name, source in stage.inputs.items()}
+            blocks = Blocks(inputs[SOURCE].layout.shape, choose_block(inputs[SOURCE].layout))
+            stages.append(table_stage(stage.name, inputs, replace(stage.computation, blocks=blocks), blocks.grid))
+    return stages

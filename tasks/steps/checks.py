@@ -1,0 +1,64 @@
+"""Checks of the parameters that several steps have: dtypes, axes and edge rules."""
+
+from typing import Any, get_args
+
+import numpy as np
+
+from tilewright.core.errors import RefusedError, suggest
+from tilewright.core.values import Real, per_axis
+from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.tasks.compute.arrays import DType, limits
+from tilewright.tasks.compute.operation import Mode
+
+
+def numeric_dtype(value: Any) -> DType:
+    try:
+        dtype: DType = np.dtype(value).newbyteorder("=")
+    except (TypeError, SyntaxError):
+        raise RefusedError(f"{value!r} is not a dtype. Use a name such as uint16 or float32.") from None
+    if dtype.kind not in "biufc" or dtype.char in "gG":
+        raise RefusedError(f"dtype {dtype} cannot be stored. Use a name such as uint16 or float32.")
+    return dtype
+
+
+def per_spatial_axis(name: str, value: Any, array: ArrayDescription, neutral: int) -> tuple[Any, ...]:
+    """A value for each axis. A scalar leaves time and channel axes alone: they get `neutral`."""
+    if np.ndim(value):
+        return per_axis(name, value, len(array.axes))
+    return tuple(value if spatial else neutral for spatial in array.spatial)
+
+
+def axis_number(name: str, given: Any, array: ArrayDescription) -> int:
+    """An axis by its name, or by its place from the front or the back."""
+    rank = len(array.axes)
+    if isinstance(given, str) and given in array.axes:
+        return array.axes.index(given)
+    if isinstance(given, int | np.integer) and -rank <= given < rank:
+        return int(given) % rank
+    known = ", ".join(axis or str(number) for number, axis in enumerate(array.axes))
+    raise RefusedError(f"{name} is {given!r}, but the array's axes are {known}.")
+
+
+def require_real(array: ArrayDescription) -> None:
+    if array.dtype.kind == "c":
+        raise RefusedError(f"it needs real values, but gets {array.dtype}. Use a task to take their magnitude.")
+
+
+def check_edge(mode: Any, cval: Any, dtype: DType) -> None:
+    """Refuses an edge rule that cannot pad an array of `dtype`."""
+    if mode not in get_args(Mode):
+        raise RefusedError(f"there is no mode {mode!r}. {suggest(str(mode), get_args(Mode))}")
+    if not isinstance(cval, Real):
+        raise RefusedError(f"cval must be a number, but is {cval!r}.")
+    if mode == "constant" and dtype.kind in "biu":
+        low, high = limits(dtype)
+        if not low <= cval <= high or cval % 1:
+            raise RefusedError(
+                f"cval={'NaN' if np.isnan(cval) else cval} is not a value of {dtype}, the type being padded. "
+                "Choose another cval, or put `cast dtype=float32` before this step."
+            )
+
+
+def require_choice(name: str, value: Any, allowed: Any) -> None:
+    if value not in get_args(allowed):
+        raise RefusedError(f"{name} cannot be {value!r}. {suggest(str(value), get_args(allowed))}")

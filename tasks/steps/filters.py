@@ -1,0 +1,247 @@
+"""The built-in filters. Their parameters have SciPy's names and defaults."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.core.errors import RefusedError
+from tilewright.core.grid import Shape, replaced
+from tilewright.core.values import Real, per_axis, whole_number
+from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.tasks.compute.arrays import limits, work_type
+from tilewright.tasks.compute.operation import Mode
+from tilewright.tasks.filters import operations as op
+from tilewright.tasks.filters.windows import Weights
+from tilewright.tasks.steps.builtin import Numbers, Sizes, Type
+from tilewright.tasks.steps.checks import require_real
+from tilewright.tasks.steps.filter_step import Operations, filter_step
+
+_LONGEST_WINDOW = 1 << 16
+_LARGEST_MEDIAN = 1 << 60  # Its values are counted in 64 bits.
+
+
+def _common(array: ArrayDescription, dtype: Any, window: Shape | None = None) -> dict[str, Any]:
+    """The fields of an operation that has this window, or that works cell by cell."""
+    if window and max(window) > _LONGEST_WINDOW:
+        raise RefusedError(f"its window is {max(window)} cells long, and the limit is {_LONGEST_WINDOW}.")
+    halo = tuple(size // 2 for size in window or (1,) * len(array.shape))
+    fields = {"takes": array.dtype, "dtype": array.dtype if dtype is None else dtype, "halo": halo}
+    return fields | {"window": window} if window else fields
+
+
+def _floating(array: ArrayDescription, dtype: Any) -> Any:
+    return work_type(array.dtype) if dtype is None else dtype
+
+
+@filter_step(keeps_values=True)
+def copy(array: ArrayDescription) -> Operations:
+    """The values as they are, for changing chunks, shards, compressor or format."""
+    return [op.Cast(**_common(array, None))]
+
+
+@filter_step(keeps_values=True)
+def cast(array: ArrayDescription, dtype: Type) -> Operations:
+    """Rounds and clips to another type."""
+    return [op.Cast(**_common(array, dtype))]
+
+
+@filter_step(keeps_units=False)
+def rescale(
+    array: ArrayDescription,
+    *,
+    scale: float = 1.0,
+    offset: float = 0.0,
+    in_range: tuple[float, float] | None = None,
+    out_range: tuple[float, float] | None = None,
+    dtype: Type | None = None,
+) -> Operations:
+    """x * scale + offset. Or maps in_range onto out_range, by default the type's range, and clips."""
+    fields = _common(array, dtype)
+    if in_range is None and out_range is None:
+        return [op.Rescale(**fields, origin=0.0, scale=scale, offset=offset, bounds=None)]
+    require_real(array)
+    if in_range is None or in_range[0] == in_range[1] or (scale, offset) != (1, 0):
+        raise RefusedError("give either scale and offset, or an in_range of two different numbers.")
+    low, high = map(float, out_range or (limits(fields["dtype"]) if fields["dtype"].kind in "biu" else (0, 1)))
+    if out_range and dtype is None and array.dtype.kind in "iu" and abs(high - low) <= 2:
+        raise RefusedError(
+            f"{array.dtype} has no fractions between {low:g} and {high:g}. Add dtype=float32, "
+            f"or dtype={array.dtype} to round them."
+        )
+    scale, bounds = (high - low) / (in_range[1] - in_range[0]), (min(low, high), max(low, high))
+    return [op.Rescale(**fields, origin=in_range[0], scale=scale, offset=low, bounds=bounds)]
+
+
+@filter_step(keeps_units=False)
+def threshold(array: ArrayDescription, level: int | float) -> Operations:
+    """1 where x > level and 0 elsewhere, as uint8."""
+    require_real(array)
+    if not isinstance(level, Real) or math.isnan(level):
+        raise RefusedError(f"level must be one number, but is {level!r}.")
+    exact = level.item() if isinstance(level, np.generic) else level
+    return [op.Threshold(**_common(array, np.dtype(np.uint8)), level=exact)]
+
+
+def _gaussian(
+    array: ArrayDescription, sigma: Any, order: Any, truncate: float, dtype: Any, **edge: Any
+) -> op.Separable:
+    window = tuple(2 * int(truncate * s + 0.5) + 1 for s in sigma)
+    fields = _common(array, dtype, window)
+    weights: list[Weights | None] = []
+    for s, n, size in zip(sigma, order, window, strict=True):
+        if s <= 1e-15:
+            weights.append(None)
+            continue
+        x = (np.arange(size) - size // 2) / s
+        bell = np.exp(-0.5 * x * x)
+        weights.append(bell / bell.sum() * np.polynomial.hermite_e.hermeval(x, [0] * n + [1]) / s**n)
+    repad = edge["mode"] == "constant" and edge["cval"] != 0 and any(order)
+    return op.Separable(**fields, **edge, weights=tuple(weights), pads_each_pass=repad)
+
+
+@filter_step()
+def gaussian(
+    array: ArrayDescription,
+    sigma: Numbers,
+    *,
+    order: Sizes = 0,
+    truncate: float = 4.0,
+    mode: Mode = "reflect",
+    cval: float = 0.0,
+    dtype: Type | None = None,
+) -> Operations:
+    """Gaussian blur, or with order its derivatives."""
+    return [_gaussian(array, sigma, order, truncate, dtype, mode=mode, cval=cval)]
+
+
+@filter_step(keeps_units=False)
+def gradient_magnitude(
+    array: ArrayDescription,
+    sigma: Numbers = 1.0,
+    *,
+    truncate: float = 4.0,
+    mode: Mode = "reflect",
+    cval: float = 0.0,
+    dtype: Type | None = None,
+) -> Operations:
+    """The length of the Gaussian gradient, over the axes whose sigma is not 0."""
+    require_real(array)
+    dtype, rank = _floating(array, dtype), len(array.shape)
+    work = work_type(array.dtype, dtype)
+    parts = tuple(
+        _gaussian(array, sigma, replaced((0,) * rank, axis, 1), truncate, work, mode=mode, cval=cval)
+        for axis in np.flatnonzero(np.greater(sigma, 1e-15)).tolist()
+    )
+    if not parts:
+        raise RefusedError("sigma must be above 0 on at least one axis.")
+    return [op.Magnitude(takes=array.dtype, dtype=dtype, halo=parts[0].halo, mode=mode, cval=cval, parts=parts)]
+
+
+@filter_step()
+def uniform(
+    array: ArrayDescription, size: Sizes = 3, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+) -> Operations:
+    """The mean over a box."""
+    fields = _common(array, dtype, per_axis("size", size, len(array.shape)))
+    weights = tuple(np.full(n, 1 / n) if n > 1 else None for n in fields["window"])
+    return [op.Separable(**fields, mode=mode, cval=cval, weights=weights)]
+
+
+def _ranked(array: ArrayDescription, size: Any, dtype: Any, mode: Mode, cval: float) -> dict[str, Any]:
+    require_real(array)
+    return {**_common(array, dtype, size), "mode": mode, "cval": cval}
+
+
+@filter_step()
+def median(
+    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+) -> Operations:
+    """The median over a box."""
+    fields = _ranked(array, size, dtype, mode, cval)
+    if (count := math.prod(fields["window"])) > _LARGEST_MEDIAN:
+        raise RefusedError(f"its window holds {count:,} values, and the limit is {_LARGEST_MEDIAN:,}.")
+    return [op.Median(**fields)]
+
+
+@filter_step()
+def minimum(
+    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+) -> Operations:
+    """The minimum over a box."""
+    return [op.Extremum(**_ranked(array, size, dtype, mode, cval), largest=False)]
+
+
+@filter_step()
+def maximum(
+    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+) -> Operations:
+    """The maximum over a box."""
+    return [op.Extremum(**_ranked(array, size, dtype, mode, cval), largest=True)]
+
+
+def _morphology(fields: dict[str, Any], *, dilate_first: bool) -> Operations:
+    erode, dilate = op.Extremum(**fields, largest=False), op.Extremum(**fields, largest=True, flipped=True)
+    first, second = (dilate, erode) if dilate_first else (erode, dilate)
+    return [replace(first, dtype=first.takes), second]
+
+
+@filter_step()
+def opening(
+    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+) -> Operations:
+    """Grey opening by a box: removes small bright spots."""
+    return _morphology(_ranked(array, size, dtype, mode, cval), dilate_first=False)
+
+
+@filter_step()
+def closing(
+    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+) -> Operations:
+    """Grey closing by a box: fills small dark holes."""
+    return _morphology(_ranked(array, size, dtype, mode, cval), dilate_first=True)
+
+
+@filter_step(keeps_units=False)
+def laplace(
+    array: ArrayDescription, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+) -> Operations:
+    """The sum of second differences over the spatial axes."""
+    weights = np.zeros([3 if spatial else 1 for spatial in array.spatial])
+    centre = tuple(n // 2 for n in weights.shape)
+    for axis in np.flatnonzero(array.spatial).tolist():
+        weights[(*centre[:axis], slice(None), *centre[axis + 1 :])] += (1, -2, 1)
+    fields = _common(array, _floating(array, dtype), weights.shape)
+    return [op.Correlation(**fields, mode=mode, cval=cval, weights=weights)]
+
+
+@filter_step(keeps_units=False)
+def convolve(
+    array: ArrayDescription,
+    weights: NDArray[Any],
+    *,
+    mode: Mode = "reflect",
+    cval: float = 0.0,
+    dtype: Type | None = None,
+) -> Operations:
+    """Convolution with weights that have the array's axes, or its spatial ones."""
+    fields = _common(array, _floating(array, dtype), weights.shape)
+    return [op.Correlation(**fields, mode=mode, cval=cval, weights=np.flip(weights), flipped=True)]
+
+
+@filter_step()
+def diffuse(
+    array: ArrayDescription, *, iterations: int, kappa: float, rate: float | None = None, dtype: Type | None = None
+) -> Operations:
+    """Perona-Malik diffusion: smooths differences below kappa and keeps edges. Resumes within a tile."""
+    require_real(array)
+    count = whole_number("iterations", iterations, least=1)
+    stable = 1 / (2 * max(sum(array.spatial), 1))
+    rate = stable / 2 if rate is None else rate
+    if not kappa or not 0 < rate <= stable:
+        raise RefusedError(f"kappa must be above 0, and rate above 0 and at most {stable:.4g}, to be stable.")
+    fields = _common(array, dtype)
+    fields["halo"] = tuple(count * spatial for spatial in array.spatial)
+    return [op.Diffusion(**fields, iterations=count, kappa=kappa, rate=rate)]
