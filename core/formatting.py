@@ -30,3 +30,8 @@ def format_some(names: Sequence[str], total: int, most: int = 20) -> str:
 def format_rate(per_second: float) -> str:
     unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if per_second >= s), ("kB", 1e3))
     return f"{per_second / scale:.3g} {unit}/s" if per_second < 999.5 * scale else f"{per_second / scale:.0f} {unit}/s"
+
+
+def plural(count: int, noun: str) -> str:
+    """The noun in the form that follows this count, such as "chunk" or "chunks"."""
+    return noun if count == 1 else f"{noun}s"
