@@ -21,7 +21,7 @@ from tilewright.storage.outputs.status import output_status
 from tilewright.storage.outputs.verify import find_damage
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning.array_jobs import outputs_in
-from tilewright.tasks.planning.patterns import is_pattern, matching
+from tilewright.tasks.planning.patterns import is_pattern, matching_outputs
 
 _PAUSE_SECONDS = 60.0
 
@@ -34,7 +34,7 @@ def _outputs(output: Location) -> list[Store]:
         store = beside
     places = [store]
     if is_pattern(output):  # The files of `measure` and `stats` have their checkpoints beside them.
-        places = matching(f"{os.fspath(output)}{CHECKPOINT_SUFFIX}") or matching(output)
+        places = matching_outputs(f"{os.fspath(output)}{CHECKPOINT_SUFFIX}") or matching_outputs(output)
     found = [array for place in places for array in outputs_in(place)]
     begun = {array for array in found if read_record(array) or lease.holder(array)}
     if not begun:
@@ -47,7 +47,7 @@ def _outputs(output: Location) -> list[Store]:
 
 @refusing_unreadable()
 def status(output: Location) -> Result:
-    """The state of an output as its ledger tells it, less the recorded chunks that are gone. `verify` reads them."""
+    """The state of an output, from its ledger and a listing of its chunks. It reads no chunk: `verify` does."""
     stores = _outputs(output)
     outputs, runs = zip(*stores[0].map(output_status, stores), strict=True)
     states = {each.state for each in outputs}
@@ -76,7 +76,7 @@ def pause(output: Location) -> Result:
 
 
 def _ask_to_pause(store: Store, runs: set[str]) -> lease.Holder | None:
-    """The holder that was asked: a live one, and one of these runs if any are named."""
+    """Asks an output's live holder to pause, and returns it. If `runs` names any, it must be one of those."""
     holder = lease.holder(store)
     if not (holder and holder.seems_live) or (runs and str(holder) not in runs):
         return None
@@ -126,5 +126,6 @@ def verify(output: Location) -> Result:
 
 
 def _findings(kind: str, found: dict[str, list[str]], remedy: str) -> list[str]:
+    """A line for each output that has keys of this kind, with the remedy after the last."""
     lines = [f"{kind} in {path}: {format_some(keys, len(keys))}." for path, keys in found.items() if keys]
     return [*lines[:-1], f"{lines[-1]} {remedy}"] if lines else []

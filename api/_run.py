@@ -10,7 +10,7 @@ from tilewright.storage.locations import Location
 from tilewright.tasks.analysis.statistics import BINS, PERCENTILES
 from tilewright.tasks.planning.array_request import ArrayRequest
 from tilewright.tasks.planning.options import RunOptions, SubmitOptions, SummaryOptions, with_defaults
-from tilewright.tasks.planning.patterns import Sources, listed
+from tilewright.tasks.planning.patterns import Sources, source_list
 from tilewright.tasks.planning.summary_request import MeasureRequest, StatsRequest
 from tilewright.tasks.steps.step import Step, StepType
 
@@ -24,7 +24,9 @@ def run(source: Sources, output: Location, *steps: Step | StepType, **options: U
     Returns only if the output is complete, or for a dry run. Otherwise raises RefusedError, FailedError or
     SuspendedError.
     """
-    return run_here(ArrayRequest(sources=listed(source), output=output, steps=steps, options=with_defaults(options)))
+    return run_here(
+        ArrayRequest(sources=source_list(source), output=output, steps=steps, options=with_defaults(options))
+    )
 
 
 def submit(
@@ -44,7 +46,7 @@ def submit(
     """
     require_no_local_options(options)
     chosen = with_defaults(options, SubmitOptions)
-    request = ArrayRequest(sources=listed(source), output=output, steps=steps, options=chosen)
+    request = ArrayRequest(sources=source_list(source), output=output, steps=steps, options=chosen)
     return run_on_cluster(request, server, wait=wait)
 
 
@@ -67,7 +69,7 @@ def measure(
     options: nodata, device, workers, address, inline, memory, accept, overwrite and quiet, as for `run`.
     """
     chosen = with_defaults(options, SummaryOptions)
-    request = MeasureRequest(sources=listed(labels), image=image, output=to, options=chosen)
+    request = MeasureRequest(sources=source_list(labels), image=image, output=to, options=chosen)
     return run_summary(request, server, submit=submit, wait=wait)
 
 
@@ -92,7 +94,7 @@ def stats(
     options: nodata, device, workers, address, inline, memory, accept, overwrite and quiet, as for `run`.
     """
     request = StatsRequest(
-        sources=listed(source),
+        sources=source_list(source),
         output=to,
         percentiles=percentiles,
         bins=bins,

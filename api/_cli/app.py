@@ -11,14 +11,15 @@ from typing import Annotated, Any
 import typer
 
 from tilewright import _inspect
-from tilewright._cli import receive as _receive
 from tilewright._cli import step_parser
 from tilewright._cli.command import command_line, detaching, exiting_on_error, printed, stdout_to_stderr
 from tilewright._cli.options import RunCommand, SubmitCommand, SummaryCommand
+from tilewright._cli.receive import receive as receive_stream
 from tilewright._launch import run_here, run_on_cluster, run_summary
 from tilewright._terminal import chunk_map
 from tilewright._terminal import text as _text
-from tilewright.cluster.doctor import doctor as _doctor
+from tilewright.cluster.doctor.doctor import examine
+from tilewright.cluster.doctor.doctor import lines as doctor_lines
 from tilewright.cluster.driver.signals import suspending
 from tilewright.cluster.ray.connection import keeping_exit_status
 from tilewright.cluster.submit import submission
@@ -62,10 +63,12 @@ Job = Annotated[str, typer.Argument(help="The name that `submit` printed.")]
 
 
 def _option(metavar: str, text: str, *names: str) -> Any:
+    """An option that takes a value."""
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
 def _flag(name: str, text: str) -> Any:
+    """An option that takes no value."""
     return typer.Option(name, help=text)
 
 
@@ -188,7 +191,7 @@ def receive(
 ) -> None:
     """Make a Zarr array of what `run --emit` sends. It reports what is missing. The same command resumes."""
     printed(
-        lambda: _receive.receive(url, output, timeout, overwrite, quiet, command_line()),
+        lambda: receive_stream(url, output, timeout, overwrite, quiet, command_line()),
         as_json,
         lambda r: [] if quiet else [f"All {r.objects.total:,} stored objects are the sender's."],
     )
@@ -270,10 +273,10 @@ def doctor(
 ) -> None:
     """Check the GPU's software, a cluster and stores. It says how to mend each."""
     with exiting_on_error(as_json), stdout_to_stderr():
-        findings = _doctor.examine(sources or [], output, server=server, address=address)
+        findings = examine(sources or [], output, server=server, address=address)
     failed = any(finding.state == "failed" for finding in findings)
     described = {"state": "failed" if failed else "ok", "checks": [asdict(finding) for finding in findings]}
-    print(json.dumps(described) if as_json else "\n".join(_doctor.lines(findings)))
+    print(json.dumps(described) if as_json else "\n".join(doctor_lines(findings)))
     raise typer.Exit(int(failed))
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tilewright.cluster.driver.outcome import output_of, problem_text, result_of
+from tilewright.cluster.driver.outcome import output_result, problem_text, run_result
 from tilewright.cluster.driver.summary import closing_lines
 from tilewright.cluster.engine.engine import Engine
 from tilewright.cluster.engine.progress import Progress
@@ -32,30 +32,37 @@ _SAME_SETUP_ERRORS = 3
 
 
 class Batch:
+    """The jobs of one run. Each runs on a thread of its own, with workers that it borrows from the pool."""
+
     def __init__(
-        self, items: Sequence[PlannedJob], pool: Pool, settings: EngineSettings, control: Control, progress: Progress
+        self,
+        planned_jobs: Sequence[PlannedJob],
+        pool: Pool,
+        settings: EngineSettings,
+        control: Control,
+        progress: Progress,
     ) -> None:
-        self._items, self._settings, self._control, self._progress = items, settings, control, progress
-        self._jobs = [(item, item.job) for item in items if item.job and not item.error]
+        self._planned, self._settings, self._control, self._progress = planned_jobs, settings, control, progress
+        self._jobs = [(planned, planned.job) for planned in planned_jobs if planned.job and not planned.error]
         self._lender = Lender(pool, len(self._jobs))
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # For the stats, the progress and the set-up errors.
         self._running = 0
         self._setup_errors: Counter[str] = Counter()
         self._crash: BaseException | None = None
         self.stats = RunStats()
 
     def run(self, command: str | None, began: float) -> Result:
-        """Returns only if every output is complete."""
-        status = RunStatus(command=command, batch=(time.time_ns(), len(self._items)))  # So that `status` misses none.
+        """Runs the jobs. Returns only if every output is complete."""
+        status = RunStatus(command=command, batch=(time.time_ns(), len(self._planned)))  # So that `status` misses none.
         total = sum(stage.target.layout.total for _, job in self._jobs for stage in job.stages)
         size = sum(job.stages[0].input_bytes for _, job in self._jobs)
-        self._progress.begin(f"{len(self._items):,} arrays", 0, max(total, 1), size / max(total, 1), "chunk")
+        self._progress.begin(f"{len(self._planned):,} arrays", 0, max(total, 1), size / max(total, 1), "chunk")
         try:
-            for item, job in self._jobs:
+            for planned, job in self._jobs:
                 self._wait_for(lambda: self._running < self._lender.size + _AHEAD)
-                if self._control.reason or self._crash or self._hopeless:
+                if self._control.reason or self._crash or self._setup_keeps_failing:
                     break
-                self._start(item, job, status)
+                self._start(planned, job, status)
         except BaseException:
             self._control.suspend("an error")
             raise
@@ -67,30 +74,34 @@ class Batch:
         return self._conclude(command, time.monotonic() - began)
 
     @property
-    def _hopeless(self) -> bool:
+    def _setup_keeps_failing(self) -> bool:
+        """Whether so many jobs could not set up their workers, for one cause, that the rest would fail too."""
         with self._lock:
             return max(self._setup_errors.values(), default=0) >= _SAME_SETUP_ERRORS
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
+        """Waits until the condition holds, and counts the time for which workers are busy meanwhile."""
         while True:
             since = time.monotonic()
             with self._lender.changed:
                 if condition():
                     return
                 self._lender.changed.wait(0.2)
-            self.stats.working += time.monotonic() - since if self._lender.at_work else 0
+            if self._lender.at_work:
+                self.stats.working += time.monotonic() - since
 
-    def _start(self, item: PlannedJob, job: Job, status: RunStatus) -> None:
+    def _start(self, planned: PlannedJob, job: Job, status: RunStatus) -> None:
+        """Starts a job's thread."""
         with self._lender.changed:  # The job needs this to end, so it is counted first, and only if it has started.
-            arguments = self._work, item, job, self._lender.open(), status
+            arguments = self._work, planned, job, self._lender.open(), status
             threading.Thread(target=contextvars.copy_context().run, args=arguments, name="job", daemon=True).start()
             self._running += 1
 
-    def _work(self, item: PlannedJob, job: Job, loan: Loan, status: RunStatus) -> None:
+    def _work(self, planned: PlannedJob, job: Job, loan: Loan, status: RunStatus) -> None:
         """The body of a job's thread. An unexpected error suspends the other jobs, and `run` raises it."""
         try:
-            with contextlib.closing(loan), naming_output(item.path):
-                self._run_job(item, job, loan, status)
+            with contextlib.closing(loan), naming_output(planned.path):
+                self._run_job(planned, job, loan, status)
         except BaseException as error:
             self._crash = self._crash or error
             self._control.suspend("an error")
@@ -99,42 +110,47 @@ class Batch:
                 self._running -= 1
                 self._lender.changed.notify_all()
 
-    def _run_job(self, item: PlannedJob, job: Job, loan: Loan, status: RunStatus) -> None:
-        """Runs one array's job, and status its outcome."""
+    def _run_job(self, planned: PlannedJob, job: Job, loan: Loan, status: RunStatus) -> None:
+        """Runs one array's job, and notes its outcome."""
         stats = RunStats()
         progress = _JobProgress(self._progress, self._lock, lambda: stats)
         try:
             with refusing_unreadable():
-                engine = Engine(job, loan, replace(self._settings, tile=item.tile), self._control, progress)
+                engine = Engine(job, loan, replace(self._settings, tile=planned.tile), self._control, progress)
                 stats = engine.stats
                 engine.run(status)
         except TilewrightError as error:
-            item.error = error
+            planned.error = error
             if not (self._control.reason and isinstance(error, SuspendedError)):
                 log.warning(str(error).partition("\n")[0])
-        state, message = (item.error.state, str(item.error)) if item.error else ("complete", None)
-        outcome = output_of(stats, item.path, state, status.command, message)
-        item.outcome = outcome if item.error else item.conclude(outcome)
+        state, message = (planned.error.state, str(planned.error)) if planned.error else ("complete", None)
+        outcome = output_result(stats, planned.path, state, status.command, message)
+        planned.outcome = outcome if planned.error else planned.conclude(outcome)
         with self._lock:
-            progress.settle()
+            progress.count_reused()
             self.stats.absorb(stats)
-            if isinstance(item.error, SetupError):
-                self._setup_errors[str(item.error)] += 1
+            if isinstance(planned.error, SetupError):
+                self._setup_errors[str(planned.error)] += 1
 
     def _conclude(self, command: str | None, seconds: float) -> Result:
-        outputs = [item.result(command) for item in self._items]
+        """Logs the summary, and returns the run's result or raises its error."""
+        outputs = [planned.result(command) for planned in self._planned]
         states = Counter(output.state for output in outputs)
         problems = [output for output in outputs if output.error is not None]
         error: TilewrightError | None = None
         if self._control.reason and states["complete"] + states["failed"] + states["refused"] < len(outputs):
             error = SuspendedError(f"Suspended by {self._control.reason}. Run the same command to continue.")
         elif problems:
-            held = not (states["failed"] or states["refused"])
-            kind = SuspendedError if held else RefusedError if states["refused"] == len(outputs) else FailedError
-            error = kind(problem_text(problems, len(outputs) - states["complete"], len(outputs)))
-        del self.stats.most_workers[self._lender.most :]  # Replacements are no further devices.
+            text = problem_text(problems, len(outputs) - states["complete"], len(outputs))
+            if states["refused"] == len(outputs):
+                error = RefusedError(text)
+            elif states["failed"] or states["refused"]:
+                error = FailedError(text)
+            else:  # Other runs hold the rest.
+                error = SuspendedError(text)
+        del self.stats.most_workers[self._lender.most :]  # A replaced worker is not one more device.
         state = error.state if error else "complete"
-        result = result_of(self.stats, outputs, state, seconds, str(error) if error else None)
+        result = run_result(self.stats, outputs, state, seconds, str(error) if error else None)
         log.info("\n".join(closing_lines(result, self.stats, "chunk")))
         if error:
             error.result = result
@@ -151,14 +167,14 @@ class _JobProgress(Progress):
 
     def begin(self, name: str, done: int, total: int, object_bytes: float, noun: str) -> None:
         with self._lock:
-            self.settle()
+            self.count_reused()
 
     def advance(self, objects: int) -> None:
         with self._lock:
             self._done += objects
             self._progress.advance(objects)
 
-    def settle(self) -> None:
+    def count_reused(self) -> None:
         """Counts what was done without computing."""
         done = sum(int(stage.done.sum()) for stage in self._stats().stages)
         self._progress.skip(done - self._done)

@@ -14,6 +14,8 @@ _ASSUMED_NODE_BYTES = 16 << 30
 
 @dataclass(frozen=True)
 class Capacity:
+    """The memory that a pool's workers share."""
+
     gpu: bool
     whole: int  # The free bytes of the machine, of the cluster's largest node, or of one GPU.
     share: float  # Each worker's part of that.
@@ -22,6 +24,7 @@ class Capacity:
 
 
 def capacity_of(pool: Pool) -> Capacity:
+    """The capacity of a pool, measured on this machine or else taken from Ray's list of nodes."""
     assert isinstance(pool, InlinePool | RayPool)
     workers = pool.local_workers
     if pool.gpu:

@@ -14,7 +14,7 @@ from tilewright.cluster.driver.batch import Batch
 from tilewright.cluster.driver.dry_run import dry_run
 from tilewright.cluster.driver.memory_plan import plan_memory
 from tilewright.cluster.driver.open_pool import open_pool
-from tilewright.cluster.driver.outcome import output_of, require_some, result_of
+from tilewright.cluster.driver.outcome import output_result, require_any_job, run_result
 from tilewright.cluster.driver.signals import suspending
 from tilewright.cluster.engine.engine import Engine
 from tilewright.cluster.engine.progress import Progress
@@ -49,7 +49,7 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
 
     with suspending() as control, refusing_unreadable(), contextlib.ExitStack() as stack:
         planned = request.plan(control.check)  # Before any remark about devices, so that a refusal stands alone.
-        require_some(planned)
+        require_any_job(planned)
         jobs = [each.job for each in planned if each.job]
         if settings.stream:
             require_streamable(jobs[0], len(planned))
@@ -67,7 +67,7 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
         )
         stack.callback(pool.close)
         memory = plan_memory(planned, pool, settings.memory)
-        require_some(planned)
+        require_any_job(planned)
         if settings.codec_device == "gpu":
             for job in jobs:
                 require_gpu_codecs(job, gpu=pool.gpu)
@@ -80,7 +80,10 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
             log.info(note)
         if preemption:
             stack.enter_context(preemption.watched(lambda: control.suspend("a preemption notice")))
-        return run_jobs(planned, pool, settings, control, progress, began, command)[0]
+        result, _ = run_jobs(planned, pool, settings, control, progress, began, command)
+        for each in planned:
+            each.clean_up()
+        return result
 
 
 def run_jobs(
@@ -106,9 +109,9 @@ def run_jobs(
 
     def conclude(state: str, error: str | None = None) -> Result:
         progress.end()
-        outcome = output_of(engine.stats, only.path, state, command, error)
+        outcome = output_result(engine.stats, only.path, state, command, error)
         outputs = [only.conclude(outcome) if state == "complete" else outcome]
-        result = result_of(engine.stats, outputs, state, time.monotonic() - began, error)
+        result = run_result(engine.stats, outputs, state, time.monotonic() - began, error)
         if engine.stats.workers or not error:
             log.info("\n".join(summary.closing_lines(result, engine.stats, noun)))
         return result
@@ -126,6 +129,7 @@ def run_jobs(
 
 
 def _require_workers(options: RunOptions) -> None:
+    """Checks --device and --workers."""
     choice("--device", options["device"], get_args(DeviceChoice))
     workers = positive("--workers", options["workers"])
     if workers and not isinstance(workers, int | np.integer):
@@ -133,6 +137,7 @@ def _require_workers(options: RunOptions) -> None:
 
 
 def _engine_settings(options: RunOptions) -> EngineSettings:
+    """Parses the options that the engine acts on."""
     return EngineSettings(
         memory=parse_size("--memory", options["memory"]),
         codec_device=choice("--codec-device", options["codec_device"], get_args(DeviceChoice)),

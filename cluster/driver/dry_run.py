@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.cluster.driver.memory_plan import MemoryPlan
-from tilewright.cluster.driver.outcome import output_of, require_some
+from tilewright.cluster.driver.outcome import output_result, require_any_job
 from tilewright.cluster.engine.auditor import Auditor
 from tilewright.cluster.engine.engine import tiling_for
 from tilewright.cluster.engine.review import Review
@@ -21,28 +21,28 @@ from tilewright.tasks.planning.request import PlannedJob
 
 
 def dry_run(
-    items: Sequence[PlannedJob],
+    planned_jobs: Sequence[PlannedJob],
     settings: EngineSettings,
     control: Control,
     command: str | None,
     pool: Pool,
     memory: MemoryPlan,
 ) -> Result:
-    """The plan describes the first output, but counts the bytes and tiles of all."""
+    """Audits each job, and returns the plan. That describes the first output, but counts the bytes and tiles of all."""
     outputs, plans, gpu = [], [], pool.gpu
-    for item in items:
+    for planned in planned_jobs:
         try:
-            audited = None if item.job is None or item.error else _audited(item.job, pool, control)
+            audited = None if planned.job is None or planned.error else _audited(planned.job, pool, control)
         except RefusedError as error:
-            item.error, audited = error, None
-        if item.job is None or audited is None:
-            outputs.append(item.result(command))
+            planned.error, audited = error, None
+        if planned.job is None or audited is None:
+            outputs.append(planned.result(command))
             continue
         stats, suspects = audited
-        outputs.append(output_of(stats, item.path, "planned", command, None))
-        plans.append(_plan(item.job, stats, replace(settings, tile=item.tile), gpu) | {"compare": suspects})
-    require_some(items)
-    replacements = [item.job.output.replacement() for item in items if item.job and not item.error]
+        outputs.append(output_result(stats, planned.path, "planned", command, None))
+        plans.append(_plan(planned.job, stats, replace(settings, tile=planned.tile), gpu) | {"compare": suspects})
+    require_any_job(planned_jobs)
+    replacements = [planned.job.output.replacement() for planned in planned_jobs if planned.job and not planned.error]
     plan = {
         **plans[0],
         **{key: sum(each[key] for each in plans) for key in ("bytes", "tiles", "compare")},
@@ -75,6 +75,7 @@ def _audited(job: Job, pool: Pool, control: Control) -> tuple[RunStats, int]:
 
 
 def _plan(job: Job, stats: RunStats, settings: EngineSettings, gpu: bool) -> dict[str, Any]:
+    """One job's part of the plan."""
     layout, tilings = job.output.metadata.layout, [tiling_for(stage, settings, gpu=gpu) for stage in job.stages]
     described = layout.describe()
     return {

@@ -7,13 +7,13 @@ from tilewright.cluster.driver.capacity import Capacity, capacity_of
 from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.ray.pool import RayPool
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import format_bytes, format_shape
+from tilewright.core.formatting import format_bytes, format_shape, plural
 from tilewright.core.memory import available_memory
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.device import DEFAULT_MEMORY, USABLE_SHARE
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.compute.tiling import bytes_needed, chunks_needed
-from tilewright.tasks.planning.memory_remedies import Need, layout_remedy, need_of
+from tilewright.tasks.planning.memory_remedies import Need, largest_need, layout_remedy
 from tilewright.tasks.planning.request import PlannedJob, Replan
 
 _MOST_SHARE = 0.9  # Of the free memory, that a budget may grow to.
@@ -23,31 +23,37 @@ _GPU_HEADROOM = 1.25  # There --memory is a hard limit, and the pool's blocks ar
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The workers' memory, as a dry run prints it."""
+
     budget: int  # Each worker's, in bytes.
     least: int  # What the largest of the jobs' smallest tiles needs.
     workers: int | None  # None on a cluster.
     notes: list[str]  # Where it departs from the options or their defaults.
 
 
-def plan_memory(items: Sequence[PlannedJob], pool: Pool, asked: int | None) -> MemoryPlan:
-    """Sets the error of each item that cannot fit, and lowers the number of workers if the rest need that.
+def plan_memory(planned_jobs: Sequence[PlannedJob], pool: Pool, asked: int | None) -> MemoryPlan:
+    """Sets the error of each job that cannot fit, and lowers the number of workers if the rest need that.
 
-    `asked` is --memory. A worker needs no word of the plan: it takes what one tile needs, whatever its budget.
+    `asked` is --memory. Workers are not sent the plan: each takes what one tile needs, whatever its budget.
     """
     limits, least = _Limits(capacity_of(pool), asked), 0
     refusals: dict[str, RefusedError] = {}  # Finding remedies is slow, and many sources are often alike.
-    for item in items:
-        if item.job and (need := need_of(item.job.stages, item.tile)):
+    for planned in planned_jobs:
+        if planned.job and (need := largest_need(planned.job.stages, planned.tile)):
             if need.total <= limits.most:
                 least = max(least, need.total)
                 continue
-            key = repr([(stage.target.layout, [s.layout for s in stage.inputs.values()]) for stage in item.job.stages])
-            item.error = refusals[key] = refusals.get(key) or _refusal(item.job, need, item.replan, limits)
-    return _fitted(pool, limits, least)
+            key = repr(
+                [(stage.target.layout, [s.layout for s in stage.inputs.values()]) for stage in planned.job.stages]
+            )
+            planned.error = refusals[key] = refusals.get(key) or _refusal(planned.job, need, planned.replan, limits)
+    return _fit_workers(pool, limits, least)
 
 
 @dataclass(frozen=True)
 class _Limits:
+    """What the capacity and --memory allow a worker."""
+
     capacity: Capacity
     asked: int | None
 
@@ -73,13 +79,17 @@ class _Limits:
 
     @property
     def place(self) -> str:
+        """Where the workers run, as a message says it."""
         capacity = self.capacity
         if capacity.assumed:
             return "a GPU of unknown size" if capacity.gpu else "a node that has not started yet"
-        return "this GPU" if capacity.gpu else "this machine" if capacity.workers else "the cluster's largest node"
+        if capacity.gpu:
+            return "this GPU"
+        return "this machine" if capacity.workers else "the cluster's largest node"
 
 
-def _fitted(pool: Pool, limits: _Limits, least: int) -> MemoryPlan:
+def _fit_workers(pool: Pool, limits: _Limits, least: int) -> MemoryPlan:
+    """Limits the pool to as many workers as can have `least` bytes each, and notes what the user should know."""
     capacity, asked, notes = limits.capacity, limits.asked, []
     share, workers = capacity.share, capacity.workers
     if isinstance(pool, RayPool) and not capacity.gpu and least > limits.budget(share):
@@ -101,6 +111,7 @@ def _fitted(pool: Pool, limits: _Limits, least: int) -> MemoryPlan:
 
 
 def _refusal(job: Job, need: Need, replan: Replan, limits: _Limits) -> RefusedError:
+    """The refusal of a job that cannot fit, with remedies that are known to work."""
     if limits.most == limits.asked:
         limit = f"--memory is {format_bytes(limits.most)}"
     else:
@@ -122,6 +133,7 @@ def _refusal(job: Job, need: Need, replan: Replan, limits: _Limits) -> RefusedEr
 
 
 def _cause(need: Need) -> str:
+    """The clause that says what takes the memory."""
     stage, parts = need.stage, need.footprint
     subject = f"A block of {stage.name}" if stage.makes_tables else f"The smallest tile, {format_shape(need.tile)},"
     if stage.target.folder and not stage.makes_tables:
@@ -130,8 +142,10 @@ def _cause(need: Need) -> str:
     if stage.arrays:
         name = max(stage.arrays, key=lambda n: chunks_needed(stage, n, need.tile) * stage.arrays[n].layout.chunk_bytes)
         count, layout = chunks_needed(stage, name, need.tile), stage.arrays[name].layout
-        whose = "its input" if stage.arrays[name].made else "the source" if name == SOURCE else f"the input {name}"
-        reading = f"for reading {count:,} chunk{'s' * (count > 1)} of {format_shape(layout.chunks)} from {whose}"
+        whose = "the source" if name == SOURCE else f"the input {name}"
+        if stage.arrays[name].made:
+            whose = "its input"
+        reading = f"for reading {count:,} {plural(count, 'chunk')} of {format_shape(layout.chunks)} from {whose}"
         sizes[reading] = bytes_needed(stage, need.tile) + parts.decoding
     return f"{subject} needs about {format_bytes(need.total)}, chiefly {max(sizes, key=sizes.__getitem__)}"
 

@@ -23,6 +23,7 @@ def open_pool(
     gpu_fraction: float | None = None,
     preemption: Preemption | None = None,
 ) -> Pool:
+    """The pool that these options ask for: in this process, on an existing cluster, or on a private Ray."""
     if gpu_fraction is not None and not 1 / GPU_PARTS <= gpu_fraction <= 1:
         raise RefusedError(f"--gpu-fraction must be from {1 / GPU_PARTS} to 1, but is {gpu_fraction}.")
     if gpu_fraction and device == "cpu":
@@ -49,6 +50,7 @@ def open_pool(
 
 
 def _usable_gpus(device: str) -> int:
+    """The number of this machine's GPUs that the run will use. Refuses --device gpu if there is none."""
     if device == "cpu":
         return 0
     gpus = hardware.gpu_count()

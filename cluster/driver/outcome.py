@@ -9,8 +9,11 @@ from tilewright.core.result import Counts, OutputResult, Result, StageResult
 from tilewright.tasks.chunkio.meter import bottleneck
 from tilewright.tasks.planning.request import PlannedJob
 
+_MOST_PROBLEMS = 20
 
-def output_of(stats: RunStats, path: str, state: str, command: str | None, error: str | None) -> OutputResult:
+
+def output_result(stats: RunStats, path: str, state: str, command: str | None, error: str | None) -> OutputResult:
+    """The result of one job."""
     stages = []
     for stage in stats.stages:
         done, computed = int(stage.done.sum()) - stage.outside, int((stage.done & stage.computed).sum())
@@ -20,7 +23,8 @@ def output_of(stats: RunStats, path: str, state: str, command: str | None, error
     return OutputResult(path, state, stages, failures, code_changes=stats.code_changes, command=command, error=error)
 
 
-def result_of(stats: RunStats, outputs: list[OutputResult], state: str, seconds: float, error: str | None) -> Result:
+def run_result(stats: RunStats, outputs: list[OutputResult], state: str, seconds: float, error: str | None) -> Result:
+    """The result of a whole run."""
     places = {
         side: " and ".join(sorted({getattr(ready, side) for ready in stats.workers.values()} - {""}))
         for side in ("decode", "encode")
@@ -39,22 +43,26 @@ def result_of(stats: RunStats, outputs: list[OutputResult], state: str, seconds:
     )
 
 
-def require_some(items: Sequence[PlannedJob]) -> None:
-    """Refuses a run whose arrays are all refused."""
-    errors = [item.error for item in items if item.error]
-    if len(errors) == len(items):
+def require_any_job(planned_jobs: Sequence[PlannedJob]) -> None:
+    """Refuses a run whose jobs are all refused."""
+    errors = [planned.error for planned in planned_jobs if planned.error]
+    if len(errors) == len(planned_jobs):
         if len({str(error) for error in errors}) == 1:
             raise errors[0]
-        raise RefusedError(problem_text([item.result(None) for item in items], len(items), len(items)))
+        raise RefusedError(
+            problem_text([planned.result(None) for planned in planned_jobs], len(planned_jobs), len(planned_jobs))
+        )
 
 
 def problem_text(problems: Sequence[OutputResult], unfinished: int, total: int) -> str:
-    """Each different problem once, with the first output that it befell."""
+    """The error of a run of many. It gives each different problem once, with the first output that has it."""
     paths: dict[str, list[str]] = {}
     for output in problems:
         paths.setdefault(str(output.error), []).append(output.path)
     lines = [f"{unfinished:,} of {total:,} outputs are not complete."]
-    for error, each in list(paths.items())[:20]:
+    for error, each in list(paths.items())[:_MOST_PROBLEMS]:
         where = format_some(each, len(each), 1)
         lines.append(error if error.startswith(f"{where} ") else f"{where}: {error}")
-    return "\n".join(lines + ["--json lists the rest."] * (len(paths) > 20))
+    if len(paths) > _MOST_PROBLEMS:
+        lines.append("--json lists the rest.")
+    return "\n".join(lines)

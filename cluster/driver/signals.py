@@ -14,10 +14,11 @@ _LISTENING: ContextVar[Control | None] = ContextVar("listening", default=None)
 
 @contextlib.contextmanager
 def suspending(*, exiting: bool = False) -> Iterator[Control]:
-    """Only the main thread can hear signals; on another, this does nothing. Nested uses share one control.
+    """Gives a control that SIGTERM, SIGINT and SIGUSR1 suspend. Nested uses share one.
 
-    A signal that came too late to suspend anything goes to the caller's own handler. If the process is
-    `exiting` afterwards, it is ignored instead, so that the exit status stays that of the run.
+    Only the main thread receives signals, so on another no handler is set. A signal that came too late to suspend
+    anything goes to the caller's own handler. If the process is `exiting` afterwards, it is ignored instead, so that
+    the exit status stays that of the run.
     """
     if outer := _LISTENING.get():
         yield outer

@@ -15,6 +15,7 @@ PHASES = {
 
 
 def closing_lines(result: Result, stats: RunStats, noun: str) -> list[str]:
+    """What was done and, if anything was computed, where and how fast. `noun` is what the job's objects are."""
     counts = result.objects
     failed = f", {counts.failed:,} failed" if counts.failed else ""
     complete = sum(output.state == "complete" for output in result.outputs)
@@ -46,4 +47,5 @@ def closing_lines(result: Result, stats: RunStats, noun: str) -> list[str]:
 
 
 def version_lines(code_changes: list[str]) -> list[str]:
+    """A line that says so if several versions of the code made an output."""
     return [f"  Several versions made this output: {'; then '.join(code_changes)}."] if code_changes else []

@@ -17,7 +17,7 @@ from tilewright.core.redaction import redact_word
 from tilewright.core.result import Result, error_result, result_from
 from tilewright.core.values import positive
 from tilewright.tasks.planning.options import LocalOptions, declared
-from tilewright.tasks.planning.patterns import anchored
+from tilewright.tasks.planning.patterns import anchored_glob
 from tilewright.tasks.planning.request import Request
 from tilewright.tasks.usercode.shipping import pack
 
@@ -44,7 +44,7 @@ def submit_request(request: Request, server: str | None, *, wait: bool, command:
         raise RefusedError("A submitted job needs --to, a file in a place that every node of the cluster sees.")
     grace = positive("--grace", options["grace"])
     request = request.with_inputs_at(absolute)
-    sources, output = [absolute(anchored(each)) for each in request.sources], absolute(request.output or "")
+    sources, output = [absolute(anchored_glob(each)) for each in request.sources], absolute(request.output or "")
     steps = depart(request.steps, request.options["inputs"] or {})
     environment = {name: os.environ[name] for name in [URL_VARIABLE] if name in os.environ}
     payload = Payload(replace(request, sources=sources, output=output, steps=()), steps, command, environment)

@@ -27,7 +27,7 @@ from tilewright.tasks.planning.option_values import require_zarr_name
 
 @dataclass(frozen=True)
 class ArrayJob:
-    """One array to process. Each has a checkpoint of its own."""
+    """One array to process, and the place of its result. Each has a checkpoint of its own."""
 
     source: Location
     output: Location
@@ -37,26 +37,27 @@ class ArrayJob:
 
     @property
     def axes(self) -> tuple[str, ...] | None:
-        """As its image names them."""
-        origin = self.group and self.group.origin
+        """The names of its axes, if it belongs to an OME-Zarr image."""
+        origin = self.group.origin if self.group else None
         return origin.axes(self.image) if isinstance(origin, Images) and self.image is not None else None
 
     @property
     def placement(self) -> Placement | None:
-        origin = self.group and self.group.origin
+        """Its scale and translation, if it belongs to an OME-Zarr image."""
+        origin = self.group.origin if self.group else None
         return origin.placement(self.image) if isinstance(origin, Images) and self.image is not None else None
 
     def fitted(self, result: Metadata, regrid: Regrid) -> Metadata:
-        """Without references to what its group will lack."""
-        origin = self.group and self.group.origin
+        """The result's metadata, without references to coordinates that its group will lack."""
+        origin = self.group.origin if self.group else None
         return origin.fitted(result, regrid) if isinstance(origin, Variable) and regrid.changes else result
 
 
 @dataclass(eq=False)
 class OutputGroup:
-    """The members whose results make one group."""
+    """The array jobs whose results make one Zarr group: an image, a plate, or a dataset with its coordinates."""
 
-    origin: Images | Variable
+    origin: Images | Variable  # What the source is.
     output: Store
     members: list[ArrayJob] = field(default_factory=list)
     _inputs: dict[str, Images | None] = field(default_factory=dict)
@@ -65,7 +66,10 @@ class OutputGroup:
     def plan(
         self, array_job: ArrayJob, plan_array: Callable[[ArrayJob], tuple[Job, Shape | None, OutputDescription]]
     ) -> tuple[Job, Shape | None]:
-        """The first call plans every array_job, since the group describes them all. It is refused if any one is."""
+        """The job of one member, and its tile.
+
+        The first call plans every member, since the group's metadata describes them all. If one is refused, all are.
+        """
         if self._planned is None:
             try:
                 planned = {each.path: plan_array(each) for each in self.members}
@@ -84,19 +88,24 @@ class OutputGroup:
         return self._planned[array_job.path]
 
     def _group(self, planned: Mapping[str, tuple[Output, OutputDescription]]) -> Group:
+        """The group to write around the planned outputs."""
         results = {path: description for path, (_, description) in planned.items()}
         origin = self.origin
         contents = origin.contents(results) if isinstance(origin, Images) else origin.contents(results[origin.name])
         return Group(self.output, origin.store, {path: output for path, (output, _) in planned.items()}, contents)
 
     def images_at(self, store: Store) -> Images | None:
+        """The OME-Zarr images in a further input. They are looked for once, however many members ask."""
         if store.root not in self._inputs:
             self._inputs[store.root] = find_images(store)
         return self._inputs[store.root]
 
 
 def array_jobs(source: Location, output: Location, *, as_image: bool = False) -> list[ArrayJob]:
-    """`as_image` makes an OME-Zarr image of any other array too."""
+    """The arrays to process in a source: itself, or the full resolution of each of its images.
+
+    With `as_image`, the result of any other array is an OME-Zarr image too.
+    """
     store, target = source_at(source), store_at(output)
     target.require_writable()
     require_zarr_name(target)
@@ -109,8 +118,10 @@ def array_jobs(source: Location, output: Location, *, as_image: bool = False) ->
         group = OutputGroup(Images.around(store, "0"), target)
         group.members.append(ArrayJob(source, _within(output, "0"), group, "0"))
         return list(group.members)
-    # In a group of the user's, the result is one more variable.
-    variable = None if store.contains(target) else find_raster(store) if store.decoded else find_variable(store)
+    variable: Variable | None = None
+    if not store.contains(target):
+        variable = find_raster(store) if store.decoded else find_variable(store)
+    # A variable's result gets a dataset of its own, unless it goes into a group of the user's.
     if variable and (listed_arrays(target) or group_attributes(target.split()[0], optional=True) is None):
         group = OutputGroup(variable, target)
         group.members.append(ArrayJob(source, _within(output, variable.name), group, variable.name))
@@ -139,7 +150,7 @@ def outputs_in(store: Store) -> list[Store]:
 
 
 def _within(location: Location, path: str) -> str:
-    """A URL keeps its login and query, which a store's root lacks."""
+    """The location of a path within a store. A web URL keeps its login and query, which a store's root lacks."""
     if (store := store_at(location)).listable:
         return store.path(path)
     base, mark, query = os.fspath(location).partition("?")

@@ -10,7 +10,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.locations import Location
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.planning.array_jobs import array_jobs
-from tilewright.tasks.planning.patterns import filled, named, require_apart
+from tilewright.tasks.planning.patterns import named_sources, require_apart, with_name
 from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob, Request, setting_aside
 from tilewright.tasks.steps.step import as_step
@@ -28,24 +28,24 @@ class ArrayRequest(Request):
 
     def plan(self, interrupt: Interrupt) -> list[PlannedJob]:
         planner, mask = Planner(self.steps, self.options), self.options["mask"]
-        inputs, sources = self._inputs(), named(self.sources, self.output)
-        planner.outputs += [filled(self.output, name) for name in sources]
+        inputs, sources = self._inputs(), named_sources(self.sources, self.output)
+        planner.outputs += [with_name(self.output, name) for name in sources]
         if len(sources) > 1:
             further = [*inputs.values(), *([] if mask is None else [mask])]
             places = [
-                (filled(self.output, name), [filled(each, name) for each in (source, *further)])
+                (with_name(self.output, name), [with_name(each, name) for each in (source, *further)])
                 for name, source in sources.items()
             ]
             require_apart(places, overwrite=self.options["overwrite"])
 
         planned: list[PlannedJob] = []
         for name, source in sources.items():
-            own_inputs = {key: filled(location, name) for key, location in inputs.items()}
-            with setting_aside(output := filled(self.output, name), planned):
+            own_inputs = {key: with_name(location, name) for key, location in inputs.items()}
+            with setting_aside(output := with_name(self.output, name), planned):
                 for array in array_jobs(source, output, as_image=bool(planner.pyramid)):
                     interrupt()
                     with setting_aside(array.output, planned):
-                        job, tile = planner.plan(array, own_inputs, filled(mask, name))
+                        job, tile = planner.plan(array, own_inputs, with_name(mask, name))
                         job.output.inspect()
                         planned.append(
                             PlannedJob(job.output.store.root, job, tile, functools.partial(planner.replan, job))

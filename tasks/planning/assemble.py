@@ -1,4 +1,4 @@
-"""Lays out the stages that compute a chain and its pyramid, and makes a job of any stages."""
+"""Makes a job of its stages, by adding the record that identifies it and the output that it claims."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,7 +25,11 @@ def assemble(
     levels: Sequence[Level] = (),
     regrid: Regrid | None = None,
 ) -> Job:
-    """`regrid` leads from the source to the output's own array."""
+    """The job that runs these stages and writes to `store`.
+
+    `identity` describes the steps. The sources' layouts and the region are added to it here. `regrid` leads from the
+    source's axes to the output's.
+    """
     sources = sources_of(stages)
     if selection := stages[0].selection:
         identity = {**identity, "region": selection.region and str(selection.region)}

@@ -21,7 +21,7 @@ class Format1Steps:
         self._found: dict[str, tuple[Document, list[str]]] = {}
 
     def recognising(self, job: Job, setting: Setting) -> Job:
-        """The job, able to give its record in format 1. Without a task or a model, that is the same."""
+        """The job, made able to give its record as format 1 had it. That differs only with a task or a model."""
         record = job.output.record
 
         def in_format_1() -> JobRecord:
@@ -31,7 +31,7 @@ class Format1Steps:
         return replace(job, output=replace(job.output, in_format_1=in_format_1)) if uses_of(job.stages) else job
 
     def _identities(self, setting: Setting) -> tuple[Document, list[str]]:
-        """Each step's, and the files whose content they include."""
+        """Each step's identity in format 1, and the files whose content those include."""
         if (key := repr(setting)) not in self._found:
             with format_1.identifying() as contents:
                 resolved = self._resolve(replace(setting, shared={}))

@@ -12,11 +12,11 @@ from tilewright.tasks.compute.job import Job
 
 # What an audit holds for each possible object of an array, and for each index along its longest axis.
 _BYTES_PER_OBJECT, _BYTES_PER_ROW = 80, 48
-_ALWAYS_AT_HAND = 64 << 20
+_ALWAYS_AT_HAND = 64 << 20  # Less than this is not worth asking the system about.
 
 
 def require_limits(layout: Layout, array: str = "The output") -> None:
-    """What one process can hold and keep count of."""
+    """Refuses a layout whose chunks are too large, or too many, for one process to hold and keep count of."""
     sizes = {
         "bytes in a chunk": (layout.chunk_bytes, (1 << 31) - 1, "smaller chunks"),
         "chunks in a shard": (math.prod(layout.per_object), 1 << 24, "smaller shards"),
@@ -34,6 +34,7 @@ def require_limits(layout: Layout, array: str = "The output") -> None:
 
 
 def require_streamable(job: Job, arrays: int) -> None:
+    """Refuses a job that --emit cannot send. `arrays` is the number of outputs in the run."""
     if arrays > 1:
         raise RefusedError(f"--emit sends one array, and this run has {arrays:,}. Run it for each in turn.")
     if (layout := job.output.metadata.layout).total > MOST_OBJECTS:
@@ -44,12 +45,15 @@ def require_streamable(job: Job, arrays: int) -> None:
 
 
 def require_gpu_codecs(job: Job, *, gpu: bool) -> None:
+    """Refuses --codec-device gpu for a job whose chunks the GPU cannot decode or encode."""
     if not gpu:
         raise RefusedError("--codec-device gpu needs workers on a GPU. Use --codec-device auto.")
     for stage in job.stages:
         unable = [f"decode {source.store}" for source in stage.arrays.values() if not gpu_decodes(source.layout)]
-        for what in unable + ["encode the output"] * (not (stage.target.folder or gpu_encodes(stage.target.layout))):
+        if not stage.target.folder and not gpu_encodes(stage.target.layout):
+            unable.append("encode the output")
+        if unable:
             raise RefusedError(
-                f"The GPU cannot {what}: it handles uncompressed, zstd and Blosc chunks with no other codec. "
+                f"The GPU cannot {unable[0]}: it handles uncompressed, zstd and Blosc chunks with no other codec. "
                 "Use --codec-device auto, or choose the output's --compressor."
             )

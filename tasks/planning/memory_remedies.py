@@ -26,13 +26,14 @@ _COPY_SHARE = 0.25  # Of the budget. A copy that needs more for one chunk cannot
 
 @dataclass(frozen=True)
 class Alternative:
-    """What a job is planned again with. None keeps the job's own."""
+    """Other chunks or another tile to plan a job with. None keeps the job's own."""
 
     chunks: Shape | None = None  # The output's, which then has no shards.
     tile: Shape | None = None
     source_chunks: Mapping[str, Shape] = field(default_factory=dict)  # By the input's name.
 
     def rechunked(self, name: str, source: Source) -> Source:
+        """An input as if it had been copied into the chunks that this gives it."""
         if name not in self.source_chunks:
             return source
         return replace(source, layout=replace(source.layout, chunks=self.source_chunks[name], shards=None))
@@ -48,6 +49,7 @@ class Need:
 
     @property
     def total(self) -> int:
+        """The bytes that it takes in all."""
         return self.footprint.total
 
     @property
@@ -57,7 +59,7 @@ class Need:
         return self.stage.computation.splittable and 2 * single > self.footprint.working
 
 
-def need_of(stages: Iterable[Stage], tile: Shape | None) -> Need | None:
+def largest_need(stages: Iterable[Stage], tile: Shape | None) -> Need | None:
     """The need of the stage that takes most, or None if there is nothing to compute. `tile` is --tile."""
     tiles = ((stage, smallest_tile(stage, tile)) for stage in stages if stage.target.layout.total)
     needs = (Need(stage, least, footprint(stage, least)) for stage, least in tiles)
@@ -70,25 +72,25 @@ def layout_remedy(job: Job, replan: Callable[[Alternative], Sequence[Stage]], us
     operations = first.computation.operations if isinstance(first.computation, Chain) else ()
     tile = next((operation.tile for operation in operations if operation.tile), None)
 
-    def best(changes: Iterable[Alternative]) -> Alternative | None:
+    def best(alternatives: Iterable[Alternative]) -> Alternative | None:
         found = None
-        for change in changes:
+        for alternative in alternatives:
             try:
-                after = need_of(replan(change), change.tile or tile)
+                after = largest_need(replan(alternative), alternative.tile or tile)
             except RefusedError:
                 continue
             if after is None or after.total <= usual:
-                return change
+                return alternative
             if after.total <= most:
-                found = found or change
+                found = found or alternative
         return found
 
-    if output and (change := best(_smaller_outputs(output.target.layout, tile))):
-        return f"Use {_options(change, output.target.layout)}."
+    if output and (alternative := best(_smaller_outputs(output.target.layout, tile))):
+        return f"Use {_options(alternative, output.target.layout)}."
     names = list(first.arrays)
     for some in [[name] for name in names] + ([names] if len(names) > 1 else []):
-        if change := best(_rechunked_sources(first, some, output, tile, usual, most)):
-            return _copy_first(change, first, output)
+        if alternative := best(_rechunked_sources(first, some, output, tile, usual, most)):
+            return _copy_first(alternative, first, output)
     return None
 
 
@@ -154,20 +156,22 @@ def _copying_bytes(source: Source, chunks: Shape) -> float:
     return footprint(Stage("copy", {SOURCE: source}, copy, Target(layout)), chunks).total
 
 
-def _options(change: Alternative, output: Layout) -> str:
+def _options(alternative: Alternative, output: Layout) -> str:
+    """The command-line options that ask for an alternative's chunks and tile."""
     words = []
-    if change.chunks:
-        words.append(f"--chunks {format_shape(change.chunks)}" + (" --shards none" if output.shards else ""))
-    if change.tile:
-        words.append(f"--tile {format_shape(change.tile)}")
+    if alternative.chunks:
+        words.append(f"--chunks {format_shape(alternative.chunks)}" + (" --shards none" if output.shards else ""))
+    if alternative.tile:
+        words.append(f"--tile {format_shape(alternative.tile)}")
     return " ".join(words)
 
 
-def _copy_first(change: Alternative, stage: Stage, output: Stage | None) -> str:
+def _copy_first(alternative: Alternative, stage: Stage, output: Stage | None) -> str:
+    """The sentence that tells how to rechunk the inputs with `copy`."""
     copies = []
-    for name, chunks in change.source_chunks.items():
+    for name, chunks in alternative.source_chunks.items():
         options = _options(Alternative(chunks), stage.arrays[name].layout)
         what = "the source" if name == SOURCE else f"the input {name}"
         copies.append(f"{what} with `tilewright run {name.upper()} COPY copy {options}`")
-    further = f", with {_options(change, output.target.layout)}" if output and change.chunks else ""
+    further = f", with {_options(alternative, output.target.layout)}" if output and alternative.chunks else ""
     return f"Rechunk {' and '.join(copies)}, then use the {'copies' if len(copies) > 1 else 'copy'} instead{further}."

@@ -113,6 +113,7 @@ class Pyramid:
 
     @classmethod
     def parse(cls, levels: bool | int | str | None, method: Method | None) -> "Pyramid | None":
+        """Checks the two options. Returns None if no pyramid is asked for."""
         if levels is None or levels is False:
             if method:
                 raise RefusedError("--pyramid-method is for a run with --pyramid.")

@@ -13,11 +13,11 @@ from tilewright.tasks.analysis.pyramid import pyramid_method
 from tilewright.tasks.planning.array_jobs import ArrayJob
 from tilewright.tasks.planning.limits import require_limits
 from tilewright.tasks.planning.option_values import Format, Pyramid
-from tilewright.tasks.planning.sources import Opened
+from tilewright.tasks.planning.sources import OpenedArray
 
 
 def plan_output(
-    array_job: ArrayJob, source: Opened, result: ArrayDescription, wanted: Format, pyramid: Pyramid | None
+    array_job: ArrayJob, source: OpenedArray, result: ArrayDescription, wanted: Format, pyramid: Pyramid | None
 ) -> OutputDescription:
     """The output takes after the source, except where the steps or the options say otherwise."""
     regrid, placement = result.from_source, None

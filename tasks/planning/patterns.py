@@ -29,15 +29,17 @@ _ENDINGS = re.compile(rf"(?<=[^/])(\.ome)?({_SUFFIX})(?=/|$)", re.IGNORECASE)
 
 
 def is_pattern(location: object) -> bool:
+    """Whether a location has {name} in it."""
     return isinstance(location, str | os.PathLike) and NAME in os.fspath(location)
 
 
-def filled(location: T, name: str) -> T | str:
+def with_name(location: T, name: str) -> T | str:
+    """The location with this name in place of {name}."""
     return os.fspath(location).replace(NAME, name) if is_pattern(location) else location  # type: ignore[call-overload]
 
 
-def listed(sources: Any) -> list[Location]:
-    """A generator such as `Path.glob` gives will do."""
+def source_list(sources: Any) -> list[Location]:
+    """The sources that a caller gave, as a list. A generator such as `Path.glob` gives will do."""
     return list(sources) if isinstance(sources, list | tuple | Set | Iterator) else [sources]
 
 
@@ -46,18 +48,21 @@ def is_many(sources: Sequence[Location]) -> bool:
     return len(sources) > 1 or any(map(_is_glob, sources))
 
 
-def named(sources: Sources, output: Location) -> dict[str, Location]:
-    """Each source by the name that goes into the output's pattern. Without a pattern, the one source by ""."""
-    if not (given := listed(sources)):
+def named_sources(sources: Sources, output: Location) -> dict[str, Location]:
+    """Expands globs, and gives each source by the name that goes into the output's pattern.
+
+    Without a pattern there must be one source, and its name is "".
+    """
+    if not (given := source_list(sources)):
         raise RefusedError("The list of sources is empty.")
     if not is_pattern(output):
         if is_many(given):
             raise RefusedError(NEEDS_PATTERN)
         return {"": given[0]}
     found = [(name, match, match is not source) for source in given for name, match in _expanded(source)]
-    outputs = {store_at(filled(output, name)).root for name, _, _ in found}
+    outputs = {store_at(with_name(output, name)).root for name, _, _ in found}
     outputs |= {root + CHECKPOINT_SUFFIX for root in outputs}  # Beside the file of `measure` or `stats`.
-    folders = {folder for root in outputs for folder in _above(root)}
+    folders = {folder for root in outputs for folder in _parents(root)}
     names: dict[str, Location] = {}
     for name, source, globbed in found:
         if globbed:  # It may also match what an earlier run of the same command wrote.
@@ -75,18 +80,20 @@ def named(sources: Sources, output: Location) -> dict[str, Location]:
 
 
 def require_apart(jobs: Sequence[tuple[Location, Sequence[Location]]], *, overwrite: bool) -> None:
-    """For the output of each job and what it reads: no job may write where another reads or writes."""
+    """Refuses a run in which a job writes where another reads or writes. `jobs` has each one's output and inputs."""
     outputs = [store_at(output).root for output, _ in jobs]
-    writers = {folder: number for number, root in enumerate(outputs) for folder in (root, *_above(root))}
+    writers = {folder: number for number, root in enumerate(outputs) for folder in (root, *_parents(root))}
     owners = {root: number for number, root in enumerate(outputs)}
     for number, (_, reads) in enumerate(jobs):
         paths = [(root, root) for root in (store_at(each).root for each in reads)]
         paths += [link for root, _ in paths for link in links_in(root)] if overwrite else []
         for shown, path in [(outputs[number],) * 2, *paths]:
-            others = {writers.get(path), *(owners.get(folder) for folder in (path, *_above(path)))} - {None, number}
-            for other in others:
+            # The jobs that write within this path, at it or around it.
+            others = {owners[folder] for folder in (path, *_parents(path)) if folder in owners}
+            others = (others | {writers.get(path, number)}) - {number}
+            if others:
                 raise RefusedError(
-                    f"{shown} overlaps {outputs[other or 0]}, the output of another source. "
+                    f"{shown} overlaps {outputs[min(others)]}, the output of another source. "
                     "Choose a pattern that puts each output in a place of its own."
                 )
     if overwrite:
@@ -100,7 +107,7 @@ def _require_unrelated(jobs: Sequence[tuple[Location, Sequence[Location]]], owne
         with contextlib.suppress(RefusedError, OSError):  # That job is refused when it is planned, and the rest go on.
             needed += protected(map(source_at, reads), store_at(output))
         for path, role in needed:
-            for other in {owners[folder] for folder in (path, *_above(path)) if folder in owners} - {number}:
+            for other in {owners[folder] for folder in (path, *_parents(path)) if folder in owners} - {number}:
                 target, source = store_at(jobs[other][0]), store_at(jobs[other][1][0])
                 if target.exists() and not any(map(source.holds, made_from(target))):  # Else this command wrote it.
                     raise RefusedError(
@@ -108,8 +115,8 @@ def _require_unrelated(jobs: Sequence[tuple[Location, Sequence[Location]]], owne
                     )
 
 
-def matching(pattern: Location) -> list[Store]:
-    """What an output pattern now matches, with names of up to four parts."""
+def matching_outputs(pattern: Location) -> list[Store]:
+    """The stores that an output pattern now matches. A name may have up to four parts, separated by slashes."""
     head, *rest = (glob.escape(part) for part in os.fspath(pattern).split(NAME))
     found, folders = [], [head]
     for _ in range(4):
@@ -119,18 +126,20 @@ def matching(pattern: Location) -> list[Store]:
     return [store_at(path) for path in sorted(found)]
 
 
-def anchored(source: Location) -> Location:
-    """A relative glob as another working folder must read it."""
+def anchored_glob(source: Location) -> Location:
+    """A source that is a relative glob, made absolute. Any other is returned as it is."""
     if not _is_glob(source) or "://" in str(source):
         return source
     return os.path.join(glob.escape(os.getcwd()), os.path.expanduser(source))
 
 
-def _above(path: str) -> list[str]:
+def _parents(path: str) -> list[str]:
+    """The folders above a path or URL."""
     return [path[: found.start()] for found in re.finditer("(?<=[^/:])/", path)]
 
 
 def _is_zarr(store: Store) -> bool:
+    """Whether a folder is a Zarr array or group, or has a checkpoint."""
     with contextlib.suppress(OSError):
         return not {*METADATA_FILES, CHECKPOINT}.isdisjoint(store.names())
     return False
@@ -144,19 +153,23 @@ def _is_written(store: Store) -> bool:
 
 
 def _is_glob(source: object) -> bool:
+    """Whether a source has wildcards. A local path that exists is no glob, whatever its characters."""
     if not isinstance(source, str | os.PathLike):
         return False
     if "://" in (text := os.fspath(source)):
         return "*" in text.partition("?")[0].partition("://")[2].partition("/")[2]  # Not in a login.
-    return glob.has_magic(text) and not any(os.path.lexists(each) for each in _holders(os.path.expanduser(text)))
+    return glob.has_magic(text) and not any(
+        os.path.lexists(each) for each in _path_and_files_above(os.path.expanduser(text))
+    )
 
 
-def _holders(path: str) -> list[str]:
-    """A path, and the files above it, in which it may name a member."""
+def _path_and_files_above(path: str) -> list[str]:
+    """A path, and any file above it, such as a zip, in which it may name a member."""
     return [path, *(path[: found.start()] for found in re.finditer("/", path) if os.path.isfile(path[: found.start()]))]
 
 
 def _expanded(source: Location) -> list[tuple[str, Location]]:
+    """Each source that a location stands for, with its name. A glob's names begin at its first wildcard."""
     if not _is_glob(source):
         given = os.path.abspath(source) if isinstance(source, str | os.PathLike) else ""
         last = store_at(source).split()[1] if "://" in str(source) or not given else os.path.basename(given)
@@ -171,6 +184,7 @@ def _expanded(source: Location) -> list[tuple[str, Location]]:
 
 
 def _matches(pattern: str) -> list[str]:
+    """The paths or URLs that a glob matches, sorted."""
     if "://" not in pattern:
         outer, inner = re.split(r"(?<=\.zip)(?=/)|$", os.path.expanduser(pattern), maxsplit=1)  # A path within a zip.
         return sorted(path + inner for path in glob.glob(outer, recursive=True))

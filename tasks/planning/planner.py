@@ -31,7 +31,7 @@ from tilewright.tasks.planning.option_values import Format, Pyramid, parse_regio
 from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.planning.output_plan import plan_output
 from tilewright.tasks.planning.selection import plan_selection
-from tilewright.tasks.planning.sources import Opened, open_array, open_source
+from tilewright.tasks.planning.sources import OpenedArray, open_array, open_source
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Setting, Step, StepType, as_step
 
 
@@ -78,9 +78,9 @@ class Planner:
         main, further = self._open(array_job, inputs, replaced)
 
         dtypes = {name: source.layout.dtype for name, source in further.items()}
-        steps = self._resolve(setting := Setting(main.info, dtypes, self._tile, self._shared))
+        steps = self._resolve(setting := Setting(main.description, dtypes, self._tile, self._shared))
         last = list(steps.values())[-1]
-        chain = Chain(main.info, tuple(operation for step in steps.values() for operation in step.operations))
+        chain = Chain(main.description, tuple(operation for step in steps.values() for operation in step.operations))
         _require_fitting(chain, further)
         result = replace(last.result, shape=chain.infos[-1].shape)  # The steps may be resolved for another array.
         if mask is not None or self._options["region"] is not None:  # The rest becomes fill.
@@ -91,9 +91,9 @@ class Planner:
             require_same_grid(store, output.metadata)
         if tile := parse_shape("--tile", self._tile, len(output.metadata.layout.shape)):
             check_tile(tile, output.metadata.layout)
-        region = parse_region(self._options["region"], main.info.shape)
+        region = parse_region(self._options["region"], main.description.shape)
         mask_array = None if mask is None else open_source(input_for(array_job, mask), replaced)[0]
-        selection = plan_selection(main.info, result, region, mask_array)
+        selection = plan_selection(main.description, result, region, mask_array)
 
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
         stages = last.stages(JobChain(names, {SOURCE: main.source, **further}, chain, store, target, selection))
@@ -112,7 +112,7 @@ class Planner:
 
     def _open(
         self, array_job: ArrayJob, inputs: Mapping[str, Location], output: Store
-    ) -> tuple[Opened, dict[str, Source]]:
+    ) -> tuple[OpenedArray, dict[str, Source]]:
         """The source and the further inputs, with the chunks of the alternative that is being tried."""
         main = open_array(array_job.source, output, array_job.axes, self._options["nodata"])
         further = {name: open_source(input_for(array_job, inputs[name]), output)[0] for name in sorted(inputs)}

@@ -29,6 +29,7 @@ class PlannedJob:
     replan: Replan = lambda alternative: ()  # The stages that the job would have with other chunks or tiles.
     # Called once the job is complete. It may add to the job's result.
     conclude: Callable[[OutputResult], OutputResult] = lambda result: result
+    clean_up: Callable[[], None] = lambda: None  # Called once all the run's jobs are complete.
     error: TilewrightError | None = None
     outcome: OutputResult | None = None  # Set once the job has run.
 

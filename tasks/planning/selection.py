@@ -26,13 +26,13 @@ def plan_selection(
     )
 
 
-def _mask_axes(shape: Shape, info: ArrayDescription) -> tuple[int, ...]:
+def _mask_axes(shape: Shape, source: ArrayDescription) -> tuple[int, ...]:
     """The axes of the source that a mask of this shape spans."""
-    rank, spatial = len(shape), [axis for axis, kind in enumerate(info.spatial) if kind]
-    axes = tuple(spatial if len(spatial) == rank else range(len(info.shape))[-rank:])
-    if len(axes) != rank or not all(0 < n <= info.shape[axis] for axis, n in zip(axes, shape, strict=True)):
+    rank, spatial = len(shape), [axis for axis, kind in enumerate(source.spatial) if kind]
+    axes = tuple(spatial if len(spatial) == rank else range(len(source.shape))[-rank:])
+    if len(axes) != rank or not all(0 < n <= source.shape[axis] for axis, n in zip(axes, shape, strict=True)):
         raise RefusedError(
-            f"The mask has shape {format_shape(shape)}, and the source {format_shape(info.shape)}. A mask spans the "
+            f"The mask has shape {format_shape(shape)}, and the source {format_shape(source.shape)}. A mask spans the "
             "source's axes, or its spatial or last ones, with as many cells or fewer."
         )
     return axes

@@ -17,13 +17,16 @@ from tilewright.tasks.planning.limits import require_limits
 from tilewright.tasks.planning.option_values import parse_nodata
 
 
-class Opened(NamedTuple):
+class OpenedArray(NamedTuple):
+    """An array that a job reads, with its metadata and what that means."""
+
     source: Source
-    metadata: Metadata  # As it is meant, which may not be as it is stored.
-    info: ArrayDescription
+    metadata: Metadata  # After --nodata and an image's conventions, so it may differ from the stored one.
+    description: ArrayDescription
 
 
 def open_source(location: Location, output: Store) -> tuple[Source, Metadata]:
+    """Opens an array to read. Refuses one that overlaps the output, or is another job's unfinished output."""
     store = source_at(location)
     metadata = read_metadata(store)
     require_limits(metadata.layout, str(store))
@@ -43,15 +46,17 @@ def open_source(location: Location, output: Store) -> tuple[Source, Metadata]:
 
 def open_array(
     location: Location, output: Store, image_axes: Names | None = None, missing: float | str | None = None
-) -> Opened:
-    """With what its values and axes mean. `missing` is what --nodata says."""
+) -> OpenedArray:
+    """Opens an array to read, and describes its axes and values. `missing` is what --nodata says."""
     source, stored = open_source(location, output)
     store, layout = source.store, source.layout
     metadata = as_meant(store, stored, image_axes)
     axes = image_axes or axis_names(store, metadata)
     labels = is_categorical(store, metadata)
-    info = ArrayDescription(layout.shape, layout.dtype, axes, axis_types(store, axes), nodata_of(metadata), labels)
+    description = ArrayDescription(
+        layout.shape, layout.dtype, axes, axis_types(store, axes), nodata_of(metadata), labels
+    )
     if missing is not None:
-        info = replace(info, nodata=parse_nodata(missing, info.dtype))
-        metadata = with_nodata(metadata, info.nodata)
-    return Opened(source, metadata, info)
+        description = replace(description, nodata=parse_nodata(missing, description.dtype))
+        metadata = with_nodata(metadata, description.nodata)
+    return OpenedArray(source, metadata, description)

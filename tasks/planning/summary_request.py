@@ -29,9 +29,9 @@ from tilewright.tasks.compute.tiling import choose_block
 from tilewright.tasks.planning.array_jobs import ArrayJob, input_for
 from tilewright.tasks.planning.assemble import assemble
 from tilewright.tasks.planning.memory_remedies import Alternative
-from tilewright.tasks.planning.patterns import NAME, filled, is_many, is_pattern, named, require_apart
+from tilewright.tasks.planning.patterns import NAME, is_many, is_pattern, named_sources, require_apart, with_name
 from tilewright.tasks.planning.request import PlannedJob, Request, setting_aside
-from tilewright.tasks.planning.sources import Opened, open_array
+from tilewright.tasks.planning.sources import OpenedArray, open_array
 from tilewright.tasks.usercode.fingerprint import describe_value
 
 
@@ -40,20 +40,22 @@ class _SummaryRequest(Request):
     """Reduces each source to tables, and makes a file of those. `output` is --to."""
 
     def plan(self, interrupt: Interrupt) -> list[PlannedJob]:
-        output = self.output
-        if is_many(self.sources) and output is not None and not is_pattern(output):
-            raise RefusedError("Many sources need a file each. Put {name} in --to, or leave --to out.")
-        if is_many(self.sources) and output is None:
+        output, many = self.output, is_many(self.sources)
+        if many and output is None:
             output = self._default_pattern
-        # Without files, many sources are named all the same, as a glob is expanded by that.
-        sources = named(self.sources, output or (NAME if is_many(self.sources) else ""))
+        elif many and not is_pattern(output):
+            raise RefusedError("Many sources need a file each. Put {name} in --to, or leave --to out.")
+        if output is not None:
+            sources = named_sources(self.sources, output)
+        else:  # A glob is expanded against a pattern of outputs. This one is hidden, so it matches no source.
+            sources = named_sources(self.sources, f".{NAME}-stats" if many else "")
         if len(sources) > 1 and output is not None:
-            places = [(filled(output, name), self._reads(name, source)) for name, source in sources.items()]
+            places = [(with_name(output, name), self._reads(name, source)) for name, source in sources.items()]
             require_apart(places, overwrite=self.options["overwrite"])
         planned: list[PlannedJob] = []
         for name, source in sources.items():
             interrupt()
-            file = filled(output, name)
+            file = with_name(output, name)
             with setting_aside(source if file is None else file, planned):
                 planned.append(self._plan_one(name, source, file))
         return planned
@@ -115,7 +117,7 @@ class MeasureRequest(_SummaryRequest):
         return f"{NAME}-objects.csv"
 
     def _reads(self, name: str, source: Location) -> list[Location]:
-        return [source] if self.image is None else [source, filled(self.image, name)]
+        return [source] if self.image is None else [source, with_name(self.image, name)]
 
     def _plan_one(self, name: str, source: Location, to: Location | None) -> PlannedJob:
         nodata = self.options["nodata"]
@@ -123,14 +125,14 @@ class MeasureRequest(_SummaryRequest):
             raise RefusedError(
                 "--nodata is for the image, and none was given. Name one after the labels, or leave it out."
             )
-        file = ResultFile(store_at(filled(self._default_pattern, _stem(source)) if to is None else to))
+        file = ResultFile(store_at(with_name(self._default_pattern, _stem(source)) if to is None else to))
         table_files.require_format(file.name)
         arrays = {SOURCE: _open(source, file.checkpoint, None)}
         if self.image is not None:
-            arrays[IMAGE] = _open(filled(self.image, name), file.checkpoint, nodata)
-        measuring = plan_measuring(arrays[SOURCE].info, arrays[IMAGE].info if IMAGE in arrays else None)
+            arrays[IMAGE] = _open(with_name(self.image, name), file.checkpoint, nodata)
+        measuring = plan_measuring(arrays[SOURCE].description, arrays[IMAGE].description if IMAGE in arrays else None)
         stages = measuring.stages({key: array.source for key, array in arrays.items()}, file.checkpoint)
-        parameters = {f"{key} nodata": describe_value(array.info.nodata) for key, array in arrays.items()}
+        parameters = {f"{key} nodata": describe_value(array.description.nodata) for key, array in arrays.items()}
         table: dict[str, Any] = {"path": file.place.root}
 
         def content(tables: list[Table]) -> Iterable[bytes]:
@@ -166,8 +168,8 @@ class StatsRequest(_SummaryRequest):
             raise RefusedError(f"Statistics are written as JSON, but --to is {file.name}. Give a .json file.")
         checkpoint = file.checkpoint if file else self._hidden_checkpoint(source)
         array = _open(source, checkpoint, self.options["nodata"])
-        counting = plan_counting(array.info, self.channel_axis, self.bins, self.percentiles)
-        parameters = {"channel_axis": counting.channel, "nodata": describe_value(array.info.nodata)}
+        counting = plan_counting(array.description, self.channel_axis, self.bins, self.percentiles)
+        parameters = {"channel_axis": counting.channel, "nodata": describe_value(array.description.nodata)}
         if counting.wide:  # Of a narrower type, the counts answer any such question.
             parameters |= {"bins": counting.bins, "percentiles": list(counting.percentiles)}
         statistics: list[dict[str, Any]] = []
@@ -177,12 +179,16 @@ class StatsRequest(_SummaryRequest):
             return [dump(statistics)]
 
         def conclude(result: OutputResult) -> OutputResult:
-            if not file:
-                shutil.rmtree(checkpoint.root, ignore_errors=True)
             return replace(result, source=array.source.store.root, statistics=statistics)
 
+        def clean_up() -> None:
+            if not file:
+                shutil.rmtree(checkpoint.root, ignore_errors=True)
+
         job = self._job(parameters, counting.stages(array.source, checkpoint), checkpoint, file, content)
-        return PlannedJob(checkpoint.root, job, replan=functools.partial(_replan, job), conclude=conclude)
+        return PlannedJob(
+            checkpoint.root, job, replan=functools.partial(_replan, job), conclude=conclude, clean_up=clean_up
+        )
 
     def _hidden_checkpoint(self, source: Location) -> Store:
         """A place in the current folder that only the same question about the same source leads to."""
@@ -195,10 +201,10 @@ def _stem(location: Location) -> str:
     return store_at(location).split()[1].partition(".")[0] or "array"
 
 
-def _open(location: Location, checkpoint: Store, nodata: float | str | None) -> Opened:
+def _open(location: Location, checkpoint: Store, nodata: float | str | None) -> OpenedArray:
     """Opens an array of real values, or an image's full resolution."""
     array = open_array(input_for(ArrayJob(location, checkpoint.root), location), checkpoint, missing=nodata)
-    if array.info.dtype.kind == "c":
+    if array.description.dtype.kind == "c":
         raise RefusedError(f"{array.source.store} holds complex numbers. Use a task to take their magnitude first.")
     return array
 

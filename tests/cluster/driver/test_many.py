@@ -10,7 +10,7 @@ from support import assert_same, cli_json, lines, noise, read, run, snapshot, wa
 from support.commands import invoke
 
 import tilewright as tw
-from tilewright.tasks.planning.patterns import anchored, named
+from tilewright.tasks.planning.patterns import anchored_glob, named_sources
 
 ERODE = tw.ops.minimum(size=3)
 
@@ -56,7 +56,7 @@ def test_bad_files_stop_no_other_and_are_named(arrays, tmp_path):
 
 @pytest.mark.parametrize("ending", [".zarr", ".ome.zarr", ".OME.TIF", ".tiff", ".tf8", ".ozx", ".m4v", ".npy"])
 def test_a_name_loses_any_ending_that_can_be_read(ending, tmp_path):
-    assert list(named([tmp_path / f"a.1{ending}"], tmp_path / "out/{name}.zarr")) == ["a.1"]
+    assert list(named_sources([tmp_path / f"a.1{ending}"], tmp_path / "out/{name}.zarr")) == ["a.1"]
 
 
 def test_names_begin_at_the_first_wildcard_and_fill_further_inputs(tmp_path, monkeypatch):
@@ -148,7 +148,7 @@ def test_a_glob_resumes_wherever_it_is_typed(sources, output, tmp_path, monkeypa
         np.save(name, noise(4))
         write(tmp_path / name / "x", noise(4), 4)
         shutil.make_archive(tmp_path / "zips" / name, "zip", tmp_path / name)
-    for source, computed in [(sources, 2), (sources, 0), (anchored(sources), 0)]:
+    for source, computed in [(sources, 2), (sources, 0), (anchored_glob(sources), 0)]:
         result = run(source, output, ERODE)
         assert (len(result.outputs), result.objects.computed) == (2, computed)
 

@@ -306,3 +306,23 @@ def test_doctor_checks_every_node_through_the_job_server(cluster, source, output
     assert checks[1]["detail"] == "Nodes: 2, CPUs: 1, GPUs: 0."
     assert len({check["where"] for check in checks[2:]}) == 2
     assert not output.exists()
+
+
+def test_measure_and_stats_are_submitted_with_globs_and_are_the_same_jobs_as_here(cluster):
+    labels, image = np.array([[1, 1, 0, 2]], "u1"), np.array([[2, 4, 9, 7]], "u2")
+    for name, gain in {"a": 1, "b": 10}.items():
+        write(f"labels/{name}.zarr", labels, 2)
+        write(f"raw/{name}.zarr", gain * image, 2)
+    words = "measure", "labels/*.zarr", "raw/{name}.zarr", "--to", "{name}.csv", "--workers", "1"
+    name = invoke_json(*words, "--server", cluster.server)["submission"]
+    wait_until(lambda: states(cluster)[name] == "complete")
+    assert [[line.rpartition(",")[2] for line in lines(f"{n}.csv")[1:]] for n in "ab"] == [
+        ["3.0", "7.0"],
+        ["30.0", "70.0"],
+    ]
+    assert invoke_json(*words, "--inline")["objects"]["computed"] == 0
+
+    result = tw.stats("raw/b.zarr", to="b.json", bins=2, server=cluster.server, wait=True, workers=1)
+    assert (result.statistics[0]["mean"], result.statistics[0]["histogram"]["counts"]) == (55, [2, 2])
+    listed = invoke_json("jobs", "--server", cluster.server)["jobs"]
+    assert [job["steps"] for job in listed[-2:]] == ["measure", "stats"]
