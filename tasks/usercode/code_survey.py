@@ -15,6 +15,7 @@ import psutil
 from tilewright.storage.checkpoint.dependencies import LIBRARY
 from tilewright.tasks.compute.arrays import backend
 from tilewright.tasks.usercode import user_code
+from tilewright.tasks.usercode.bytecode import instructions
 from tilewright.tasks.usercode.environment_files import is_environment_file
 from tilewright.tasks.usercode.shipping import Pickler
 
@@ -127,7 +128,7 @@ class _Surveyor(Pickler):
         self.modules.add(outermost.co_filename)
         for code in user_code.nested_code(outermost):
             self.backend |= "backend" in code.co_names
-            for instruction in user_code.instructions(code):
+            for instruction in instructions(code):
                 if instruction.name == "IMPORT_NAME" and instruction.argument:
                     if not user_code.is_users(instruction.argument.partition(".")[0]):
                         self._note_library(instruction.argument)

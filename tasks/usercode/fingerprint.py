@@ -28,6 +28,7 @@ from tilewright.tasks.usercode.object_state import (
     own_attributes,
     state_of,
 )
+from tilewright.tasks.usercode.references import references
 from tilewright.tasks.usercode.source_code import code_form
 from tilewright.tasks.usercode.user_code import is_user_class, is_user_function, is_user_module, library_name
 
@@ -151,7 +152,7 @@ class _Walk:
         return "entry", self.entry((id(namespace), name), key, lambda: self.form(value))
 
     def function(self, function: types.FunctionType) -> object:
-        found = user_code.references(function)
+        found = references(function)
         if found.obstacles:
             raise UnidentifiableError(found.obstacles[0])
         uses = [

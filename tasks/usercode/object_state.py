@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.tasks.usercode import user_code
+from tilewright.tasks.usercode.references import references
 from tilewright.tasks.usercode.source_code import code_form
 from tilewright.tasks.usercode.user_code import is_user_class
 
@@ -112,7 +113,7 @@ def _made_function_state(function: Any) -> object:
         return dict(function.registry)
     code = function.__code__
     name = library_form(function.__globals__["__name__"]), code.co_qualname
-    closure = {b.name: b.value for b in user_code.references(function).bindings if b.namespace is None}
+    closure = {b.name: b.value for b in references(function).bindings if b.namespace is None}
     body = code_form(function) if code.co_name == "<lambda>" else None
     return name, body, closure, function.__defaults__, function.__kwdefaults__, own_attributes(vars(function))
 

@@ -26,6 +26,7 @@ from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from tilewright.core.errors import RefusedError
 from tilewright.tasks.usercode import user_code
+from tilewright.tasks.usercode.references import references
 from tilewright.tasks.usercode.source_code import find_definition, read_text
 from tilewright.tasks.usercode.user_code import SHIPPED_MODULES, is_user_class, is_user_function, is_user_module
 
@@ -148,7 +149,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
     def function(self, function: FunctionType) -> tuple[Any, ...]:
-        code, found = function.__code__, user_code.references(function)
+        code, found = function.__code__, references(function)
         cells = {
             name: self.shared.setdefault(id(cell), _Call(CellType))
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
