@@ -11,16 +11,16 @@ from tilewright.core.errors import RefusedError
 from tilewright.tasks.compute.arrays import DType
 from tilewright.tasks.steps.step import ResolvedStep, Setting, Step, StepType
 from tilewright.tasks.usercode.fingerprint import describe_value
-from tilewright.tasks.usercode.parameters import signature
+from tilewright.tasks.usercode.parameters import parameters_of
 
 P = ParamSpec("P")
 
-# Annotations of parameters, by which typed words are parsed.
+# Annotations of parameters, by which command-line words are parsed.
 Numbers = float | tuple[float, ...]
 Sizes = int | tuple[int, ...]
 Type = DType | type | str
 
-BUILTINS: dict[str, StepType] = {}  # `tilewright.ops` imports every module that adds to it.
+BUILTINS: dict[str, StepType] = {}  # By name. `tilewright.ops` imports every module that adds to it.
 
 
 class Builtin(StepType, Generic[P]):
@@ -29,38 +29,43 @@ class Builtin(StepType, Generic[P]):
     def __init__(self, build: Callable[Concatenate[Any, P], Any], version: int) -> None:
         self._build: Callable[..., Any] = build
         self._version = version
-        self.name, self.__doc__ = build.__name__, build.__doc__
+        self.name = build.__name__
+        self.__doc__ = build.__doc__
         self.summary = inspect.getdoc(build) or ""
         self.parameters = {
             name: parameter.replace(annotation=np.dtype) if name == "dtype" else parameter
-            for name, parameter in list(signature(build).items())[1:]
+            for name, parameter in list(parameters_of(build).items())[1:]
         }
         self.__signature__ = inspect.Signature(list(self.parameters.values()))  # For `help`.
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Step:
-        first = self.__signature__.bind_partial(*args).arguments
-        for name in first.keys() & kwargs.keys():
+        """Makes a step with these parameters."""
+        positional = self.__signature__.bind_partial(*args).arguments
+        if repeated := positional.keys() & kwargs.keys():
+            name = next(iter(repeated))
             raise RefusedError(f"{self.name} is given {name} twice. It takes only parameters: tw.run takes the array.")
-        return self.step({**first, **kwargs})
+        return self.step({**positional, **kwargs})
 
     def resolve(self, values: dict[str, Any], setting: Setting) -> ResolvedStep:
-        resolved: ResolvedStep = self._build(setting, **self.completed(values))
-        common = {"version": self._version, "nodata": describe_value(setting.array.nodata)}
-        return replace(resolved, identity=resolved.identity | common)
+        resolved: ResolvedStep = self._build(setting, **self.with_defaults(values))
+        common_identity = {"version": self._version, "nodata": describe_value(setting.array.nodata)}
+        return replace(resolved, identity=resolved.identity | common_identity)
 
 
 def builtin_step(
     *, version: int = 1, reads_lengths: bool = False
 ) -> Callable[[Callable[Concatenate[Setting, P], ResolvedStep]], Builtin[P]]:
-    """Registers a function of a setting and parameters as a step. It checks those, and handles missing data itself.
+    """Registers a function of a setting and parameters as a step.
 
+    The function checks its parameters, and handles missing data itself.
     Raise `version` when the step's results change, so that a half-done output is not continued.
     Set `reads_lengths` if the function looks at the array's shape.
     """
 
     def register(build: Callable[Concatenate[Setting, P], ResolvedStep]) -> Builtin[P]:
-        BUILTINS[build.__name__] = step_type = Builtin[P](build, version)
+        step_type = Builtin[P](build, version)
         step_type.reads_lengths = reads_lengths
+        BUILTINS[build.__name__] = step_type
         return step_type
 
     return register

@@ -12,6 +12,7 @@ from tilewright.tasks.compute.operation import Mode
 
 
 def numeric_dtype(value: Any) -> DType:
+    """The dtype that a value names, in native byte order. Refuses one that an output cannot store."""
     try:
         dtype: DType = np.dtype(value).newbyteorder("=")
     except (TypeError, SyntaxError):
@@ -28,18 +29,19 @@ def per_spatial_axis(name: str, value: Any, array: ArrayDescription, neutral: in
     return tuple(value if spatial else neutral for spatial in array.spatial)
 
 
-def axis_number(name: str, given: Any, array: ArrayDescription) -> int:
-    """An axis by its name, or by its place from the front or the back."""
+def axis_number(name: str, value: Any, array: ArrayDescription) -> int:
+    """The index of an axis that the parameter `name` gives by name, or by its place from the front or the back."""
     rank = len(array.axes)
-    if isinstance(given, str) and given in array.axes:
-        return array.axes.index(given)
-    if isinstance(given, int | np.integer) and -rank <= given < rank:
-        return int(given) % rank
+    if isinstance(value, str) and value in array.axes:
+        return array.axes.index(value)
+    if isinstance(value, int | np.integer) and -rank <= value < rank:
+        return int(value) % rank
     known = ", ".join(axis or str(number) for number, axis in enumerate(array.axes))
-    raise RefusedError(f"{name} is {given!r}, but the array's axes are {known}.")
+    raise RefusedError(f"{name} is {value!r}, but the array's axes are {known}.")
 
 
 def require_real(array: ArrayDescription) -> None:
+    """Refuses an array of complex values."""
     if array.dtype.kind == "c":
         raise RefusedError(f"it needs real values, but gets {array.dtype}. Use a task to take their magnitude.")
 
@@ -53,12 +55,14 @@ def check_edge(mode: Any, cval: Any, dtype: DType) -> None:
     if mode == "constant" and dtype.kind in "biu":
         low, high = limits(dtype)
         if not low <= cval <= high or cval % 1:
+            shown = "NaN" if np.isnan(cval) else cval
             raise RefusedError(
-                f"cval={'NaN' if np.isnan(cval) else cval} is not a value of {dtype}, the type being padded. "
+                f"cval={shown} is not a value of {dtype}, the type being padded. "
                 "Choose another cval, or put `cast dtype=float32` before this step."
             )
 
 
 def require_choice(name: str, value: Any, allowed: Any) -> None:
+    """Refuses a parameter's value unless the `Literal` type `allowed` lists it."""
     if value not in get_args(allowed):
         raise RefusedError(f"{name} cannot be {value!r}. {suggest(str(value), get_args(allowed))}")

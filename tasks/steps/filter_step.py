@@ -21,6 +21,9 @@ from tilewright.tasks.usercode.fingerprint import describe_value
 P = ParamSpec("P")
 Operations = list[Operation]
 
+_PER_AXIS_PARAMETERS = {"sigma", "size", "weights"}  # Each shows, once normalised, which axes a filter acts on.
+_MAX_EXACT_INTEGER = 2**53  # A float holds every integer up to this.
+
 
 class FilterStep(Builtin[P]):
     """A built-in step whose function only lists operations. It is given the array and checked parameters."""
@@ -29,31 +32,35 @@ class FilterStep(Builtin[P]):
         self, build: Callable[Concatenate[Any, P], Any], version: int, *, keeps_units: bool, keeps_values: bool
     ) -> None:
         super().__init__(build, version)
-        self._keeps_units, self._keeps_values = keeps_units, keeps_values
+        self._keeps_units = keeps_units
+        self._keeps_values = keeps_values
 
     def resolve(self, values: dict[str, Any], setting: Setting) -> ResolvedStep:
         array = setting.array
-        values = {name: _normalised(name, value, array) for name, value in self.completed(values).items()}
+        values = {name: _normalised(name, value, array) for name, value in self.with_defaults(values).items()}
         if "mode" in values:
             check_edge(values["mode"], values["cval"], array.dtype)
         operations: Operations = self._build(array, **values)
-        first, last, dtype = operations[0], operations[-1], operations[-1].dtype
+        first, last = operations[0], operations[-1]
+        dtype = last.dtype
         if array.dtype.kind == "c" and dtype.kind != "c":
             raise RefusedError(f"{array.dtype} values do not fit {dtype}. Use a task to take their real part.")
 
         described = {name: describe_value(value) for name, value in values.items()} | {"dtype": dtype.name}
-        if any(first.halo) and not {"sigma", "size", "weights"} & set(values):  # No parameter names the axes.
+        if any(first.halo) and _PER_AXIS_PARAMETERS.isdisjoint(values):
             described["spatial axes"] = list(array.spatial)
         identity = {"version": self._version, "parameters": described}
 
         is_derivative = any(values.get("order", ()))
         keeps_units = self._keeps_units and bool(np.can_cast(array.dtype, dtype)) and not is_derivative
-        picks_values = isinstance(first, op.Cast | op.Median | op.Extremum)
-        binary, nodata = isinstance(last, op.Threshold), array.nodata
+        picks_values = isinstance(first, op.Cast | op.Median | op.Extremum)  # It makes no new ones, so labels stay.
+        binary = isinstance(last, op.Threshold)
+        nodata = array.nodata
         # A cast that loses nothing carries the no-data value along as it does any other.
-        if array.nodata is not None and not (keeps_units and isinstance(first, op.Cast)):
+        is_lossless_cast = keeps_units and isinstance(first, op.Cast)
+        if array.nodata is not None and not is_lossless_cast:
             nodata = None if binary else masking.marker(array.nodata, dtype, keeps_meaning=keeps_units)
-            operations = [masking.masked(each, array.nodata, array.nodata) for each in operations[:-1]]
+            operations = [masking.masked(operation, array.nodata, array.nodata) for operation in operations[:-1]]
             operations.append(masking.masked(last, array.nodata, nodata))
             identity["nodata"] = describe_value(array.nodata)
         result = array.derived(
@@ -73,7 +80,8 @@ def filter_step(
     """Registers a function of an array and parameters as a filter.
 
     Raise `version` when the step's results change, so that a half-done output is not continued.
-    `keeps_units` and `keeps_values` say what holds of the result as long as its dtype can hold the input's values.
+    `keeps_units` says that the result is in the input's units, and `keeps_values` that it has the input's very values.
+    Both hold only as long as the result's dtype can hold the input's values.
     """
 
     def register(build: Callable[Concatenate[ArrayDescription, P], Operations]) -> Builtin[P]:
@@ -87,7 +95,7 @@ def filter_step(
 def _normalised(name: str, value: Any, array: ArrayDescription) -> Any:
     """A parameter's value, checked, in the one form that goes into the job's identity."""
     if name == "sigma":
-        return tuple(_number(name, item, least=0) for item in per_spatial_axis(name, value, array, neutral=0))
+        return tuple(_finite_number(name, item, least=0) for item in per_spatial_axis(name, value, array, neutral=0))
     if name == "size":
         return whole_numbers(name, per_spatial_axis(name, value, array, neutral=1), least=1)
     if name == "order":
@@ -95,28 +103,30 @@ def _normalised(name: str, value: Any, array: ArrayDescription) -> Any:
     if name == "dtype":
         return None if value is None else numeric_dtype(value)
     if name in ("truncate", "kappa", "rate") and value is not None:
-        return _number(name, value, least=0)
+        return _finite_number(name, value, least=0)
     if name in ("scale", "offset"):
-        return _number(name, value)
+        return _finite_number(name, value)
     if name.endswith("_range") and value is not None:
         if np.shape(value) != (2,):
             raise RefusedError(f"{name} needs two numbers, such as {name}=0,255.")
-        return tuple(_number(name, item) for item in value)
+        return tuple(_finite_number(name, item) for item in value)
     if name == "weights":
-        return _weights(value, array)
-    if name in ("level", "cval") and isinstance(value, int | np.integer) and abs(int(value)) <= 2**53:
+        return _checked_weights(value, array)
+    if name in ("level", "cval") and isinstance(value, int | np.integer) and abs(int(value)) <= _MAX_EXACT_INTEGER:
         return float(value)
     return value
 
 
-def _number(name: str, value: Any, least: float = -math.inf) -> float:
+def _finite_number(name: str, value: Any, least: float = -math.inf) -> float:
+    """A parameter's value as a float. Refuses all but a finite number of `least` or more."""
     if not isinstance(value, Real) or not math.isfinite(value) or value < least:
         bound = f", {least} or more" if math.isfinite(least) else ""
         raise RefusedError(f"{name} must be a finite number{bound}, but is {value!r}.")
     return float(value)
 
 
-def _weights(value: Any, array: ArrayDescription) -> Weights:
+def _checked_weights(value: Any, array: ArrayDescription) -> Weights:
+    """Convolution weights as float64, with all the array's axes. They may be given with only the spatial ones."""
     weights = np.asarray(value)
     if weights.dtype.kind not in "biuf" or not weights.size or not np.isfinite(weights).all():
         raise RefusedError("weights must be finite real numbers.")

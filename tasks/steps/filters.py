@@ -1,4 +1,7 @@
-"""The built-in filters. Their parameters have SciPy's names and defaults."""
+"""The built-in filters. Their parameters have SciPy's names and defaults.
+
+Each filter's docstring is shown to users as its help.
+"""
 
 import math
 from dataclasses import replace
@@ -19,33 +22,37 @@ from tilewright.tasks.steps.builtin import Numbers, Sizes, Type
 from tilewright.tasks.steps.checks import require_real
 from tilewright.tasks.steps.filter_step import Operations, filter_step
 
-_LONGEST_WINDOW = 1 << 16
-_LARGEST_MEDIAN = 1 << 60  # Its values are counted in 64 bits.
+_MAX_WINDOW_LENGTH = 1 << 16
+_MAX_MEDIAN_VALUES = 1 << 60  # A window's values are counted in 64 bits.
+_NEGLIGIBLE_SIGMA = 1e-15  # As in SciPy, an axis with no larger a sigma is left alone.
 
 
-def _common(array: ArrayDescription, dtype: Any, window: Shape | None = None) -> dict[str, Any]:
-    """The fields of an operation that has this window, or that works cell by cell."""
-    if window and max(window) > _LONGEST_WINDOW:
-        raise RefusedError(f"its window is {max(window)} cells long, and the limit is {_LONGEST_WINDOW}.")
-    halo = tuple(size // 2 for size in window or (1,) * len(array.shape))
+def _operation_fields(array: ArrayDescription, dtype: Any, window: Shape | None = None) -> dict[str, Any]:
+    """The fields of an operation that has this window, or that works element by element."""
+    if window and max(window) > _MAX_WINDOW_LENGTH:
+        raise RefusedError(f"its window is {max(window)} cells long, and the limit is {_MAX_WINDOW_LENGTH}.")
+    halo = tuple(size // 2 for size in window) if window else (0,) * len(array.shape)
     fields = {"takes": array.dtype, "dtype": array.dtype if dtype is None else dtype, "halo": halo}
-    return fields | {"window": window} if window else fields
+    if window:
+        fields["window"] = window
+    return fields
 
 
-def _floating(array: ArrayDescription, dtype: Any) -> Any:
+def _dtype_or_float(array: ArrayDescription, dtype: Any) -> Any:
+    """The dtype that was asked for, or by default the floating-point type that the array is computed in."""
     return work_type(array.dtype) if dtype is None else dtype
 
 
 @filter_step(keeps_values=True)
 def copy(array: ArrayDescription) -> Operations:
     """The values as they are, for changing chunks, shards, compressor or format."""
-    return [op.Cast(**_common(array, None))]
+    return [op.Cast(**_operation_fields(array, None))]
 
 
 @filter_step(keeps_values=True)
 def cast(array: ArrayDescription, dtype: Type) -> Operations:
     """Rounds and clips to another type."""
-    return [op.Cast(**_common(array, dtype))]
+    return [op.Cast(**_operation_fields(array, dtype))]
 
 
 @filter_step(keeps_units=False)
@@ -59,19 +66,21 @@ def rescale(
     dtype: Type | None = None,
 ) -> Operations:
     """x * scale + offset. Or maps in_range onto out_range, by default the type's range, and clips."""
-    fields = _common(array, dtype)
+    fields = _operation_fields(array, dtype)
     if in_range is None and out_range is None:
         return [op.Rescale(**fields, origin=0.0, scale=scale, offset=offset, bounds=None)]
     require_real(array)
     if in_range is None or in_range[0] == in_range[1] or (scale, offset) != (1, 0):
         raise RefusedError("give either scale and offset, or an in_range of two different numbers.")
-    low, high = map(float, out_range or (limits(fields["dtype"]) if fields["dtype"].kind in "biu" else (0, 1)))
+    default_range = limits(fields["dtype"]) if fields["dtype"].kind in "biu" else (0, 1)
+    low, high = map(float, out_range or default_range)
     if out_range and dtype is None and array.dtype.kind in "iu" and abs(high - low) <= 2:
         raise RefusedError(
             f"{array.dtype} has no fractions between {low:g} and {high:g}. Add dtype=float32, "
             f"or dtype={array.dtype} to round them."
         )
-    scale, bounds = (high - low) / (in_range[1] - in_range[0]), (min(low, high), max(low, high))
+    scale = (high - low) / (in_range[1] - in_range[0])
+    bounds = min(low, high), max(low, high)
     return [op.Rescale(**fields, origin=in_range[0], scale=scale, offset=low, bounds=bounds)]
 
 
@@ -82,24 +91,30 @@ def threshold(array: ArrayDescription, level: int | float) -> Operations:
     if not isinstance(level, Real) or math.isnan(level):
         raise RefusedError(f"level must be one number, but is {level!r}.")
     exact = level.item() if isinstance(level, np.generic) else level
-    return [op.Threshold(**_common(array, np.dtype(np.uint8)), level=exact)]
+    return [op.Threshold(**_operation_fields(array, np.dtype(np.uint8)), level=exact)]
 
 
-def _gaussian(
+def _gaussian_operation(
     array: ArrayDescription, sigma: Any, order: Any, truncate: float, dtype: Any, **edge: Any
 ) -> op.Separable:
-    window = tuple(2 * int(truncate * s + 0.5) + 1 for s in sigma)
-    fields = _common(array, dtype, window)
-    weights: list[Weights | None] = []
-    for s, n, size in zip(sigma, order, window, strict=True):
-        if s <= 1e-15:
-            weights.append(None)
-            continue
-        x = (np.arange(size) - size // 2) / s
-        bell = np.exp(-0.5 * x * x)
-        weights.append(bell / bell.sum() * np.polynomial.hermite_e.hermeval(x, [0] * n + [1]) / s**n)
-    repad = edge["mode"] == "constant" and edge["cval"] != 0 and any(order)
-    return op.Separable(**fields, **edge, weights=tuple(weights), pads_each_pass=repad)
+    """A Gaussian filter with a sigma and a derivative's order for each axis. `edge` holds `mode` and `cval`."""
+    window = tuple(2 * int(truncate * axis_sigma + 0.5) + 1 for axis_sigma in sigma)
+    fields = _operation_fields(array, dtype, window)
+    weights = tuple(_gaussian_weights(*per_axis_values) for per_axis_values in zip(sigma, order, window, strict=True))
+    # A derivative does not map constant padding to itself, so the next axis needs fresh padding.
+    pads_each_pass = edge["mode"] == "constant" and edge["cval"] != 0 and any(order)
+    return op.Separable(**fields, **edge, weights=weights, pads_each_pass=pads_each_pass)
+
+
+def _gaussian_weights(sigma: float, order: int, length: int) -> Weights | None:
+    """The weights along one axis of a Gaussian, or of its derivative of this order. None leaves the axis alone."""
+    if sigma <= _NEGLIGIBLE_SIGMA:
+        return None
+    x = (np.arange(length) - length // 2) / sigma
+    bell = np.exp(-0.5 * x * x)
+    hermite = np.polynomial.hermite_e.hermeval(x, [0] * order + [1])  # The polynomial of degree `order`.
+    weights: Weights = bell / bell.sum() * hermite / sigma**order
+    return weights
 
 
 @filter_step()
@@ -114,7 +129,7 @@ def gaussian(
     dtype: Type | None = None,
 ) -> Operations:
     """Gaussian blur, or with order its derivatives."""
-    return [_gaussian(array, sigma, order, truncate, dtype, mode=mode, cval=cval)]
+    return [_gaussian_operation(array, sigma, order, truncate, dtype, mode=mode, cval=cval)]
 
 
 @filter_step(keeps_units=False)
@@ -129,11 +144,12 @@ def gradient_magnitude(
 ) -> Operations:
     """The length of the Gaussian gradient, over the axes whose sigma is not 0."""
     require_real(array)
-    dtype, rank = _floating(array, dtype), len(array.shape)
+    dtype = _dtype_or_float(array, dtype)
+    rank = len(array.shape)
     work = work_type(array.dtype, dtype)
     parts = tuple(
-        _gaussian(array, sigma, replaced((0,) * rank, axis, 1), truncate, work, mode=mode, cval=cval)
-        for axis in np.flatnonzero(np.greater(sigma, 1e-15)).tolist()
+        _gaussian_operation(array, sigma, replaced((0,) * rank, axis, 1), truncate, work, mode=mode, cval=cval)
+        for axis in np.flatnonzero(np.greater(sigma, _NEGLIGIBLE_SIGMA)).tolist()
     )
     if not parts:
         raise RefusedError("sigma must be above 0 on at least one axis.")
@@ -145,14 +161,15 @@ def uniform(
     array: ArrayDescription, size: Sizes = 3, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
 ) -> Operations:
     """The mean over a box."""
-    fields = _common(array, dtype, per_axis("size", size, len(array.shape)))
-    weights = tuple(np.full(n, 1 / n) if n > 1 else None for n in fields["window"])
+    fields = _operation_fields(array, dtype, per_axis("size", size, len(array.shape)))
+    weights = tuple(np.full(length, 1 / length) if length > 1 else None for length in fields["window"])
     return [op.Separable(**fields, mode=mode, cval=cval, weights=weights)]
 
 
-def _ranked(array: ArrayDescription, size: Any, dtype: Any, mode: Mode, cval: float) -> dict[str, Any]:
+def _rank_filter_fields(array: ArrayDescription, size: Any, dtype: Any, mode: Mode, cval: float) -> dict[str, Any]:
+    """The fields of a median, minimum or maximum over a box. Refuses complex values, which have no order."""
     require_real(array)
-    return {**_common(array, dtype, size), "mode": mode, "cval": cval}
+    return {**_operation_fields(array, dtype, size), "mode": mode, "cval": cval}
 
 
 @filter_step()
@@ -160,9 +177,10 @@ def median(
     array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
 ) -> Operations:
     """The median over a box."""
-    fields = _ranked(array, size, dtype, mode, cval)
-    if (count := math.prod(fields["window"])) > _LARGEST_MEDIAN:
-        raise RefusedError(f"its window holds {count:,} values, and the limit is {_LARGEST_MEDIAN:,}.")
+    fields = _rank_filter_fields(array, size, dtype, mode, cval)
+    count = math.prod(fields["window"])
+    if count > _MAX_MEDIAN_VALUES:
+        raise RefusedError(f"its window holds {count:,} values, and the limit is {_MAX_MEDIAN_VALUES:,}.")
     return [op.Median(**fields)]
 
 
@@ -171,7 +189,7 @@ def minimum(
     array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
 ) -> Operations:
     """The minimum over a box."""
-    return [op.Extremum(**_ranked(array, size, dtype, mode, cval), largest=False)]
+    return [op.Extremum(**_rank_filter_fields(array, size, dtype, mode, cval), largest=False)]
 
 
 @filter_step()
@@ -179,11 +197,13 @@ def maximum(
     array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
 ) -> Operations:
     """The maximum over a box."""
-    return [op.Extremum(**_ranked(array, size, dtype, mode, cval), largest=True)]
+    return [op.Extremum(**_rank_filter_fields(array, size, dtype, mode, cval), largest=True)]
 
 
 def _morphology(fields: dict[str, Any], *, dilate_first: bool) -> Operations:
-    erode, dilate = op.Extremum(**fields, largest=False), op.Extremum(**fields, largest=True, flipped=True)
+    """An erosion and a dilation, in either order. Only the second converts to the result's dtype."""
+    erode = op.Extremum(**fields, largest=False)
+    dilate = op.Extremum(**fields, largest=True, flipped=True)
     first, second = (dilate, erode) if dilate_first else (erode, dilate)
     return [replace(first, dtype=first.takes), second]
 
@@ -193,7 +213,7 @@ def opening(
     array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
 ) -> Operations:
     """Grey opening by a box: removes small bright spots."""
-    return _morphology(_ranked(array, size, dtype, mode, cval), dilate_first=False)
+    return _morphology(_rank_filter_fields(array, size, dtype, mode, cval), dilate_first=False)
 
 
 @filter_step()
@@ -201,7 +221,7 @@ def closing(
     array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
 ) -> Operations:
     """Grey closing by a box: fills small dark holes."""
-    return _morphology(_ranked(array, size, dtype, mode, cval), dilate_first=True)
+    return _morphology(_rank_filter_fields(array, size, dtype, mode, cval), dilate_first=True)
 
 
 @filter_step(keeps_units=False)
@@ -210,10 +230,10 @@ def laplace(
 ) -> Operations:
     """The sum of second differences over the spatial axes."""
     weights = np.zeros([3 if spatial else 1 for spatial in array.spatial])
-    centre = tuple(n // 2 for n in weights.shape)
+    centre = tuple(length // 2 for length in weights.shape)
     for axis in np.flatnonzero(array.spatial).tolist():
         weights[(*centre[:axis], slice(None), *centre[axis + 1 :])] += (1, -2, 1)
-    fields = _common(array, _floating(array, dtype), weights.shape)
+    fields = _operation_fields(array, _dtype_or_float(array, dtype), weights.shape)
     return [op.Correlation(**fields, mode=mode, cval=cval, weights=weights)]
 
 
@@ -227,7 +247,7 @@ def convolve(
     dtype: Type | None = None,
 ) -> Operations:
     """Convolution with weights that have the array's axes, or its spatial ones."""
-    fields = _common(array, _floating(array, dtype), weights.shape)
+    fields = _operation_fields(array, _dtype_or_float(array, dtype), weights.shape)
     return [op.Correlation(**fields, mode=mode, cval=cval, weights=np.flip(weights), flipped=True)]
 
 
@@ -238,10 +258,10 @@ def diffuse(
     """Perona-Malik diffusion: smooths differences below kappa and keeps edges. Resumes within a tile."""
     require_real(array)
     count = whole_number("iterations", iterations, least=1)
-    stable = 1 / (2 * max(sum(array.spatial), 1))
-    rate = stable / 2 if rate is None else rate
-    if not kappa or not 0 < rate <= stable:
-        raise RefusedError(f"kappa must be above 0, and rate above 0 and at most {stable:.4g}, to be stable.")
-    fields = _common(array, dtype)
-    fields["halo"] = tuple(count * spatial for spatial in array.spatial)
+    max_rate = 1 / (2 * max(sum(array.spatial), 1))
+    rate = max_rate / 2 if rate is None else rate
+    if not kappa or not 0 < rate <= max_rate:
+        raise RefusedError(f"kappa must be above 0, and rate above 0 and at most {max_rate:.4g}, to be stable.")
+    fields = _operation_fields(array, dtype)
+    fields["halo"] = tuple(count if spatial else 0 for spatial in array.spatial)
     return [op.Diffusion(**fields, iterations=count, kappa=kappa, rate=rate)]

@@ -27,19 +27,20 @@ from tilewright.tasks.usercode import parameters
 
 @dataclass(frozen=True)
 class Setting:
-    """What a step is resolved against."""
+    """What a step is resolved against: its input array, and the options of the run that affect it."""
 
     array: ArrayDescription  # The step's input.
-    inputs: Mapping[str, DType]  # The further arrays of --input.
+    inputs: Mapping[str, DType]  # The dtypes of the further arrays of --input, by name.
     tile: Shape | int | None  # --tile. One number stands for every axis.
-    shared: dict[Any, Any] = field(default_factory=dict, repr=False)  # For what is slow to make, by all a run's arrays.
+    # A cache that all of a run's arrays share, for what is slow to make.
+    shared: dict[Any, Any] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
 class JobChain:
-    """What the last step of a job makes stages for."""
+    """A job's chain of operations with its sources and output. The last step makes the job's stages from it."""
 
-    names: Sequence[str]  # Of all the job's steps.
+    names: Sequence[str]  # The names of all the job's steps.
     sources: Mapping[str, Source]
     chain: Chain  # The operations of all the steps.
     output: Store
@@ -56,7 +57,7 @@ def single_stage(job: JobChain) -> list[Stage]:
 class ResolvedStep:
     """A step as it applies to one array."""
 
-    result: ArrayDescription
+    result: ArrayDescription  # The array that the step yields.
     operations: tuple[Operation, ...]  # They are chained with those of the steps around it, tile by tile.
     identity: Document  # All that decides the result's values. Another identity makes another job.
     # A step that needs the whole array supplies stages of its own, and must then be the last.
@@ -72,9 +73,9 @@ class StepType:
     """A kind of step, such as `gaussian` or a user's task. Calling it with parameters makes a step."""
 
     name: str
-    summary: str
-    parameters: Mapping[str, inspect.Parameter]
-    open_ended: bool = False  # It takes **parameters.
+    summary: str  # What it does, for the list of steps.
+    parameters: Mapping[str, inspect.Parameter]  # The parameters that a user may set.
+    takes_any_keyword: bool = False  # It takes **parameters.
     reads_lengths: bool = False  # How it resolves depends on the array's shape, and not just on its axes.
 
     def resolve(self, values: dict[str, Any], setting: Setting) -> ResolvedStep:
@@ -82,13 +83,13 @@ class StepType:
         raise NotImplementedError
 
     def step(self, values: Mapping[str, Any]) -> "Step":
-        """A step from Python values."""
+        """Makes a step from Python values."""
         coerced = {name: parameters.coerce(value, self._annotation(name)) for name, value in values.items()}
         parameters.conceal_secrets(coerced)
         return Step(self, coerced)
 
     def parse(self, words: Mapping[str, str]) -> "Step":
-        """A step from the words of a command line."""
+        """Makes a step from the words of a command line."""
         values = {}
         for name, text in words.items():
             annotation = self._annotation(name)
@@ -99,17 +100,18 @@ class StepType:
         return self.step(values)
 
     def _annotation(self, name: str) -> Any:
+        """A parameter's annotation. Refuses a name that the step does not take."""
         if name in self.parameters:
             return self.parameters[name].annotation
-        if self.open_ended:
+        if self.takes_any_keyword:
             return Any
         raise RefusedError(f"{self.name} has no parameter '{name}'. {suggest(name, self.parameters)}")
 
-    def completed(self, values: Mapping[str, Any], *, besides: tuple[str, ...] = ()) -> dict[str, Any]:
-        """The values with defaults filled in. The parameters named in `besides` need no value."""
+    def with_defaults(self, values: Mapping[str, Any], *, optional: tuple[str, ...] = ()) -> dict[str, Any]:
+        """The values with defaults filled in. The parameters named in `optional` need no value."""
         result = dict(values)
         for name, parameter in self.parameters.items():
-            if name not in values and name not in besides:
+            if name not in values and name not in optional:
                 if parameter.default is parameter.empty:
                     raise RefusedError(f"needs a value for {name}. Add {name}=...")
                 result[name] = parameters.coerce(parameter.default, parameter.annotation)
@@ -134,16 +136,18 @@ class Step:
             raise RefusedError(f"{self.type.name}: {redact(str(error))}") from None
 
     def __repr__(self) -> str:
-        return redact(f"{self.type.name}({', '.join(f'{name}={value!r}' for name, value in self.values.items())})")
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.values.items())
+        return redact(f"{self.type.name}({arguments})")
 
 
-def as_step(given: Step | StepType) -> Step:
-    """What a user has passed as a step. A bare step type gets its defaults."""
-    if isinstance(given, StepType):
-        return given.step({})
-    if not isinstance(given, Step):
+def as_step(value: Step | StepType) -> Step:
+    """Checks what a user has passed as a step, and returns it as one. A bare step type gets its defaults."""
+    if isinstance(value, StepType):
+        return value.step({})
+    if not isinstance(value, Step):
+        name = getattr(value, "__name__", None) or type(value).__name__
         raise RefusedError(
-            f"{getattr(given, '__name__', None) or type(given).__name__} is not a step. Pass one from tw.ops, "
+            f"{name} is not a step. Pass one from tw.ops, "
             "such as tw.ops.gaussian(sigma=2), or decorate your function with @tw.task(halo=...)."
         )
-    return given
+    return value

@@ -15,6 +15,8 @@ from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
 from tilewright.core.redaction import HIDDEN, has_blanked_part, is_secret_name
 from tilewright.core.values import Real, per_axis, whole_numbers
+from tilewright.storage.arrays.metadata import Document
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import Array, module_of, on_gpu
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.device import Device
@@ -25,11 +27,11 @@ from tilewright.tasks.steps.step import ResolvedStep, Setting, StepType
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
 from tilewright.tasks.usercode.packed_task import PackedTask
-from tilewright.tasks.usercode.parameters import Secret, signature
+from tilewright.tasks.usercode.parameters import Secret, parameters_of
 from tilewright.tasks.usercode.shipped_files import ShippedPath, swapped
 from tilewright.tasks.usercode.user_code import declares_a_task
 
-_REQUIRED: Any = object()
+_REQUIRED: Any = object()  # The default of `halo`, for which None has a meaning.
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -67,13 +69,24 @@ def task(
         )
     if version is None:
         declares_a_task(sys._getframe(1).f_globals.get("__name__", "__main__"))
-    declared = {"halo": halo, "dtype": dtype, "mode": mode, "cval": cval}
-    declared |= {"scale": scale, "drop_axes": drop_axes, "add_axes": add_axes, "tolerance": tolerance}
+    declared = {
+        "halo": halo,
+        "dtype": dtype,
+        "mode": mode,
+        "cval": cval,
+        "scale": scale,
+        "drop_axes": drop_axes,
+        "add_axes": add_axes,
+        "tolerance": tolerance,
+    }
     return lambda target: Task(target, declared, version)
 
 
 class Task(StepType):
-    """Called with parameters alone, it gives a step. Called with an array, it is the plain function."""
+    """A user's function or class as a step type. `@task` makes one.
+
+    Called with parameters alone, it gives a step. Called with an array, it is the plain function.
+    """
 
     __wrapped__: Callable[..., Any]
 
@@ -81,39 +94,43 @@ class Task(StepType):
         functools.update_wrapper(self, target, updated=())
         self.name = getattr(target, "__name__", type(target).__name__)
         self.summary = (inspect.getdoc(target) or "").partition("\n")[0]
-        self._declared = declared
+        self._declared = declared  # The arguments of `@task`, each a value or a function of the parameters.
         self._version = version
 
     @property
-    def _per_tile(self) -> dict[str, inspect.Parameter]:
-        """What is passed with each tile, after the tile itself."""
+    def _call_parameters(self) -> dict[str, inspect.Parameter]:
+        """The parameters that are passed with each tile, after the tile itself."""
         target = self.__wrapped__
         if not isinstance(target, type):
-            found = list(signature(target).items())
+            parameters = list(parameters_of(target).values())
         elif any("__call__" in vars(base) for base in target.__mro__):
-            found = list(signature(target.__call__).items())[1:]
+            parameters = list(parameters_of(target.__call__).values())[1:]  # Without `self`.
         else:
-            found = []
-        if not found or found[0][1].kind in (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD):
-            where = (
-                "a __call__ method that takes the tile"
-                if isinstance(target, type)
-                else "the tile as its first parameter"
-            )
-            raise RefusedError(f"The task {self.name} needs {where}.")
-        return dict(found[1:])
+            parameters = []
+        if not parameters or parameters[0].kind in (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD):
+            if isinstance(target, type):
+                raise RefusedError(f"The task {self.name} needs a __call__ method that takes the tile.")
+            raise RefusedError(f"The task {self.name} needs the tile as its first parameter.")
+        return {parameter.name: parameter for parameter in parameters[1:]}
 
     @property
-    def _declared_parameters(self) -> dict[str, inspect.Parameter]:
-        return signature(self.__wrapped__) if isinstance(self.__wrapped__, type) else self._per_tile
+    def _step_parameters(self) -> dict[str, inspect.Parameter]:
+        """The parameters that a step's values go to: those of a class's constructor, or a function's after the tile."""
+        return parameters_of(self.__wrapped__) if isinstance(self.__wrapped__, type) else self._call_parameters
 
     @property
     def parameters(self) -> Mapping[str, inspect.Parameter]:  # type: ignore[override]
-        return {n: p for n, p in self._declared_parameters.items() if n != "context" and p.kind not in _VARIADIC}
+        """The parameters that a user may set by name."""
+        return {
+            name: parameter
+            for name, parameter in self._step_parameters.items()
+            if name != "context" and parameter.kind not in _VARIADIC
+        }
 
     @property
-    def open_ended(self) -> bool:  # type: ignore[override]
-        return any(p.kind is p.VAR_KEYWORD for p in self._declared_parameters.values())
+    def takes_any_keyword(self) -> bool:  # type: ignore[override]
+        """Whether the task takes **parameters."""
+        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._step_parameters.values())
 
     def __call__(self, *args: Any, **values: Any) -> Any:
         if not args:
@@ -123,30 +140,31 @@ class Task(StepType):
         return self.__wrapped__(*args, **values)
 
     def resolve(self, values: dict[str, Any], setting: Setting) -> ResolvedStep:
-        array, per_tile = setting.array, self._per_tile
-        inputs = tuple(name for name in per_tile if name in setting.inputs and name not in values)
-        for name, parameter in per_tile.items():
-            given = name in inputs or name == "context" or (name in values and name in self.parameters)
-            if not given and parameter.default is parameter.empty and parameter.kind not in _VARIADIC:
+        array = setting.array
+        call_parameters = self._call_parameters
+        inputs = tuple(name for name in call_parameters if name in setting.inputs and name not in values)
+        for name, parameter in call_parameters.items():
+            is_supplied = name in inputs or name == "context" or (name in values and name in self.parameters)
+            if not is_supplied and parameter.default is parameter.empty and parameter.kind not in _VARIADIC:
                 raise RefusedError(f"needs {name}. Add {name}=..., or --input {name}=PATH if it is an array.")
-        values = self.completed(values, besides=inputs)
-        for name, value in values.items():
-            is_secret = isinstance(value, Secret) or is_secret_name(name)
-            if isinstance(value, str) and ((is_secret and value == HIDDEN) or has_blanked_part(value)):
-                raise RefusedError(f"the {HIDDEN} given for {name} stands for a secret that was not kept. Put it back.")
-        declared = {name: _evaluated(name, each, values) for name, each in self._declared.items()}
-        halo, dtype, mode, cval = (declared[name] for name in ("halo", "dtype", "mode", "cval"))
+        values = self.with_defaults(values, optional=inputs)
+        _refuse_redacted_values(values)
+
+        declared = {name: _evaluate_declaration(name, value, values) for name, value in self._declared.items()}
+        halo, dtype, mode, cval, tolerance = (declared[name] for name in ("halo", "dtype", "mode", "cval", "tolerance"))
         regrid = declared_regrid(array, declared["scale"], declared["drop_axes"], declared["add_axes"])
         if halo is None and setting.tile is None:
             raise RefusedError("it has halo=None, so its result depends on the tiling. Choose one with --tile.")
         if mode is not None:
-            for padded in (array.dtype, *(setting.inputs[name] for name in inputs)):
-                check_edge(mode, cval, padded)
-        if not (isinstance(tolerance := declared["tolerance"], Real) and 0 <= tolerance <= 1):
+            for padded_dtype in (array.dtype, *(setting.inputs[name] for name in inputs)):
+                check_edge(mode, cval, padded_dtype)
+        if not (isinstance(tolerance, Real) and 0 <= tolerance <= 1):
             raise RefusedError(f"tolerance is a fraction of the result's range, from 0 to 1, not {tolerance!r}.")
+
         shipped = swapped(values, Path, ShippedPath.read)
-        # The task gets a copy of such a file, or is given another.
-        default_paths = [str(p.default) for p in self.parameters.values() if isinstance(p.default, Path)]
+        # The task never opens a default Path itself: it gets a copy of that file, or is given another.
+        defaults = (parameter.default for parameter in self.parameters.values())
+        default_paths = [str(default) for default in defaults if isinstance(default, Path)]
         operation = UserOperation(
             takes=array.dtype,
             dtype=array.dtype if dtype is None else numeric_dtype(dtype),
@@ -160,30 +178,45 @@ class Task(StepType):
             name=self.name,
             packed_task=PackedTask(self.__wrapped__, shipped, unused_paths=default_paths),
             tolerance=float(tolerance),
-            wants_context="context" in per_tile,
+            wants_context="context" in call_parameters,
             hints=tuple(
                 f"{name} is given as a path. For tiles of that array, write --input {name}=PATH."
                 for name, value in values.items()
-                if name in per_tile and isinstance(value, str) and value.rstrip("/").endswith(".zarr")
+                if name in call_parameters and isinstance(value, str) and value.rstrip("/").endswith(".zarr")
             ),
         )
+        identity = self._identity(operation, shipped, array)
+        return ResolvedStep(array.derived(operation.dtype, regrid=operation.regrid), (operation,), identity)
+
+    def _identity(self, operation: "UserOperation", values: dict[str, Any], array: ArrayDescription) -> Document:
+        """All that decides the step's results, as the job's record stores it."""
         identity = {
             "code": describe_code(self.__wrapped__) if self._version is None else None,
             "version": describe_value(self._version),
-            "parameters": {name: _described(value) for name, value in shipped.items()},
+            "parameters": {name: _describe_parameter(value) for name, value in values.items()},
             **{name: describe_value(getattr(operation, name)) for name in ("halo", "mode", "cval", "inputs", "tile")},
             "dtype": operation.dtype.name,
             "context": describe_value((array.axes, array.nodata)) if operation.wants_context else None,
         }
-        identity |= {"axes": regrid.describe()} if regrid.changes else {}
-        return ResolvedStep(array.derived(operation.dtype, regrid=operation.regrid), (operation,), identity)
+        if operation.regrid is not None:
+            identity["axes"] = operation.regrid.describe()
+        return identity
 
 
-def _described(value: Any) -> Any:
-    """A parameter's identity, which includes the content of each file that travels with it."""
+def _refuse_redacted_values(values: dict[str, Any]) -> None:
+    """Refuses a value that holds the placeholder for a secret, as one copied from a stored command does."""
+    for name, value in values.items():
+        is_secret = isinstance(value, Secret) or is_secret_name(name)
+        if isinstance(value, str) and ((is_secret and value == HIDDEN) or has_blanked_part(value)):
+            raise RefusedError(f"the {HIDDEN} given for {name} stands for a secret that was not kept. Put it back.")
+
+
+def _describe_parameter(value: Any) -> Any:
+    """A parameter's identity, which includes the content of each file that is shipped with it."""
+    # A secret is no part of the identity, except in format 1.
     value = swapped(value, Secret, str if format_1.is_identifying() else lambda _: HIDDEN)
     if type(value) in (tuple, list):
-        return [_described(item) for item in value]
+        return [_describe_parameter(item) for item in value]
     if isinstance(value, ShippedPath):
         return value.describe()
     if content := format_1.named_content(value):
@@ -191,52 +224,62 @@ def _described(value: Any) -> Any:
     return describe_value(swapped(value, ShippedPath, ShippedPath.describe))
 
 
-def _evaluated(name: str, declared: Any, values: dict[str, Any]) -> Any:
+def _evaluate_declaration(name: str, declared: Any, values: dict[str, Any]) -> Any:
+    """The value of an argument of `@task`. A function is called with those of the step's values that it takes."""
     if not callable(declared) or isinstance(declared, type):
         return declared
     wanted = inspect.signature(declared).parameters
-    everything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
     try:
-        return declared(**{key: value for key, value in values.items() if everything or key in wanted})
+        return declared(**{key: value for key, value in values.items() if takes_all or key in wanted})
     except Exception as error:
         raise RefusedError(f"its {name} function raised {type(error).__name__}: {error}.") from None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class UserOperation(Operation):
+    """The operation that calls a user's task on each tile, and checks what it returns.
+
+    A worker shortens a task's traceback to the frames after this file's, which it knows by the file's path.
+    """
+
     name: str
     packed_task: PackedTask
-    wants_context: bool
-    tolerance: float = 0.0  # For the check of its halo.
-    hints: tuple[str, ...] = ()  # Added to the function's errors.
+    wants_context: bool  # The task has a `context` parameter.
+    tolerance: float = 0.0  # How far tilings may differ in the halo check, as a fraction of the result's range.
+    hints: tuple[str, ...] = ()  # Notes that are added to the task's errors.
     trims: bool = False
 
     def start(self, device: Device) -> Kernel:
         function = self.packed_task.opened(device.built)
 
         def kernel(tile: Array, inputs: Mapping[str, Array], context: Context) -> Array:
-            xp, shape = module_of(tile), tile.shape
+            xp = module_of(tile)
+            shape = tile.shape
             # A RawKernel sees memory, not strides.
-            extra = {name: xp.ascontiguousarray(array) for name, array in inputs.items()}
-            extra |= {"context": context} if self.wants_context else {}
+            keywords = {name: xp.ascontiguousarray(array) for name, array in inputs.items()}
+            if self.wants_context:
+                keywords["context"] = context
             try:
-                result = function(xp.ascontiguousarray(tile), **extra)
+                result = function(xp.ascontiguousarray(tile), **keywords)
             except Exception as error:
                 for hint in self.hints:
                     error.add_note(hint)
                 raise
             context._run.check()
-            return self._checked(result, xp, shape)
+            return self._checked_result(result, xp, shape)
 
         return kernel
 
-    def _checked(self, result: Any, xp: Any, shape: Shape) -> Array:
+    def _checked_result(self, result: Any, xp: Any, shape: Shape) -> Array:
+        """What the task returned for a tile of `shape`, as an array of `xp`. Raises unless it is as declared."""
         if not (on_gpu(result) or hasattr(result, "__array__")):
             raise TypeError(f"{self.name} returned {type(result).__name__}, not an array.")
         if isinstance(result, np.ma.MaskedArray):
             raise TypeError(f"{self.name} returned a masked array, whose mask would be lost. Return its .filled().")
         result = result.get() if xp is np and on_gpu(result) else xp.asarray(result)
-        if result.shape != (expected := self.regrid.shape(shape) if self.regrid else shape):
+        expected = self.regrid.shape(shape) if self.regrid else shape
+        if result.shape != expected:
             remedy = (
                 f"Its scale and axes ask for {format_shape(expected)}."
                 if self.regrid

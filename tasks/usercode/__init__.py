@@ -1,1 +1,13 @@
-"""Users' code: importing it, fingerprinting it, shipping it to workers, and observing the files that it uses."""
+"""Users' code: importing it, fingerprinting it, shipping it to workers, and observing the files that it uses.
+
+Start with `user_code`, which tells the user's code from installed libraries, and `references`, which finds what a
+function refers to by reading its `bytecode`. Fingerprinting and shipping both follow those references.
+
+- Loading: `importing` finds the object that a command line names. `parameters` converts its parameters.
+- Identity: `fingerprint` hashes the code, with `source_code` for functions and `object_state` for other values.
+  `format_1` reproduces the identities of the first checkpoint format.
+- Transport: `shipping` pickles the code, and `shipped_files` copies the files of Path parameters. `packed_task` holds
+  both for one task, and sets the task up on a worker.
+- Dependencies: `code_survey` finds the files and libraries that the code names, and `file_log` the files that it
+  opens. Both leave out `environment_files`.
+"""

@@ -6,23 +6,25 @@ from typing import Any, NamedTuple
 
 
 class Instruction(NamedTuple):
-    name: str
-    argument: Any
+    """One bytecode instruction."""
+
+    name: str  # Such as "LOAD_GLOBAL".
+    argument: Any  # The name, constant or jump target that its numeric argument stands for.
     offset: int
-    jumps: bool
+    is_jump: bool
 
 
 def instructions(code: CodeType) -> list[Instruction]:
     """The bytecode without the padding and the fused pairs that depend on where lines break."""
-    found = []
-    for step in dis.get_instructions(code):
-        if "_FAST_" in step.opname and isinstance(step.argval, tuple):
-            kinds = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")]
-            for kind, name in zip(kinds, step.argval, strict=True):
-                found.append(Instruction(f"{kind}_FAST", name, step.offset, False))
-        elif step.opname not in ("NOP", "EXTENDED_ARG"):
-            argument = step.argval
-            if step.opname == "KW_NAMES" and step.arg is not None:  # 3.11 leaves these unresolved
-                argument = code.co_consts[step.arg]
-            found.append(Instruction(step.opname, argument, step.offset, step.opcode in dis.hasjrel))
-    return found
+    result = []
+    for raw in dis.get_instructions(code):
+        if "_FAST_" in raw.opname and isinstance(raw.argval, tuple):  # A fused pair, such as STORE_FAST_LOAD_FAST.
+            actions = [word for word in raw.opname.split("_") if word in ("LOAD", "STORE")]
+            for action, variable in zip(actions, raw.argval, strict=True):
+                result.append(Instruction(f"{action}_FAST", variable, raw.offset, is_jump=False))
+        elif raw.opname not in ("NOP", "EXTENDED_ARG"):
+            argument = raw.argval
+            if raw.opname == "KW_NAMES" and raw.arg is not None:  # Python 3.11 leaves these unresolved.
+                argument = code.co_consts[raw.arg]
+            result.append(Instruction(raw.opname, argument, raw.offset, is_jump=raw.opcode in dis.hasjrel))
+    return result

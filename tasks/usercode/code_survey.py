@@ -19,121 +19,144 @@ from tilewright.tasks.usercode.bytecode import instructions
 from tilewright.tasks.usercode.environment_files import is_environment_file
 from tilewright.tasks.usercode.shipping import Pickler
 
-_LONGEST_PATH = 4096
-_MOST_NAMES = 10_000  # A larger collection of texts is data, and its files count as they are opened.
-_MOST_FOLDERS = 32
-_NOT_COUNTED = {"__main__", "tilewright", "cloudpickle", *sys.stdlib_module_names}
-_CPU_BACKEND, _GPU_BACKEND = {"numpy", "scipy"}, {"cupy", "cupyx"}
+_MAX_PATH_LENGTH = 4096
+_MAX_CANDIDATES = 10_000  # A larger collection of texts is data, and its files count as they are opened.
+_MAX_FOLDERS = 32  # How many folders each candidate path is looked for in.
+_UNTRACKED_LIBRARIES = {"__main__", "tilewright", "cloudpickle", *sys.stdlib_module_names}
+# The libraries that `tw.backend` hands out.
+_CPU_BACKEND = {"numpy", "scipy"}
+_GPU_BACKEND = {"cupy", "cupyx"}
 
 
 @dataclass(frozen=True)
 class CodeUses:
-    files: frozenset[str] = frozenset()  # Existing ones that a parameter, constant or literal names.
-    secret_files: frozenset[str] = frozenset()  # Those that a `tw.Secret` names, as absolute paths.
-    libraries: frozenset[str] = frozenset()  # Top-level modules.
-    backend: bool = False  # Whether it uses `tw.backend`.
+    """The files and libraries that a task's code and parameters name."""
+
+    files: frozenset[str] = frozenset()  # Existing files that a parameter, constant or literal names.
+    secret_files: frozenset[str] = frozenset()  # The files that a `tw.Secret` may name, as absolute paths.
+    libraries: frozenset[str] = frozenset()  # The names of top-level modules.
+    uses_backend: bool = False  # Whether the code uses `tw.backend`.
 
     def libraries_on(self, *, gpu: bool) -> frozenset[str]:
-        """Those that it can use on a kind of device."""
-        if gpu:
-            return self.libraries | (_GPU_BACKEND if self.backend else set())
-        return (self.libraries | (_CPU_BACKEND if self.backend else set())) - _GPU_BACKEND
+        """The libraries that the task can use on a GPU worker, or on a CPU worker."""
+        libraries = self.libraries
+        if self.uses_backend:
+            libraries |= _GPU_BACKEND if gpu else _CPU_BACKEND
+        return libraries if gpu else libraries - _GPU_BACKEND
 
 
-def survey(content: object, texts: Iterable[str], ignored: Collection[str], secrets: Iterable[str]) -> CodeUses:
-    """`texts` are the task's parameters, which may name a file in any way. The `ignored` paths never count."""
+def survey_code(content: object, texts: Iterable[str], ignored: Collection[str], secrets: Iterable[str]) -> CodeUses:
+    """Finds the files and libraries that are named in `content`, or in anything that is shipped with it.
+
+    `texts` are the task's parameters, which may name a file in any way. The `ignored` paths never count.
+    `secrets` are the values of its `tw.Secret` parameters.
+    """
     surveyor = _Surveyor()
     surveyor.dump(content)
-    names = {os.path.normpath(os.path.expanduser(name)) for name in (*texts, *surveyor.names) if "\0" not in name}
-    # Code joins paths, as in DIR / "gain.h5", or Path(__file__).parent / "gain.h5".
-    folders = {name for name in names if os.path.isdir(name)} | {os.path.dirname(file) for file in surveyor.modules}
-    joined = {
-        os.path.normpath(os.path.join(folder, name))
-        for folder in sorted(folders - {"."})[:_MOST_FOLDERS]
-        for name in names
-    }
-    # One spelling of each, and the task's own if it has one.
-    existing = {os.path.abspath(name): name for name in (*sorted(joined), *sorted(names)) if os.path.isfile(name)}
+    existing = _existing_files((*texts, *surveyor.candidates), surveyor.source_files)
+    # A file that this process has open for writing is taken for a log.
     logs = (file.path for file in psutil.Process().open_files() if file.mode != "r") if existing else ()
-    left_out = {os.path.realpath(path) for path in (*ignored, *surveyor.modules, *logs)}
-    files = (name for name in existing.values() if os.path.realpath(name) not in left_out)
+    excluded = {os.path.realpath(path) for path in (*ignored, *surveyor.source_files, *logs)}
+    files = (path for path in existing if os.path.realpath(path) not in excluded)
     return CodeUses(
-        frozenset(name for name in files if not is_environment_file(os.path.abspath(name))),
-        frozenset(os.path.abspath(os.path.expanduser(secret)) for secret in secrets),
-        frozenset(surveyor.libraries - _NOT_COUNTED),
-        surveyor.backend,
+        files=frozenset(path for path in files if not is_environment_file(os.path.abspath(path))),
+        secret_files=frozenset(os.path.abspath(os.path.expanduser(secret)) for secret in secrets),
+        libraries=frozenset(surveyor.libraries - _UNTRACKED_LIBRARIES),
+        uses_backend=surveyor.uses_backend,
     )
+
+
+def _existing_files(texts: Iterable[str], source_files: Iterable[str]) -> list[str]:
+    """The files that these texts name: by themselves, in a folder that another names, or beside a source file."""
+    paths = {os.path.normpath(os.path.expanduser(text)) for text in texts if "\0" not in text}
+    # Code joins paths, as in DIR / "gain.h5", or Path(__file__).parent / "gain.h5".
+    folders = {path for path in paths if os.path.isdir(path)} | {os.path.dirname(file) for file in source_files}
+    joined = {
+        os.path.normpath(os.path.join(folder, path))
+        for folder in sorted(folders - {"."})[:_MAX_FOLDERS]
+        for path in paths
+    }
+    # One spelling of each file. The task's own come last, so that they win.
+    spellings = {os.path.abspath(path): path for path in (*sorted(joined), *sorted(paths)) if os.path.isfile(path)}
+    return list(spellings.values())
 
 
 def library_versions(names: Iterable[str]) -> dict[str, str]:
     """The versions installed here, by their names as dependencies. A build's label, such as +cpu, is left out."""
-    versions = {LIBRARY + name: _version(name) for name in names}
+    versions = {LIBRARY + name: _installed_version(name) for name in names}
     return {name: version.partition("+")[0] for name, version in versions.items() if version}
 
 
-def _version(module: str) -> str:
-    """Most distributions are named as their module is, and finding the others is slow."""
-    found = list(importlib.metadata.distributions(name=module))[:1] or [
-        importlib.metadata.distribution(name) for name in _distributions().get(module, ())
-    ]
-    return ", ".join(sorted({each.version for each in found})) or str(
-        getattr(sys.modules.get(module), "__version__", "")
-    )
+def _installed_version(module: str) -> str:
+    """The versions of the distributions that provide a top-level module, or else its `__version__`, or else ""."""
+    # Most distributions are named as their module is, and finding the others is slow.
+    providers = list(importlib.metadata.distributions(name=module))[:1]
+    if not providers:
+        providers = [importlib.metadata.distribution(name) for name in _distributions().get(module, ())]
+    versions = ", ".join(sorted({provider.version for provider in providers}))
+    return versions or str(getattr(sys.modules.get(module), "__version__", ""))
 
 
 _distributions = functools.cache(importlib.metadata.packages_distributions)
 
 
-class _Nowhere:
+class _NullFile:
+    """A file that discards what is written to it."""
+
     def write(self, data: object) -> None:
-        pass
+        """Discards the data."""
 
 
 class _Surveyor(Pickler):
-    """Pickles into nothing, and looks at each object on the way."""
+    """Pickles into nothing, and notes the paths and libraries among the objects on the way."""
 
     def __init__(self) -> None:
-        super().__init__(_Nowhere())
-        self.names: set[str] = set()
-        self.modules: set[str] = set()  # The files of the user's code, which counts by what it says.
+        super().__init__(_NullFile())
+        self.candidates: set[str] = set()  # Texts that may be paths.
+        self.source_files: set[str] = set()  # The files of the user's code, which its fingerprint covers.
         self.libraries: set[str] = set()
-        self.backend = False
+        self.uses_backend = False
 
     def persistent_id(self, obj: Any) -> str | None:
+        """Inspects one object. `pickle` calls it for texts too, and skips the content unless it returns None."""
         if isinstance(obj, str | PurePath):
             self._note_text(str(obj))
-            return "text" if isinstance(obj, PurePath) else None  # Its parts are no names of their own.
+            return "text" if isinstance(obj, PurePath) else None  # A path's parts are no paths of their own.
         if isinstance(obj, CodeType):
             self._note_code(obj)
         elif isinstance(obj, ModuleType) and not user_code.is_user_module(obj):
             self._note_library(obj.__name__)
-        elif name := user_code.library_name(obj):
-            self._note_library(name[0])
-            self.backend |= obj is backend
+        elif library := user_code.library_name(obj):
+            self._note_library(library.module)
+            if obj is backend:
+                self.uses_backend = True
         return None
 
-    def module(self, namespace: Mapping[str, Any]) -> Any:
-        self.modules.add(str(namespace.get("__file__")))
-        return super().module(namespace)
+    def module_copy(self, namespace: Mapping[str, Any]) -> Any:
+        self.source_files.add(str(namespace.get("__file__")))
+        return super().module_copy(namespace)
 
     def _note_text(self, text: str) -> None:
         # Without a dot or a slash it is most likely the name of a variable.
-        if len(text) < _LONGEST_PATH and ("." in text or "/" in text) and len(self.names) < _MOST_NAMES:
-            self.names.add(text)
+        if len(text) < _MAX_PATH_LENGTH and ("." in text or "/" in text) and len(self.candidates) < _MAX_CANDIDATES:
+            self.candidates.add(text)
 
     def _note_library(self, module: str) -> None:
         self.libraries.add(module.partition(".")[0])
 
     def _note_code(self, outermost: CodeType) -> None:
-        self.modules.add(outermost.co_filename)
+        """Notes the literal texts and the imports in a function's body."""
+        self.source_files.add(outermost.co_filename)
         for code in user_code.nested_code(outermost):
-            self.backend |= "backend" in code.co_names
+            if "backend" in code.co_names:
+                self.uses_backend = True
             for instruction in instructions(code):
                 if instruction.name == "IMPORT_NAME" and instruction.argument:
-                    if not user_code.is_users(instruction.argument.partition(".")[0]):
+                    if not user_code.is_user_package(instruction.argument.partition(".")[0]):
                         self._note_library(instruction.argument)
                 elif instruction.name.endswith("_CONST"):
                     constant = instruction.argument
-                    for text in constant if isinstance(constant, tuple | frozenset) else [constant]:
-                        if isinstance(text, str):
-                            self._note_text(text)
+                    items = constant if isinstance(constant, tuple | frozenset) else [constant]
+                    for item in items:
+                        if isinstance(item, str):
+                            self._note_text(item)

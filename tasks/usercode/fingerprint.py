@@ -2,6 +2,9 @@
 
 The walk goes over live objects, so it describes what will run. Source is consulted only to give each
 function a form that does not depend on the version of Python.
+
+A value's "form" is plain data that stands for it, and a digest is the hash of a form's text. Checkpoints store the
+digests, so any change to a form, even to a tag or from a tuple to a list, keeps users' jobs from resuming.
 """
 
 import enum
@@ -28,11 +31,18 @@ from tilewright.tasks.usercode.object_state import (
     own_attributes,
     state_of,
 )
-from tilewright.tasks.usercode.references import references
+from tilewright.tasks.usercode.references import find_references
 from tilewright.tasks.usercode.source_code import code_form
-from tilewright.tasks.usercode.user_code import is_user_class, is_user_function, is_user_module, library_name
+from tilewright.tasks.usercode.user_code import (
+    LibraryName,
+    is_user_class,
+    is_user_function,
+    is_user_module,
+    library_name,
+)
 
-_CLASS_BUILDERS = {"dataclasses", "collections", "enum", "typing"}
+_CLASS_BUILDERS = {"dataclasses", "collections", "enum", "typing"}  # Modules that add methods to users' classes.
+_LONG_DOUBLES = "gG"  # NumPy's characters for the real and the complex type.
 _SET_VERSION = 'Set version="1" on @tw.task to identify the code yourself, and change it with each edit.'
 
 # Checkpoints hold these spellings of where Tilewright's public names are defined, so they stay when the code moves.
@@ -45,14 +55,17 @@ _PINNED_MODULES = {
 
 
 def describe_code(target: Callable[..., Any] | type, remedy: str = _SET_VERSION) -> dict[str, str]:
-    """A digest, by name, of a function or class and of each helper and constant that it uses."""
+    """A digest, by name, of a function or class and of each helper and constant that it uses.
+
+    Code that cannot be identified is refused, with `remedy` at the end of the message.
+    """
     name = getattr(target, "__name__", type(target).__name__)
     return _describe(target, name, remedy)
 
 
 def describe_value(value: object) -> object:
-    """A stable description of a step's parameter that JSON can hold."""
-    if isinstance(value, np.generic) and value.dtype.kind in "biufcSU" and value.dtype.char not in "gG":
+    """A stable description of a step's parameter that JSON can hold: plain data as it is, the rest as a digest."""
+    if isinstance(value, np.generic) and value.dtype.kind in "biufcSU" and value.dtype.char not in _LONG_DOUBLES:
         value = value.item()
     if type(value) is float and not math.isfinite(value):
         return repr(value)
@@ -60,20 +73,20 @@ def describe_value(value: object) -> object:
         return value
     if type(value) is tuple or type(value) is list:
         return [describe_value(item) for item in value]
-    kind = "class" if isinstance(value, type) else type(value).__name__
+    type_name = "class" if isinstance(value, type) else type(value).__name__
     remedy = "Pass plain data or a Path instead, and build the object in the __init__ of a class task."
-    return f"{kind}:{_digest(_describe(value, kind, remedy))}"
+    return f"{type_name}:{_digest(_describe(value, type_name, remedy))}"
 
 
 def _describe(root: object, name: str, remedy: str) -> dict[str, str]:
-    return user_code.after_its_imports(lambda: _Walk(remedy).run(root, name))
+    return user_code.repeat_until_no_imports(lambda: _Fingerprinter(remedy).run(root, name))
 
 
 def _digest(form: object) -> str:
     return hashlib.sha256(ascii(form).encode()).hexdigest()[:32]
 
 
-class _Walk:
+class _Fingerprinter:
     """Gives each function, class and global an entry, which refers to other entries only by their names.
 
     So cycles need no care, and an edit changes the entry of the thing that was edited and no other.
@@ -81,186 +94,233 @@ class _Walk:
 
     def __init__(self, remedy: str) -> None:
         self.remedy = remedy
-        self.home: object = None  # its names have no prefix, as it may be `__main__` in one run only
-        self.entries: dict[str, str] = {}
-        self.keys: dict[object, str] = {}
-        self.pending: deque[tuple[str, Callable[[], object]]] = deque()
-        self.seen: dict[int, object] = {}
-        self.held: list[object] = []  # an id is unique only while its object lives
-        self.depth = 0
+        # The name of the root's module. Its entries have no prefix, as it may be `__main__` in one run only.
+        self.root_module: object = None
+        self.entries: dict[str, str] = {}  # The digest for each key.
+        self.keys: dict[object, str] = {}  # Each entry's key, by the identity of what it describes.
+        self.pending: deque[tuple[str, Callable[[], object]]] = deque()  # Keys, and how to get their forms.
+        self.forms: dict[int, object] = {}  # By id, for the values met so far.
+        self.kept_alive: list[object] = []  # An id is unique only while its object lives.
+        self.depth = 0  # How many values enclose the one being described.
 
     def run(self, root: Any, name: str) -> dict[str, str]:
-        inner = root
-        while is_wrapper(inner) and not isinstance(inner, type):
-            inner = inner.__wrapped__
-        if _is_definition(inner):
-            self.home = _module_of(inner)
-        first = self.definition(root) if _is_definition(root) else self.entry(None, "", lambda: self.form(root))
+        """The digest of each entry that `root` leads to. A root that is no function or class is listed as `name`."""
+        unwrapped = root
+        while is_wrapper(unwrapped) and not isinstance(unwrapped, type):
+            unwrapped = unwrapped.__wrapped__
+        if _is_definition(unwrapped):
+            self.root_module = _module_of(unwrapped)
+        if _is_definition(root):
+            root_key = self.definition_key(root)
+        else:
+            root_key = self.entry_key(None, "", lambda: self.form(root))
         while self.pending:
-            key, describe = self.pending.popleft()
+            key, get_form = self.pending.popleft()
             try:
-                self.entries[key] = _digest((key == first, describe()))
+                self.entries[key] = _digest((key == root_key, get_form()))
             except (UnidentifiableError, RecursionError) as error:
                 raise RefusedError(
                     f"Cannot identify '{key or name}', so a resumed job could not tell whether it has "
                     f"changed: {error}. {self.remedy}"
                 ) from None
-        if not first:
-            self.entries[self.unused(name)] = self.entries.pop(first)
+        if root_key == "":  # It is named last, so that a function which it wraps keeps the plain name.
+            self.entries[self.unused_key(name)] = self.entries.pop(root_key)
         return dict(sorted(self.entries.items()))
 
-    def unused(self, name: str) -> str:
+    def unused_key(self, name: str) -> str:
+        """The first of `name`, `name#2`, `name#3` and so on that no entry has."""
         key, number = name, 1
         while key in self.entries:
             number += 1
             key = f"{name}#{number}"
         return key
 
-    def entry(self, identity: object, name: str, describe: Callable[[], object]) -> str:
+    def entry_key(self, identity: object, name: str, get_form: Callable[[], object]) -> str:
+        """The key of the entry with this identity. A new entry is queued, to get its digest later."""
         if identity not in self.keys:
-            key = self.keys[identity] = self.unused(name)
+            key = self.keys[identity] = self.unused_key(name)
             self.entries[key] = ""
-            self.pending.append((key, describe))
+            self.pending.append((key, get_form))
         return self.keys[identity]
 
-    def qualify(self, module: object, name: str) -> str:
-        self.home = self.home or module
-        if module == self.home:
+    def qualified_name(self, module: object, name: str) -> str:
+        """A name with its module's last part in front, unless that is the root's module.
+
+        If the root has no module, the first one that is met stands in.
+        """
+        self.root_module = self.root_module or module
+        if module == self.root_module:
             return name
         file = getattr(sys.modules.get(str(module)), "__file__", None)
         stem = Path(file).stem if file else "__init__"
-        return f"{str(module).rpartition('.')[2] if stem == '__init__' else stem}.{name}"
+        prefix = str(module).rpartition(".")[2] if stem == "__init__" else stem
+        return f"{prefix}.{name}"
 
-    def definition(self, value: Any, alias: str = "") -> str:
-        self.held.append(value)
+    def definition_key(self, value: Any, variable: str = "") -> str:
+        """The key of the entry for a function or class. A lambda is named after the `variable` that holds it."""
+        self.kept_alive.append(value)
         is_class = isinstance(value, type)
         name = (value.__qualname__ if is_class else value.__code__.co_qualname).replace("<locals>.", "")
-        name = self.qualify(_module_of(value), alias if alias and name.endswith("<lambda>") else name)
-        return self.entry(id(value), name, lambda: self.klass(value) if is_class else self.function(value))
+        if variable and name.endswith("<lambda>"):
+            name = variable
+        name = self.qualified_name(_module_of(value), name)
+        form_of = self.class_form if is_class else self.function_form
+        return self.entry_key(id(value), name, lambda: form_of(value))
 
-    def binding(self, namespace: Mapping[str, Any], name: str, value: object) -> object:
-        """Refer to a global: constants get an entry under the variable's name."""
-        value = _without_task(value)
+    def global_form(self, namespace: Mapping[str, Any], name: str, value: object) -> object:
+        """The form of a reference to a global. A constant gets an entry under the variable's name."""
+        value = _unwrap_task(value)
         if _is_definition(value):
-            return "entry", self.definition(value, name)
+            return "entry", self.definition_key(value, name)
         if isinstance(value, types.ModuleType) or library_name(value) or is_wrapper(value):
             try:
                 return self.form(value)
             except UnidentifiableError as error:
                 raise UnidentifiableError(f"it uses '{name}', and {error}") from None
-        key = self.qualify(namespace.get("__name__", "__main__"), name)
-        return "entry", self.entry((id(namespace), name), key, lambda: self.form(value))
+        qualified = self.qualified_name(namespace.get("__name__", "__main__"), name)
+        return "entry", self.entry_key((id(namespace), name), qualified, lambda: self.form(value))
 
-    def function(self, function: types.FunctionType) -> object:
-        found = references(function)
-        if found.obstacles:
-            raise UnidentifiableError(found.obstacles[0])
-        uses = [
-            (path, self.form(value) if namespace is None else self.binding(namespace, name, value))
-            for path, namespace, name, value, passing in found.bindings
-            if not passing
+    def function_form(self, function: types.FunctionType) -> object:
+        """The form of a function: its code, what it refers to, its defaults and its attributes."""
+        references = find_references(function)
+        if references.problems:
+            raise UnidentifiableError(references.problems[0])
+        bindings = [
+            (path, self.form(value) if namespace is None else self.global_form(namespace, name, value))
+            for path, namespace, name, value, is_intermediate in references.bindings
+            if not is_intermediate
         ]
-        defaults = self.form(function.__defaults__), self.attributes(function.__kwdefaults__ or {})
-        return code_form(function), uses, self.form(found.whole), defaults, self.attributes(vars(function))
+        defaults = self.form(function.__defaults__), self.attributes_form(function.__kwdefaults__ or {})
+        return (
+            code_form(function),
+            bindings,
+            self.form(references.whole_modules),
+            defaults,
+            self.attributes_form(vars(function)),
+        )
 
-    def klass(self, cls: type) -> object:
+    def class_form(self, cls: type) -> object:
+        """The form of a class: its metaclass, its bases, and the members that the user wrote."""
         members = {name: value for name, value in vars(cls).items() if not _is_generated(cls, name, value)}
-        built: list[object] = []
-        if fields := vars(cls).get("__dataclass_fields__"):
-            options = vars(cls)["__dataclass_params__"]
-            built += [getattr(options, name) for name in ("init", "repr", "eq", "order", "frozen")]
-            built += [
-                (f.name, f._field_type.name, f.default, f.default_factory, f.init, f.compare, f.kw_only)
-                for f in fields.values()
-            ]
-            built += [dict(f.metadata) for f in fields.values()]
-        if issubclass(cls, enum.Enum):
-            for name, member in cls.__members__.items():
-                extras = {key: value for key, value in vars(member).items() if not _is_enum_internal(key)}
-                built.append((name, member.value, extras))
-        return self.form((type(cls), cls.__bases__, built)), self.attributes(members)
+        declarations = _dataclass_declarations(cls) + _enum_declarations(cls)
+        return self.form((type(cls), cls.__bases__, declarations)), self.attributes_form(members)
 
-    def attributes(self, values: Mapping[str, object]) -> object:
-        return [(name, self.form(value)) for name, value in own_attributes(values).items()]
+    def attributes_form(self, attributes: Mapping[str, object]) -> object:
+        """The name and form of each attribute that affects behaviour."""
+        return [(name, self.form(value)) for name, value in own_attributes(attributes).items()]
 
     def form(self, value: object) -> object:
-        """Plain data that stands for any value."""
-        if content := named_content(value):
-            return "file", content
+        """Plain data that stands for any value: a scalar's text, or else the digest of the value's parts."""
+        if file_digest := named_content(value):
+            return "file", file_digest
         if type(value) in SCALARS:
-            return hex(value) if type(value) is int else ascii(value)
-        value = _without_task(value)
-        if id(value) not in self.seen:
-            self.held.append(value)
-            self.seen[id(value)] = "cycle", self.depth
+            return hex(value) if type(value) is int else ascii(value)  # Python limits the length of decimals.
+        value = _unwrap_task(value)
+        if id(value) not in self.forms:
+            self.kept_alive.append(value)
+            self.forms[id(value)] = "cycle", self.depth  # What the value's own parts get if they lead back to it.
             self.depth += 1
-            self.seen[id(value)] = _digest(self.parts(value))
+            self.forms[id(value)] = _digest(self.parts_form(value))
             self.depth -= 1
-        return self.seen[id(value)]
+        return self.forms[id(value)]
 
-    def parts(self, value: Any) -> object:
-        kind = type(value)
-        if kind in (tuple, list):
-            return kind.__name__, [self.form(item) for item in value]
-        if kind in (dict, types.MappingProxyType):  # in order, since code may loop over it
+    def parts_form(self, value: Any) -> object:
+        """The form of a value that is no scalar: what kind of thing it is, and the forms of its parts."""
+        cls = type(value)
+        if cls in (tuple, list):
+            return cls.__name__, [self.form(item) for item in value]
+        if cls in (dict, types.MappingProxyType):  # In order, since code may loop over it.
             return "dict", [(self.form(key), self.form(item)) for key, item in value.items()]
         if isinstance(value, set | frozenset):
-            items = sorted(value, key=lambda item: ascii(_Outline(self.remedy).form(item)))
-            return self.form((kind, items)), self.attributes(getattr(value, "__dict__", {}))
+            items = sorted(value, key=lambda item: ascii(_SortKeyFingerprinter(self.remedy).form(item)))
+            return self.form((cls, items)), self.attributes_form(getattr(value, "__dict__", {}))
         if is_user_module(value):
-            names = user_code.contents(vars(value))
-            return "module", [(name, self.binding(vars(value), name, item)) for name, item in names.items()]
+            contents = user_code.defined_globals(vars(value))
+            return "module", [(name, self.global_form(vars(value), name, item)) for name, item in contents.items()]
         if isinstance(value, types.ModuleType):
             return "library", library_form(value.__name__)
-        if name := library_name(value):
-            return "library", _module_in_fingerprint(*name), name[1]
+        if library := library_name(value):
+            return "library", _module_in_fingerprint(library), library.name
         if _is_definition(value):
-            return "entry", self.definition(value)
-        if isinstance(value, np.generic) or kind in (np.ndarray, np.memmap):
-            return "scalar" if isinstance(value, np.generic) else "array", self.array(np.asarray(value))
+            return "entry", self.definition_key(value)
+        if isinstance(value, np.generic):
+            return "scalar", self.array_form(np.asarray(value))
+        if cls in (np.ndarray, np.memmap):
+            return "array", self.array_form(np.asarray(value))
         if isinstance(value, np.dtype):
             return "dtype", str(value)
-        if isinstance(value, PurePath) and not is_user_class(kind):
+        if isinstance(value, PurePath) and not is_user_class(cls):
             return "path", value.as_posix()
-        return self.form(kind), self.form(state_of(value))
+        return self.form(cls), self.form(state_of(value))
 
-    def array(self, array: np.ndarray[Any, Any]) -> object:
+    def array_form(self, array: np.ndarray[Any, Any]) -> object:
+        """The form of an array: its dtype, shape and elements, whatever its layout in memory."""
         content: object
-        if array.dtype.names:  # the padding between fields is arbitrary
-            content = [self.array(array[name]) for name in array.dtype.names]
+        if array.dtype.names:  # The padding between fields is arbitrary.
+            content = [self.array_form(array[name]) for name in array.dtype.names]
         elif array.dtype.hasobject:
             content = self.form(array.tolist())
-        elif array.dtype.char in "gG":  # so is the padding of long doubles
+        elif array.dtype.char in _LONG_DOUBLES:  # Their padding is arbitrary too.
             content = self.form(array.astype(str).tolist())
         else:
             content = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
         return str(array.dtype), array.shape, content
 
 
-class _Outline(_Walk):
-    """Orders the members of a set, without the names that would depend on their order."""
+class _SortKeyFingerprinter(_Fingerprinter):
+    """Makes the forms by which a set's members are sorted. It uses no entry keys, as those depend on the order."""
 
-    def definition(self, value: Any, alias: str = "") -> str:
+    def definition_key(self, value: Any, variable: str = "") -> str:
         return str(value.__qualname__) + ("" if isinstance(value, type) else code_form(value))
 
 
-def _module_in_fingerprint(module: str, name: str) -> object:
+def _dataclass_declarations(cls: type) -> list[object]:
+    """The options and fields that a dataclass's generated methods are made from. Empty for another class."""
+    fields = vars(cls).get("__dataclass_fields__")
+    if not fields:
+        return []
+    options = vars(cls)["__dataclass_params__"]
+    declarations: list[object] = [getattr(options, name) for name in ("init", "repr", "eq", "order", "frozen")]
+    declarations += [
+        (f.name, f._field_type.name, f.default, f.default_factory, f.init, f.compare, f.kw_only)
+        for f in fields.values()
+    ]
+    declarations += [dict(f.metadata) for f in fields.values()]
+    return declarations
+
+
+def _enum_declarations(cls: type) -> list[object]:
+    """The name, value and attributes of each member of an enum. Empty for another class."""
+    declarations: list[object] = []
+    if issubclass(cls, enum.Enum):
+        for name, member in cls.__members__.items():
+            attributes = {key: value for key, value in vars(member).items() if not _is_enum_internal(key)}
+            declarations.append((name, member.value, attributes))
+    return declarations
+
+
+def _module_in_fingerprint(library: LibraryName) -> object:
     """How a fingerprint spells the module that defines a library's function or class."""
-    return _PINNED_MODULES.get(name, "tilewright") if user_code.is_tilewright(module) else library_form(module)
+    if user_code.is_tilewright(library.module):
+        return _PINNED_MODULES.get(library.name, "tilewright")
+    return library_form(library.module)
 
 
 def _is_definition(value: object) -> bool:
+    """Whether a value is one of the user's functions or classes."""
     return is_user_function(value) or is_user_class(value)
 
 
-def _without_task(value: Any) -> object:
+def _unwrap_task(value: Any) -> object:
+    """The function or class under a `@task` decorator. Any other value is returned as it is."""
     is_task = user_code.is_tilewright(type(value).__module__) and is_wrapper(value)
     return value.__wrapped__ if is_task else value
 
 
 def _module_of(value: Any) -> object:
+    """The name of the module that defines a function or class."""
     name = value.__module__ if isinstance(value, type) else value.__globals__.get("__name__")
-    return "__main__" if name in (None, "builtins") else name  # as `exec` leaves them
+    return "__main__" if name in (None, "builtins") else name  # Code made by `exec` has one of these two.
 
 
 def _is_enum_internal(name: str) -> bool:
@@ -273,12 +333,13 @@ def _is_generated(cls: type, name: str, member: Any) -> bool:
         return True
     function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
     if isinstance(function, types.FunctionType):
-        function = inspect.unwrap(function) if name == "__repr__" else function
-        origin = str(getattr(function, "__globals__", {}).get("__name__"))
+        if name == "__repr__":  # A dataclass wraps its own in a guard against recursion.
+            function = inspect.unwrap(function)
+        module = str(getattr(function, "__globals__", {}).get("__name__"))
         made_by_dataclass = hasattr(function, "__code__") and "__create_fn__" in function.__code__.co_qualname
-        if made_by_dataclass or origin.startswith("namedtuple_"):
+        if made_by_dataclass or module.startswith("namedtuple_"):
             return True
-        return origin in _CLASS_BUILDERS and name.startswith("_")
+        return module in _CLASS_BUILDERS and name.startswith("_")
     if issubclass(cls, enum.Enum):
         return name in cls.__members__ or _is_enum_internal(name)
-    return type(member).__name__ == "_tuplegetter"
+    return type(member).__name__ == "_tuplegetter"  # A field of a named tuple.

@@ -14,31 +14,34 @@ _SUFFIXES = (
     *(".ckpt", ".engine", ".jit", ".keras", ".onnx", ".pb", ".pt", ".pt2", ".pth", ".safetensors", ".tflite"),
     *(".h5", ".hdf5", ".joblib", ".mat", ".npy", ".npz", ".pickle", ".pkl", ".tif", ".tiff"),
 )
-_contents: ContextVar[dict[str, str | None] | None] = ContextVar("format 1", default=None)
+# While format 1 is active: the digest of each file that was looked up, or None if it could not be read.
+_digests: ContextVar[dict[str, str | None] | None] = ContextVar("format 1", default=None)
 
 
 @contextlib.contextmanager
 def identifying() -> Iterator[dict[str, str | None]]:
-    """Within it, steps get the identities of format 1. Yields each name that was looked up, with its content."""
-    contents: dict[str, str | None] = {}
-    token = _contents.set(contents)
+    """Gives steps the identities of format 1 within the block. Yields the digests of the files that get looked up."""
+    digests: dict[str, str | None] = {}
+    token = _digests.set(digests)
     try:
-        yield contents
+        yield digests
     finally:
-        _contents.reset(token)
+        _digests.reset(token)
 
 
 def is_identifying() -> bool:
-    return _contents.get() is not None
+    """Whether steps now get the identities of format 1."""
+    return _digests.get() is not None
 
 
 def named_content(value: object) -> str | None:
-    """The digest of the file that a value stood for in format 1. Always None outside `identifying`."""
-    contents = _contents.get()
-    if contents is None or not isinstance(value, str | PurePath) or not str(value).lower().endswith(_SUFFIXES):
+    """The digest of the file that a value stood for in format 1. Always None unless format 1 is active."""
+    digests = _digests.get()
+    if digests is None or not isinstance(value, str | PurePath) or not str(value).lower().endswith(_SUFFIXES):
         return None
-    if str(value) not in contents:
-        contents[str(value)] = None
+    path = str(value)
+    if path not in digests:
+        digests[path] = None
         with contextlib.suppress(OSError, ValueError), open(os.path.expanduser(value), "rb") as file:
-            contents[str(value)] = hashlib.file_digest(file, "sha256").hexdigest()
-    return contents[str(value)]
+            digests[path] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests[path]

@@ -1,4 +1,4 @@
-"""A task's code and parameters, packed once and opened once on each worker, however many arrays they serve."""
+"""A task's code and parameters, packed once and loaded once on each worker, however many arrays they serve."""
 
 import functools
 import secrets
@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.tasks.compute.job import Stage
-from tilewright.tasks.usercode.code_survey import CodeUses, survey
+from tilewright.tasks.usercode.code_survey import CodeUses, survey_code
 from tilewright.tasks.usercode.file_log import FileLog
 from tilewright.tasks.usercode.parameters import Secret, conceal_secrets
 from tilewright.tasks.usercode.shipped_files import ShippedPath, swapped
@@ -15,6 +15,11 @@ from tilewright.tasks.usercode.shipping import pack, unpack
 
 
 class PackedTask:
+    """A task's function or class with its parameters, on its way from the driver to the workers.
+
+    `unused_paths` are named by the code but never opened. `libraries` are used, though the code does not say so.
+    """
+
     def __init__(
         self,
         target: Callable[..., Any],
@@ -23,40 +28,48 @@ class PackedTask:
         unused_paths: Collection[str] = (),
         libraries: Collection[str] = (),
     ) -> None:
-        """`unused_paths` are named by the code but never opened. `libraries` are used, though it does not say so."""
-        self.token = secrets.token_hex(8)
-        self._content, self._unused_paths, self._libraries = (target, values), unused_paths, libraries
+        self.token = secrets.token_hex(8)  # Identifies the task and its copies within a run.
+        self._target = target
+        self._values = values
+        self._unused_paths = unused_paths
+        self._libraries = libraries
 
     @functools.cached_property
     def _packed(self) -> bytes:
-        return pack(self._content)
+        return pack((self._target, self._values))
 
     @functools.cached_property
     def uses(self) -> CodeUses:
         """The files that the task names, and the libraries that it refers to."""
-        _ = self._packed  # It refuses, in words, what cannot travel.
-        (target, values), hidden, texts = self._content, list[str](), list[str]()
-        values = swapped(swapped(values, ShippedPath, lambda _: None), Secret, hidden.append)
+        _ = self._packed  # Packing comes first, since it refuses with a clear message what cannot be shipped.
+        secret_texts: list[str] = []
+        texts: list[str] = []
+        # Shipped files and secrets are replaced by None, which `append` returns, so that the survey skips them.
+        values = swapped(self._values, ShippedPath, lambda _: None)
+        values = swapped(values, Secret, secret_texts.append)
         swapped(values, str, texts.append)
-        found = survey((target, values), texts, self._unused_paths, hidden)
-        return replace(found, libraries=found.libraries.union(self._libraries))
+        uses = survey_code((self._target, values), texts, self._unused_paths, secret_texts)
+        return replace(uses, libraries=uses.libraries.union(self._libraries))
 
     def __getstate__(self) -> dict[str, Any]:
+        """A copy gets the values of the cached properties, in place of the live objects."""
         return {"token": self.token, "_packed": self._packed, "uses": self.uses}
 
-    def opened(self, built: MutableMapping[str, Any]) -> Callable[..., Any]:
-        """`built` holds what the worker's last stage set up."""
-        if (function := built.get(self.token)) is None:
-            function = built[self.token] = self._open()
+    def opened(self, cache: MutableMapping[str, Any]) -> Callable[..., Any]:
+        """The task as a function of a tile. It is set up unless `cache` has it from the worker's last stage."""
+        function = cache.get(self.token)
+        if function is None:
+            function = cache[self.token] = self._set_up()
         return function
 
-    def _open(self) -> Callable[..., Any]:
-        """A class is built here. The files that it and each call use are logged."""
+    def _set_up(self) -> Callable[..., Any]:
+        """Unpacks the task, and instantiates it if it is a class. The files that this and each call use are logged."""
         target, values = unpack(self._packed)
         conceal_secrets(values)
         log = FileLog(self.uses)
         with log.watching():
-            values = swapped(swapped(values, ShippedPath, ShippedPath.unpack), Secret, str)
+            values = swapped(values, ShippedPath, ShippedPath.unpack)
+            values = swapped(values, Secret, str)
             function = target(**values) if isinstance(target, type) else functools.partial(target, **values)
 
         def watched(*arguments: Any, **keywords: Any) -> Any:
@@ -67,6 +80,6 @@ class PackedTask:
 
 
 def uses_of(stages: Sequence[Stage]) -> list[CodeUses]:
-    """What each task and model of these stages names."""
+    """The files and libraries that each task and model of these stages names."""
     operations = (operation for stage in stages for operation in getattr(stage.computation, "operations", ()))
     return [operation.packed_task.uses for operation in operations if hasattr(operation, "packed_task")]

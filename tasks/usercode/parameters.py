@@ -1,4 +1,4 @@
-"""Turns typed words and loose Python values into the values that a parameter's annotation asks for."""
+"""Turns command-line words and loose Python values into the values that a parameter's annotation asks for."""
 
 import collections.abc
 import enum
@@ -15,7 +15,10 @@ import numpy as np
 
 from tilewright.core.redaction import HIDDEN, conceal, is_secret
 
-_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
 _SEQUENCES = (tuple, list, collections.abc.Sequence)
 _UNANNOTATED = (inspect.Parameter.empty, Any, object)
 
@@ -30,7 +33,7 @@ class Secret(str):
 
 
 def conceal_secrets(value: Any, name: str = "") -> None:
-    """Has messages blank each `Secret` within a value, and each text that goes by a secret's name."""
+    """Registers for redaction each `Secret` within a value, and each text that goes by a secret's name."""
     if isinstance(value, Secret) or is_secret(name, value):
         conceal(name, str(value))
     elif isinstance(value, dict):
@@ -41,8 +44,11 @@ def conceal_secrets(value: Any, name: str = "") -> None:
             conceal_secrets(item, name)
 
 
-def signature(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The parameters, with postponed annotations evaluated where they can be."""
+def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The parameters of a function or class, with postponed annotations evaluated where they can be.
+
+    One without an annotation gets the type of its default, if that is a Path or a bool.
+    """
     parameters = dict(inspect.signature(function).parameters)
     owner = inspect.unwrap(function.__init__ if isinstance(function, type) else function)  # type: ignore[misc]
     scope = {"Path": Path, **getattr(owner, "__globals__", {})}
@@ -59,71 +65,84 @@ def signature(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return parameters
 
 
-def _options(annotation: Any) -> tuple[Any, ...]:
+def _alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The types that an annotation allows, with unions, aliases and `Annotated` taken apart."""
     origin = typing.get_origin(annotation)
-    if type(alias := origin or annotation).__name__ == "TypeAliasType":  # As NumPy's NDArray is, from 2.5 on.
-        return _options(alias.__value__)
+    alias = origin or annotation
+    if type(alias).__name__ == "TypeAliasType":  # As NumPy's NDArray is, from 2.5 on.
+        return _alternatives(alias.__value__)
     if origin is typing.Annotated:
-        return _options(typing.get_args(annotation)[0])
+        return _alternatives(typing.get_args(annotation)[0])
     if origin in (typing.Union, types.UnionType):
-        return tuple(option for part in typing.get_args(annotation) for option in _options(part))
+        return tuple(alternative for part in typing.get_args(annotation) for alternative in _alternatives(part))
     return (annotation,)
 
 
 def parse(text: str, annotation: Any) -> Any:
     """The value of a word from the command line. Raises ValueError if it has none of the right type."""
-    options = _options(annotation)
-    if type(None) in options and text.lower() == "none":
+    alternatives = _alternatives(annotation)
+    if type(None) in alternatives and text.lower() == "none":
         return None
-    for option in sorted(options, key=lambda option: option is str):
+    for alternative in sorted(alternatives, key=lambda alternative: alternative is str):  # Text last: it always fits.
         try:
-            return _parse_as(text, option)
+            return _parse_as(text, alternative)
         except (ValueError, TypeError, KeyError, SyntaxError):
             continue
-    if "," in text:
-        return tuple(parse(item, annotation) for item in _items(text))
+    if "," in text:  # Several values of the annotated type, such as one for each axis.
+        return tuple(parse(item, annotation) for item in _split_items(text))
     raise ValueError(f"expected {describe(annotation)}")
 
 
-def _items(text: str) -> list[str]:
+def _split_items(text: str) -> list[str]:
+    """The items of a comma-separated list, which may be in brackets and end with a comma."""
     return [item.strip() for item in text.strip("()[]").removesuffix(",").split(",")]
 
 
-def _has_fixed_length(kind: Any) -> bool:
-    arguments = typing.get_args(kind)
-    return typing.get_origin(kind) is tuple and bool(arguments) and ... not in arguments
+def _has_fixed_length(annotation: Any) -> bool:
+    """Whether an annotation is a tuple with a type for each item, such as `tuple[int, int]`."""
+    arguments = typing.get_args(annotation)
+    return typing.get_origin(annotation) is tuple and bool(arguments) and ... not in arguments
 
 
-def _parse_as(text: str, kind: Any) -> Any:
-    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+def _parse_as(text: str, annotation: Any) -> Any:
+    """Parses a word as one type that is no union. Raises if the word does not fit it."""
+    origin = typing.get_origin(annotation) or annotation
+    arguments = typing.get_args(annotation)
     if origin is Literal:
         return {str(choice): choice for choice in arguments}[text]
     if origin is np.ndarray:
         if text.endswith(".npy"):
             return np.load(os.path.expanduser(text))
-        return np.array(json.loads(text) if text.startswith("[") else _items(text), np.float64)
+        return np.array(json.loads(text) if text.startswith("[") else _split_items(text), np.float64)
     if origin in _SEQUENCES:
-        items = _items(text)
-        kinds = arguments if _has_fixed_length(kind) else (arguments[:1] or (Any,)) * len(items)
-        values = [parse(item, item_kind) for item, item_kind in zip(items, kinds, strict=True)]
+        items = _split_items(text)
+        if _has_fixed_length(annotation):
+            item_types = arguments
+        else:
+            common_type = arguments[0] if arguments else Any
+            item_types = (common_type,) * len(items)
+        values = [parse(item, item_type) for item, item_type in zip(items, item_types, strict=True)]
         return values if origin is list else tuple(values)
-    if kind is bool:
-        return _TRUTHS[text.lower()]
-    if kind in (int, float, complex, str, Secret, Path) or origin is np.dtype:
+    if annotation is bool:
+        return _BOOLEANS[text.lower()]
+    if annotation in (int, float, complex, str, Secret, Path) or origin is np.dtype:
         return origin(text)
-    if isinstance(kind, type) and issubclass(kind, enum.Enum):
-        return ({str(member.value): member for member in kind} | dict(kind.__members__))[text]
-    if kind is type(None):
+    if isinstance(annotation, type) and issubclass(annotation, enum.Enum):
+        by_value = {str(member.value): member for member in annotation}
+        by_name = dict(annotation.__members__)
+        return (by_value | by_name)[text]
+    if annotation is type(None):
         raise ValueError(text)
-    return _guess(text)
+    return _parse_untyped(text)
 
 
-def _guess(text: str) -> Any:
+def _parse_untyped(text: str) -> Any:
+    """Parses a word as what it looks like: a tuple, a number, a bool, None, or else text."""
     if "," in text:
-        return tuple(map(_guess, _items(text)))
-    for kind in (int, float):
+        return tuple(map(_parse_untyped, _split_items(text)))
+    for number_type in (int, float):
         try:
-            return kind(text)
+            return number_type(text)
         except ValueError:
             continue
     return {"true": True, "false": False, "none": None}.get(text.lower(), text)
@@ -131,36 +150,37 @@ def _guess(text: str) -> Any:
 
 def coerce(value: Any, annotation: Any) -> Any:
     """Makes a Python value what the same word would parse to, so that both name the same job."""
-    options = _options(annotation)
-    if isinstance(value, str | os.PathLike) and Path in options and str not in options:
+    alternatives = _alternatives(annotation)
+    if isinstance(value, str | os.PathLike) and Path in alternatives and str not in alternatives:
         return Path(value)
-    if isinstance(value, str) and Secret in options:
+    if isinstance(value, str) and Secret in alternatives:
         return Secret(value)
-    if type(value) is int and float in options and int not in options:
+    if type(value) is int and float in alternatives and int not in alternatives:
         return float(value)
     if type(value) in (tuple, list):
-        sequences = [typing.get_args(o) for o in options if typing.get_origin(o) in _SEQUENCES]
-        kinds = {kind for arguments in sequences for kind in arguments if kind is not ...}
-        if len(kinds) < 2:
-            kind = kinds.pop() if kinds else annotation
-            return type(value)(coerce(item, kind) for item in value)
+        sequences = [option for option in alternatives if typing.get_origin(option) in _SEQUENCES]
+        item_types = {item for sequence in sequences for item in typing.get_args(sequence) if item is not ...}
+        if len(item_types) < 2:  # Otherwise it is unclear which type an item should have.
+            item_type = item_types.pop() if item_types else annotation
+            return type(value)(coerce(item, item_type) for item in value)
     return value
 
 
 def describe(annotation: Any) -> str:
-    """What may be typed, in words."""
-    return " or ".join(dict.fromkeys(map(_describe_one, _options(annotation))))
+    """Says in words what may be typed for a parameter with this annotation."""
+    return " or ".join(dict.fromkeys(map(_describe_alternative, _alternatives(annotation))))
 
 
-def _describe_one(kind: Any) -> str:
-    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+def _describe_alternative(annotation: Any) -> str:
+    origin = typing.get_origin(annotation) or annotation
+    arguments = typing.get_args(annotation)
     if origin is Literal:
         return "one of " + ", ".join(map(str, arguments))
-    if isinstance(kind, type) and issubclass(kind, enum.Enum):
-        return "one of " + ", ".join(kind.__members__)
+    if isinstance(annotation, type) and issubclass(annotation, enum.Enum):
+        return "one of " + ", ".join(annotation.__members__)
     if origin in _SEQUENCES:
-        many = f"{len(arguments)} values" if _has_fixed_length(kind) else "several"
-        return f"{many} separated by commas"
+        count = f"{len(arguments)} values" if _has_fixed_length(annotation) else "several"
+        return f"{count} separated by commas"
     words = {
         int: "a whole number",
         float: "a number",

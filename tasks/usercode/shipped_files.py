@@ -13,7 +13,8 @@ import xxhash
 
 from tilewright.core.errors import RefusedError
 
-SCRATCH = "TILEWRIGHT_SCRATCH"  # Names a folder that is deleted even if its workers are killed.
+# The environment variable that names a folder which is deleted even if its workers are killed.
+SCRATCH = "TILEWRIGHT_SCRATCH"
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,15 @@ class ShippedPath:
     """A file or folder as it was when the run began. Workers get a copy, so a later edit cannot reach them."""
 
     name: str
-    files: dict[str, bytes]  # By path within it; a lone file's is ".".
+    files: dict[str, bytes]  # Each file's content, by its path within the folder. A lone file's path is ".".
 
     @classmethod
     def read(cls, path: Path) -> "ShippedPath":
+        """Reads a file, or all the files under a folder, into memory."""
         path = path.expanduser().absolute()
         try:
-            members = sorted(p for p in path.rglob("*") if p.is_file()) if path.is_dir() else [path]
-            return cls(path.name, {str(p.relative_to(path)): p.read_bytes() for p in members})
+            files = sorted(entry for entry in path.rglob("*") if entry.is_file()) if path.is_dir() else [path]
+            return cls(path.name, {str(file.relative_to(path)): file.read_bytes() for file in files})
         except OSError as error:
             raise RefusedError(
                 f"cannot read {error.filename}: {error.strerror}. A Path parameter names a file or folder "
@@ -36,6 +38,7 @@ class ShippedPath:
             ) from None
 
     def describe(self) -> dict[str, str]:
+        """What the job's identity holds: a digest of the content, and of the paths within a folder."""
         digest = xxhash.xxh3_128()
         for name, data in self.files.items():
             digest.update(f"{name}\0{len(data)}\0".encode())
@@ -43,6 +46,7 @@ class ShippedPath:
         return {"content": digest.hexdigest()}
 
     def unpack(self) -> Path:
+        """Writes a temporary copy, which is deleted at exit, and returns its path."""
         folder = tempfile.mkdtemp(prefix="tilewright-", dir=os.environ.get(SCRATCH))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         root = Path(folder, self.name)
@@ -54,12 +58,12 @@ class ShippedPath:
         return root
 
 
-def swapped(value: Any, kind: type, swap: Callable[[Any], Any]) -> Any:
-    """`value` with `swap` applied to each `kind` in it, within tuples, lists and dicts too."""
-    if isinstance(value, kind):
-        return swap(value)
+def swapped(value: Any, cls: type, function: Callable[[Any], Any]) -> Any:
+    """`value` with each instance of `cls` replaced by `function(instance)`, within tuples, lists and dicts too."""
+    if isinstance(value, cls):
+        return function(value)
     if type(value) in (tuple, list):
-        return type(value)(swapped(item, kind, swap) for item in value)
+        return type(value)(swapped(item, cls, function) for item in value)
     if type(value) is dict:
-        return {key: swapped(item, kind, swap) for key, item in value.items()}
+        return {key: swapped(item, cls, function) for key, item in value.items()}
     return value

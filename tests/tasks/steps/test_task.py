@@ -10,7 +10,7 @@ from scipy import ndimage
 from support import GPU, MODES, assert_same, lines, noise, read, run, write
 
 import tilewright as tw
-from tilewright.tasks.usercode.parameters import parse, signature
+from tilewright.tasks.usercode.parameters import parameters_of, parse
 
 
 def box_sum(mode=None):
@@ -262,4 +262,4 @@ def test_a_task_may_return_the_same_buffer_each_time(source, output):
 
 
 def test_a_default_of_false_makes_no_a_truth_value():
-    assert parse("no", signature(lambda tile, invert=False: tile)["invert"].annotation) is False
+    assert parse("no", parameters_of(lambda tile, invert=False: tile)["invert"].annotation) is False
