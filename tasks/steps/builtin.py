@@ -27,6 +27,7 @@ class Builtin(StepType, Generic[P]):
     """A built-in step. It has the name, the docstring and the parameters, after the first, of its function."""
 
     def __init__(self, build: Callable[Concatenate[Any, P], Any], version: int) -> None:
+        # These attributes, by name, enter the fingerprint of any task whose code refers to a built-in step.
         self._build: Callable[..., Any] = build
         self._version = version
         self.name = build.__name__
