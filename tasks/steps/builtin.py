@@ -26,6 +26,8 @@ BUILTINS: dict[str, StepType] = {}  # By name. `tilewright.ops` imports every mo
 class Builtin(StepType, Generic[P]):
     """A built-in step. It has the name, the docstring and the parameters, after the first, of its function."""
 
+    is_builtin = True  # For fingerprints, which must not depend on a built-in step's insides.
+
     def __init__(self, build: Callable[Concatenate[Any, P], Any], version: int) -> None:
         # These attributes, by name, enter the fingerprint of any task whose code refers to a built-in step.
         self._build: Callable[..., Any] = build

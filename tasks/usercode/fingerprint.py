@@ -49,8 +49,30 @@ _SET_VERSION = 'Set version="1" on @tw.task to identify the code yourself, and c
 _PINNED_MODULES = {
     "backend": "tilewright.tasks.arrays",
     "Context": "tilewright.tasks.context",
+    "Step": "tilewright.tasks.step",
     "task": "tilewright.tasks.task",
     **dict.fromkeys(("TilewrightError", "RefusedError", "FailedError", "SuspendedError"), "tilewright.storage.errors"),
+}
+# Likewise what stands for a built-in step that a task refers to, as in a table of settings. Others go by their names.
+_PINNED_STEPS = {
+    "cast": "af93b3629783dcdd64adc2ce2eb70956",
+    "closing": "f88133540c7ba8684e2d57ed45aa9359",
+    "convolve": "b7b9e0a85f09fcbb84d12e330ac777ad",
+    "copy": "8cd94ac62e4146a67bf81ba566c08141",
+    "diffuse": "605d085417a2a3bbd20598a9aa5de4c4",
+    "downsample": "e7477a39191516288f7d038f85216efc",
+    "gaussian": "12e176074245a1e4247f9aa379a98bd7",
+    "gradient_magnitude": "33dbc200627c7024da068f8ec524d187",
+    "infer": "31807d526e44e7546511d7cc0b25c26d",
+    "label": "505b8cec4975f1d74c8c504cd63732b0",
+    "laplace": "5b71653e56b525d203566110b7fd0bd5",
+    "maximum": "2b0480afa2a6ea423ee21638d02b170d",
+    "median": "e15fe2b5923b9c5a137e7ebeef87f078",
+    "minimum": "a84c3d868e75c4df99744423220a4d65",
+    "opening": "db71edb259d2f82aab233c487ce25969",
+    "rescale": "4de599f34fe409eba08a551e10630a1f",
+    "threshold": "f2e692e8059e7c15052a5fce925b40bf",
+    "uniform": "bb737b354cef3db85edccc0775227a29",
 }
 
 
@@ -209,12 +231,14 @@ class _Fingerprinter:
         """The name and form of each attribute that affects behaviour."""
         return [(name, self.form(value)) for name, value in own_attributes(attributes).items()]
 
-    def form(self, value: object) -> object:
+    def form(self, value: Any) -> object:
         """Plain data that stands for any value: a scalar's text, or else the digest of the value's parts."""
         if file_digest := named_content(value):
             return "file", file_digest
         if type(value) in SCALARS:
             return hex(value) if type(value) is int else ascii(value)  # Python limits the length of decimals.
+        if _is_builtin_step(value):
+            return _PINNED_STEPS.get(value.name, f"step {value.name}")
         value = _unwrap_task(value)
         if id(value) not in self.forms:
             self.kept_alive.append(value)
@@ -304,6 +328,11 @@ def _module_in_fingerprint(library: LibraryName) -> object:
     if user_code.is_tilewright(library.module):
         return _PINNED_MODULES.get(library.name, "tilewright")
     return library_form(library.module)
+
+
+def _is_builtin_step(value: object) -> bool:
+    """Whether it is one of `tilewright.ops`. Their class lies in a higher layer, so it is known by an attribute."""
+    return user_code.is_tilewright(type(value).__module__) and getattr(value, "is_builtin", False)
 
 
 def _is_definition(value: object) -> bool:

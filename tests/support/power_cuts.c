@@ -35,4 +35,4 @@ static int reported_unlink(const char* path) { REPORTED("delete", unlink(path), 
 #define fsync reported_fsync
 #define rename reported_rename
 #define unlink reported_unlink
-#include "../storage/bulk.c"
+#include "../../storage/bulk.c"

@@ -67,6 +67,12 @@ def public_names(tile):
     classes = Context, FailedError, RefusedError, Result, SuspendedError, TilewrightError
     functions = measure, pause, run, stats, status, submit, task, verify
     return tile + len([classes, functions, ops, tw.backend, tw.Context, tw.ops])
+
+SETTINGS = {"gain": 2, "before": [ops.gaussian(sigma=2), ops.label(), ops.copy]}
+
+@task(halo=0)
+def names_steps(tile):
+    return tile * SETTINGS["gain"] + len([ops.median, tw.ops.downsample])
 """
 FINGERPRINTS = {
     "copy": "eb1e8f1e426565d0",
@@ -100,6 +106,7 @@ FINGERPRINTS = {
     "pinned.py:function size=5": "284c44965d6670e7",
     "pinned.py:Class times=3": "b9444c6da8f9f418",
     "pinned.py:public_names": "1dab92cf3645bb5b",
+    "pinned.py:names_steps": "5b20857b9c853eb6",
     "pinned.py:versioned": "ee3f4d15f4334ef9",
     "pinned.py:project": "0f59c35ee4828383",
     "pinned.py:add --input more=in.zarr": "1794ad59c024c10b",

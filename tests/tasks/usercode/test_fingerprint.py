@@ -269,7 +269,8 @@ for cell in {cells!r}: shell.run_cell(cell, store_history=True).raise_error()
 def test_code_without_source_is_identified():
     first = python("-", input=SAMPLE + REPORT, seed="1")
     assert python("-", input="# note\n\n" + SAMPLE + REPORT, seed="2") == first
-    assert differing(python("-", input=SAMPLE.replace("n - 1", "n - 2") + REPORT), first) == {"weights"}
+    # The edit is not to a member of a set, where it might also change the order, and so the set's digest.
+    assert differing(python("-", input=SAMPLE.replace("Point(1)", "Point(2)") + REPORT), first) == {"Base.origin"}
 
 
 @pytest.mark.parametrize("described_before", [False, True])
