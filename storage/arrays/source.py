@@ -14,7 +14,7 @@ from tilewright.core.grid import Box, Index
 from tilewright.storage.arrays import shards
 from tilewright.storage.arrays.codecs import CpuCodec, most_bytes
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.stores.remote.failures import Unreachable
+from tilewright.storage.stores.remote.errors import Unreachable
 from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.store import ABSENT, Reader, Store, Version
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from tilewright.core.errors import TilewrightError, refusing_unreadable
 from tilewright.storage.stores.remote import credentials
-from tilewright.storage.stores.remote.failures import Busy, StoreError, Unreachable, translated
+from tilewright.storage.stores.remote.errors import Busy, StoreError, Unreachable, translated
 from tilewright.storage.stores.remote.urls import Origin
 
 T = TypeVar("T")

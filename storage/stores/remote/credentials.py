@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from tilewright.storage.stores.remote.failures import StoreError, no_credentials
+from tilewright.storage.stores.remote.errors import StoreError, no_credentials
 from tilewright.storage.stores.remote.urls import WEB, Origin
 
 # The settings that are no secret, by obstore's name, and the variables that give each.

@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 
 from tilewright.storage.stores.remote.connection import Connection, in_flight
-from tilewright.storage.stores.remote.failures import Absent, NoRange, StoreError
+from tilewright.storage.stores.remote.errors import Absent, NoRange, StoreError
 from tilewright.storage.stores.store import Extent, Reader, Version
 
 _GAP = 256 << 10  # Fetching this much in vain is quicker than another request.

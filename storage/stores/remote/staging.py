@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from tilewright.storage.stores.disk import Data
-from tilewright.storage.stores.remote.failures import Absent, Conflict, StoreError
+from tilewright.storage.stores.remote.errors import Absent, Conflict, StoreError
 from tilewright.storage.stores.remote.reader import stamp_of
 from tilewright.storage.stores.remote.stores import PAGE, Bucket
 from tilewright.storage.stores.remote.upload import Upload

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tilewright.core.errors import RefusedError
 from tilewright.storage.stores.remote import urls
 from tilewright.storage.stores.remote.connection import Connection, in_flight
-from tilewright.storage.stores.remote.failures import Absent, StoreError
+from tilewright.storage.stores.remote.errors import Absent, StoreError
 from tilewright.storage.stores.remote.reader import RemoteReader, version_of
 from tilewright.storage.stores.store import ABSENT, Extent, Store, Version
 
