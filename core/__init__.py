@@ -1,1 +1,6 @@
-"""What every layer uses: errors, results, grid arithmetic, digests, redaction, formatting and checks of values."""
+"""The basics that every other layer uses. Nothing here imports another layer.
+
+`errors` and `result` say how a job ends, and `control` how it is suspended. `grid` has the boxes and chunk arithmetic
+that most code is written in, so start there. `digest` hashes the inputs of each output chunk. `validation` checks what
+users give. `formatting`, `redaction` and `logs` shape what they are shown.
+"""

@@ -5,21 +5,25 @@ from collections.abc import Callable
 
 from tilewright.core.errors import SuspendedError
 
+# Called now and then during long work. It raises if the work is to stop.
 Interrupt = Callable[[], None]
 
 
 class Control:
-    """Asks a run to suspend. Safe in a signal handler, since it takes no lock."""
+    """The request that a run suspend, if there is one. Safe to set in a signal handler, since it takes no lock."""
 
     def __init__(self) -> None:
-        self.reason: str | None = None
-        self.since = 0.0
-        self.urgent = False  # Asked twice.
+        self.reason: str | None = None  # What asked, such as "SIGTERM". None until something has.
+        self.since = 0.0  # When it was first asked, by `time.monotonic`.
+        self.urgent = False  # Whether it was asked twice, so that tiles in flight are not waited for.
 
     def suspend(self, reason: str) -> None:
+        """Asks the run to suspend. Only the first request's reason and time are kept."""
         if self.reason is None:
-            self.since, self.reason = time.monotonic(), reason
+            self.since = time.monotonic()  # First, since other threads read it once they see a reason.
+            self.reason = reason
 
     def check(self) -> None:
+        """Raises SuspendedError if the run has been asked to suspend."""
         if self.reason:
             raise SuspendedError(f"Suspended by {self.reason}. Run the same command to continue.")

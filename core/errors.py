@@ -28,7 +28,7 @@ class UnreadableError(RefusedError):
 
 
 class NewerFormatError(RefusedError):
-    """Not even --overwrite may touch such a store: its lease may work differently."""
+    """A newer Tilewright wrote the checkpoint. Not even --overwrite may touch it: its lease may work differently."""
 
 
 class FailedError(TilewrightError):
@@ -49,7 +49,7 @@ class HeldError(SuspendedError):
 
 
 class FencedError(SuspendedError):
-    """This writer has lost its right to write."""
+    """This writer has lost its right to write, because another run or worker has taken over."""
 
 
 class CorruptChunkError(FailedError):
@@ -62,7 +62,7 @@ class StreamError(OSError):
 
 @contextlib.contextmanager
 def refusing_unreadable() -> Iterator[None]:
-    """For work that changes nothing."""
+    """Turns an OSError into an UnreadableError. Use it only around work that changes nothing."""
     try:
         yield
     except OSError as error:
@@ -70,7 +70,10 @@ def refusing_unreadable() -> Iterator[None]:
 
 
 def if_sound(read: Callable[[], T]) -> T | None:
-    """None if what it reads is missing or damaged. An outage or a newer format is neither, and is raised."""
+    """Calls `read`, and returns None if what it reads is missing or damaged.
+
+    An outage or a newer format is neither, and is raised.
+    """
     try:
         return read()
     except (NewerFormatError, UnreadableError):
@@ -80,7 +83,10 @@ def if_sound(read: Callable[[], T]) -> T | None:
 
 
 def install_command(extra: str) -> str:
-    """By path, since a registry's package of this name would be someone else's."""
+    """The command that installs an optional extra, for a message.
+
+    It installs by path, since a registry's package of this name would be someone else's.
+    """
     return f'`pip install ".[{extra}]"` in Tilewright\'s folder'
 
 
@@ -89,4 +95,6 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
     if nearest := get_close_matches(word, names, n=1):
         return f"Did you mean '{nearest[0]}'?"
-    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+    if not names:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(names)}."

@@ -11,6 +11,7 @@ def format_shape(shape: Iterable[Any]) -> str:
 
 
 def format_bytes(size: float) -> str:
+    """A size in binary units, such as "1.5 GiB"."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if size < 1024:
             return f"{size:.4g} {unit}"
@@ -19,17 +20,27 @@ def format_bytes(size: float) -> str:
 
 
 def format_devices(devices: Sequence[str]) -> str:
+    """How many devices there are of each name, such as "2 x H100, 1 x CPU"."""
     return ", ".join(f"{count} x {name}" for name, count in Counter(devices).items())
 
 
 def format_some(names: Sequence[str], total: int, most: int = 20) -> str:
-    """The first few, and how many more there are."""
-    return ", ".join(names[:most]) + (f" and {total - most:,} more" if total > most else "")
+    """The first few names, and how many more of the `total` there are."""
+    listed = ", ".join(names[:most])
+    return f"{listed} and {total - most:,} more" if total > most else listed
 
 
 def format_rate(per_second: float) -> str:
-    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if per_second >= s), ("kB", 1e3))
-    return f"{per_second / scale:.3g} {unit}/s" if per_second < 999.5 * scale else f"{per_second / scale:.0f} {unit}/s"
+    """Bytes a second in decimal units, such as "5.8 GB/s"."""
+    if per_second >= 1e9:
+        unit, scale = "GB", 1e9
+    elif per_second >= 1e6:
+        unit, scale = "MB", 1e6
+    else:
+        unit, scale = "kB", 1e3
+    if per_second < 999.5 * scale:
+        return f"{per_second / scale:.3g} {unit}/s"
+    return f"{per_second / scale:.0f} {unit}/s"  # Three significant digits would need an exponent.
 
 
 def plural(count: int, noun: str) -> str:

@@ -8,6 +8,9 @@ from typing import Any
 
 @functools.cache
 def load(name: str) -> Any:
-    """None if Tilewright was installed without a C compiler."""
+    """Loads a C library by its module name within the package.
+
+    Returns None if Tilewright was installed without a C compiler.
+    """
     spec = importlib.util.find_spec(f"tilewright.{name}")
-    return spec and ctypes.CDLL(spec.origin)
+    return None if spec is None else ctypes.CDLL(spec.origin)
