@@ -20,9 +20,11 @@ def store_at(location: Location) -> Store:
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
         raise RefusedError(f"Expected the path or URL of a Zarr array, but got {location!r}.")
     text = os.fspath(location)
-    if mangled := re.match(r"(s3|gs|az|https?):/(?!/)", text):
-        raise RefusedError(f"A URL begins {mangled[1]}://, with two slashes. In Python, give it as a str.")
-    return remote_store(text) if "://" in text and not text.startswith("file://") else Folder.named(text)
+    if one_slash := re.match(r"(s3|gs|az|https?):/(?!/)", text):
+        raise RefusedError(f"A URL begins {one_slash[1]}://, with two slashes. In Python, give it as a str.")
+    if "://" in text and not text.startswith("file://"):
+        return remote_store(text)
+    return Folder.named(text)
 
 
 def source_at(location: Location) -> Store:
@@ -31,20 +33,20 @@ def source_at(location: Location) -> Store:
         return detect_format(store_at(location))
 
 
-def location_of(given: Any) -> Any:
+def location_of(location: Any) -> Any:
     """The path or URL of a `zarr.Array` or `zarr.Group`. Another array is refused, and the rest returned as it is."""
-    zarr = sys.modules.get("zarr")
-    if zarr is None or not isinstance(given, zarr.Array | zarr.Group):
-        if hasattr(given, "__array__") and not isinstance(given, str):
-            kind = type(given).__name__
+    zarr = sys.modules.get("zarr")  # It is slow to import, and whoever has one of its arrays has imported it.
+    if zarr is None or not isinstance(location, zarr.Array | zarr.Group):
+        if hasattr(location, "__array__") and not isinstance(location, str):
+            kind = type(location).__name__
             raise RefusedError(f"Workers cannot reach this {kind}. Save it as Zarr or .npy, and give its path.")
-        return given
-    store = given.store
+        return location
+    store = location.store
     if isinstance(store, zarr.storage.LocalStore):
-        return str(store.root.absolute() / given.path)
+        return str(store.root.absolute() / location.path)
     if isinstance(store, zarr.storage.ZipStore):
         if store.read_only:
-            return str(store.path.absolute() / given.path)
+            return str(store.path.absolute() / location.path)
         raise RefusedError(f"{store.path} is open for writing, so it is not a whole zip yet. Close it; give its path.")
     # A remote store's endpoint and credentials would not travel, so its URL might mean another array.
     remedy = (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.storage.arrays.decompress import inflate
+from tilewright.storage.arrays.decompress import decompress
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import open_in_memory
 from tilewright.storage.stores.disk import Data
@@ -15,13 +15,13 @@ from tilewright.storage.stores.disk import Data
 Bytes = NDArray[np.uint8]
 
 
-def most_bytes(layout: Layout) -> int:
-    """The most that a chunk may take at any stage of decoding. A filter may widen its values, or add an index."""
+def max_chunk_bytes(layout: Layout) -> int:
+    """The most bytes that a chunk may take at any stage of decoding. A filter may widen values, or add an index."""
     return (16 if layout.general else 2) * layout.chunk_bytes + (16 << 20)
 
 
 class CpuCodec:
-    """Safe to share between threads. `decode` raises if the bytes are not exactly one chunk."""
+    """The codec of one array's chunks. Safe to share between threads."""
 
     def __init__(self, layout: Layout) -> None:
         import numcodecs
@@ -31,18 +31,19 @@ class CpuCodec:
         self._layout = layout
         self._name = layout.compressor.name
         if layout.general:
-            from tilewright.storage.arrays.bounded_codecs import bounded
+            from tilewright.storage.arrays.bounded_codecs import with_bounded_codecs
 
-            self._general = bounded(layout.general, layout.chunk_bytes, most_bytes(layout))
+            self._bounded_metadata = with_bounded_codecs(layout.general, layout.chunk_bytes, max_chunk_bytes(layout))
             warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr version 3")
         elif self._name != "none":
-            known = ("level", "checksum", "cname", "clevel", "shuffle", "blocksize")
-            settings = {k: v for k, v in layout.compressor.settings.items() if k in known}
+            known_settings = ("level", "checksum", "cname", "clevel", "shuffle", "blocksize")
+            settings = {key: value for key, value in layout.compressor.settings.items() if key in known_settings}
             self._codec = numcodecs.get_codec({"id": self._name, **settings})
 
     def decode(self, data: Data) -> Bytes:
+        """The bytes of a chunk's values, in C order. Raises if the data is not exactly one chunk."""
         size = self._layout.chunk_bytes
-        plain = np.frombuffer(self._expand(data, size), np.uint8)
+        plain = np.frombuffer(self._decompress(data, size), np.uint8)
         if plain.size != size:
             raise ValueError(f"it holds {plain.size} bytes where the metadata implies {size}")
         return plain
@@ -53,23 +54,25 @@ class CpuCodec:
             self.decode(data)
         except MemoryError:
             raise
-        except Exception:  # Each codec has its own kinds.
+        except Exception:  # Each codec has its own kinds of error.
             return False
         return True
 
     def values(self, data: Data) -> NDArray[Any]:
+        """Decodes a chunk to an array of its shape and type."""
         return self.decode(data).view(self._layout.dtype).reshape(self._layout.chunks)
 
-    def _expand(self, data: Data, size: int) -> Any:
-        if general := self._layout.general:
-            key = ".".join("0" * len(general["shape"])) or "0"
-            values = open_in_memory(self._general, {key: bytes(data)})[...]
+    def _decompress(self, data: Data, size: int) -> Any:
+        if self._layout.general:  # zarr-python reads it as the only chunk of an array.
+            key = ".".join("0" * len(self._bounded_metadata["shape"])) or "0"
+            values = open_in_memory(self._bounded_metadata, {key: bytes(data)})[...]
             return np.ascontiguousarray(values, self._layout.dtype).reshape(-1).view(np.uint8)
         if self._name == "none":
             return data
-        return inflate(self._name, {}, data, size, size)
+        return decompress(self._name, {}, data, size, size)
 
     def encode(self, plain: Bytes) -> Data:
+        """Compresses the bytes of a chunk's values."""
         if self._name == "none":
             return plain.data
         if self._name == "gzip":  # The gzip module would stamp the time into each chunk.

@@ -11,47 +11,50 @@ import numcodecs
 from tilewright.storage.arrays import frames
 from tilewright.storage.stores.disk import Data
 
-BOUNDED = ("gzip", "zlib", "bz2", "lzma", "zstd", "lz4", "blosc")
-_ZSTD_BLOCK = 128 << 10
+BOUNDED_COMPRESSORS = ("gzip", "zlib", "bz2", "lzma", "zstd", "lz4", "blosc")
+_ZLIB_OR_GZIP = 47  # The `wbits` with which zlib accepts either header.
 
 
-def inflate(name: str, settings: dict[str, Any], data: Data, size: int, limit: int) -> Any:
-    """The content, which is expected to have `size` bytes. Raises rather than make many more than `limit`."""
+def decompress(name: str, settings: dict[str, Any], data: Data, size: int, limit: int) -> Any:
+    """Decompresses data that should give `size` bytes. Raises rather than make many more than `limit`."""
     if name in ("gzip", "zlib"):
-        return _streams(lambda: zlib.decompressobj(wbits=47), data, limit)
+        return _decompress_streams(lambda: zlib.decompressobj(wbits=_ZLIB_OR_GZIP), data, limit)
     if name == "bz2":
-        return _streams(bz2.BZ2Decompressor, data, limit)
+        return _decompress_streams(bz2.BZ2Decompressor, data, limit)
     if name == "lzma":
-        form = settings.get("format", lzma.FORMAT_XZ)
-        filters = settings.get("filters") if form == lzma.FORMAT_RAW else None
-        return _streams(lambda: lzma.LZMADecompressor(form, filters=filters), data, limit)
+        container = settings.get("format", lzma.FORMAT_XZ)
+        filters = settings.get("filters") if container == lzma.FORMAT_RAW else None
+        return _decompress_streams(lambda: lzma.LZMADecompressor(container, filters=filters), data, limit)
     if name == "zstd":
-        most, stated = frames.zstd_bound(data)
-        if not stated and most > limit + _ZSTD_BLOCK:  # Its blocks may be short. With a buffer, it must fit exactly.
+        bound, is_stated = frames.zstd_bound(data)
+        if is_stated:
+            _require_within_limit(bound, size, limit)
+        elif bound > limit + frames.ZSTD_MAX_BLOCK:  # Its blocks may be short. With a buffer, it must fit exactly.
             return numcodecs.Zstd().decode(data, bytearray(size))
-        _require(most if stated else 0, size, limit)
         return numcodecs.Zstd().decode(data)
     if name == "lz4":
-        _require(int.from_bytes(data[:4], "little"), size, limit)
+        _require_within_limit(int.from_bytes(data[:4], "little"), size, limit)
         return numcodecs.LZ4().decode(data)
-    content = int.from_bytes(data[4:8], "little")
-    frames.blosc_header(data, content)  # c-blosc trusts the sizes in it.
-    _require(content, size, limit)
+    stated_size = int.from_bytes(data[4:8], "little")
+    frames.blosc_header(data, stated_size)  # Checks the header, since c-blosc trusts the sizes in it.
+    _require_within_limit(stated_size, size, limit)
     return numcodecs.Blosc().decode(data)
 
 
-def _require(content: int, size: int, limit: int) -> None:
-    if content > limit:
-        raise ValueError(f"it holds {content} bytes where the metadata implies {size}")
+def _require_within_limit(stated_size: int, size: int, limit: int) -> None:
+    if stated_size > limit:
+        raise ValueError(f"it holds {stated_size} bytes where the metadata implies {size}")
 
 
-def _streams(start: Callable[[], Any], data: Data, limit: int) -> bytes:
-    """Every stream in `data`, one after the other."""
-    parts, room = [], limit
+def _decompress_streams(new_decompressor: Callable[[], Any], data: Data, limit: int) -> bytes:
+    """Decompresses every stream in `data`, one after the other."""
+    parts = []
+    room = limit
     while len(data):
-        stream = start()
+        stream = new_decompressor()
         parts.append(stream.decompress(data, room + 1))
-        if (room := room - len(parts[-1])) < 0:
+        room -= len(parts[-1])
+        if room < 0:
             raise ValueError(f"it holds over {limit} bytes, more than the metadata implies")
         if not stream.eof:
             raise ValueError("it ends early")

@@ -1,4 +1,4 @@
-"""Reads the attributes of arrays and groups whose metadata may be missing, damaged or hostile."""
+"""Reads JSON files from a store, and the attributes in them, where they may be missing, damaged or hostile."""
 
 import errno
 
@@ -25,16 +25,23 @@ def is_inner_path(path: object) -> bool:
 
 
 def group_attributes(store: Store, *, optional: bool = False) -> Document | None:
-    """None if it is no group. An optional one may also be damaged, or closed to this user."""
+    """The attributes of a group, or None if the store is no group.
+
+    If it is `optional`, a group that is damaged or closed to this user gives None too.
+    """
     try:
         if document := read_document(store, "zarr.json"):
-            attributes = document.get("attributes") or {} if document.get("node_type") == "group" else None
+            if document.get("node_type") != "group":
+                return None
+            attributes = document.get("attributes") or {}
             return attributes if isinstance(attributes, dict) else None
-        return None if read_document(store, ".zgroup") is None else read_document(store, ".zattrs") or {}
+        if read_document(store, ".zgroup") is None:
+            return None
+        return read_document(store, ".zattrs") or {}
     except UnreadableError as error:
         # A user may have access to the array alone. But an outage must not change what its axes mean.
-        closed = getattr(error.__cause__, "errno", None) in (errno.EACCES, errno.EPERM, errno.EISDIR, errno.EPROTO)
-        if not (optional and closed):
+        denied = getattr(error.__cause__, "errno", None) in (errno.EACCES, errno.EPERM, errno.EISDIR, errno.EPROTO)
+        if not (optional and denied):
             raise
     except RefusedError:
         if not optional:

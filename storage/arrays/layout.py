@@ -1,4 +1,4 @@
-"""How an array's values map to stored objects."""
+"""How an array's elements map to stored objects (chunks or shards), and those to keys."""
 
 import math
 import operator
@@ -22,22 +22,25 @@ class Compressor:
 
 @dataclass(frozen=True)
 class Layout:
-    """An array of rank 0 appears as one of shape (1,), with `scalar` set."""
+    """An array's shape and type, and how it is cut into chunks, encoded and keyed.
+
+    An array of rank 0 appears as one of shape (1,), with `scalar` set.
+    """
 
     shape: Shape
     dtype: np.dtype[Any]
     chunks: Shape
     shards: Shape | None
-    fill: bytes | None  # None is Zarr 2's null: read as zero, and no chunk may be left out.
+    fill: bytes | None  # The fill value. None is Zarr 2's null: read as zero, and no chunk may be left out.
     zarr_format: int
     compressor: Compressor
-    key_prefix: str
-    separator: str
+    key_prefix: str  # What begins each stored object's key, such as "c/".
+    separator: str  # What lies between the indices in a key.
     # Set if chunks are more than little-endian C-order values under `compressor`:
     # the metadata of a one-chunk array with the same codecs, for zarr-python to decode.
     general: dict[str, Any] | None = None
-    index_first: bool = False
-    index_checksum: bool = True
+    index_first: bool = False  # Whether a shard's index is at its start, and not at its end.
+    index_checksum: bool = True  # Whether a CRC32C follows a shard's index.
     scalar: bool = False
 
     @cached_property
@@ -47,96 +50,108 @@ class Layout:
 
     @cached_property
     def grid(self) -> Shape:
-        """Stored objects along each axis. Objects are numbered over it in C order."""
+        """The number of stored objects along each axis. They are numbered over this grid in C order."""
         return count(self.shape, self.objects)
 
     @cached_property
     def per_object(self) -> Shape:
-        """Chunks along each axis of one stored object."""
+        """The number of chunks along each axis of one stored object."""
         return count(self.objects, self.chunks)
 
     @cached_property
     def chunk_bytes(self) -> int:
+        """The size of one decoded chunk."""
         return math.prod(self.chunks) * self.dtype.itemsize
 
     @property
     def total(self) -> int:
+        """The number of stored objects in the grid, present or not."""
         return math.prod(self.grid)
 
     @property
     def noun(self) -> str:
+        """What messages call one stored object."""
         return "shard" if self.shards else "chunk"
 
     @cached_property
     def fill_value(self) -> Any:
+        """The value of the elements of an absent chunk, as a NumPy scalar."""
         return np.frombuffer(self.fill or bytes(self.dtype.itemsize), self.dtype)[0]
 
     def owner(self, chunk: Index) -> Index:
-        """The stored object that holds a chunk."""
+        """The index of the stored object that holds a chunk."""
         if self.shards is None:
             return chunk
         return tuple(map(operator.floordiv, chunk, self.per_object))
 
     def chunks_in(self, index: Index) -> Box:
-        """The chunks of a stored object that lie within the array."""
+        """The indices of those chunks of a stored object that lie within the array."""
         return Box.cell(index).scaled(self.per_object).clipped(count(self.shape, self.chunks))
 
     def key(self, index: Index) -> str:
+        """The key of the stored object at this index."""
         if self.scalar:
             return self.key_prefix[:1] or "0"
         return self.key_prefix + self.separator.join(map(str, index))
 
     def number(self, key: str) -> int | None:
-        """The number of the object stored at `key`, or None for any other key."""
+        """The number of the stored object that has this key, or None for any other key."""
         if self.scalar:
             return 0 if key == self.key(()) else None
         parts = key[len(self.key_prefix) :].split(self.separator)
         if len(parts) != len(self.grid) or not key.startswith(self.key_prefix):
             return None
         number = 0
-        for part, n in zip(parts, self.grid, strict=True):
-            if not part.isdecimal() or (i := int(part)) >= n or str(i) != part:
+        for part, length in zip(parts, self.grid, strict=True):
+            if not part.isdecimal():
                 return None
-            number = number * n + i
+            position = int(part)
+            if position >= length or str(position) != part:  # "01" is not the key of 1.
+                return None
+            number = number * length + position
         return number
 
     def numbering(self) -> Callable[[str], int | None]:
-        """A quicker `number`, for the keys of a listing, which mostly differ in their last part alone."""
+        """Returns a quicker `number`, for the keys of a listing, which mostly differ in their last part alone."""
         if len(self.grid) == 1:
             return self.number
-        separator, length = self.separator, self.grid[-1]
+        separator = self.separator
+        length = self.grid[-1]
         first_in_row = lru_cache(1 << 16)(lambda row: self.number(f"{row}{separator}0"))
 
         def number(key: str) -> int | None:
             row, _, last = key.rpartition(separator)
             first = first_in_row(row)
-            if first is None or not last.isdecimal() or (i := int(last)) >= length or str(i) != last:
+            if first is None or not last.isdecimal():
                 return None
-            return first + i
+            position = int(last)
+            if position >= length or str(position) != last:
+                return None
+            return first + position
 
         return number
 
     @classmethod
     def plain(cls, shape: Shape, dtype: np.dtype[Any], chunks: Shape, fill: bytes, zarr_format: int = 3) -> "Layout":
-        """With no shards, no compressor, and the format's usual keys."""
-        keys = ("c/", "/") if zarr_format == 3 else ("", ".")
-        return cls(shape, dtype, chunks, None, fill, zarr_format, Compressor("none"), *keys)
+        """A layout with no shards, no compressor, and the format's usual keys."""
+        key_prefix, separator = ("c/", "/") if zarr_format == 3 else ("", ".")
+        return cls(shape, dtype, chunks, None, fill, zarr_format, Compressor("none"), key_prefix, separator)
 
     @classmethod
-    def described(cls, facts: dict[str, Any]) -> "Layout":
-        """An output's layout, from `describe`. It locates objects, but lacks the compressor's settings."""
-        version, keys = facts["zarr_format"], facts["keys"]
+    def described(cls, description: dict[str, Any]) -> "Layout":
+        """An output's layout, from `describe`. It locates stored objects, but lacks the compressor's settings."""
+        version = description["zarr_format"]
         return cls(
-            shape=tuple(facts["shape"]) or (1,),
-            dtype=np.dtype(facts["dtype"]),
-            chunks=tuple(facts["chunks"]),
-            shards=facts["shards"] and tuple(facts["shards"]),
-            fill=facts["fill"] and bytes.fromhex(facts["fill"]),
+            shape=tuple(description["shape"]) or (1,),
+            dtype=np.dtype(description["dtype"]),
+            chunks=tuple(description["chunks"]),
+            shards=tuple(description["shards"]) if description["shards"] else None,
+            fill=bytes.fromhex(description["fill"]) if description["fill"] else None,
             zarr_format=version,
-            compressor=Compressor(facts["compressor"]),
+            compressor=Compressor(description["compressor"]),
             key_prefix="c/" if version == 3 else "",
-            separator="/" if "/" in keys else ".",
-            scalar=not facts["shape"],
+            separator="/" if "/" in description["keys"] else ".",
+            scalar=not description["shape"],
         )
 
     def reads_like(self, other: "Layout") -> bool:
@@ -145,13 +160,13 @@ class Layout:
 
     def describe(self) -> dict[str, Any]:
         """All that decides how stored bytes are read, for the job record."""
-        general = self.general or {}
-        codecs = {k: general[k] for k in ("codecs", "compressor", "filters", "order", "dtype") if k in general}
+        document = self.general or {}
+        codecs = {k: document[k] for k in ("codecs", "compressor", "filters", "order", "dtype") if k in document}
         return {
             "shape": [] if self.scalar else list(self.shape),
             "dtype": self.dtype.name,
             "chunks": list(self.chunks),
-            "shards": self.shards and list(self.shards),
+            "shards": None if self.shards is None else list(self.shards),
             "fill": None if self.fill is None else self.fill.hex(),
             "zarr_format": self.zarr_format,
             "compressor": codecs or self.compressor.name,

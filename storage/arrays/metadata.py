@@ -1,4 +1,4 @@
-"""Reads and writes Zarr 2 and Zarr 3 metadata."""
+"""Reads an array's Zarr 2 or Zarr 3 metadata."""
 
 import contextlib
 import functools
@@ -15,47 +15,53 @@ from tilewright.core.errors import RefusedError, UnreadableError, suggest
 from tilewright.storage.arrays.layout import Compressor, Layout
 from tilewright.storage.stores.store import Store
 
-Document = dict[str, Any]
-Names = tuple[str | None, ...]
+Document = dict[str, Any]  # The content of a JSON file.
+Names = tuple[str | None, ...]  # A name for each axis, or None where it has none.
 
-_COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "bz2")
-_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
-_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
-_WARNINGS = threading.Lock()  # Their filters are global.
-XARRAY_NAMES = "_ARRAY_DIMENSIONS"
-_MOST_BYTES = 64 << 20
-_MOST_AXES = 32
+_PLAIN_COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "bz2")  # Those that need no zarr-python to decode.
+BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")  # Zarr 3's names for numcodecs' 0, 1 and 2.
+BYTES_CODEC = {"name": "bytes", "configuration": {"endian": "little"}}
+_WARNINGS_LOCK = threading.Lock()  # The filters of warnings are global.
+XARRAY_NAMES = "_ARRAY_DIMENSIONS"  # The attribute in which xarray names the axes of a Zarr 2 array.
+_MAX_DOCUMENT_BYTES = 64 << 20
+_MAX_AXES = 32
 
 
 @dataclass(frozen=True)
 class Metadata:
+    """What an array's metadata files say."""
+
     layout: Layout
-    names: Names | None  # Of the axes.
+    names: Names | None  # The names of the axes, if it has any.
     attributes: Document
 
 
-# An array with no cells.
+# An array with no elements.
 EMPTY = Metadata(Layout.plain((0,), np.dtype("u1"), (1,), b"\0"), None, {})
 
 
 def read_document(store: Store, key: str) -> Document | None:
+    """Reads a JSON file, or returns None if it is absent. Refuses one that is too large, or holds no JSON object."""
     try:
         size = 0 if store.remote else store.version(key).size  # A second request would double the wait.
-        data = store.get(key) if size <= _MOST_BYTES else None
+        data = store.get(key) if size <= _MAX_DOCUMENT_BYTES else None
         size = max(size, len(data or b""))
-        document = None if data is None or size > _MOST_BYTES else json.loads(data)
+        document = None if data is None or size > _MAX_DOCUMENT_BYTES else json.loads(data)
     except (ValueError, RecursionError) as error:
         raise RefusedError(f"{store.path(key)} is not valid JSON ({error}). Restore that file.") from None
     except OSError as error:
         raise UnreadableError(f"Cannot read {store.path(key)}: {error.strerror}.") from error
-    if size > _MOST_BYTES:
-        raise RefusedError(f"{store.path(key)} has {size:,} bytes, and the limit for metadata is {_MOST_BYTES:,}.")
+    if size > _MAX_DOCUMENT_BYTES:
+        raise RefusedError(
+            f"{store.path(key)} has {size:,} bytes, and the limit for metadata is {_MAX_DOCUMENT_BYTES:,}."
+        )
     if data is not None and not isinstance(document, dict):
         raise RefusedError(f"{store.path(key)} is not a JSON object. Restore that file.")
     return document
 
 
 def read_metadata(store: Store) -> Metadata:
+    """Reads the metadata of the array in a store. Refuses what is no array, or none that can be processed."""
     document = read_document(store, "zarr.json") or read_document(store, ".zarray")
     if document is None or document.get("node_type") == "group":
         raise RefusedError(_why_no_array(store))
@@ -65,16 +71,20 @@ def read_metadata(store: Store) -> Metadata:
     except Exception as error:  # zarr-python raises many kinds for metadata it cannot use.
         raise RefusedError(f"Cannot read the array {store}: {error}") from None
     if layout.zarr_format == 3:
-        attributes, names = dict(document.get("attributes") or {}), document.get("dimension_names")
+        attributes = dict(document.get("attributes") or {})
+        names = document.get("dimension_names")
     else:
-        attributes, names = read_document(store, ".zattrs") or {}, None
-    for_xarray = attributes.pop(XARRAY_NAMES, None)
-    names = names or for_xarray
-    fits = isinstance(names, list) and len(names) == len(document["shape"])
-    return Metadata(layout, tuple(names or ()) if fits else None, attributes)
+        attributes = read_document(store, ".zattrs") or {}
+        names = None
+    xarray_names = attributes.pop(XARRAY_NAMES, None)
+    names = names or xarray_names
+    if isinstance(names, list) and len(names) == len(document["shape"]):
+        return Metadata(layout, tuple(names), attributes)
+    return Metadata(layout, None, attributes)
 
 
 def _why_no_array(store: Store) -> str:
+    """The message for a store that holds no array, with a guess at what the user meant."""
     if not store.listable:
         if store.get("zarr.json") or store.get(".zgroup"):
             return f"{store} is a Zarr group, not an array. Add the name of a member to the URL."
@@ -82,7 +92,8 @@ def _why_no_array(store: Store) -> str:
     if not store.exists():
         if "*" in store.root:
             return f"{store} does not exist. One array is needed here, not a glob."
-        (above, name), hint = store.split(), ""
+        above, name = store.split()
+        hint = ""
         with contextlib.suppress(OSError):
             hint = suggest(name, above.names())
         return f"{store} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}"
@@ -91,8 +102,8 @@ def _why_no_array(store: Store) -> str:
         inner = next((name for name in sorted(names) if name.endswith(".zarr")), None)
         example = f", such as {store.path(inner)}" if inner else ""
         return f"{store} is not a Zarr array: it has no zarr.json or .zarray. Give an array's folder{example}."
-    held = zip(sorted(names), store.map(store.names, sorted(names)), strict=True)
-    members = [name for name, inner in held if {"zarr.json", ".zarray", ".zgroup"} & set(inner)]
+    listings = zip(sorted(names), store.map(store.names, sorted(names)), strict=True)
+    members = [name for name, inner in listings if {"zarr.json", ".zarray", ".zgroup"} & set(inner)]
     listed = ", ".join(members[:12]) or "nothing"
     return f"{store} is a Zarr group, not an array. Add the name of a member to the path; it holds {listed}."
 
@@ -110,36 +121,41 @@ def open_in_memory(document: Document, objects: dict[str, bytes]) -> Any:
 
 
 def layout_of(document: Document) -> Layout:
-    return _parse(json.dumps({**document, "attributes": {}} if "attributes" in document else document))
+    """The layout that the content of a zarr.json or .zarray describes. Raises if it cannot be processed."""
+    if "attributes" in document:  # They do not affect the layout, so they stay out of the cache's key.
+        document = {**document, "attributes": {}}
+    return _parse_cached(json.dumps(document))
 
 
 @functools.lru_cache(64)  # A run reads the same metadata again and again, and zarr-python takes milliseconds.
-def _parse(text: str) -> Layout:
+def _parse_cached(text: str) -> Layout:
     document = json.loads(text)
-    if (rank := len(document.get("shape", ()))) > _MOST_AXES:
-        raise ValueError(f"it has {rank} axes, and the limit is {_MOST_AXES}.")
+    rank = len(document.get("shape", ()))
+    if rank > _MAX_AXES:
+        raise ValueError(f"it has {rank} axes, and the limit is {_MAX_AXES}.")
     if '"id": "pickle"' in text:
         raise ValueError("its codec is pickle, which would run whatever code the chunks hold.")
-    with _WARNINGS, warnings.catch_warnings(action="ignore"):
+    with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):
         array = open_in_memory(document, {})
     if array.dtype.kind not in "biufc":
         raise ValueError(f"its values are {array.dtype}, and only numbers and booleans can be processed.")
     dtype = array.dtype.newbyteorder("=")
     fill = None if array.fill_value is None else np.array(array.fill_value, dtype).tobytes()
     version = document["zarr_format"]
-    parts = _parse_v3(document, dtype) if version == 3 else _parse_v2(document)
-    layout = Layout(shape=tuple(array.shape), dtype=dtype, fill=fill, zarr_format=version, **parts)
+    fields = _parse_v3(document, dtype) if version == 3 else _parse_v2(document)
+    layout = Layout(shape=tuple(array.shape), dtype=dtype, fill=fill, zarr_format=version, **fields)
     if not layout.shape:
-        return replace(layout, shape=(1,), chunks=(1,), shards=layout.shards and (1,), scalar=True)
+        return replace(layout, shape=(1,), chunks=(1,), shards=(1,) if layout.shards else None, scalar=True)
     # An empty array may have chunks of length 0.
-    return replace(layout, chunks=tuple(max(c, 1) for c in layout.chunks))
+    return replace(layout, chunks=tuple(max(length, 1) for length in layout.chunks))
 
 
 def _parse_v2(document: Document) -> dict[str, Any]:
+    """The fields of a `Layout` that Zarr 2 spells in its own way."""
     settings = dict(document.get("compressor") or {"id": "none"})
     name = settings.pop("id")
     plain = (
-        name in (*_COMPRESSORS, "none")
+        name in (*_PLAIN_COMPRESSORS, "none")
         and not document.get("filters")
         and document.get("order", "C") == "C"
         and not document["dtype"].startswith(">")
@@ -155,104 +171,126 @@ def _parse_v2(document: Document) -> dict[str, Any]:
 
 
 def _parse_v3(document: Document, dtype: np.dtype[Any]) -> dict[str, Any]:
-    grid, grid_settings = _named(document["chunk_grid"])
+    """The fields of a `Layout` that Zarr 3 spells in its own way."""
+    grid, grid_settings = _name_and_settings(document["chunk_grid"])
     if grid != "regular":
         raise ValueError(f"its chunk grid is {grid}, and only a regular one can be processed.")
-    encoding, key_settings = _named(document["chunk_key_encoding"])
+    encoding, key_settings = _name_and_settings(document["chunk_key_encoding"])
     separator = key_settings.get("separator", "/" if encoding == "default" else ".")
-    parts = {
+    fields = {
         "chunks": tuple(grid_settings["chunk_shape"]),
         "shards": None,
         "key_prefix": "c" + separator if encoding == "default" else "",
         "separator": separator,
     }
     codecs = document["codecs"]
-    name, sharding = _named(codecs[0])
-    if len(codecs) == 1 and name == "sharding_indexed" and parts["chunks"]:
-        index = [_named(codec) for codec in sharding["index_codecs"]]
-        if index[0] == _named(_BYTES) and [name for name, _ in index[1:]] in ([], ["crc32c"]):
+    name, sharding = _name_and_settings(codecs[0])
+    if len(codecs) == 1 and name == "sharding_indexed" and fields["chunks"]:
+        # Shards are read in part only if their index has the usual codecs. Otherwise each counts as one chunk.
+        index = [_name_and_settings(codec) for codec in sharding["index_codecs"]]
+        if index[0] == _name_and_settings(BYTES_CODEC) and [name for name, _ in index[1:]] in ([], ["crc32c"]):
             codecs = sharding["codecs"]
-            parts.update(
-                shards=parts["chunks"],
+            fields.update(
+                shards=fields["chunks"],
                 chunks=tuple(sharding["chunk_shape"]),
                 index_first=sharding.get("index_location") == "start",
                 index_checksum=len(index) == 2,
             )
-    chain = [_named(codec) for codec in codecs]
-    name, settings = next((codec for codec in chain if codec[0] in _COMPRESSORS), ("none", {}))
+    chain = [_name_and_settings(codec) for codec in codecs]
+    name, settings = next((codec for codec in chain if codec[0] in _PLAIN_COMPRESSORS), ("none", {}))
     if name == "blosc":
-        settings = {**settings, "shuffle": _SHUFFLES.index(settings.get("shuffle", "noshuffle"))}
-    plain = [name for name, _ in chain] == ["bytes", name][: 1 if name == "none" else 2]
-    if not (plain and (dtype.itemsize == 1 or chain[0][1].get("endian", "little") == "little")):
-        parts["general"] = {
+        settings = {**settings, "shuffle": BLOSC_SHUFFLES.index(settings.get("shuffle", "noshuffle"))}
+    codec_names = [codec_name for codec_name, _ in chain]
+    plain_names = ["bytes"] if name == "none" else ["bytes", name]
+    plain = codec_names == plain_names and (dtype.itemsize == 1 or chain[0][1].get("endian", "little") == "little")
+    if not plain:
+        fields["general"] = {
             **{key: document[key] for key in ("zarr_format", "node_type", "data_type", "fill_value")},
-            "shape": parts["chunks"],
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": parts["chunks"]}},
+            "shape": fields["chunks"],
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": fields["chunks"]}},
             "chunk_key_encoding": {"name": "v2", "configuration": {"separator": "."}},
             "codecs": codecs,
         }
-        if name == "none" and {name for name, _ in chain} - {"bytes", "transpose", "crc32c"}:
+        if name == "none" and set(codec_names) - {"bytes", "transpose", "crc32c"}:
             name = "other"
-    return {**parts, "compressor": Compressor(name, settings)}
+    return {**fields, "compressor": Compressor(name, settings)}
 
 
-def _named(entry: str | Document) -> tuple[str, Document]:
-    return (entry, {}) if isinstance(entry, str) else (entry["name"], entry.get("configuration") or {})
+def _name_and_settings(entry: str | Document) -> tuple[str, Document]:
+    """The name and configuration of a Zarr 3 codec, grid or key encoding, which may be given by name alone."""
+    if isinstance(entry, str):
+        return entry, {}
+    return entry["name"], entry.get("configuration") or {}
 
 
 def documents(metadata: Metadata) -> dict[str, bytes]:
     """The metadata files of an output, by key. The one that makes it an array comes last."""
-    layout, attributes = metadata.layout, dict(metadata.attributes)
-    names = None if metadata.names is None else list(metadata.names)
-    shape, chunks = ([], []) if layout.scalar else (list(layout.shape), list(layout.chunks))
+    return _zarr2_files(metadata) if metadata.layout.zarr_format == 2 else _zarr3_files(metadata)
+
+
+def _zarr2_files(metadata: Metadata) -> dict[str, bytes]:
+    layout = metadata.layout
+    attributes = dict(metadata.attributes)
+    if metadata.names is not None and None not in metadata.names:
+        attributes[XARRAY_NAMES] = list(metadata.names)
+    compressor = layout.compressor
+    array = {
+        "zarr_format": 2,
+        "shape": [] if layout.scalar else list(layout.shape),
+        "chunks": [] if layout.scalar else list(layout.chunks),
+        "dtype": layout.dtype.str,
+        "fill_value": None if layout.fill is None else _json_number(layout.fill_value),
+        "order": "C",
+        "filters": None,
+        "compressor": None if compressor.name == "none" else {"id": compressor.name, **compressor.settings},
+        "dimension_separator": layout.separator,
+    }
+    return {".zattrs": dump(attributes), ".zarray": dump(array)}
+
+
+def _zarr3_files(metadata: Metadata) -> dict[str, bytes]:
+    layout = metadata.layout
+    chunks = [] if layout.scalar else list(layout.chunks)
     name, settings = layout.compressor.name, layout.compressor.settings
-    fill = None if layout.fill is None else _json_number(layout.fill_value)
-    if layout.zarr_format == 2:
-        if names is not None and None not in names:
-            attributes[XARRAY_NAMES] = names
-        array = {
-            "zarr_format": 2,
-            "shape": shape,
-            "chunks": chunks,
-            "dtype": layout.dtype.str,
-            "fill_value": fill,
-            "order": "C",
-            "filters": None,
-            "compressor": None if name == "none" else {"id": name, **settings},
-            "dimension_separator": layout.separator,
-        }
-        return {".zattrs": dump(attributes), ".zarray": dump(array)}
     if name == "blosc":
-        settings = {**settings, "shuffle": _SHUFFLES[settings["shuffle"]], "typesize": layout.dtype.itemsize}
+        settings = {**settings, "shuffle": BLOSC_SHUFFLES[settings["shuffle"]], "typesize": layout.dtype.itemsize}
     elif name == "zstd":
         settings = {"checksum": False, **settings}
-    codecs: list[Any] = [_BYTES] if name == "none" else [_BYTES, {"name": name, "configuration": settings}]
+    codecs: list[Any] = [BYTES_CODEC]
+    if name != "none":
+        codecs.append({"name": name, "configuration": settings})
     if layout.shards:
-        index = {"index_codecs": [_BYTES, {"name": "crc32c"}], "index_location": "end"}
+        index = {"index_codecs": [BYTES_CODEC, {"name": "crc32c"}], "index_location": "end"}
         sharding = {"chunk_shape": chunks, "codecs": codecs, **index}
-        codecs, chunks = [{"name": "sharding_indexed", "configuration": sharding}], list(layout.shards)
+        codecs = [{"name": "sharding_indexed", "configuration": sharding}]
+        chunks = list(layout.shards)  # To Zarr 3, a shard is a chunk of the array's grid.
     array = {
         "zarr_format": 3,
         "node_type": "array",
-        "shape": shape,
+        "shape": [] if layout.scalar else list(layout.shape),
         "data_type": layout.dtype.name,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": layout.separator}},
-        "fill_value": fill,
+        "fill_value": None if layout.fill is None else _json_number(layout.fill_value),
         "codecs": codecs,
-        "attributes": attributes,
-        **({"dimension_names": names} if names else {}),
+        "attributes": dict(metadata.attributes),
     }
+    if metadata.names:
+        array["dimension_names"] = list(metadata.names)
     return {"zarr.json": dump(array)}
 
 
 def dump(document: Any) -> bytes:
+    """The bytes of a JSON file with this content."""
     return json.dumps(document, indent=2).encode()
 
 
 def _json_number(value: Any) -> Any:
+    """A NumPy scalar as Zarr's metadata spells a fill value."""
     if value.dtype.kind == "c":
         return [_json_number(value.real), _json_number(value.imag)]
     if np.isfinite(value):
         return value.item()
-    return "NaN" if np.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if np.isnan(value):
+        return "NaN"
+    return "Infinity" if value > 0 else "-Infinity"

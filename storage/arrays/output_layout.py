@@ -9,6 +9,7 @@ from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape, count
 from tilewright.storage.arrays.layout import Compressor, Layout
 
+# The compressors that an output may have, with their default settings.
 COMPRESSORS: dict[str, dict[str, Any]] = {
     "zstd": {"level": 0},
     "blosc": {"cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0},
@@ -26,19 +27,25 @@ def derive_layout(
     compressor: str | None = None,
     zarr_format: int | None = None,
 ) -> Layout:
-    """`shards=()` asks for none."""
+    """An output's layout, which takes from the source whatever is not given. `shards=()` asks for no shards."""
     zarr_format = zarr_format or source.zarr_format
     chunks = chunks or source.chunks
     if shards and (zarr_format == 2 or source.scalar):
         raise RefusedError("Shards need Zarr format 3 and at least one axis. Add --zarr-format 3.")
     if shards is None and zarr_format == 3:
         shards = source.shards
-    if shards and any(s % c for s, c in zip(shards, chunks, strict=True)):
-        fitting = (n * c for n, c in zip(count(shards, chunks), chunks, strict=True))
+    if shards and any(shard % chunk for shard, chunk in zip(shards, chunks, strict=True)):
+        fitting = (n * chunk for n, chunk in zip(count(shards, chunks), chunks, strict=True))
         raise RefusedError(
             f"Shards of {format_shape(shards)} do not hold whole chunks of {format_shape(chunks)}. "
             f"Use --shards {format_shape(fitting)}, or --shards none."
         )
+    if zarr_format == 3:
+        separator = "/"
+    elif source.zarr_format == 2:
+        separator = source.separator
+    else:
+        separator = "."
     return Layout(
         shape=source.shape,
         dtype=dtype,
@@ -48,12 +55,13 @@ def derive_layout(
         zarr_format=zarr_format,
         compressor=_compressor(source.compressor, compressor, dtype, zarr_format),
         key_prefix="c/" if zarr_format == 3 else "",
-        separator="/" if zarr_format == 3 else source.separator if source.zarr_format == 2 else ".",
+        separator=separator,
         scalar=source.scalar,
     )
 
 
 def _fill(source: Layout, dtype: np.dtype[Any], zarr_format: int) -> bytes | None:
+    """An output's fill value: the source's if the new type can hold it, and otherwise zero."""
     if source.fill is None and zarr_format == 2:
         return None
     if not (np.can_cast(source.dtype, dtype) or dtype.kind == source.dtype.kind == "f"):
@@ -67,6 +75,7 @@ def _fill(source: Layout, dtype: np.dtype[Any], zarr_format: int) -> bytes | Non
 
 
 def _compressor(source: Compressor, wanted: str | None, dtype: np.dtype[Any], zarr_format: int) -> Compressor:
+    """An output's compressor: the wanted one or else the source's, with the source's settings where they apply."""
     name = wanted or source.name
     if name in ("zlib", "bz2") and zarr_format == 2:
         return source

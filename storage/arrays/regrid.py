@@ -12,47 +12,55 @@ from tilewright.storage.arrays.metadata import Document, Metadata
 
 T = TypeVar("T")
 
-TRANSFORM = "spatial:transform"
-# They count cells, in an order of axes that they do not state.
-_GRID_BOUND = ("transform", "GeoTransform", "proj:transform", "proj:shape", "spatial:shape", TRANSFORM)
-_WHOLE_AXIS_BYTES = 16 << 20
+TRANSFORM = "spatial:transform"  # The attribute that holds a raster's affine transform, as six numbers.
+# Attributes that hold only on the source's grid. They count pixels, in an order of axes that they do not state.
+_GRID_ATTRIBUTES = ("transform", "GeoTransform", "proj:transform", "proj:shape", "spatial:shape", TRANSFORM)
+_WHOLE_AXIS_BYTES = 16 << 20  # A chunk spans the whole of each new axis if it is then no larger than this.
 
 
 class Axis(NamedTuple):
     """An axis of a result: one of the input's, rescaled, or else a new one."""
 
-    origin: int | None
-    scale: Fraction = Fraction(1)  # Cells of the result for each of the input.
-    length: int = 0  # Of a new axis.
-    name: str | None = None
+    origin: int | None  # The input's axis, or None for a new one.
+    scale: Fraction = Fraction(1)  # Elements of the result for each element of the input.
+    length: int = 0  # The length of a new axis.
+    name: str | None = None  # The name of a new axis.
 
 
 @dataclass(frozen=True)
 class Regrid:
-    """The input's axes stay in order. One that the result lacks is needed whole."""
+    """A map from an input's axes to a result's, which may rescale, drop and add axes.
 
-    rank: int  # Of the input.
-    axes: tuple[Axis, ...]
+    The input's axes stay in order. One that the result lacks is needed whole.
+    """
+
+    rank: int  # The number of the input's axes.
+    axes: tuple[Axis, ...]  # The result's axes.
 
     @classmethod
     def none(cls, rank: int) -> "Regrid":
+        """The regrid that changes nothing."""
         return cls(rank, tuple(map(Axis, range(rank))))
 
     @classmethod
     def shrinking(cls, factors: Shape) -> "Regrid":
+        """The regrid that shrinks each axis by a whole factor."""
         return cls(len(factors), tuple(Axis(axis, Fraction(1, factor)) for axis, factor in enumerate(factors)))
 
     @property
     def changes(self) -> bool:
+        """Whether any axis is rescaled, dropped or added."""
         return self != Regrid.none(self.rank)
 
     @property
     def followers(self) -> tuple[int | None, ...]:
-        """For each axis of the input, the result's."""
+        """For each axis of the input, the result's axis that it becomes, or None if it is dropped."""
         places = {axis.origin: place for place, axis in enumerate(self.axes)}
         return tuple(map(places.get, range(self.rank)))
 
     def then(self, other: "Regrid | None") -> "Regrid":
+        """The regrid that does this one, and then another."""
+
         def joined(second: Axis) -> Axis:
             if second.origin is None:
                 return second
@@ -64,19 +72,20 @@ class Regrid:
         return Regrid(self.rank, tuple(map(joined, other.axes))) if other else self
 
     def carry(self, values: Sequence[T], new: Callable[[Axis], T]) -> tuple[T, ...]:
-        """From a value for each axis of the input to one for each of the result."""
+        """Converts a value for each axis of the input to one for each of the result. `new` gives a new axis's."""
         return tuple(new(axis) if axis.origin is None else values[axis.origin] for axis in self.axes)
 
     def box(self, box: Box) -> Box:
-        """The cells of the result that overlap these of the input."""
-        starts, stops = self.carry(box.start, lambda axis: 0), self.carry(box.stop, lambda axis: axis.length)
+        """The elements of the result that overlap this box of the input."""
+        starts = self.carry(box.start, lambda axis: 0)
+        stops = self.carry(box.stop, lambda axis: axis.length)
         return Box(
             tuple(math.floor(start * axis.scale) for start, axis in zip(starts, self.axes, strict=True)),
             tuple(math.ceil(stop * axis.scale) for stop, axis in zip(stops, self.axes, strict=True)),
         )
 
     def under(self, box: Box, shape: Shape) -> Box:
-        """The cells of an input of this shape that overlap these of the result. There is always one."""
+        """The elements of an input of this shape that overlap this box of the result. There is always at least one."""
         spans = [(0, length) for length in shape]
         for axis, start, stop in zip(self.axes, *box, strict=True):
             if axis.origin is not None:
@@ -85,44 +94,48 @@ class Regrid:
         return Box(*zip(*spans, strict=True))
 
     def shape(self, shape: Shape) -> Shape:
+        """The result's shape, for an input of this shape."""
         return self.box(Box.whole(shape)).stop
 
     def describe(self) -> list[str]:
+        """A few words on each axis of the result."""
         return [
             f"{axis.name} of {axis.length}" if axis.origin is None else f"axis {axis.origin} x {axis.scale}"
             for axis in self.axes
         ]
 
     def encode(self) -> list[list[int] | None]:
+        """The regrid as JSON: for each axis its origin and its scale's numerator and denominator, or None if new."""
         return [None if axis.origin is None else [axis.origin, *axis.scale.as_integer_ratio()] for axis in self.axes]
 
     @classmethod
     def decode(cls, rows: Sequence[Sequence[int] | None], rank: int, shape: Shape) -> "Regrid":
-        """`shape` is the result's. New axes have no names."""
-        pairs = zip(rows, shape, strict=True)
-        return cls(rank, tuple(Axis(row[0], Fraction(*row[1:])) if row else Axis(None, length=n) for row, n in pairs))
+        """The inverse of `encode`. `shape` is the result's. New axes have no names."""
+        axes = (
+            Axis(row[0], Fraction(*row[1:])) if row else Axis(None, length=length)
+            for row, length in zip(rows, shape, strict=True)
+        )
+        return cls(rank, tuple(axes))
 
 
 def regridded(source: Metadata, regrid: Regrid, shape: Shape, itemsize: int) -> Metadata:
-    """As if the source had the result's axes and shape."""
+    """The metadata that the source would have with the result's axes and shape."""
     if not regrid.changes and shape == source.layout.shape:
         return source
-    before = source.names or (None,) * regrid.rank
-    names = regrid.carry(before, lambda axis: axis.name)
-    scales = {before[axis.origin]: axis.scale for axis in regrid.axes if axis.origin is not None}
+    source_names = source.names or (None,) * regrid.rank
+    names = regrid.carry(source_names, lambda axis: axis.name)
+    scales = {source_names[axis.origin]: axis.scale for axis in regrid.axes if axis.origin is not None}
     attributes = dict(source.attributes)
     if any(scale != 1 for scale in scales.values()) or None in regrid.followers:
-        attributes = _rescaled(attributes, scales)
-    layout = _layout(source.layout, regrid, shape, itemsize)
+        attributes = _rescaled_attributes(attributes, scales)
+    layout = _regridded_layout(source.layout, regrid, shape, itemsize)
     return Metadata(layout, names if any(names) else None, attributes)
 
 
-def _layout(source: Layout, regrid: Regrid, shape: Shape, itemsize: int) -> Layout:
-    """The source's chunks, but none that would need more than two of those along an axis."""
-    chunks = tuple(
-        length if length == 1 or axis.scale >= 1 else min(length, math.ceil(2 * length * axis.scale), max(end, 1))
-        for axis, length, end in zip(regrid.axes, regrid.carry(source.chunks, lambda axis: 1), shape, strict=True)
-    )
+def _regridded_layout(source: Layout, regrid: Regrid, shape: Shape, itemsize: int) -> Layout:
+    """The source's layout on the result's grid. No chunk needs more than two of the source's along an axis."""
+    source_chunks = regrid.carry(source.chunks, lambda axis: 1)
+    chunks = tuple(_chunk_length(*along) for along in zip(regrid.axes, source_chunks, shape, strict=True))
     whole = tuple(n if axis.origin is None else c for axis, c, n in zip(regrid.axes, chunks, shape, strict=True))
     if math.prod(whole) * itemsize <= _WHOLE_AXIS_BYTES:
         chunks = whole
@@ -133,20 +146,32 @@ def _layout(source: Layout, regrid: Regrid, shape: Shape, itemsize: int) -> Layo
     return replace(source, shape=shape, chunks=chunks, shards=shards, scalar=False)
 
 
-def _rescaled(attributes: Document, scales: dict[str | None, Fraction]) -> Document:
-    kept, transform = without_grid(attributes), attributes.get(TRANSFORM)
-    sound = isinstance(transform, list) and len(transform) == 6 and all(map(is_number, transform))
-    if sound and {"y", "x"} <= set(scales):
+def _chunk_length(axis: Axis, source_chunk: int, axis_length: int) -> int:
+    """A chunk's length along an axis: the source's, but on one that shrinks, at most what two source chunks give."""
+    if source_chunk == 1 or axis.scale >= 1:
+        return source_chunk
+    return min(source_chunk, math.ceil(2 * source_chunk * axis.scale), max(axis_length, 1))
+
+
+def _rescaled_attributes(attributes: Document, scales: dict[str | None, Fraction]) -> Document:
+    """The attributes with their transform and pixel sizes rescaled, and without others that depend on the grid."""
+    kept = without_grid(attributes)
+    transform = attributes.get(TRANSFORM)
+    valid = isinstance(transform, list) and len(transform) == 6 and all(map(is_number, transform))
+    if valid and {"y", "x"} <= set(scales):
         divisors = (scales["x"], scales["y"], Fraction(1)) * 2
         kept[TRANSFORM] = [float(n) / scale for n, scale in zip(attributes[TRANSFORM], divisors, strict=True)]
-    if isinstance(sizes := attributes.get("pixel_size"), dict):
+    sizes = attributes.get("pixel_size")
+    if isinstance(sizes, dict):
         kept["pixel_size"] = {key: float(n) / scales[key] for key, n in sizes.items() if key in scales and is_number(n)}
     return kept
 
 
 def is_number(value: object) -> bool:
+    """Whether a JSON value is a finite number."""
     return isinstance(value, int | float) and math.isfinite(value)
 
 
 def without_grid(attributes: Document) -> Document:
-    return {key: value for key, value in attributes.items() if key not in _GRID_BOUND}
+    """The attributes, less those that hold only on the source's grid of pixels."""
+    return {key: value for key, value in attributes.items() if key not in _GRID_ATTRIBUTES}

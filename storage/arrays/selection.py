@@ -16,79 +16,100 @@ from tilewright.storage.arrays.source import Source, scan
 
 
 class MaskAxis(NamedTuple):
-    """A mask lies over the source, whose cells a step may have rescaled."""
+    """How an axis of a mask relates to the output. The mask lies over the source, which a step may have rescaled."""
 
-    place: int  # In the output.
-    length: int  # In the source.
-    scale: Fraction
+    output_axis: int
+    source_length: int
+    scale: Fraction  # Elements of the output for each element of the source.
 
 
 @dataclass(frozen=True)
 class Selection:
-    region: Box | None = None
+    """A job's region and mask. With neither, the whole output is selected."""
+
+    region: Box | None = None  # In elements of the output.
     mask: Source | None = None
-    axes: tuple[MaskAxis, ...] = ()
-    _read: dict[int, Mask] = field(default_factory=dict, compare=False)  # By a hash of the mask's versions.
+    axes: tuple[MaskAxis, ...] = ()  # One for each axis of the mask.
+    # What `_touched` has returned, by a hash of the mask's versions.
+    _cache: dict[int, Mask] = field(default_factory=dict, compare=False)
 
     def outside(self, layout: Layout, interrupt: Interrupt) -> Mask:
-        """For each stored object of the output."""
+        """For each stored object of the output, by number, whether it lies outside the selection."""
         inside = np.zeros(layout.grid, bool)
-        inside[(self.region or Box.whole(layout.shape)).covering(layout.objects).slices()] = True
+        region = self.region or Box.whole(layout.shape)
+        inside[region.covering(layout.objects).slices()] = True
         if self.mask:
-            versions = sorted(scan(self.mask.store, self.mask.layout, interrupt))
-            if (key := hash(tuple(versions))) not in self._read:
-                self._read[key] = self._touched(self.mask, [number for number, _ in versions], layout, interrupt)
-            places = {axis.place for axis in self.axes}
-            inside &= self._read[key].reshape([n if axis in places else 1 for axis, n in enumerate(layout.grid)])
+            listing = sorted(scan(self.mask.store, self.mask.layout, interrupt))
+            key = hash(tuple(listing))
+            if key not in self._cache:
+                self._cache[key] = self._touched(self.mask, [number for number, _ in listing], layout, interrupt)
+            # The mask is broadcast along the axes that it lacks.
+            mask_axes = {axis.output_axis for axis in self.axes}
+            inside &= self._cache[key].reshape([n if axis in mask_axes else 1 for axis, n in enumerate(layout.grid)])
         return ~inside.ravel()
 
     def _touched(self, mask: Source, stored: list[int], layout: Layout, interrupt: Interrupt) -> Mask:
-        own, codec = mask.layout, CpuCodec(mask.layout)
-        spans = [_under(axis, layout, cells) for axis, cells in zip(self.axes, own.shape, strict=True)]
-        touched = np.zeros([layout.grid[axis.place] for axis in self.axes], bool)
+        """Which of the output's stored objects lie over a set element, on a grid that has just the mask's axes.
 
-        def mark(index: Index) -> None:
+        `stored` has the numbers of the mask's own stored objects that are present.
+        """
+        mask_layout = mask.layout
+        codec = CpuCodec(mask_layout)
+        spans = [_mask_spans(axis, layout, length) for axis, length in zip(self.axes, mask_layout.shape, strict=True)]
+        touched = np.zeros([layout.grid[axis.output_axis] for axis in self.axes], bool)
+
+        def read_and_mark(index: Index) -> None:
             interrupt()
-            chunks = own.chunks_in(index)
-            for chunk, (data, _) in zip(chunks.indices(), mask.read(list(chunks.indices())), strict=True):
+            chunks = list(mask_layout.chunks_in(index).indices())
+            for chunk, (data, _) in zip(chunks, mask.read(chunks), strict=True):
                 try:
-                    values = own.fill_value if data is None else codec.values(data)
-                except Exception as error:  # Each codec has its own kinds.
+                    values = mask_layout.fill_value if data is None else codec.values(data)
+                except Exception as error:  # Each codec has its own kinds of error.
                     raise mask.corrupt(chunk, error) from None
-                box = Box.cell(chunk).scaled(own.chunks).clipped(own.shape)
-                _mark(touched, spans, box, np.broadcast_to(_is_set(values), own.chunks)[box.slices(box)])
+                box = Box.cell(chunk).scaled(mask_layout.chunks).clipped(mask_layout.shape)
+                _mark(touched, spans, box, np.broadcast_to(_is_set(values), mask_layout.chunks)[box.slices(box)])
 
         with ThreadPoolExecutor(8) as threads:
-            numbers = range(own.total) if _is_set(own.fill_value) else stored
-            list(threads.map(mark, (unravel(number, own.grid) for number in numbers)))
+            numbers = range(mask_layout.total) if _is_set(mask_layout.fill_value) else stored
+            list(threads.map(read_and_mark, (unravel(number, mask_layout.grid) for number in numbers)))
         return touched
 
 
 def _is_set(values: Any) -> Any:
+    """Which values of a mask select: those that are neither zero nor NaN."""
     return (values != 0) & (values == values)
 
 
-def _under(axis: MaskAxis, layout: Layout, cells: int) -> Spans:
-    """Along one axis, the cells of a mask that lie under each stored object.
+def _mask_spans(axis: MaskAxis, layout: Layout, mask_length: int) -> Spans:
+    """Along one axis, the elements of a mask that lie under each stored object of the output.
 
     A coarse mask may have been stretched to fit, or binned by a whole factor. Either reading selects.
     """
-    length, (more, fewer) = axis.length, axis.scale.as_integer_ratio()
-    edges = np.arange(layout.grid[axis.place] + 1) * layout.objects[axis.place] * fewer
-    start, stop = edges[:-1] // more, np.minimum(-(-edges[1:] // more), length)
-    first, last = start * cells // length, -(-stop * cells // length)
-    for factor in {length // cells, -(-length // cells)} - {0}:
-        if cells in (length // factor, -(-length // factor)):
-            first = np.minimum(first, np.minimum(start // factor, cells - 1))
-            last = np.maximum(last, np.minimum(-(-stop // factor), cells))
-    return first, last
+    length = axis.source_length
+    numerator, denominator = axis.scale.as_integer_ratio()
+    # Each stored object's span in the source.
+    edges = np.arange(layout.grid[axis.output_axis] + 1) * layout.objects[axis.output_axis] * denominator
+    source_start = edges[:-1] // numerator
+    source_stop = np.minimum(-(-edges[1:] // numerator), length)
+    # Its span in a mask that was stretched.
+    start = source_start * mask_length // length
+    stop = -(-source_stop * mask_length // length)
+    # That is widened for each factor of binning that gives the mask's length, rounding either way.
+    for factor in {length // mask_length, -(-length // mask_length)} - {0}:
+        if mask_length in (length // factor, -(-length // factor)):
+            start = np.minimum(start, np.minimum(source_start // factor, mask_length - 1))
+            stop = np.maximum(stop, np.minimum(-(-source_stop // factor), mask_length))
+    return start, stop
 
 
-def _mark(touched: Mask, spans: list[Spans], box: Box, cells: Mask) -> None:
-    """Marks the objects that lie over the set cells of one box of a mask."""
-    if cells.any():
-        objects, within = [], []
-        for (first, last), a, b in zip(spans, box.start, box.stop, strict=True):
-            objects.append(over := slice(np.searchsorted(last, a, "right"), np.searchsorted(first, b)))
-            within.append((first[over].clip(a) - a, last[over].clip(max=b) - a))
-        touched[tuple(objects)][box_sums(cells.astype(np.uint64), within) > 0] = True
+def _mark(touched: Mask, spans: list[Spans], box: Box, is_set: Mask) -> None:
+    """Marks in `touched` the stored objects that lie over the set elements of one box of a mask."""
+    if not is_set.any():
+        return
+    overlapping = []  # For each axis, the stored objects whose spans meet the box.
+    spans_in_box = []
+    for (starts, stops), low, high in zip(spans, box.start, box.stop, strict=True):
+        over = slice(np.searchsorted(stops, low, "right"), np.searchsorted(starts, high))
+        overlapping.append(over)
+        spans_in_box.append((starts[over].clip(low) - low, stops[over].clip(max=high) - low))
+    touched[tuple(overlapping)][box_sums(is_set.astype(np.uint64), spans_in_box) > 0] = True

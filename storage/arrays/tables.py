@@ -15,7 +15,7 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source, Stored
 from tilewright.storage.stores.disk import Data
 
-Table = dict[str, NDArray[Any]]
+Table = dict[str, NDArray[Any]]  # Columns by name.
 
 _MAGIC = b"TWTABL01"
 
@@ -49,30 +49,36 @@ class TableSource(Source):
             raise self.corrupt(index, error) from None
 
     def decodes(self, index: Index) -> bool:
-        """No other program writes tables, so one that has changed is damaged, whatever it holds."""
+        """Always False. No other program writes tables, so one that has changed is damaged, whatever it holds."""
         return False
 
     @property
-    def _most_bytes(self) -> float:
+    def _max_stored_bytes(self) -> float:
         return math.inf
 
 
 def encode_table(table: Table) -> bytes:
-    """The same bytes for the same values, so that a stage that reads it is not computed again in vain."""
+    """A table as it is stored: a line of JSON that describes the columns, then their values, all compressed.
+
+    The same values give the same bytes, so that a stage that reads it is not computed again in vain.
+    """
     header = json.dumps([(name, column.dtype.str, column.shape) for name, column in table.items()]).encode()
-    return _MAGIC + bytes(_zstd().encode(b"".join([header, b"\n", *(column.tobytes() for column in table.values())])))
+    plain = b"".join([header, b"\n", *(column.tobytes() for column in table.values())])
+    return _MAGIC + bytes(_zstd().encode(plain))
 
 
 def decode_table(data: Data | None) -> Table:
+    """The inverse of `encode_table`. An absent table is empty."""
     if data is None:
         return {}
     if bytes(data[: len(_MAGIC)]) != _MAGIC:
         raise ValueError("it is no table")
     plain = bytes(_zstd().decode(data[len(_MAGIC) :]))
-    table, at = Table(), plain.index(b"\n") + 1
-    for name, dtype, shape in json.loads(plain[:at]):
-        table[name] = np.frombuffer(plain, dtype, math.prod(shape), at).reshape(shape).copy()
-        at += table[name].nbytes
+    table = Table()
+    offset = plain.index(b"\n") + 1
+    for name, dtype, shape in json.loads(plain[:offset]):
+        table[name] = np.frombuffer(plain, dtype, math.prod(shape), offset).reshape(shape).copy()
+        offset += table[name].nbytes
     return table
 
 

@@ -16,16 +16,18 @@ class Target:
     """An array that a stage writes: the output itself, or a folder within it."""
 
     layout: Layout
-    folder: str = ""
+    folder: str = ""  # Its folder within the output, or "" for the output itself.
 
     def key(self, index: Index) -> str:
+        """The key, within the output, of the stored object at this index."""
         return f"{self.folder}/{self.layout.key(index)}" if self.folder else self.layout.key(index)
 
     def keys(self, numbers: Integers) -> list[str]:
+        """The keys, within the output, of the stored objects with these numbers."""
         return [self.key(unravel(number, self.layout.grid)) for number in numbers]
 
     def examples(self, numbers: Integers) -> str:
-        """The keys of the first few of these objects, for a message."""
+        """The keys of the first few of these stored objects, for a message."""
         keys = self.keys(numbers[:3])
         return ", ".join([*keys, "..."] if len(numbers) > 3 else keys)
 
@@ -42,7 +44,7 @@ class TableTarget(Target):
 
 
 def recorded_target(stage: Document) -> Target:
-    """The target of a stage in a job record. It locates objects, but cannot decode an array's."""
+    """The target of a stage in a job record. It locates stored objects, but cannot decode an array's."""
     layout, folder = stage["layout"], stage["folder"]
     if layout["compressor"] == TableGrid.RECORDED_AS:
         return TableTarget(TableGrid.of(tuple(layout["shape"])), folder)

@@ -11,20 +11,24 @@ Data: TypeAlias = bytes | bytearray | memoryview
 
 
 def create(path: str) -> int:
+    """Makes a file that must not exist yet, and returns its descriptor, open for writing."""
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
 
 def write(descriptor: int, data: Data) -> None:
+    """Writes all of the data, in as many calls as that takes."""
     done = os.write(descriptor, data)
     while done < len(data):
         done += os.write(descriptor, memoryview(data)[done:])
 
 
 def sync(descriptor: int) -> None:
+    """Makes a file's content durable."""
     os.fsync(descriptor)
 
 
 def sync_folder(path: str) -> None:
+    """Makes a folder's entries durable."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
@@ -33,15 +37,17 @@ def sync_folder(path: str) -> None:
 
 
 def make_folder(path: str) -> None:
+    """Makes a folder, whose parent must exist."""
     os.mkdir(path)
 
 
 def rename(old: str, new: str) -> None:
+    """Moves a file or folder atomically, replacing any file at the new path."""
     os.rename(old, new)
 
 
 def delete(path: str) -> None:
-    """Best effort, and so only for what no reader depends on being gone."""
+    """Deletes a file or a whole folder, ignoring errors. So it is only for what no reader depends on being gone."""
     try:
         os.unlink(path)
     except OSError:

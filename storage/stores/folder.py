@@ -10,16 +10,17 @@ from tilewright.core.errors import FailedError, RefusedError
 from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.store import ABSENT, METADATA_FILES, Extent, Reader, Store, Version
 
-_64_BITS = (1 << 64) - 1
-_MOST_BUFFERS = 1024  # That one system call takes.
+_UINT64_MASK = (1 << 64) - 1
+_MAX_BUFFERS_PER_CALL = 1024  # The system's limit for `preadv`.
 
 
 def version_of(status: os.stat_result) -> Version:
-    return Version(status.st_size, status.st_mtime_ns & _64_BITS, status.st_ctime_ns & _64_BITS)
+    """A file's version, from its status."""
+    return Version(status.st_size, status.st_mtime_ns & _UINT64_MASK, status.st_ctime_ns & _UINT64_MASK)
 
 
 class FileReader(Reader):
-    """Its version is taken before any read."""
+    """An open local file. Its version is taken before any read."""
 
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
@@ -36,17 +37,19 @@ class FileReader(Reader):
         return done
 
     def read_parts(self, parts: Sequence[tuple[memoryview, int]]) -> list[int]:
-        """Those that follow each other take one call, since each call has to wait for Python's lock again."""
-        runs: list[tuple[list[memoryview], int]] = []
+        """Reads adjacent parts in one system call, since each call has to wait for the GIL again."""
+        runs: list[tuple[list[memoryview], int]] = []  # Adjacent buffers, and the offset of the first.
         end = -1
         for buffer, offset in sorted(parts, key=lambda part: part[1]):
-            if offset != end or len(runs[-1][0]) == _MOST_BUFFERS:
+            if offset != end or len(runs[-1][0]) == _MAX_BUFFERS_PER_CALL:
                 runs.append(([], offset))
             runs[-1][0].append(buffer)
             end = offset + len(buffer)
         lengths = [len(buffer) for buffer, _ in parts]
-        whole = sum(os.preadv(self._descriptor, *run) for run in runs) == sum(lengths)
-        return lengths if whole else super().read_parts(parts)
+        total = sum(os.preadv(self._descriptor, buffers, offset) for buffers, offset in runs)
+        if total != sum(lengths):  # Some read was short, so each part is read by itself.
+            return super().read_parts(parts)
+        return lengths
 
     def read(self, offset: int, size: int) -> bytes:
         data = os.pread(self._descriptor, size, offset)
@@ -59,9 +62,14 @@ class FileReader(Reader):
 
 
 class Folder(Store):
+    """A local folder as a store, whose keys are the paths of its files."""
+
     @classmethod
     def named(cls, path: str) -> "Folder":
-        path = os.path.expanduser(unquote(urlsplit(path).path) if path.startswith("file://") else path)
+        """The store at a path or file:// URL that a user gave. A metadata file stands for its folder."""
+        if path.startswith("file://"):
+            path = unquote(urlsplit(path).path)
+        path = os.path.expanduser(path)
         if os.path.basename(path) in METADATA_FILES:
             path = os.path.dirname(path)
         return cls(os.path.realpath(path))
@@ -104,19 +112,23 @@ class Folder(Store):
             except OSError:
                 version = self.version(key)
             if version is ABSENT:
-                self._require_no_link(key)
+                self._require_no_broken_link(key)
             else:
                 yield key, version
 
     def keys(self, folder: str, depth: int) -> Iterator[str]:
-        if not (names := self.names(folder)):
-            self._require_no_link(folder)
+        names = self.names(folder)
+        if not names:
+            self._require_no_broken_link(folder)
         keys = [f"{folder}/{name}" if folder else name for name in names if not name.startswith(".")]
-        return itertools.chain.from_iterable(self.keys(key, depth - 1) for key in keys) if depth > 1 else iter(keys)
+        if depth > 1:
+            return itertools.chain.from_iterable(self.keys(key, depth - 1) for key in keys)
+        return iter(keys)
 
-    def _require_no_link(self, key: str) -> None:
-        """Data that was never fetched, as in git-annex, must not pass for chunks of fill."""
-        if os.path.islink(path := self.path(key)) and not os.path.exists(path):
+    def _require_no_broken_link(self, key: str) -> None:
+        """Fails on a link to nothing. Data that was never fetched, as in git-annex, must not pass for fill."""
+        path = self.path(key)
+        if os.path.islink(path) and not os.path.exists(path):
             raise FailedError(f"{path} is a link to something that is missing. Restore that, and run again.")
 
     def require_writable(self) -> None:

@@ -15,12 +15,15 @@ from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store, Version
 
-# Unique names with no system call for each.
-_PROCESS, _scratches = secrets.token_hex(8), itertools.count()
+# Together they give unique names for temporary files, with no system call for each.
+_PROCESS_TOKEN = secrets.token_hex(8)
+_file_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
 class FolderStaging(Staging):
+    """The staging of a local folder. It is open while its staging folder exists."""
+
     store: Store
     folder: str
 
@@ -72,13 +75,13 @@ class FolderStaging(Staging):
         self.sync([key])
 
     def remove(self, key: str) -> None:
-        aside = self.scratch()
+        removed = self.temporary_path()
         try:
-            retrying(lambda: disk.rename(self.store.path(key), aside))
+            retrying(lambda: disk.rename(self.store.path(key), removed))
         except FileNotFoundError:
             self.check()
         else:
-            disk.delete(aside)
+            disk.delete(removed)
 
     def remove_all(self, keys: Sequence[str]) -> None:
         for key in keys:
@@ -93,9 +96,12 @@ class FolderStaging(Staging):
         self.remove_all([f"{folder}/{name}" if folder else name for name in names])
 
     def sync(self, keys: Iterable[str]) -> None:
-        folders = set()
+        folders: set[str] = set()  # All that lie above the keys, up to the root, which is "".
         for key in keys:
-            while key and (key := key.rpartition("/")[0]) not in folders:
+            while key:
+                key = key.rpartition("/")[0]
+                if key in folders:
+                    break
                 folders.add(key)
         for folder in sorted(folders, reverse=True):
             with contextlib.suppress(FileNotFoundError):  # An absent object's folder may be absent too.
@@ -113,10 +119,12 @@ class FolderStaging(Staging):
     def revoke(self, other: Staging) -> None:
         self.remove(other.folder)
 
-    def scratch(self) -> str:
-        return self.store.path(f"{self.folder}/{_PROCESS}{next(_scratches):x}")
+    def temporary_path(self) -> str:
+        """A new, unique path within the staging folder."""
+        return self.store.path(f"{self.folder}/{_PROCESS_TOKEN}{next(_file_numbers):x}")
 
-    def place(self, path: str, key: str) -> None:
+    def move_into_place(self, path: str, key: str) -> None:
+        """Renames a staged file to its key, making the folders above that if need be."""
         try:
             disk.rename(path, self.store.path(key))
         except FileNotFoundError:
@@ -134,9 +142,12 @@ class FolderStaging(Staging):
 
 
 class StagedFile:
+    """A `Draft` in a local folder: a temporary file that is renamed to its key once it is whole."""
+
     def __init__(self, staging: FolderStaging, key: str) -> None:
-        self._staging, self._key = staging, key
-        self._path = staging.scratch()
+        self._staging = staging
+        self._key = key
+        self._path = staging.temporary_path()
         try:
             self._descriptor: int | None = disk.create(self._path)
         except FileNotFoundError:
@@ -147,21 +158,24 @@ class StagedFile:
         self.size = 0
 
     def append(self, data: disk.Data) -> None:
+        """Adds bytes to the file's end."""
         assert self._descriptor is not None
         self._hash.update(data)
         disk.write(self._descriptor, data)
         self.size += len(data)
 
     def commit(self) -> tuple[Version, int]:
+        """Syncs the file and puts it in place. Returns its version and checksum."""
         assert self._descriptor is not None
         disk.sync(self._descriptor)
         version = version_of(os.fstat(self._descriptor))
         self._close_descriptor()
-        self._staging.place(self._path, self._key)
+        self._staging.move_into_place(self._path, self._key)
         self._placed = True
         return version, self._hash.intdigest()
 
     def close(self) -> None:
+        """Deletes the file unless it was committed."""
         self._close_descriptor()
         if not self._placed:
             disk.delete(self._path)
@@ -173,6 +187,7 @@ class StagedFile:
 
 
 def _make_durable_folder(path: str) -> None:
+    """Makes a folder and any that are missing above it, and syncs the parent of each."""
     parent = os.path.dirname(path)
     if not os.path.isdir(path):
         _make_durable_folder(parent)

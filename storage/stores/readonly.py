@@ -1,4 +1,4 @@
-"""What the stores within files have in common."""
+"""The base of the stores that lie within a file, such as a zip or a TIFF."""
 
 from typing import NoReturn
 
@@ -8,7 +8,10 @@ from tilewright.storage.stores.store import Store
 
 
 class ReadOnly(Store):
-    """Its root is a local path, from which `source_at` opens it again."""
+    """A store within a file, which cannot be written.
+
+    Its root is a local path, from which `source_at` opens it again.
+    """
 
     def split(self) -> tuple[Store, str]:
         return Folder(self.root).split()

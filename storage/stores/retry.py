@@ -1,4 +1,4 @@
-"""Tells passing storage errors from lasting ones, and retries the former."""
+"""Tells transient storage errors from lasting ones, and retries the former."""
 
 import errno
 import time
@@ -9,8 +9,8 @@ from tilewright.core.errors import StreamError
 
 T = TypeVar("T")
 
-PAUSES = (0.05, 0.2, 0.8, 3.0)
-_PASSING = {
+PAUSES = (0.05, 0.2, 0.8, 3.0)  # Seconds before each retry.
+_TRANSIENT = {
     errno.EAGAIN,
     errno.EBUSY,
     errno.ECONNABORTED,
@@ -33,18 +33,19 @@ _REMEDIES = {
 
 
 def retrying(attempt: Callable[[], T]) -> T:
+    """Calls `attempt`, and again after each pause for as long as it raises a transient OSError."""
     for pause in PAUSES:
         try:
             return attempt()
         except OSError as error:
-            if error.errno not in _PASSING:
+            if error.errno not in _TRANSIENT:
                 raise
         time.sleep(pause)
     return attempt()
 
 
 def unwritable(error: BaseException, output: str) -> str | None:
-    """The message for a write error that every other tile would meet too."""
+    """The message for a write error that every other tile would meet too, or None for any other error."""
     if isinstance(error, StreamError):
         return f"{error} Mend that, then run the same command again; finished chunks are kept."
     if not isinstance(error, OSError) or error.errno not in _REMEDIES:

@@ -11,16 +11,17 @@ from tilewright.storage.stores.disk import Data
 from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.store import Store, Version
 
-CHECKPOINT = ".tilewright"
-STAGING = f"{CHECKPOINT}/tmp"
+CHECKPOINT = ".tilewright"  # The folder of an output that holds its checkpoint.
+STAGING = f"{CHECKPOINT}/tmp"  # Holds a staging folder for each run.
 
 
 class Draft(Protocol):
     """An object being written. Readers see all of it or none."""
 
-    size: int
+    size: int  # The bytes appended so far.
 
-    def append(self, data: Data) -> None: ...
+    def append(self, data: Data) -> None:
+        """Adds bytes to the object's end."""
 
     def commit(self) -> tuple[Version, int]:
         """Puts the object in place, and returns its version and checksum. Durable after `sync`."""
@@ -30,34 +31,36 @@ class Draft(Protocol):
 
 
 class Staging(ABC):
-    """Every change raises FencedError once the folder is closed."""
+    """One writer's means to change a store. Every change raises FencedError once its folder is closed."""
 
     store: Store
-    folder: str
+    folder: str  # The key of the staging folder.
 
     @property
     def name(self) -> str:
-        """Of the run or the worker that writes through it."""
+        """The folder's name, which is that of the run or worker that writes through it."""
         return self.folder.rpartition("/")[2]
 
     @abstractmethod
     def open(self) -> None:
-        """Makes a run's folder."""
+        """Makes a run's staging folder."""
 
     @abstractmethod
     def close(self) -> None:
         """Fences this writer and its delegates."""
 
     @abstractmethod
-    def is_open(self) -> bool: ...
+    def is_open(self) -> bool:
+        """Whether this writer may still write."""
 
     def check(self) -> None:
+        """Raises FencedError if this writer has been fenced."""
         if not self.is_open():
             raise FencedError(f"Another run has taken over {self.store}, so this one has stopped.") from None
 
     @abstractmethod
     def delegate(self, name: str) -> "Staging":
-        """A staging folder for another writer. It is fenced with this one, or alone by `revoke`."""
+        """Makes a staging for another writer. It is fenced with this one, or alone by `revoke`."""
 
     @abstractmethod
     def revoke(self, other: "Staging") -> None:
@@ -72,14 +75,15 @@ class Staging(ABC):
         """Makes an object unless there is one. Of many contenders, just one is told True."""
 
     @abstractmethod
-    def draft(self, key: str) -> Draft: ...
+    def draft(self, key: str) -> Draft:
+        """Begins an object that is written piece by piece."""
 
     @abstractmethod
     def put(self, key: str, data: Data) -> None:
         """Replaces one object, atomically and durably."""
 
     def add(self, key: str, data: Data) -> None:
-        """Like `put`, for a key that is new."""
+        """Stores an object like `put`, but is quicker in a bucket if the key is new."""
         self.put(key, data)
 
     @abstractmethod
@@ -91,7 +95,8 @@ class Staging(ABC):
         """Removes objects, durably."""
 
     @abstractmethod
-    def remove_folder(self, folder: str) -> None: ...
+    def remove_folder(self, folder: str) -> None:
+        """Removes a folder and all that it holds."""
 
     @abstractmethod
     def clear(self, folder: str, keep: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""A store of keyed objects, to read: a folder, or a prefix in a bucket or on a web server."""
+"""The interface for reading a store, and the versions that tell whether its objects have changed."""
 
 import os
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ R = TypeVar("R")
 ARRAY_FILES = ("zarr.json", ".zarray")  # Without one of them, no reader sees an array.
 METADATA_FILES = (*ARRAY_FILES, ".zgroup", ".zattrs")
 BESIDE = "../"  # Begins the key of what lies next to a store, such as a pyramid's next level.
-Extent = tuple[int, int]  # Offset and size.
+Extent = tuple[int, int]  # The offset and size of a range of bytes.
 
 
 class Version(NamedTuple):
@@ -20,10 +20,10 @@ class Version(NamedTuple):
 
     size: int
     stamp: int  # A file's modification time, or a hash of an ETag.
-    ctime: int = 0  # Of a file. Unlike its modification time, no program can set it back.
+    ctime: int = 0  # A file's change time. Unlike its modification time, no program can set it back.
 
 
-ABSENT = Version(-1, 0)
+ABSENT = Version(-1, 0)  # The version of an object that does not exist.
 
 
 class Reader(Protocol):
@@ -31,24 +31,27 @@ class Reader(Protocol):
 
     version: Version
 
-    def read(self, offset: int, size: int) -> bytes | memoryview: ...
+    def read(self, offset: int, size: int) -> bytes | memoryview:
+        """Reads a range of bytes, which is cut short at the object's end."""
 
     def read_into(self, buffer: memoryview, offset: int = 0) -> int:
+        """Fills a buffer from this offset on, and returns how many bytes were read."""
         data = self.read(offset, len(buffer))
         buffer[: len(data)] = data
         return len(data)
 
     def read_parts(self, parts: Sequence[tuple[memoryview, int]]) -> list[int]:
-        """`read_into` for each buffer and offset."""
+        """Calls `read_into` for each buffer and offset, and returns the lengths read."""
         return [self.read_into(*part) for part in parts]
 
     def pieces(self, step: int) -> Iterator[tuple[int, bytes | memoryview]]:
-        """The whole object, each piece with its offset."""
-        for offset in range(0, size := self.version.size, step):
+        """Reads the whole object, `step` bytes at a time. Yields each piece's offset and bytes."""
+        size = self.version.size
+        for offset in range(0, size, step):
             yield offset, self.read(offset, min(step, size - offset))
 
-    def expect(self, extents: Sequence[Extent]) -> None:
-        """Says what will be read, so that it can be fetched together."""
+    def prefetch(self, extents: Sequence[Extent]) -> None:
+        """Says which ranges will be read, so that they can be fetched together."""
         return None
 
     def __enter__(self) -> Self:
@@ -60,21 +63,26 @@ class Reader(Protocol):
 
 @dataclass(frozen=True)
 class Store(ABC):
+    """Keyed objects to read: a folder, or a prefix in a bucket or on a web server."""
+
     root: str  # A path or URL, with no secret in it.
 
     remote: ClassVar[bool] = False  # Whether a request takes so long that many must be in flight.
-    listable: ClassVar[bool] = True
+    listable: ClassVar[bool] = True  # Whether `names` and `walk` work.
     decoded: ClassVar[bool] = False  # Whether its chunks are made from a file of another format.
 
     def path(self, key: str) -> str:
+        """The path or URL of a key. The empty key gives the root."""
         if key.startswith(BESIDE):
             return self.split()[0].path(key.removeprefix(BESIDE))
         return f"{self.root}/{key}" if key else self.root
 
     def child(self, key: str) -> Self:
+        """The store whose root is at this key."""
         return replace(self, root=self.path(key))
 
     def holds(self, path: str) -> bool:
+        """Whether a path or URL is the store's root, or lies below it."""
         return f"{path}/".startswith(self.root.rstrip("/") + "/")
 
     def consists_of(self, path: str) -> bool:
@@ -82,6 +90,7 @@ class Store(ABC):
         return self.holds(path)
 
     def contains(self, other: "Store") -> bool:
+        """Whether another store is this one, or lies within it."""
         return self.holds(other.root)
 
     @abstractmethod
@@ -90,38 +99,44 @@ class Store(ABC):
 
     @abstractmethod
     def path_from(self, other: "Store") -> str:
-        """A path that stays the same if both move together."""
+        """The path to this store from another, relative where possible, so that it holds if both move together."""
 
     @abstractmethod
-    def exists(self) -> bool: ...
+    def exists(self) -> bool:
+        """Whether there is anything at the store's root."""
 
     @abstractmethod
     def open(self, key: str, first: Extent | None = None) -> Reader | None:
-        """`first` is what will be read first, if not the whole. A negative offset counts from the end."""
+        """Opens an object, or returns None if it is absent.
+
+        `first` is the range that will be read first, if not the whole. A negative offset counts from the end.
+        """
 
     def get(self, key: str) -> bytes | None:
+        """Reads a whole object, or returns None if it is absent."""
         if (reader := self.open(key)) is None:
             return None
         with reader:
             return bytes(reader.read(0, reader.version.size))
 
     @abstractmethod
-    def version(self, key: str) -> Version: ...
+    def version(self, key: str) -> Version:
+        """An object's current version, or ABSENT."""
 
     @abstractmethod
     def names(self, folder: str = "") -> list[str]:
-        """The objects and folders directly within a folder."""
+        """The names of the objects and folders directly within a folder."""
 
     @abstractmethod
     def walk(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
-        """The objects `depth` levels below `folder`, hidden ones aside."""
+        """The keys and versions of the objects `depth` levels below `folder`, hidden ones aside."""
 
     def keys(self, folder: str, depth: int) -> Iterator[str]:
-        """Like `walk`, without the versions, where those cost something."""
+        """The keys that `walk` gives. It is quicker where versions cost something."""
         return (key for key, _ in self.walk(folder, depth))
 
     def map(self, request: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """Like `map`, with many requests in flight where that pays."""
+        """Calls `request` for each item like the built-in `map`, with many in flight where that pays."""
         return map(request, items)
 
     @abstractmethod

@@ -19,15 +19,23 @@ from tilewright.storage.stores.folder import FileReader, version_of
 from tilewright.storage.stores.readonly import ReadOnly
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Store, Version
 
+# A member's data follows its local header: 30 bytes that end with two lengths, then a name and an extra field.
+_LOCAL_HEADER_BYTES = 30
+_LENGTHS_OFFSET = 26
+
 
 class _Archive:
+    """An open zip file, with an index of its members and folders."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.lock = threading.Lock()  # zipfile counts its open members without one.
-        with _naming(path):
+        with _translating_errors(path):
             self.file = zipfile.ZipFile(path)
-        self.members = {info.filename.removeprefix("./"): info for info in self.file.infolist() if not info.is_dir()}
-        self.folders: dict[str, set[str]] = defaultdict(set)
+        self.members = {
+            member.filename.removeprefix("./"): member for member in self.file.infolist() if not member.is_dir()
+        }
+        self.folders: dict[str, set[str]] = defaultdict(set)  # The names directly within each folder.
         for name in self.members:
             while name:
                 name, _, last = name.rpartition("/")
@@ -35,12 +43,14 @@ class _Archive:
 
 
 @functools.lru_cache(8)
-def _archive(path: str, version: Version) -> _Archive:
+def _open_archive(path: str, version: Version) -> _Archive:
+    """Opens a zip once for each version of its file."""
     return _Archive(path)
 
 
 @contextlib.contextmanager
-def _naming(path: str) -> Iterator[None]:
+def _translating_errors(path: str) -> Iterator[None]:
+    """Turns the errors of a damaged zip into an OSError that names the path."""
     try:
         yield
     except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, UnicodeError) as error:
@@ -48,28 +58,30 @@ def _naming(path: str) -> Iterator[None]:
         raise OSError(errno.EBADMSG, cause, path) from None
 
 
-def _version(info: zipfile.ZipInfo) -> Version:
-    """The member's own, so that zipping an edited store again recomputes only what changed."""
-    return Version(info.file_size, xxhash.xxh3_64_intdigest(repr((info.CRC, info.date_time)).encode()))
+def _member_version(member: zipfile.ZipInfo) -> Version:
+    """A member's own version, so that zipping an edited store again recomputes only what changed."""
+    return Version(member.file_size, xxhash.xxh3_64_intdigest(repr((member.CRC, member.date_time)).encode()))
 
 
 class _MemberReader(Reader):
-    """A member that is read whole has its checksum checked."""
+    """An open member of a zip. If it is read whole, its checksum is checked."""
 
-    def __init__(self, archive: _Archive, info: zipfile.ZipInfo) -> None:
-        self._archive, self._info, self._path = archive, info, f"{archive.path}/{info.filename}"
-        self.version = _version(info)
+    def __init__(self, archive: _Archive, member: zipfile.ZipInfo) -> None:
+        self._archive = archive
+        self._member = member
+        self._path = f"{archive.path}/{member.filename}"
+        self.version = _member_version(member)
         # zipfile would inflate the other methods without a bound.
-        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise OSError(errno.EBADMSG, "only stored and deflated members of a zip can be read", self._path)
-        with _naming(self._path), archive.lock:
-            self._stream: IO[bytes] = archive.file.open(info)
+        with _translating_errors(self._path), archive.lock:
+            self._stream: IO[bytes] = archive.file.open(member)
 
     def read(self, offset: int, size: int) -> bytes:
         size = max(min(size, self.version.size - offset), 0)
-        with _naming(self._path):
-            if self._info.compress_type == zipfile.ZIP_STORED and size < self.version.size:
-                data = self._part(offset, size)
+        with _translating_errors(self._path):
+            if self._member.compress_type == zipfile.ZIP_STORED and size < self.version.size:
+                data = self._read_stored_range(offset, size)
             else:
                 self._stream.seek(offset)
                 data = self._stream.read(size)
@@ -77,11 +89,12 @@ class _MemberReader(Reader):
                 raise EOFError("it ends early")
         return data
 
-    def _part(self, offset: int, size: int) -> bytes:
-        """Without reading the whole shard up to there, as zipfile would."""
+    def _read_stored_range(self, offset: int, size: int) -> bytes:
+        """Reads a range of an uncompressed member directly. zipfile would read the whole shard up to there."""
         with FileReader(self._archive.path) as file:
-            header = 30 + sum(struct.unpack("<HH", file.read(self._info.header_offset + 26, 4)))
-            return file.read(self._info.header_offset + header + offset, size)
+            header = self._member.header_offset
+            name_length, extra_length = struct.unpack("<HH", file.read(header + _LENGTHS_OFFSET, 4))
+            return file.read(header + _LOCAL_HEADER_BYTES + name_length + extra_length + offset, size)
 
     def __exit__(self, *error: object) -> None:
         with self._archive.lock:
@@ -90,14 +103,20 @@ class _MemberReader(Reader):
 
 @dataclass(frozen=True)
 class Zipped(ReadOnly):
+    """A zip file, or a folder within one, as a store."""
+
     file: str  # The zip itself, with which `root` begins.
 
-    def _find(self, key: str) -> tuple[_Archive, str]:
-        return _archive(self.file, version_of(os.stat(self.file))), self.path(key)[len(self.file) + 1 :]
+    def _locate(self, key: str) -> tuple[_Archive, str]:
+        """The open zip, and a key's name within it."""
+        archive = _open_archive(self.file, version_of(os.stat(self.file)))
+        return archive, self.path(key)[len(self.file) + 1 :]
 
     def split(self) -> tuple[Store, str]:
         above, name = super().split()
-        return above if self.root == self.file else Zipped(above.root, self.file), name
+        if self.root == self.file:
+            return above, name
+        return Zipped(above.root, self.file), name
 
     def consists_of(self, path: str) -> bool:
         return path == self.file
@@ -106,15 +125,15 @@ class Zipped(ReadOnly):
         return self.root == self.file or bool(self.names())
 
     def open(self, key: str, first: Extent | None = None) -> _MemberReader | None:
-        archive, name = self._find(key)
+        archive, name = self._locate(key)
         return _MemberReader(archive, archive.members[name]) if name in archive.members else None
 
     def version(self, key: str) -> Version:
-        archive, name = self._find(key)
-        return _version(archive.members[name]) if name in archive.members else ABSENT
+        archive, name = self._locate(key)
+        return _member_version(archive.members[name]) if name in archive.members else ABSENT
 
     def names(self, folder: str = "") -> list[str]:
-        archive, name = self._find(folder)
+        archive, name = self._locate(folder)
         return sorted(archive.folders.get(name, ()))
 
     def walk(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from tilewright.storage.stores.remote.errors import StoreError, no_credentials
-from tilewright.storage.stores.remote.urls import WEB, Origin
+from tilewright.storage.stores.remote.urls import WEB_SCHEMES, Origin
 
 # The settings that are no secret, by obstore's name, and the variables that give each.
 _SETTINGS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -52,7 +52,7 @@ def client(origin: Origin, inherited: Mapping[str, str], options: dict[str, Any]
     stores: Any = store
     # Plain HTTP is used only where the user's own URL or endpoint says so.
     common = {"client_options": {**options, "allow_http": True}, "retry_config": retries}
-    if origin.scheme in WEB:
+    if origin.scheme in WEB_SCHEMES:
         if origin.login:
             login = origin.login if ":" in origin.login else f"{origin.login}:"
             headers = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}

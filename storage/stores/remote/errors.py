@@ -3,15 +3,16 @@
 import errno
 import re
 
-from tilewright.storage.stores.remote.urls import WEB, Origin
+from tilewright.storage.stores.remote.urls import WEB_SCHEMES, Origin
 
-_CREDENTIALS = {
+_CREDENTIAL_REMEDIES = {
     "s3": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or for public data AWS_SKIP_SIGNATURE=true",
     "gs": "Set GOOGLE_APPLICATION_CREDENTIALS, or for public data GOOGLE_SKIP_SIGNATURE=true",
     "az": "Set AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN, or for public data AZURE_SKIP_SIGNATURE=true",
 }
 _METADATA_SERVICE = re.compile(r"/latest/(api/token|meta-data/)|/computeMetadata/|/metadata/identity/")
-_CAUSES = {
+# Why a connection failed, by what obstore's text contains.
+_CONNECTION_CAUSES = {
     "InvalidCertificate": "its certificate is not trusted",
     "dns error": "its name is unknown",
     "ConnectionRefused": "connection refused",
@@ -23,7 +24,7 @@ _CAUSES = {
 class StoreError(OSError):
     """A request failed. `strerror` has the cause and the remedy."""
 
-    exhausted = False  # It was repeated for long enough, so a request around this one need not repeat it.
+    exhausted = False  # Whether it was retried for long enough, so that a request around this one need not retry.
 
     def __str__(self) -> str:
         return f"{self.filename}: {self.strerror}" if self.filename else str(self.strerror)
@@ -46,20 +47,23 @@ class Busy(StoreError):
 
 
 class Unreachable(StoreError):
-    pass
+    """The server did not answer."""
 
 
 def no_credentials(scheme: str) -> StoreError:
-    return StoreError(errno.EACCES, f"no credentials were found. {_CREDENTIALS[scheme]}")
+    """The error for a kind of bucket for which no credentials were found."""
+    return StoreError(errno.EACCES, f"no credentials were found. {_CREDENTIAL_REMEDIES[scheme]}")
 
 
-def translated(error: Exception, origin: Origin) -> StoreError:
-    text, kind = str(error), type(error).__name__
+def translate_error(error: Exception, origin: Origin) -> StoreError:
+    """Our error for one of obstore's, with a cause and a remedy but no secret."""
+    text = str(error)
+    kind = type(error).__name__
     headline = text.partition("\n")[0]
-    status = int(found[1]) if (found := re.search(r"status code: (\d{3})", headline)) else 0
-    code = found[1] if (found := re.search(r"<Code>(\w{1,60})</Code>", text)) else ""
+    status = int(_first_group(r"status code: (\d{3})", headline) or 0)
+    code = _first_group(r"<Code>(\w{1,60})</Code>", text)
     answer = f"{status} {code}".strip()
-    if origin.scheme not in WEB and _METADATA_SERVICE.search(headline):
+    if origin.scheme not in WEB_SCHEMES and _METADATA_SERVICE.search(headline):
         return Unreachable(errno.EACCES, no_credentials(origin.scheme).strerror)
     if code in ("NoSuchBucket", "ContainerNotFound"):
         return StoreError(errno.ENXIO, f"there is no bucket {origin.host}. Check its name and the endpoint, or make it")
@@ -69,7 +73,7 @@ def translated(error: Exception, origin: Origin) -> StoreError:
         return Absent(errno.ENXIO, f"the server answered {answer}. Check the bucket's name and the endpoint")
     if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
         remedy = "Check the credentials, and their right to list, read and (for an output) write and delete"
-        if origin.scheme in WEB:
+        if origin.scheme in WEB_SCHEMES:
             remedy = "Check the URL's login or signature, and that the server answers 404 for what is missing"
         return StoreError(errno.EACCES, f"access was denied ({answer}). {remedy}")
     if status == 416 or "NotPartial" in text or "RangeNotSupported" in text:
@@ -81,9 +85,16 @@ def translated(error: Exception, origin: Origin) -> StoreError:
     if status:
         return StoreError(errno.EPROTO, f"the server answered {answer}")
     if "HttpError" in text or "HTTP error" in headline:
-        server = found[1] if (found := re.search(r"https?://(?:[^\s/]*@)?([^\s/?]+)", headline)) else "the server"
-        cause = next((words for sign, words in _CAUSES.items() if sign in text), "the connection failed")
+        server = _first_group(r"https?://(?:[^\s/]*@)?([^\s/?]+)", headline) or "the server"
+        causes = (cause for marker, cause in _CONNECTION_CAUSES.items() if marker in text)
+        cause = next(causes, "the connection failed")
         return Unreachable(errno.ENETUNREACH, f"{server} cannot be reached ({cause}). Check the address and network")
     # What remains is mostly about settings. URLs, and anything quoted, may be secret.
     plain = re.sub(r"\w+://\S+|\".*\"|'.*'|`.*`", "...", headline)
     return StoreError(errno.EINVAL, plain[:200].rstrip(".") or kind)
+
+
+def _first_group(pattern: str, text: str) -> str:
+    """What the pattern's first group matches in the text, or "" if the pattern is not found."""
+    match = re.search(pattern, text)
+    return match[1] if match else ""

@@ -3,96 +3,124 @@
 import bisect
 import errno
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
-from tilewright.storage.stores.remote.connection import Connection, in_flight
+from tilewright.storage.stores.remote.connection import Connection
 from tilewright.storage.stores.remote.errors import Absent, NoRange, StoreError
+from tilewright.storage.stores.remote.parallel import parallel_map
 from tilewright.storage.stores.store import Extent, Reader, Version
 
-_GAP = 256 << 10  # Fetching this much in vain is quicker than another request.
+_MAX_GAP = 256 << 10  # Fetching this many bytes in vain is quicker than another request.
 
 
 def stamp_of(etag: str) -> int:
-    """Listings and headers spell one ETag differently."""
+    """A hash of an ETag, less the quotes and prefix in which listings and headers differ."""
     return xxhash.xxh3_64_intdigest(etag.removeprefix("W/").strip('"').encode())
 
 
 def version_of(meta: Mapping[str, Any]) -> Version | None:
-    """None if the server gives neither an ETag nor a time."""
+    """An object's version, from obstore's metadata. None if the server gives neither an ETag nor a time."""
     if meta["e_tag"]:
         return Version(meta["size"], stamp_of(meta["e_tag"]))
     seconds = int(meta["last_modified"].timestamp())
     return Version(meta["size"], seconds * 10**9) if seconds > 0 else None
 
 
+class _Piece(NamedTuple):
+    """A range of an object that has been fetched."""
+
+    offset: int
+    data: memoryview
+
+
 class RemoteReader(Reader):
+    """An open remote object. It keeps the ranges that were fetched ahead, and serves reads from them."""
+
     def __init__(self, connection: Connection, path: str, first: Extent | None) -> None:
-        """Raises Absent. The version comes with the first bytes, in one request."""
-        self._connection, self._path = connection, path
+        """Fetches the first range, or the whole, and the version with it in one request. Raises Absent."""
+        self._connection = connection
+        self._path = path
         if first and first[0] < 0 and connection.origin.scheme == "az":  # Azure cannot count from the end.
             size = connection.request(path, lambda client: client.head(path))["size"]
             first = max(size + first[0], 0), first[1]
-        self.version, *piece = self._fetch(first)
-        self._pieces: list[Any] = [piece]  # Offsets and bytes, in order.
+        self.version, piece = self._fetch(first)
+        self._pieces = [piece]  # In order of offset.
 
-    def _fetch(self, extent: Extent | None) -> tuple[Version, int, memoryview]:
+    def _fetch(self, extent: Extent | None) -> tuple[Version, _Piece]:
+        """Fetches a range, or the whole object if the server gives no ranges or no version."""
         options: dict[str, Any] = {}
         if extent:
-            options["range"] = {"suffix": extent[1]} if extent[0] < 0 else (extent[0], sum(extent))
+            offset, size = extent
+            options["range"] = {"suffix": size} if offset < 0 else (offset, offset + size)
 
-        def get(client: Any) -> tuple[Version | None, int, memoryview]:
+        def get(client: Any) -> tuple[Version | None, _Piece]:
             answer = client.get(self._path, options=options)
-            return version_of(answer.meta), answer.range[0], memoryview(answer.bytes())
+            return version_of(answer.meta), _Piece(answer.range[0], memoryview(answer.bytes()))
 
         try:
-            version, offset, data = self._connection.request(self._path, get)
+            version, piece = self._connection.request(self._path, get)
         except NoRange:  # A simple server, or an empty object.
             if extent is None:
                 raise
             return self._fetch(None)
-        if version is None and extent:
-            return self._fetch(None)
-        return version or Version(len(data), xxhash.xxh3_64_intdigest(data)), offset, data
+        if version is None:  # Only the whole content can tell it.
+            if extent:
+                return self._fetch(None)
+            version = Version(len(piece.data), xxhash.xxh3_64_intdigest(piece.data))
+        return version, piece
 
-    def _more(self, extent: Extent) -> tuple[int, memoryview]:
+    def _fetch_same_version(self, extent: Extent) -> _Piece:
+        """Fetches a further range, and raises if the object has changed since it was opened."""
         try:
-            version, offset, data = self._fetch(extent)
+            version, piece = self._fetch(extent)
         except Absent:
             version = None
         if version != self.version:  # ESTALE has the caller begin again.
             raise StoreError(errno.ESTALE, "it keeps changing", f"{self._connection.origin}/{self._path}")
-        return offset, data
+        return piece
 
-    def _held(self, offset: int, size: int) -> memoryview | None:
-        if (at := bisect.bisect_right(self._pieces, offset, key=lambda piece: piece[0])) > 0:
-            start, data = self._pieces[at - 1]
+    def _cached(self, offset: int, size: int) -> memoryview | None:
+        """A range of bytes, if one of the pieces holds all of it."""
+        following = bisect.bisect_right(self._pieces, offset, key=lambda piece: piece.offset)
+        if following > 0:
+            start, data = self._pieces[following - 1]
             if offset + size <= start + len(data):
                 return memoryview(data[offset - start : offset - start + size])
         return None
 
-    def expect(self, extents: Sequence[Extent]) -> None:
-        runs: list[list[int]] = []
-        for offset, size in sorted(extent for extent in extents if extent[1]):
-            if runs and offset <= runs[-1][1] + _GAP:
-                runs[-1][1] = max(runs[-1][1], offset + size)
-            else:
-                runs.append([offset, offset + size])
-        wanted = [(start, stop - start) for start, stop in runs if self._held(start, stop - start) is None]
-        pieces = [*self._pieces, *(in_flight if len(wanted) > 1 else map)(self._more, wanted)]
+    def prefetch(self, extents: Sequence[Extent]) -> None:
+        missing = [extent for extent in _coalesce(extents) if self._cached(*extent) is None]
+        fetch_all = parallel_map if len(missing) > 1 else map
+        pieces = [*self._pieces, *fetch_all(self._fetch_same_version, missing)]
+        # A piece that lies within another is dropped, so that `_cached` has just one to look at.
         self._pieces = []
-        for start, data in sorted(pieces, key=lambda piece: (piece[0], -len(piece[1]))):
-            if self._held(start, len(data)) is None:
-                self._pieces.append((start, data))
+        for piece in sorted(pieces, key=lambda piece: (piece.offset, -len(piece.data))):
+            if self._cached(piece.offset, len(piece.data)) is None:
+                self._pieces.append(piece)
 
     def read(self, offset: int, size: int) -> memoryview:
-        if (size := min(size, self.version.size - offset)) <= 0:
+        size = min(size, self.version.size - offset)
+        if size <= 0:
             return memoryview(b"")
-        if (held := self._held(offset, size)) is not None:
-            return held
-        start, data = self._more((offset, size))
+        if (cached := self._cached(offset, size)) is not None:
+            return cached
+        start, data = self._fetch_same_version((offset, size))
         return data[offset - start : offset - start + size]
 
     def __exit__(self, *error: object) -> None:
         self._pieces = []
+
+
+def _coalesce(extents: Sequence[Extent]) -> list[Extent]:
+    """Joins ranges that lie close together, and drops empty ones."""
+    runs: list[list[int]] = []  # The start and stop of each.
+    for offset, size in sorted(extents):
+        if size == 0:
+            continue
+        if runs and offset <= runs[-1][1] + _MAX_GAP:
+            runs[-1][1] = max(runs[-1][1], offset + size)
+        else:
+            runs.append([offset, offset + size])
+    return [(start, stop - start) for start, stop in runs]

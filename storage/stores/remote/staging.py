@@ -16,70 +16,77 @@ from typing import Any
 from tilewright.storage.stores.disk import Data
 from tilewright.storage.stores.remote.errors import Absent, Conflict, StoreError
 from tilewright.storage.stores.remote.reader import stamp_of
-from tilewright.storage.stores.remote.stores import PAGE, Bucket
+from tilewright.storage.stores.remote.stores import PAGE_SIZE, Bucket
 from tilewright.storage.stores.remote.upload import Upload
 from tilewright.storage.stores.staging import STAGING, Draft, Staging
 from tilewright.storage.stores.store import Version
 
-TRUSTED_SECONDS = 1.0  # For so long after a look at its fence, a writer may make objects that are new.
-_OPEN, _REVOKED = "open", "revoked"
-_LARGE = 1 << 20
-_CONFLICTS = 10
+TRUSTED_SECONDS = 1.0  # For so long after it has checked its fence, a writer may make objects that are new.
+# The names of the empty objects that mark a staging folder.
+_OPEN = "open"
+_REVOKED = "revoked"
+_LARGE_BYTES = 1 << 20  # A write of more gets the long timeouts.
+_MAX_CONFLICTS = 10  # Attempts to replace an object that others keep changing.
 
 
 class BucketStaging(Staging):
-    """A run's folder is open while it holds `open`; a worker's, while its run's is and it lacks `revoked`."""
+    """The staging of a bucket, whose fences are marker objects.
+
+    A run's folder is open while it holds `open`; a worker's, while its run's is and it lacks `revoked`.
+    """
 
     store: Bucket
 
     def __init__(self, store: Bucket, folder: str) -> None:
-        self.store, self.folder = store, folder
-        self._run = "/".join(folder.split("/")[: STAGING.count("/") + 2])
-        self._looked = -math.inf
-        self._looking = threading.Lock()
+        self.store = store
+        self.folder = folder
+        self._run_folder = "/".join(folder.split("/")[: STAGING.count("/") + 2])  # One level below STAGING.
+        self._checked_at = -math.inf  # When it was last seen to be open.
+        self._check_lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BucketStaging, (self.store, self.folder)
 
     def open(self) -> None:
         self.signal(_OPEN)
+        # Making the marker a second time must conflict. That tests the server's conditional writes.
         with contextlib.suppress(Conflict):
             self._send(f"{self.folder}/{_OPEN}", b"", "create", fenced=False)
             self.close()
             raise StoreError(errno.ENOTSUP, "the server ignores conditional writes, which keep two runs apart")
 
     def close(self) -> None:
-        self._looked = -math.inf
+        self._checked_at = -math.inf
         self._delete([f"{self.folder}/{_OPEN}"])  # First, or a revoked worker would be let in again.
         self._delete([key for key, _ in self.store.objects(self.folder)])
 
     def is_open(self) -> bool:
         began = time.monotonic()
-        revoked = self.folder != self._run and self.store.head(f"{self.folder}/{_REVOKED}") is not None
-        is_open = not revoked and self.store.head(f"{self._run}/{_OPEN}") is not None
-        self._looked = began if is_open else -math.inf
+        revoked = self.folder != self._run_folder and self.store.head(f"{self.folder}/{_REVOKED}") is not None
+        is_open = not revoked and self.store.head(f"{self._run_folder}/{_OPEN}") is not None
+        self._checked_at = began if is_open else -math.inf
         return is_open
 
-    def _check_lately(self) -> None:
-        """One thread looks again early, so that the others seldom wait."""
-        age = time.monotonic() - self._looked
-        if age > TRUSTED_SECONDS / 2 and self._looking.acquire(blocking=age > TRUSTED_SECONDS):
+    def _check_if_due(self) -> None:
+        """Checks the fence unless that was done lately. One thread checks early, so that the others seldom wait."""
+        age = time.monotonic() - self._checked_at
+        if age > TRUSTED_SECONDS / 2 and self._check_lock.acquire(blocking=age > TRUSTED_SECONDS):
             try:
-                if time.monotonic() - self._looked > TRUSTED_SECONDS / 2:
+                if time.monotonic() - self._checked_at > TRUSTED_SECONDS / 2:
                     self.check()
             finally:
-                self._looking.release()
+                self._check_lock.release()
 
     def delegate(self, name: str) -> Staging:
         return BucketStaging(self.store, f"{self.folder}/{name}")
 
     def revoke(self, other: Staging) -> None:
-        self._check_lately()
+        self._check_if_due()
         if other.folder.startswith(f"{self.folder}/"):
             other.signal(_REVOKED)
         else:
             other.close()
-            time.sleep(TRUSTED_SECONDS)  # Until its workers must have looked again.
+            time.sleep(TRUSTED_SECONDS)  # Until its workers must have checked their fence again.
 
     def signal(self, name: str) -> None:
         with contextlib.suppress(Conflict):
@@ -96,7 +103,7 @@ class BucketStaging(Staging):
         return Upload(self, key)
 
     def put(self, key: str, data: Data) -> None:
-        if len(data) > _LARGE:
+        if len(data) > _LARGE_BYTES:
             with contextlib.closing(self.draft(key)) as draft:
                 draft.append(data)
                 draft.commit()
@@ -107,43 +114,51 @@ class BucketStaging(Staging):
         self.write(key, data)
 
     def write(self, key: str, data: Data) -> Version:
-        """One request if the object is new, as nearly all are."""
+        """Stores a whole object, and returns its version. It takes one request if the key is new, as nearly all are."""
         try:
             return self._send(key, data, "create")
         except Conflict:
             return self._replace(key, data)
 
     def _replace(self, key: str, data: Data) -> Version:
+        """Stores an object on condition that it has not changed since just before the fence was checked."""
         conflicts = 0
         while True:
             seen = self.store.head(key)
-            mode = {name: seen[name] for name in ("e_tag", "version") if seen[name]} if seen else "create"
+            mode: str | dict[str, str] = "create"
+            if seen:
+                mode = {name: seen[name] for name in ("e_tag", "version") if seen[name]}
             self.check()
             try:
                 return self._send(key, data, mode)
             except Conflict:  # A second worker has the same tile, or this one is fenced by now.
-                if (conflicts := conflicts + 1) == _CONFLICTS:
+                conflicts += 1
+                if conflicts == _MAX_CONFLICTS:
                     raise
             time.sleep(0.01 * conflicts)
 
     def _send(self, key: str, data: Data, mode: Any, *, fenced: bool = True) -> Version:
+        """Makes one conditional write. `mode` is "create", or the ETag and version that the object must have."""
         path = self.store.locate(key)
 
         def put(client: Any) -> Any:
             if fenced:
-                self._check_lately()
+                self._check_if_due()
             return client.put(path, data, mode=mode, use_multipart=False)
 
-        return self.version(len(data), self.store.connection.request(path, put, large=len(data) > _LARGE))
+        return self.version(len(data), self.store.connection.request(path, put, large=len(data) > _LARGE_BYTES))
 
     @staticmethod
     def version(size: int, receipt: dict[str, Any]) -> Version:
-        """Without an ETag the stamp matches nothing, so the audit goes by the checksum."""
+        """The version of an object whose upload gave this receipt.
+
+        Without an ETag the stamp matches nothing, so the audit goes by the checksum.
+        """
         return Version(size, stamp_of(receipt["e_tag"] or ""))
 
     def remove(self, key: str) -> None:
         if self.store.head(key) is None:
-            self._check_lately()
+            self._check_if_due()
         else:
             self.remove_all([key])
 
@@ -154,16 +169,16 @@ class BucketStaging(Staging):
         self.clear(folder, ())
 
     def clear(self, folder: str, keep: Collection[str]) -> None:
-        start = len(folder) + bool(folder)
-        doomed = (key for key, _ in self.store.objects(folder) if key[start:].partition("/")[0] not in keep)
-        while keys := list(itertools.islice(doomed, 16 * PAGE)):
+        start = len(folder) + 1 if folder else 0  # Of the part of a key below the folder.
+        unwanted = (key for key, _ in self.store.objects(folder) if key[start:].partition("/")[0] not in keep)
+        while keys := list(itertools.islice(unwanted, 16 * PAGE_SIZE)):
             self.remove_all(keys)
 
     def _delete(self, keys: Sequence[str], *, fenced: bool = False) -> None:
-        """A deletion can have no condition, so the fence is looked at just before each."""
+        """Deletes objects. A deletion can have no condition, so if `fenced`, the fence is checked just before each."""
 
-        def delete(some: Sequence[str]) -> None:
-            paths = [self.store.locate(key) for key in some]
+        def delete(batch: Sequence[str]) -> None:
+            paths = [self.store.locate(key) for key in batch]
 
             def attempt(client: Any) -> None:
                 if fenced:
@@ -174,8 +189,9 @@ class BucketStaging(Staging):
                 self.store.connection.request(paths[0], attempt)
 
         # Only S3 takes many keys in a request and passes over those that are gone.
-        size = PAGE if self.store.connection.origin.scheme == "s3" else 1
-        list(self.store.map(delete, (keys[at : at + size] for at in range(0, len(keys), size))))
+        size = PAGE_SIZE if self.store.connection.origin.scheme == "s3" else 1
+        batches = (keys[start : start + size] for start in range(0, len(keys), size))
+        list(self.store.map(delete, batches))
 
     def sync(self, keys: Iterable[str]) -> None:
-        """A write is durable once it is answered."""
+        """Does nothing, since a write is durable once it is answered."""

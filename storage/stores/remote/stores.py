@@ -9,37 +9,43 @@ from typing import Any, TypeVar
 
 from tilewright.core.errors import RefusedError
 from tilewright.storage.stores.remote import urls
-from tilewright.storage.stores.remote.connection import Connection, in_flight
+from tilewright.storage.stores.remote.connection import Connection
 from tilewright.storage.stores.remote.errors import Absent, StoreError
+from tilewright.storage.stores.remote.parallel import parallel_map
 from tilewright.storage.stores.remote.reader import RemoteReader, version_of
 from tilewright.storage.stores.store import ABSENT, Extent, Store, Version
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-PAGE = 1000
-_LISTINGS = 16  # At a time. Each is held whole.
+PAGE_SIZE = 1000  # Keys in one page of a listing, or in one request to delete.
+_PARALLEL_LISTINGS = 16  # Folders that are listed at a time. Each listing is held whole.
 
 
 def remote_store(url: str) -> "RemoteStore":
+    """The store at a URL. No request is made yet."""
     origin, path = urls.parse(url)
-    kind = Website if origin.scheme in urls.WEB else Bucket
+    kind = Website if origin.scheme in urls.WEB_SCHEMES else Bucket
     return kind(f"{origin}/{path}".rstrip("/"), Connection(origin))
 
 
 @dataclass(frozen=True)
 class RemoteStore(Store):
+    """What buckets and web servers have in common: objects that are read through a connection."""
+
     connection: Connection = field(compare=False, repr=False)
 
     remote = True
 
     def locate(self, key: str) -> str:
-        """A key as the server knows it."""
+        """A key's path within the bucket or on the server."""
         return self.path(key)[len(str(self.connection.origin)) + 1 :]
 
     def split(self) -> tuple[Store, str]:
+        if not self.locate(""):  # Nothing lies above a bucket or a server.
+            return self, ""
         above, _, name = self.root.rpartition("/")
-        return (replace(self, root=above), name) if self.locate("") else (self, "")
+        return replace(self, root=above), name
 
     def path_from(self, other: Store) -> str:
         if isinstance(other, RemoteStore) and other.connection.origin == self.connection.origin:
@@ -53,6 +59,7 @@ class RemoteStore(Store):
             return None
 
     def head(self, key: str) -> dict[str, Any] | None:
+        """An object's metadata as obstore gives it, or None if it is absent."""
         path = self.locate(key)
         try:
             return dict(self.connection.request(path, lambda client: client.head(path)))
@@ -64,23 +71,26 @@ class RemoteStore(Store):
         return ABSENT if meta is None else self._version(key, meta)
 
     def _version(self, key: str, meta: dict[str, Any]) -> Version:
+        """An object's version, from its metadata if that tells it, or else from its content."""
         if version := version_of(meta):
             return version
         reader = self.open(key)  # Only its content can tell.
         return ABSENT if reader is None else reader.version
 
     def map(self, request: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        return in_flight(request, items)
+        return parallel_map(request, items)
 
 
 class Bucket(RemoteStore):
+    """A prefix in an S3, Google Cloud or Azure bucket."""
+
     def entries(self, folder: str = "") -> tuple[list[str], list[str]]:
-        """The folders and the objects directly within a folder."""
+        """The names of the folders, and of the objects, directly within a folder."""
         path = self.locate(folder)
-        found = self.connection.series(path, lambda client: client.list_with_delimiter(path))
+        listing = self.connection.multi_request(path, lambda client: client.list_with_delimiter(path))
         # Some tools mark a folder with an empty object of its name.
-        objects = [meta["path"] for meta in found["objects"] if meta["path"] != path]
-        return list(map(posixpath.basename, found["common_prefixes"])), list(map(posixpath.basename, objects))
+        objects = [meta["path"] for meta in listing["objects"] if meta["path"] != path]
+        return list(map(posixpath.basename, listing["common_prefixes"])), list(map(posixpath.basename, objects))
 
     def names(self, folder: str = "") -> list[str]:
         return list(dict.fromkeys(itertools.chain(*self.entries(folder))))
@@ -89,53 +99,56 @@ class Bucket(RemoteStore):
         return next(self.objects(), None) is not None
 
     def objects(self, folder: str = "") -> Iterator[tuple[str, Version]]:
-        """Every object within a folder, at any depth, a page at a time."""
-        path, root = self.locate(folder), self.locate("")
-        pages = self.connection.series(path, lambda client: client.list(path, chunk_size=PAGE))
-        while page := self.connection.series(path, lambda client: next(pages, None)):
+        """The key and version of every object within a folder, at any depth, fetched a page at a time."""
+        path = self.locate(folder)
+        root = self.locate("")
+        pages = self.connection.multi_request(path, lambda client: client.list(path, chunk_size=PAGE_SIZE))
+        while page := self.connection.multi_request(path, lambda client: next(pages, None)):
             for meta in page:
                 if meta["path"] != path:
                     key = meta["path"][len(root) :].lstrip("/")
                     yield key, self._version(key, meta)
 
     def walk(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
-        start = len(folder) + bool(folder)
-        for key, version in self._objects_quickly(folder, depth):
-            if key.count("/", start) == depth - 1 and "/." not in f"/{key[start:]}":
+        start = len(folder) + 1 if folder else 0  # Of the part of a key below the folder.
+        for key, version in self._list_in_parallel(folder, depth):
+            hidden = "/." in f"/{key[start:]}"
+            if key.count("/", start) == depth - 1 and not hidden:
                 yield key, version
 
-    def _objects_quickly(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
-        """Pages come one after another, so a large array is listed in parts, side by side."""
+    def _list_in_parallel(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
+        """Lists the objects within a folder. Pages come one after another, so a large array is listed by subfolder."""
         listing = self.objects(folder)
-        first = list(itertools.islice(listing, PAGE))
-        if depth > 1 and len(first) == PAGE:
-            inner = [posixpath.join(folder, name) for name in self.entries(folder)[0] if not name.startswith(".")]
-            if len(inner) == 1:
-                return self._objects_quickly(inner[0], depth - 1)
+        first_page = list(itertools.islice(listing, PAGE_SIZE))
+        if depth > 1 and len(first_page) == PAGE_SIZE:
+            subfolders = [posixpath.join(folder, name) for name in self.entries(folder)[0] if not name.startswith(".")]
+            if len(subfolders) == 1:
+                return self._list_in_parallel(subfolders[0], depth - 1)
             # Where the first page spans many folders, a request for each would be slower.
-            if len({key[len(folder) :].lstrip("/").partition("/")[0] for key, _ in first}) < _LISTINGS:
-                return itertools.chain.from_iterable(in_flight(lambda each: list(self.objects(each)), inner, _LISTINGS))
-        return itertools.chain(first, listing)
+            spanned = {key[len(folder) :].lstrip("/").partition("/")[0] for key, _ in first_page}
+            if len(spanned) < _PARALLEL_LISTINGS:
+                listings = parallel_map(lambda subfolder: list(self.objects(subfolder)), subfolders, _PARALLEL_LISTINGS)
+                return itertools.chain.from_iterable(listings)
+        return itertools.chain(first_page, listing)
 
     def require_writable(self) -> None:
         pass
 
 
 class Website(RemoteStore):
+    """A folder on a web server, which can be neither listed nor written."""
+
     listable = False
 
     def exists(self) -> bool:
         return any(self.head(key) for key in ("zarr.json", ".zarray", ".zgroup"))
 
     def names(self, folder: str = "") -> list[str]:
-        """An empty answer would pass for an array of nothing but fill."""
+        """Always raises. An empty answer would pass for an array of nothing but fill."""
         raise StoreError(errno.ENOTSUP, "a web server cannot be listed", self.path(folder))
 
     def walk(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
         raise StoreError(errno.ENOTSUP, "a web server cannot be listed", self.path(folder))
 
     def require_writable(self) -> None:
-        raise self._read_only()
-
-    def _read_only(self) -> RefusedError:
-        return RefusedError(f"{self} can only be read. For an output give a path, or an s3://, gs:// or az:// URL.")
+        raise RefusedError(f"{self} can only be read. For an output give a path, or an s3://, gs:// or az:// URL.")

@@ -13,8 +13,8 @@ from tilewright.storage.stores.disk import Data
 from tilewright.storage.stores.remote.stores import Bucket
 from tilewright.storage.stores.store import Version
 
-MOST_HELD = 32 << 20
-PART = 16 << 20  # S3 takes 10,000 parts.
+MAX_BUFFERED_BYTES = 32 << 20  # A larger object is sent in parts.
+PART_BYTES = 16 << 20  # S3 takes 10,000 parts.
 _PARTS_IN_FLIGHT = 4
 
 
@@ -34,76 +34,91 @@ class Destination(Protocol):
 
 
 class Upload:
+    """A `Draft` in a bucket."""
+
     def __init__(self, staging: Destination, key: str) -> None:
-        self._staging, self._key = staging, key
+        self._staging = staging
+        self._key = key
         self._hash = xxhash.xxh3_64()
-        self._held = bytearray()
-        self._parts: _Parts | None = None
+        self._buffer = bytearray()
+        self._multipart: _MultipartUpload | None = None
         self.size = 0
 
     def append(self, data: Data) -> None:
+        """Adds bytes to the object's end. Once it is large, they are sent at once."""
         self._hash.update(data)
         self.size += len(data)
-        if self.size <= MOST_HELD:
-            self._held += memoryview(data)
+        if self.size <= MAX_BUFFERED_BYTES:
+            self._buffer += memoryview(data)
             return
-        self._parts = self._parts or _Parts(self._staging, self._key)
-        held, self._held = self._held, bytearray()
-        for whole in (memoryview(held), memoryview(data)):
-            for at in range(0, len(whole), PART):
-                self._parts.give(bytes(whole[at : at + PART]))
+        if self._multipart is None:
+            self._multipart = _MultipartUpload(self._staging, self._key)
+        buffered, self._buffer = self._buffer, bytearray()
+        for view in (memoryview(buffered), memoryview(data)):
+            for start in range(0, len(view), PART_BYTES):
+                self._multipart.add(bytes(view[start : start + PART_BYTES]))
 
     def commit(self) -> tuple[Version, int]:
-        if self._parts:
-            version = self._staging.version(self.size, self._parts.finish())
+        """Sends what remains, and returns the object's version and checksum."""
+        if self._multipart:
+            version = self._staging.version(self.size, self._multipart.finish())
         else:
-            version = self._staging.write(self._key, memoryview(self._held))
+            version = self._staging.write(self._key, memoryview(self._buffer))
         self.close()
         return version, self._hash.intdigest()
 
     def close(self) -> None:
-        self._held = bytearray()
-        if self._parts:
-            self._parts.abandon()
+        """Frees the buffer, and aborts an upload in parts unless it was committed."""
+        self._buffer = bytearray()
+        if self._multipart:
+            self._multipart.abandon()
 
 
-class _Parts:
-    """obstore pulls parts from an iterator, so it needs a thread to wait on. An error there aborts the upload."""
+class _MultipartUpload:
+    """An upload in parts, under way.
+
+    obstore pulls parts from an iterator, so it needs a thread to wait on. An error there aborts the upload.
+    """
 
     def __init__(self, staging: Destination, key: str) -> None:
         self._staging = staging
-        self._waiting: queue.Queue[bytes | None] = queue.Queue(1)
+        self._queue: queue.Queue[bytes | None] = queue.Queue(1)
         self._abandoned = False
         self._receipt: Future[dict[str, Any]] = Future()
         threading.Thread(target=self._send, args=(staging.store.locate(key),), name="upload", daemon=True).start()
 
-    def give(self, data: bytes | None) -> None:
+    def add(self, data: bytes | None) -> None:
+        """Queues a part, or None for the end, waiting for room. Raises the upload's error if it has failed."""
         while not self._receipt.done():
             with contextlib.suppress(queue.Full):
-                return self._waiting.put(data, timeout=0.1)
+                return self._queue.put(data, timeout=0.1)
         self._receipt.result()
 
     def finish(self) -> dict[str, Any]:
+        """Completes the upload, and returns the server's receipt."""
         self._staging.check()  # As late as can be, since completing an upload takes no condition.
-        self.give(None)
+        self.add(None)
         return self._receipt.result()
 
     def abandon(self) -> None:
+        """Has the upload aborted, without waiting for that."""
         self._abandoned = True
         with contextlib.suppress(queue.Full):
-            self._waiting.put_nowait(b"")
+            self._queue.put_nowait(b"")  # Wakes the thread.
 
-    def _pull(self) -> Iterator[bytes]:
-        while (data := self._waiting.get()) is not None:
+    def _queued_parts(self) -> Iterator[bytes]:
+        while (data := self._queue.get()) is not None:
             if self._abandoned:
                 raise InterruptedError
             yield data
 
     def _send(self, path: str) -> None:
         def put(client: Any) -> Any:
-            return client.put(path, self._pull(), use_multipart=True, chunk_size=PART, max_concurrency=_PARTS_IN_FLIGHT)
+            return client.put(
+                path, self._queued_parts(), use_multipart=True, chunk_size=PART_BYTES, max_concurrency=_PARTS_IN_FLIGHT
+            )
 
         try:
-            self._receipt.set_result(self._staging.store.connection.series(path, put, large=True))
+            self._receipt.set_result(self._staging.store.connection.multi_request(path, put, large=True))
         except BaseException as error:
             self._receipt.set_exception(error)

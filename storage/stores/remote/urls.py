@@ -8,15 +8,16 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.redaction import HIDDEN
 from tilewright.storage.stores.store import METADATA_FILES
 
-BUCKETS, WEB = ("s3", "gs", "az"), ("http", "https")
+BUCKET_SCHEMES = ("s3", "gs", "az")
+WEB_SCHEMES = ("http", "https")
 
 
 @dataclass(frozen=True)
 class Origin:
-    """A bucket, or a web server."""
+    """A bucket, or a web server. Its login and query are secret, so `str` and `repr` leave them out."""
 
     scheme: str
-    host: str
+    host: str  # A bucket's name, or a server's name and port.
     login: str = field(default="", repr=False)
     query: str = field(default="", repr=False)
 
@@ -25,24 +26,28 @@ class Origin:
 
 
 def parse(url: str) -> tuple[Origin, str]:
-    """The origin, and the path within it. No refusal repeats the URL, since a malformed one cannot be censored."""
+    """Splits a URL into its origin and the path within that.
+
+    No refusal repeats the URL, since a malformed one cannot be redacted.
+    """
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()
-    if scheme in BUCKETS:
+    if scheme in BUCKET_SCHEMES:
         host, _, path = rest.partition("/")
         if not re.fullmatch(r"[\w.$-]+", host) or "?" in path:
             raise RefusedError(f"Write {scheme}://BUCKET/PATH. Credentials and settings belong in the environment.")
         origin = Origin(scheme, host)
-    elif scheme in WEB:
+    elif scheme in WEB_SCHEMES:
         try:
             parts = urlsplit(url)
-            valid = parts.hostname and parts.port != 0
+            valid = bool(parts.hostname) and parts.port != 0
         except ValueError:
             valid = False
         if not valid:
             raise RefusedError(f"Write {scheme}://HOST/PATH, and percent-encode any / ? or # in a password.")
         login, _, host = parts.netloc.rpartition("@")
-        origin, path = Origin(scheme, host, unquote(login), parts.query), unquote(parts.path[1:])
+        origin = Origin(scheme, host, unquote(login), parts.query)
+        path = unquote(parts.path[1:])
         if HIDDEN in (login, parts.query):
             raise RefusedError(f"The {HIDDEN} in the URL on {host} stands for a secret that was not kept. Put it back.")
     else:

@@ -51,7 +51,7 @@ def test_no_damage_makes_a_blosc_stream_leave_its_frame_or_its_chunk(cname):
         with contextlib.suppress(ValueError):
             at, length, to, size = np.reshape(frames.blosc_streams(damaged, SIZE)[1], (-1, 4)).T
             refused -= 1
-            assert at.min() >= frames.BLOSC_HEADER
+            assert at.min() >= frames.BLOSC_HEADER_BYTES
             assert (at + length).max() <= len(damaged)
             assert (to == size.cumsum() - size).all()
             assert size.sum() == SIZE

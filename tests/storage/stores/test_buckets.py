@@ -25,7 +25,7 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.job_identity import hash_urls
 from tilewright.storage.locations import store_at
-from tilewright.storage.stores.remote import connection, staging, stores, upload
+from tilewright.storage.stores.remote import connection, parallel, staging, stores, upload
 from tilewright.storage.stores.writing import staging_for
 from tilewright.tasks.chunkio import decoding
 from tilewright.tasks.chunkio.cache import Entry
@@ -164,7 +164,7 @@ def test_throttling_and_lost_answers_cost_nothing(s3, bucket, data, source, fres
 @pytest.mark.parametrize("key", ["out/.tilewright/job.json", "out/zarr.json", "image/zarr.json"])
 def test_an_outage_is_not_taken_for_an_answer(key, s3, bucket, data, source, monkeypatch):
     """Or --overwrite would delete the job's own work, or the image's axes would lose their meaning."""
-    monkeypatch.setattr(connection, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(connection, "RETRY_SECONDS", 0.1)
     there, output = Place(f"{bucket}/image/0").upload(source), Place(f"{bucket}/out")
     if key.startswith("out"):
         run(source, output, tw.ops.copy)
@@ -178,7 +178,7 @@ def test_an_outage_is_not_taken_for_an_answer(key, s3, bucket, data, source, mon
 @pytest.mark.parametrize("shape", [(30,), (2, 21), (1, 2, 21), (30, 1)], ids=str)
 def test_listings_are_followed_through_their_pages(shape, s3, bucket, monkeypatch):
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "20")
-    monkeypatch.setattr(stores, "PAGE", 20)
+    monkeypatch.setattr(stores, "PAGE_SIZE", 20)
     place, keys = Place(f"{bucket}/in"), ["c/" + "/".join(map(str, index)) for index in np.ndindex(shape)]
     for key in keys:
         place[key] = b""
@@ -220,7 +220,7 @@ def test_an_outage_is_waited_for_once_and_not_for_each_chunk(s3, source, monkeyp
     monkeypatch.setattr(Source, "read", lambda *arguments: asked.append(1) or read(*arguments))
     outcomes = list(array.read_each([[(i,)] for i in range(500)]))
     assert ["cannot be reached" in str(outcome) for outcome in outcomes] == [True] * 500
-    assert len(asked) <= connection.IN_FLIGHT
+    assert len(asked) <= parallel.MAX_IN_FLIGHT
 
 
 def test_a_shard_is_read_in_ranges_of_one_version(s3, bucket, source):
@@ -247,8 +247,8 @@ def test_a_shard_is_read_in_ranges_of_one_version(s3, bucket, source):
 
 
 def test_a_large_object_is_sent_as_it_grows_and_a_dropped_one_is_aborted(s3, bucket, monkeypatch):
-    monkeypatch.setattr(upload, "MOST_HELD", 1 << 20)
-    monkeypatch.setattr(upload, "PART", 5 << 20)
+    monkeypatch.setattr(upload, "MAX_BUFFERED_BYTES", 1 << 20)
+    monkeypatch.setattr(upload, "PART_BYTES", 5 << 20)
     (writer := staging_for(store_at(bucket), ".tilewright/tmp/1-a")).open()
     (draft := writer.draft("c/0")).append(bytes(11 << 20))
     wait_until(lambda: any("partNumber" in request.args for request in s3.log), 20)

@@ -58,7 +58,7 @@ def test_objects_are_read_listed_and_versioned(place):
     assert dict(store.walk("c", 2)) == {key: store.version(key) for key in ("c/0/0", "c/0/1")}
     for first in (None, (0, 2), (-4, 4), (-40, 40)):
         with store.open("c/0/0", first) as reader:
-            reader.expect([(1, 2), (5, 3)])
+            reader.prefetch([(1, 2), (5, 3)])
             assert reader.read_into(buffer := memoryview(bytearray(8)), 5) == 5
             assert (reader.read(1, 2), reader.read(0, 99), buffer[:5]) == (b"12", b"0123456789", b"56789")
             assert reader.version == store.version("c/0/0")
@@ -74,8 +74,8 @@ def test_objects_are_read_listed_and_versioned(place):
 
 @pytest.mark.parametrize("size", [10, 11 << 20], ids=["small", "in parts"])
 def test_a_draft_appears_whole_or_not_at_all(size, held, monkeypatch):
-    monkeypatch.setattr(upload, "MOST_HELD", 1 << 20)
-    monkeypatch.setattr(upload, "PART", 5 << 20)
+    monkeypatch.setattr(upload, "MAX_BUFFERED_BYTES", 1 << 20)
+    monkeypatch.setattr(upload, "PART_BYTES", 5 << 20)
     data, store = noise(size, "u1").tobytes(), held.store
     held.put("c/0", b"old")
     for commit in (False, True):
