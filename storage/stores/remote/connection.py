@@ -30,7 +30,7 @@ class Connection:
     def __init__(self, origin: Origin, inherited: Mapping[str, str] | None = None) -> None:
         self.origin = origin
         with refusing_unreadable():
-            self._settings = credentials.settings(origin) if inherited is None else inherited
+            self._settings = credentials.read_settings(origin) if inherited is None else inherited
         self._clients: dict[tuple[bool, bool], Any] = {}  # By the arguments of `_client`.
         self._clients_lock = threading.Lock()
         self._answered = False  # Whether the server has ever answered.
@@ -99,5 +99,5 @@ class Connection:
                     "retry_timeout": timedelta(seconds=RETRY_SECONDS * (10 if large else 1)),
                     "backoff": {"max_backoff": timedelta(seconds=_LONGEST_PAUSE)},
                 }
-                self._clients[large, retrying] = credentials.client(self.origin, self._settings, options, retries)
+                self._clients[large, retrying] = credentials.build_client(self.origin, self._settings, options, retries)
             return self._clients[large, retrying]

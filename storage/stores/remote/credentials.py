@@ -1,11 +1,14 @@
-"""Builds obstore's clients from this process's environment and files."""
+"""Builds obstore's clients from this process's environment and files.
+
+obstore and boto3 are imported late, so that a job on local files does not wait for them.
+"""
 
 import base64
-import configparser
+import contextlib
 import errno
 import os
-from collections.abc import Callable, Mapping
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
 from tilewright.storage.stores.remote.errors import StoreError, no_credentials
@@ -25,28 +28,31 @@ _SETTINGS: dict[str, dict[str, tuple[str, ...]]] = {
         "skip_signature": ("AZURE_SKIP_SIGNATURE",),
     },
 }
-_AWS_IDENTITIES = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-)
-_INDIRECT = {"role_arn", "credential_process", "sso_session", "sso_start_url", "login_session"}
+# botocore renews keys 15 minutes before they expire, and obstore asks again 5 before this time is up.
+_AWS_KEYS_TTL = timedelta(minutes=10)
 
 
-def settings(origin: Origin) -> dict[str, str]:
-    """Where a bucket is, as far as this process is told."""
-    found = {}
+def read_settings(origin: Origin) -> dict[str, str]:
+    """The settings that say where a bucket is, from this process's environment or else its AWS profile."""
+    settings = {}
     if origin.scheme == "s3":
-        profile = _aws_profile()
-        found = {"endpoint": profile.get("endpoint_url", ""), "region": profile.get("region", "")}
+        with _translating_aws_errors():
+            session = _aws_session()
+            profile = session.full_config["profiles"].get(session.profile or "default", {})
+        settings = {"endpoint": profile.get("endpoint_url", ""), "region": profile.get("region", "")}
     for name, variables in _SETTINGS.get(origin.scheme, {}).items():
-        found[name] = next(filter(None, map(os.environ.get, variables)), found.get(name, ""))
-    return {name: value for name, value in found.items() if value}
+        for variable in variables:
+            if value := os.environ.get(variable):
+                settings[name] = value
+                break
+    return {name: value for name, value in settings.items() if value}
 
 
-def client(origin: Origin, inherited: Mapping[str, str], options: dict[str, Any], retries: dict[str, Any]) -> Any:
-    """`inherited` fills in the settings that this process lacks. obstore reads the other variables itself."""
+def build_client(origin: Origin, inherited: Mapping[str, str], options: dict[str, Any], retries: dict[str, Any]) -> Any:
+    """Builds obstore's client for a bucket or web server.
+
+    `inherited` fills in the settings that this process lacks. obstore reads the other variables itself.
+    """
     from obstore import store
 
     stores: Any = store
@@ -58,11 +64,11 @@ def client(origin: Origin, inherited: Mapping[str, str], options: dict[str, Any]
             headers = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
             common["client_options"]["default_headers"] = headers
         return stores.HTTPStore(f"{origin}/?{origin.query}" if origin.query else str(origin), **common)
-    config: dict[str, Any] = {**inherited, **settings(origin)}
+    config: dict[str, Any] = {**inherited, **read_settings(origin)}
     if origin.scheme == "s3" and not _is_true(config.get("skip_signature", "")):
         config |= _aws_credentials()
-    kind = {"s3": stores.S3Store, "gs": stores.GCSStore, "az": stores.AzureStore}[origin.scheme]
-    return kind(origin.host, **config, **common)
+    store_class = {"s3": stores.S3Store, "gs": stores.GCSStore, "az": stores.AzureStore}[origin.scheme]
+    return store_class(origin.host, **config, **common)
 
 
 def _is_true(text: str) -> bool:
@@ -70,64 +76,56 @@ def _is_true(text: str) -> bool:
 
 
 def _aws_credentials() -> dict[str, Any]:
-    """What obstore does not look up: profiles, and AWS's own switches for the metadata service."""
-    named, profile = os.environ.get("AWS_PROFILE"), _aws_profile()
-    if os.environ.get("AWS_ACCESS_KEY_ID") or (not named and any(map(os.environ.get, _AWS_IDENTITIES))):
-        return {}
-    if _INDIRECT & set(profile):
-        return {"credential_provider": _from_botocore()}
-    if "aws_access_key_id" in profile:
-        names = ("access_key_id", "secret_access_key", "session_token")
-        return {name: profile[f"aws_{name}"] for name in names if f"aws_{name}" in profile}
-    if named and not profile:
-        raise StoreError(errno.EINVAL, f"there is no AWS profile named {named}. Check AWS_PROFILE")
+    """obstore's options for signing S3 requests: with the keys that boto3 finds, or else the machine's role."""
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    with _translating_aws_errors():
+        session = _aws_session()
+        # botocore must not ask the instance metadata service, for a role or for its "auto" defaults.
+        session.get_component("credential_provider").remove("iam-role")
+        session.set_config_variable("defaults_mode", "legacy")
+        has_keys = session.get_credentials() is not None
+    if not has_keys:
+        return _machine_role()
+    provider = Boto3CredentialProvider(session, ttl=_AWS_KEYS_TTL)
+
+    def provide() -> Any:
+        with _translating_aws_errors():
+            return provider()
+
+    provide()  # Here its error can be told; inside a request it would be wrapped.
+    return {"credential_provider": provide}
+
+
+def _machine_role() -> dict[str, Any]:
+    """obstore's options for asking the metadata service. It does not read AWS's own switches for that."""
     if _is_true(os.environ.get("AWS_EC2_METADATA_DISABLED", "")):
         raise no_credentials("s3")
     service = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT")
     return {"metadata_endpoint": service.rstrip("/")} if service else {}
 
 
-def _aws_profile() -> dict[str, str]:
-    name = os.environ.get("AWS_PROFILE") or "default"
-    found: dict[str, str] = {}
-    files = (
-        (os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"), ["default"] * (name == "default") + [f"profile {name}"]),
-        (os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"), [name]),
-    )
-    for path, sections in files:
-        parser = configparser.RawConfigParser(strict=False)
-        try:
-            parser.read(os.path.expanduser(path))
-        except (configparser.Error, UnicodeError):  # Their text would quote the file.
-            raise StoreError(errno.EINVAL, f"{path} is not a valid AWS settings file. Mend it") from None
-        for section in filter(parser.has_section, sections):
-            found.update(parser.items(section))
-    return found
+def _aws_session() -> Any:
+    """A botocore session for the profile that AWS_PROFILE names, or for the default one if that is unset or empty."""
+    from botocore.session import Session
+
+    # The profile is given as a default. Given outright, it would switch off the keys in the environment.
+    return Session(session_vars={"profile": (None, None, os.environ.get("AWS_PROFILE") or None, None)})
 
 
-def _from_botocore() -> Callable[[], dict[str, Any]]:
+@contextlib.contextmanager
+def _translating_aws_errors() -> Iterator[None]:
+    """Turns botocore's errors into ours, without their text, which can quote a file or a process's output."""
+    from botocore.exceptions import ConfigParseError, ProfileNotFound
+
     try:
-        from botocore.session import Session
-    except ImportError:
-        raise StoreError(
-            errno.EINVAL, "the AWS profile uses single sign-on, a role or a process. Install botocore for that"
-        ) from None
-    session = Session()
-
-    def provide() -> dict[str, Any]:
-        try:
-            keys = session.get_credentials().get_frozen_credentials()
-        except Exception as error:
-            problem = f"the AWS profile gave no credentials ({type(error).__name__}). Log in again, or mend it"
-            raise StoreError(errno.EACCES, problem) from None
-        # botocore renews keys 15 minutes before they expire, and obstore asks again 5 before this.
-        expiry = datetime.now(UTC) + timedelta(minutes=10)
-        return {
-            "access_key_id": keys.access_key,
-            "secret_access_key": keys.secret_key,
-            "token": keys.token,
-            "expires_at": expiry,
-        }
-
-    provide()  # Here its error can be told; inside a request it would be wrapped.
-    return provide
+        yield
+    except ConfigParseError as error:
+        raise StoreError(errno.EINVAL, f"{error.kwargs['path']} is not a valid AWS settings file. Mend it") from None
+    except ProfileNotFound as error:
+        problem = f"there is no AWS profile named {error.kwargs['profile']}. Check AWS_PROFILE"
+        raise StoreError(errno.EINVAL, problem) from None
+    except Exception as error:
+        cause = type(error).__name__
+        problem = f"the AWS profile or environment gave no credentials ({cause}). Log in again, or mend it"
+        raise StoreError(errno.EACCES, problem) from None

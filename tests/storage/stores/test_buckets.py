@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import pickle
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from botocore.credentials import Credentials
 from support import assert_same, cli, job_of, noise, read, run, wait_until, write
 from support.ports import reserved_port
 from support.servers import KEY, SECRET, Place, error
@@ -25,7 +25,7 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.job_identity import hash_urls
 from tilewright.storage.locations import store_at
-from tilewright.storage.stores.remote import connection, parallel, staging, stores, upload
+from tilewright.storage.stores.remote import connection, credentials, parallel, staging, stores, upload
 from tilewright.storage.stores.writing import staging_for
 from tilewright.tasks.chunkio import decoding
 from tilewright.tasks.chunkio.cache import Entry
@@ -117,14 +117,50 @@ def test_credentials_come_from_where_aws_keeps_them(s3, bucket, website, tmp_pat
     assert ("=LAB/" in signer(), "/eu-west-2/" in signer(), s3.log[-1].headers["x-amz-security-token"]) == (1, 1, "t")
     monkeypatch.setenv("AWS_PROFILE", "tool")
     assert "=MADE/" in signer()
-    monkeypatch.setitem(sys.modules, "botocore.session", None)
-    with pytest.raises(OSError, match="Install botocore"):
-        signer()
     monkeypatch.setenv("AWS_PROFILE", "lba")
     with pytest.raises(OSError, match="no AWS profile named lba"):
         signer()
     monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
     assert signer() == "nobody"
+
+
+def test_keys_in_the_environment_come_before_a_profile(s3, bucket, tmp_path, monkeypatch):
+    (path := tmp_path / "keys").write_text("[lab]\naws_access_key_id = LAB\naws_secret_access_key = s\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(path))
+    for profile in ("lab", ""):
+        monkeypatch.setenv("AWS_PROFILE", profile)
+        store_at(bucket).get("zarr.json")
+        assert KEY in s3.log[-1].headers["Authorization"]
+
+
+def test_botocore_leaves_the_metadata_service_alone(s3, monkeypatch):
+    monkeypatch.setenv("AWS_DEFAULTS_MODE", "auto")
+    session = credentials._aws_session()
+    monkeypatch.setattr(credentials, "_aws_session", lambda: session)
+    monkeypatch.setattr(session, "get_credentials", lambda: None)
+    with pytest.raises(OSError, match="no credentials were found"):
+        credentials._aws_credentials()
+    assert "iam-role" not in [provider.METHOD for provider in session.get_component("credential_provider").providers]
+    assert session.get_config_variable("defaults_mode") != "auto"
+
+
+def test_a_broken_aws_file_is_named_but_not_quoted(s3, bucket, output, tmp_path, monkeypatch):
+    (path := tmp_path / "keys").write_text(f"aws_secret_access_key = {SECRET}\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(path))
+    assert f"{path} is not a valid AWS settings file" in refusal(f"{bucket}/in", output)
+
+
+@pytest.mark.parametrize("successes", [0, 1], ids=["at first", "within a request"])
+def test_a_failure_to_get_keys_is_not_quoted(successes, s3, bucket, output, monkeypatch):
+    calls, get_keys = itertools.count(), Credentials.get_frozen_credentials
+
+    def failing(self):
+        if next(calls) >= successes:
+            raise RuntimeError(f"The process printed {SECRET}")
+        return get_keys(self)
+
+    monkeypatch.setattr(Credentials, "get_frozen_credentials", failing)
+    assert "gave no credentials (RuntimeError)" in refusal(f"{bucket}/in", output)
 
 
 def test_a_worker_inherits_the_endpoint_but_no_key(s3, bucket, monkeypatch):
