@@ -5,7 +5,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,11 @@ _CHANNELS = ("c", "rgb", "band")
 
 class ArrayFile(ABC):
     """Safe to share between threads. It raises, whatever the kind of error, rather than make up a value."""
+
+    format_name: ClassVar[str] = ""
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    signatures: ClassVar[tuple[bytes, ...]] = ()
+    takes_inner_path: ClassVar[bool] = False
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -39,6 +44,11 @@ class ArrayFile(ABC):
     def origin(self, layer: int) -> tuple[object, int]:
         """The sizes and times, and the ctime, of the files behind the chunks at this index along the first axis."""
         return (self._version.size, self._version.stamp), self._version.ctime
+
+    @staticmethod
+    def reads_folder(path: str) -> bool:
+        """Whether a folder that is no Zarr store holds an array in this format."""
+        return False
 
     @staticmethod
     def consists_of(source: str, path: str) -> bool:

@@ -1,56 +1,91 @@
-"""Tells what kind of source a local path is."""
+"""Detects the format of a source, and gives the store that reads it.
+
+All that it knows of a format comes from the readers in `registry.py`. A zip is the exception: it holds a Zarr store
+rather than an array in another format, so it has a store of its own and no reader.
+"""
 
 import os
 
 from tilewright.core.errors import RefusedError
-from tilewright.storage.formats.npy import Npy
-from tilewright.storage.formats.tiff import TIFF_SUFFIXES, Tiff
-from tilewright.storage.formats.tiff_stack import Slices, slice_names
-from tilewright.storage.formats.video import VIDEO_SUFFIXES, Video
+from tilewright.storage.formats import registry
+from tilewright.storage.formats.array_file import ArrayFile
 from tilewright.storage.formats.virtual_zarr import VirtualZarr
 from tilewright.storage.stores.folder import Folder
 from tilewright.storage.stores.store import METADATA_FILES, Store
 from tilewright.storage.stores.zipped import Zipped
 
 _ZIP_SUFFIXES = (".zip", ".ozx")
-SUFFIXES = (*_ZIP_SUFFIXES, *TIFF_SUFFIXES, *VIDEO_SUFFIXES, ".npy")
-# For a file whose name says nothing, such as the target of a link into a cache.
-_SIGNATURES = {b"PK\3\4": ".zip", b"\x93NUM": ".npy", b"\x1aE\xdf\xa3": ".mkv", b"ftyp": ".mp4", b"RIFF": ".avi"}
-_SIGNATURES |= dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), ".tif")
+_ZIP_SIGNATURE = b"PK\3\4"
+_SIGNATURE_OFFSETS = (0, 4)  # An MP4 file begins with a length of four bytes, and its signature follows that.
+_HEADER_BYTES = 512  # How much of a file is read to find its signature.
+
+# The suffixes of all the kinds of file that can be a source.
+SUFFIXES = (*_ZIP_SUFFIXES, *(suffix for reader in registry.READERS for suffix in reader.suffixes))
 
 
 def detect_format(store: Store) -> Store:
-    """The store through which to read what lies at this one's path."""
+    """The store through which to read what lies at this one's path. For plain Zarr that is the same store."""
     if not isinstance(store, Folder):
-        if any(part.lower().endswith(SUFFIXES) for part in store.root.split("/")[3:]) and not _is_zarr(store):
-            raise RefusedError(f"{store} is not a Zarr store, and only those are read from a URL. Download it first.")
+        _refuse_remote_file(store)
         return store
     path = store.root
-    while not os.path.lexists(path):
+    while not os.path.lexists(path):  # The location may go on inside a file, as in data.zip/array.
         path = os.path.dirname(path)
-    if not os.path.isfile(path):
-        is_stack = path == store.root and not _is_zarr(store) and os.path.isdir(path) and slice_names(path)
-        return VirtualZarr.of(Slices, path) if is_stack else store
-    inner, suffix = store.root[len(path) + 1 :], _suffix(path)
-    if suffix in _ZIP_SUFFIXES:
-        return Zipped(store.root, path)
-    if suffix in TIFF_SUFFIXES:
-        return VirtualZarr.of(Tiff, path, inner)
-    if inner:
-        raise RefusedError(f"{path} is a file, so there is no {inner} in it. Check the path.")
-    if suffix in VIDEO_SUFFIXES:
-        return VirtualZarr.of(Video, path)
-    if suffix == ".npy":
-        return VirtualZarr.of(Npy, path)
-    raise RefusedError(f"{path} is not a Zarr array, nor a zip, TIFF, .npy or video file. Convert it to one of those.")
+    if os.path.isfile(path):
+        return _file_store(store.root, path)
+    if path == store.root and not _is_zarr(store) and os.path.isdir(path):
+        for reader in registry.READERS:
+            if reader.reads_folder(path):
+                return VirtualZarr.of(reader, path)
+    return store
+
+
+def _refuse_remote_file(store: Store) -> None:
+    """Refuses a URL that leads to or into a file, unless it is a Zarr store that only has a file's suffix."""
+    path_parts = store.root.split("/")[3:]  # After the scheme and the host.
+    if any(part.lower().endswith(SUFFIXES) for part in path_parts) and not _is_zarr(store):
+        raise RefusedError(f"{store} is not a Zarr store, and only those are read from a URL. Download it first.")
 
 
 def _is_zarr(store: Store) -> bool:
     return any(store.version(name).size >= 0 for name in METADATA_FILES)
 
 
-def _suffix(path: str) -> str:
-    if (suffix := os.path.splitext(path)[1].lower()) in SUFFIXES:
-        return suffix
+def _file_store(location: str, path: str) -> Store:
+    """The store for the file at `path`. `location` is that path, with or without an inner path after it."""
+    inner_path = location[len(path) + 1 :]
+    reader = _match_suffix(path) or _match_signature(path)
+    if reader is not None and issubclass(reader, Zipped):
+        return Zipped(location, path)
+    if inner_path and (reader is None or not reader.takes_inner_path):
+        raise RefusedError(f"{path} is a file, so there is no {inner_path} in it. Check the path.")
+    if reader is None:
+        *names, last_name = ["zip", *(known.format_name for known in registry.READERS if known.format_name)]
+        raise RefusedError(
+            f"{path} is not a Zarr array, nor a {', '.join(names)} or {last_name} file. Convert it to one of those."
+        )
+    return VirtualZarr.of(reader, path, inner_path)
+
+
+def _match_suffix(path: str) -> type[ArrayFile] | type[Zipped] | None:
+    """The class that reads a file, going by its name."""
+    name = os.path.basename(path).lstrip(".").lower()  # The dot that hides a file begins no suffix.
+    if name.endswith(_ZIP_SUFFIXES):
+        return Zipped
+    return next((reader for reader in registry.READERS if name.endswith(reader.suffixes)), None)
+
+
+def _match_signature(path: str) -> type[ArrayFile] | type[Zipped] | None:
+    """The class that reads a file, going by its first bytes.
+
+    This is for a file whose name says nothing, such as the target of a link into a cache.
+    """
     with open(path, "rb") as file:
-        return _SIGNATURES.get(file.read(4)) or _SIGNATURES.get(file.read(4), "")
+        header = file.read(_HEADER_BYTES)
+    for offset in _SIGNATURE_OFFSETS:
+        if header.startswith(_ZIP_SIGNATURE, offset):
+            return Zipped
+        for reader in registry.READERS:
+            if header.startswith(reader.signatures, offset):
+                return reader
+    return None

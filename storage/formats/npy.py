@@ -11,6 +11,10 @@ from tilewright.storage.formats.raw import Raw
 
 
 class Npy(ArrayFile):
+    format_name = ".npy"
+    suffixes = (".npy",)
+    signatures = (b"\x93NUM",)
+
     def __init__(self, path: str, inner: str = "") -> None:
         super().__init__(path)
         with open(path, "rb") as file:

@@ -18,11 +18,15 @@ from tilewright.storage.formats.array_file import ArrayFile, chunks_for, library
 from tilewright.storage.formats.raw import Raw
 from tilewright.storage.formats.tiff_segments import Segments
 
-TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8")
 _LOSS = re.compile("series|missing|corrupt|invalid (page )?offset", re.IGNORECASE)
 
 
 class Tiff(ArrayFile):
+    format_name = "TIFF"
+    suffixes = (".tif", ".tiff", ".btf", ".tf2", ".tf8")
+    signatures = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+    takes_inner_path = True
+
     def __init__(self, path: str, inner: str = "", *, alone: bool = False) -> None:
         """`inner` numbers the image. With `alone`, what the file says of other files is ignored."""
         super().__init__(path)

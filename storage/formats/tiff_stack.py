@@ -12,7 +12,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box
 from tilewright.storage.formats.array_file import ArrayFile, chunks_for
-from tilewright.storage.formats.tiff import TIFF_SUFFIXES, Tiff
+from tilewright.storage.formats.tiff import Tiff
 from tilewright.storage.stores.folder import version_of
 from tilewright.storage.stores.store import Version
 
@@ -25,7 +25,7 @@ def slice_names(folder: str) -> list[str]:
     def order(name: str) -> tuple[list[str | int], str]:
         return [int(part) if i % 2 else part.lower() for i, part in enumerate(re.split(r"(\d+)", name))], name
 
-    return sorted((n for n in os.listdir(folder) if n.lower().endswith(TIFF_SUFFIXES) and n[0] != "."), key=order)
+    return sorted((n for n in os.listdir(folder) if n.lower().endswith(Tiff.suffixes) and n[0] != "."), key=order)
 
 
 def _require_one_channel(folder: str, names: list[str]) -> None:
@@ -77,8 +77,12 @@ class Slices(ArrayFile):
         return [(name, version.size, version.stamp) for name, version in versions.items()], ctimes
 
     @staticmethod
+    def reads_folder(path: str) -> bool:
+        return bool(slice_names(path))
+
+    @staticmethod
     def consists_of(source: str, path: str) -> bool:
-        return os.path.dirname(path) == source and path.lower().endswith(TIFF_SUFFIXES)
+        return os.path.dirname(path) == source and path.lower().endswith(Tiff.suffixes)
 
     def is_current(self) -> bool:
         first = self._open(self._files[0]) if slice_names(self.path) == self._files else None

@@ -16,7 +16,6 @@ from tilewright.core.grid import Box
 from tilewright.storage.formats.array_file import CHUNK_BYTES, ArrayFile, library
 from tilewright.storage.formats.video_containers import require_whole
 
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
 # A playlist under a video's name must not make FFmpeg open other files or addresses.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
 _RECENT_BYTES = 128 << 20
@@ -29,6 +28,10 @@ class _OutOfStepError(ValueError):
 
 class Video(ArrayFile):
     """Frames are numbered by their packets' times, and each decoded frame must have the time that is due."""
+
+    format_name = "video"
+    suffixes = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
+    signatures = (b"ftyp", b"\x1aE\xdf\xa3", b"RIFF")
 
     def __init__(self, path: str, inner: str = "") -> None:
         super().__init__(path)
