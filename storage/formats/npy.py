@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from tilewright.core.grid import Box
 from tilewright.storage.formats.array_file import ArrayFile, chunks_for
-from tilewright.storage.formats.raw import Raw
+from tilewright.storage.formats.raw import RawReader
 
 
-class Npy(ArrayFile):
+class NpyFile(ArrayFile):
     format_name = ".npy"
     suffixes = (".npy",)
     signatures = (b"\x93NUM",)
@@ -22,7 +22,7 @@ class Npy(ArrayFile):
             self.shape, self._fortran, self.dtype = read_header(file)
             self._order = slice(None, None, -1 if self._fortran else 1)
             if self.dtype.kind in "biufc":  # Any other is refused, and may be a pickle.
-                self._raw = Raw(path, file.tell(), self.shape[self._order] or (1,), self.dtype)
+                self._raw = RawReader(path, file.tell(), self.shape[self._order] or (1,), self.dtype)
                 unit = self._raw.unit[self._order] if self.shape else ()
                 self.chunks = chunks_for(self.shape, unit, self.dtype.itemsize)
 

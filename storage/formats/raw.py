@@ -13,7 +13,7 @@ from tilewright.storage.stores.folder import FileReader
 _RUN_BYTES = 4096  # Shorter reads cost more in calls than in bytes.
 
 
-class Raw:
+class RawReader:
     """In C order. It is not mapped, since a mapped file that shrinks kills the process."""
 
     def __init__(self, path: str, offset: int, shape: Shape, dtype: np.dtype[Any]) -> None:

@@ -15,13 +15,13 @@ from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box
 from tilewright.storage.formats import tiff_tags
 from tilewright.storage.formats.array_file import ArrayFile, chunks_for, library
-from tilewright.storage.formats.raw import Raw
-from tilewright.storage.formats.tiff_segments import Segments
+from tilewright.storage.formats.raw import RawReader
+from tilewright.storage.formats.tiff_segments import SegmentReader
 
 _LOSS = re.compile("series|missing|corrupt|invalid (page )?offset", re.IGNORECASE)
 
 
-class Tiff(ArrayFile):
+class TiffImage(ArrayFile):
     format_name = "TIFF"
     suffixes = (".tif", ".tiff", ".btf", ".tf2", ".tf8")
     signatures = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -39,11 +39,11 @@ class Tiff(ArrayFile):
             self.dtype = series.dtype
             self.attributes = tiff_tags.attributes(file, series)
             self.fill = self.attributes.get("_FillValue", 0)
-            self._pixels: Raw | Segments
+            self._pixels: RawReader | SegmentReader
             if offset := series.dataoffset:
-                self._pixels = Raw(path, offset, series.shape, self.dtype.newbyteorder(file.byteorder))
+                self._pixels = RawReader(path, offset, series.shape, self.dtype.newbyteorder(file.byteorder))
             else:
-                self._pixels = Segments(path, series, sparse=self.fill if geographic else None)
+                self._pixels = SegmentReader(path, series, sparse=self.fill if geographic else None)
             # GDAL puts bands first, however they are stored.
             self._order = list(range(len(series.shape)))
             if geographic and key.axes.endswith("S"):

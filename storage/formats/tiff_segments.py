@@ -10,7 +10,7 @@ from tilewright.core.grid import Box, Shape, count, ravel
 from tilewright.storage.stores.folder import FileReader
 
 
-class Segments:
+class SegmentReader:
     """Sees the image as its pages' axes, then tifffile's five: planar samples, depth, rows, columns, samples."""
 
     def __init__(self, path: str, series: Any, *, sparse: float | None) -> None:

@@ -12,7 +12,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box
 from tilewright.storage.formats.array_file import ArrayFile, chunks_for
-from tilewright.storage.formats.tiff import Tiff
+from tilewright.storage.formats.tiff import TiffImage
 from tilewright.storage.stores.folder import version_of
 from tilewright.storage.stores.store import Version
 
@@ -25,7 +25,7 @@ def slice_names(folder: str) -> list[str]:
     def order(name: str) -> tuple[list[str | int], str]:
         return [int(part) if i % 2 else part.lower() for i, part in enumerate(re.split(r"(\d+)", name))], name
 
-    return sorted((n for n in os.listdir(folder) if n.lower().endswith(Tiff.suffixes) and n[0] != "."), key=order)
+    return sorted((n for n in os.listdir(folder) if n.lower().endswith(TiffImage.suffixes) and n[0] != "."), key=order)
 
 
 def _require_one_channel(folder: str, names: list[str]) -> None:
@@ -40,11 +40,11 @@ def _require_one_channel(folder: str, names: list[str]) -> None:
 
 
 @functools.lru_cache(512)
-def _slice(path: str, version: Version) -> Tiff:
-    return Tiff(path, alone=True)
+def _slice(path: str, version: Version) -> TiffImage:
+    return TiffImage(path, alone=True)
 
 
-class Slices(ArrayFile):
+class TiffStack(ArrayFile):
     """A chunk's version comes from its own files, so replacing one slice recomputes only what it touches."""
 
     def __init__(self, path: str, inner: str = "") -> None:
@@ -62,7 +62,7 @@ class Slices(ArrayFile):
     def _version_of(self, name: str) -> Version:
         return version_of(os.stat(f"{self.path}/{name}"))
 
-    def _open(self, name: str) -> Tiff:
+    def _open(self, name: str) -> TiffImage:
         try:
             return _slice(f"{self.path}/{name}", self._version_of(name))
         except (OSError, MemoryError):
@@ -82,13 +82,13 @@ class Slices(ArrayFile):
 
     @staticmethod
     def consists_of(source: str, path: str) -> bool:
-        return os.path.dirname(path) == source and path.lower().endswith(Tiff.suffixes)
+        return os.path.dirname(path) == source and path.lower().endswith(TiffImage.suffixes)
 
     def is_current(self) -> bool:
         first = self._open(self._files[0]) if slice_names(self.path) == self._files else None
         return bool(first and (first.shape, first.dtype) == (self.shape[1:], self.dtype) and self._alike(first))
 
-    def _alike(self, image: Tiff) -> bool:
+    def _alike(self, image: TiffImage) -> bool:
         return repr(image.attributes.get("_FillValue")) == repr(self.attributes.get("_FillValue"))
 
     def read(self, box: Box) -> NDArray[Any]:

@@ -26,7 +26,7 @@ class _OutOfStepError(ValueError):
     """The decoder's frames are not those that the index lists."""
 
 
-class Video(ArrayFile):
+class VideoFile(ArrayFile):
     """Frames are numbered by their packets' times, and each decoded frame must have the time that is due."""
 
     format_name = "video"
@@ -127,7 +127,7 @@ class Video(ArrayFile):
 class _Player:
     """Carries on from where it stopped. It keeps its latest frames, since threads ask a little out of order."""
 
-    def __init__(self, video: Video) -> None:
+    def __init__(self, video: VideoFile) -> None:
         self._video, self._lock = video, threading.Lock()
         self._frames: Iterator[Any] | None = None
         self._next = 0

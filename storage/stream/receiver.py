@@ -12,7 +12,7 @@ from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.disk import Data
 from tilewright.storage.stores.store import Store
 from tilewright.storage.stream import description
-from tilewright.storage.stream.assembly import OVERHEAD, Assembler
+from tilewright.storage.stream.reassembly import OVERHEAD, Assembler
 from tilewright.storage.stream.replica import Replica
 from tilewright.storage.stream.wire import NUMBERS, Frame, Kind
 

@@ -24,7 +24,7 @@ from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.disk import Data
 from tilewright.storage.stores.staging import Draft, Staging, checksum
 from tilewright.storage.stores.store import ABSENT, Store
-from tilewright.storage.stream.assembly import Assembler
+from tilewright.storage.stream.reassembly import Assembler
 from tilewright.storage.stream.wire import Frame, list_digest
 
 STAGE = "receive"

@@ -305,8 +305,8 @@ def test_video_is_frame_exact_in_any_order(name, tmp_path, output, monkeypatch):
 
 def test_video_is_decoded_from_the_nearest_key_frame_and_only_once(tmp_path, monkeypatch):
     film(path := tmp_path / "a.mp4", "libx264", sc_threshold="0")
-    store, starts, original = source_at(path), [], video.Video.frames_from
-    monkeypatch.setattr(video.Video, "frames_from", lambda self, key: starts.append(key) or original(self, key))
+    store, starts, original = source_at(path), [], video.VideoFile.frames_from
+    monkeypatch.setattr(video.VideoFile, "frames_from", lambda self, key: starts.append(key) or original(self, key))
     for chunk in (20, 22, 21, *range(23, 30)):
         store.get(f"c/{chunk}/0/0/0")
     assert starts == [36]
