@@ -1,11 +1,11 @@
-"""The array that a file holds, and how to cut it into chunks."""
+"""The base class of the readers of source formats, and the helpers that they share."""
 
 import importlib
 import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,35 +15,53 @@ from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.metadata import Document
 from tilewright.storage.stores.folder import version_of
 
-CHUNK_BYTES = 4 << 20
-_CHANNELS = ("c", "rgb", "band")
+CHUNK_BYTES = 4 << 20  # The size that chunks grow to, unless the file decodes more than that at once.
+_CHANNEL_AXES = ("c", "rgb", "band")
+
+
+class FileStamps(NamedTuple):
+    """The state of the files that some chunks are read from. The chunks' version is made from it."""
+
+    sizes_and_times: object  # Its `ascii` form is hashed into checkpoints, so that form must stay the same.
+    ctime: int
 
 
 class ArrayFile(ABC):
-    """Safe to share between threads. It raises, whatever the kind of error, rather than make up a value."""
+    """A reader of one array that is stored in another format than Zarr.
 
-    format_name: ClassVar[str] = ""
-    suffixes: ClassVar[tuple[str, ...]] = ()
-    signatures: ClassVar[tuple[bytes, ...]] = ()
-    takes_inner_path: ClassVar[bool] = False
+    A subclass states how its files are recognised, describes the array in `__init__`, and implements `read`.
+    It is then listed in `registry.py`. Each process, driver or worker, opens the file for itself.
 
+    An instance must be safe to share between threads. It raises rather than make up a value, and any kind of error
+    will do: `VirtualZarr` turns it into a message that names the file.
+    """
+
+    # How the format's files are recognised. A reader of folders leaves these alone, and overrides `reads_folder`.
+    format_name: ClassVar[str] = ""  # As it reads in the message "nor a zip, TIFF, .npy or video file".
+    suffixes: ClassVar[tuple[str, ...]] = ()  # In lower case, with the dot.
+    signatures: ClassVar[tuple[bytes, ...]] = ()  # Magic bytes at offset 0 or 4, tried if no reader has the suffix.
+    takes_inner_path: ClassVar[bool] = False  # Whether a path may go on inside the file, as in stack.tif/1.
+
+    # The array, which `__init__` describes.
     shape: Shape
     dtype: np.dtype[Any]
-    chunks: Shape
-    names: tuple[str, ...] | None = None
-    fill: float = 0
+    chunks: Shape  # The shape of the boxes that `read` is asked for. `choose_chunks` gives a good one.
+    names: tuple[str, ...] | None = None  # The names of the axes.
+    fill: float = 0  # The Zarr fill value.
 
-    def __init__(self, path: str, inner: str = "") -> None:
+    def __init__(self, path: str, inner_path: str = "") -> None:
+        """Notes the file's version. A subclass calls this before any read, so an edit can only make it look stale."""
         self.path = path
         self.attributes: Document = {}
-        self._version = version_of(os.stat(path))  # Before any read, so that an edit can only make it look stale.
+        self._version = version_of(os.stat(path))
 
     @abstractmethod
-    def read(self, box: Box) -> NDArray[Any]: ...
+    def read(self, box: Box) -> NDArray[Any]:
+        """The values within a box, which is one chunk, clipped to the array."""
 
-    def origin(self, layer: int) -> tuple[object, int]:
-        """The sizes and times, and the ctime, of the files behind the chunks at this index along the first axis."""
-        return (self._version.size, self._version.stamp), self._version.ctime
+    def file_stamps(self, layer: int) -> FileStamps:
+        """The state of the files behind the chunks that have the index `layer` along the first axis."""
+        return FileStamps((self._version.size, self._version.stamp), self._version.ctime)
 
     @staticmethod
     def reads_folder(path: str) -> bool:
@@ -56,25 +74,34 @@ class ArrayFile(ABC):
         return path == source
 
     def is_current(self) -> bool:
-        """False if it must be opened again, although its path has the same size and time."""
+        """Whether this reader still describes the source. If not, it is opened again.
+
+        It is asked only while the source's path has the same size and time, which for one file is enough.
+        """
         return True
 
 
-def chunks_for(shape: Shape, unit: Shape, itemsize: int, names: Sequence[str] | None = None) -> Shape:
-    """Whole `unit`s, which are what the file decodes at once: as near a cube as may be, then along time."""
-    chunks = [max(min(u, n), 1) for u, n in zip(unit, shape, strict=True)]
+def choose_chunks(shape: Shape, read_unit: Shape, itemsize: int, names: Sequence[str] | None = None) -> Shape:
+    """A chunk shape of up to `CHUNK_BYTES`, made of whole read units, which are what the file decodes at once.
+
+    Chunks grow in space first, as near a cube as may be, and then along time. They never grow along channels.
+    """
+    chunks = [max(min(unit, length), 1) for unit, length in zip(read_unit, shape, strict=True)]
     names = names or [""] * len(shape)
-    for skipped in ((*_CHANNELS, "t"), _CHANNELS):
+    for fixed_axes in ((*_CHANNEL_AXES, "t"), _CHANNEL_AXES):
         while 2 * math.prod(chunks) * itemsize <= CHUNK_BYTES:
-            short = [axis for axis, name in enumerate(names) if name not in skipped and chunks[axis] < shape[axis]]
-            if not short:
+            growable = [
+                axis for axis, name in enumerate(names) if name not in fixed_axes and chunks[axis] < shape[axis]
+            ]
+            if not growable:
                 break
-            axis = min(reversed(short), key=chunks.__getitem__)
-            chunks[axis] = min(2 * chunks[axis], shape[axis])
+            shortest = min(reversed(growable), key=lambda axis: chunks[axis])  # In a tie, the last axis.
+            chunks[shortest] = min(2 * chunks[shortest], shape[shortest])
     return tuple(chunks)
 
 
-def library(module: str, extra: str, path: str) -> Any:
+def import_optional(module: str, extra: str, path: str) -> Any:
+    """Imports the library that reading `path` needs, or refuses with the command that installs its extra."""
     try:
         return importlib.import_module(module)
     except ImportError:

@@ -36,7 +36,7 @@ def detect_format(store: Store) -> Store:
     if path == store.root and not _is_zarr(store) and os.path.isdir(path):
         for reader in registry.READERS:
             if reader.reads_folder(path):
-                return VirtualZarr.of(reader, path)
+                return VirtualZarr.from_file(reader, path)
     return store
 
 
@@ -64,7 +64,7 @@ def _file_store(location: str, path: str) -> Store:
         raise RefusedError(
             f"{path} is not a Zarr array, nor a {', '.join(names)} or {last_name} file. Convert it to one of those."
         )
-    return VirtualZarr.of(reader, path, inner_path)
+    return VirtualZarr.from_file(reader, path, inner_path)
 
 
 def _match_suffix(path: str) -> type[ArrayFile] | type[Zipped] | None:

@@ -10,33 +10,46 @@ from numpy.typing import NDArray
 from tilewright.core.grid import Box, Shape, ravel
 from tilewright.storage.stores.folder import FileReader
 
-_RUN_BYTES = 4096  # Shorter reads cost more in calls than in bytes.
+_MIN_READ_BYTES = 4096  # Shorter reads cost more in calls than in bytes.
 
 
 class RawReader:
-    """In C order. It is not mapped, since a mapped file that shrinks kills the process."""
+    """A reader of an uncompressed array in C order, which begins at an offset in a file.
+
+    The file is not memory-mapped, since a mapped file that shrinks kills the process.
+    """
 
     def __init__(self, path: str, offset: int, shape: Shape, dtype: np.dtype[Any]) -> None:
-        self._path, self._offset, self._shape, self._dtype = path, offset, shape, dtype
-        if (size := os.path.getsize(path)) < (needed := offset + math.prod(shape) * dtype.itemsize):
+        self._path = path
+        self._offset = offset
+        self._shape = shape
+        self._dtype = dtype
+        size = os.path.getsize(path)
+        needed = offset + math.prod(shape) * dtype.itemsize
+        if size < needed:
             raise ValueError(f"it has {size:,} bytes of {needed:,}")
 
     @property
-    def unit(self) -> Shape:
-        """The smallest box that is worth a read."""
-        unit, wanted = [], _RUN_BYTES // max(self._dtype.itemsize, 1)
+    def read_unit(self) -> Shape:
+        """The shape of the smallest box that is worth a read."""
+        elements = _MIN_READ_BYTES // max(self._dtype.itemsize, 1)
+        unit = []
         for length in reversed(self._shape):
-            unit.append(max(min(length, 1 << max(wanted.bit_length() - 1, 0)), 1))
-            wanted //= unit[-1]
+            power_of_two = 1 << max(elements.bit_length() - 1, 0)  # The largest within `elements`, or else 1.
+            unit.append(max(min(length, power_of_two), 1))
+            elements //= unit[-1]
         return tuple(reversed(unit))
 
     def read(self, box: Box) -> NDArray[Any]:
+        """The values within a box, with one read for each run of them that is contiguous in the file."""
         values = np.empty(box.shape, self._dtype)
-        axis = max((i for i, n in enumerate(box.shape) if n < self._shape[i]), default=0)
-        starts = Box(box.start[:axis], box.stop[:axis])
+        # A run spans the last axis that the box covers in part, and all the axes after that.
+        run_axis = max((axis for axis, length in enumerate(box.shape) if length < self._shape[axis]), default=0)
+        run_starts = Box(box.start[:run_axis], box.stop[:run_axis])
         with FileReader(self._path) as file:
-            for start, run in zip(starts.indices(), values.reshape(starts.size, -1).view(np.uint8), strict=True):
-                at = self._offset + ravel(start + box.start[axis:], self._shape) * self._dtype.itemsize
-                if file.read_into(run.data, at) < run.size:
+            runs = values.reshape(run_starts.size, -1).view(np.uint8)
+            for start, run in zip(run_starts.indices(), runs, strict=True):
+                offset = self._offset + ravel(start + box.start[run_axis:], self._shape) * self._dtype.itemsize
+                if file.read_into(run.data, offset) < run.size:
                     raise ValueError("it ends early")
         return values

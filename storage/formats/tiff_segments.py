@@ -1,7 +1,8 @@
-"""Reads boxes of a TIFF image from its strips or tiles."""
+"""Reads boxes of a TIFF image from its segments, which are its strips or tiles."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,61 +11,97 @@ from tilewright.core.grid import Box, Shape, count, ravel
 from tilewright.storage.stores.folder import FileReader
 
 
+class _PageIndex(NamedTuple):
+    """What it takes to find and decode the segments of one page."""
+
+    extents: NDArray[np.int64]  # A row for each segment: its offset in the file, and its size.
+    jpeg_tables: bytes | None
+
+
 class SegmentReader:
-    """Sees the image as its pages' axes, then tifffile's five: planar samples, depth, rows, columns, samples."""
+    """A reader of a TIFF image that is compressed, tiled or otherwise not contiguous in its file.
 
-    def __init__(self, path: str, series: Any, *, sparse: float | None) -> None:
-        """`sparse` is the value of segments that were never written, where that is allowed."""
-        self._path, self._dtype, self._sparse = path, series.dtype, sparse
-        key = series.keyframe
-        self._page: Shape = key.shaped
-        piece = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else (1, key.rowsperstrip, self._page[3])
-        self._piece: Shape = (1, *piece, self._page[4])
-        self._grid = count(self._page, self._piece)
+    It sees the image as a grid of pages. Each page has tifffile's five axes: planar samples, depth, rows, columns
+    and samples. Along those it is a grid of segments.
+    """
 
-        # Axes of length 1 may be on either side alone, so the others are matched from the end.
-        long = [axis for axis, n in enumerate(series.shape) if n > 1]
-        self._within = [long.pop() if n > 1 else None for n in reversed(self._page)][::-1]
-        self._across, self._rank = long, len(series.shape)
-        self._pages = tuple(series.shape[axis] for axis in long)
-        if _picked(series.shape, self._within, 1) != self._page or math.prod(self._pages) != len(series):
-            raise ValueError(f"its pages of {key.shape} do not make up its shape, {series.shape}")
-        self._tables = [self._table(page, series.parent.filehandle.size) for page in series]
-        self._decode, self._header = key.decode, key.jpegheader
+    def __init__(self, path: str, series: Any, *, sparse_fill: float | None) -> None:
+        """`sparse_fill` is the value of segments that were never written. With None, such a segment is an error."""
+        self._path = path
+        self._dtype = series.dtype
+        self._sparse_fill = sparse_fill
+        self._rank = len(series.shape)
+
+        keyframe = series.keyframe  # The page whose layout all the others share.
+        self._page_shape: Shape = keyframe.shaped
+        *_, columns, samples = self._page_shape
+        self._segment_shape: Shape
+        if keyframe.is_tiled:
+            self._segment_shape = (1, keyframe.tiledepth, keyframe.tilelength, keyframe.tilewidth, samples)
+        else:
+            self._segment_shape = (1, 1, keyframe.rowsperstrip, columns, samples)
+        self._segment_grid = count(self._page_shape, self._segment_shape)
+
+        # An axis of length 1 may belong to the image alone or to the page alone, so only the longer ones are matched,
+        # from the end. Each of a page's five axes gets an axis of the image, or None. The rest run across the pages.
+        unmatched = [axis for axis, length in enumerate(series.shape) if length > 1]
+        self._axes_in_page = [unmatched.pop() if length > 1 else None for length in reversed(self._page_shape)]
+        self._axes_in_page.reverse()
+        self._axes_across_pages = unmatched
+        self._page_grid = tuple(series.shape[axis] for axis in self._axes_across_pages)
+        pages_fit = _select(series.shape, self._axes_in_page, 1) == self._page_shape
+        if not pages_fit or math.prod(self._page_grid) != len(series):
+            raise ValueError(f"its pages of {keyframe.shape} do not make up its shape, {series.shape}")
+
+        self._page_indexes = [self._index_page(page, series.parent.filehandle.size) for page in series]
+        self._decode = keyframe.decode
+        self._jpeg_header = keyframe.jpegheader
         self._decode(None, 0)  # Raises if there is no codec for it.
 
-    def _table(self, page: Any, size: int) -> tuple[NDArray[np.int64], bytes | None]:
-        table = np.array([page.dataoffsets, page.databytecounts], np.int64).T
-        if len(table) < math.prod(self._grid) or (self._sparse is None and not table.all()):
+    def _index_page(self, page: Any, file_size: int) -> _PageIndex:
+        """Lists a page's segments, and raises ValueError if any is missing or lies beyond the end of the file."""
+        extents = np.array([page.dataoffsets, page.databytecounts], np.int64).T
+        if len(extents) < math.prod(self._segment_grid) or (self._sparse_fill is None and not extents.all()):
             raise ValueError("some of its strips or tiles were never written")
-        if (needed := int(table.sum(axis=1).max())) > size:
-            raise ValueError(f"it has {size:,} bytes of at least {needed:,}")
-        return table, page.jpegtables
+        needed = int(extents.sum(axis=1).max())
+        if needed > file_size:
+            raise ValueError(f"it has {file_size:,} bytes of at least {needed:,}")
+        return _PageIndex(extents, page.jpegtables)
 
     @property
-    def unit(self) -> Shape:
-        lengths = dict(zip(self._within, self._piece, strict=True))
+    def read_unit(self) -> Shape:
+        """The shape of one segment, along the image's axes."""
+        lengths = dict(zip(self._axes_in_page, self._segment_shape, strict=True))
         return tuple(lengths.get(axis, 1) for axis in range(self._rank))
 
     def read(self, box: Box) -> NDArray[Any]:
-        pages = Box(_picked(box.start, self._across, 0), _picked(box.stop, self._across, 1))
-        wanted = Box(_picked(box.start, self._within, 0), _picked(box.stop, self._within, 1))
-        values = np.empty((pages.size, *wanted.shape), self._dtype)
+        """The values within a box. Every segment that it touches is decoded whole."""
+        pages = Box(_select(box.start, self._axes_across_pages, 0), _select(box.stop, self._axes_across_pages, 1))
+        region = Box(_select(box.start, self._axes_in_page, 0), _select(box.stop, self._axes_in_page, 1))
+        values = np.empty((pages.size, *region.shape), self._dtype)
         with FileReader(self._path) as file:
-            for plane, page in zip(values, pages.indices(), strict=True):
-                table, jpeg = self._tables[ravel(page, self._pages)]
-                for index in wanted.covering(self._piece).indices():
-                    whole, number = Box.cell(index).scaled(self._piece), ravel(index, self._grid)
-                    part, (offset, size) = whole.overlap(wanted), table[number].tolist()
-                    if offset == size == 0:
-                        plane[part.slices(wanted)] = self._sparse
-                        continue
-                    if len(data := file.read(offset, size)) < size:
-                        raise ValueError("it ends early")
-                    piece = self._decode(data, number, jpegtables=jpeg, jpegheader=self._header)[0]
-                    plane[part.slices(wanted)] = piece[None][part.slices(whole)].reshape(part.shape)
+            for page_values, page in zip(values, pages.indices(), strict=True):
+                self._read_page(file, self._page_indexes[ravel(page, self._page_grid)], region, page_values)
         return values.reshape(box.shape)
 
+    def _read_page(self, file: FileReader, page: _PageIndex, region: Box, out: NDArray[Any]) -> None:
+        """Fills `out` with a region of one page."""
+        for index in region.covering(self._segment_shape).indices():
+            number = ravel(index, self._segment_grid)
+            segment_box = Box.cell(index).scaled(self._segment_shape)
+            overlap = segment_box.overlap(region)
+            offset, size = page.extents[number].tolist()
+            if offset == size == 0:
+                out[overlap.slices(region)] = self._sparse_fill
+                continue
+            data = file.read(offset, size)
+            if len(data) < size:
+                raise ValueError("it ends early")
+            segment = self._decode(data, number, jpegtables=page.jpeg_tables, jpegheader=self._jpeg_header)[0]
+            segment = segment[None]  # tifffile leaves out the axis of planar samples.
+            out[overlap.slices(region)] = segment[overlap.slices(segment_box)].reshape(overlap.shape)
 
-def _picked(values: Shape, axes: list[int] | list[int | None], default: int) -> Shape:
+
+def _select(values: Shape, axes: Sequence[int | None], default: int) -> Shape:
+    """The value for each of these axes, or `default` where the axis is None."""
     return tuple(default if axis is None else values[axis] for axis in axes)

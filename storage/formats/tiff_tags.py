@@ -7,89 +7,146 @@ from tilewright.storage.arrays.metadata import Document
 from tilewright.storage.arrays.regrid import is_number
 from tilewright.storage.conventions.nodata import holds
 
-_PIXEL_SCALE, _TIE_POINTS, _MATRIX, _GDAL_METADATA, _NO_DATA = 33550, 33922, 34264, 42112, 42113
-_USER_DEFINED, _PIXEL_IS_POINT, _GEOGRAPHIC = 32767, 2, 2
-_IMAGEJ_UNITS = dict.fromkeys(("um", "micron", "microns", r"\u00B5m"), "µm") | {
+# The numbers of GeoTIFF's and GDAL's tags.
+_PIXEL_SCALE_TAG = 33550
+_TIE_POINTS_TAG = 33922
+_TRANSFORMATION_TAG = 34264
+_GDAL_METADATA_TAG = 42112
+_GDAL_NODATA_TAG = 42113
+
+# Values of GeoTIFF's keys.
+_USER_DEFINED_CRS = 32767
+_RASTER_PIXEL_IS_POINT = 2
+_MODEL_TYPE_GEOGRAPHIC = 2
+
+# The attribute that each role in GDAL's metadata becomes.
+_GDAL_ROLES = {"scale": "scale_factor", "offset": "add_offset", "unittype": "units"}
+# The attribute of OME-XML's Pixels element that has the step along each axis.
+_OME_SIZE_FIELDS = {"t": "TimeIncrement", "z": "PhysicalSizeZ", "y": "PhysicalSizeY", "x": "PhysicalSizeX"}
+# OME's symbols for ImageJ's units. ImageJ writes what is not ASCII as an escape.
+_IMAGEJ_UNITS = {
+    "um": "µm",
+    "micron": "µm",
+    "microns": "µm",
+    r"\u00B5m": "µm",
     r"\u00C5": "Å",
     "sec": "s",
     "msec": "ms",
 }
 
 
-def axis_names(series: Any, *, geographic: bool) -> list[str]:
-    """Pages that the file does not explain are taken for slices."""
+def axis_names(series: Any, *, is_geotiff: bool) -> list[str]:
+    """The names of an image's axes, in the file's order. Of two that would have one name, the last keeps it."""
     names: list[str] = []
-    for letter, word in reversed(list(zip(series.axes, series.dims, strict=True))):
-        if letter == "S":
-            name = "band" if geographic else "rgb" if "C" in series.axes else "c"
-        elif letter in "IQ" and "Z" not in series.axes:
-            name = "z"
-        else:
-            name = letter.lower() if letter in "TCZYX" else word
-        names.append(f"dim_{len(series.axes) - len(names) - 1}" if name in names else name)
+    for axis, (code, long_name) in reversed(list(enumerate(zip(series.axes, series.dims, strict=True)))):
+        name = _axis_name(code, long_name, series.axes, is_geotiff)
+        names.append(f"dim_{axis}" if name in names else name)
     return names[::-1]
 
 
-def attributes(file: Any, series: Any) -> Document:
+def _axis_name(code: str, long_name: str, all_codes: str, is_geotiff: bool) -> str:
+    """The name for an axis that tifffile knows by a letter and by a word."""
+    if code == "S":  # The samples of a pixel.
+        if is_geotiff:
+            return "band"
+        return "rgb" if "C" in all_codes else "c"
+    if code in "IQ" and "Z" not in all_codes:  # Pages that the file does not explain are taken for slices.
+        return "z"
+    return code.lower() if code in "TCZYX" else long_name
+
+
+def read_attributes(file: Any, series: Any) -> Document:
+    """The Zarr attributes for an image: its no-data value, scale and offset, georeferencing and pixel size."""
     tags = series.keyframe.tags
-    found = _packing(tags.valueof(_GDAL_METADATA))
-    if (text := tags.valueof(_NO_DATA)) and holds(series.dtype, value := float(text.replace(",", "."))):
-        found["_FillValue"] = value if series.dtype.kind == "f" else int(text if text.isdecimal() else value)
+    attributes = _gdal_scaling(tags.valueof(_GDAL_METADATA_TAG))
+    if text := tags.valueof(_GDAL_NODATA_TAG):
+        nodata = float(text.replace(",", "."))
+        if holds(series.dtype, nodata):
+            if series.dtype.kind != "f":
+                nodata = int(text if text.isdecimal() else nodata)  # A float would round a long integer.
+            attributes["_FillValue"] = nodata
     if file.is_geotiff:
-        found |= _georeferencing(file.geotiff_metadata or {}, tags)
+        attributes |= _georeferencing(file.geotiff_metadata or {}, tags)
     if series.kind == "ome":
-        found |= _pixel_sizes(file.ome_metadata, file.series.index(series))
+        attributes |= _ome_pixel_sizes(file.ome_metadata, file.series.index(series))
     elif series.kind == "imagej":
-        found |= _calibration(file.imagej_metadata or {}, tags, axis_names(series, geographic=False))
-    return found
+        attributes |= _imagej_pixel_sizes(file.imagej_metadata or {}, tags, axis_names(series, is_geotiff=False))
+    return attributes
 
 
-def _packing(xml: str | None) -> Document:
-    """GDAL's scale, offset and unit, where all bands agree."""
+def _gdal_scaling(xml: str | None) -> Document:
+    """The attributes for GDAL's scale, offset and unit, where all bands agree."""
     items = list(ElementTree.fromstring(xml)) if xml else []
-    found: Document = {}
-    for role, name in {"scale": "scale_factor", "offset": "add_offset", "unittype": "units"}.items():
-        if len(values := {item.text or "" for item in items if item.get("role") == role}) == 1:
-            found[name] = values.pop() if name == "units" else float(values.pop())
-    return found
+    attributes: Document = {}
+    for role, name in _GDAL_ROLES.items():
+        values = {item.text or "" for item in items if item.get("role") == role}
+        if len(values) == 1:
+            value = values.pop()
+            attributes[name] = value if name == "units" else float(value)
+    return attributes
 
 
-def _georeferencing(keys: Document, tags: Any) -> Document:
-    found: Document = {}
-    kind = "GeographicTypeGeoKey" if keys.get("GTModelTypeGeoKey") == _GEOGRAPHIC else "ProjectedCSTypeGeoKey"
-    if 0 < (code := int(keys.get(kind, 0))) < _USER_DEFINED:
-        found |= {"_CRS": {"url": f"http://www.opengis.net/def/crs/EPSG/0/{code}"}, "proj:code": f"EPSG:{code}"}
-    else:  # Only PROJ could spell it, so it is kept as it was given.
-        found["geotiff_keys"] = {str(k): v for k, v in keys.items() if isinstance(v, int | float | str | list | tuple)}
-    matrix, scale, ties = (tags.valueof(tag) for tag in (_MATRIX, _PIXEL_SCALE, _TIE_POINTS))
-    if scale is not None and ties is not None:
-        a, b, c, d, e, f = scale[0], 0, ties[3] - ties[0] * scale[0], 0, -scale[1], ties[4] + ties[1] * scale[1]
+def _georeferencing(geo_keys: Document, tags: Any) -> Document:
+    """The attributes for a GeoTIFF's CRS, and for its transform if it has one."""
+    attributes = _crs_attributes(geo_keys)
+    transform = _affine_transform(geo_keys, tags)
+    if transform is not None:
+        attributes |= {"spatial:dimensions": ["y", "x"], "spatial:transform": transform}
+    return attributes
+
+
+def _crs_attributes(geo_keys: Document) -> Document:
+    is_geographic = geo_keys.get("GTModelTypeGeoKey") == _MODEL_TYPE_GEOGRAPHIC
+    code = int(geo_keys.get("GeographicTypeGeoKey" if is_geographic else "ProjectedCSTypeGeoKey", 0))
+    if 0 < code < _USER_DEFINED_CRS:
+        return {"_CRS": {"url": f"http://www.opengis.net/def/crs/EPSG/0/{code}"}, "proj:code": f"EPSG:{code}"}
+    # Only PROJ could write out a CRS that has no EPSG code, so its keys are kept as they are.
+    json_types = (int, float, str, list, tuple)
+    return {"geotiff_keys": {str(key): value for key, value in geo_keys.items() if isinstance(value, json_types)}}
+
+
+def _affine_transform(geo_keys: Document, tags: Any) -> list[float] | None:
+    """The transform in rasterio's order: x = a * column + b * row + c, and y = d * column + e * row + f."""
+    matrix = tags.valueof(_TRANSFORMATION_TAG)
+    scale = tags.valueof(_PIXEL_SCALE_TAG)
+    tie_points = tags.valueof(_TIE_POINTS_TAG)  # The first is column, row, plane, x, y, z.
+    if scale is not None and tie_points is not None:
+        a, b, c = scale[0], 0, tie_points[3] - tie_points[0] * scale[0]
+        d, e, f = 0, -scale[1], tie_points[4] + tie_points[1] * scale[1]
     elif matrix is not None:
-        a, b, _, c, d, e, _, f = matrix[:8]
+        a, b, _, c, d, e, _, f = matrix[:8]  # Two rows of four. The third column is for z.
     else:
-        return found
-    if keys.get("GTRasterTypeGeoKey") == _PIXEL_IS_POINT:  # A transform locates corners.
-        c, f = c - (a + b) / 2, f - (d + e) / 2
-    return found | {"spatial:dimensions": ["y", "x"], "spatial:transform": [float(n) for n in (a, b, c, d, e, f)]}
+        return None
+    if geo_keys.get("GTRasterTypeGeoKey") == _RASTER_PIXEL_IS_POINT:  # A transform locates corners, not centres.
+        c -= (a + b) / 2
+        f -= (d + e) / 2
+    return [float(coefficient) for coefficient in (a, b, c, d, e, f)]
 
 
-def _pixel_sizes(xml: str, image: int) -> Document:
-    pixels = ElementTree.fromstring(xml).findall("{*}Image/{*}Pixels")[image]
-    fields = {"t": "TimeIncrement", "z": "PhysicalSizeZ", "y": "PhysicalSizeY", "x": "PhysicalSizeX"}
-    stated = {axis: field for axis, field in fields.items() if pixels.get(field)}
-    sizes = {axis: float(pixels.attrib[field]) for axis, field in stated.items()}
-    units = {axis: pixels.get(f"{field}Unit", "s" if axis == "t" else "µm") for axis, field in stated.items()}
+def _ome_pixel_sizes(xml: str, image_number: int) -> Document:
+    """The attributes for the pixel size and time step that OME-XML states for one of its images."""
+    pixels = ElementTree.fromstring(xml).findall("{*}Image/{*}Pixels")[image_number]
+    fields = {axis: field for axis, field in _OME_SIZE_FIELDS.items() if pixels.get(field)}
+    sizes = {axis: float(pixels.attrib[field]) for axis, field in fields.items()}
+    units = {axis: pixels.get(f"{field}Unit", "s" if axis == "t" else "µm") for axis, field in fields.items()}
     return {"pixel_size": sizes, "pixel_size_units": units} if sizes else {}
 
 
-def _calibration(stated: Document, tags: Any, axes: list[str]) -> Document:
-    """ImageJ leaves out a spacing of 1, and the unit of an image that is not calibrated."""
-    found = {"t": (stated.get("finterval", 0), stated.get("tunit", "s"))}
-    if (unit := stated.get("unit", "pixel")) not in ("pixel", "pixels"):
-        found["z"] = stated.get("spacing", 1), stated.get("zunit", unit)
+def _imagej_pixel_sizes(imagej: Document, tags: Any, axes: list[str]) -> Document:
+    """The attributes for the pixel size and time step that ImageJ states.
+
+    ImageJ leaves out a spacing of 1, and the unit of an image that is not calibrated.
+    """
+    steps = {"t": (imagej.get("finterval", 0), imagej.get("tunit", "s"))}  # A size and a unit for each axis.
+    default_unit = imagej.get("unit", "pixel")
+    if default_unit not in ("pixel", "pixels"):
+        steps["z"] = imagej.get("spacing", 1), imagej.get("zunit", default_unit)
         for axis in "yx":
-            cells, length = tags.valueof(f"{axis.upper()}Resolution", (0, 0))
-            found[axis] = cells and length / cells, stated.get(f"{axis}unit", unit)
-    sizes = {axis: float(size) for axis, (size, _) in found.items() if axis in axes and is_number(size) and size > 0}
-    units = {axis: _IMAGEJ_UNITS.get(found[axis][1], found[axis][1]) for axis in sizes}
+            pixels, length = tags.valueof(f"{axis.upper()}Resolution", (0, 0))
+            steps[axis] = (length / pixels if pixels else 0), imagej.get(f"{axis}unit", default_unit)
+    sizes, units = {}, {}
+    for axis, (size, unit) in steps.items():
+        if axis in axes and is_number(size) and size > 0:
+            sizes[axis] = float(size)
+            units[axis] = _IMAGEJ_UNITS.get(unit, unit)
     return {"pixel_size": sizes, "pixel_size_units": units} if sizes else {}

@@ -4,52 +4,109 @@ from collections.abc import Callable
 
 from tilewright.storage.stores.folder import FileReader
 
-_SEGMENT, _CLUSTER, _BLOCK = 0x18538067, 0x1F43B675, 0xA3
-# All that Matroska allows at the top, in a segment and in a cluster.
-_ELEMENTS = {0x1A45DFA3, 0x114D9B74, 0x1549A966, 0x1654AE6B, 0x1C53BB6B, 0x1941A469, 0x1043A770, 0x1254C367}
-_ELEMENTS |= {_SEGMENT, _CLUSTER, _BLOCK, 0xEC, 0xBF, 0xE7, 0xA7, 0xAB, 0xA0, 0xAF, 0x5854}
+_SEGMENT = 0x18538067
+_CLUSTER = 0x1F43B675
+_SIMPLE_BLOCK = 0xA3
+# The IDs of all the elements that Matroska allows at the top, in a segment and in a cluster.
+_MATROSKA_IDS = {
+    0x1A45DFA3,  # EBML
+    0xEC,  # Void
+    0xBF,  # CRC-32
+    _SEGMENT,
+    0x114D9B74,  # SeekHead
+    0x1549A966,  # Info
+    0x1654AE6B,  # Tracks
+    0x1C53BB6B,  # Cues
+    0x1941A469,  # Attachments
+    0x1043A770,  # Chapters
+    0x1254C367,  # Tags
+    _CLUSTER,
+    0xE7,  # Timestamp
+    0x5854,  # SilentTracks
+    0xA7,  # Position
+    0xAB,  # PrevSize
+    _SIMPLE_BLOCK,
+    0xA0,  # BlockGroup
+    0xAF,  # EncryptedBlock
+}
+_RIFF_UNKNOWN_LENGTH = 0xFFFFFFFF
 
 
-def require_whole(path: str, container: str) -> None:
-    """Adds up the lengths that the file's parts state. `container` is FFmpeg's name for its format."""
+def require_intact(path: str, container_format: str) -> None:
+    """Raises ValueError if the lengths that the file's parts state add up to more than the file has.
+
+    `container_format` is FFmpeg's name for the file's format.
+    """
     with FileReader(path) as file:
-        end = _matroska(file) if "matroska" in container else _parts(file, _riff if container == "avi" else _box)
+        if "matroska" in container_format:
+            end = _matroska_end(file)
+        elif container_format == "avi":
+            end = _end_of_parts(file, _riff_chunk_length)
+        else:
+            end = _end_of_parts(file, _mp4_box_length)
         if end > file.version.size:
             raise ValueError(f"it has {file.version.size:,} bytes of {end:,}")
 
 
-def _parts(file: FileReader, measure: Callable[[bytes], int]) -> int:
-    """`measure` gives 0 for a part of unstated length, or for what is no part, such as a camera's trailer."""
-    at = 0
-    while at < file.version.size and (length := measure(file.read(at, 16).ljust(16, b"\0"))):
-        at += length
-    return at
+def _end_of_parts(file: FileReader, part_length: Callable[[bytes], int]) -> int:
+    """The offset at which the file's top-level parts say that they end.
+
+    `part_length` takes a part's first 16 bytes. It gives 0 for a part of unstated length, or for what is no part, such
+    as a camera's trailer.
+    """
+    offset = 0
+    while offset < file.version.size:
+        length = part_length(file.read(offset, 16).ljust(16, b"\0"))
+        if not length:
+            break
+        offset += length
+    return offset
 
 
-def _box(header: bytes) -> int:
+def _mp4_box_length(header: bytes) -> int:
+    if not header[4:8].isalnum():  # It has no box type there.
+        return 0
     length = int.from_bytes(header[:4])
-    return 0 if not header[4:8].isalnum() else int.from_bytes(header[8:]) if length == 1 else length
+    if length == 1:  # The length has 64 bits, and follows the type.
+        return int.from_bytes(header[8:])
+    return length
 
 
-def _riff(header: bytes) -> int:
+def _riff_chunk_length(header: bytes) -> int:
     length = int.from_bytes(header[4:8], "little")
-    return 8 + length if header[:4] == b"RIFF" and length != 0xFFFFFFFF else 0
+    if header[:4] != b"RIFF" or length == _RIFF_UNKNOWN_LENGTH:
+        return 0
+    return 8 + length
 
 
-def _matroska(file: FileReader) -> int:
-    """Steps through every cluster, since FFmpeg skips the rest of a damaged one."""
-    at, end = 0, file.version.size
-    while at < end <= file.version.size:
-        header = file.read(at, 24).ljust(24, b"\0")
-        name = 9 - header[0].bit_length()
-        element, width = int.from_bytes(header[:name]), 9 - header[name].bit_length()
-        if element not in _ELEMENTS or width > 8 or (element == _BLOCK and not header[name + width]):
-            raise ValueError(f"it is damaged at byte {at:,}")
-        unstated = (1 << 7 * width) - 1
-        length = int.from_bytes(header[name : name + width]) & unstated
-        at += name + width
-        if element == _SEGMENT and length != unstated:
-            end = at + length
-        elif element not in (_SEGMENT, _CLUSTER):
-            at += length
-    return max(at, end)
+def _matroska_end(file: FileReader) -> int:
+    """The offset at which a Matroska file's elements say that they end. Raises ValueError at a damaged one.
+
+    It steps through every cluster, since FFmpeg skips the rest of a damaged one.
+    """
+    offset = 0
+    end = file.version.size
+    while offset < end <= file.version.size:
+        # An element begins with its ID and its length. Both are EBML's integers of variable width.
+        header = file.read(offset, 24).ljust(24, b"\0")
+        id_width = _ebml_width(header[0])
+        element_id = int.from_bytes(header[:id_width])
+        length_width = _ebml_width(header[id_width])
+        header_bytes = id_width + length_width
+        # A block's data begins with its track's number, whose first byte is never 0.
+        is_zeroed_block = element_id == _SIMPLE_BLOCK and not header[header_bytes]
+        if element_id not in _MATROSKA_IDS or length_width > 8 or is_zeroed_block:
+            raise ValueError(f"it is damaged at byte {offset:,}")
+        all_ones = (1 << (7 * length_width)) - 1  # The mask of the length's bits. As a length, it means unknown.
+        length = int.from_bytes(header[id_width:header_bytes]) & all_ones
+        offset += header_bytes
+        if element_id == _SEGMENT and length != all_ones:
+            end = offset + length
+        elif element_id not in (_SEGMENT, _CLUSTER):  # Those two are entered, and the others skipped.
+            offset += length
+    return max(offset, end)
+
+
+def _ebml_width(first_byte: int) -> int:
+    """The bytes in an EBML integer: one more than the zero bits that it begins with."""
+    return 9 - first_byte.bit_length()

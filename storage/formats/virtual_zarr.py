@@ -1,4 +1,4 @@
-"""Presents a file as an uncompressed Zarr 3 array, so that nothing above the store needs to know its kind."""
+"""Presents a file as an uncompressed Zarr 3 array, so that nothing above the store needs to know its format."""
 
 import errno
 import functools
@@ -21,136 +21,162 @@ from tilewright.storage.stores.folder import version_of
 from tilewright.storage.stores.readonly import ReadOnly
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Version
 
-_METADATA = "zarr.json"
-_KEPT = 32
-_opened: OrderedDict[object, ArrayFile] = OrderedDict()
-_opening = threading.Lock()
+_METADATA_KEY = "zarr.json"
+_MAX_CACHED_FILES = 32
+_file_cache: OrderedDict[object, ArrayFile] = OrderedDict()  # The least recently used comes first.
+_file_cache_lock = threading.Lock()
 
 
-def _contents(kind: type[ArrayFile], path: str, inner: str, *, careful: bool = False) -> ArrayFile:
-    """The file as it is now. Its index is read once in each process, until it changes."""
-    key = kind, path, inner, version_of(os.stat(path))
-    with _opening:
-        if key not in _opened or (careful and not _opened[key].is_current()):
-            try:
-                _opened[key] = kind(path, inner)
-            except Exception as error:  # Each library has its own kinds.
-                if isinstance(error, RefusedError) or _is_environmental(error):
-                    raise
-                raise RefusedError(f"Cannot read {path}, which may be cut short or corrupt: {_cause(error)}.") from None
-        _opened.move_to_end(key)
-        if len(_opened) > _KEPT:
-            _opened.popitem(last=False)
-        return _opened[key]
+class _LazyReader(Reader):
+    """A reader of a chunk or a metadata file whose bytes are made when they are first read."""
 
-
-def _is_environmental(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno not in (None, errno.EINVAL))
-
-
-def _cause(error: Exception) -> str:
-    return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
-
-
-def _layout(contents: ArrayFile) -> Layout:
-    dtype, shape = contents.dtype.newbyteorder("="), contents.shape
-    if dtype.kind not in "biufc":
-        raise RefusedError(f"{contents.path} holds {dtype}, and only numbers and booleans can be processed.")
-    fill, chunks = np.array(contents.fill, dtype).tobytes(), contents.chunks or (1,)
-    return replace(Layout.plain(shape or (1,), dtype, chunks, fill), scalar=not shape)
-
-
-class _Made(Reader):
-    """An object that is made when it is first read."""
-
-    def __init__(self, version: Version, make: Callable[[], memoryview]) -> None:
-        self.version, self._make = version, functools.cache(make)
+    def __init__(self, version: Version, make_bytes: Callable[[], memoryview]) -> None:
+        self.version = version
+        self._make_bytes = functools.cache(make_bytes)
 
     def read(self, offset: int, size: int) -> memoryview:
-        return self._make()[offset : offset + size]
+        return self._make_bytes()[offset : offset + size]
 
 
 @dataclass(frozen=True)
 class VirtualZarr(ReadOnly):
-    """Every chunk is present, so a file that is missing or damaged is an error, and never fill."""
+    """A read-only store whose `zarr.json` and chunks are made on demand from an `ArrayFile`.
 
-    kind: type[ArrayFile]
-    file: str
-    inner: str
-    layout: Layout  # As it was planned.
+    Every chunk is present, so a file that is missing or damaged is an error, and never fill.
+    The store holds no open file, so it can be sent to workers.
+    """
+
+    reader_class: type[ArrayFile]
+    file: str  # The path of the file, or of a folder of slices.
+    inner_path: str  # Which array of the file it is. It may be empty.
+    layout: Layout  # The layout that the job was planned with.
 
     decoded: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, kind: type[ArrayFile], path: str, inner: str = "") -> "VirtualZarr":
-        layout = _layout(_contents(kind, path, inner, careful=True))
-        return cls(f"{path}/{inner}" if inner else path, kind, path, inner, layout)
+    def from_file(cls, reader_class: type[ArrayFile], path: str, inner_path: str = "") -> "VirtualZarr":
+        """The store for a file as it is now. A file that cannot be read is refused."""
+        layout = _zarr_layout(_open_cached(reader_class, path, inner_path, revalidate=True))
+        root = f"{path}/{inner_path}" if inner_path else path
+        return cls(root, reader_class, path, inner_path, layout)
 
     def __hash__(self) -> int:
-        return hash(self.root)
+        return hash(self.root)  # A layout cannot be hashed.
 
-    def _current(self, *, careful: bool = False) -> ArrayFile:
-        try:
-            contents = _contents(self.kind, self.file, self.inner, careful=careful)
-        except RefusedError as error:
-            raise CorruptChunkError(str(error)) from None
-        if _layout(contents) != self.layout:
-            raise CorruptChunkError(f"{self} changed its shape, type or tiling during the run. Run again.")
-        return contents
-
-    def _version(self, contents: ArrayFile, layer: int) -> Version:
-        stamps, ctime = contents.origin(layer)
-        return Version(self.layout.chunk_bytes, xxhash.xxh3_64_intdigest(ascii(stamps).encode()), ctime)
-
-    def _chunk(self, contents: ArrayFile, index: Index) -> memoryview:
-        layout = self.layout
-        box = Box.cell(index).scaled(layout.chunks).clipped(layout.shape)
-        try:
-            values = contents.read(box)
-            if values.shape != box.shape:
-                raise ValueError(f"it gives a block of {values.shape} for {box.shape}")
-        except Exception as error:
-            if _is_environmental(error):
-                raise
-            raise CorruptChunkError(
-                f"The source {self} is corrupt within {box}: {_cause(error)}. Restore it and run again."
-            ) from None
-        if box.shape != layout.chunks:
-            values = np.pad(values, [(0, c - n) for c, n in zip(layout.chunks, box.shape, strict=True)])
-        return np.ascontiguousarray(values, layout.dtype).reshape(-1).view(np.uint8).data
-
-    def open(self, key: str, first: Extent | None = None) -> _Made | None:
-        if key == _METADATA:
-            try:
-                contents = _contents(self.kind, self.file, self.inner)
-            except FileNotFoundError:
-                return None
-            except RefusedError as error:  # Such as a worker without the library, which does see the file.
-                raise FailedError(f"On {os.uname().nodename}: {error}") from None
-            text = documents(Metadata(_layout(contents), contents.names, contents.attributes))[_METADATA]
-            return _Made(Version(len(text), xxhash.xxh3_64_intdigest(text)), lambda: memoryview(text))
-        if (number := self.layout.number(key)) is None:
+    def open(self, key: str, first: Extent | None = None) -> _LazyReader | None:
+        if key == _METADATA_KEY:
+            return self._open_metadata()
+        number = self.layout.number(key)
+        if number is None:
             return None
-        contents, index = self._current(), unravel(number, self.layout.grid)
-        return _Made(self._version(contents, index[0]), lambda: self._chunk(contents, index))
+        array_file = self._open_as_planned()
+        index = unravel(number, self.layout.grid)
+        return _LazyReader(self._chunk_version(array_file, index[0]), lambda: self._read_chunk(array_file, index))
 
     def version(self, key: str) -> Version:
         reader = self.open(key)
         return ABSENT if reader is None else reader.version
 
     def consists_of(self, path: str) -> bool:
-        return self.kind.consists_of(self.file, path)
+        return self.reader_class.consists_of(self.file, path)
 
     def exists(self) -> bool:
         return os.path.exists(self.file)
 
     def names(self, folder: str = "") -> list[str]:
-        return [] if folder else [_METADATA]
+        return [] if folder else [_METADATA_KEY]
 
     def walk(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
-        """Every chunk, which is all that an array's store is walked for."""
-        contents, grid = self._current(careful=True), self.layout.grid
+        """The key and version of every chunk, which is all that an array's store is walked for."""
+        array_file = self._open_as_planned(revalidate=True)
+        grid = self.layout.grid
         for layer in range(grid[0]):
-            version = self._version(contents, layer)
-            for rest in Box.whole(grid[1:]).indices():
-                yield self.layout.key((layer, *rest)), version
+            version = self._chunk_version(array_file, layer)
+            for index_in_layer in Box.whole(grid[1:]).indices():
+                yield self.layout.key((layer, *index_in_layer)), version
+
+    def _open_metadata(self) -> _LazyReader | None:
+        """A reader of `zarr.json` for the file as it is now, or None if the file is gone."""
+        try:
+            array_file = _open_cached(self.reader_class, self.file, self.inner_path)
+        except FileNotFoundError:
+            return None
+        except RefusedError as error:  # Such as a worker without the library, which does see the file.
+            raise FailedError(f"On {os.uname().nodename}: {error}") from None
+        text = documents(Metadata(_zarr_layout(array_file), array_file.names, array_file.attributes))[_METADATA_KEY]
+        return _LazyReader(Version(len(text), xxhash.xxh3_64_intdigest(text)), lambda: memoryview(text))
+
+    def _open_as_planned(self, *, revalidate: bool = False) -> ArrayFile:
+        """The file as it is now, which must still have the layout that the job was planned with."""
+        try:
+            array_file = _open_cached(self.reader_class, self.file, self.inner_path, revalidate=revalidate)
+        except RefusedError as error:
+            raise CorruptChunkError(str(error)) from None
+        if _zarr_layout(array_file) != self.layout:
+            raise CorruptChunkError(f"{self} changed its shape, type or tiling during the run. Run again.")
+        return array_file
+
+    def _chunk_version(self, array_file: ArrayFile, layer: int) -> Version:
+        """The version of all the chunks that have the index `layer` along the first axis."""
+        stamps = array_file.file_stamps(layer)
+        digest = xxhash.xxh3_64_intdigest(ascii(stamps.sizes_and_times).encode())
+        return Version(self.layout.chunk_bytes, digest, stamps.ctime)
+
+    def _read_chunk(self, array_file: ArrayFile, index: Index) -> memoryview:
+        """A chunk's bytes as Zarr would store them, padded to the full size at the array's edge."""
+        layout = self.layout
+        box = Box.cell(index).scaled(layout.chunks).clipped(layout.shape)
+        try:
+            values = array_file.read(box)
+            if values.shape != box.shape:
+                raise ValueError(f"it gives a block of {values.shape} for {box.shape}")
+        except Exception as error:
+            if _is_system_error(error):
+                raise
+            raise CorruptChunkError(
+                f"The source {self} is corrupt within {box}: {_describe_error(error)}. Restore it and run again."
+            ) from None
+        if box.shape != layout.chunks:
+            padding = [(0, full - length) for full, length in zip(layout.chunks, box.shape, strict=True)]
+            values = np.pad(values, padding)
+        return np.ascontiguousarray(values, layout.dtype).reshape(-1).view(np.uint8).data
+
+
+def _open_cached(reader_class: type[ArrayFile], path: str, inner_path: str, *, revalidate: bool = False) -> ArrayFile:
+    """A reader of the file as it is now. Its index is read once in each process, until the file changes.
+
+    With `revalidate`, a cached reader is also asked whether it is current, which may cost more than a `stat`.
+    """
+    key = reader_class, path, inner_path, version_of(os.stat(path))
+    with _file_cache_lock:
+        if key not in _file_cache or (revalidate and not _file_cache[key].is_current()):
+            try:
+                _file_cache[key] = reader_class(path, inner_path)
+            except Exception as error:  # Each library has its own kinds.
+                if isinstance(error, RefusedError) or _is_system_error(error):
+                    raise
+                cause = _describe_error(error)
+                raise RefusedError(f"Cannot read {path}, which may be cut short or corrupt: {cause}.") from None
+        _file_cache.move_to_end(key)
+        if len(_file_cache) > _MAX_CACHED_FILES:
+            _file_cache.popitem(last=False)
+        return _file_cache[key]
+
+
+def _is_system_error(error: Exception) -> bool:
+    """Whether an error comes from the machine or its file system, rather than from what the file holds."""
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno not in (None, errno.EINVAL))
+
+
+def _describe_error(error: Exception) -> str:
+    return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+
+
+def _zarr_layout(array_file: ArrayFile) -> Layout:
+    """The layout of the Zarr array that stands for a file. Refuses a type that is neither a number nor a boolean."""
+    dtype = array_file.dtype.newbyteorder("=")
+    if dtype.kind not in "biufc":
+        raise RefusedError(f"{array_file.path} holds {dtype}, and only numbers and booleans can be processed.")
+    fill = np.array(array_file.fill, dtype).tobytes()
+    layout = Layout.plain(array_file.shape or (1,), dtype, array_file.chunks or (1,), fill)
+    return replace(layout, scalar=not array_file.shape)

@@ -292,7 +292,7 @@ def test_video_is_frame_exact_in_any_order(name, tmp_path, output, monkeypatch):
     codec, options = VIDEOS[name]
     frames = film(tmp_path / name, codec, **options)
     assert len(frames) == 60
-    monkeypatch.setattr(video, "_RECENT_BYTES", 0)
+    monkeypatch.setattr(video, "_FRAME_CACHE_BYTES", 0)
     store = source_at(tmp_path / name)
     length, rest = store.layout.chunks[0], "/0" * (frames.ndim - 1)
     for chunk in random.Random(0).sample(range(60 // length), 60 // length):
