@@ -1,1 +1,11 @@
-"""What an array's axes and values mean in OME-Zarr, xarray and GeoTIFF, and how a result keeps that."""
+"""What an array's axes and values mean in OME-Zarr, xarray and GeoTIFF, and how a result keeps that.
+
+Start with `description.py`. Its `ArrayDescription` is what each step takes and returns.
+
+- For one array, `axes.py` and `nodata.py` read what the source's metadata means, and `attributes.py` writes the
+  output's. `placement.py` and `pyramid.py` give an image its scale and its lower resolutions.
+  `output_description.py` holds the outcome.
+- For the group around it, `ome.py`, `dataset.py` and `geotiff.py` each recognise one kind of source, and turn output
+  descriptions into the `GroupContents` of `group_contents.py`, which `storage.outputs` writes.
+  `ome_output.py` helps the first of them, and `raw_array.py` and `coordinates.py` the other two.
+"""

@@ -13,102 +13,137 @@ import numpy as np
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Document, Metadata, Names
-from tilewright.storage.conventions.axes import (
-    image_around,
-    is_image_level,
-)
+from tilewright.storage.conventions.axes import enclosing_image, is_image_level
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.nodata import FILL_VALUE, masked_value
+from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE, NODATA_ATTRIBUTES, masked_value
 from tilewright.storage.stores.store import Store
 
-CATEGORICAL = "categorical"  # An attribute: the values name classes or objects, so they must not be averaged.
-_DECODING = (FILL_VALUE, "missing_value", "nodata", "scale_factor", "add_offset", "units", "calendar")
-# Where the cells are, which no step changes.
-_PLACE = re.compile(
+# The attribute that marks an array or a group as Tilewright's output, and holds its state.
+ATTRIBUTE = "tilewright"
+# The attribute that says that the values name classes or labelled objects, so they must not be averaged.
+CATEGORICAL = "categorical"
+
+# The attributes that say what stored values stand for.
+_DECODING_ATTRIBUTES = (*NODATA_ATTRIBUTES, "scale_factor", "add_offset", "units", "calendar")
+# The attributes that say where the pixels are, which no change to their values affects.
+_SPATIAL_ATTRIBUTE = re.compile(
     r"_CRS|AREA_OR_POINT|coordinates|grid_mapping|crs|crs_wkt|spatial_ref|esri_pe_string|transform|GeoTransform"
     r"|zarr_conventions|(proj|spatial):.*|pixel_size(_units)?"
 )
-_STATISTIC = re.compile(r"actual_(range|min|max)|(data_)?(min|max|mean)|statistics(_.*)?|histogram|flag_.*", re.I)
-
-
-ATTRIBUTE = "tilewright"
+_STATISTIC_ATTRIBUTE = re.compile(
+    r"actual_(range|min|max)|(data_)?(min|max|mean)|statistics(_.*)?|histogram|flag_.*", re.IGNORECASE
+)
 
 
 def is_categorical(store: Store, metadata: Metadata) -> bool:
+    """Whether an array holds labels: integers that are marked so, or that are part of an OME-Zarr label image."""
     if metadata.layout.dtype.kind not in "iu":
         return False
-    return metadata.attributes.get(CATEGORICAL) is True or "image-label" in image_around(store)[0]
+    return metadata.attributes.get(CATEGORICAL) is True or "image-label" in enclosing_image(store).ome
 
 
 def as_meant(store: Store, metadata: Metadata, image_axes: Names | None) -> Metadata:
-    """An image's fill value is a dark pixel, though its writer may have named the axes for xarray."""
+    """A source's metadata, changed so that xarray's rule for no-data does not apply to an OME-Zarr image.
+
+    By that rule, the fill value of a Zarr 2 array with named axes means missing. But an image's fill value is a dark
+    pixel, though its writer may have named the axes for xarray.
+    `image_axes` is set if the source is given as a whole image, rather than as one of its levels.
+    """
     layout = metadata.layout
+    rank = len(layout.shape)
     if image_axes is not None:  # The result is an image too, whose group names the axes.
-        if len(image_axes) != (rank := len(layout.shape)):
+        if len(image_axes) != rank:
             raise RefusedError(f"{store} has {rank} axes, but its image lists {len(image_axes)}. Mend its metadata.")
         return replace(metadata, names=None)
-    if (
-        layout.zarr_format == 2
-        and metadata.names
-        and not layout.fill_value
-        and is_image_level(store, len(layout.shape))
-    ):
+    if layout.zarr_format == 2 and metadata.names and not layout.fill_value and is_image_level(store, rank):
         return replace(metadata, layout=replace(layout, fill=None))
     return metadata
 
 
 def inherit(source: Metadata, layout: Layout, result: ArrayDescription) -> Metadata:
-    """An output's metadata, such that readers take the same cells for missing as in the source, or none."""
-    keeps_meaning, missing = result.source_units, result.nodata
-    attributes = {
-        key: value
-        for key, value in source.attributes.items()
-        if _PLACE.fullmatch(key) or result.source_values or (keeps_meaning and not is_statistic(key))
-    }
+    """An output's metadata: its layout, and those of the source's attributes that still hold.
+
+    The no-data value is stated such that readers take the same elements for missing as in the source, or none.
+    """
+    attributes = {key: value for key, value in source.attributes.items() if _still_holds(key, result)}
     attributes.pop(CATEGORICAL, None)
-    attributes |= {CATEGORICAL: True} if result.categorical else {}
-    masked = masked_value(source) if keeps_meaning else missing
-    if missing is not None and not keeps_meaning:  # So that chunks with no data are left out.
-        layout = replace(layout, fill=np.array(missing, layout.dtype).tobytes())
-    named = source.names is not None and None not in source.names
-    if layout.zarr_format == 2 and named and layout.dtype.kind in "iuf":
-        attributes.pop(FILL_VALUE, None)
-        with np.errstate(all="ignore"):
-            fill = layout.fill_value if masked is None else np.array(masked).astype(layout.dtype)
-        layout = replace(layout, fill=fill.tobytes() if fill == masked or fill != fill else None)
-    elif masked is not None and not (keeps_meaning and source.layout.zarr_format == 3 and FILL_VALUE not in attributes):
-        as_text = layout.zarr_format == 3 and layout.dtype.kind == "f"
-        attributes[FILL_VALUE] = base64.b64encode(struct.pack("<d", masked)).decode() if as_text else masked
-    return Metadata(layout, source.names, portable(attributes))
+    if result.categorical:
+        attributes[CATEGORICAL] = True
+
+    if result.source_units:
+        nodata = masked_value(source)
+    else:
+        nodata = result.nodata
+        if nodata is not None:  # So that chunks with no data are left out.
+            layout = replace(layout, fill=np.array(nodata, layout.dtype).tobytes())
+
+    has_named_axes = source.names is not None and None not in source.names
+    if layout.zarr_format == 2 and has_named_axes and layout.dtype.kind in "iuf":
+        attributes.pop(FILL_VALUE_ATTRIBUTE, None)
+        layout = replace(layout, fill=_zarr2_fill(layout, nodata))
+    elif nodata is not None:
+        # GDAL's Zarr 3 states the value as its fill value alone, and then so does the output.
+        stated_by_fill = (
+            result.source_units and source.layout.zarr_format == 3 and FILL_VALUE_ATTRIBUTE not in attributes
+        )
+        if not stated_by_fill:
+            attributes[FILL_VALUE_ATTRIBUTE] = _encode_fill_attribute(layout, nodata)
+    return Metadata(layout, source.names, json_safe(attributes))
+
+
+def _still_holds(attribute: str, result: ArrayDescription) -> bool:
+    """Whether an attribute of the source is true of the result."""
+    if _SPATIAL_ATTRIBUTE.fullmatch(attribute) or result.source_values:
+        return True
+    return result.source_units and not is_statistic(attribute)
+
+
+def _zarr2_fill(layout: Layout, nodata: float | None) -> bytes | None:
+    """The fill value for a Zarr 2 array with named axes, which xarray reads as missing.
+
+    It is the no-data value if the type holds that, or NaN. Any other would mask real values, so it is then null.
+    """
+    with np.errstate(all="ignore"):
+        fill = layout.fill_value if nodata is None else np.array(nodata).astype(layout.dtype)
+    return fill.tobytes() if fill == nodata or np.isnan(fill) else None
+
+
+def _encode_fill_attribute(layout: Layout, nodata: float) -> float | str:
+    """A no-data value as xarray stores it in `_FillValue`. In Zarr 3, a float is base64."""
+    if layout.zarr_format == 3 and layout.dtype.kind == "f":
+        return base64.b64encode(struct.pack("<d", nodata)).decode()
+    return nodata
 
 
 def is_statistic(attribute: str) -> bool:
-    """Whether it tells which values occur, so that any change to them makes it untrue."""
-    return bool(_STATISTIC.fullmatch(attribute))
+    """Whether an attribute tells which values occur, so that any change to them makes it untrue."""
+    return bool(_STATISTIC_ATTRIBUTE.fullmatch(attribute))
 
 
-def portable(attributes: Document) -> Document:
-    """Without the bare NaN and Infinity that Python writes, which are not JSON. They become text."""
+def json_safe(attributes: Document) -> Document:
+    """The attributes with NaN and Infinity as text. Python would write them bare, which is not JSON."""
+    safe: Document = _non_finite_as_text(attributes)
+    for key in (FILL_VALUE_ATTRIBUTE, "missing_value"):  # xarray would compare the values with that text.
+        if isinstance(attributes.get(key), float) and isinstance(safe[key], str):
+            safe.setdefault("nodata", safe.pop(key))
+    return safe
 
-    def spelled(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: spelled(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [spelled(each) for each in value]
-        return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
-    result: Document = spelled(attributes)
-    for key in (FILL_VALUE, "missing_value"):  # xarray would compare the values with that text.
-        if isinstance(attributes.get(key), float) and isinstance(result[key], str):
-            result.setdefault("nodata", result.pop(key))
-    return result
+def _non_finite_as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _non_finite_as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_non_finite_as_text(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value
 
 
 def placing(metadata: Metadata) -> Document:
-    """The attributes that say where the cells are."""
-    return {name: value for name, value in metadata.attributes.items() if _PLACE.fullmatch(name)}
+    """The attributes that say where the pixels are, such as the CRS and the pixel size."""
+    return {name: value for name, value in metadata.attributes.items() if _SPATIAL_ATTRIBUTE.fullmatch(name)}
 
 
 def decoding(metadata: Metadata) -> Document:
-    """The attributes that say what stored values stand for."""
-    return {name: metadata.attributes[name] for name in _DECODING if name in metadata.attributes}
+    """The attributes that say what stored values stand for, such as the scale and the no-data value."""
+    return {name: metadata.attributes[name] for name in _DECODING_ATTRIBUTES if name in metadata.attributes}

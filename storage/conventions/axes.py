@@ -2,62 +2,95 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tilewright.storage.arrays.documents import group_attributes
 from tilewright.storage.arrays.metadata import Document, Metadata, Names
 from tilewright.storage.stores.store import Store
 
-_TYPES = {"t": "time"} | dict.fromkeys(("c", "ch", "channel", "channels", "band", "bands", "rgb"), "channel")
+_CHANNEL_NAMES = ("c", "ch", "channel", "channels", "band", "bands", "rgb")
 
 
-def image_around(store: Store) -> tuple[Document, str]:
-    """The OME-Zarr metadata of the group that an array may be a level of, and the array's path there."""
-    above, name = store.split()
-    attributes = group_attributes(above, optional=True)
+class EnclosingImage(NamedTuple):
+    """The group that an array may be a level of."""
+
+    ome: Document  # The group's OME-Zarr metadata. It is empty if there is no such group.
+    array_path: str  # The array's path within the group.
+
+
+class ImageLevel(NamedTuple):
+    """What an OME-Zarr image's metadata says of one of its levels."""
+
+    axes: list[Document]
+    multiscale: Document  # The entry of "multiscales" that lists the level.
+    dataset: Document  # The level's own entry, in that one's "datasets".
+
+
+def enclosing_image(store: Store) -> EnclosingImage:
+    """The group that an array may be a level of: its parent, or if that is no image, the parent's parent."""
+    group, path = store.split()
+    attributes = group_attributes(group, optional=True)
     if attributes is not None and not {"ome", "multiscales"} & set(attributes):  # A level may be "scale0/image".
-        above, parent = above.split()
-        attributes, name = group_attributes(above, optional=True), f"{parent}/{name}"
-    ome = (attributes or {}).get("ome", attributes)
-    return ome if isinstance(ome, dict) else {}, name
+        group, parent_name = group.split()
+        attributes = group_attributes(group, optional=True)
+        path = f"{parent_name}/{path}"
+    ome = (attributes or {}).get("ome", attributes)  # Version 0.5 has a namespace, and 0.4 none.
+    return EnclosingImage(ome if isinstance(ome, dict) else {}, path)
 
 
-def ome_level(store: Store, rank: int) -> tuple[list[Document], Document, Document] | None:
-    """If this array is a level of an OME-Zarr image: its axes, its multiscale, and its entry there."""
-    ome, name = image_around(store)
+def find_image_level(store: Store, rank: int) -> ImageLevel | None:
+    """What the OME-Zarr image around an array says of it, or None if no valid image has it as a level."""
+    ome, path = enclosing_image(store)
     with contextlib.suppress(LookupError, TypeError, AttributeError):
-        for image in ome["multiscales"]:
-            for level in image["datasets"]:
-                if len(image["axes"]) == rank and level["path"] == name:
-                    axes = [{"name": axis} if isinstance(axis, str) else dict(axis) for axis in image["axes"]]
-                    return axes, image, level
+        for multiscale in ome["multiscales"]:
+            for dataset in multiscale["datasets"]:
+                if len(multiscale["axes"]) == rank and dataset["path"] == path:
+                    axes = [{"name": axis} if isinstance(axis, str) else dict(axis) for axis in multiscale["axes"]]
+                    return ImageLevel(axes, multiscale, dataset)
     return None
 
 
-def _ome_axes(store: Store, rank: int) -> list[Document]:
-    found = ome_level(store, rank)
-    return found[0] if found else [{}] * rank
-
-
 def is_image_level(store: Store, rank: int) -> bool:
-    return ome_level(store, rank) is not None
+    """Whether an array with this many axes is a level of an OME-Zarr image."""
+    return find_image_level(store, rank) is not None
+
+
+def _image_axes(store: Store, rank: int) -> list[Document]:
+    """An array's axes as the image around it describes them. Without an image, each is empty."""
+    level = find_image_level(store, rank)
+    return level.axes if level else [{}] * rank
+
+
+def multiscale_axes(multiscale: Document) -> list[Document]:
+    """The axes of an OME-Zarr multiscale, as version 0.4 has them.
+
+    Before 0.4 they were bare names, and before 0.3 always t, c, z, y and x.
+    """
+    axes = "tczyx" if multiscale.get("version") in ("0.1", "0.2") else multiscale["axes"]
+    typed = ({"name": axis, "type": axis_type(axis)} if isinstance(axis, str) else axis for axis in axes)
+    return [{"name": axis["name"], **axis} for axis in typed]  # An axis with no name raises KeyError.
 
 
 def axis_names(store: Store, metadata: Metadata) -> Names:
-    return metadata.names or tuple(axis.get("name") for axis in _ome_axes(store, len(metadata.layout.shape)))
+    """The names of an array's axes: its own, or else those of the image around it. An unnamed axis has None."""
+    return metadata.names or tuple(axis.get("name") for axis in _image_axes(store, len(metadata.layout.shape)))
 
 
 def axis_type(name: str | None) -> str:
+    """The type that an axis's name suggests: time, channel or space."""
     word = str(name).lower()
-    return "time" if "time" in word.split("_") else _TYPES.get(word, "space")
+    if word == "t" or "time" in word.split("_"):
+        return "time"
+    return "channel" if word in _CHANNEL_NAMES else "space"
 
 
 def axis_types(store: Store, names: Names) -> tuple[str, ...]:
-    """Time, channel or space. A stated type outranks a name."""
-    stated = zip(_ome_axes(store, len(names)), names, strict=True)
-    return tuple(str(axis.get("type") or axis_type(name)) for axis, name in stated)
+    """The type of each axis: time, channel or space. A type that the image around it states outranks a name."""
+    axes = _image_axes(store, len(names))
+    return tuple(str(axis.get("type") or axis_type(name)) for axis, name in zip(axes, names, strict=True))
 
 
 def spatial_axes(types: Sequence[str]) -> tuple[bool, ...]:
-    """False for time and channel, but an array is never left with no axis."""
+    """For each axis, whether it counts as spatial. Time and channel do not, unless the array has no other axis."""
     spatial = tuple(kind not in ("time", "channel") for kind in types)
     return spatial if any(spatial) else (True,) * len(types)

@@ -1,230 +1,174 @@
 """A variable of an xarray or GDAL store, and what must go with it: coordinates, their bounds, and the CRS."""
 
-import functools
 import warnings
 from dataclasses import dataclass, replace
-from fractions import Fraction
-from typing import Any
 from xml.etree import ElementTree
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.documents import group_attributes, is_inner_path
-from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.metadata import (
-    XARRAY_NAMES,
-    Document,
-    Metadata,
-    documents,
-    dump,
-    read_metadata,
-)
-from tilewright.storage.arrays.output_layout import derive_layout
+from tilewright.storage.arrays.metadata import Document, Metadata, read_metadata
 from tilewright.storage.arrays.regrid import Regrid, without_grid
-from tilewright.storage.conventions.attributes import ATTRIBUTE, inherit, is_statistic, portable
+from tilewright.storage.conventions.attributes import ATTRIBUTE, is_statistic, json_safe
 from tilewright.storage.conventions.axes import is_image_level
-from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.coordinates import DimensionChanges, Resampling, add_coordinate, regrid_coordinate
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.output_description import OutputDescription
-from tilewright.storage.conventions.raw_array import REFERENCES, RawArray, referenced
+from tilewright.storage.conventions.raw_array import REFERENCE_ATTRIBUTES, RawArray, referenced
 from tilewright.storage.stores.store import Store
 
-_SIDECAR = "pam.aux.xml"
-
-# For each dimension that a job changes: its scale and new length, or None if it is gone or new.
-Changes = dict[str | None, tuple[Fraction, int] | None]
+_GDAL_SIDECAR = "pam.aux.xml"
 
 
 @dataclass(frozen=True)
 class Variable:
-    store: Store  # The group.
-    name: str
+    """A source that is an array with named dimensions, in a group that holds its coordinates."""
+
+    store: Store  # The group's store.
+    name: str  # The array's name in the group.
 
     def fitted(self, result: Metadata, regrid: Regrid) -> Metadata:
-        """Without references to coordinates that a change of axes has left behind."""
-        found = self._companions(result, [], regrid)
-        names = [name for name in str(result.attributes.get("coordinates", "")).split() if name in found]
-        lost = [key for key in REFERENCES if not set(referenced({key: result.attributes.get(key)})) <= set(found)]
-        attributes = {key: value for key, value in result.attributes.items() if key not in lost}
-        return replace(result, attributes=attributes | ({"coordinates": " ".join(names)} if names else {}))
+        """A result's metadata without references to coordinates that a change of axes has left behind."""
+        available = self._coordinates(result, [], regrid)
+        attributes = dict(result.attributes)
+        for key in REFERENCE_ATTRIBUTES:
+            if any(name not in available for name in referenced({key: attributes.get(key)})):
+                del attributes[key]
+        # Unlike the other references, the list of coordinates may be kept in part.
+        listed = str(result.attributes.get("coordinates", "")).split()
+        if kept := [name for name in listed if name in available]:
+            attributes["coordinates"] = " ".join(kept)
+        return replace(result, attributes=attributes)
 
-    def contents(self, product: OutputDescription) -> GroupContents:
-        """For a store that has this result as its one variable."""
-        result = product.metadata
-        attributes = {
-            key: value
-            for key, value in (group_attributes(self.store) or {}).items()
-            if key not in (ATTRIBUTE, "multiscales")
-            and not key.lower().startswith("_nczarr")
-            and (product.array.source_values or not is_statistic(key))
-        }
-        shared = str(attributes.pop("coordinates", "")).split()
-        companions = self._companions(result, shared, product.array.from_source)
-        if shared := [name for name in shared if name in companions]:
-            attributes["coordinates"] = " ".join(shared)
-        contents = GroupContents(
-            portable(without_grid(attributes) if product.array.from_source.changes else attributes)
-        )
-        for name, array in companions.items():
+    def contents(self, output: OutputDescription) -> GroupContents:
+        """The attributes and coordinates of a group that has this output as its one variable."""
+        result = output.metadata
+        regrid = output.array.from_source
+        attributes = self._inherited_group_attributes(keep_statistics=output.array.source_values)
+        group_coordinates = str(attributes.pop("coordinates", "")).split()
+        coordinates = self._coordinates(result, group_coordinates, regrid)
+        if kept := [name for name in group_coordinates if name in coordinates]:
+            attributes["coordinates"] = " ".join(kept)
+        if regrid.changes:
+            attributes = without_grid(attributes)
+
+        contents = GroupContents(json_safe(attributes))
+        for name, array in coordinates.items():
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    _add(contents, name, array, result.layout.zarr_format)
+                    add_coordinate(contents, name, array, result.layout.zarr_format)
             except (OSError, RefusedError):
                 raise
             except Exception as error:  # zarr-python raises many kinds.
                 raise RefusedError(f"Cannot read {array.store}, a coordinate of {self.name}: {error}") from None
         contents.consolidate(self.name, result)
-        if sidecar := self._sidecar():
-            contents.documents[_SIDECAR] = sidecar
+        if sidecar := self._gdal_sidecar():
+            contents.documents[_GDAL_SIDECAR] = sidecar
         return contents
 
-    def _companions(self, result: Metadata, shared: list[str], regrid: Regrid) -> dict[str, RawArray]:
-        found: dict[str, RawArray] = {}
-        changed = self._changed(result, regrid)
-        names = [*map(str, result.names or ()), *referenced(result.attributes)]
-        queue, seen = [*names, *shared], {self.name}
-        for name in queue:
+    def _inherited_group_attributes(self, *, keep_statistics: bool) -> Document:
+        """The source group's attributes, without those that describe how that group itself is stored."""
+        return {
+            key: value
+            for key, value in (group_attributes(self.store) or {}).items()
+            if key not in (ATTRIBUTE, "multiscales")
+            and not key.lower().startswith("_nczarr")
+            and (keep_statistics or not is_statistic(key))
+        }
+
+    def _coordinates(self, result: Metadata, group_coordinates: list[str], regrid: Regrid) -> dict[str, RawArray]:
+        """The arrays that go with a result, by name and on its grid: coordinates, their bounds, and grid mappings.
+
+        They are those that the result refers to, directly or through one another, and those of `group_coordinates`
+        that lie along its dimensions.
+        """
+        changes = self._dimension_changes(result, regrid)
+        own_references = [*map(str, result.names or ()), *referenced(result.attributes)]
+        coordinates: dict[str, RawArray] = {}
+        queue = [*own_references, *group_coordinates]
+        seen = {self.name}
+        for name in queue:  # It grows meanwhile.
             if name in seen or "/" in name or not is_inner_path(name):
                 continue
             seen.add(name)
-            if (array := RawArray.at(self.store.child(name))) is None:
+            array = RawArray.read(self.store.child(name))
+            if array is None:
                 continue
-            if name in shared and name not in names and not set(array.dimensions) <= set(result.names or ()):
+            only_the_groups = name in group_coordinates and name not in own_references
+            if only_the_groups and not set(array.dimensions) <= set(result.names or ()):
                 continue
-            mark = array.attributes.get(ATTRIBUTE)
-            if isinstance(mark, dict) and mark.get("state") != "complete":
-                raise RefusedError(f"{array.store} is the unfinished output of another job. Finish that job first.")
-            if changed and (array := _following(array, changed)) is None:
-                continue
-            found[name] = array
+            _require_finished(array)
+            if changes:
+                array = regrid_coordinate(array, changes)
+                if array is None:
+                    continue
+            coordinates[name] = array
             queue += [*map(str, array.dimensions), *referenced(array.attributes)]
-        return found
+        return coordinates
 
-    def _changed(self, result: Metadata, regrid: Regrid) -> Changes:
+    def _dimension_changes(self, result: Metadata, regrid: Regrid) -> DimensionChanges:
+        """The dimensions that a job rescales, drops or adds."""
         if not regrid.changes:
             return {}
-        changed: Changes = dict.fromkeys(read_metadata(self.store.child(self.name)).names or ())
+        source_names = read_metadata(self.store.child(self.name)).names or ()
+        changes: DimensionChanges = dict.fromkeys(source_names)  # Each is gone, unless the result has it.
         for name, axis, length in zip(result.names or (), regrid.axes, result.layout.shape, strict=True):
-            changed[name] = None if axis.origin is None else (axis.scale, length)
-        return {name: change for name, change in changed.items() if not change or change[0] != 1}
+            changes[name] = None if axis.origin is None else Resampling(axis.scale, length)
+        return {name: change for name, change in changes.items() if change is None or change.scale != 1}
 
-    def _sidecar(self) -> bytes | None:
-        """GDAL keeps the CRS of several bands in a file of its own, along with statistics."""
+    def _gdal_sidecar(self) -> bytes | None:
+        """GDAL's sidecar file with just this variable's CRS, or None if the source's has none.
+
+        GDAL keeps the CRS of several bands in that file, along with statistics.
+        """
         try:
-            root = ElementTree.fromstring(self.store.get(_SIDECAR) or b"<PAMDataset/>")
+            root = ElementTree.fromstring(self.store.get(_GDAL_SIDECAR) or b"<PAMDataset/>")
         except ElementTree.ParseError as error:
-            raise RefusedError(f"{self.store.path(_SIDECAR)} is not valid XML ({error}). Restore that file.") from None
+            path = self.store.path(_GDAL_SIDECAR)
+            raise RefusedError(f"{path} is not valid XML ({error}). Restore that file.") from None
         kept = ElementTree.Element(root.tag)
         for array in root.findall("Array"):
-            if f"/{self.name} " in f"{array.get('name')} " and (systems := array.findall("SRS")):
-                ElementTree.SubElement(kept, array.tag, array.attrib).extend(systems)
+            is_this_variable = f"/{self.name} " in f"{array.get('name')} "  # More may follow the path, after a space.
+            reference_systems = array.findall("SRS")
+            if is_this_variable and reference_systems:
+                ElementTree.SubElement(kept, array.tag, array.attrib).extend(reference_systems)
         return ElementTree.tostring(kept, encoding="unicode").encode() if len(kept) else None
 
 
+def _require_finished(coordinate: RawArray) -> None:
+    """Refuses a coordinate that another job has yet to finish."""
+    mark = coordinate.attributes.get(ATTRIBUTE)
+    if isinstance(mark, dict) and mark.get("state") != "complete":
+        raise RefusedError(f"{coordinate.store} is the unfinished output of another job. Finish that job first.")
+
+
 def find_variable(store: Store) -> Variable | None:
-    """None unless the store is an array with named dimensions, in a group that is no OME-Zarr image."""
-    array = RawArray.at(store)
+    """The variable at a store, or None unless it is an array with named dimensions in a group that is no image."""
+    array = RawArray.read(store)
     if array is None or not array.dimensions or None in array.dimensions:
         return None
-    above, name = store.split()
-    if not is_inner_path(name) or group_attributes(above, optional=True) is None:
+    group, name = store.split()
+    if not is_inner_path(name) or group_attributes(group, optional=True) is None:
         return None
-    return None if is_image_level(store, len(array.dimensions)) else Variable(above, name)
+    return None if is_image_level(store, len(array.dimensions)) else Variable(group, name)
 
 
 def require_same_grid(store: Store, result: Metadata) -> None:
-    """One variable of another length than its coordinate stops xarray from opening the whole group."""
-    above, own = store.split()
-    if not result.names or group_attributes(above, optional=True) is None:
+    """Refuses an output within a group if a coordinate there has another length than the result along it.
+
+    One such variable stops xarray from opening the whole group.
+    """
+    group, output_name = store.split()
+    if not result.names or group_attributes(group, optional=True) is None:
         return
     for name, length in zip(result.names, result.layout.shape, strict=True):
-        array = RawArray.at(above.child(name)) if name and name != own and is_inner_path(name) else None
-        if array and array.dimensions == [name] and (stated := array.document["shape"][0]) != length:
+        if not name or name == output_name or not is_inner_path(name):
+            continue
+        coordinate = RawArray.read(group.child(name))
+        if coordinate is None or coordinate.dimensions != [name]:
+            continue
+        coordinate_length = coordinate.document["shape"][0]
+        if coordinate_length != length:
             raise RefusedError(
-                f"The result has {length:,} cells along {name}, but in {above} that coordinate has {stated:,}, "
-                "so xarray could no longer open the group. Choose an output outside it."
+                f"The result has {length:,} cells along {name}, but in {group} that coordinate has "
+                f"{coordinate_length:,}, so xarray could no longer open the group. Choose an output outside it."
             )
-
-
-def _following(array: RawArray, changed: Changes) -> RawArray | None:
-    """A coordinate on the result's grid. Only one that runs steadily along one axis can be moved to it."""
-    rescaled = any(changed.values())
-    if not (touched := [changed[name] for name in array.dimensions if name in changed]):
-        return replace(array, attributes=without_grid(array.attributes)) if rescaled else array
-    if len(array.dimensions) > 1 or touched[0] is None:
-        return None
-    with warnings.catch_warnings(action="ignore"):
-        values, (scale, length) = array.opened()[...], touched[0]
-    if values.dtype.kind not in "iuf" or len(values) < 2:
-        return None
-    steps = np.diff(values := values.astype(np.float64))
-    if not ((steps > 0).all() or (steps < 0).all()):
-        return None
-    centres = (np.arange(length) + 0.5) / float(scale) - 0.5
-    below = centres.astype(int).clip(0, len(steps) - 1)
-    moved = values[below] + steps[below] * (centres - below)
-    stale = ("bounds", "climatology", "_FillValue", "missing_value", "resolution", XARRAY_NAMES)
-    attributes = {key: value for key, value in array.attributes.items() if key not in stale and not is_statistic(key)}
-    return RawArray.of(array.store, coordinate(array.dimensions[0], moved, attributes, array.document["zarr_format"]))
-
-
-def coordinate(name: str, values: NDArray[np.float64], attributes: Document, zarr_format: int) -> dict[str, bytes]:
-    """The files of a one-chunk array. Its chunk comes last."""
-    layout = Layout.plain(values.shape, values.dtype, values.shape, np.float64(np.nan).tobytes(), zarr_format)
-    return documents(Metadata(layout, (name,), attributes)) | {layout.key((0,)): values.tobytes()}
-
-
-def _add(contents: GroupContents, name: str, array: RawArray, zarr_format: int) -> None:
-    attributes = portable({key: value for key, value in array.attributes.items() if key != ATTRIBUTE})
-    if array.document["zarr_format"] != zarr_format:
-        files, chunks = _converted(array, attributes, zarr_format)
-        contents.chunks |= {f"{name}/{key}": functools.partial(chunks.get, key) for key in chunks}
-    else:
-        files = {".zattrs": dump(attributes), ".zarray": dump(array.document)}
-        if zarr_format == 3:
-            files = {"zarr.json": dump(array.document | {"attributes": attributes})}
-        contents.chunks |= {f"{name}/{key}": functools.partial(array.get, key) for key in array.keys()}  # noqa: SIM118
-    contents.documents |= {f"{name}/{key}": data for key, data in files.items()}
-
-
-def _converted(array: RawArray, attributes: Document, zarr_format: int) -> tuple[dict[str, bytes], dict[str, bytes]]:
-    """The metadata files and the chunks in the other format. They are uncompressed, which every reader takes."""
-    import zarr
-    from zarr.core.buffer import cpu
-
-    source = array.opened()
-    if array.chunks:
-        attributes.pop(XARRAY_NAMES, None)
-        *described, chunk = coordinate(array.dimensions[0], source[...], attributes, zarr_format).items()
-        return dict(described), dict([chunk])
-    objects: dict[str, Any] = {}
-    if source.dtype.kind in "biufc":
-        before = replace(read_metadata(array.store), names=tuple(array.dimensions))
-        layout = derive_layout(
-            before.layout, before.layout.dtype, shards=(), compressor="none", zarr_format=zarr_format
-        )
-        metadata = inherit(
-            before,
-            layout,
-            ArrayDescription(layout.shape, layout.dtype, (None,) * len(layout.shape), ("space",) * len(layout.shape)),
-        )
-        objects |= {key: cpu.Buffer.from_bytes(data) for key, data in documents(metadata).items()}
-        target = zarr.open_array(objects, mode="r+")
-    else:
-        attributes.pop(XARRAY_NAMES, None)
-        target = zarr.create_array(
-            objects,
-            shape=source.shape,
-            chunks=source.chunks,
-            dtype=source.metadata.dtype,
-            compressors=None,
-            fill_value=None,
-            zarr_format=2 if zarr_format == 2 else 3,
-            attributes=attributes | ({XARRAY_NAMES: array.dimensions} if zarr_format == 2 else {}),
-            dimension_names=array.dimensions if zarr_format == 3 else None,
-        )
-    files = {key: data.to_bytes() for key, data in objects.items()}
-    target.with_config({"write_empty_chunks": True})[...] = source[...]
-    return files, {key: data.to_bytes() for key, data in objects.items() if key not in files}

@@ -20,8 +20,8 @@ class ArrayDescription:
 
     shape: Shape
     dtype: np.dtype[Any]
-    axes: tuple[str | None, ...]  # Their names.
-    types: tuple[str, ...]  # Of the axes: time, channel or space.
+    axes: tuple[str | None, ...]  # The name of each axis, if it has one.
+    types: tuple[str, ...]  # The type of each axis: time, channel or space.
     nodata: float | None = None  # The value that marks missing data.
     categorical: bool = False  # The values are labels, which must not be averaged.
     binary: bool = False  # The values are those of a mask: 0 and 1.
@@ -30,7 +30,7 @@ class ArrayDescription:
     source_units: bool = True  # The source's units, scale and offset still hold.
     source_values: bool = True  # The values are the source's own, so its statistics hold too.
     from_mask: bool = False  # It is a mask, or was made from one, so 0 is its background.
-    regrid: Regrid | None = None  # From the source's axes to these. None if no step has declared any.
+    regrid: Regrid | None = None  # How these axes derive from the source's. None if no step has declared that.
 
     @property
     def spatial(self) -> tuple[bool, ...]:
@@ -40,7 +40,9 @@ class ArrayDescription:
     @property
     def channel(self) -> int | None:
         """The number of the channel axis, if there is one."""
-        return self.types.index("channel") if "channel" in self.types and not all(self.spatial) else None
+        if "channel" not in self.types or all(self.spatial):  # With no axis of space, all count as spatial.
+            return None
+        return self.types.index("channel")
 
     @property
     def from_source(self) -> Regrid:
@@ -48,13 +50,15 @@ class ArrayDescription:
         return self.regrid or Regrid.none(len(self.shape))
 
     def regridded(self, regrid: Regrid | None) -> "ArrayDescription":
-        """The same values on the grid that `regrid` leads to."""
+        """The description of the same values on the grid that `regrid` leads to."""
         if regrid is None:
             return self
-        axes = regrid.carry(self.axes, lambda axis: axis.name)
-        types = regrid.carry(self.types, lambda axis: axis_type(axis.name))
         return replace(
-            self, shape=regrid.shape(self.shape), axes=axes, types=types, regrid=self.from_source.then(regrid)
+            self,
+            shape=regrid.shape(self.shape),
+            axes=regrid.carry(self.axes, lambda axis: axis.name),
+            types=regrid.carry(self.types, lambda axis: axis_type(axis.name)),
+            regrid=self.from_source.then(regrid),
         )
 
     def derived(

@@ -1,5 +1,6 @@
 """The files of an output group, other than those of the arrays that jobs write."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,31 +11,40 @@ from tilewright.storage.stores.store import Store
 
 @dataclass
 class GroupContents:
-    """What a group holds besides its jobs' arrays."""
+    """What a group holds besides its jobs' arrays. Files are keyed by their paths within the group."""
 
-    attributes: Document
-    documents: dict[str, bytes] = field(default_factory=dict)  # Parents first.
-    chunks: dict[str, Callable[[], bytes | None]] = field(default_factory=dict)  # None is an absent one.
-    consolidated: dict[str, bytes] | None = None  # The metadata files to list, for readers that want that.
+    attributes: Document  # The group's own attributes.
+    # The metadata files of its subgroups and coordinates, and sidecar files. Parents come first.
+    documents: dict[str, bytes] = field(default_factory=dict)
+    # For each chunk of a coordinate, a function that gives its bytes, or None if it is absent.
+    chunks: dict[str, Callable[[], bytes | None]] = field(default_factory=dict)
+    # The metadata files to list in consolidated metadata, for readers that want that. With None there is none.
+    consolidated: dict[str, bytes] | None = None
+
+    def add_array(self, name: str, metadata_files: dict[str, bytes], chunks: dict[str, bytes]) -> None:
+        """Adds an array that is in memory. Its files are keyed by their paths within the array."""
+        self.documents |= {f"{name}/{key}": data for key, data in metadata_files.items()}
+        self.chunks |= {f"{name}/{key}": functools.partial(chunks.get, key) for key in chunks}
 
     def consolidate(self, name: str, result: Metadata) -> None:
-        """Lists the documents so far, with those of the job's own array."""
+        """Lists as consolidated metadata the documents so far, and those of the job's own array at `name`."""
         self.consolidated = self.documents | {f"{name}/{key}": data for key, data in documents(result).items()}
 
     def arrays(self, store: Store) -> dict[str, RawArray]:
         """A dataset's variable and coordinates as they will be in `store`, by name. An image has none."""
-        files: dict[str, dict[str, bytes]] = {}
-        for key, data in (self.consolidated or {}).items():
-            name, _, file = key.partition("/")
-            files.setdefault(name, {})[file] = data
-        for key, read in self.chunks.items():
-            name, _, chunk = key.partition("/")
-            if (stored := read()) is not None:
-                files[name][chunk] = stored
-        return {name: RawArray.of(store.child(name), each) for name, each in files.items()}
+        files_by_array: dict[str, dict[str, bytes]] = {}
+        for path, data in (self.consolidated or {}).items():
+            name, _, key = path.partition("/")
+            files_by_array.setdefault(name, {})[key] = data
+        for path, read_chunk in self.chunks.items():
+            name, _, key = path.partition("/")
+            if (chunk := read_chunk()) is not None:
+                files_by_array[name][key] = chunk
+        return {name: RawArray.from_files(store.child(name), files) for name, files in files_by_array.items()}
 
 
 def group_documents(path: str, attributes: Document, zarr_format: int) -> dict[str, bytes]:
+    """The metadata files of a Zarr group at `path`, by key. The one that makes it a group comes last."""
     prefix = f"{path}/" if path else ""
     if zarr_format == 2:
         return {f"{prefix}.zattrs": dump(attributes), f"{prefix}.zgroup": dump({"zarr_format": 2})}

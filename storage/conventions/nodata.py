@@ -11,20 +11,18 @@ import numpy as np
 
 from tilewright.storage.arrays.metadata import Metadata
 
-FILL_VALUE = "_FillValue"
+FILL_VALUE_ATTRIBUTE = "_FillValue"
+NODATA_ATTRIBUTES = (FILL_VALUE_ATTRIBUTE, "missing_value", "nodata")  # Any of them may state the no-data value.
 
 
 def masked_value(metadata: Metadata) -> float | None:
-    """The value that xarray and GDAL read as missing. In Zarr 2 that is the fill value itself."""
-    layout, value = metadata.layout, metadata.attributes.get(FILL_VALUE)
-    if (
-        layout.zarr_format == 2
-        and metadata.names is not None
-        and layout.fill is not None
-        and layout.dtype.kind in "iuf"
-    ):
+    """The value that xarray and GDAL read as missing. In Zarr 2 with named axes, that is the fill value itself."""
+    layout = metadata.layout
+    is_real = layout.dtype.kind in "iuf"
+    value = metadata.attributes.get(FILL_VALUE_ATTRIBUTE)
+    if is_real and layout.zarr_format == 2 and metadata.names is not None and layout.fill is not None:
         value = layout.fill_value.item()
-    elif value is None and "_CRS" in metadata.attributes and layout.fill_value and layout.dtype.kind in "iuf":
+    elif is_real and value is None and "_CRS" in metadata.attributes and layout.fill_value:
         value = layout.fill_value.item()  # GDAL's Zarr 3, which has 0 if there is none.
     elif isinstance(value, str):  # In Zarr 3, xarray stores a float as base64.
         with contextlib.suppress(ValueError, struct.error):
@@ -33,27 +31,36 @@ def masked_value(metadata: Metadata) -> float | None:
 
 
 def nodata_of(metadata: Metadata) -> float | None:
-    attributes, fill = metadata.attributes, metadata.layout.fill_value
-    named = attributes.get("nodata")
-    named = float(named) if isinstance(named, str) and named in ("NaN", "Infinity", "-Infinity") else named
-    candidates = masked_value(metadata), attributes.get("missing_value"), named
-    stated = (value for value in (*candidates, math.nan if fill != fill else None) if isinstance(value, int | float))
-    return next((value for value in stated if holds(metadata.layout.dtype, value)), None)
+    """An array's no-data value, or None if it states none that its type can represent.
+
+    It is the first of: the masked value, the attribute `missing_value`, the attribute `nodata`, and a fill value of NaN.
+    """
+    nodata_attribute = metadata.attributes.get("nodata")
+    if isinstance(nodata_attribute, str) and nodata_attribute in ("NaN", "Infinity", "-Infinity"):
+        nodata_attribute = float(nodata_attribute)
+    candidates = [masked_value(metadata), metadata.attributes.get("missing_value"), nodata_attribute]
+    fill = metadata.layout.fill_value
+    if fill != fill:  # It is NaN.
+        candidates.append(math.nan)
+    for value in candidates:
+        if isinstance(value, int | float) and holds(metadata.layout.dtype, value):
+            return value
+    return None
 
 
 def with_nodata(metadata: Metadata, value: float | None) -> Metadata:
-    """As if the array had stated this no-data value, in place of its own."""
-    layout, stated = metadata.layout, {} if value is None else {FILL_VALUE: value}
+    """The metadata as if the array had stated this no-data value, in place of its own."""
+    layout = metadata.layout
     if layout.zarr_format == 2 and metadata.names is not None:
         layout = replace(layout, fill=None if value is None else np.array(value, layout.dtype).tobytes())
-    kept = {
-        key: each for key, each in metadata.attributes.items() if key not in (FILL_VALUE, "missing_value", "nodata")
-    }
-    return Metadata(layout, metadata.names, kept | stated)
+    attributes = {key: item for key, item in metadata.attributes.items() if key not in NODATA_ATTRIBUTES}
+    if value is not None:
+        attributes[FILL_VALUE_ATTRIBUTE] = value
+    return Metadata(layout, metadata.names, attributes)
 
 
 def holds(dtype: np.dtype[Any], value: float) -> bool:
-    """Whether a real type has this value, or for a floating one something near it."""
+    """Whether an integer type has exactly this value, or a floating-point type something near it."""
     if dtype.kind == "f":
         return not math.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)
     return dtype.kind in "iu" and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value % 1 == 0

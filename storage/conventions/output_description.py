@@ -15,6 +15,6 @@ class OutputDescription:
 
     array: ArrayDescription
     metadata: Metadata
-    placement: Placement | None = None  # Of an image, unless the source's holds.
-    levels: Sequence[Level] = ()  # The lower resolutions.
-    method: str | None = None  # By which the levels are downsampled.
+    placement: Placement | None = None  # Where an output image's voxels lie. None if the source's placement holds.
+    levels: Sequence[Level] = ()  # The lower resolutions of its pyramid.
+    method: str | None = None  # The method by which the levels are downsampled.

@@ -1,4 +1,4 @@
-"""The lower resolutions of an output image."""
+"""Plans the lower resolutions of an output image."""
 
 import re
 from dataclasses import dataclass
@@ -11,27 +11,38 @@ from tilewright.storage.conventions.placement import Placement
 
 @dataclass(frozen=True)
 class Level:
-    name: str  # Of its array, beside the full resolution.
-    factors: Shape  # From the level before.
+    """One lower resolution of an output image."""
+
+    name: str  # The name of its array, which lies beside the full resolution.
+    factors: Shape  # By how much each axis is downsampled from the level before.
     metadata: Metadata
     placement: Placement
 
 
-def plan_levels(name: str, metadata: Metadata, placement: Placement, wanted: int | None) -> list[Level]:
-    """By default at least one, and enough that the last is no longer than a chunk. Never any past a single cell."""
-    spatial = [axis for axis, described in enumerate(placement.axes) if described["type"] == "space"]
-    side = max(metadata.layout.chunks[axis] for axis in spatial)
+def plan_levels(name: str, metadata: Metadata, placement: Placement, level_count: int | None) -> list[Level]:
+    """The lower resolutions of the array `name`, finest first.
+
+    Without a `level_count` there is at least one, and enough that the last is no longer than a chunk.
+    There are never any past a single voxel.
+    """
+    spatial_axes = [position for position, axis in enumerate(placement.axes) if axis["type"] == "space"]
+    chunk_side = max(metadata.layout.chunks[axis] for axis in spatial_axes)
     levels: list[Level] = []
-    while len(levels) != wanted and max(factors := placement.halving(metadata.layout.shape)) > 1:
-        layout, regrid = metadata.layout, Regrid.shrinking(factors)
-        if wanted is None and levels and max(layout.shape[axis] for axis in spatial) <= side:
+    while len(levels) != level_count:
+        layout = metadata.layout
+        factors = placement.downsampling_factors(layout.shape)
+        if max(factors) == 1:
             break
+        if level_count is None and levels and max(layout.shape[axis] for axis in spatial_axes) <= chunk_side:
+            break
+        regrid = Regrid.shrinking(factors)
         metadata = regridded(metadata, regrid, regrid.shape(layout.shape), layout.dtype.itemsize)
         placement = placement.regridded(regrid)
-        levels.append(Level(_sibling(name, len(levels) + 1), factors, metadata, placement))
+        levels.append(Level(_level_name(name, len(levels) + 1), factors, metadata, placement))
     return levels
 
 
-def _sibling(name: str, step: int) -> str:
-    numbered = re.fullmatch(r"(.*?)(\d+)", name)
-    return f"{numbered[1]}{int(numbered[2]) + step}" if numbered else f"{name}_{step}"
+def _level_name(full_resolution: str, number: int) -> str:
+    """The name of a level's array. For the first level, "s0" gives "s1", and "image" gives "image_1"."""
+    numbered = re.fullmatch(r"(.*?)(\d+)", full_resolution)
+    return f"{numbered[1]}{int(numbered[2]) + number}" if numbered else f"{full_resolution}_{number}"

@@ -13,7 +13,8 @@ from tilewright.storage.arrays.documents import is_inner_path
 from tilewright.storage.arrays.metadata import XARRAY_NAMES, Document, open_in_memory, read_document
 from tilewright.storage.stores.store import Store
 
-REFERENCES = ("coordinates", "grid_mapping", "bounds", "climatology", "cell_measures", "formula_terms")
+# The attributes by which, in the CF conventions, an array names others in its group.
+REFERENCE_ATTRIBUTES = ("coordinates", "grid_mapping", "bounds", "climatology", "cell_measures", "formula_terms")
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,13 @@ class RawArray:
     """An array as its metadata files describe it. It may have any type: coordinates may be dates or text."""
 
     store: Store
-    document: Document
+    document: Document  # The content of its `zarr.json` or `.zarray`.
     attributes: Document
-    chunks: dict[str, bytes] | None = None  # In place of the store's.
+    files_in_memory: dict[str, bytes] | None = None  # If set, chunks are read from these, and not from the store.
 
     @classmethod
-    def at(cls, store: Store) -> "RawArray | None":
+    def read(cls, store: Store) -> "RawArray | None":
+        """Reads the metadata of the array at a store. None if there is no array."""
         document = read_document(store, "zarr.json") or read_document(store, ".zarray")
         if document is None or "shape" not in document:
             return None
@@ -34,45 +36,55 @@ class RawArray:
         return cls(store, document, attributes or {})
 
     @classmethod
-    def of(cls, store: Store, files: dict[str, bytes]) -> "RawArray":
+    def from_files(cls, store: Store, files: dict[str, bytes]) -> "RawArray":
+        """The array that these metadata files and chunks make, whatever `store` holds now."""
         document = json.loads(files.get("zarr.json") or files[".zarray"])
-        return cls(store, document, document.get("attributes") or json.loads(files.get(".zattrs", "{}")), files)
+        attributes = document.get("attributes") or json.loads(files.get(".zattrs", "{}"))
+        return cls(store, document, attributes, files)
 
     @property
     def dimensions(self) -> list[Any]:
+        """The names of its dimensions, unchecked. The list is empty if it states none."""
         names = self.document.get("dimension_names") or self.attributes.get(XARRAY_NAMES)
         return names if isinstance(names, list) else []
 
-    def keys(self) -> list[str]:
+    def chunk_keys(self) -> list[str]:
+        """The keys of all its chunks, or shards if it has those, whether they are stored or not."""
         array = open_in_memory(self.document, {})
-        grid = count(array.shape, tuple(max(n, 1) for n in array.shards or array.chunks))
+        grid = count(array.shape, tuple(max(length, 1) for length in array.shards or array.chunks))
         return [array.metadata.encode_chunk_key(index) for index in itertools.product(*map(range, grid))]
 
-    def get(self, key: str) -> bytes | None:
-        return self.store.get(key) if self.chunks is None else self.chunks.get(key)
+    def read_chunk(self, key: str) -> bytes | None:
+        """The stored bytes of a chunk or shard, or None if it is absent."""
+        return self.store.get(key) if self.files_in_memory is None else self.files_in_memory.get(key)
 
     def opened(self) -> Any:
-        return open_in_memory(self.document, {key: data for key in self.keys() if (data := self.get(key)) is not None})
+        """Reads all its chunks into memory, and opens them as a zarr-python array."""
+        chunks = {key: self.read_chunk(key) for key in self.chunk_keys()}
+        return open_in_memory(self.document, {key: data for key, data in chunks.items() if data is not None})
 
 
 def sound_array(store: Store) -> RawArray | None:
     """The array at a path, or None if there is none or its metadata is damaged."""
-    return if_sound(functools.partial(RawArray.at, store))
+    return if_sound(functools.partial(RawArray.read, store))
 
 
 def referenced(attributes: Document) -> list[str]:
     """The names of the arrays that CF attributes refer to. Some have the form "crs: x y"."""
-    values = (attributes.get(key) for key in REFERENCES)
+    values = (attributes.get(key) for key in REFERENCE_ATTRIBUTES)
     return [word.rstrip(":") for value in values if isinstance(value, str) for word in value.split()]
 
 
 def with_coordinates(group: Store, names: Iterable[str]) -> dict[str, RawArray]:
-    """These arrays of a group, with the coordinates, bounds and grid mappings that they refer to."""
-    found: dict[str, RawArray] = {}
-    queue, seen = list(names), set()
-    for name in queue:
-        if name not in seen and "/" not in name and is_inner_path(name) and (array := sound_array(group.child(name))):
-            found[name] = array
-            queue += [*map(str, array.dimensions), *referenced(array.attributes)]
+    """These arrays of a group, with the coordinates, bounds and grid mappings that they refer to, by name."""
+    arrays: dict[str, RawArray] = {}
+    queue = list(names)
+    seen = set()
+    for name in queue:  # It grows meanwhile.
+        if name in seen or "/" in name or not is_inner_path(name):
+            continue
         seen.add(name)
-    return found
+        if array := sound_array(group.child(name)):
+            arrays[name] = array
+            queue += [*map(str, array.dimensions), *referenced(array.attributes)]
+    return arrays

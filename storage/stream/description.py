@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.storage.arrays.layout import Compressor, Layout
 from tilewright.storage.arrays.metadata import Metadata, documents, layout_of
 from tilewright.storage.arrays.output_layout import COMPRESSORS
-from tilewright.storage.conventions.attributes import portable
+from tilewright.storage.conventions.attributes import json_safe
 from tilewright.storage.stream.wire import MOST_OBJECTS
 
 MOST_BYTES = 64 << 10
@@ -43,7 +43,7 @@ def described(data: bytes) -> Metadata:
         )
         if sound:
             layout = replace(layout, compressor=Compressor(layout.compressor.name, dict(facts["settings"])))
-            metadata = Metadata(layout, names or None, portable(dict(facts["attributes"])))
+            metadata = Metadata(layout, names or None, json_safe(dict(facts["attributes"])))
             if layout_of(json.loads([*documents(metadata).values()][-1])).reads_like(layout):
                 return metadata
     except Exception as error:  # Whatever a stranger's JSON makes Python or zarr-python raise.
