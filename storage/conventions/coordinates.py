@@ -1,4 +1,4 @@
-"""Makes the coordinate arrays of an output dataset: copied, moved to a new grid, or converted to another Zarr format."""
+"""Makes the coordinate arrays of an output dataset: copied, moved to a new grid, or put in another Zarr format."""
 
 import functools
 import warnings

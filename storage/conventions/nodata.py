@@ -33,7 +33,7 @@ def masked_value(metadata: Metadata) -> float | None:
 def nodata_of(metadata: Metadata) -> float | None:
     """An array's no-data value, or None if it states none that its type can represent.
 
-    It is the first of: the masked value, the attribute `missing_value`, the attribute `nodata`, and a fill value of NaN.
+    It is the first of: the masked value, the attributes `missing_value` and `nodata`, and a fill value of NaN.
     """
     nodata_attribute = metadata.attributes.get("nodata")
     if isinstance(nodata_attribute, str) and nodata_attribute in ("NaN", "Infinity", "-Infinity"):

@@ -152,7 +152,8 @@ class VideoFile(ArrayFile):
 class _FrameDecoder:
     """Random access to a video's frames, for any thread.
 
-    It carries on from where it stopped, if it can. It caches its latest frames, since threads ask a little out of order.
+    It carries on from where it stopped, if it can.
+    It caches its latest frames, since threads ask a little out of order.
     """
 
     def __init__(self, video: VideoFile) -> None:
