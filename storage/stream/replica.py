@@ -24,42 +24,55 @@ from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.disk import Data
 from tilewright.storage.stores.staging import Draft, Staging, checksum
 from tilewright.storage.stores.store import ABSENT, Store
-from tilewright.storage.stream.reassembly import Assembler
+from tilewright.storage.stream.reassembly import Reassembler
 from tilewright.storage.stream.wire import Frame, list_digest
 
-STAGE = "receive"
-_EARLY_BYTES = 128 << 20  # Of frames that wait for those before them.
+STAGE = "receive"  # The name of the one step and the one stage in a replica's job record.
+_MAX_EARLY_BYTES = 128 << 20  # The memory for frames that wait for those before them.
+_RESERVED_DESCRIPTORS = 768  # File descriptors that are left for connections and all else.
+_COMMIT_LOCKS = 64
 
 
-def _most_open() -> int:
-    """Unfinished objects. Each has a file open, and connections need descriptors too."""
-    return max(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 768, 1 << 14), 16)
+def _max_open_transfers() -> int:
+    """How many stored objects may be unfinished at once. Each has a file open."""
+    descriptor_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(min(descriptor_limit - _RESERVED_DESCRIPTORS, 1 << 14), 16)
 
 
-def _output(store: Store, job: bytes, metadata: Metadata, overwrite: bool) -> Output:
+def _replica_output(store: Store, job: bytes, metadata: Metadata, overwrite: bool) -> Output:
+    """The output of a job that has no source, and whose one step is to receive the sender's job."""
     stage = {"name": STAGE, "folder": "", "layout": metadata.layout.describe()}
-    record = JobRecord(job.hex(), {}, {"steps": {STAGE: {"parameters": {"job": job.hex()}}}}, [stage])
-    return Output(store, metadata, record, overwrite)
+    identity = {"steps": {STAGE: {"parameters": {"job": job.hex()}}}}
+    return Output(store, metadata, JobRecord(job.hex(), {}, identity, [stage]), overwrite)
 
 
 def require_usable(store: Store, overwrite: bool) -> None:
-    """Before any job is known. One that was received before may come again."""
+    """Refuses a store that no job could be received into, before any job is known.
+
+    A store that holds a replica passes, since its job may come again.
+    """
     store.require_writable()
-    if overwrite or not ((record := read_record(store)) and list(record.identity["steps"]) == [STAGE]):
-        _output(store, bytes(16), EMPTY, overwrite).inspect()
+    if not overwrite:
+        record = read_record(store)
+        if record and list(record.identity["steps"]) == [STAGE]:
+            return
+    _replica_output(store, bytes(16), EMPTY, overwrite).inspect()
 
 
-class _Arriving:
-    """A stored object, which has a file only once it has a byte."""
+class _IncomingFile:
+    """A stored object that is arriving. It has a file only once it has a byte."""
 
     def __init__(self, staging: Staging, key: str) -> None:
-        self._staging, self._key = staging, key
+        self._staging = staging
+        self._key = key
         self.draft: Draft | None = None
 
     def append(self, data: Data) -> None:
-        if len(data):
-            self.draft = self.draft or self._staging.draft(self._key)
-            self.draft.append(data)
+        if not len(data):
+            return
+        if self.draft is None:
+            self.draft = self._staging.draft(self._key)
+        self.draft.append(data)
 
     def close(self) -> None:
         if self.draft:
@@ -67,124 +80,165 @@ class _Arriving:
 
 
 class Replica:
-    """For any threads. An object's checksum is 0 while it is absent."""
+    """A receiver's copy of the sender's array. It is safe to share between threads.
+
+    It is complete once every stored object has the checksum that the sender's has. That of an absent one is 0.
+    """
 
     def __init__(
-        self, store: Store, job: bytes, metadata: Metadata, overwrite: bool, lease: Callable[[Output], Lease]
+        self, store: Store, job: bytes, metadata: Metadata, overwrite: bool, claim_output: Callable[[Output], Lease]
     ) -> None:
-        self.job, self.layout, self._output = job, metadata.layout, _output(store, job, metadata, overwrite)
-        self._output.inspect()
-        self.lease = lease(self._output)
-        self._staging, total = self.lease.staging, self.layout.total
-        self._ledger = Ledger(store, job.hex(), 0, self.layout.grid)
-        self._checksums, self._wanted = np.zeros(total, np.uint64), np.zeros(total, np.uint64)
-        self._listed, self._known, self.arrived = (np.zeros(total, bool) for _ in range(3))
-        self.object_bytes = math.prod(self.layout.per_object) * self.layout.chunk_bytes
-        self._most_bytes = 2 * self.object_bytes + 1024 * math.prod(self.layout.per_object)  # Codecs may expand.
-        self._assembler = Assembler(
-            lambda frame: _Arriving(self._staging, self.key(frame.chunk)), _most_open(), _EARLY_BYTES
-        )
-        self._locks = [threading.Lock() for _ in range(64)]  # So that a checksum is that of the file which won.
-        self._records: list[Record] = []
-        self._recording = threading.Lock()
+        """Refuses a store that cannot take this job, and otherwise takes its lease. Call `open` next."""
+        self.job = job
+        self.layout = metadata.layout
         self.complete = False
+        self._output = _replica_output(store, job, metadata, overwrite)
+        self._output.inspect()
+        self.lease = claim_output(self._output)
+        self._staging = self.lease.staging
+        self._ledger = Ledger(store, job.hex(), 0, self.layout.grid)
 
-    def open(self, interrupt: Callable[[], None]) -> None:
+        # These have an element for each stored object.
+        total = self.layout.total
+        self._checksums = np.zeros(total, np.uint64)  # Its checksum here.
+        self._known = np.zeros(total, bool)  # Whether it was received, by this run or an earlier one.
+        self._sender_checksums = np.zeros(total, np.uint64)  # Its checksum at the sender, if that was listed.
+        self._listed = np.zeros(total, bool)  # Whether a LIST frame has covered it.
+        self.arrived = np.zeros(total, bool)  # Whether this run has received it.
+
+        chunks_per_object = math.prod(self.layout.per_object)
+        self.object_bytes = chunks_per_object * self.layout.chunk_bytes  # The size of a stored object's values.
+        self._max_stored_bytes = 2 * self.object_bytes + 1024 * chunks_per_object  # Codecs may expand.
+        self._reassembler = Reassembler(
+            lambda frame: _IncomingFile(self._staging, self.key(frame.chunk)), _max_open_transfers(), _MAX_EARLY_BYTES
+        )
+        # Two transfers of one stored object take the same lock, so that its checksum is that of the file which won.
+        self._commit_locks = [threading.Lock() for _ in range(_COMMIT_LOCKS)]
+        self._pending_records: list[Record] = []  # The records that the ledger does not have yet.
+        self._ledger_lock = threading.Lock()
+
+    def open(self, check_cancelled: Callable[[], None]) -> None:
+        """Creates the array or resumes it, marks it incomplete, and finds out what it holds already."""
         try:
             self._output.mark(self._staging, self._output.open(self._staging), complete=False)
         except RefusedError as error:  # Not to be taken for a frame's fault.
             raise FailedError(str(error)) from None
-        self._take_stock(interrupt)
-
-    def _take_stock(self, interrupt: Callable[[], None]) -> None:
-        """Of the files that are there now, whoever left or changed them."""
-        self.record()
-        no_sources = Expectation(np.zeros(self.layout.total, np.uint64))
-        audit = Audit(Target(self.layout), self._ledger, no_sources, interrupt)
-        if audit.edited.any():  # A replica is whatever its sender holds.
-            self._ledger.publish(self._staging, rewriting_notes(np.flatnonzero(audit.edited)))
-            audit = Audit(Target(self.layout), self._ledger, no_sources, interrupt)
-        audit.commit(self._staging)
-        self._known = audit.done
-        self._checksums = self._ledger.checksums()
-        for number, _ in scan(self._output.store, self.layout, interrupt):
-            if not self._known[number] and (found := checksum(self._output.store, self.key(number))):
-                self._note(Record(number, found[0].size, found[0].stamp, found[1]))
+        self._audit_files(check_cancelled)
 
     def key(self, number: int) -> str:
+        """The key of the stored object with this number."""
         return self.layout.key(unravel(number, self.layout.grid))
 
-    def add(self, frame: Frame) -> bool:
-        """False if an earlier part of its object is lacking. The last part returns once the object is durable."""
-        if frame.chunk >= self.layout.total or frame.offset + len(frame.payload) > self._most_bytes:
+    def add_frame(self, frame: Frame) -> bool:
+        """Takes a CHUNK frame. Returns False if an earlier part of its stored object is lacking.
+
+        With the part that completes a stored object, it returns once that is durable.
+        """
+        if frame.chunk >= self.layout.total or frame.offset + len(frame.payload) > self._max_stored_bytes:
             raise ValueError("a chunk that the array cannot have")
-        in_order, whole = self._assembler.add(frame)
-        if whole:
-            with contextlib.closing(whole), self._locks[frame.chunk % len(self._locks)]:
+        in_order, completed = self._reassembler.add(frame)
+        if completed is not None:
+            with contextlib.closing(completed), self._commit_locks[frame.chunk % _COMMIT_LOCKS]:
                 if not self.complete:
-                    self._commit(frame.chunk, whole.draft)
+                    self._commit(frame.chunk, completed.draft)
                     self.arrived[frame.chunk] = True
         return in_order
 
-    def _commit(self, number: int, draft: Draft | None) -> None:
-        if draft is None:
-            self._staging.remove(self.key(number))
-        version, digest = draft.commit() if draft else (ABSENT, 0)
-        self._staging.sync([self.key(number)])
-        self._note(Record(number, version.size, version.stamp, digest))
-
-    def _note(self, record: Record) -> None:
-        self._checksums[record.number], self._known[record.number] = record.checksum, True
-        self._records.append(record)
-
-    def compare(self, first: int, checksums: Hashes) -> Hashes:
-        """Notes what the sender holds from that object on, and returns the objects that differ here."""
+    def compare_checksums(self, first: int, checksums: Hashes) -> Hashes:
+        """Notes the sender's checksums from number `first` on. Returns the numbers of those that differ here."""
         if first + len(checksums) > self.layout.total:
             raise ValueError("a list of chunks that the array cannot have")
         part = slice(first, first + len(checksums))
-        self._wanted[part], self._listed[part] = checksums, True
+        self._sender_checksums[part] = checksums
+        self._listed[part] = True
         return (first + np.flatnonzero(self._checksums[part] != checksums)).astype(np.uint64)
 
-    def conclude(self, digest: bytes, interrupt: Callable[[], None] = lambda: None) -> bool:
-        """Marks the array complete if its checksums, all together, are the sender's."""
+    def conclude(self, digest: bytes, check_cancelled: Callable[[], None] = lambda: None) -> bool:
+        """Marks the array complete if the digest of its checksums is the sender's. Returns whether it is complete."""
         with contextlib.ExitStack() as locks:
-            for lock in self._locks:
+            for lock in self._commit_locks:
                 locks.enter_context(lock)
             if not self.complete and self._matches(digest):
-                self._take_stock(interrupt)
+                self._audit_files(check_cancelled)  # A file may have been damaged since it arrived.
                 if self._matches(digest):
-                    for number in np.flatnonzero(self._surplus).tolist():
-                        self._commit(number, None)
-                    self.record()
-                    self._ledger.omit(self._staging, np.stack([np.zeros_like(self._known), self._checksums == 0]))
-                    self._output.mark(self._staging, self._output.record, complete=True)
-                    self.complete = True
+                    self._mark_complete()
         return self.complete
 
     @property
-    def _surplus(self) -> Mask:
-        """Stored here, but all fill at the sender."""
-        surplus: Mask = self._listed & (self._wanted == 0) & (self._checksums != 0)
-        return surplus
-
-    def _matches(self, digest: bytes) -> bool:
-        return list_digest(np.where(self._surplus, np.uint64(0), self._checksums)) == digest
-
-    @property
     def missing(self) -> Mask:
-        """Those that are not as the sender listed them, and where no list came, those never heard of."""
-        return np.where(self._listed, self._checksums != self._wanted, ~self._known) & (not self.complete)
+        """Which stored objects are not as the sender listed them, or where no list came, were never received."""
+        if self.complete:
+            return np.zeros(self.layout.total, bool)
+        return np.where(self._listed, self._checksums != self._sender_checksums, ~self._known)
 
     def record(self) -> None:
-        """Brings the ledger up to date."""
-        with self._recording:
-            if records := self._records[:]:
-                del self._records[: len(records)]
+        """Writes the pending records to the ledger."""
+        with self._ledger_lock:
+            records = self._pending_records[:]
+            if records:
+                del self._pending_records[: len(records)]  # Other threads may have appended more meanwhile.
                 self._ledger.publish(self._staging, records)
 
     def close(self, state: str, error: str | None) -> None:
-        self._assembler.close()
+        """Drops unfinished stored objects, and releases the lease with the state and error that the run ended in."""
+        self._reassembler.close()
         with contextlib.suppress(OSError, FencedError):  # The next receiver finds the files anyway.
             self.record()
         self.lease.status = replace(self.lease.status, error=error)
         self.lease.release(state)
+
+    def _audit_files(self, check_cancelled: Callable[[], None]) -> None:
+        """Finds the checksums of the files that are there now, whoever left or changed them."""
+        self.record()
+        no_sources = Expectation(np.zeros(self.layout.total, np.uint64))
+        audit = Audit(Target(self.layout), self._ledger, no_sources, check_cancelled)
+        if audit.edited.any():  # A replica is whatever its sender holds, so edits are not protected.
+            self._ledger.publish(self._staging, rewriting_notes(np.flatnonzero(audit.edited)))
+            audit = Audit(Target(self.layout), self._ledger, no_sources, check_cancelled)
+        audit.commit(self._staging)
+        self._known = audit.done
+        self._checksums = self._ledger.checksums()
+        for number, _ in scan(self._output.store, self.layout, check_cancelled):
+            if self._known[number]:
+                continue
+            if version_and_digest := checksum(self._output.store, self.key(number)):
+                version, digest = version_and_digest
+                self._add_record(Record(number, version.size, version.stamp, digest))
+
+    def _commit(self, number: int, draft: Draft | None) -> None:
+        """Puts a stored object in place, durably. With no draft it is all fill, so any file of it is removed."""
+        if draft is None:
+            self._staging.remove(self.key(number))
+            version, digest = ABSENT, 0
+        else:
+            version, digest = draft.commit()
+        self._staging.sync([self.key(number)])
+        self._add_record(Record(number, version.size, version.stamp, digest))
+
+    def _add_record(self, record: Record) -> None:
+        """Notes a stored object's checksum, and queues its record for the ledger."""
+        self._checksums[record.number] = record.checksum
+        self._known[record.number] = True
+        self._pending_records.append(record)
+
+    def _mark_complete(self) -> None:
+        """Removes the files that the sender does not have, brings the checkpoint up to date, and marks the array."""
+        for number in np.flatnonzero(self._surplus).tolist():
+            self._commit(number, None)
+        self.record()
+        outside_selection = np.zeros_like(self._known)  # A replica has no selection.
+        blank = self._checksums == 0
+        self._ledger.omit(self._staging, np.stack([outside_selection, blank]))
+        self._output.mark(self._staging, self._output.record, complete=True)
+        self.complete = True
+
+    @property
+    def _surplus(self) -> Mask:
+        """Which stored objects have a file here, but are all fill at the sender."""
+        absent_at_sender = self._listed & (self._sender_checksums == 0)
+        surplus: Mask = absent_at_sender & (self._checksums != 0)
+        return surplus
+
+    def _matches(self, digest: bytes) -> bool:
+        """Whether the checksums here would have the sender's digest, once surplus files are removed."""
+        return list_digest(np.where(self._surplus, np.uint64(0), self._checksums)) == digest

@@ -15,45 +15,53 @@ from tilewright.core.digest import Hashes
 from tilewright.storage.stores.disk import Data
 
 MOST_PAYLOAD = 4 << 20
-MOST_OBJECTS = 1 << 24
-NUMBERS = np.dtype("<u8")
-PATIENCE = 30.0  # Seconds for which a peer may be silent or away.
+MOST_OBJECTS = 1 << 24  # The most stored objects in a streamed array, and the most chunks in one of its shards.
+UINT64 = np.dtype("<u8")  # The type of the checksums and chunk numbers in payloads.
+TIMEOUT_SECONDS = 30.0  # For how long a peer may be silent or away.
 
 _MAGIC = b"TWS1"
-_FIELDS = struct.Struct("<4sBBxx16sQQQI")
-HEADER = _FIELDS.size + 4  # The checksum comes last.
+_HEADER_FIELDS = struct.Struct("<4sBBxx16sQQQI")  # Magic, kind, last, job, chunk, offset, transfer, length.
+HEADER = _HEADER_FIELDS.size + 4  # The checksum comes last.
+_SOCKET_TIMEOUT = struct.pack("ll", 0, 250_000)  # A quarter of a second, as a `struct timeval`.
 
 
 class Kind(enum.IntEnum):
-    ARRAY = 1
-    CHUNK = 2
-    LIST = 3
-    END = 4
-    ACK = 5
-    REFUSAL = 6
+    """What a frame carries."""
+
+    ARRAY = 1  # Part of the array's description.
+    CHUNK = 2  # Part of a stored object.
+    LIST = 3  # At the job's end, the checksums of consecutive stored objects.
+    END = 4  # The digest of all those checksums.
+    ACK = 5  # A receiver's answer, with the numbers of any stored objects to send again.
+    REFUSAL = 6  # A receiver's answer, with its reason. It fails the run.
 
 
 class Frame(NamedTuple):
+    """One message of a stream."""
+
     kind: Kind
-    job: bytes
+    job: bytes  # The job's id.
     payload: Data = b""
-    chunk: int = 0
-    offset: int = 0
-    transfer: int = 0
-    last: bool = True
+    chunk: int = 0  # The number of the stored object, or in a LIST that of the first.
+    offset: int = 0  # The payload's offset within the stored object or the description.
+    transfer: int = 0  # A random number that is the same throughout one sending of a stored object.
+    last: bool = True  # Whether the payload ends its stored object or description.
 
     def header(self) -> bytes:
-        place = self.chunk, self.offset, self.transfer, len(self.payload)
-        fields = _FIELDS.pack(_MAGIC, self.kind, self.last, self.job, *place)
+        """The bytes that go before the payload. They end with a CRC-32 of the fields and the payload."""
+        fields = _HEADER_FIELDS.pack(
+            _MAGIC, self.kind, self.last, self.job, self.chunk, self.offset, self.transfer, len(self.payload)
+        )
         return fields + zlib.crc32(self.payload, zlib.crc32(fields)).to_bytes(4, "little")
 
     @classmethod
-    def parse(cls, header: Data, rest: Data) -> "Frame":
-        """Raises ValueError for anything but a sound frame. Bytes after its payload are padding."""
-        payload = rest[: (length := payload_length(header))]
-        _, kind, last, job, chunk, offset, transfer, _ = _FIELDS.unpack_from(header)
-        checksum = zlib.crc32(payload, zlib.crc32(header[: _FIELDS.size]))
-        if len(payload) != length or checksum != int.from_bytes(header[_FIELDS.size :], "little"):
+    def parse(cls, header: Data, body: Data) -> "Frame":
+        """The frame with this header. Raises ValueError unless it is valid. Bytes after its payload are padding."""
+        length = payload_length(header)
+        payload = body[:length]
+        _, kind, last, job, chunk, offset, transfer, _ = _HEADER_FIELDS.unpack_from(header)
+        checksum = zlib.crc32(payload, zlib.crc32(header[: _HEADER_FIELDS.size]))
+        if len(payload) != length or checksum != int.from_bytes(header[_HEADER_FIELDS.size :], "little"):
             raise ValueError("a damaged frame")
         if not min(Kind) <= kind <= max(Kind):
             raise ValueError("a frame of an unknown kind")
@@ -61,56 +69,80 @@ class Frame(NamedTuple):
 
     @property
     def numbers(self) -> Hashes:
-        return np.frombuffer(self.payload, NUMBERS, len(self.payload) // NUMBERS.itemsize)
+        """The payload as 64-bit integers: checksums in a LIST, and the numbers of stored objects in an ACK."""
+        return np.frombuffer(self.payload, UINT64, len(self.payload) // UINT64.itemsize)
 
 
 def payload_length(header: Data) -> int:
-    if len(header) != HEADER or header[:4] != _MAGIC or (length := _FIELDS.unpack_from(header)[-1]) > MOST_PAYLOAD:
-        raise ValueError("no frame of Tilewright's")
-    return int(length)
+    """The length of the payload that follows a header. Raises ValueError if it is not a frame's header."""
+    if len(header) == HEADER and header[:4] == _MAGIC:
+        length: int = _HEADER_FIELDS.unpack_from(header)[-1]
+        if length <= MOST_PAYLOAD:
+            return length
+    raise ValueError("no frame of Tilewright's")
 
 
 def list_digest(checksums: Hashes) -> bytes:
-    """The payload of END."""
-    return xxhash.xxh3_64_intdigest(checksums.astype(NUMBERS, copy=False).data).to_bytes(8, "little")
+    """The digest of all an array's checksums, which is the payload of END."""
+    return xxhash.xxh3_64_intdigest(checksums.astype(UINT64, copy=False).data).to_bytes(8, "little")
 
 
 class Connection:
-    """`heed` is called while it waits, and may raise."""
+    """Reads and writes whole frames on a connected TCP socket."""
 
-    def __init__(self, opened: socket.socket, heed: Callable[[], None], patience: float = PATIENCE) -> None:
-        self._socket, self._heed, self._patience, self.close = opened, heed, patience, opened.close
+    def __init__(
+        self, sock: socket.socket, check_cancelled: Callable[[], None], timeout: float = TIMEOUT_SECONDS
+    ) -> None:
+        """`check_cancelled` is called while it waits, and may raise. It waits `timeout` seconds for any progress."""
+        self._socket = sock
+        self._check_cancelled = check_cancelled
+        self._timeout = timeout
         # With the kernel's timeouts a whole frame moves in one call. With Python's it would take many.
-        opened.settimeout(None)
+        sock.settimeout(None)
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-            opened.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, 250_000))
-        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.setsockopt(socket.SOL_SOCKET, option, _SOCKET_TIMEOUT)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def write(self, frame: Frame) -> None:
-        header, payload = memoryview(frame.header()), memoryview(frame.payload)
-        self._move(
-            HEADER + len(payload), lambda at: self._socket.sendmsg([header[at:], payload[max(at - HEADER, 0) :]])
-        )
+        """Sends a frame, without copying its payload."""
+        header = memoryview(frame.header())
+        payload = memoryview(frame.payload)
+
+        def send_from(position: int) -> int:
+            return self._socket.sendmsg([header[position:], payload[max(position - HEADER, 0) :]])
+
+        self._transfer_all(HEADER + len(payload), send_from)
 
     def read_header(self) -> Data:
+        """Waits for the next frame's header. Call `read_frame` next."""
         return self._read(HEADER)
 
     def read_frame(self, header: Data) -> Frame:
+        """Reads the rest of the frame that this header begins. Raises ValueError unless it is valid."""
         return Frame.parse(header, self._read(payload_length(header)))
+
+    def close(self) -> None:
+        """Closes the socket."""
+        self._socket.close()
 
     def _read(self, length: int) -> memoryview:
         buffer = np.empty(length, np.uint8).data
-        self._move(length, lambda at: self._socket.recv_into(buffer[at:], 0, socket.MSG_WAITALL))
+        self._transfer_all(length, lambda position: self._socket.recv_into(buffer[position:], 0, socket.MSG_WAITALL))
         return buffer
 
-    def _move(self, length: int, some: Callable[[int], int]) -> None:
-        at, deadline = 0, time.monotonic() + self._patience
-        while at < length:
-            self._heed()
+    def _transfer_all(self, length: int, transfer_from: Callable[[int], int]) -> None:
+        """Sends or receives `length` bytes. `transfer_from` moves some from a position on, and says how many."""
+        position = 0
+        deadline = time.monotonic() + self._timeout
+        while position < length:
+            self._check_cancelled()
             try:
-                if not (moved := some(at)):
-                    raise ConnectionError("it closed the connection")
-                at, deadline = at + moved, time.monotonic() + self._patience
-            except BlockingIOError:
+                moved = transfer_from(position)
+            except BlockingIOError:  # The kernel's timeout has passed.
                 if time.monotonic() > deadline:
                     raise TimeoutError("it does not answer") from None
+                continue
+            if not moved:
+                raise ConnectionError("it closed the connection")
+            position += moved
+            deadline = time.monotonic() + self._timeout

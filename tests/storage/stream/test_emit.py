@@ -86,7 +86,7 @@ def test_nothing_is_committed_before_its_acknowledgement(source, output, monkeyp
     def answer(frame):
         return None if (frame.kind, frame.chunk) == (CHUNK, 5) else frame._replace(kind=ACK, payload=b"")
 
-    monkeypatch.setattr(wire, "PATIENCE", 0.5)
+    monkeypatch.setattr(wire, "TIMEOUT_SECONDS", 0.5)
     write(source, data := noise(8), 1)
     with (
         instrument(answer) as (url, before),
@@ -102,7 +102,7 @@ def test_nothing_is_committed_before_its_acknowledgement(source, output, monkeyp
     assert_same(read(output), data)
 
 
-def test_waiting_for_the_rate_uses_up_no_patience(monkeypatch):
+def test_waiting_for_the_rate_uses_up_none_of_the_timeout(monkeypatch):
     hung_up = []
 
     def answer(frame):
@@ -110,7 +110,7 @@ def test_waiting_for_the_rate_uses_up_no_patience(monkeypatch):
             return hung_up.append(True)
         return frame._replace(kind=ACK, payload=b"")
 
-    monkeypatch.setattr(wire, "PATIENCE", 0.3)
+    monkeypatch.setattr(wire, "TIMEOUT_SECONDS", 0.3)
     with instrument(answer) as (url, frames):
         emitter = Emitter(Stream(Address.parse(url), rate=1000), lambda: None)
         for number in range(2):

@@ -104,7 +104,7 @@ def test_silence_ends_a_receiver_with_a_timeout(source, output, copy):
         assert ended(process, status=75)["outputs"][0]["missing"] == ["c/0", "c/2"]
 
 
-def spoilt(frames, shuffler):
+def invalid_datagrams(frames, shuffler):
     """Malformed datagrams, and sound ones that ask for what cannot be."""
     chunk = next(frame for frame in frames if frame.kind == CHUNK)
     yield from (b"", b"TWS1", bytes(chunk)[:-1], bytes(chunk)[:48] + b"\xff" * 8, shuffler.randbytes(999))
@@ -119,7 +119,7 @@ def spoilt(frames, shuffler):
 def test_malformed_packets_are_counted_and_change_nothing(scheme, source, output, copy):
     write(source, data := noise(4), 1)
     frames = list(map(parsed, captured(source, output, emit_mtu=1500)))
-    bad = list(spoilt(frames, random.Random(0)))
+    bad = list(invalid_datagrams(frames, random.Random(0)))
     with receiving(f"{scheme}://:0", copy) as (process, url):
         if scheme == "udp":
             post(url, [*bad, bytes(frames[0]), *bad, *map(bytes, frames)])
@@ -176,8 +176,8 @@ def test_an_unsound_description_writes_nothing(changes, copy):
 
 def test_frames_that_never_make_a_chunk_take_bounded_memory_and_files(source, output, copy, monkeypatch):
     for module in (replica, receiver_module):
-        monkeypatch.setattr(module, "_EARLY_BYTES", 1 << 20)
-    monkeypatch.setattr(replica, "_most_open", lambda: 256)
+        monkeypatch.setattr(module, "_MAX_EARLY_BYTES", 1 << 20)
+    monkeypatch.setattr(replica, "_max_open_transfers", lambda: 256)
     write(source, data := noise(60_000), 30_000)
     datagrams = captured(source, output, emit_mtu=9000)
     flood = Frame(CHUNK, 0, parsed(datagrams[0]).job, 0, 1, 0, bytes(20_000))
