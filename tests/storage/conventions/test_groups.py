@@ -370,12 +370,12 @@ def test_the_same_command_mends_a_kill_at_any_change_to_the_group(history, sourc
     with monkeypatch.context() as patch:
         patch.setattr(disk, "rename", rename)
         patch.setattr(lease, "_BEAT_SECONDS", 60)
-        planned(output).output.prepare(lambda: None, print)
+        planned(output).output.prepare(lambda: None)
     assert len(pictures) > 3
     monkeypatch.setattr(lease.Holder, "gone", True)
     for picture in pictures:
         assert not is_complete(picture) or contents(picture) == earlier
-        planned(picture).output.prepare(lambda: None, print)
+        planned(picture).output.prepare(lambda: None)
         assert contents(picture) == contents(output)
         assert not (picture / ".tilewright").exists()
     run_job(planned(output))
