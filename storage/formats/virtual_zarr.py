@@ -149,14 +149,14 @@ def _open_cached(reader_class: type[ArrayFile], path: str, inner_path: str, *, r
     """
     key = reader_class, path, inner_path, version_of(os.stat(path))
     with _file_cache_lock:
-        if key not in _file_cache or (revalidate and not _file_cache[key].is_current()):
-            try:
+        try:
+            if key not in _file_cache or (revalidate and not _file_cache[key].is_current()):
                 _file_cache[key] = reader_class(path, inner_path)
-            except Exception as error:  # Each library has its own kinds.
-                if isinstance(error, RefusedError) or _is_system_error(error):
-                    raise
-                cause = _describe_error(error)
-                raise RefusedError(f"Cannot read {path}, which may be cut short or corrupt: {cause}.") from None
+        except Exception as error:  # Each library has its own kinds.
+            if isinstance(error, RefusedError) or _is_system_error(error):
+                raise
+            cause = _describe_error(error)
+            raise RefusedError(f"Cannot read {path}, which may be cut short or corrupt: {cause}.") from None
         _file_cache.move_to_end(key)
         if len(_file_cache) > _MAX_CACHED_FILES:
             _file_cache.popitem(last=False)

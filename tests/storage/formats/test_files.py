@@ -222,6 +222,19 @@ def test_a_folder_of_slices_in_natural_order(tifffile, tmp_path, output):
         run(folder, output, tw.ops.copy)
 
 
+def test_a_first_slice_that_is_damaged_after_its_folder_was_opened_is_refused(tifffile, tmp_path):
+    (folder := tmp_path / "stack").mkdir()
+    for z, plane in enumerate(noise((3, 40, 50))):
+        tifffile.imwrite(folder / f"z{z}.tif", plane)
+    store = source_at(folder)
+    cut(folder / "z0.tif", 0.5)  # That changes neither the size nor the time of the folder.
+    message = r"stack, which may be cut short or corrupt: z0\.tif: it has"
+    with pytest.raises(tw.RefusedError, match=message):
+        source_at(folder)
+    with pytest.raises(tw.FailedError, match=message):
+        list(store.walk("c", 3))
+
+
 @pytest.mark.filterwarnings("ignore:Dataset has no geotransform")
 @pytest.mark.parametrize(
     ("crs", "point", "turn"), [("EPSG:32618", "Area", 0), ("EPSG:4326", "Point", 0), ("EPSG:4326", "Point", 0.125)]
