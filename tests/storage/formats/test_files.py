@@ -222,6 +222,19 @@ def test_a_folder_of_slices_in_natural_order(tifffile, tmp_path, output):
         run(folder, output, tw.ops.copy)
 
 
+def test_a_first_slice_that_is_damaged_after_its_folder_was_opened_is_refused(tifffile, tmp_path):
+    (folder := tmp_path / "stack").mkdir()
+    for z, plane in enumerate(noise((3, 40, 50))):
+        tifffile.imwrite(folder / f"z{z}.tif", plane)
+    store = source_at(folder)
+    cut(folder / "z0.tif", 0.5)  # That changes neither the size nor the time of the folder.
+    message = r"stack, which may be cut short or corrupt: z0\.tif: it has"
+    with pytest.raises(tw.RefusedError, match=message):
+        source_at(folder)
+    with pytest.raises(tw.FailedError, match=message):
+        list(store.walk("c", 3))
+
+
 @pytest.mark.filterwarnings("ignore:Dataset has no geotransform")
 @pytest.mark.parametrize(
     ("crs", "point", "turn"), [("EPSG:32618", "Area", 0), ("EPSG:4326", "Point", 0), ("EPSG:4326", "Point", 0.125)]
@@ -292,7 +305,7 @@ def test_video_is_frame_exact_in_any_order(name, tmp_path, output, monkeypatch):
     codec, options = VIDEOS[name]
     frames = film(tmp_path / name, codec, **options)
     assert len(frames) == 60
-    monkeypatch.setattr(video, "_RECENT_BYTES", 0)
+    monkeypatch.setattr(video, "_FRAME_CACHE_BYTES", 0)
     store = source_at(tmp_path / name)
     length, rest = store.layout.chunks[0], "/0" * (frames.ndim - 1)
     for chunk in random.Random(0).sample(range(60 // length), 60 // length):
@@ -305,8 +318,8 @@ def test_video_is_frame_exact_in_any_order(name, tmp_path, output, monkeypatch):
 
 def test_video_is_decoded_from_the_nearest_key_frame_and_only_once(tmp_path, monkeypatch):
     film(path := tmp_path / "a.mp4", "libx264", sc_threshold="0")
-    store, starts, original = source_at(path), [], video.Video.frames_from
-    monkeypatch.setattr(video.Video, "frames_from", lambda self, key: starts.append(key) or original(self, key))
+    store, starts, original = source_at(path), [], video.VideoFile.frames_from
+    monkeypatch.setattr(video.VideoFile, "frames_from", lambda self, key: starts.append(key) or original(self, key))
     for chunk in (20, 22, 21, *range(23, 30)):
         store.get(f"c/{chunk}/0/0/0")
     assert starts == [36]
