@@ -1,4 +1,15 @@
-"""The done rule: an object is done if a record matches both its sources and the object now stored."""
+"""Decides which stored objects of a stage are done, by comparing the ledger with the output and the sources.
+
+The done rule has three parts:
+
+- A record is *intact* if the stored object is as the record says: it has the record's size and stamp, or else its size
+  and checksum. A record of an all-fill result is intact if the stored object is absent.
+- A record is *current* if it has the sources' present digest, and their present ctimes where those count.
+- A stored object is *done* if one and the same record is both intact and current. One that needs no record, since it
+  is outside the selection or blank, is done if it is absent.
+
+No part depends on the order of the records, so any number of writers may add them.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,22 +27,28 @@ from tilewright.storage.checkpoint.ledger import BLANK, OUTSIDE, RECORD, REWRITI
 from tilewright.storage.conventions.attributes import CATEGORICAL
 from tilewright.storage.stores.staging import CHECKPOINT, Staging, checksum
 
+_LOCAL_READ_THREADS = 8
+_REMOTE_READ_THREADS = 32
+_READS_QUEUED = 1 << 14  # At most so many at a time, since a future takes far more memory than its result.
+
 
 class Expectation(NamedTuple):
-    """What a record of each object would say of its sources, were the object computed now."""
+    """What the record of each stored object would say of its sources, if it were computed now."""
 
-    digests: Hashes
-    ctimes: Hashes | None = None  # None if they do not count.
-    outside: Mask | None = None  # The objects that are not selected.
-    blanks: bool = False  # Whether an object whose sources are all absent is all fill.
-    exact: bool = False  # Whether the digests are of checksums, so that another one means another source.
+    digests: Hashes  # Of the sizes and stamps of the source objects within reach. 0 if those are all absent.
+    ctimes: Hashes | None = None  # The same with ctimes for stamps. None if ctimes do not count.
+    outside: Mask | None = None  # The stored objects that the region or mask leaves out.
+    blanks: bool = False  # Whether a stored object whose sources are all absent is known to be all fill.
+    exact: bool = False  # Whether the digests are of checksums, so that another digest means other content.
 
 
 class Audit:
-    """The state of each object of a stage, as masks over their numbers. Only `commit` writes.
+    """The state of each stored object of a stage, as masks over their numbers.
 
-    Without an expectation the sources are not looked at, and every object's checksum is.
-    If the result is `erasable`, a recorded object that is absent was erased on purpose.
+    Constructing one does all the reading. Only `commit` writes.
+
+    With no expectation, as for `verify`, the sources are ignored and every stored object's checksum is checked.
+    If the result is `erasable`, a stored object that is recorded but absent was erased on purpose.
     """
 
     def __init__(
@@ -43,185 +60,236 @@ class Audit:
         *,
         erasable: bool = False,
     ) -> None:
-        self._target, self._ledger, self._interrupt = target, ledger, interrupt
+        self._target = target
+        self._ledger = ledger
+        self._interrupt = interrupt
         self._array = target.source(ledger.store)
-        self._names, self._omitted_before = ledger.names(), ledger.omissions()
-        self._entry_count = 0
-        self._restamped = False
-        present = np.zeros(ledger.total, np.uint64)  # A hash of each stored object's size and stamp.
-        for table in versions(self._array, interrupt):
-            present[table["number"]] = _version_hashes(table)
-        self.stored: Mask = present != 0
+        self._batch_names = ledger.names()
+        self._omitted_before = ledger.omissions()
+        self._entry_count = 0  # Of the records and notes in those batches.
+        self._restamped = False  # Whether a record was given its stored object's new stamp.
 
-        def no_objects() -> Mask:
+        stored_versions = np.zeros(ledger.total, np.uint64)  # A hash of each size and stamp, and 0 for what is absent.
+        for listing in versions(self._array, interrupt):
+            stored_versions[listing["number"]] = _version_hashes(listing)
+        self.stored: Mask = stored_versions != 0
+
+        def empty_mask() -> Mask:
             return np.zeros(ledger.total, bool)
 
-        self.done, self.recorded = no_objects(), no_objects()
-        self.edited = no_objects()  # Changed by another program, into something that can be read.
-        self._rewriting = no_objects()
-        self._intact = no_objects()  # Stored as some record says.
-        self._same_stamp = no_objects()  # With the size and stamp of some record.
-        self._same_digest = no_objects()  # With a record of its sources' present sizes and stamps.
-        self.records: list[Records] = []  # One for each done object that needs one.
-        self._suspects: list[Records] = []
-        self._edits: list[Records] = []
+        self.done = empty_mask()
+        self.recorded = empty_mask()  # Has a record, whether or not that still holds.
+        self.edited = empty_mask()  # Changed by another program, into something that can be read.
+        self._rewriting = empty_mask()  # Has a note that the job itself may rewrite it.
+        self._intact = empty_mask()  # Stored as some record says.
+        self._same_stamp = empty_mask()  # Has the size and stamp of some record.
+        self._same_digest = empty_mask()  # Has a record of its sources' present sizes and stamps.
+        self.records: list[Records] = []  # One record for each done object that needs one.
+        self._suspect_records: list[Records] = []
+        self._edited_records: list[Records] = []
 
         self._omitted = _omissions(expectation) if expectation else self._omitted_before.copy()
         self.outside: Mask = self._omitted[OUTSIDE].copy()
-        self._needless: Mask = np.logical_or(*self._omitted)
-        self._match_records(present, expectation)
+        self._needs_no_record: Mask = self._omitted[OUTSIDE] | self._omitted[BLANK]
+
+        self._match_records(stored_versions, expectation)
         if not target.folder.startswith(CHECKPOINT):  # Nobody edits a job's intermediate results.
             self._find_edits(erasable)
-        self.edited_versions = mix(np.flatnonzero(self.edited), present[self.edited])  # Of these very edits.
-        self.unwanted: Mask = self._needless & self.stored  # It is outside or blank, and must be removed.
-        self.done |= self._needless & ~self.stored
+        # A hash for each edit, so that a consent covers these very edits and no later ones.
+        self.edited_versions = mix(np.flatnonzero(self.edited), stored_versions[self.edited])
+
+        # What needs no record is done if it is absent, and must be removed if it is not.
+        self.done |= self._needs_no_record & ~self.stored
+        self.unwanted: Mask = self._needs_no_record & self.stored
+        # Until then it is not listed as omitted. An edited one stays listed, since that is what shows it to be an edit.
         self._omitted &= ~self.unwanted | self.edited
 
-        # The records of objects that are intact, but whose sources have new stamps. Their content will decide.
-        suspects = np.concatenate([np.zeros(0, RECORD), *self._suspects])
-        self.suspects = _first_of_each(suspects, self.done | self._rewriting)
+        # The records that are intact, but whose sources have new stamps or ctimes. The sources' content will decide.
+        suspects = np.concatenate([np.zeros(0, RECORD), *self._suspect_records])
+        self.suspects = _take_one_record_each(suspects, taken=self.done | self._rewriting)
 
     @property
     def settled(self) -> Mask:
-        """Found only now to be blank."""
-        return self._omitted[BLANK] & ~self._omitted_before[BLANK] & ~self.recorded  # type: ignore[no-any-return]
+        """The unrecorded stored objects that this audit is the first to find blank."""
+        newly_omitted: Mask = self._omitted[BLANK] & ~self._omitted_before[BLANK]
+        return newly_omitted & ~self.recorded
 
     @property
     def outdated(self) -> Mask:
-        """Recorded, but from source objects of other sizes or stamps than those now there."""
+        """The stored objects that are recorded, but from sources with other sizes or stamps than those now there."""
         return self.recorded & ~self._same_digest
 
     @property
     def stale(self) -> Mask:
-        """Intact, but made from another source."""
-        return self._intact & ~self.done & ~self._needless
+        """The stored objects that are intact, but whose record is not current."""
+        return self._intact & ~self.done & ~self._needs_no_record
 
     @property
     def missing(self) -> Mask:
+        """The stored objects that are recorded as written, but are absent."""
         return self._broken & ~self.stored
 
     @property
     def damaged(self) -> Mask:
+        """The stored objects that are there, but match none of their records and are not edits."""
         return self._broken & self.stored
 
     @property
     def _broken(self) -> Mask:
-        return self.recorded & ~self._intact & ~self._needless & ~self.edited
+        """The stored objects that are missing or damaged."""
+        matches_no_record = self.recorded & ~self._intact
+        return matches_no_record & ~self._needs_no_record & ~self.edited
 
     def commit(self, staging: Staging) -> None:
-        """Leaves the ledger with what still holds. An object loses its record here before the job rewrites it."""
+        """Rewrites the ledger with just the entries that still hold.
+
+        A stored object loses its record here before the job rewrites it, so the job's work never looks like an edit.
+        """
         if not np.array_equal(self._omitted, self._omitted_before):
             self._ledger.omit(staging, self._omitted)
         # A note outlasts the records that it explains, should deleting them be interrupted.
         notes = rewriting_notes(np.flatnonzero(self._rewriting & ~self.done))
-        kept = [*self.records, self.suspects, *self._edits, notes]
+        kept = [*self.records, self.suspects, *self._edited_records, notes]
         if self._restamped or sum(map(len, kept)) != self._entry_count:
-            self._ledger.replace(staging, self._names, kept)
+            self._ledger.replace(staging, self._batch_names, kept)
         else:
-            self._ledger.compact(staging, self._names)
+            self._ledger.compact(staging, self._batch_names)
 
-    def _match_records(self, present: Hashes, expectation: Expectation | None) -> None:
-        """Compares each record with the stored object: by size and stamp, or else by checksum."""
-        doubtful = []
-        for entries in self._ledger.entries(self._names):
+    def _match_records(self, stored_versions: Hashes, expectation: Expectation | None) -> None:
+        """Finds the intact records: by size and stamp where that will do, and otherwise by checksum."""
+        to_checksum = []
+        for entries in self._ledger.entries(self._batch_names):
             self._interrupt()
             self._entry_count += len(entries)
             is_note = entries["size"] == REWRITING
             self._rewriting[entries["number"][is_note]] = True
+
             records = entries[~is_note]
             numbers = records["number"]
             self.recorded[numbers] = True
-            self._same_digest[numbers[_have_digest(records, expectation)]] = True
-            same = present[numbers] == _version_hashes(records)
-            self._same_stamp[numbers[same]] = True
-            trusted = same if expectation else same & ~self.stored[numbers]
-            self._take_intact(records[trusted], expectation)
-            doubtful.append(records[~trusted & self.stored[numbers] & (records["size"] >= 0)])
-        for records in doubtful:
-            self._take_intact(self._rehashed(records[~self.done[records["number"]]]), expectation)
+            self._same_digest[numbers[_have_expected_digest(records, expectation)]] = True
+            same_stamp = stored_versions[numbers] == _version_hashes(records)
+            self._same_stamp[numbers[same_stamp]] = True
 
-    def _take_intact(self, records: Records, expectation: Expectation | None) -> None:
-        """Sorts records that match the stored object by whether they match the sources too."""
+            is_stored = self.stored[numbers]
+            # A run takes the size and stamp as proof. `verify` does so only where there is nothing to read.
+            known_intact = same_stamp if expectation else same_stamp & ~is_stored
+            self._add_intact(records[known_intact], expectation)
+            has_checksum = records["size"] >= 0
+            to_checksum.append(records[~known_intact & is_stored & has_checksum])
+
+        # These come last, so that nothing is read which another record has shown to be done.
+        for records in to_checksum:
+            undecided = records[~self.done[records["number"]]]
+            self._add_intact(self._with_matching_checksum(undecided), expectation)
+
+    def _add_intact(self, records: Records, expectation: Expectation | None) -> None:
+        """Takes in intact records. A current one makes its stored object done, and another may become a suspect."""
         self._intact[records["number"]] = True
-        records = records[~self._needless[records["number"]]]
-        current = same_digest = _have_digest(records, expectation)
-        if expectation and expectation.ctimes is not None:
-            current = same_digest & (records["ctimes"] == expectation.ctimes[records["number"]])
-        self.records.append(_first_of_each(records[current], self.done))
+        records = records[~self._needs_no_record[records["number"]]]
+
+        same_digest = _have_expected_digest(records, expectation)
+        current = same_digest & _have_expected_ctimes(records, expectation)
+        self.records.append(_take_one_record_each(records[current], taken=self.done))  # This marks them done.
+
         if expectation and not expectation.exact:
             comparable = same_digest | (records["content"] != 0)  # A record of format 1 has only its digest to go by.
-            self._suspects.append(records[~current & comparable])
+            self._suspect_records.append(records[~current & comparable])
 
-    def _rehashed(self, records: Records) -> Records:
-        """The records whose object has their checksum, with that object's present stamp."""
+    def _with_matching_checksum(self, records: Records) -> Records:
+        """Reads each record's stored object, and returns the records that match it, with its present stamp."""
 
         def matches(row: int) -> bool:
-            now = checksum(self._ledger.store, self._target.key(unravel(records["number"][row], self._ledger.grid)))
-            if now is None or (now[0].size, now[1]) != (records["size"][row], records["checksum"][row]):
+            key = self._target.key(unravel(records["number"][row], self._ledger.grid))
+            stored = checksum(self._ledger.store, key)
+            if stored is None:
                 return False
-            if records["stamp"][row] != now[0].stamp:
-                records["stamp"][row], self._restamped = now[0].stamp, True
+            version, stored_checksum = stored
+            if version.size != records["size"][row] or stored_checksum != records["checksum"][row]:
+                return False
+            if records["stamp"][row] != version.stamp:
+                records["stamp"][row] = version.stamp
+                self._restamped = True
             return True
 
-        return records[self._each(matches, len(records))]
+        return records[self._test_in_parallel(matches, len(records))]
 
     def _find_edits(self, erasable: bool) -> None:
         """Tells what another program did on purpose from damage, and from the job's own unrecorded work."""
-        vouched_for = self.recorded | np.logical_or(*self._omitted_before)
-        changed = vouched_for & ~self._intact & ~self._rewriting
+        # The ledger says what these should hold. Any other may be a result whose record was never written.
+        accounted_for = self.recorded | self._omitted_before[OUTSIDE] | self._omitted_before[BLANK]
+        changed = accounted_for & ~self._intact & ~self._rewriting
+        # Other bytes under the same stamp are damage, and so are bytes that do not decode.
         rewritten = np.flatnonzero(changed & self.stored & ~self._same_stamp)
-        grid = self._ledger.grid
-        self.edited[rewritten] = self._each(lambda i: self._array.decodes(unravel(rewritten[i], grid)), len(rewritten))
+
+        def decodes(position: int) -> bool:
+            return self._array.decodes(unravel(rewritten[position], self._ledger.grid))
+
+        self.edited[rewritten] = self._test_in_parallel(decodes, len(rewritten))
         if erasable:
             self.edited |= changed & self.recorded & ~self.stored
         if self.edited.any():  # Their records are the evidence, so they stay.
-            self._edits = [records[self.edited[records["number"]]] for records in self._ledger.read(self._names)]
+            tables = self._ledger.read(self._batch_names)
+            self._edited_records = [records[self.edited[records["number"]]] for records in tables]
 
-    def _each(self, test: Callable[[int], bool], count: int) -> Mask:
-        """Applies a test that reads an object to each number below `count`, several at a time."""
+    def _test_in_parallel(self, test: Callable[[int], bool], count: int) -> Mask:
+        """Applies a test that reads a stored object to each number below `count`, several at a time."""
 
         def interruptible(number: int) -> bool:
             self._interrupt()
             return test(number)
 
         results = np.zeros(count, bool)
-        with ThreadPoolExecutor(32 if self._ledger.store.remote else 8) as threads:
-            for start in range(0, count, 1 << 14):  # A future takes far more memory than a result.
-                part = range(start, min(start + (1 << 14), count))
+        with ThreadPoolExecutor(_REMOTE_READ_THREADS if self._ledger.store.remote else _LOCAL_READ_THREADS) as threads:
+            for start in range(0, count, _READS_QUEUED):
+                part = range(start, min(start + _READS_QUEUED, count))
                 results[part] = list(threads.map(interruptible, part))
         return results
 
 
 def deletions_are_edits(result: Metadata, was_complete: bool) -> bool:
-    """Erasing the last object from a chunk of labels makes zarr-python delete that chunk."""
+    """Whether a chunk that has gone from this result counts as an edit, and not as damage.
+
+    It does in finished labels: erasing the last labelled object from a chunk makes zarr-python delete that chunk.
+    """
     return was_complete and result.attributes.get(CATEGORICAL) is True
 
 
 def _omissions(expectation: Expectation) -> Mask:
-    """The objects that need no record, in the rows OUTSIDE and BLANK."""
+    """The stored objects that need no record, in the rows OUTSIDE and BLANK."""
     omitted = np.zeros((2, len(expectation.digests)), bool)
     if expectation.outside is not None:
         omitted[OUTSIDE] = expectation.outside
     if expectation.blanks:
-        omitted[BLANK] = (expectation.digests == 0) & ~omitted[OUTSIDE]
+        sources_absent = expectation.digests == 0
+        omitted[BLANK] = sources_absent & ~omitted[OUTSIDE]
     return omitted
 
 
-def _have_digest(records: Records, expectation: Expectation | None) -> Mask:
+def _have_expected_digest(records: Records, expectation: Expectation | None) -> Mask:
+    """Which records have their sources' present sizes and stamps. All do if the sources are ignored."""
     if expectation is None:
         return np.ones(len(records), bool)
     matching: Mask = records["digest"] == expectation.digests[records["number"]]
     return matching
 
 
+def _have_expected_ctimes(records: Records, expectation: Expectation | None) -> Mask:
+    """Which records have their sources' present ctimes. All do if ctimes do not count."""
+    if expectation is None or expectation.ctimes is None:
+        return np.ones(len(records), bool)
+    matching: Mask = records["ctimes"] == expectation.ctimes[records["number"]]
+    return matching
+
+
 def _version_hashes(table: Records) -> Hashes:
-    """A hash of each size and stamp, and 0 for an absent object."""
+    """A hash of each row's size and stamp, and 0 for a stored object that is absent."""
     return source_hashes(0, 0, table["size"], table["stamp"])
 
 
-def _first_of_each(records: Records, taken: Mask) -> Records:
-    """One record for each object that was not yet taken, and now is."""
-    numbers, first = np.unique(records["number"], return_index=True)
-    fresh: Records = records[first[~taken[numbers]]]
+def _take_one_record_each(records: Records, taken: Mask) -> Records:
+    """Returns the first record of each stored object that is not yet in `taken`, and adds those to `taken`."""
+    numbers, first_rows = np.unique(records["number"], return_index=True)
+    chosen: Records = records[first_rows[~taken[numbers]]]
     taken[numbers] = True
-    return fresh
+    return chosen

@@ -11,47 +11,58 @@ from tilewright.storage.checkpoint.marks import listed_arrays, read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.stores.store import Store
 
-_LISTED = 6
+_MAX_LISTED = 6  # Differences that one message spells out.
 _STAKES = "Going on would mix the results of two versions in one output."
 
 
 class Siblings:
-    """The outputs of one run. A file that the task writes for one of them is its own for all."""
+    """All the outputs of one run. A file that the task writes for one of them is not an input of any."""
 
     def __init__(self, outputs: Callable[[], Iterable[Store]] = list) -> None:
         self._outputs = outputs
         self._written: set[str] | None = None
 
     def written(self, *, afresh: bool = False) -> set[str]:
-        """The names of the dependencies that any of their checkpoints notes as written."""
+        """The names of the dependencies that any of the checkpoints notes as written. Cached, unless `afresh`."""
         if afresh or self._written is None:
-            self._written = {name for store in self._outputs() for name in _written_for(store)}
+            self._written = {name for store in self._outputs() for name in _written_dependencies(store)}
         return self._written
 
 
-def _written_for(output: Store) -> Iterator[str]:
-    for array in [output.child(path) for path in listed_arrays(output) or ()] or [output]:
+def _written_dependencies(output: Store) -> Iterator[str]:
+    """The names of the dependencies that are noted as written in one output, which is an array or a group."""
+    paths = listed_arrays(output)
+    arrays = [output.child(path) for path in paths] if paths else [output]
+    for array in arrays:
         if record := if_sound(functools.partial(read_record, array)):
-            noted = DependencyNotes(array, record.job_id).read()
-            yield from (name for name, values in noted.values.items() if WRITTEN in values)
+            dependencies = DependencyNotes(array, record.job_id).read()
+            yield from (name for name, values in dependencies.values.items() if WRITTEN in values)
 
 
-def code_change(store: Store, found: JobRecord, wanted: JobRecord, siblings: Siblings) -> Change | None:
-    """What differs in the identity of the same job, and in the files that its tasks have read and this machine sees."""
-    dependencies = DependencyNotes(store, found.job_id).read()
+def code_change(store: Store, stored: JobRecord, wanted: JobRecord, run_outputs: Siblings) -> Change | None:
+    """The new code between two records of the same job, or None if there is none.
+
+    That covers the job's identity, and those of the files that its tasks have read which this machine sees.
+    """
+    dependencies = DependencyNotes(store, stored.job_id).read()
     dependencies.look_at_files()
-    conflicts = {name: each for name, each in dependencies.conflicts(found).items() if name not in siblings.written()}
-    if differences := found.code_differences(wanted):
-        return _change(differences, hash_secrets(wanted.identity, found.salt), conflicts)
+    conflicts = {
+        name: values for name, values in dependencies.conflicts(stored).items() if name not in run_outputs.written()
+    }
+    if differences := stored.code_differences(wanted):
+        return _new_code_change(differences, hash_secrets(wanted.identity, stored.salt), conflicts)
     return dependency_change(conflicts) if conflicts else None
 
 
 def dependency_change(conflicts: Mapping[str, list[str]]) -> Change:
-    """For files or libraries that have had these values."""
-    return _change([], None, conflicts)
+    """The new-code change for files or libraries that have each had several values."""
+    return _new_code_change([], None, conflicts)
 
 
-def _change(differences: Sequence[str], identity: object, conflicts: Mapping[str, list[str]]) -> Change:
-    words = [*differences, *describe_conflicts(conflicts)]
-    text = "; ".join(words[:_LISTED]) + (f"; and {len(words) - _LISTED:,} more" if len(words) > _LISTED else "")
+def _new_code_change(differences: Sequence[str], identity: object, conflicts: Mapping[str, list[str]]) -> Change:
+    """The change for these differences of identity and these dependencies. `identity` goes into its digest."""
+    phrases = [*differences, *describe_conflicts(conflicts)]
+    text = "; ".join(phrases[:_MAX_LISTED])
+    if len(phrases) > _MAX_LISTED:
+        text += f"; and {len(phrases) - _MAX_LISTED:,} more"
     return Change("new-code", text, _STAKES, digest_of(identity, conflicts), dict(conflicts))

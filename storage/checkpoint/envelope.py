@@ -2,8 +2,11 @@
 
 import xxhash
 
+_CHECKSUM_BYTES = 8
+
 
 def seal(header: bytes, content: bytes | memoryview) -> bytes:
+    """The bytes of a file: the header, the content, and a checksum of both."""
     digest = xxhash.xxh3_64(header)
     digest.update(content)
     return b"".join([header, content, digest.digest()])
@@ -13,5 +16,7 @@ def unseal(header: bytes, data: bytes | None) -> memoryview | None:
     """The content of a file, or None if the file is absent, is damaged or has another header."""
     if data is None or not data.startswith(header):
         return None
-    body = memoryview(data)[:-8]
-    return body[len(header) :] if xxhash.xxh3_64_digest(body) == data[-8:] else None
+    body = memoryview(data)[:-_CHECKSUM_BYTES]
+    if xxhash.xxh3_64_digest(body) != data[-_CHECKSUM_BYTES:]:
+        return None
+    return body[len(header) :]

@@ -12,7 +12,7 @@ from typing import Any
 from tilewright.core.redaction import HIDDEN, conceal, cover_url, is_secret, map_text, redact_by_form, salted_hash
 from tilewright.storage.arrays.metadata import Document
 
-_LISTS = ("steps", "inputs")  # Their entries go by their own names in messages.
+_NAMED_SECTIONS = ("steps", "inputs")  # Messages call an entry of these by its own name alone.
 _URL_HASH = re.compile(r"\*\*\*[0-9a-f]{16}\b")
 _SALTED_HASH = re.compile(r"\*\*\*[0-9a-f]{24}\b")
 
@@ -31,20 +31,21 @@ def hash_secrets(identity: Document, salt: str) -> Document:
     """Replaces each secret by a salted hash. Doing it twice changes nothing more."""
 
     def with_urls_salted(text: str) -> str:
-        return _URL_HASH.sub(lambda found: salted_hash(found[0], salt), text)
+        return _URL_HASH.sub(lambda match: salted_hash(match[0], salt), text)
 
-    def hashed(step: Document, name: str, value: Any) -> Any:
+    def hash_parameter(step: Document, name: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [hashed(step, name, item) for item in value]
+            return [hash_parameter(step, name, item) for item in value]
         salted = map_text(value, with_urls_salted)
         shown = without_hashes(salted)
         holds_secret = isinstance(shown, str) and redact_by_form(shown) != shown
-        if shown == HIDDEN or not (holds_secret or is_secret(name, value)):
+        already_hidden = shown == HIDDEN
+        if already_hidden or not (holds_secret or is_secret(name, value)):
             return salted
-        conceal(name, str(value))  # One from a record of format 1 may stand in that job's other notes too.
+        conceal(name, str(value))  # A secret from a record of format 1 may be in that job's other notes too.
         return salted_hash(str(value), salt)
 
-    return _map_parameters(identity, hashed)
+    return _map_parameters(identity, hash_parameter)
 
 
 def without_hashes(value: Any) -> Any:
@@ -53,58 +54,79 @@ def without_hashes(value: Any) -> Any:
 
 
 def without_code(identity: Document) -> Document:
-    """Leaves out all that `--accept new-code` lets change."""
+    """An identity without all that `--accept new-code` lets change: code, versions, files' content and secrets."""
 
-    def without_files(value: Any) -> Any:
+    def without_file_contents(value: Any) -> Any:
         if isinstance(value, list):
-            return [without_files(item) for item in value]
-        return value.get("name", "a file") if isinstance(value, dict) and "content" in value else value
+            return [without_file_contents(item) for item in value]
+        if isinstance(value, dict) and "content" in value:
+            return value.get("name", "a file")
+        return value
 
-    def lasting(step: Document, name: str, value: Any) -> Any:
+    def fixed_part(step: Document, name: str, value: Any) -> Any:
         if name == "model" and "code" not in step:  # Chunks made in training mode are wrong, and not just older.
             return {"mode": value.get("mode") if isinstance(value, dict) else None}
-        return without_hashes(without_files(value))
+        return without_hashes(without_file_contents(value))
 
-    identity = _map_parameters(identity, lasting)
-    steps = {name: step | {"code": None, "version": None} for name, step in identity["steps"].items() if "code" in step}
-    return identity | {"steps": identity["steps"] | steps}
+    identity = _map_parameters(identity, fixed_part)
+    tasks = {name: step | {"code": None, "version": None} for name, step in identity["steps"].items() if "code" in step}
+    return identity | {"steps": identity["steps"] | tasks}
 
 
-def _map_parameters(identity: Document, change: Callable[[Document, str, Any], Any]) -> Document:
+def _map_parameters(identity: Document, convert: Callable[[Document, str, Any], Any]) -> Document:
+    """An identity with each parameter of each step replaced by `convert(step, name, value)`."""
     steps = {
-        label: step | {"parameters": {name: change(step, name, value) for name, value in step["parameters"].items()}}
+        label: step | {"parameters": {name: convert(step, name, value) for name, value in step["parameters"].items()}}
         for label, step in identity["steps"].items()
     }
     return identity | {"steps": steps}
 
 
 def compare(path: str, was: Any, now: Any) -> Iterator[str]:
-    """The differences between two JSON values, in words. `path` names the place at which they stand."""
+    """The differences between two JSON values, in words. `path` is what messages call the value."""
     # As text, since 2 and 2.0 are equal yet can give different results.
     if json.dumps(was, sort_keys=True) == json.dumps(now, sort_keys=True):
         return
     if isinstance(was, dict) and isinstance(now, dict):
-        if path == "steps" and list(was) != list(now):
-            yield f"the steps were {', '.join(was)}; now {', '.join(now)}"
-            return
-        for key in {**was, **now}:
-            if key == "code" and isinstance(was.get(key), dict) and isinstance(now.get(key), dict):
-                names = [name for name in {**was[key], **now[key]} if was[key].get(name) != now[key].get(name)]
-                if names:
-                    yield f"the code of {', '.join(names)} changed"
-            else:
-                inner = path if key == "parameters" else key if path in _LISTS else f"{path} {key}".strip()
-                yield from compare(inner, was.get(key), now.get(key))
-    elif path.endswith("content") or (was != now and without_hashes(was) == without_hashes(now)):
+        yield from _compare_dicts(path, was, now)
+        return
+    only_secrets_differ = was != now and without_hashes(was) == without_hashes(now)
+    if path.endswith("content") or only_secrets_differ:  # The two hashes would tell the reader nothing.
         yield f"{path} changed"
-    elif {type(was), type(now)} == {dict, type(None)}:
-        yield f"{path} was {'added' if was is None else 'left out'}"
+    elif was is None and isinstance(now, dict):
+        yield f"{path} was added"
+    elif isinstance(was, dict) and now is None:
+        yield f"{path} was left out"
     else:
-        yield f"{path} was {_spell(without_hashes(was))}, now {_spell(without_hashes(now))}"
+        yield f"{path} was {_format_value(without_hashes(was))}, now {_format_value(without_hashes(now))}"
 
 
-def _spell(value: Any) -> str:
+def _compare_dicts(path: str, was: Document, now: Document) -> Iterator[str]:
+    if path == "steps" and list(was) != list(now):
+        yield f"the steps were {', '.join(was)}; now {', '.join(now)}"
+        return
+    for key in was | now:
+        old, new = was.get(key), now.get(key)
+        if key == "code" and isinstance(old, dict) and isinstance(new, dict):
+            changed = [name for name in old | new if old.get(name) != new.get(name)]
+            if changed:
+                yield f"the code of {', '.join(changed)} changed"
+        else:
+            yield from compare(_inner_path(path, key), old, new)
+
+
+def _inner_path(path: str, key: str) -> str:
+    """What messages call one entry of the dict at `path`: "gaussian sigma", not "steps gaussian parameters sigma"."""
+    if key == "parameters":
+        return path
+    if path in _NAMED_SECTIONS:
+        return key
+    return f"{path} {key}".strip()
+
+
+def _format_value(value: Any) -> str:
+    """A JSON value as a message shows it, cut short if it is long."""
     if isinstance(value, list) and len(value) <= 16:
-        return ",".join(map(_spell, value))
+        return ",".join(map(_format_value, value))
     text = "unset" if value is None else str(value)
     return text if len(text) <= 80 else text[:77] + "..."

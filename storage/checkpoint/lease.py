@@ -1,4 +1,9 @@
-"""One live run for each output, without file locks."""
+"""The lease, which allows one live run for each output without file locks.
+
+A run takes it by creating the lease file of the next epoch, and then fences older runs by removing their staging
+folders. It rewrites that file as its heartbeat. A contender watches the file on its own clock, and takes over once the
+holder has ended, or has been silent for TAKEOVER_SECONDS.
+"""
 
 import contextlib
 import json
@@ -26,37 +31,38 @@ LEASES = f"{CHECKPOINT}/lease"
 TAKEOVER_SECONDS = 20.0
 _BEAT_SECONDS = 0.5
 _REMOTE_BEAT_SECONDS = 1.5  # Google Cloud Storage allows an object one write a second.
-_PAUSE = "pause"
+_PAUSE_FILE = "pause"  # In a run's staging folder, it asks the run to suspend.
 
 
 class Process(NamedTuple):
-    """The process of a run."""
+    """The process of a run. The names of its fields are keys of the lease file."""
 
     host: str
     machine: str  # Equal for two processes only if they see the same process ids.
     pid: int
-    birth: str | None  # Tells it from a later process with its id.
+    birth: str | None  # Its start time, which tells it from a later process with its id.
 
 
 @dataclass(frozen=True)
 class Holder:
-    """The latest run, as its lease file tells. If that file is unreadable, only the epoch is known."""
+    """The run that holds a lease, or held it last. If its lease file is unreadable, only the epoch is known."""
 
     store: Store
     epoch: int
     status: RunStatus = field(default_factory=RunStatus)
     process: Process | None = None
-    staging: str = ""  # Its staging folder.
-    time: float = 0.0  # Of its last heartbeat, by its own clock.
+    staging: str = ""  # The run's staging folder.
+    time: float = 0.0  # Unix time of the last heartbeat, by the run's own clock.
     beat: str = ""  # A token that each heartbeat changes.
 
     @classmethod
     def decode(cls, store: Store, epoch: int, data: bytes) -> "Holder":
         """The holder that a lease file describes."""
         try:
-            found = dict(json.loads(data))
-            status, process = RunStatus.decode(found), Process(*(found[name] for name in Process._fields))
-            return cls(store, epoch, status, process, found["staging"], found["time"], found["beat"])
+            document = dict(json.loads(data))
+            status = RunStatus.decode(document)
+            process = Process(*(document[name] for name in Process._fields))
+            return cls(store, epoch, status, process, document["staging"], document["time"], document["beat"])
         except (ValueError, TypeError, KeyError):
             return cls(store, epoch)
 
@@ -70,15 +76,19 @@ class Holder:
         """Whether the run is known for certain to have ended."""
         if self.released:
             return True
-        if self.process is None or self.process.machine != _machine():
+        if self.process is None or self.process.machine != _machine_id():
             return False
         # On a full disk a run can remove its staging folder, but cannot write that it has ended.
-        ended = not staging_for(self.store, self.staging).is_open()
-        return ended or _birth(self.process.pid) != self.process.birth
+        if not staging_for(self.store, self.staging).is_open():
+            return True
+        return _start_time(self.process.pid) != self.process.birth
 
     @property
     def seems_live(self) -> bool:
-        """A guess for display. It compares two machines' clocks, which a takeover never does."""
+        """Whether the run seems to be going on.
+
+        This is a guess for display. It compares two machines' clocks, which a takeover never does.
+        """
         return not self.gone and time.time() - self.time < TAKEOVER_SECONDS
 
     def __str__(self) -> str:
@@ -86,20 +96,27 @@ class Holder:
 
 
 def holder(store: Store) -> Holder | None:
-    while epochs := [int(name) for name in store.names(LEASES) if name.isdecimal()]:
-        if (data := store.get(f"{LEASES}/{max(epochs)}")) is not None:
-            return Holder.decode(store, max(epochs), data)
-    return None
+    """The run with the highest epoch, live or not. None if the store has no lease file."""
+    while True:
+        epochs = [int(name) for name in store.names(LEASES) if name.isdecimal()]
+        if not epochs:
+            return None
+        epoch = max(epochs)
+        data = store.get(f"{LEASES}/{epoch}")
+        if data is not None:  # Otherwise it was removed after the listing, so list again.
+            return Holder.decode(store, epoch, data)
 
 
 def request_pause(store: Store, running: Holder) -> None:
-    staging_for(store, running.staging).signal(_PAUSE)
+    """Asks a run to suspend. It sees the request at its next heartbeat."""
+    staging_for(store, running.staging).signal(_PAUSE_FILE)
 
 
 class Lease:
-    """Held from construction until `release`. All of the run's writes go through `staging`.
+    """One run's exclusive right to write an output, held from construction until `release`.
 
-    The run may replace `status` at any time. The next heartbeat stores it.
+    All of the run's writes go through `staging`. The run may replace `status` at any time, and the next heartbeat
+    stores it.
     """
 
     def __init__(
@@ -109,31 +126,37 @@ class Lease:
         interrupt: Callable[[], None],
         outwaited: Holder | None = None,
     ) -> None:
-        """`outwaited` is what `wait_for_vacancy` has returned to this run, so that it need not wait twice."""
+        """Takes the lease, or raises HeldError if another run is live.
+
+        `outwaited` is what `wait_for_vacancy` has returned to this run, so that it need not wait twice.
+        """
         self._store = store
         is_vacant = outwaited is not None and holder(store) == outwaited
         self.previous = outwaited if is_vacant else wait_for_vacancy(store, interrupt)
         self.epoch = self.previous.epoch + 1 if self.previous else 1
         # The token keeps a frozen writer out even if the output was deleted and its epochs began again.
         self.staging = staging_for(store, f"{STAGING}/{self.epoch}-{secrets.token_hex(4)}")
-        self.status = replace(status, state="running", history=self.previous.status.history if self.previous else None)
-        self._process = Process(socket.gethostname(), _machine(), os.getpid(), _birth(os.getpid()))
+        history = self.previous.status.history if self.previous else None
+        self.status = replace(status, state="running", history=history)
+        self._process = Process(socket.gethostname(), _machine_id(), os.getpid(), _start_time(os.getpid()))
         self._key = f"{LEASES}/{self.epoch}"
         self._claim()
-        self.lost: FencedError | None = None
+        self.lost: FencedError | None = None  # Set once a heartbeat finds that another run has taken over.
         self.pause_requested = False
-        self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="lease", daemon=True)
-        self._heart.start()
+        self._stopping = threading.Event()
+        self._heartbeat = threading.Thread(target=self._beat, name="lease", daemon=True)
+        self._heartbeat.start()
 
     def _claim(self) -> None:
+        """Creates this epoch's lease file, and then fences every older run."""
         store = self._store
         self.staging.open()
         try:
-            created = self.staging.claim(self._key, self._content())
+            created = self.staging.claim(self._key, self._encode())
             # Old lease files are deleted, so creating one proves nothing to a run that was frozen meanwhile.
-            if (latest := holder(store)) is None or latest.epoch != self.epoch or not created:
-                raise _held(store, latest)
+            latest = holder(store)
+            if not created or latest is None or latest.epoch != self.epoch:
+                raise _held_error(store, latest)
         except BaseException:
             with contextlib.suppress(OSError):
                 self.staging.close()
@@ -144,14 +167,18 @@ class Lease:
             self.staging.remove(f"{LEASES}/{name}")
 
     def _is_older(self, name: str) -> bool:
-        return (epoch := name.partition("-")[0]).isdecimal() and int(epoch) < self.epoch
+        """Whether a lease file or staging folder of this name belongs to an earlier epoch."""
+        epoch = name.partition("-")[0]
+        return epoch.isdecimal() and int(epoch) < self.epoch
 
-    def _content(self) -> bytes:
+    def _encode(self) -> bytes:
+        """The content of the lease file, which is different each time."""
         heartbeat = {"staging": self.staging.folder, "time": time.time(), "beat": secrets.token_hex(4)}
         return json.dumps(self.status.encode() | self._process._asdict() | heartbeat).encode()
 
     def _beat(self) -> None:
-        while not self._released.wait(_beat_seconds(self._store)):
+        """Renews the lease on the heartbeat's thread, until it is stopped or lost."""
+        while not self._stopping.wait(_beat_seconds(self._store)):
             try:
                 self._renew()
             except FencedError as error:
@@ -161,16 +188,17 @@ class Lease:
                 pass
 
     def _renew(self) -> None:
-        self.pause_requested = self._store.version(f"{self.staging.folder}/{_PAUSE}") != ABSENT
-        self.staging.put(self._key, self._content())
+        """Looks for a request to pause, and rewrites the lease file."""
+        self.pause_requested = self._store.version(f"{self.staging.folder}/{_PAUSE_FILE}") != ABSENT
+        self.staging.put(self._key, self._encode())
 
     def stop(self) -> None:
-        """Ends the heartbeat."""
-        self._released.set()
-        self._heart.join()
+        """Ends the heartbeat, but leaves the staging folder open."""
+        self._stopping.set()
+        self._heartbeat.join()
 
     def release(self, state: str) -> None:
-        """Leaves the run's final state for `status`, and fences every writer of this run."""
+        """Stores the run's final state for `tilewright status`, and fences every writer of this run."""
         self.stop()
         self.status = replace(self.status, state=state)
         with contextlib.suppress(FencedError, OSError):
@@ -180,39 +208,49 @@ class Lease:
 
 
 def require_vacant(store: Store, interrupt: Callable[[], None]) -> None:
-    """For an output that is about to be deleted. A live holder keeps it, and a silent one is fenced."""
-    if (latest := holder(store)) and not latest.gone:
+    """Makes sure that no run can write an output that is about to be deleted.
+
+    Raises HeldError if its holder is live. A silent one is fenced.
+    """
+    latest = holder(store)
+    if latest and not latest.gone:
         Lease(store, RunStatus(), interrupt).release("interrupted")
 
 
 def _beat_seconds(store: Store) -> float:
+    """The time between two heartbeats."""
     return _REMOTE_BEAT_SECONDS if store.remote else _BEAT_SECONDS
 
 
 def wait_for_vacancy(store: Store, interrupt: Callable[[], None]) -> Holder | None:
     """Returns the last holder once it has ended, or has been silent for long. Raises HeldError if it lives."""
-    watched, since, told = holder(store), time.monotonic(), False
-    while watched and not watched.gone and (waited := time.monotonic() - since) < TAKEOVER_SECONDS:
-        if waited > 4 * _beat_seconds(store) and not told:
+    watched = holder(store)
+    began = time.monotonic()
+    warned = False
+    while watched and not watched.gone:
+        waited = time.monotonic() - began
+        if waited >= TAKEOVER_SECONDS:
+            break
+        if waited > 4 * _beat_seconds(store) and not warned:
             log.warning(f"The last run ({watched}) is silent. Taking over if it stays so for {TAKEOVER_SECONDS:g} s.")
-            told = True
+            warned = True
         time.sleep(_beat_seconds(store) / 10)
         interrupt()
-        now = holder(store)
-        if now != watched and now and not now.gone:
-            raise _held(store, now)
-        watched = now
+        latest = holder(store)
+        if latest and latest != watched and not latest.gone:  # A heartbeat, or a new run.
+            raise _held_error(store, latest)
+        watched = latest
     return watched
 
 
-def _held(store: Store, by: Holder | None) -> HeldError:
+def _held_error(store: Store, other: Holder | None) -> HeldError:
     return HeldError(
-        f"{store} is held by another run ({by or 'just starting'}). Wait for it, or stop it with `tilewright pause`."
+        f"{store} is held by another run ({other or 'just starting'}). Wait for it, or stop it with `tilewright pause`."
     )
 
 
-def _machine() -> str:
-    """Equal for two processes only if they see the same process ids."""
+def _machine_id() -> str:
+    """A name for this machine, which is equal for two processes only if they see the same process ids."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as boot:
             return f"{socket.gethostname()} {boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
@@ -220,8 +258,8 @@ def _machine() -> str:
         return socket.gethostname()
 
 
-def _birth(pid: int) -> str | None:
-    """Tells a process from a later one with its id. None if there is no such process."""
+def _start_time(pid: int) -> str | None:
+    """When a process started, which tells it from a later one with its id. None if there is no such process."""
     try:
         if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
             return None

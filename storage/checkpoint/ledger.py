@@ -1,4 +1,7 @@
-"""The ledger: immutable, checksummed batches of records, one record for each committed object."""
+"""The ledger: immutable, checksummed batches of records, with one record for each commit of a stored object.
+
+An entry of a batch is a record, or a note that the job may rewrite a stored object. `audit` decides which still hold.
+"""
 
 import math
 import secrets
@@ -18,21 +21,25 @@ from tilewright.storage.stores.store import Store
 
 LEDGER = f"{CHECKPOINT}/ledger"
 OMISSIONS = f"{CHECKPOINT}/omitted"
-OUTSIDE, BLANK = range(2)  # Of the selection; and known to be all fill, as their sources are absent.
-# In place of a size: the job itself may replace this object, so whatever is stored there is nobody's edit.
+# The rows of the omissions, which are the two reasons for a stored object to need no record.
+OUTSIDE = 0  # The job's region or mask leaves it out.
+BLANK = 1  # It is known to be all fill, as its sources are absent.
+# The size that makes an entry a note: the job itself may replace the stored object, so what is there is nobody's edit.
 REWRITING = -2
 
 _FORMAT_1_FIELDS = [("number", "<i8"), ("size", "<i8"), ("stamp", "<u8"), ("checksum", "<u8"), ("digest", "<u8")]
 RECORD = np.dtype([*_FORMAT_1_FIELDS, ("ctimes", "<u8"), ("content", "<u8")])
-Records = NDArray[Any]
+Records = NDArray[Any]  # A table with the dtype RECORD.
 
-_FULL = 1 << 16  # Records in a compacted batch.
+_FULL_BATCH = 1 << 16  # Entries in a compacted batch.
 
 
 class Record(NamedTuple):
-    number: int
-    size: int  # -1 if the object is all fill, and so absent.
-    stamp: int
+    """What the ledger says of one stored object as it was committed. It is one row of `Records`."""
+
+    number: int  # Its position in the stage's grid, in C order.
+    size: int  # In bytes, or -1 if it is all fill and so absent.
+    stamp: int  # A file's modification time, or a hash of an ETag.
     checksum: int
     # Three digests of the source within its reach.
     digest: int = 0  # Of the sizes and stamps that the worker saw.
@@ -41,9 +48,10 @@ class Record(NamedTuple):
 
 
 def rewriting_notes(numbers: ArrayLike) -> Records:
-    """Entries that announce the rewriting of these objects."""
+    """Entries that announce that the job may rewrite these stored objects."""
     notes = np.zeros(np.size(numbers), RECORD)
-    notes["number"], notes["size"] = numbers, REWRITING
+    notes["number"] = numbers
+    notes["size"] = REWRITING
     return notes
 
 
@@ -54,10 +62,11 @@ class Ledger:
     store: Store
     job_id: str
     stage: int
-    grid: Shape  # Of the stage's stored objects, which are numbered over it.
+    grid: Shape  # The stage's number of stored objects along each axis.
 
     @property
     def total(self) -> int:
+        """The number of stored objects in the stage's grid."""
         return math.prod(self.grid)
 
     @property
@@ -74,7 +83,7 @@ class Ledger:
         return b"TWLEDG01" + bytes.fromhex(self.job_id) + struct.pack("<q", self.stage)
 
     def names(self, writer: Staging | None = None) -> list[str]:
-        """Every batch, or those that one writer published."""
+        """The names of all the batches, or of those that one writer published."""
         prefix = f"{writer.name}." if writer else ""
         return [name for name in self.store.names(self._folder) if name.startswith(prefix)]
 
@@ -85,27 +94,30 @@ class Ledger:
         staging.add(f"{self._folder}/{name}", seal(self._header, table.tobytes()))
 
     def load(self, name: str) -> Records | None:
-        """A batch's entries: none if it is damaged or another job's, and None if it has vanished."""
+        """Reads one batch. The table is empty if it is damaged or another job's, and None if it has vanished."""
         data = self.store.get(f"{self._folder}/{name}")
         if data is None:
             return None
-        if old := unseal(self._format_1_header, data):
-            narrow = np.frombuffer(old, _FORMAT_1_FIELDS)
-            entries = np.zeros(len(narrow), RECORD)
-            entries[[name for name, _ in _FORMAT_1_FIELDS]] = narrow
+        if format_1_content := unseal(self._format_1_header, data):
+            format_1_entries = np.frombuffer(format_1_content, _FORMAT_1_FIELDS)
+            entries = np.zeros(len(format_1_entries), RECORD)  # The fields that format 1 lacks stay 0.
+            entries[[field for field, _ in _FORMAT_1_FIELDS]] = format_1_entries
         else:
             entries = np.frombuffer(unseal(self._header, data) or b"", RECORD)
-        return entries[(entries["number"] >= 0) & (entries["number"] < self.total)]
+        within_grid = (entries["number"] >= 0) & (entries["number"] < self.total)
+        return entries[within_grid]
 
     def entries(self, names: Iterable[str] | None = None) -> Iterator[Records]:
         """The records and the notes of rewriting in these batches, or in all, as tables of a handy size."""
-        return _regrouped(self._batches() if names is None else self.store.map(self.load, names))
+        batches = self._load_all() if names is None else self.store.map(self.load, names)
+        return _regrouped(batches)
 
     def read(self, names: Iterable[str] | None = None) -> Iterator[Records]:
-        """Like `entries`, for the records alone."""
+        """The records in these batches, or in all. It is `entries` without the notes."""
         return (entries[entries["size"] != REWRITING] for entries in self.entries(names))
 
-    def _batches(self) -> Iterator[Records]:
+    def _load_all(self) -> Iterator[Records]:
+        """Reads every batch, and lists them again whenever one has vanished."""
         seen: set[str] = set()
         vanished = True
         while vanished:  # A compaction moved records into a batch that was not listed yet.
@@ -119,36 +131,42 @@ class Ledger:
                     yield records
 
     def omissions(self) -> NDArray[np.bool_]:
-        """The objects that the last audit found rightly absent: in one row those OUTSIDE, in one the BLANK."""
+        """The stored objects that the last audit found to need no record, in the rows OUTSIDE and BLANK."""
         data = self.store.get(f"{OMISSIONS}/{self.stage}")
-        if (body := unseal(self._header, data) or unseal(self._format_1_header, data)) is None:
+        body = unseal(self._header, data) or unseal(self._format_1_header, data)
+        if body is None:
             return np.zeros((2, self.total), bool)
         bits = np.unpackbits(np.frombuffer(zlib.decompress(body), np.uint8), count=2 * self.total)
         return bits.view(bool).reshape(2, self.total)
 
     def omit(self, staging: Staging, omissions: NDArray[np.bool_]) -> None:
+        """Replaces the omissions, atomically and durably."""
         staging.put(f"{OMISSIONS}/{self.stage}", seal(self._header, zlib.compress(np.packbits(omissions).data)))
 
     def recorded(self) -> NDArray[np.bool_]:
-        """Which objects have a record, checked or not, or need none."""
+        """Which stored objects have a record, checked or not, or need none."""
         mask: NDArray[np.bool_] = np.logical_or(*self.omissions())
         for records in self.read():
             mask[records["number"]] = True
         return mask
 
-    def rightly_absent(self) -> NDArray[np.bool_]:
-        """Which objects are recorded as all fill, or need no record."""
+    def known_absent(self) -> NDArray[np.bool_]:
+        """Which stored objects should be absent: they are recorded as all fill, or need no record."""
         mask: NDArray[np.bool_] = np.logical_or(*self.omissions())
         for records in self.read():
-            mask[records["number"][records["size"] < 0]] = True
+            all_fill = records["size"] < 0
+            mask[records["number"][all_fill]] = True
         return mask
 
     def checksums(self) -> NDArray[np.uint64]:
-        """Each object's, or 0 if it is absent. True just after an audit, which leaves no other records."""
-        found = np.zeros(self.total, np.uint64)
+        """The recorded checksum of each stored object, or 0 if it is absent.
+
+        This is reliable only just after an audit, which leaves no outdated records.
+        """
+        checksums = np.zeros(self.total, np.uint64)
         for records in self.read():
-            found[records["number"]] = records["checksum"]
-        return found
+            checksums[records["number"]] = records["checksum"]
+        return checksums
 
     def replace(self, staging: Staging, names: Sequence[str], tables: Iterable[Records]) -> None:
         """Publishes `tables`, and only then deletes the batches `names`."""
@@ -158,22 +176,23 @@ class Ledger:
 
     def compact(self, staging: Staging, names: Iterable[str]) -> None:
         """Merges the small batches among `names`."""
-        limit = _FULL * RECORD.itemsize
+        full_bytes = _FULL_BATCH * RECORD.itemsize
         sizes = self.store.map(lambda name: (name, self.store.version(f"{self._folder}/{name}").size), names)
-        small = [name for name, size in sizes if 0 <= size < limit]
+        small = [name for name, size in sizes if 0 <= size < full_bytes]
         if len(small) > 1:
             self.replace(staging, small, self.entries(small))
 
 
 def _regrouped(tables: Iterable[Records | None]) -> Iterator[Records]:
-    held: list[Records] = []
+    """Joins small tables into ones of at least a full batch. The last may be smaller."""
+    gathered: list[Records] = []
     count = 0
     for records in tables:
         if records is not None and len(records):
-            held.append(records)
+            gathered.append(records)
             count += len(records)
-        if count >= _FULL:
-            yield np.concatenate(held)
-            held, count = [], 0
-    if held:
-        yield np.concatenate(held)
+        if count >= _FULL_BATCH:
+            yield np.concatenate(gathered)
+            gathered, count = [], 0
+    if gathered:
+        yield np.concatenate(gathered)

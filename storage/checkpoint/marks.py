@@ -1,4 +1,7 @@
-"""Reads what shows a store to be a job's output: the `tilewright` attribute and the job record."""
+"""Reads what shows a store to be a job's output: its mark and its job record.
+
+The mark is the Zarr attribute `tilewright`. An array's has its state and job id, and a group's lists the job's arrays.
+"""
 
 from tilewright.core.errors import if_sound
 from tilewright.storage.arrays.documents import attributes_of, is_inner_path
@@ -9,7 +12,7 @@ from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import Store
 
 JOB = f"{CHECKPOINT}/job.json"
-INTENT = f"{CHECKPOINT}/intent.json"
+INTENT = f"{CHECKPOINT}/intent.json"  # The record of a job that is still clearing the folder for itself.
 
 
 def is_unfinished(metadata: Metadata) -> bool:
@@ -24,8 +27,9 @@ def read_record(store: Store) -> JobRecord | None:
 
 
 def has_record(store: Store) -> bool:
-    """Whether a folder has a job record, sound or damaged."""
-    return not if_sound(lambda: read_record(store) is None)
+    """Whether a folder has a job record, sound or damaged. Refuses one of a newer format."""
+    is_absent = if_sound(lambda: read_record(store) is None)  # None if the record is damaged.
+    return not is_absent
 
 
 def mark_of(store: Store) -> Document:
@@ -41,6 +45,8 @@ def is_marked_complete(store: Store, record: JobRecord) -> bool:
 
 
 def listed_arrays(store: Store) -> list[str] | None:
-    """The paths of a job's arrays, if this is the group that it wrote."""
+    """The paths of a job's arrays within the group that it wrote, or None if this is no such group."""
     arrays = mark_of(store).get("arrays")
-    return arrays if isinstance(arrays, list) and arrays and all(map(is_inner_path, arrays)) else None
+    if isinstance(arrays, list) and arrays and all(map(is_inner_path, arrays)):
+        return arrays
+    return None

@@ -8,32 +8,45 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.marks import read_record
+from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.stores.store import BESIDE, Store
 
 
 def missing_chunks(store: Store, present: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """The objects of an array that are not `present`, although the job that made it does not vouch for their absence.
+    """The stored objects of an array that are not `present`, though its ledger does not say that they are all fill.
 
-    There are none if no job made it, or if its checkpoint is not to be had.
+    There are none if no job made the array, or if its checkpoint cannot be found.
     """
-    ledger = _ledger_of(store) if store.listable and not present.all() else None
-    return ~present & ~ledger.rightly_absent() if ledger else np.zeros(len(present), bool)
+    ledger = _find_ledger(store) if store.listable and not present.all() else None
+    if ledger is None:
+        return np.zeros(len(present), bool)
+    return ~present & ~ledger.known_absent()
 
 
-def _ledger_of(store: Store) -> Ledger | None:
+def _find_ledger(store: Store) -> Ledger | None:
+    """The ledger of the stage that filled an array, if a job made it."""
     metadata = read_metadata(store)
-    if not isinstance(mark := metadata.attributes.get(ATTRIBUTE), dict):
+    mark = metadata.attributes.get(ATTRIBUTE)
+    if not isinstance(mark, dict):
         return None
-    # A pyramid's level is recorded in the checkpoint of the full resolution, which lies beside it.
-    above, name = store.split()
-    places = [(store, "")]
-    if if_sound(lambda: read_record(store)) is None:
-        places = [(above.child(sibling), BESIDE + name) for sibling in above.names()]
-    for place, folder in places:
-        record = if_sound(lambda: read_record(place))  # noqa: B023
+    parent, name = store.split()
+    if _sound_record(store) is not None:
+        candidates = [store]
+        stage_folder = ""
+    else:  # A pyramid's level is recorded in the checkpoint of the full resolution, which lies beside it.
+        candidates = [parent.child(sibling) for sibling in parent.names()]
+        stage_folder = BESIDE + name
+    grid = metadata.layout.grid
+    for candidate in candidates:
+        record = _sound_record(candidate)
         if record and record.job_id == mark.get("job_id"):
             for number, stage in enumerate(record.stages):
-                if stage["folder"] == folder and Layout.described(stage["layout"]).grid == metadata.layout.grid:
-                    return Ledger(place, record.job_id, number, metadata.layout.grid)
+                if stage["folder"] == stage_folder and Layout.described(stage["layout"]).grid == grid:
+                    return Ledger(candidate, record.job_id, number, grid)
     return None
+
+
+def _sound_record(store: Store) -> JobRecord | None:
+    """An array's job record, or None if that is absent or damaged."""
+    return if_sound(lambda: read_record(store))

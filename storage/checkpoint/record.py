@@ -23,34 +23,39 @@ class Consent:
 
     kind: str
     time: int  # Unix time.
-    digest: str | None = None  # Of the changes that it covers. None if there were none.
-    changes: str | None = None  # In words.
-    values: dict[str, list[str]] = field(default_factory=dict)  # Of each dependency that changed, old and new.
-    pending: bool = True  # The job has not acted on it yet.
+    digest: str | None = None  # The digest of the change that it covers. None if there was none.
+    changes: str | None = None  # That change, in words.
+    values: dict[str, list[str]] = field(default_factory=dict)  # The old and new values of each changed dependency.
+    pending: bool = True  # Whether the job has yet to act on it.
 
 
 @dataclass(frozen=True)
 class JobRecord:
+    """The content of `job.json`: what tells one job from another, and what the user has consented to."""
+
     job_id: str
-    sources: dict[str, Document]  # By input name: where each is, by two paths.
+    sources: dict[str, Document]  # By input name: its absolute `path`, and its path `relative` to the output.
     identity: Document  # Everything else that decides the result. `encode` hashes its secrets.
     stages: list[Document]  # The name, folder and layout of each stage's array.
-    named_files: list[str] = field(default_factory=list)  # That its tasks name, and that existed when it began.
+    named_files: list[str] = field(default_factory=list)  # Files that the tasks name, and that existed at the start.
     consents: list[Consent] = field(default_factory=list)
-    completed: bool = False  # It has been complete at some time.
-    ignores_ctime: bool = False  # Its sources' ctimes have proved to mean nothing.
+    completed: bool = False  # Whether the output has ever been complete.
+    ignores_ctime: bool = False  # Whether the sources' ctimes have proved to mean nothing.
     salt: str = _PROCESS_SALT  # For the hashes of secrets.
-    format_version: int = FORMAT_VERSION  # As it was found. `encode` writes the newest.
+    format_version: int = FORMAT_VERSION  # The version that was read. `encode` writes the newest.
 
     @classmethod
     def new(cls, output: Store, sources: dict[str, Store], identity: Document, stages: list[Document]) -> "JobRecord":
-        places = {name: {"path": store.root, "relative": store.path_from(output)} for name, store in sources.items()}
-        identity, stages = json.loads(json.dumps([identity, stages]))
-        return cls(secrets.token_hex(16), places, hash_urls(identity), stages)
+        """The record of a job that has not run yet, with a random id."""
+        paths = {name: {"path": store.root, "relative": store.path_from(output)} for name, store in sources.items()}
+        identity, stages = json.loads(json.dumps([identity, stages]))  # As they will be read back.
+        return cls(secrets.token_hex(16), paths, hash_urls(identity), stages)
 
     @classmethod
     def read(cls, store: Store, key: str) -> "JobRecord | None":
-        if (document := read_document(store, key)) is None:
+        """Reads a record of any known format, or returns None if it is absent. Refuses a damaged or newer one."""
+        document = read_document(store, key)
+        if document is None:
             return None
         version = document.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
@@ -59,13 +64,13 @@ class JobRecord:
                 f"{FORMAT_VERSION}. Upgrade Tilewright."
             )
         fingerprint = document.pop("fingerprint", None)
-        vouched_for = [document.get(name) for name in _FORMAT_1_FIELDS] if version == 1 else document
-        if fingerprint != json_digest(vouched_for):
+        fingerprinted = [document.get(name) for name in _FORMAT_1_FIELDS] if version == 1 else document
+        if fingerprint != json_digest(fingerprinted):
             raise RefusedError(f"The job record {store.path(key)} is damaged.")
         if version == 1:  # It holds secrets in the clear, which nothing may show.
             record = cls(**document, salt=document["job_id"])
             return replace(record, identity=hash_secrets(record.identity, record.salt))
-        document["consents"] = [Consent(**each) for each in document["consents"]]
+        document["consents"] = [Consent(**consent) for consent in document["consents"]]
         return cls(**document)
 
     @property
@@ -75,8 +80,9 @@ class JobRecord:
 
     @property
     def levels(self) -> dict[str, Document]:
-        """The stages that fill arrays beside the output's own, by those arrays' names."""
-        return {each["folder"].removeprefix(BESIDE): each for each in self.stages if each["folder"].startswith(BESIDE)}
+        """The stages that fill pyramid levels beside the output's own array, by those levels' names."""
+        beside = (stage for stage in self.stages if stage["folder"].startswith(BESIDE))
+        return {stage["folder"].removeprefix(BESIDE): stage for stage in beside}
 
     @property
     def code_changes(self) -> list[str]:
@@ -84,26 +90,38 @@ class JobRecord:
         return [consent.changes for consent in self.consents if consent.kind == "new-code" and consent.changes]
 
     def encode(self) -> bytes:
+        """The record as it is stored: in the newest format, with its secrets hashed and a fingerprint."""
         document = asdict(self) | {"identity": hash_secrets(self.identity, self.salt), "format_version": FORMAT_VERSION}
         return dump({**document, "fingerprint": json_digest(document)})
 
     def differences(self, wanted: "JobRecord") -> list[str]:
         """What makes `wanted` another job, in words. New code does not: see `code_differences`."""
-        found = []
+        differences = []
         for name in self.sources.keys() & wanted.sources.keys():
             was, now = self.sources[name], wanted.sources[name]
             # Either path will do: the output may have moved alone, or together with its sources.
             if was["path"] != now["path"] and was["relative"] != now["relative"]:
-                found.append(f"{name} was {was['path']}, now {now['path']}")
-        found += compare("", *(without_code(hash_secrets(job.identity, self.salt)) for job in (self, wanted)))
-        if not found and self.main and wanted.main:  # The other stages' layouts follow from this one.
-            found += compare(self.main["name"], self.main["layout"], wanted.main["layout"])
-        layouts = ({stage["name"]: stage["layout"] for stage in job.stages} for job in (self, wanted))
-        return found or list(compare("", *layouts))
+                differences.append(f"{name} was {was['path']}, now {now['path']}")
+        own_identity, wanted_identity = self._hashed_identities(wanted)
+        differences += compare("", without_code(own_identity), without_code(wanted_identity))
+        if not differences and self.main and wanted.main:  # The other stages' layouts follow from this one.
+            differences += compare(self.main["name"], self.main["layout"], wanted.main["layout"])
+        if not differences:
+            differences += compare("", self._layouts(), wanted._layouts())
+        return differences
 
     def code_differences(self, wanted: "JobRecord") -> list[str]:
-        """For the same job: the changes of its tasks' code, of the files that travel with it, and of secrets."""
-        return list(compare("", *(hash_secrets(job.identity, self.salt) for job in (self, wanted))))
+        """What is new code in a record of the same job: its tasks' code, the files that travel with it, and secrets."""
+        own_identity, wanted_identity = self._hashed_identities(wanted)
+        return list(compare("", own_identity, wanted_identity))
+
+    def _hashed_identities(self, other: "JobRecord") -> tuple[Document, Document]:
+        """The identities of this record and another, with their secrets hashed under one salt so that they compare."""
+        return hash_secrets(self.identity, self.salt), hash_secrets(other.identity, self.salt)
+
+    def _layouts(self) -> Document:
+        """Each stage's layout, by the stage's name."""
+        return {stage["name"]: stage["layout"] for stage in self.stages}
 
 
 def json_digest(content: Any) -> str:

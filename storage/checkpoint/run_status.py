@@ -10,7 +10,7 @@ from tilewright.storage.arrays.metadata import Document
 class RunStart(TypedDict):
     """The start of one of a job's runs."""
 
-    at: float  # On the clock of the history's points.
+    at: float  # Seconds on the history's clock.
     began: int  # Unix time.
 
 
@@ -18,7 +18,7 @@ class ThroughputHistory(TypedDict):
     """The work of all of a job's runs, on a clock that runs only while a worker is ready."""
 
     job_id: str
-    points: list[list[float]]  # Seconds, and the source bytes processed by then.
+    points: list[list[float]]  # Pairs of running totals: seconds, and source bytes processed.
     runs: list[RunStart]
     busy: dict[str, float]  # The latest run's seconds in each phase of the pipeline.
 
@@ -27,12 +27,12 @@ class ThroughputHistory(TypedDict):
 class RunStatus:
     """The state of a job's latest run. Only the ledger says which chunks are done."""
 
-    state: str = "running"  # Until it ends: complete, suspended, failed or interrupted.
+    state: str = "running"  # Once it has ended: complete, suspended, failed or interrupted.
     command: str | None = None  # The command line that resumes it.
     error: str | None = None
     devices: list[str] = field(default_factory=list)  # One name for each worker.
     failures: list[TileFailure] = field(default_factory=list)
-    failed: dict[str, int] = field(default_factory=dict)  # The number of failed objects, by stage.
+    failed: dict[str, int] = field(default_factory=dict)  # The number of stored objects that failed, by stage.
     batch: tuple[int, int] = (0, 0)  # In a run of many arrays: when it began, in nanoseconds, and how many it has.
     history: ThroughputHistory | None = None  # It passes from each run to the next.
 
@@ -43,7 +43,8 @@ class RunStatus:
     @classmethod
     def decode(cls, document: Document) -> "RunStatus":
         """The status in a lease file, which has other keys too and may lack any."""
-        found: dict[str, Any] = {each.name: document[each.name] for each in fields(cls) if each.name in document}
-        found["failures"] = [TileFailure(**failure) for failure in found.get("failures", ())]
-        found["batch"] = tuple(found.get("batch", cls.batch))
-        return cls(**found)
+        names = [status_field.name for status_field in fields(cls)]
+        values: dict[str, Any] = {name: document[name] for name in names if name in document}
+        values["failures"] = [TileFailure(**failure) for failure in values.get("failures", ())]
+        values["batch"] = tuple(values.get("batch", cls.batch))
+        return cls(**values)

@@ -1,4 +1,4 @@
-"""The source objects that a job's audits have seen, so that one which vanishes does not pass for fill."""
+"""The chunks or shards of the sources that a job has seen, so that one which vanishes does not pass for fill."""
 
 import json
 import math
@@ -15,52 +15,60 @@ from tilewright.storage.stores.staging import CHECKPOINT, Staging
 from tilewright.storage.stores.store import Store
 
 SEEN = f"{CHECKPOINT}/seen"
+_PRESENT_ROW = 0
+_ACCEPTED_ABSENT_ROW = 1
 
 
 class Seen(NamedTuple):
-    """Two sets of one source's objects, with a bit for each object."""
+    """What a job knows of one source's stored objects: which must be there, and which may be absent."""
 
     grid: Shape
-    bits: NDArray[np.uint8]
+    bits: NDArray[np.uint8]  # A row for each set, packed with a byte's most significant bit first.
 
     @classmethod
     def of(cls, grid: Shape, present: NDArray[np.bool_], excused: NDArray[np.bool_]) -> "Seen":
+        """Packs the two masks."""
         return cls(grid, np.stack([np.packbits(present), np.packbits(excused)]))
 
     @property
     def present(self) -> NDArray[np.bool_]:
-        """Those that an audit has found stored."""
-        return self._row(0)
+        """The stored objects that must be there, as when an audit has found them."""
+        return self._row(_PRESENT_ROW)
 
     @property
     def excused(self) -> NDArray[np.bool_]:
-        """Those whose absence the user has accepted."""
-        return self._row(1)
+        """The stored objects whose absence the user has accepted."""
+        return self._row(_ACCEPTED_ABSENT_ROW)
 
     def has(self, number: int) -> bool:
-        """Whether one object is among the `present`."""
-        return bool(self.bits[0, number // 8] & 0x80 >> number % 8)
+        """Whether one stored object is among the `present`. It does not unpack the rest."""
+        byte, bit = divmod(number, 8)
+        return bool(self.bits[_PRESENT_ROW, byte] & (0x80 >> bit))
 
     def _row(self, row: int) -> NDArray[np.bool_]:
         return np.unpackbits(self.bits[row], count=math.prod(self.grid)).view(bool)
 
 
 def read_seen(store: Store, job_id: str) -> dict[str, Seen]:
-    """By the name of the source. Empty if the job has no sound list, as in format 1."""
-    if (content := unseal(_header(job_id), store.get(SEEN))) is None:
+    """What a job has seen of each source, by name. Empty if the job has no sound list, as in format 1."""
+    content = unseal(_header(job_id), store.get(SEEN))
+    if content is None:
         return {}
-    line, _, rest = zlib.decompress(content).partition(b"\n")
-    found, offset = {}, 0
-    for name, grid in json.loads(line).items():
-        size = 2 * -(-math.prod(grid) // 8)
-        found[name] = Seen(tuple(grid), np.frombuffer(rest, np.uint8, size, offset).reshape(2, size // 2))
-        offset += size
-    return found
+    grids_line, _, packed = zlib.decompress(content).partition(b"\n")
+    sources = {}
+    offset = 0
+    for name, grid in json.loads(grids_line).items():
+        row_bytes = (math.prod(grid) + 7) // 8
+        bits = np.frombuffer(packed, np.uint8, 2 * row_bytes, offset).reshape(2, row_bytes)
+        sources[name] = Seen(tuple(grid), bits)
+        offset += bits.nbytes
+    return sources
 
 
 def write_seen(staging: Staging, job_id: str, sources: Mapping[str, Seen]) -> None:
-    line = json.dumps({name: seen.grid for name, seen in sources.items()}).encode() + b"\n"
-    content = b"".join([line, *(seen.bits.tobytes() for seen in sources.values())])
+    """Replaces the list of what a job has seen, atomically and durably."""
+    grids_line = json.dumps({name: seen.grid for name, seen in sources.items()}).encode() + b"\n"
+    content = b"".join([grids_line, *(seen.bits.tobytes() for seen in sources.values())])
     staging.put(SEEN, seal(_header(job_id), zlib.compress(content)))
 
 

@@ -1,4 +1,4 @@
-"""Commits the stored objects of one array."""
+"""Commits the stored objects of one array, and only then records them in the ledger."""
 
 import secrets
 from collections.abc import Sequence
@@ -20,7 +20,8 @@ class Sender(Protocol):
     def send(self, number: int, transfer: int, offset: int, data: Data, *, last: bool) -> None:
         """Sends a part of one stored object."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends the connection."""
 
 
 class ObjectWriter:
@@ -28,62 +29,73 @@ class ObjectWriter:
 
     def __init__(self, target: Target, staging: Staging, index: Index, emitter: Sender | None) -> None:
         self._layout = target.layout
-        self._staging, self._emitter = staging, emitter
-        self._transfer = 0
-        self._file: Draft | None = None
-        self._index = shards.empty_index(self._layout) if self._layout.shards else None
-        self.stored: tuple[Version, int] | None = None  # With its checksum, once committed.
+        self._staging = staging
+        self._emitter = emitter
+        self._transfer = 0  # Tells the receiver one attempt to send this stored object from another.
+        self._draft: Draft | None = None
+        self._shard_index = shards.empty_index(self._layout) if self._layout.shards else None
+        self.stored: tuple[Version, int] | None = None  # Its version and checksum, once it is committed.
         self.key = target.key(index)
         self.number = ravel(index, self._layout.grid)
 
     def add(self, chunks: Sequence[Index], lengths: Sequence[int], data: Data) -> None:
         """Appends chunks that lie end to end in `data`. Those never added read as the fill value."""
-        self._file = self._file or self._staging.draft(self.key)
-        if self._index is not None:
-            offset = self._file.size
+        if self._draft is None:
+            self._draft = self._staging.draft(self.key)
+        if self._shard_index is not None:
+            offset = self._draft.size
             for chunk, length in zip(chunks, lengths, strict=True):
-                self._index[shards.position(self._layout, chunk)] = offset, length
+                self._shard_index[shards.position(self._layout, chunk)] = offset, length
                 offset += length
-        self._emit(data, last=self._index is None)
-        self._file.append(data)
+        self._emit(data, last=self._shard_index is None)
+        self._draft.append(data)
 
     def commit(self) -> None:
-        if self._file is None:
+        """Puts the stored object in place. If no chunk was added it is all fill, so any old one is removed."""
+        if self._draft is None:
             self._emit(b"", last=True)
             self._staging.remove(self.key)
             self.stored = ABSENT, 0
         else:
-            if self._index is not None:
-                self._emit(index := shards.encode_index(self._index), last=True)
-                self._file.append(index)
-            self.stored = self._file.commit()
+            if self._shard_index is not None:
+                encoded_index = shards.encode_index(self._shard_index)
+                self._emit(encoded_index, last=True)
+                self._draft.append(encoded_index)
+            self.stored = self._draft.commit()
 
     def _emit(self, data: Data, *, last: bool) -> None:
-        """Before the commit, so that nothing is recorded that a receiver over TCP has not acknowledged."""
+        """Sends a part to the receiver, if there is one.
+
+        This comes before the commit, so that nothing is recorded that a receiver over TCP has not acknowledged.
+        """
         if self._emitter:
-            offset = self._file.size if self._file else 0
-            self._transfer = self._transfer if offset else secrets.randbits(64)
+            offset = self._draft.size if self._draft else 0
+            if offset == 0:
+                self._transfer = secrets.randbits(64)
             self._emitter.send(self.number, self._transfer, offset, data, last=last)
 
     def reset(self) -> None:
         """Drops whatever was added and not committed."""
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
+        draft, self._draft = self._draft, None
+        if draft is not None:
+            draft.close()
 
 
 @dataclass(frozen=True)
 class Sink:
+    """Where one worker puts the results of one stage."""
+
     target: Target
     staging: Staging
     ledger: Ledger
     emitter: Sender | None = None
 
     def writer(self, index: Index) -> ObjectWriter:
+        """A writer for the stored object at this index of the grid."""
         return ObjectWriter(self.target, self.staging, index, self.emitter)
 
     def publish(self, committed: Sequence[tuple[ObjectWriter, Sequence[int]]]) -> None:
-        """Records committed objects, each with the digests of its source, once their folders are durable."""
+        """Makes committed objects durable, and then records each with the digests of its source."""
         records = []
         for writer, digests in committed:
             assert writer.stored is not None
