@@ -1,1 +1,12 @@
-"""Outputs as wholes: claiming an array, group or file for a job, and guarding what `--overwrite` deletes."""
+"""Outputs as wholes: claiming an array, group or file for a job, and guarding what `--overwrite` deletes.
+
+Start with `output`, which decides whether a folder is this job's, clears it, and marks the array complete or not.
+`group` does the same for a Zarr group around several arrays, which know it as an `enclosing_group`. `result_file` is
+the file of `measure` or `stats`, and `table_files` encodes a table for it.
+
+- Before anything is deleted, `overwrite_guard` sorts the `folder_contents` into what goes and what stays. `provenance`
+  protects the sources, and `added_arrays` what others have put in a group.
+- While an array is incomplete, `unfinished_fill` makes its gaps read as missing. `consolidated` keeps the copies of its
+  metadata true.
+- `status` and `verify` serve the commands of those names.
+"""

@@ -10,60 +10,74 @@ import numpy as np
 from tilewright.storage.arrays.documents import attributes_of
 from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.conventions.raw_array import RawArray, with_coordinates
-from tilewright.storage.outputs.overwrite_guard import Replacement, cannot_keep, parents
+from tilewright.storage.outputs.overwrite_guard import Replacement, cannot_keep_error, parent_groups
 from tilewright.storage.stores.store import Store
 
-# With its values, these say where a coordinate puts the data.
-_PLACING = ("units", "calendar", "scale_factor", "add_offset", "crs_wkt", "spatial_ref", "GeoTransform")
+# Together with a coordinate's values, these attributes say where it puts the data.
+_PLACING_ATTRIBUTES = ("units", "calendar", "scale_factor", "add_offset", "crs_wkt", "spatial_ref", "GeoTransform")
 
 
 def require_room(store: Store, kept: Collection[str], written: Collection[str]) -> None:
     """Refuses if the new job, which writes these arrays and files, leaves no place for something that is kept."""
-    groups = parents(written)
+    groups = parent_groups(written)
     for path in kept:
         if path in written or path in groups:
-            raise cannot_keep(store, path, "this job would write there")
-        if (group := posixpath.dirname(path)) not in groups:
-            raise cannot_keep(store, path, f"the new output has no group {group} to keep it in")
-    for member in _listed_members(store, parents(kept)):
+            raise cannot_keep_error(store, path, "this job would write there")
+        group = posixpath.dirname(path)
+        if group not in groups:
+            raise cannot_keep_error(store, path, f"the new output has no group {group} to keep it in")
+    for member in _listed_members(store, parent_groups(kept)):
         for path in kept:
             if f"{member}/".startswith(f"{path}/"):
-                raise cannot_keep(store, path, "the new plate or well would no longer list it")
+                raise cannot_keep_error(store, path, "the new plate or well would no longer list it")
 
 
 def require_same_format(store: Store, kept: Collection[str], zarr_format: int) -> None:
     """Refuses a change of Zarr format, after which readers would pass over what is kept."""
-    was = 3 if "zarr.json" in (names := store.names()) else 2 if ".zgroup" in names else zarr_format
-    if kept and was != zarr_format:
-        raise cannot_keep(store, min(kept), f"the group would change from Zarr format {was} to {zarr_format}")
+    names = store.names()
+    if "zarr.json" in names:
+        old_format = 3
+    elif ".zgroup" in names:
+        old_format = 2
+    else:
+        return
+    if kept and old_format != zarr_format:
+        raise cannot_keep_error(
+            store, min(kept), f"the group would change from Zarr format {old_format} to {zarr_format}"
+        )
 
 
 def with_needed_coordinates(store: Store, replacement: Replacement, new: Mapping[str, RawArray]) -> Replacement:
-    """Keeps the coordinates of added variables too. Refuses if the `new` arrays would put those on another grid."""
-    lengths = {name: length for array in new.values() for name, length in _lengths(array)}
+    """The replacement, changed to keep the coordinates of added variables too.
+
+    Refuses if the `new` arrays would put those variables on another grid.
+    """
+    lengths = {name: length for array in new.values() for name, length in _dimension_lengths(array)}
     needed: set[str] = set()
     for path in replacement.kept:
         for name, array in with_coordinates(store, [path]).items():
-            for dimension, length in _lengths(array):
+            for dimension, length in _dimension_lengths(array):
                 if lengths.get(dimension, length) != length:
                     reason = f"the length of its dimension {dimension} would go from {length} to {lengths[dimension]}"
-                    raise cannot_keep(store, path, reason)
-            if name in replacement.deleted and ATTRIBUTE not in array.attributes:
+                    raise cannot_keep_error(store, path, reason)
+            is_copied_coordinate = name in replacement.deleted and ATTRIBUTE not in array.attributes
+            if is_copied_coordinate:
                 if name not in new:
                     needed.add(name)
                 elif not _same_coordinate(array, new[name]):
-                    raise cannot_keep(store, path, f"this job would change its coordinate {name}")
-    return Replacement(
-        [path for path in replacement.deleted if path not in needed], [*replacement.kept, *sorted(needed)]
-    )
+                    raise cannot_keep_error(store, path, f"this job would change its coordinate {name}")
+    deleted = [path for path in replacement.deleted if path not in needed]
+    return Replacement(deleted, kept=[*replacement.kept, *sorted(needed)])
 
 
-def _lengths(array: RawArray) -> Iterator[tuple[str, int]]:
+def _dimension_lengths(array: RawArray) -> Iterator[tuple[str, int]]:
+    """The name and length of each of an array's named dimensions."""
     return ((name, length) for name, length in zip(array.dimensions, array.document["shape"], strict=False) if name)
 
 
 def _same_coordinate(old: RawArray, new: RawArray) -> bool:
-    if any(old.attributes.get(key) != new.attributes.get(key) for key in _PLACING):
+    """Whether two coordinates put the data in the same places."""
+    if any(old.attributes.get(key) != new.attributes.get(key) for key in _PLACING_ATTRIBUTES):
         return False
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -72,7 +86,8 @@ def _same_coordinate(old: RawArray, new: RawArray) -> bool:
         raise
     except Exception:  # zarr-python raises many kinds for a damaged chunk.
         return False
-    return np.array_equal(before, after, equal_nan=before.dtype.kind == after.dtype.kind == "f")
+    both_float = before.dtype.kind == after.dtype.kind == "f"
+    return np.array_equal(before, after, equal_nan=both_float)
 
 
 def _listed_members(store: Store, groups: Collection[str]) -> Iterator[str]:
@@ -81,6 +96,5 @@ def _listed_members(store: Store, groups: Collection[str]) -> Iterator[str]:
         attributes = attributes_of(store.child(group))
         for kind, key in (("plate", "wells"), ("well", "images")):
             with contextlib.suppress(LookupError, TypeError):
-                yield from (
-                    posixpath.join(group, each["path"]) for each in attributes.get("ome", attributes)[kind][key]
-                )
+                for member in attributes.get("ome", attributes)[kind][key]:
+                    yield posixpath.join(group, member["path"])

@@ -1,6 +1,7 @@
 """Keeps the copies of an output's metadata true, in the consolidated metadata of the groups above it.
 
 A stale copy would say "complete" when the array has ceased to be, or keep the fill value of an unfinished one.
+A "listing" here is the consolidated metadata of one group.
 """
 
 import errno
@@ -21,8 +22,10 @@ ZARR2_LISTING = ".zmetadata"
 Files = Mapping[str, Document]  # An array's metadata files, by name.
 
 _ARRAY_FILES = {2: (".zattrs", ".zarray"), 3: ("zarr.json",)}
-_EDITING = threading.Lock()  # The arrays of one run share a listing.
-_ATTEMPTS = 5
+_EDIT_LOCK = threading.Lock()  # The arrays of one run share a listing.
+_REFRESH_ATTEMPTS = 5
+# A user may have the right to write the array alone, or have mounted just that.
+_NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EXDEV)
 
 
 @dataclass
@@ -30,38 +33,43 @@ class _Listing:
     """The consolidated metadata of one group."""
 
     group: Store
-    key: str  # Of its file, from the store that is being written.
+    key: str  # The key of the listing's file, relative to the store that is being written.
     document: Document
     zarr_format: int
     is_output: bool  # Whether a job wrote the group.
 
     @property
     def entries(self) -> Document:
-        holder = self.document if self.zarr_format == 2 else self.document.get("consolidated_metadata")
-        entries = holder.get("metadata") if isinstance(holder, dict) else None
+        """The listed documents, by path in Zarr 3 and by key in Zarr 2. Changing them changes `document`."""
+        section = self.document if self.zarr_format == 2 else self.document.get("consolidated_metadata")
+        entries = section.get("metadata") if isinstance(section, dict) else None
         return entries if isinstance(entries, dict) else {}
 
     def path_of(self, array: Store) -> str:
+        """An array's path within the group."""
         return array.root.removeprefix(self.group.root).strip("/")
 
     def get(self, path: str) -> Files:
         """A listed array's files. There are none if it is not listed."""
-        found = {name: self.entries.get(self._entry(path, name)) for name in _ARRAY_FILES[self.zarr_format]}
-        return {name: each for name, each in found.items() if isinstance(each, dict)}
+        files = {name: self.entries.get(self._entry_key(path, name)) for name in _ARRAY_FILES[self.zarr_format]}
+        return {name: document for name, document in files.items() if isinstance(document, dict)}
 
     def set(self, path: str, files: Files) -> None:
         """Replaces a listed array's files. In a group of the user's, only a copy of a job's output is touched."""
         listed = self.get(path)
-        if listed and (self.is_output or _mark(listed)) and set(files) == set(_ARRAY_FILES[self.zarr_format]):
-            self.entries.update({self._entry(path, name): document for name, document in files.items()})
+        may_change = self.is_output or bool(_mark_in(listed))
+        same_format = set(files) == set(_ARRAY_FILES[self.zarr_format])
+        if listed and may_change and same_format:
+            self.entries.update({self._entry_key(path, name): document for name, document in files.items()})
 
     def outputs_beside(self, path: str) -> list[str]:
         """The listed outputs of jobs that lie in the same group as this path, itself included."""
         paths = {posixpath.dirname(key) if self.zarr_format == 2 else key for key in self.entries}
-        beside = (each for each in paths if each and posixpath.dirname(each) == posixpath.dirname(path))
-        return [each for each in beside if "state" in _mark(self.get(each))]
+        beside = (other for other in paths if other and posixpath.dirname(other) == posixpath.dirname(path))
+        return [other for other in beside if "state" in _mark_in(self.get(other))]
 
-    def _entry(self, path: str, name: str) -> str:
+    def _entry_key(self, path: str, name: str) -> str:
+        """The key in `entries` of one of an array's files."""
         return f"{path}/{name}" if self.zarr_format == 2 else path
 
 
@@ -75,12 +83,13 @@ def announce(staging: Staging, arrays: Mapping[Store, Mapping[str, bytes]]) -> N
     _edit_listings(staging, edit)
 
 
-def withdraw(staging: Staging, arrays: Collection[Store]) -> None:
+def mark_incomplete(staging: Staging, arrays: Collection[Store]) -> None:
     """Lists these arrays as incomplete, before they are deleted."""
 
     def edit(listing: _Listing) -> None:
         for array in arrays:
-            if "state" in (mark := _mark(listing.get(listing.path_of(array)))):
+            mark = _mark_in(listing.get(listing.path_of(array)))
+            if "state" in mark:
                 mark["state"] = "incomplete"
 
     _edit_listings(staging, edit)
@@ -94,14 +103,16 @@ def refresh(staging: Staging) -> None:
     """
 
     def edit(listing: _Listing) -> None:
-        own = listing.path_of(staging.store)
-        for path in {own, *listing.outputs_beside(own)} if listing.get(own) else ():
+        own_path = listing.path_of(staging.store)
+        if not listing.get(own_path):
+            return
+        for path in {own_path, *listing.outputs_beside(own_path)}:
             array = listing.group.child(path)
             files = {name: sound_document(array, name) for name in _ARRAY_FILES[listing.zarr_format]}
             if all(files.values()):
                 listing.set(path, files)
 
-    for _ in range(_ATTEMPTS):
+    for _ in range(_REFRESH_ATTEMPTS):
         if not _edit_listings(staging, edit):
             return
 
@@ -110,26 +121,35 @@ def _edit_listings(staging: Staging, edit: Callable[[_Listing], None]) -> bool:
     """Applies an edit to each listing above the store. Returns whether that changed any."""
     changed = False
     for read in _listing_readers(staging.store):
-        with _EDITING:
+        with _EDIT_LOCK:
             listing = read()
             before = dump(listing.document)
             edit(listing)
-            if (after := dump(listing.document)) == before:
+            after = dump(listing.document)
+            if after == before:
                 continue
             try:
                 staging.put(listing.key, after)
                 changed = True
-            except OSError as error:  # A user may have the right to write the array alone, or have mounted just that.
-                if listing.is_output or error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EXDEV):
+            except OSError as error:
+                if listing.is_output or error.errno not in _NOT_WRITABLE:
                     raise
     return changed
 
 
 def _listing_readers(store: Store) -> Iterator[Callable[[], _Listing]]:
     """For each group above a store that has consolidated metadata, a function that reads it afresh."""
-    group, prefix = store, ""
-    while (above := group.split()[0]) != group and (attributes := group_attributes(above, optional=True)) is not None:
-        group, prefix = above, prefix + BESIDE
+    group = store
+    prefix = ""  # Leads from the store up to the group.
+    while True:
+        parent, _ = group.split()
+        if parent == group:
+            return
+        attributes = group_attributes(parent, optional=True)
+        if attributes is None:
+            return
+        group = parent
+        prefix += BESIDE
         for zarr_format, name in ((3, "zarr.json"), (2, ZARR2_LISTING)):
             read = functools.partial(_read_listing, group, prefix, name, zarr_format, ATTRIBUTE in attributes)
             if read().entries:
@@ -140,7 +160,8 @@ def _read_listing(group: Store, prefix: str, name: str, zarr_format: int, is_out
     return _Listing(group, prefix + name, sound_document(group, name), zarr_format, is_output)
 
 
-def _mark(files: Files) -> Document:
+def _mark_in(files: Files) -> Document:
+    """The `tilewright` attribute in an array's files, which is empty if it has none. It is not a copy."""
     attributes = files["zarr.json"].get("attributes") if "zarr.json" in files else files.get(".zattrs")
     mark = attributes.get(ATTRIBUTE) if isinstance(attributes, dict) else None
     return mark if isinstance(mark, dict) else {}

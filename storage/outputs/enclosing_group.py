@@ -23,7 +23,7 @@ class EnclosingGroup(Protocol):
         """Whether this is the array whose job record stands for the group."""
 
     def inspect(self) -> Replacement | None:
-        """What must be replaced, if anything. Refuses what may not be, and writes nothing."""
+        """Returns what must be replaced, if anything. Refuses what may not be, and writes nothing."""
 
     def is_settled(self) -> bool:
         """Whether the group's own files are already what this run would write."""

@@ -21,15 +21,25 @@ from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.conventions.group_contents import GroupContents, group_documents
 from tilewright.storage.outputs.added_arrays import require_room, require_same_format, with_needed_coordinates
-from tilewright.storage.outputs.consolidated import ZARR2_LISTING, withdraw
+from tilewright.storage.outputs.consolidated import ZARR2_LISTING, mark_incomplete
+from tilewright.storage.outputs.folder_contents import nodes_in
 from tilewright.storage.outputs.output import Output, clear_checkpoint, require_known_format
-from tilewright.storage.outputs.overwrite_guard import Replacement, in_the_way, nodes_in, occupants, survey
+from tilewright.storage.outputs.overwrite_guard import Replacement, needs_overwrite_error, occupants, plan_replacement
 from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
 from tilewright.storage.outputs.unfinished_fill import with_missing_fill
 from tilewright.storage.stores.staging import CHECKPOINT, STAGING, Staging
 from tilewright.storage.stores.store import ABSENT, ARRAY_FILES, METADATA_FILES, Store
 
-REPLACING = f"{CHECKPOINT}/replacing.json"
+REPLACING = f"{CHECKPOINT}/replacing.json"  # What a replacement under way deletes and keeps, for a rerun.
+
+
+class _Comparison(NamedTuple):
+    """What a group's folder holds, compared with what the job would write."""
+
+    names: set[str]  # The occupants of the folder.
+    listed: list[str] | None  # The arrays of the job that wrote the group, if one did.
+    reused: list[str]  # The arrays that are this job's already, with their levels.
+    problems: list[str]  # What is in the way, in words.
 
 
 class _Plan(NamedTuple):
@@ -40,32 +50,38 @@ class _Plan(NamedTuple):
 
 
 class Group:
-    """Shared by the outputs of its arrays, on any threads.
+    """A Zarr group that a run writes around its output arrays. Their `Output`s share it, on any threads.
 
     The first array's job record stands for the whole group, so that two jobs never share one. That array is
     incomplete whenever the group's own files are being written.
     """
 
     def __init__(self, store: Store, source: Store, arrays: Mapping[str, Output], contents: GroupContents) -> None:
-        self.store, self._source, self._arrays, self._contents = store, source, arrays, contents
+        self.store = store
+        self._source = source
+        self._arrays = arrays  # By their paths within the group.
+        self._contents = contents
         self._first = next(iter(arrays.values()))
         self._format = self._first.metadata.layout.zarr_format
         digest = xxhash.xxh3_64(dump([list(arrays), contents.attributes]))
         for key, data in {**contents.documents, **(contents.consolidated or {})}.items():
             digest.update(key.encode() + data)
-        self._digest = digest.hexdigest()
+        self._digest = digest.hexdigest()  # Of all the metadata that the group should have.
+        # The names of the arrays that are copied from the source, and not computed.
         self._coordinates = {key.partition("/")[0] for key in contents.consolidated or ()}.difference(arrays)
-        self._replacement: Replacement | None = None
         self.lock = threading.Lock()
-        self._inspected = self._ready = False
+        self._prepared = False
+        self._inspected = False
+        # What the inspection found.
+        self._replacement: Replacement | None = None
         self._refusal: RefusedError | None = None
 
     def inspect(self) -> Replacement | None:
-        """What must be replaced, if anything. Refuses what may not be; writes nothing."""
+        """Returns what must be replaced, if anything. Refuses what may not be, and writes nothing."""
         with self.lock:
             if not self._inspected:
                 try:
-                    plan = self._survey()
+                    plan = self._plan()
                     self._replacement = plan.replacement if plan else None
                 except RefusedError as error:  # Kept, or each of a plate's arrays would look at all the others.
                     self._refusal = error
@@ -74,12 +90,39 @@ class Group:
             raise self._refusal
         return self._replacement
 
-    def _survey(self) -> _Plan | None:
-        """How to replace what the folder holds, or None if nothing must be. It may refuse."""
+    def _plan(self) -> _Plan | None:
+        """Works out how to replace what the folder holds, or returns None if nothing must be. It may refuse."""
         store = self.store
         store.require_writable()
-        listed, names = listed_arrays(store), occupants(store)
-        problems, reused = [], []
+        comparison = self._compare()
+        interrupted = sound_document(store, REPLACING)
+        is_interrupted = "names" in interrupted
+        if not comparison.problems and not is_interrupted:
+            return None
+
+        require_known_format(store)
+        sources = {source.root: source for output in self._arrays.values() for source in output.sources}
+        require_unrelated(sources.values(), store)
+        if is_interrupted:
+            replacement = self._resumed_replacement(interrupted, comparison)
+        else:
+            replacement = plan_replacement(store, comparison.listed, comparison.reused)
+            if replacement.deleted == [""] and self._source.contains(store) and not has_record(store):
+                raise RefusedError(f"{store} is a part of the source {self._source}. Choose another output.")
+        if replacement.kept:
+            replacement = self._check_kept(replacement)
+        if comparison.problems and not self._first.overwrite:
+            raise needs_overwrite_error(comparison.problems[0], replacement)
+        other_sources = [path for path in sources if not self._source.holds(path)]
+        require_no_link([self._source.root, *other_sources], store)
+        return _Plan(comparison.reused, replacement)
+
+    def _compare(self) -> _Comparison:
+        """Compares what the folder holds with what this job would write."""
+        store = self.store
+        listed = listed_arrays(store)
+        names = occupants(store)
+        problems = []
         if has_record(store):
             problems.append(f"{store} holds a different job, whose output is one array.")
         elif listed is None and names:
@@ -87,42 +130,40 @@ class Group:
                 listed = list(self._arrays)
             else:
                 problems.append(f"{store} already exists, and is not the output of this job.")
-        elif listed and (others := [path for path in listed if path not in self._arrays]):
-            problems.append(f"{store} holds a different job, which wrote {others[0]}.")
-        if taken := names & self._coordinates.difference(mark_of(store).get("coordinates", self._coordinates)):
-            problems.append(f"{store.path(min(taken))} is an array that this job did not write.")
+        elif listed:
+            others = [path for path in listed if path not in self._arrays]
+            if others:
+                problems.append(f"{store} holds a different job, which wrote {others[0]}.")
+
+        copied_earlier = mark_of(store).get("coordinates", self._coordinates)
+        foreign_coordinates = names & self._coordinates.difference(copied_earlier)
+        if foreign_coordinates:
+            problems.append(f"{store.path(min(foreign_coordinates))} is an array that this job did not write.")
+
+        reused = []
         for path, output in self._arrays.items():
             if path.partition("/")[0] in names or output.levels:
                 record, problem = output.compare()
                 if record:
-                    reused += [path, *(_beside(path, name) for name in output.levels)]
+                    reused += [path, *_level_paths(path, output)]
                 elif problem:
                     problems.append(problem)
-        begun = sound_document(store, REPLACING)
-        if not problems and "names" not in begun:
-            return None
-        require_known_format(store)
-        sources = {source.root: source for output in self._arrays.values() for source in output.sources}
-        require_unrelated(sources.values(), store)
-        if "names" not in begun:
-            replacement = survey(store, listed, reused)
-            if replacement.deleted == [""] and self._source.contains(store) and not has_record(store):
-                raise RefusedError(f"{store} is a part of the source {self._source}. Choose another output.")
-        elif added := names.difference(begun["names"], METADATA_FILES, [ZARR2_LISTING]):
-            raise RefusedError(f"{min(added)} was put in {store} while that was being replaced. Move it away.")
-        else:  # What an interrupted replacement has left no longer looks like Zarr, but was sorted before it began.
-            deleted = [path for path in begun.get("deleted", listed or ()) if path not in reused]
-            replacement = Replacement(deleted, begun.get("kept", []))
-        if replacement.kept:
-            replacement = self._keeping(replacement)
-        if problems and not self._first.overwrite:
-            raise in_the_way(problems[0], replacement)
-        require_no_link([self._source.root, *(path for path in sources if not self._source.holds(path))], store)
-        return _Plan(reused, replacement)
+        return _Comparison(names, listed, reused, problems)
 
-    def _keeping(self, replacement: Replacement) -> Replacement:
-        """Adds to what is kept the coordinates that it needs. Refuses if it cannot be kept."""
-        levels = (_beside(path, name) for path, output in self._arrays.items() for name in output.levels)
+    def _resumed_replacement(self, interrupted: Document, comparison: _Comparison) -> Replacement:
+        """The replacement that an earlier run began, from its REPLACING file. Refuses if anything was added since.
+
+        What that run has left no longer looks like Zarr, so it cannot be sorted again.
+        """
+        added = comparison.names.difference(interrupted["names"], METADATA_FILES, [ZARR2_LISTING])
+        if added:
+            raise RefusedError(f"{min(added)} was put in {self.store} while that was being replaced. Move it away.")
+        deleted = interrupted.get("deleted", comparison.listed or ())
+        return Replacement([path for path in deleted if path not in comparison.reused], interrupted.get("kept", []))
+
+    def _check_kept(self, replacement: Replacement) -> Replacement:
+        """Refuses if the added arrays cannot be kept. Returns the replacement with their coordinates kept too."""
+        levels = (level for path, output in self._arrays.items() for level in _level_paths(path, output))
         require_room(self.store, replacement.kept, {*self._arrays, *levels, *self._contents.documents})
         require_same_format(self.store, replacement.kept, self._format)
         return with_needed_coordinates(self.store, replacement, self._contents.arrays(self.store))
@@ -133,13 +174,13 @@ class Group:
         return [key for key in stored if self._contents.chunks[key]() is None]
 
     def dependencies(self) -> Dependencies:
-        """What the tasks were seen to use for the array that stands for the group."""
+        """The files and libraries that the tasks were seen to use for the array that stands for the group."""
         record = self._first.compare().record
         return DependencyNotes(self._first.store, record.job_id).read() if record else Dependencies()
 
     @property
     def size(self) -> int:
-        """How many arrays the job has in it, levels aside."""
+        """The number of arrays that jobs write in the group, pyramid levels aside."""
         return len(self._arrays)
 
     def is_first(self, array: Store) -> bool:
@@ -147,39 +188,43 @@ class Group:
         return array == self._first.store
 
     def _has_lost_its_metadata(self) -> bool:
+        """Whether the group has no attributes, though its first array is this job's."""
         return not attributes_of(self.store) and self._first.compare().record is not None
 
     def prepare(self, interrupt: Callable[[], None]) -> None:
         """Makes the folder this job's, and its files right. A rerun finishes whatever a crash interrupted."""
         with self.lock:
-            if not self._ready and not self.is_settled():
+            if not self._prepared and not self.is_settled():
                 lease = Lease(self.store, RunStatus(), interrupt)
                 try:
-                    self._settle(lease.staging, interrupt)
+                    self._update(lease.staging, interrupt)
                 except BaseException:
                     lease.release("interrupted")
                     raise
-                _vacate(self.store, lease)
-            self._ready = True
+                _remove_checkpoint(self.store, lease)
+            self._prepared = True
 
     def require_unchanged(self) -> None:
+        """Raises FencedError if another job has taken the group over."""
         if self._first.compare(code=False).record is None:
             raise FencedError(f"Another job has taken over {self.store}, so this one has stopped.")
 
     def is_settled(self) -> bool:
-        if CHECKPOINT in self.store.names() or self._survey() is not None or self._first.compare().record is None:
+        """Whether the group's own files are already what this run would write."""
+        if CHECKPOINT in self.store.names() or self._plan() is not None or self._first.compare().record is None:
             return False
-        return next(self._changes(), None) is None
+        return next(self._pending_writes(), None) is None
 
-    def _settle(self, staging: Staging, interrupt: Callable[[], None]) -> None:
-        # Epochs begin again once a group is vacated, so the lease has not fenced every earlier writer.
+    def _update(self, staging: Staging, interrupt: Callable[[], None]) -> None:
+        """Under the group's lease: deletes what must be replaced, and writes the group's own files."""
+        # Epochs begin again once a group's checkpoint is removed, so the lease has not fenced every earlier writer.
         staging.clear(STAGING, keep=[staging.name])
-        plan = self._survey()
+        plan = self._plan()
         if self._first.compare().record:
             self._open_first(interrupt)
         if plan is not None:
             self._clear(staging, plan, interrupt)
-        for key, data in self._changes():
+        for key, data in self._pending_writes():
             if data is None:
                 staging.remove_all([key])
             else:
@@ -187,57 +232,71 @@ class Group:
         self._open_first(interrupt)
 
     def _open_first(self, interrupt: Callable[[], None]) -> None:
-        lease, first = Lease(self._first.store, RunStatus(), interrupt), replace(self._first, overwrite=False)
+        """Makes the first array this job's, and marks it incomplete, under a short lease of its own."""
+        first = replace(self._first, overwrite=False)
+        lease = Lease(first.store, RunStatus(), interrupt)
         try:
-            first.mark(lease.staging, first.open(lease.staging), complete=False)
+            record = first.open(lease.staging)
+            first.mark(lease.staging, record, complete=False)
         finally:
             lease.release("interrupted")
 
     def _clear(self, staging: Staging, plan: _Plan, interrupt: Callable[[], None]) -> None:
-        store, (deleted, kept) = self.store, plan.replacement
-        inner = [path for path in deleted if path]
-        for path in dict.fromkeys([*inner, *self._arrays]):
+        """Carries out a replacement. It stores the plan first, so that a rerun can finish it."""
+        store = self.store
+        deleted, kept = plan.replacement
+        deleted_within = [path for path in deleted if path]
+        for path in dict.fromkeys([*deleted_within, *self._arrays]):
             if path not in plan.reused:
                 require_vacant(store.child(path), interrupt)
         staging.put(REPLACING, dump({"names": store.names(), "deleted": deleted, "kept": kept}))
-        withdraw(staging, [store.child(path) for path in deleted])
+        mark_incomplete(staging, [store.child(path) for path in deleted])
         # First what makes them groups and arrays: no reader may meet one that is half deleted.
-        arrays = (f"{path}/{name}" for path in inner for name in ARRAY_FILES)
-        staging.remove_all([key for key in arrays if store.get(key) is not None])
+        array_files = (f"{path}/{name}" for path in deleted_within for name in ARRAY_FILES)
+        staging.remove_all([key for key in array_files if store.get(key) is not None])
         staging.remove_all([ZARR2_LISTING, *METADATA_FILES])
         _prune(staging, "", [CHECKPOINT, *plan.reused, *kept])
         clear_checkpoint(staging, REPLACING)
-        for key, data in self._root(self._claim(), kept).items():  # So that what was kept is known for what it is.
+        # The mark is back before REPLACING goes, so that a rerun can tell that the kept arrays are additions.
+        for key, data in self._root_files(self._mark_without_digest(), kept).items():
             staging.put(key, data)
         staging.remove_all([REPLACING])
 
-    def _claim(self) -> Document:
-        """The group's attribute, which says what the job writes in it. It gets its digest once that is written."""
+    def _mark_without_digest(self) -> Document:
+        """The group's mark, which says what the job writes in it. It gets its digest once all that is written."""
         if self._contents.consolidated is None:
             return {"arrays": list(self._arrays)}
-        earlier = set(mark_of(self.store).get("coordinates", ())) & set(self.store.names())
-        return {"arrays": list(self._arrays), "coordinates": sorted(self._coordinates | earlier)}
+        copied_earlier = set(mark_of(self.store).get("coordinates", ())) & set(self.store.names())
+        return {"arrays": list(self._arrays), "coordinates": sorted(self._coordinates | copied_earlier)}
 
-    def _changes(self) -> Iterator[tuple[str, bytes | None]]:
-        """The files to write or remove. A user's edits of metadata stay, for as long as the source's is the same."""
-        store, contents, found, claim = self.store, self._contents, mark_of(self.store), self._claim()
-        # This claims the folder and its coordinates. The digest comes last, since it vouches for the rest.
-        if not found or not self._coordinates.issubset(found.get("coordinates", self._coordinates)):
-            yield from self._root(claim).items()
-        outdated = (found.get("arrays"), found.get("digest")) != (claim["arrays"], self._digest)
+    def _pending_writes(self) -> Iterator[tuple[str, bytes | None]]:
+        """The key and content of each file to write, in order. A content of None means that the file must go.
+
+        A user's edits of metadata stay, for as long as the source's is the same. The store is read lazily, so each
+        item takes account of the writes before it.
+        """
+        store, contents = self.store, self._contents
+        stored_mark = mark_of(store)
+        mark = self._mark_without_digest()
+        # The mark comes first, to claim the folder and its coordinates.
+        if not stored_mark or not self._coordinates.issubset(stored_mark.get("coordinates", self._coordinates)):
+            yield from self._root_files(mark).items()
+        outdated = stored_mark.get("arrays") != mark["arrays"] or stored_mark.get("digest") != self._digest
         keys = list(contents.documents)
-        for key, present in zip(keys, store.map(store.get, keys), strict=True):
-            if present is None or (outdated and present != contents.documents[key]):
+        for key, stored in zip(keys, store.map(store.get, keys), strict=True):
+            if stored is None or (outdated and stored != contents.documents[key]):
                 yield key, contents.documents[key]
-        for key, read in contents.chunks.items():
-            if (data := read()) != store.get(key):
+        for key, read_source in contents.chunks.items():
+            data = read_source()
+            if data != store.get(key):
                 yield key, data
-        for key, data in reversed(self._root(claim | {"digest": self._digest}).items()):
+        # The digest comes last, since it says that all the rest is written.
+        for key, data in reversed(self._root_files(mark | {"digest": self._digest}).items()):
             if outdated or store.get(key) is None:
                 yield key, data
 
-    def _root(self, mark: Document, kept: Collection[str] = ()) -> dict[str, bytes]:
-        """The group's own metadata, with what others have added. The file that has the mark is first.
+    def _root_files(self, mark: Document, kept: Collection[str] = ()) -> dict[str, bytes]:
+        """The group's own metadata files by key, with what others have added. The file that has the mark is first.
 
         Consolidated metadata lists the arrays and groups in `kept` afresh.
         """
@@ -245,6 +304,7 @@ class Group:
         files = group_documents("", attributes, self._format)
         if self._contents.consolidated is None:
             return files
+
         entries = _metadata_within(self.store, kept, self._format)
         entries |= {key: json.loads(data) for key, data in self._contents.consolidated.items()}
         for path, output in self._arrays.items():  # Each is incomplete now, and lists its own state from then on.
@@ -252,43 +312,53 @@ class Group:
             unfinished = replace(unfinished, attributes=unfinished.attributes | {ATTRIBUTE: {"state": "incomplete"}})
             entries |= {f"{path}/{key}": json.loads(data) for key, data in documents(unfinished).items()}
         if self._format == 2:
-            entries = (sound_document(self.store, ZARR2_LISTING).get("metadata") or {}) | entries
-            shown = {key: value for key, value in attributes.items() if key != ATTRIBUTE}
-            entries |= {".zgroup": {"zarr_format": 2}, ".zattrs": shown}
-            return files | {ZARR2_LISTING: dump({"zarr_consolidated_format": 1, "metadata": entries})}
-        present = sound_document(self.store, "zarr.json").get("consolidated_metadata") or {}
-        nodes = present.get("metadata") or {}
+            return files | {ZARR2_LISTING: dump(self._zarr2_listing(entries, attributes))}
+        root = json.loads(files["zarr.json"]) | {"consolidated_metadata": self._zarr3_listing(entries)}
+        return {"zarr.json": dump(root)}
+
+    def _zarr2_listing(self, entries: Mapping[str, Document], attributes: Document) -> Document:
+        """The stored consolidated metadata of Zarr 2, updated with these files and the group's own attributes."""
+        listed = sound_document(self.store, ZARR2_LISTING).get("metadata") or {}
+        without_mark = {key: value for key, value in attributes.items() if key != ATTRIBUTE}
+        listed = listed | entries | {".zgroup": {"zarr_format": 2}, ".zattrs": without_mark}
+        return {"zarr_consolidated_format": 1, "metadata": listed}
+
+    def _zarr3_listing(self, entries: Mapping[str, Document]) -> Document:
+        """The stored consolidated metadata of Zarr 3, updated with these files."""
+        stored = sound_document(self.store, "zarr.json").get("consolidated_metadata") or {}
+        nodes = stored.get("metadata") or {}
         nodes |= {key.removesuffix("/zarr.json"): entry for key, entry in entries.items()}
-        listing = {"kind": "inline", "must_understand": False, "metadata": nodes}
-        return {"zarr.json": dump(json.loads(files["zarr.json"]) | {"consolidated_metadata": listing})}
+        return {"kind": "inline", "must_understand": False, "metadata": nodes}
 
 
 def _metadata_within(store: Store, paths: Collection[str], zarr_format: int) -> dict[str, Document]:
     """The metadata files of every array and group at or below these paths, by key."""
     names = ("zarr.json",) if zarr_format == 3 else (".zarray", ".zgroup", ".zattrs")
-    nodes = (posixpath.join(path, inner) for path in paths for inner, _ in nodes_in(store.child(path)))
+    nodes = (posixpath.join(path, node.path) for path in paths for node in nodes_in(store.child(path)))
     keys = (posixpath.join(node, name) for node in nodes for name in names)
-    return {key: document for key in keys if (document := sound_document(store, key))}
+    files = {key: sound_document(store, key) for key in keys}
+    return {key: document for key, document in files.items() if document}
 
 
-def _beside(path: str, name: str) -> str:
-    return posixpath.join(posixpath.dirname(path), name)
+def _level_paths(path: str, output: Output) -> list[str]:
+    """The paths within the group of the pyramid levels beside the array at `path`."""
+    return [posixpath.join(posixpath.dirname(path), name) for name in output.levels]
 
 
 def _prune(staging: Staging, folder: str, kept: Collection[str]) -> None:
     """Removes all within a folder but these paths."""
-    inner: dict[str, list[str]] = {}
+    kept_within: dict[str, list[str]] = {}  # By name in this folder. The path "" keeps the whole of it.
     for path in kept:
         name, _, rest = path.partition("/")
-        inner.setdefault(name, []).append(rest)
-    staging.clear(folder, keep=inner)
-    for name, paths in inner.items():
+        kept_within.setdefault(name, []).append(rest)
+    staging.clear(folder, keep=kept_within)
+    for name, paths in kept_within.items():
         if "" not in paths:
             _prune(staging, posixpath.join(folder, name), paths)
 
 
-def _vacate(store: Store, lease: Lease) -> None:
-    """Leaves no checkpoint folder in the group, since readers warn about one."""
+def _remove_checkpoint(store: Store, lease: Lease) -> None:
+    """Ends a group's lease and removes its checkpoint folder, since readers warn about one in a group."""
     lease.stop()
     lease.staging.remove_folder(LEASES)
     lease.staging.close()

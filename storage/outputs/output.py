@@ -10,81 +10,107 @@ from tilewright.core.errors import NewerFormatError, RefusedError, UnreadableErr
 from tilewright.storage.arrays.documents import group_attributes, sound_document
 from tilewright.storage.arrays.metadata import Metadata, documents, read_metadata
 from tilewright.storage.checkpoint.code_changes import Siblings, code_change
-from tilewright.storage.checkpoint.consent import Accepted, Change, explain
+from tilewright.storage.checkpoint.consent import Accepted, Change, format_refusal
 from tilewright.storage.checkpoint.lease import LEASES, Holder, require_vacant, wait_for_vacancy
 from tilewright.storage.checkpoint.marks import INTENT, JOB, has_record, listed_arrays, read_record
 from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
 from tilewright.storage.conventions.attributes import ATTRIBUTE, placing
 from tilewright.storage.outputs import consolidated
 from tilewright.storage.outputs.enclosing_group import EnclosingGroup
-from tilewright.storage.outputs.overwrite_guard import Replacement, cannot_keep, in_the_way, occupants, survey
+from tilewright.storage.outputs.overwrite_guard import (
+    Replacement,
+    cannot_keep_error,
+    needs_overwrite_error,
+    occupants,
+    plan_replacement,
+)
 from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
 from tilewright.storage.outputs.unfinished_fill import with_missing_fill, with_true_fill
 from tilewright.storage.stores.staging import CHECKPOINT, STAGING, Staging
 from tilewright.storage.stores.store import ARRAY_FILES, BESIDE, METADATA_FILES, Store
 
+_MAX_LISTED = 6  # Differences that one message spells out.
+
 
 def require_known_format(store: Store) -> None:
     """Refuses the group of a newer Tilewright. It has no version of its own, but its first array does."""
     if listed := listed_arrays(store):
-        has_record(store.child(listed[0]))
+        has_record(store.child(listed[0]))  # Reading a newer record raises NewerFormatError.
 
 
 def clear_checkpoint(staging: Staging, intent: str) -> None:
-    """Spares the run that does it, and the file from which a rerun would finish the replacement."""
+    """Empties a checkpoint, but for the running lease and the file `intent`, from which a rerun would finish."""
     staging.clear(CHECKPOINT, keep=[posixpath.basename(key) for key in (LEASES, STAGING, intent)])
 
 
-class Occupancy(NamedTuple):
-    """What a folder holds. With neither of these, it is free."""
+def _has_zarr_metadata(store: Store) -> bool:
+    """Whether a folder is a group or an array of any kind, even one that Tilewright cannot read."""
+    if sound_document(store, ".zgroup"):
+        return True
+    return any("zarr_format" in sound_document(store, key) for key in ARRAY_FILES)
 
-    record: JobRecord | None = None  # If it is this job's.
+
+class Occupancy(NamedTuple):
+    """What a folder holds, as far as one job is concerned. With neither field set, it is free."""
+
+    record: JobRecord | None = None  # The stored record, if the folder is this job's.
     problem: str | None = None  # What is in the way, in words.
 
 
 @dataclass(frozen=True)
 class Output:
+    """The array that one job writes, and the rules for claiming its folder.
+
+    A run calls `inspect` and `prepare`, takes the lease, calls `open`, and then calls `mark` as the state changes.
+    """
+
     store: Store
-    metadata: Metadata
-    record: JobRecord
+    metadata: Metadata  # As planned, with the true fill value.
+    record: JobRecord  # As planned. A job that resumes has the stored record, with another id.
     overwrite: bool
-    group: EnclosingGroup | None = None  # That the job writes around this array.
-    levels: Mapping[str, Metadata] = field(default_factory=dict)  # Further arrays of the job, beside it, by name.
+    group: EnclosingGroup | None = None  # The group that the job writes around this array, if any.
+    levels: Mapping[str, Metadata] = field(default_factory=dict)  # The pyramid levels beside this array, by name.
     sources: Sequence[Store] = ()  # All that the job reads.
     accepted: Accepted = field(default_factory=Accepted)
     siblings: Siblings = field(default_factory=Siblings)
     in_format_1: Callable[[], JobRecord] | None = None  # Gives `record` as format 1 had it, if that may differ.
 
     def inspect(self) -> JobRecord | None:
-        """The record to resume, or None to begin afresh. Refuses what may not be replaced; writes nothing."""
-        if self.group:  # It answers for all its arrays.
+        """Returns the record to resume, or None to begin afresh. Refuses what may not be replaced; writes nothing."""
+        if self.group:  # The group inspects all its arrays together.
             self.group.inspect()
             return self.compare().record
         self.store.require_writable()
         record, problem = self.compare()
         if problem:
-            replacement = self._survey()
+            replacement = self._plan_replacement()
             if not self.overwrite:
-                raise in_the_way(problem, replacement)
+                raise needs_overwrite_error(problem, replacement)
             require_no_link([source["path"] for source in self.record.sources.values()], self.store)
         return record
 
-    def _survey(self) -> Replacement:
+    def _plan_replacement(self) -> Replacement:
         """What this array would replace. Refuses whatever `--overwrite` may not delete."""
         require_known_format(self.store)
         require_unrelated(self.sources, self.store)
-        replacement = survey(self.store, listed_arrays(self.store))
+        replacement = plan_replacement(self.store, listed_arrays(self.store))
         if replacement.kept:
-            raise cannot_keep(self.store, replacement.kept[0], "the new output is a bare array, with no place for it")
+            raise cannot_keep_error(
+                self.store, replacement.kept[0], "the new output is a bare array, with no place for it"
+            )
         return replacement
 
     def replacement(self) -> Replacement:
         """The full paths of what a run would delete, and of the added arrays that it would keep. Writes nothing."""
-        if self.group:  # Its first array answers for all.
-            store, found = self.group.store, self.group.inspect() if self.group.is_first(self.store) else None
+        if self.group:  # Only its first array reports, for the whole group.
+            store = self.group.store
+            replacement = self.group.inspect() if self.group.is_first(self.store) else None
         else:
-            store, found = self.store, self._survey() if self.compare().problem else None
-        deleted, kept = found or ([], [])
+            store = self.store
+            replacement = self._plan_replacement() if self.compare().problem else None
+        if replacement is None:
+            return Replacement([], [])
+        deleted, kept = replacement
         return Replacement([store.path(path) for path in deleted], [store.path(path) for path in kept])
 
     @property
@@ -97,87 +123,108 @@ class Output:
 
     @property
     def _stands_alone(self) -> bool:
+        """Whether this is the only array of its output, pyramid levels aside."""
         return self.group is None or self.group.size == 1
 
     def explain(self, changes: Sequence[Change], record: JobRecord) -> str:
-        """The refusal of changes that have no consent."""
-        restart = "--overwrite alone starts afresh." if self._stands_alone else "To start afresh, delete the output."
-        return explain(self.store, changes, record, restart)
+        """The message that refuses changes with no consent."""
+        advice = "--overwrite alone starts afresh." if self._stands_alone else "To start afresh, delete the output."
+        return format_refusal(self.store, changes, record, advice)
 
     def undisturbed(self) -> contextlib.AbstractContextManager[object]:
-        """Keeps this run's other arrays from writing the group around this one meanwhile."""
+        """A context in which this run's other arrays cannot write the group around this one."""
         return self.group.lock if self.group else contextlib.nullcontext()
 
     def last_holder(self, interrupt: Callable[[], None]) -> Holder | None:
-        """The run that held the array last, once that has ended. Raises HeldError while it lives."""
+        """Returns the run that held the array last, once that has ended. Raises HeldError if it is live."""
         with self.undisturbed():  # Writing a group takes an array's lease.
             return wait_for_vacancy(self.store, interrupt)
 
-    def wanted(self, found: JobRecord) -> JobRecord:
-        """This job's record, in the form in which it can be compared with one that was found."""
-        return self.in_format_1() if self.in_format_1 and found.format_version == 1 else self.record
+    def wanted(self, stored: JobRecord) -> JobRecord:
+        """This job's record, in the form in which it can be compared with a stored one."""
+        if self.in_format_1 and stored.format_version == 1:
+            return self.in_format_1()
+        return self.record
 
-    def code_change(self, found: JobRecord) -> Change | None:
+    def code_change(self, stored: JobRecord) -> Change | None:
         """How the tasks of this job, and their files, differ from those that made the output."""
-        return code_change(self.store, found, self.wanted(found), self.siblings)
+        return code_change(self.store, stored, self.wanted(stored), self.siblings)
 
     def compare(self, *, code: bool = True) -> Occupancy:
-        """With `code`, new code makes another job, unless it has consent."""
+        """Finds whether the folder is free, is this job's, or holds something else. Writes nothing.
+
+        With `code`, new code makes it another job's, unless that has consent.
+        """
         store = self.store
         try:
-            found = read_record(store)
+            stored = read_record(store)
         except (NewerFormatError, UnreadableError):
             raise
-        except RefusedError as error:
+        except RefusedError as error:  # The record is damaged.
             return Occupancy(problem=str(error))
-        if found is None:
+        if stored is None:
             if not occupants(store):
-                return Occupancy(problem=self._foreign_level())
+                return Occupancy(problem=self._level_problem())
             if ATTRIBUTE in (group_attributes(store, optional=True) or {}):
                 return Occupancy(problem=f"{store} holds a different job, whose output is a group.")
             return Occupancy(problem=f"{store} already exists, and is not the output of a Tilewright job.")
-        if changes := found.differences(self.wanted(found)) or self._tampering():
-            return Occupancy(problem=f"{store} holds a different job: {'; '.join(changes[:6])}.")
-        if code and (change := self.code_change(found)) and not self.accepted.covers(change, found):
-            if self.accepted.mentions("new-code"):
-                raise RefusedError(explain(store, [change], found))
-            return Occupancy(problem=explain(store, [change], found))
-        return Occupancy(problem=problem) if (problem := self._foreign_level()) else Occupancy(found)
+        differences = stored.differences(self.wanted(stored))
+        if not differences and self._layout_was_changed():
+            differences = ["its Zarr metadata was changed by another program"]
+        if differences:
+            return Occupancy(problem=f"{store} holds a different job: {'; '.join(differences[:_MAX_LISTED])}.")
 
-    def _foreign_level(self) -> str | None:
+        change = self.code_change(stored) if code else None
+        if change and not self.accepted.covers(change, stored):
+            refusal = format_refusal(store, [change], stored)
+            if self.accepted.mentions("new-code"):  # It asks to keep the chunks, so not even --overwrite may go on.
+                raise RefusedError(refusal)
+            return Occupancy(problem=refusal)
+
+        if problem := self._level_problem():
+            return Occupancy(problem=problem)
+        return Occupancy(record=stored)
+
+    def _level_problem(self) -> str | None:
+        """The problem, in words, if something that this job did not write is where a pyramid level would go."""
         for name, level in self.levels.items():
-            place = self.store.child(BESIDE + name)
-            if present := self._present(BESIDE + name):
-                is_foreign = not (ATTRIBUTE in present.attributes and present.layout.reads_like(level.layout))
-            else:  # A group, or an array of text or dates.
-                is_foreign = bool(sound_document(place, ".zgroup")) or any(
-                    "zarr_format" in sound_document(place, key) for key in ARRAY_FILES
-                )
-            if is_foreign or has_record(place):
-                return f"{place} is an array that this job did not write."
+            store = self.store.child(BESIDE + name)
+            if stored := self._stored_with_true_fill(BESIDE + name):
+                is_own = ATTRIBUTE in stored.attributes and stored.layout.reads_like(level.layout)
+                is_foreign = not is_own
+            else:  # It may still be a group, or an array of text or dates.
+                is_foreign = _has_zarr_metadata(store)
+            if is_foreign or has_record(store):
+                return f"{store} is an array that this job did not write."
         return None
 
-    def _tampering(self) -> list[str]:
-        present = self._present()
-        if present is None or present.layout.reads_like(self.metadata.layout) or self.store.get(INTENT):
-            return []
-        return ["its Zarr metadata was changed by another program"]
+    def _layout_was_changed(self) -> bool:
+        """Whether another program has changed the array's Zarr metadata, so that its chunks read differently."""
+        stored = self._stored_with_true_fill()
+        if stored is None or stored.layout.reads_like(self.metadata.layout):
+            return False
+        return not self.store.get(INTENT)  # With an intent, it is the metadata of what this job is replacing.
 
-    def _present(self, folder: str = "") -> Metadata | None:
+    def _stored_with_true_fill(self, folder: str = "") -> Metadata | None:
         """The stored metadata of the array or one of its levels, with its true fill value."""
-        stored, planned = self._stored(folder), self._arrays[folder]
-        return stored and with_true_fill(stored, planned.layout, planned)
+        stored = self._stored_metadata(folder)
+        planned = self._planned[folder]
+        return with_true_fill(stored, planned.layout, planned) if stored else None
 
-    def _stored(self, folder: str) -> Metadata | None:
+    def _stored_metadata(self, folder: str) -> Metadata | None:
+        """The metadata of the array or one of its levels just as it is stored. None if it is absent or damaged."""
         return if_sound(lambda: read_metadata(self.store.child(folder)))
 
     @property
-    def _arrays(self) -> dict[str, Metadata]:
-        """The array and its levels, by their folders."""
+    def _planned(self) -> dict[str, Metadata]:
+        """The planned metadata of the array and its levels, by their folders."""
         return {"": self.metadata} | {BESIDE + name: level for name, level in self.levels.items()}
 
     def prepare(self, interrupt: Callable[[], None]) -> None:
-        """Before the array's lease: writes the group around it, or sees that no run is in a group that it replaces."""
+        """Does what must come before the array's lease.
+
+        It writes the group around the array, or makes sure that no run is writing in a group that the array replaces.
+        """
         if self.group:
             self.group.prepare(interrupt)
         elif self.overwrite:
@@ -191,28 +238,31 @@ class Output:
         """
         if self.group:
             self.group.require_unchanged()
-        # A group has replaced all that it may, so whatever is here now came later.
-        record = replace(self, group=None, overwrite=False).inspect() if self.group else self.inspect()
+            # The group has replaced all that it may, so whatever is here now came later.
+            record = replace(self, group=None, overwrite=False).inspect()
+        else:
+            record = self.inspect()
         if record is None or afresh:
             record = self.record
             staging.put(INTENT, record.encode())
-        if self.store.get(INTENT):
+        if self.store.get(INTENT):  # This run's, or that of one which was interrupted.
             if record.format_version < FORMAT_VERSION:  # It has stored nothing yet, so there is nothing to migrate.
                 record = replace(self.record, job_id=record.job_id)
             self._clear(staging)
             staging.put(JOB, record.encode())
             staging.remove(INTENT)
             staging.sync([INTENT])
-        present = self._present()
-        if present is None or ATTRIBUTE not in present.attributes:
+        stored = self._stored_with_true_fill()
+        if stored is None or ATTRIBUTE not in stored.attributes:
             self.mark(staging, record, complete=False)
         return record
 
     def _clear(self, staging: Staging) -> None:
-        inner = listed_arrays(self.store) or []
-        consolidated.withdraw(staging, [self.store, *map(self.store.child, inner)])
+        """Deletes all that the folder holds, but for this run's lease and intent."""
+        inner_arrays = listed_arrays(self.store) or []  # If the folder holds a job's group.
+        consolidated.mark_incomplete(staging, [self.store, *map(self.store.child, inner_arrays)])
         # First what makes it an array: no reader may meet one with chunks missing, or without its attributes.
-        keys = [consolidated.ZARR2_LISTING, *(f"{path}/{name}" for path in inner for name in ARRAY_FILES)]
+        keys = [consolidated.ZARR2_LISTING, *(f"{path}/{name}" for path in inner_arrays for name in ARRAY_FILES)]
         for key in [*keys, *ARRAY_FILES]:
             staging.remove(key)
         staging.sync([*keys, *METADATA_FILES])
@@ -224,40 +274,52 @@ class Output:
 
         This array says "complete" only while its levels do, and consolidated metadata only while the array does.
         """
-        incomplete = {"state": "incomplete", "job_id": record.job_id}
         # The run's name changes the ETag, on which an older run's "complete" may still be waiting.
-        incomplete["run"] = staging.name
+        incomplete = {"state": "incomplete", "job_id": record.job_id, "run": staging.name}
         mark = {"state": "complete", "job_id": record.job_id} if complete else incomplete
-        changes = {folder: marked for folder in self._arrays if (marked := self._marked(folder, mark))}
-        # The true fill value is listed ahead too, so that a listing left by a crash gives a complete array's values.
-        ahead = {
-            self.store.child(folder): documents(replace(each, attributes=each.attributes | {ATTRIBUTE: incomplete}))
-            for folder, each in changes.items()
-        }
-        if ahead:
-            consolidated.announce(staging, ahead)
+        to_write: dict[str, Metadata] = {}  # By folder, with this array before its levels.
+        for folder in self._planned:
+            if metadata := self._metadata_with_mark(folder, mark):
+                to_write[folder] = metadata
+
+        # Consolidated metadata comes first, and still says "incomplete". It gets the true fill value this early too,
+        # so that a listing left by a crash gives a complete array's values.
+        announced = {}
+        for folder, metadata in to_write.items():
+            as_incomplete = replace(metadata, attributes=metadata.attributes | {ATTRIBUTE: incomplete})
+            announced[self.store.child(folder)] = documents(as_incomplete)
+        if announced:
+            consolidated.announce(staging, announced)
+
         writes = [
             (posixpath.join(folder, key), data)
-            for folder in changes
-            for key, data in documents(changes[folder]).items()
+            for folder, metadata in to_write.items()
+            for key, data in documents(metadata).items()
         ]
         # Zarr 2 has the state and the fill value in two files. In this order, "complete" always has the true fill.
-        for key, data in reversed(writes) if complete else writes:
+        if complete:
+            writes.reverse()
+        for key, data in writes:
             staging.put(key, data)
         consolidated.refresh(staging)
 
-    def _marked(self, folder: str, mark: dict[str, str]) -> Metadata | None:
-        """The metadata to write for an array, or None if it has that already.
+    def _metadata_with_mark(self, folder: str, mark: dict[str, str]) -> Metadata | None:
+        """The metadata that gives the array or one of its levels this mark, or None if it has that already.
 
-        Keeps whatever a user has added to the attributes. Where the cells are follows the source.
+        Whatever a user has added to the attributes stays. Those that place the data in space follow the source.
         """
-        metadata, stored = self._arrays[folder], self._stored(folder)
-        layout = metadata.layout if mark["state"] == "complete" else with_missing_fill(metadata).layout
-        base, ours = metadata, {**placing(metadata), ATTRIBUTE: mark}
-        if stored and with_true_fill(stored, metadata.layout, metadata).layout.reads_like(metadata.layout):
-            if ours.items() <= stored.attributes.items() and stored.layout.fill == layout.fill:
+        planned = self._planned[folder]
+        stored = self._stored_metadata(folder)
+        layout = planned.layout if mark["state"] == "complete" else with_missing_fill(planned).layout
+        own_attributes = {**placing(planned), ATTRIBUTE: mark}
+        base = planned
+        if stored and with_true_fill(stored, planned.layout, planned).layout.reads_like(planned.layout):
+            has_own_attributes = own_attributes.items() <= stored.attributes.items()
+            if has_own_attributes and stored.layout.fill == layout.fill:
                 return None
-            found = stored.attributes.get(ATTRIBUTE)
-            if not isinstance(found, dict) or found.get("job_id") == mark["job_id"]:  # Else another job wrote it late.
+            stored_mark = stored.attributes.get(ATTRIBUTE)
+            # A write by the job that this one replaced can arrive late.
+            is_other_jobs = isinstance(stored_mark, dict) and stored_mark.get("job_id") != mark["job_id"]
+            if not is_other_jobs:
                 base = stored
-        return Metadata(layout, base.names or metadata.names, base.attributes | ours)
+        return Metadata(layout, base.names or planned.names, base.attributes | own_attributes)

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import itertools
 import os
 import posixpath
 from collections.abc import Iterable, Iterator
@@ -17,7 +16,7 @@ from tilewright.storage.conventions.raw_array import referenced, with_coordinate
 from tilewright.storage.stores.folder import Folder
 from tilewright.storage.stores.store import Store
 
-GROUP_SIDECARS = (".zmetadata", "pam.aux.xml")
+GROUP_SIDECARS = (".zmetadata", "pam.aux.xml")  # Files in a group that describe its arrays.
 _LEVEL_DEPTH = 3  # A level may lie in a subgroup of its image, as "scale0/image" does.
 
 
@@ -28,62 +27,82 @@ class Protected(NamedTuple):
     role: str  # Completes the sentence "PATH is ...".
 
 
+class Image(NamedTuple):
+    """An OME-Zarr image."""
+
+    group: Store
+    levels: list[Store]
+
+
 def require_unrelated(sources: Iterable[Store], target: Store) -> None:
     """Refuses to replace a part of a source, or what a source was made from."""
     for path, role in protected(sources, target):
-        if target.holds(path) or f"{target.root}/".startswith(f"{path}/"):
+        target_is_within = f"{target.root}/".startswith(f"{path}/")
+        if target.holds(path) or target_is_within:
             raise RefusedError(f"{path} is {role}, so {target} will not be overwritten. Choose another output.")
 
 
 def protected(sources: Iterable[Store], output: Store) -> Iterator[Protected]:
-    """The parts of these sources, and through any chain of job records their own sources, with the parts of those."""
+    """All that a job which reads these sources must not delete: their parts, and what they were made from."""
     for source in sources:
         yield from _parts(source, f"the source {source}")
-        queue, seen = [source], {source.root}
-        for made in queue:
-            for path in made_from(made):
-                if path not in seen:
-                    seen.add(path)
-                    yield Protected(path, f"what the source {source} was made from (are the two swapped?)")
-                    if origin := _reachable(path, [source, output]):
-                        queue.append(origin)
-                        with _passing_over_unreadable():
-                            yield from _parts(origin, f"{origin}, from which the source {source} was made")
+        yield from _origins(source, output)
+
+
+def _origins(source: Store, output: Store) -> Iterator[Protected]:
+    """All that a source was made from, through any chain of job records, with the parts of each."""
+    queue = [source]
+    seen = {source.root}
+    for store in queue:  # It grows as the loop goes.
+        for path in made_from(store):
+            if path in seen:
+                continue
+            seen.add(path)
+            yield Protected(path, f"what the source {source} was made from (are the two swapped?)")
+            if origin := _reachable(path, [source, output]):
+                queue.append(origin)
+                with _skipping_unreadable():
+                    yield from _parts(origin, f"{origin}, from which the source {source} was made")
 
 
 def made_from(store: Store) -> list[str]:
-    """Where the sources of an output were, and where they are if they have moved with it."""
+    """The paths of an output's sources: where they were, and where they are if they have moved with it."""
     paths = []
-    with _passing_over_unreadable():
+    with _skipping_unreadable():
         for array, record in _records(store):
-            for place in record.sources.values():
-                paths.append(_resolved(place["path"]))
-                if "://" not in place["relative"] and not os.path.isabs(place["relative"]):
+            for source in record.sources.values():
+                paths.append(_resolved(source["path"]))
+                relative = source["relative"]
+                if "://" not in relative and not os.path.isabs(relative):
                     scheme, separator, root = array.root.rpartition("://")
-                    paths.append(_resolved(scheme + separator + posixpath.normpath(f"{root}/{place['relative']}")))
+                    paths.append(_resolved(scheme + separator + posixpath.normpath(f"{root}/{relative}")))
     return paths
 
 
-def image_levels(store: Store) -> tuple[Store, list[Store]] | None:
-    """The OME-Zarr image that lists an array as a level, and all the levels of that image."""
-    image = store
+def image_of_level(store: Store) -> Image | None:
+    """The OME-Zarr image that lists an array as one of its levels, if there is one."""
+    group = store
     for _ in range(_LEVEL_DEPTH):
-        image = image.split()[0]
-        if (attributes := group_attributes(image, optional=True)) is None:
+        group = group.split()[0]
+        attributes = group_attributes(group, optional=True)
+        if attributes is None:
             return None
         with contextlib.suppress(LookupError, TypeError, AttributeError):
             scales = attributes.get("ome", attributes)["multiscales"]
             paths = [level["path"].removeprefix("./").rstrip("/") for scale in scales for level in scale["datasets"]]
-            levels = [image.child(path) for path in paths if is_inner_path(path)]
-            return (image, levels) if store in levels else None
+            levels = [group.child(path) for path in paths if is_inner_path(path)]
+            return Image(group, levels) if store in levels else None
     return None
 
 
 def require_no_link(sources: Iterable[str], store: Store) -> None:
     """Refuses to replace a store that a symbolic link within a source leads into."""
-    for link, target in () if store.remote else itertools.chain.from_iterable(map(links_in, sources)):
-        if store.holds(target):
-            raise RefusedError(f"{link} is a link into {store}, so overwriting would destroy the source.")
+    if store.remote:
+        return
+    for source in sources:
+        for link, target in links_in(source):
+            if store.holds(target):
+                raise RefusedError(f"{link} is a link into {store}, so overwriting would destroy the source.")
 
 
 def links_in(path: str) -> Iterator[tuple[str, str]]:
@@ -98,12 +117,18 @@ def links_in(path: str) -> Iterator[tuple[str, str]]:
 
 
 def _parts(array: Store, owner: str) -> Iterator[Protected]:
-    """The other levels of an array's image, and the coordinates of a variable."""
+    """What belongs with an array: the other levels of its image, its coordinates, and its group's sidecar files.
+
+    `owner` is what a message calls the array.
+    """
     group, name = array.split()
-    if array.decoded or not array.listable or (attributes := group_attributes(group, optional=True)) is None:
+    if array.decoded or not array.listable:
         return
-    if image := image_levels(array):
-        for level in image[1]:
+    attributes = group_attributes(group, optional=True)
+    if attributes is None:
+        return
+    if image := image_of_level(array):
+        for level in image.levels:
             if level != array:
                 yield Protected(_resolved(level.root), f"a level of the same image as {owner}")
     for other in with_coordinates(group, [name, *referenced(attributes)]):
@@ -122,8 +147,8 @@ def _records(store: Store) -> Iterator[tuple[Store, JobRecord]]:
         return
     if listed := listed_arrays(store):
         arrays = [store.child(path) for path in listed]
-    elif "job_id" in mark_of(store) and (image := image_levels(store)):
-        arrays = image[1]
+    elif "job_id" in mark_of(store) and (image := image_of_level(store)):
+        arrays = image.levels
     else:
         return
     for array, record in zip(arrays, store.map(read_record, arrays), strict=True):
@@ -132,19 +157,29 @@ def _records(store: Store) -> Iterator[tuple[Store, JobRecord]]:
 
 
 def _reachable(path: str, known: Iterable[Store]) -> Store | None:
-    """The store at a recorded path. A record is only data, so it sends no request to a bucket that is not in use."""
+    """The store at a recorded path, if it is a folder or lies in the bucket of a `known` store.
+
+    A record is only data, so it sends no request to a bucket that is not in use.
+    """
     if "://" not in path:
         return Folder(path) if os.path.isdir(path) else None
-    bucket = path.split("/")[:3]
-    return next((replace(store, root=path) for store in known if store.root.split("/")[:3] == bucket), None)
+    for store in known:
+        if _scheme_and_bucket(store.root) == _scheme_and_bucket(path):
+            return replace(store, root=path)
+    return None
+
+
+def _scheme_and_bucket(url: str) -> list[str]:
+    return url.split("/")[:3]
 
 
 def _resolved(path: str) -> str:
+    """A local path with its links followed, or a URL as it is."""
     return path if "://" in path else os.path.realpath(path)
 
 
 @contextlib.contextmanager
-def _passing_over_unreadable() -> Iterator[None]:
+def _skipping_unreadable() -> Iterator[None]:
     """Ends a search at a store that is damaged or closed to this user. An outage is raised, since it will pass."""
     try:
         yield

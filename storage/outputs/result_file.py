@@ -20,76 +20,102 @@ _WRITTEN = f"{CHECKPOINT}/written"
 
 @dataclass(frozen=True)
 class ResultFile:
-    place: Store
+    """A job's result file. The checksums in its checkpoint tell the job's own writes from another program's."""
+
+    place: Store  # Its root is the path of the file itself.
 
     @classmethod
     def written_by(cls, checkpoint: Store) -> "ResultFile | None":
+        """The file that belongs to this checkpoint, or None if it is no such checkpoint or has written none."""
         folder, name = checkpoint.split()
         file = cls(folder.child(name.removesuffix(CHECKPOINT_SUFFIX)))
-        return file if name.endswith(CHECKPOINT_SUFFIX) and file._written() else None
+        if name.endswith(CHECKPOINT_SUFFIX) and file._own_checksums():
+            return file
+        return None
 
     @property
     def name(self) -> str:
+        """The file's name within its folder."""
         return self.place.split()[1]
 
     @property
     def checkpoint(self) -> Store:
+        """The folder beside the file that holds its job's checkpoint."""
         return self.place.split()[0].child(self.name + CHECKPOINT_SUFFIX)
 
     def require_free(self, sources: Sequence[Store], *, overwrite: bool, resumes: bool) -> None:
-        """`resumes` says that the checkpoint is this job's. An edit of what it wrote is then left to `edit`."""
+        """Refuses unless the job may write the file.
+
+        `resumes` says that the checkpoint is this job's. An edit of what it wrote is then left to `edit`.
+        """
         if not self.place.remote and os.path.isdir(self.place.root):
             raise RefusedError(f"{self.place} is a folder. Give --to the name of a file.")
         if any(source.holds(self.place.root) for source in sources):
             raise RefusedError(f"{self.place} is the source itself. Give --to a new file.")
-        if self._is_foreign() and not (resumes and self._written()):
+        if self._is_foreign() and not (resumes and self._own_checksums()):
             require_unrelated(sources, self.place)
             if not overwrite:
                 raise RefusedError(f"{self.place} already exists. Choose another with --to, or add --overwrite.")
             require_no_link([source.root for source in sources], self.place)
 
     def write(self, staging: Staging, parts: Iterable[bytes], *, overwrite: bool) -> None:
-        key, digest = BESIDE + self.name, xxhash.xxh3_64()
+        """Writes the file atomically and durably. Fails if another program has written it meanwhile."""
+        key = BESIDE + self.name
+        digest = xxhash.xxh3_64()
         with contextlib.closing(staging.draft(key)) as draft:
             for part in parts:
                 draft.append(part)
                 digest.update(part)
-            if overwrite and not self._written():
+            if overwrite and not self._own_checksums():
                 self.give_up_edit(staging)
             if self._is_foreign():
                 raise FailedError(f"{self.place} was written by something else meanwhile. Move it, and run again.")
-            self._note(staging, [*self._written(), digest.intdigest()])
+            # The checksum comes before the file, so that a kill between the two leaves nothing that looks foreign.
+            self._save_checksums(staging, [*self._own_checksums(), digest.intdigest()])
             draft.commit()
         staging.sync([key])
 
     def edit(self) -> Change | None:
-        if not (self._written() and self._is_foreign()):
+        """The change that needs consent if another program has rewritten the job's file, and otherwise None."""
+        if not (self._own_checksums() and self._is_foreign()):
             return None
         text = f"another program has rewritten {self.name}"
         return Change("lost-edits", text, "Going on would undo that.", digest_of(self._checksum()))
 
     def give_up_edit(self, staging: Staging) -> None:
-        if (found := self._checksum()) not in (None, *self._written()):
-            self._note(staging, [found, *self._written()])
+        """Lets the job replace what the file holds now."""
+        present = self._checksum()
+        if present not in (None, *self._own_checksums()):
+            self._save_checksums(
+                staging, [present, *self._own_checksums()]
+            )  # First, since the last is the job's latest result.
 
     def is_gone(self) -> bool:
+        """Whether the file is absent."""
         folder, name = self.place.split()
         return folder.version(name) == ABSENT
 
     def is_intact(self) -> bool:
-        """Whether it holds what the job wrote last."""
-        return self._checksum() in self._written()[-1:]
+        """Whether the file holds what the job wrote last."""
+        return self._checksum() in self._own_checksums()[-1:]
 
     def _is_foreign(self) -> bool:
-        """Whether it holds something that the job never wrote."""
-        return self._checksum() not in (None, *self._written())
+        """Whether the file holds something that the job never wrote, and may not replace."""
+        return self._checksum() not in (None, *self._own_checksums())
 
     def _checksum(self) -> int | None:
-        found = checksum(*self.place.split())
-        return found[1] if found else None
+        """The checksum of what the file holds now, or None if it is absent."""
+        folder, name = self.place.split()
+        stored = checksum(folder, name)
+        if stored is None:
+            return None
+        _, file_checksum = stored
+        return file_checksum
 
-    def _note(self, staging: Staging, checksums: Iterable[int | None]) -> None:
-        staging.put(_WRITTEN, "".join(f"{each}\n" for each in checksums).encode())
+    def _save_checksums(self, staging: Staging, checksums: Iterable[int | None]) -> None:
+        staging.put(_WRITTEN, "".join(f"{value}\n" for value in checksums).encode())
 
-    def _written(self) -> list[int]:
-        return [int(line) for line in (self.checkpoint.get(_WRITTEN) or b"").split() if line.isdigit()]
+    def _own_checksums(self) -> list[int]:
+        """The checksums of what the job has written or may replace, the latest last."""
+        lines = (self.checkpoint.get(_WRITTEN) or b"").split()
+        return [int(line) for line in lines if line.isdigit()]

@@ -17,7 +17,7 @@ from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.outputs.result_file import ResultFile
 from tilewright.storage.stores.store import BESIDE, Store
 
-_LISTED = 10_000  # Keys of missing objects.
+_MAX_MISSING_KEYS = 10_000  # A result lists no more, though its message counts them all.
 
 
 def recorded_stages(store: Store, record: JobRecord) -> Iterator[tuple[str, Target, Ledger]]:
@@ -37,36 +37,58 @@ def last_run(holder: lease.Holder | None, record: JobRecord | None) -> RunStatus
 
 def output_status(store: Store) -> tuple[OutputResult, RunStatus]:
     """The state of an output array, and the status of its latest run."""
-    record, holder = read_record(store), lease.holder(store)
-    run, is_live = last_run(holder, record), bool(holder and holder.seems_live)
-    stages, gone, missing = [], 0, list[str]()
+    record = read_record(store)
+    holder = lease.holder(store)
+    run = last_run(holder, record)
+    is_live = holder is not None and holder.seems_live
+
+    stages = []
+    missing_count = 0
+    missing_keys: list[str] = []
     for name, target, ledger in recorded_stages(store, record) if record else ():
         done = ledger.recorded()
-        if not is_live:  # A run has just looked, and may be removing what is outdated.
+        if not is_live:  # A live run has just looked, and may be removing what is outdated.
             present = presence(store.child(target.folder), target.layout)
-            lost = np.flatnonzero(done & ~present & ~ledger.rightly_absent())
-            done[lost], gone = False, gone + len(lost)
-            missing += target.keys(lost[: _LISTED - len(missing)])
+            missing = np.flatnonzero(done & ~present & ~ledger.known_absent())
+            done[missing] = False
+            missing_count += len(missing)
+            missing_keys += target.keys(missing[: _MAX_MISSING_KEYS - len(missing_keys)])
         outside = int(ledger.omissions()[OUTSIDE].sum())
-        count = int(done.sum()) - outside
-        stages.append(StageResult(name, Counts(ledger.total - outside, count, 0, count, run.failed.get(name, 0))))
+        done_count = int(done.sum()) - outside
+        counts = Counts(ledger.total - outside, done_count, 0, done_count, run.failed.get(name, 0))
+        stages.append(StageResult(name, counts))
 
     all_done = all(stage.objects.done == stage.objects.total for stage in stages)
-    says_complete = bool(record and is_marked_complete(store, record))
-    if says_complete and all_done and (file := ResultFile.written_by(store)) and file.is_gone():
-        gone, missing = 1, [BESIDE + file.name]
+    says_complete = record is not None and is_marked_complete(store, record)
+    if says_complete and all_done:
+        file = ResultFile.written_by(store)
+        if file and file.is_gone():
+            missing_count = 1
+            missing_keys = [BESIDE + file.name]
+
     error = None
     if is_live:
         state = "running"
-    elif says_complete and gone:
-        state, error = "failed", f"Missing, though recorded as written: {format_some(missing, gone, 3)}."
+    elif says_complete and missing_count:
+        state = "failed"
+        error = f"Missing, though recorded as written: {format_some(missing_keys, missing_count, 3)}."
     elif says_complete and all_done:
         state = "complete"
+    elif run.state == "failed":
+        state = "failed"
+        error = run.error
+    elif run.state == "suspended":
+        state = "suspended"
     else:
-        state = run.state if run.state in ("suspended", "failed") else "interrupted"
-        error = run.error if state == "failed" else None
-    changes = record.code_changes if record else []
+        state = "interrupted"
     result = OutputResult(
-        store.root, state, stages, run.failures, missing=missing, code_changes=changes, command=run.command, error=error
+        store.root,
+        state,
+        stages,
+        run.failures,
+        missing=missing_keys,
+        code_changes=record.code_changes if record else [],
+        command=run.command,
+        error=error,
     )
     return result, run

@@ -16,14 +16,15 @@ from tilewright.storage.conventions.nodata import nodata_of
 
 def with_missing_fill(metadata: Metadata) -> Metadata:
     """An output's metadata with a fill value that means missing, if its type has one."""
-    layout, missing = metadata.layout, nodata_of(metadata)
+    layout = metadata.layout
+    nodata = nodata_of(metadata)
     value: complex
     if layout.dtype.kind == "c":
         value = complex(np.nan, np.nan)
     elif layout.dtype.kind == "f" and not _fill_is_masked(metadata):
         value = np.nan
-    elif layout.dtype.kind in "iu" and missing is not None:
-        value = int(missing)
+    elif layout.dtype.kind in "iu" and nodata is not None:
+        value = int(nodata)
     else:
         return metadata
     return replace(metadata, layout=replace(layout, fill=np.array(value, layout.dtype).tobytes()))
@@ -35,11 +36,12 @@ def with_true_fill(stored: Metadata, layout: Layout, planned: Metadata | None = 
     Any other fill value stays, as does a complete output's, so that another program's change still shows.
     `planned` is the job's own metadata, in case a user has since edited the no-data value in the stored one.
     """
-    if (ATTRIBUTE in stored.attributes and not is_unfinished(stored)) or stored.layout.dtype != layout.dtype:
+    is_complete = ATTRIBUTE in stored.attributes and not is_unfinished(stored)
+    if is_complete or stored.layout.dtype != layout.dtype:
         return stored
     restored = replace(stored, layout=replace(stored.layout, fill=layout.fill))
-    expected = {with_missing_fill(each).layout.fill for each in (restored, planned or restored)}
-    return restored if stored.layout.fill in expected else stored
+    missing_fills = {with_missing_fill(metadata).layout.fill for metadata in (restored, planned or restored)}
+    return restored if stored.layout.fill in missing_fills else stored
 
 
 def _fill_is_masked(metadata: Metadata) -> bool:

@@ -23,58 +23,66 @@ from tilewright.storage.stores.store import BESIDE, Store
 
 
 class Damage(NamedTuple):
-    """The keys of the objects that are not as they were recorded."""
+    """The keys of the stored objects that are not as they were recorded."""
 
-    damaged: list[str]  # Or missing.
-    edited: list[str]  # By another program, on purpose.
+    damaged: list[str]  # Damaged or missing.
+    edited: list[str]  # Changed on purpose by another program.
 
 
 def find_damage(store: Store, record: JobRecord) -> Damage:
-    """Reads every stored object. Unless the store is read-only, damaged ones lose their records, to be recomputed."""
-    metadata = _described(store, record.main)
-    levels = {name: _described(store.child(stage["folder"]), stage) for name, stage in record.levels.items()}
+    """Checks every stored object of an output against its record.
+
+    Unless the store is read-only, damaged ones lose their records, so that the next run computes them again.
+    """
+    metadata = _checked_metadata(store, record.main)
+    levels = {name: _checked_metadata(store.child(stage["folder"]), stage) for name, stage in record.levels.items()}
     try:
         lease = Lease(store, RunStatus(), lambda: None)
     except OSError as error:
         if not unwritable(error, store.root):
             raise
-        return _audit(store, record, metadata, None)
+        return _audit(store, record, metadata, staging=None)
 
-    before = last_run(lease.previous, record)
-    state = "interrupted" if before.state == "running" else before.state
+    previous = last_run(lease.previous, record)
+    state = "interrupted" if previous.state == "running" else previous.state
     try:
-        lease.status = replace(before, state="running")  # `status` goes on showing the last run.
-        found = _audit(store, record, metadata, lease.staging)
-        if found.damaged:
-            Output(store, metadata, record, False, levels=levels).mark(lease.staging, record, complete=False)
-            count, example = len(found.damaged), found.damaged[0]
+        lease.status = replace(previous, state="running")  # `status` goes on showing the last run.
+        damage = _audit(store, record, metadata, lease.staging)
+        if damage.damaged:
+            output = Output(store, metadata, record, overwrite=False, levels=levels)
+            output.mark(lease.staging, record, complete=False)
+            count, example = len(damage.damaged), damage.damaged[0]
             message = f"`tilewright verify` found {count:,} damaged or missing, such as {example}."
-            state, lease.status = "failed", replace(lease.status, error=message)
+            state = "failed"
+            lease.status = replace(lease.status, error=message)
     finally:
         lease.release(state)
-    return found
+    return damage
 
 
 def _audit(store: Store, record: JobRecord, metadata: Metadata, staging: Staging | None) -> Damage:
     """Audits every stage by checksum. With `staging`, it drops the records that no longer hold."""
     if read_record(store) != record:
         raise SuspendedError(f"{store} was overwritten meanwhile. Verify it again.")
-    damage, unfinished = Damage([], []), is_unfinished(metadata)
+    damage = Damage(damaged=[], edited=[])
+    unfinished = is_unfinished(metadata)
     erasable = deletions_are_edits(metadata, record.completed or not unfinished)
     for _, target, ledger in recorded_stages(store, record):
-        found = Audit(target, ledger, None, lambda: None, erasable=erasable)
+        audit = Audit(target, ledger, None, lambda: None, erasable=erasable)
         if staging:
-            found.commit(staging)
-        # In a complete output, an object whose record was lost cannot be trusted either.
-        bad = found.missing | found.damaged | found.unwanted if unfinished else ~found.done
-        damage.damaged.extend(target.keys(np.flatnonzero(bad & ~found.edited)))
-        damage.edited.extend(target.keys(np.flatnonzero(found.edited)))
-    if not unfinished and (file := ResultFile.written_by(store)) and not file.is_intact():
-        damage.damaged.append(BESIDE + file.name)
+            audit.commit(staging)
+        # In a complete output, a stored object whose record was lost cannot be trusted either.
+        bad = (audit.missing | audit.damaged | audit.unwanted) if unfinished else ~audit.done
+        damage.damaged.extend(target.keys(np.flatnonzero(bad & ~audit.edited)))
+        damage.edited.extend(target.keys(np.flatnonzero(audit.edited)))
+    if not unfinished:
+        file = ResultFile.written_by(store)
+        if file and not file.is_intact():
+            damage.damaged.append(BESIDE + file.name)
     return damage
 
 
-def _described(store: Store, stage: Document | None) -> Metadata:
+def _checked_metadata(store: Store, stage: Document | None) -> Metadata:
     """An array's metadata with its true fill value. Fails if it no longer fits what the stage recorded."""
     try:
         metadata = read_metadata(store)
@@ -82,8 +90,9 @@ def _described(store: Store, stage: Document | None) -> Metadata:
         raise
     except RefusedError as error:
         raise FailedError(f"{error} Run the job again to restore its metadata.") from None
-    if stage:
-        metadata = with_true_fill(metadata, Layout.described(stage["layout"]))
-    if stage and metadata.layout.describe() != stage["layout"]:
+    if not stage:  # The job's result is a table.
+        return metadata
+    metadata = with_true_fill(metadata, Layout.described(stage["layout"]))
+    if metadata.layout.describe() != stage["layout"]:
         raise FailedError(f"The Zarr metadata of {store} no longer describes its chunks. Run the job with --overwrite.")
     return metadata
