@@ -282,7 +282,7 @@ def test_a_kill_at_any_change_keeps_an_added_variable(source, output, fresh, mon
     with monkeypatch.context() as patch:
         patch.setattr(disk, "rename", rename)
         patch.setattr(lease, "_BEAT_SECONDS", 60)
-        job_of(variable, output, DOUBLE, overwrite=True).output.prepare(lambda: None, print)
+        job_of(variable, output, DOUBLE, overwrite=True).output.prepare(lambda: None)
     assert len(pictures) > 10
     monkeypatch.setattr(lease.Holder, "gone", True)
     expected = xarray.Dataset({"a": ("x", [2, 4]), "mine": ("x", [7, 8])}, {"x": [5, 6]})
