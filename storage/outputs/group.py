@@ -316,14 +316,14 @@ class Group:
         root = json.loads(files["zarr.json"]) | {"consolidated_metadata": self._zarr3_listing(entries)}
         return {"zarr.json": dump(root)}
 
-    def _zarr2_listing(self, entries: Mapping[str, Document], attributes: Document) -> Document:
+    def _zarr2_listing(self, entries: dict[str, Document], attributes: Document) -> Document:
         """The stored consolidated metadata of Zarr 2, updated with these files and the group's own attributes."""
         listed = sound_document(self.store, ZARR2_LISTING).get("metadata") or {}
         without_mark = {key: value for key, value in attributes.items() if key != ATTRIBUTE}
         listed = listed | entries | {".zgroup": {"zarr_format": 2}, ".zattrs": without_mark}
         return {"zarr_consolidated_format": 1, "metadata": listed}
 
-    def _zarr3_listing(self, entries: Mapping[str, Document]) -> Document:
+    def _zarr3_listing(self, entries: dict[str, Document]) -> Document:
         """The stored consolidated metadata of Zarr 3, updated with these files."""
         stored = sound_document(self.store, "zarr.json").get("consolidated_metadata") or {}
         nodes = stored.get("metadata") or {}
