@@ -20,6 +20,7 @@ import psutil
 
 from tilewright.core.errors import FencedError, HeldError
 from tilewright.core.logs import job_logger
+from tilewright.core.redaction import redact
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.stores.staging import CHECKPOINT, STAGING
 from tilewright.storage.stores.store import ABSENT, Store
@@ -178,6 +179,7 @@ class Lease:
 
     def _beat(self) -> None:
         """Renews the lease on the heartbeat's thread, until it is stopped or lost."""
+        warned = False
         while not self._stopping.wait(_beat_seconds(self._store)):
             try:
                 self._renew()
@@ -186,6 +188,10 @@ class Lease:
                 return
             except OSError:  # The writers meet the same fault, and report it.
                 pass
+            except Exception as error:  # If this thread ended, a live run would look dead and could not be paused.
+                if not warned:
+                    log.warning(redact(f"Cannot renew the lease on {self._store} ({error!r}). The run keeps trying."))
+                    warned = True
 
     def _renew(self) -> None:
         """Looks for a request to pause, and rewrites the lease file."""
@@ -201,10 +207,12 @@ class Lease:
         """Stores the run's final state for `tilewright status`, and fences every writer of this run."""
         self.stop()
         self.status = replace(self.status, state=state)
-        with contextlib.suppress(FencedError, OSError):
-            self._renew()
-        with contextlib.suppress(OSError):
-            self.staging.close()
+        try:
+            with contextlib.suppress(FencedError, OSError):
+                self._renew()
+        finally:
+            with contextlib.suppress(OSError):
+                self.staging.close()
 
 
 def require_vacant(store: Store, interrupt: Callable[[], None]) -> None:

@@ -31,6 +31,35 @@ def test_a_live_holder_is_named_and_a_released_one_replaced_at_once(output):
     second.release("complete")
 
 
+def test_the_heartbeat_outlasts_an_unexpected_error_and_warns_once(output, monkeypatch):
+    def encode(status):
+        if faults:
+            raise faults.pop()
+        return original(status)
+
+    monkeypatch.setattr(lease, "_BEAT_SECONDS", 0.01)
+    held = take(output)
+    original, faults, warnings = RunStatus.encode, [RuntimeError("a passing fault")] * 3, []
+    monkeypatch.setattr(lease.log, "warning", warnings.append)
+    monkeypatch.setattr(RunStatus, "encode", encode)
+    wait_until(lambda: not faults, seconds=10)
+    lease.request_pause(store_at(output), lease.holder(store_at(output)))
+    wait_until(lambda: held.pause_requested, seconds=10)
+    held.release("suspended")
+    assert len(warnings) == 1
+    assert "a passing fault" in warnings[0]
+
+
+def test_a_release_fences_the_writers_even_if_it_cannot_store_the_state(output, monkeypatch):
+    held = take(output)
+    held.stop()
+    monkeypatch.setattr(RunStatus, "encode", lambda status: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        held.release("complete")
+    with pytest.raises(FencedError):
+        held.staging.put("late", b"")
+
+
 @pytest.mark.usefixtures("python_io")
 @pytest.mark.parametrize("frozen_at", ["c/0/0", "zarr.json"])
 def test_a_writer_frozen_before_its_rename_cannot_harm_the_job_that_overwrote_it(
