@@ -12,7 +12,7 @@ from tilewright.core.digest import Integers
 from tilewright.core.grid import Box, Index
 from tilewright.storage.arrays.tables import Table
 from tilewright.tasks.analysis.blocks import Blocks
-from tilewright.tasks.analysis.label.survey import Neighbourhood, Paint, Plane, Survey, survey
+from tilewright.tasks.analysis.label.mask_labelling import LabelledMask, Neighbourhood, Paint, Plane, label_mask
 from tilewright.tasks.compute.arrays import Array, module_of, on_gpu, to_host
 from tilewright.tasks.filters.masking import is_missing
 
@@ -95,9 +95,9 @@ class Labeller:
         return lower + [Plane(axis, upper=True) for axis in axes if extent.stop[axis] > core.stop[axis]]
 
 
-def _survey(mask: Array, neighbourhood: Neighbourhood, planes: list[Plane]) -> Survey | None:
+def _survey(mask: Array, neighbourhood: Neighbourhood, planes: list[Plane]) -> LabelledMask | None:
     if on_gpu(mask):
-        from tilewright.tasks.analysis.label import gpu_survey
+        from tilewright.tasks.analysis.label import gpu_mask_labelling
 
-        return gpu_survey.survey(mask, neighbourhood, planes)
-    return survey(mask, neighbourhood, planes)
+        return gpu_mask_labelling.label_mask(mask, neighbourhood, planes)
+    return label_mask(mask, neighbourhood, planes)

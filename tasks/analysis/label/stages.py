@@ -20,7 +20,7 @@ from tilewright.storage.arrays.target import Target
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.blocks import TABLES, Blocks, OverAll, PerBlock, table_stage
 from tilewright.tasks.analysis.label.components import Labeller, foreground
-from tilewright.tasks.analysis.label.survey import Neighbourhood, Plane
+from tilewright.tasks.analysis.label.mask_labelling import Neighbourhood, Plane
 from tilewright.tasks.compute.arrays import Array, DType, limits
 from tilewright.tasks.compute.computation import SOURCE, Computation, Evaluate, Read
 from tilewright.tasks.compute.context import TileRun

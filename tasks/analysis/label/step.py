@@ -13,8 +13,8 @@ from tilewright.storage.arrays.target import Target
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.analysis.blocks import WORK
 from tilewright.tasks.analysis.label.components import foreground
+from tilewright.tasks.analysis.label.mask_labelling import Neighbourhood
 from tilewright.tasks.analysis.label.stages import Labelling, label_stages
-from tilewright.tasks.analysis.label.survey import Neighbourhood
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.context import Context

@@ -16,7 +16,7 @@ from tilewright.core.grid import Box
 from tilewright.tasks.analysis.blocks import Blocks
 from tilewright.tasks.analysis.label import stages
 from tilewright.tasks.analysis.label.components import Labeller
-from tilewright.tasks.analysis.label.survey import Neighbourhood
+from tilewright.tasks.analysis.label.mask_labelling import Neighbourhood
 
 
 def expected(mask, connectivity=1, min_size=1):

@@ -39,7 +39,7 @@ class Plane(NamedTuple):
         return f"{'upper' if self.upper else 'lower'} {self.axis}"
 
 
-class Survey(NamedTuple):
+class LabelledMask(NamedTuple):
     """Components are labelled from 1, in the order of their first cells.
 
     An anchor is a set cell that follows no other along a connected axis. A component's first cell is one.
@@ -50,7 +50,7 @@ class Survey(NamedTuple):
     paint: Paint
 
 
-def survey(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane]) -> Survey | None:
+def label_mask(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane]) -> LabelledMask | None:
     """None if nothing is set."""
     from scipy import ndimage
 
@@ -71,4 +71,4 @@ def survey(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane]) -
     firsts = np.full(count, mask.size)
     np.minimum.at(firsts, found - 1, places)
     faces = [anchors(along(axis, -1, None) if upper else along(axis, 0, 1))[1] for axis, upper in planes]
-    return Survey(firsts, faces, lambda numbers, part: numbers.take(labels[part]))
+    return LabelledMask(firsts, faces, lambda numbers, part: numbers.take(labels[part]))

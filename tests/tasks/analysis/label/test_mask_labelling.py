@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import assert_same
 
-from tilewright.tasks.analysis.label.survey import Neighbourhood, Plane, survey
+from tilewright.tasks.analysis.label.mask_labelling import Neighbourhood, Plane, label_mask
 
 pytestmark = pytest.mark.gpu
 
@@ -15,14 +15,14 @@ pytestmark = pytest.mark.gpu
 def test_the_kernels_find_the_same_components_faces_and_labels(shape):
     import cupy as cp
 
-    from tilewright.tasks.analysis.label import gpu_survey
+    from tilewright.tasks.analysis.label import gpu_mask_labelling
 
     random = np.random.default_rng(0)
     for density, connectivity in itertools.product((0, 0.1, 0.3, 0.6, 0.95, 1), range(1, len(shape) + 1)):
         mask, connected = random.random(shape) < density, tuple((random.random(len(shape)) < 0.8).tolist())
         planes = [Plane(a, upper) for upper in (False, True) for a in range(len(shape)) if random.random() < 0.8]
         question = Neighbourhood(connected, connectivity), planes
-        expected, found = survey(mask, *question), gpu_survey.survey(cp.asarray(mask), *question)
+        expected, found = label_mask(mask, *question), gpu_mask_labelling.label_mask(cp.asarray(mask), *question)
         assert (found is None) == (expected is None) == (not mask.any())
         if expected:
             for ours, theirs in zip([found.firsts, *found.faces], [expected.firsts, *expected.faces], strict=True):

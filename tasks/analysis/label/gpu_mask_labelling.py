@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tilewright.core.digest import Integers
 from tilewright.core.grid import Box, Shape, ravel
-from tilewright.tasks.analysis.label.survey import Neighbourhood, Part, Plane, Survey
+from tilewright.tasks.analysis.label.mask_labelling import LabelledMask, Neighbourhood, Part, Plane
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.cuda import streams
 from tilewright.tasks.cuda.compiler import UNSIGNED, blocks, kernel
@@ -20,7 +20,7 @@ _THREADS = 256
 _CELLS_FOR_EACH_ENTRY = 512  # A first guess at the length of a survey.
 
 
-def survey(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane]) -> Survey | None:
+def label_mask(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane]) -> LabelledMask | None:
     mask, rank, size = cp.ascontiguousarray(mask), mask.ndim, mask.size
     parents = cp.empty(size, np.uint32 if size < 1 << 31 else np.uint64)
     shape = streams.table([size, _bits(np.flatnonzero(neighbourhood.connected)), *mask.shape])
@@ -54,7 +54,9 @@ def survey(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane]) -
         launch("paint", box.size, *place, parents, *lookup, values, number=numbers.itemsize)
         return values
 
-    return Survey(firsts, [1 + np.searchsorted(firsts, kinds[axis + rank * upper]) for axis, upper in planes], paint)
+    return LabelledMask(
+        firsts, [1 + np.searchsorted(firsts, kinds[axis + rank * upper]) for axis, upper in planes], paint
+    )
 
 
 def _bits(axes: Any) -> int:
