@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
-Array = Any  # NumPy's or CuPy's.
+Array = Any  # A NumPy or CuPy array.
 DType = np.dtype[Any]
 
 
 def on_gpu(array: Array) -> bool:
+    """Whether an array is in a GPU's memory."""
     return hasattr(array, "__cuda_array_interface__")
 
 
 def module_of(array: Array) -> Any:
+    """The module that an array belongs to: CuPy or NumPy."""
     if on_gpu(array):
         import cupy
 
@@ -31,6 +33,7 @@ def backend(tile: Array) -> tuple[Any, Any]:
 
 
 def along(axis: int, start: int | None, stop: int | None) -> tuple[slice, ...]:
+    """An index that slices one axis, and takes all of the others."""
     return (*(slice(None),) * axis, slice(start, stop))
 
 
@@ -40,19 +43,26 @@ def work_type(*dtypes: DType) -> DType:
 
 
 def limits(dtype: DType) -> tuple[int, int]:
+    """The smallest and the largest value of an integer or boolean type."""
     return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
-def extreme(dtype: DType, *, largest: bool) -> Any:
-    return dtype.type(((-np.inf, np.inf) if dtype.kind == "f" else limits(dtype))[largest])
+def extreme_value(dtype: DType, *, largest: bool) -> Any:
+    """The largest or the smallest value of a real type. For a floating type that is an infinity."""
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else limits(dtype)
+    return dtype.type(high if largest else low)
 
 
 def to_host(array: Array) -> Any:
+    """The values as a NumPy array, copied from the GPU if they are there."""
     return array.get() if on_gpu(array) else np.asarray(array)
 
 
-def beside(array: Array, values: Any) -> Array:
-    """A small host array, on the device that `array` is on. On a GPU it does not queue behind the chunks' copies."""
+def to_device_of(array: Array, values: Any) -> Array:
+    """Puts a small host array, `values`, on the device that `array` is on.
+
+    On a GPU the copy does not queue behind the chunks' copies.
+    """
     if on_gpu(array):
         from tilewright.tasks.cuda import streams
 
@@ -63,28 +73,29 @@ def beside(array: Array, values: Any) -> Array:
 def add_product(sums: Array, values: Array, weights: Array) -> None:
     """Adds `values * weights` to float32 `sums`. On a GPU that is one pass."""
     if on_gpu(sums):
-        _multiply_add()(values, weights, sums, block_size=256)  # A seventh faster than CuPy's 128.
+        _multiply_add_kernel()(values, weights, sums, block_size=256)  # A seventh faster than CuPy's 128.
     else:
         sums += values * weights
 
 
 @functools.cache
-def _multiply_add() -> Any:
+def _multiply_add_kernel() -> Any:
     import cupy
 
     return cupy.ElementwiseKernel("T a, float32 b", "float32 sum", "sum = fmaf((float)a, b, sum)", "multiply_add")
 
 
-def best_channel(scores: Array) -> Array:
+def argmax_channel(scores: Array) -> Array:
     """NumPy's argmax over the first axis of float32 scores. CuPy's own is slow over a short axis."""
     if not on_gpu(scores):
         return scores.argmax(axis=0)
     best = module_of(scores).empty(scores.shape[1:], np.min_scalar_type(len(scores) - 1))
-    return _first_largest()(scores.ravel(), len(scores), best)
+    return _argmax_kernel()(scores.ravel(), len(scores), best)
 
 
 @functools.cache
-def _first_largest() -> Any:
+def _argmax_kernel() -> Any:
+    """A kernel that picks the first of the largest scores, or else the first NaN, as NumPy does."""
     import cupy
 
     body = """
@@ -99,15 +110,15 @@ def _first_largest() -> Any:
 
 
 def convert(values: Array, dtype: DType) -> Array:
-    """Rounds, half to even, and clips to `dtype`. NaN becomes 0 in an integer type."""
+    """Converts values to `dtype`. For an integer type it rounds half to even, clips, and turns NaN into 0."""
     xp = module_of(values)
     if values.dtype == dtype or dtype.kind in "fc" or values.dtype.kind == "b":
         return values.astype(dtype, copy=False)
     low, high = limits(dtype)
     if values.dtype.kind != "f":
-        least, most = limits(values.dtype)
-        kind = values.dtype.type
-        return xp.clip(values, kind(max(low, least)), kind(min(high, most))).astype(dtype)
+        input_low, input_high = limits(values.dtype)
+        scalar = values.dtype.type
+        return xp.clip(values, scalar(max(low, input_low)), scalar(min(high, input_high))).astype(dtype)
     values = xp.rint(values.astype(work_type(values.dtype, dtype), copy=False))
     xp.copyto(values, 0.0, where=xp.isnan(values))
     if dtype.itemsize < 8:

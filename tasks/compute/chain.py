@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
@@ -18,10 +18,10 @@ from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.computation import SOURCE, Computation, Evaluate, Read
 from tilewright.tasks.compute.context import Context, TileRun
 from tilewright.tasks.compute.device import Device
-from tilewright.tasks.compute.operation import Kernel, Operation, extent
-from tilewright.tasks.compute.padding import Padding, boxes, merged
+from tilewright.tasks.compute.operation import Kernel, Operation, input_box
+from tilewright.tasks.compute.padding import Padding, box_product, merge_intervals
 
-MOST_STEPS = 1000
+MOST_STEPS = 1000  # In one job.
 
 
 @runtime_checkable
@@ -34,12 +34,18 @@ class FusingDevice(Protocol):
 
 @dataclass(frozen=True)
 class Chain(Computation):
+    """Operations that are applied to a source one after another.
+
+    An operation's depth is its index in `operations`. What a box of the result needs is worked out backwards from the
+    last operation, and the array's edge is padded anew before each one.
+    """
+
     info: ArrayDescription
     operations: tuple[Operation, ...]
 
     @cached_property
     def infos(self) -> list[ArrayDescription]:
-        """The axes and shape that each operation is given, and last the result's."""
+        """The axes and shape of each operation's input, followed by those of the result."""
         regrids = (operation.regrid for operation in self.operations)
         return list(itertools.accumulate(regrids, ArrayDescription.regridded, initial=self.info))
 
@@ -49,9 +55,9 @@ class Chain(Computation):
 
     @cached_property
     def expansion(self) -> float:
-        cells = [max(math.prod(info.shape), 1) for info in self.infos]
-        inner = (operation.inner * result for operation, result in zip(self.operations, cells[1:], strict=True))
-        return max([*cells, *inner]) / cells[-1]
+        sizes = [max(math.prod(array.shape), 1) for array in self.infos]
+        working_sizes = (operation.expansion * size for operation, size in zip(self.operations, sizes[1:], strict=True))
+        return max([*sizes, *working_sizes]) / sizes[-1]
 
     @property
     def caches_predictions(self) -> bool:
@@ -62,87 +68,104 @@ class Chain(Computation):
         return any(operation.runs_ahead for operation in self.operations)
 
     @cached_property
-    def margin(self) -> Shape:
+    def total_halo(self) -> Shape:
         on_result_grid = itertools.takewhile(lambda operation: not operation.regrid, reversed(self.operations))
-        return tuple(map(sum, zip(*(operation.halo for operation in on_result_grid if operation.trims), strict=True)))
+        halos = [operation.halo for operation in on_result_grid if operation.trims]
+        return tuple(map(sum, zip(*halos, strict=True)))
 
-    def padding(self, depth: int, box: Box) -> Padding:
-        """The tile that the operation at `depth` is given in order to compute `box`."""
+    def input_tile(self, depth: int, box: Box) -> Padding:
+        """The tile that the operation at `depth` is given in order to compute `box`, and how it is padded."""
         operation, shape = self.operations[depth], self.infos[depth].shape
-        return Padding(extent(operation, box, shape), shape, operation.mode, operation.cval)
+        return Padding(input_box(operation, box, shape), shape, operation.mode, operation.cval)
 
-    def calls(self, depth: int, box: Box) -> list[Box]:
+    def call_boxes(self, depth: int, box: Box) -> list[Box]:
         """The boxes that the operation at `depth` computes for `box`: itself, or whole tiles if the tiling matters."""
-        if (tile := self.operations[depth].tile) is None:
+        tile = self.operations[depth].tile
+        if tile is None:
             return [box]
         return list(box.covering(tile).scaled(tile).clipped(self.infos[depth + 1].shape).tiles(tile))
 
-    def wanted(self, count: int, box: Box) -> Iterator[tuple[int, list[Box]]]:
-        """For a box of the result of the first `count` operations: each one's depth and what is wanted of it.
+    def needed_boxes(self, count: int, box: Box) -> list[tuple[int, list[Box]]]:
+        """What a box of the result of the first `count` operations needs: each one's depth, and boxes of its result.
 
-        It goes backwards, and stops at the first operation whose tiling matters, which takes its input tile by tile.
-        The boxes are disjoint. There are several only where `wrap` has led around the array.
+        The list begins at the first operation whose tiling matters, if there is one, since that takes its input tile
+        by tile. An operation's boxes are disjoint. There are several only where `wrap` has led around the array.
         """
         first = next((depth for depth in range(count) if self.operations[depth].tile), 0)
-        wanted = [box]
+        boxes = [box]
+        backwards = [(count - 1, boxes)]
         for depth in range(count - 1, first, -1):
-            yield depth, wanted
-            needs = [self.padding(depth, call).intervals for each in wanted for call in self.calls(depth, each)]
-            wanted = boxes([merged(list(itertools.chain(*axis))) for axis in zip(*needs, strict=True)])
-        yield first, wanted
+            reads = [self.input_tile(depth, call).intervals for part in boxes for call in self.call_boxes(depth, part)]
+            reads_by_axis = zip(*reads, strict=True)
+            boxes = box_product([merge_intervals(list(itertools.chain(*axis))) for axis in reads_by_axis])
+            backwards.append((depth - 1, boxes))
+        return backwards[::-1]
 
     def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
         return self._working_bytes(len(self.operations), box, itemsizes)
 
     def _working_bytes(self, count: int, box: Box, itemsizes: Mapping[str, int]) -> int:
-        most = before = 0
-        for depth, wanted in reversed(list(self.wanted(count, box))):
+        """The most memory that the first `count` operations take for a box of their result."""
+        highest_peak = previous_result_bytes = 0
+        for depth, boxes in self.needed_boxes(count, box):
             operation = self.operations[depth]
-            calls = [call for each in wanted for call in self.calls(depth, each)]
-            call = max(calls, key=lambda call: call.size)
-            padding = self.padding(depth, call)
-            given = math.prod(padding.read_shape) if _left_unpadded(operation, padding) else padding.box.size
-            made = call.size if operation.trims else _result_box(operation, padding.box).size
-            tiles = given * (operation.takes.itemsize + sum(itemsizes[name] for name in operation.inputs))
+            calls = [call for part in boxes for call in self.call_boxes(depth, part)]
+            largest_call = max(calls, key=lambda call: call.size)
+            padding = self.input_tile(depth, largest_call)
+            input_size = math.prod(padding.read_shape) if _left_unpadded(operation, padding) else padding.box.size
+            output_size = largest_call.size if operation.trims else _untrimmed_box(operation, padding.box).size
+            input_bytes = input_size * (operation.takes.itemsize + sum(itemsizes[name] for name in operation.inputs))
             # Padding copies the tiles. That much is also allowed for a task's temporary arrays, which are unknown.
-            peak = tiles + max(tiles, operation.scratch_bytes(given, made)) + made * operation.dtype.itemsize
-            if depth and not before:  # The operations before it run for each of its tiles.
+            temporary_bytes = max(input_bytes, operation.scratch_bytes(input_size, output_size))
+            peak = input_bytes + temporary_bytes + output_size * operation.dtype.itemsize
+            if depth and not previous_result_bytes:  # The operations before it run for each of its tiles.
                 peak = max(peak, self._working_bytes(depth, padding.box.clipped(padding.shape), itemsizes))
-            result = sum(each.size for each in wanted) * operation.dtype.itemsize
-            most, before = max(most, peak + (before + result if len(calls) > 1 else 0)), result
-        return most
+            result_bytes = sum(part.size for part in boxes) * operation.dtype.itemsize
+            if len(calls) > 1:  # Its whole input and its whole result are held throughout the calls.
+                peak += previous_result_bytes + result_bytes
+            highest_peak = max(highest_peak, peak)
+            previous_result_bytes = result_bytes
+        return highest_peak
 
     def first_use(self, name: str) -> int:
-        """Each span holds the one before, so the earliest use of an input decides what is read of it."""
-        return 0 if name == SOURCE else next(i for i, op in enumerate(self.operations) if name in op.inputs)
+        """The depth of the first operation that takes the named input.
+
+        That one decides what is read of the input, since its span holds those of the later ones.
+        """
+        if name == SOURCE:
+            return 0
+        return next(depth for depth, operation in enumerate(self.operations) if name in operation.inputs)
 
     def regrid(self, first: int = 0) -> Regrid:
-        """From what that operation is given to the result."""
-        whole = Regrid.none(len(self.infos[first].shape))
+        """How the result's axes relate to those of the array that the operation at depth `first` is given."""
+        combined = Regrid.none(len(self.infos[first].shape))
         for operation in self.operations[first:]:
-            whole = whole.then(operation.regrid)
-        return whole
+            combined = combined.then(operation.regrid)
+        return combined
 
     def followers(self, name: str) -> tuple[int | None, ...] | None:
-        changed = any(operation.regrid for operation in self.operations)
-        return self.regrid(self.first_use(name)).followers if changed else None
+        changes_grid = any(operation.regrid for operation in self.operations)
+        return self.regrid(self.first_use(name)).followers if changes_grid else None
 
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
         start, stop = spans
         for depth in reversed(range(self.first_use(name), len(self.operations))):
-            operation, length = self.operations[depth], self.infos[depth + 1].shape[axis]
+            operation = self.operations[depth]
+            length = self.infos[depth + 1].shape[axis]
             if operation.tile:
                 start, stop = _whole_tiles((start, stop), length, operation.tile[axis])
+            # A span that wraps around the array is left sticking out of it. Any other is clipped.
             wraps = (start < 0) | (stop > length) | (operation.mode == "wrap")
             if operation.regrid:
-                origin = operation.regrid.axes[axis].origin
-                assert origin is not None
-                before = self.infos[depth].shape[origin]
-                start, stop = _regridded_reach(operation, axis, (start, stop), length, before)
-                axis, length = origin, before
+                input_axis = operation.regrid.axes[axis].origin
+                assert input_axis is not None
+                input_length = self.infos[depth].shape[input_axis]
+                start, stop = _regridded_reach(operation, axis, (start, stop), length, input_length)
+                axis, length = input_axis, input_length
             else:
                 start, stop = start - operation.halo[axis], stop + operation.halo[axis]
-            start, stop = np.where(wraps, start, start.clip(0)), np.where(wraps, stop, stop.clip(max=length))
+            start = np.where(wraps, start, start.clip(0))
+            stop = np.where(wraps, stop, stop.clip(max=length))
         return start, stop
 
     def constant(self, value: Any) -> Any:
@@ -160,8 +183,10 @@ class Chain(Computation):
 
 @dataclass(frozen=True)
 class _Evaluation:
+    """Runs a chain's kernels for one tile. Throughout, `get` gives a box of the input of the operation at hand."""
+
     chain: Chain
-    kernels: Sequence[Kernel]
+    kernels: Sequence[Kernel]  # One for each operation.
     read: Read
     run: TileRun
 
@@ -169,40 +194,55 @@ class _Evaluation:
         """The result of the first `count` operations on a box within it. Each is applied once to each part."""
         if count == 0:
             return self.read(SOURCE, box)
-        levels = list(self.chain.wanted(count, box))[::-1]
-        get: Callable[[Box], Array] = functools.partial(self.result, levels[0][0])
-        for depth, wanted in levels:
+        needed = self.chain.needed_boxes(count, box)
+        first_depth = needed[0][0]
+        get: Callable[[Box], Array] = functools.partial(self.result, first_depth)
+        for depth, boxes in needed:
             # A task may change its tile, and reuse the array that it returns. So what is shared or kept is copied.
-            if len(wanted) == 1 and self.chain.calls(depth, wanted[0]) == wanted:
-                get = _Parts({wanted[0]: self._apply(depth, wanted[0], get, only=True)})
+            if len(boxes) == 1 and self.chain.call_boxes(depth, boxes[0]) == boxes:
+                get = _Parts({boxes[0]: self._apply(depth, boxes[0], get, sole_call=True)})
             else:
-                get = _Parts({each: self._assembled(depth, each, get) for each in wanted})
+                get = _Parts({part: self._assembled(depth, part, get) for part in boxes})
         return get(box)
 
     def _assembled(self, depth: int, box: Box, get: Callable[[Box], Array]) -> Array:
+        """A box of one operation's result, copied together from as many calls as it takes."""
         values = self.run.device.xp.empty(box.shape, self.chain.operations[depth].dtype)
-        for call in self.chain.calls(depth, box):
+        for call in self.chain.call_boxes(depth, box):
             part = call.overlap(box)
-            values[part.slices(box)] = self._apply(depth, call, get, only=False)[part.slices(call)]
+            values[part.slices(box)] = self._apply(depth, call, get, sole_call=False)[part.slices(call)]
         return values
 
-    def _apply(self, depth: int, box: Box, get: Callable[[Box], Array], *, only: bool) -> Array:
-        """Calls one operation. `only` says that no other call needs the values that `get` gives."""
-        info, operation, padding = self.chain.infos[depth], self.chain.operations[depth], self.chain.padding(depth, box)
-        tile, indices = padding.unpadded(get) if _left_unpadded(operation, padding) else (padding.padded(get), None)
+    def _apply(self, depth: int, box: Box, get: Callable[[Box], Array], *, sole_call: bool) -> Array:
+        """Calls one operation. `sole_call` says that no other call needs the values that `get` gives."""
+        operation = self.chain.operations[depth]
+        padding = self.chain.input_tile(depth, box)
+        if _left_unpadded(operation, padding):
+            tile, pad_indices = padding.unpadded(get)
+        else:
+            tile, pad_indices = padding.padded(get), None
         if isinstance(get, _Parts):
-            if only:
-                get.values.clear()
+            if sole_call:
+                get.values.clear()  # Lets go of the last operation's result before this one runs.
             else:
                 tile = tile.copy()
         inputs = {name: padding.padded(functools.partial(self.read, name)) for name in operation.inputs}
-        # The place names saved iterations, so it must not depend on how a device fused the chain.
-        place = f"{operation.position} {padding.box}"
-        context = Context(padding.box.start, info.shape, info.axes, operation.nodata, self.run, place, box, indices)
+        array = self.chain.infos[depth]
+        context = Context(
+            origin=padding.box.start,
+            shape=array.shape,
+            axes=array.axes,
+            nodata=operation.nodata,
+            _run=self.run,
+            # This names saved iterations, so it must not depend on how a device fused the chain.
+            _state_key=f"{operation.position} {padding.box}",
+            _result_box=box,
+            _pad_indices=pad_indices,
+        )
         self.run.proceed()
         values = self.kernels[depth](tile, inputs, context)
         self.run.check()
-        return values if operation.trims else values[box.slices(_result_box(operation, padding.box))]
+        return values if operation.trims else values[box.slices(_untrimmed_box(operation, padding.box))]
 
 
 @dataclass(frozen=True)
@@ -217,25 +257,31 @@ class _Parts:
 
 
 def _left_unpadded(operation: Operation, padding: Padding) -> bool:
-    return operation.pads_itself and padding.dominates
+    """Whether the operation is given its tile unpadded, which spares memory where most of it would be padding."""
+    return operation.pads_itself and padding.is_mostly_padding
 
 
-def _result_box(operation: Operation, given: Box) -> Box:
-    """What an operation that does not trim its halo returns."""
-    return operation.regrid.box(given) if operation.regrid else given
+def _untrimmed_box(operation: Operation, tile: Box) -> Box:
+    """The box that an operation which does not trim its halo returns for this tile."""
+    return operation.regrid.box(tile) if operation.regrid else tile
 
 
-def _regridded_reach(operation: Operation, axis: int, spans: Spans, length: int, before: int) -> Spans:
-    """Spans that wrap around the result, of `length`, wrap around its input as often."""
+def _regridded_reach(operation: Operation, axis: int, spans: Spans, result_length: int, input_length: int) -> Spans:
+    """The spans of its input that an operation with a regrid needs for these spans of its result.
+
+    Spans that wrap around the result wrap around the input as often.
+    """
     assert operation.regrid
-    (first_lap, start), (last_lap, last) = divmod(spans[0], length), divmod(spans[1] - 1, length)
-    start, stop = operation.reads(axis, (start, last + 1), before)
-    if operation.mode in ("reflect", "mirror"):  # Padding a ragged last cell reaches further back than the halo.
+    first_lap, start = divmod(spans[0], result_length)
+    last_lap, last = divmod(spans[1] - 1, result_length)
+    start, stop = operation.input_spans(axis, (start, last + 1), input_length)
+    if operation.mode in ("reflect", "mirror"):  # Padding a ragged last element reaches further back than the halo.
         start = start - (operation.regrid.axes[axis].scale.denominator - 1)
-    return first_lap * before + start, last_lap * before + stop
+    return first_lap * input_length + start, last_lap * input_length + stop
 
 
 def _whole_tiles(spans: Spans, length: int, tile: int) -> Spans:
-    count = -(-length // tile)
-    start, stop = (edge // count * length + edge % count * tile for edge in object_spans(spans, length, tile))
+    """Widens spans to the edges of the tiles that they touch, on an axis that they may wrap around."""
+    tiles = -(-length // tile)
+    start, stop = (edge // tiles * length + edge % tiles * tile for edge in object_spans(spans, length, tile))
     return start, stop

@@ -8,15 +8,21 @@ from tilewright.core.grid import Box, Shape
 from tilewright.tasks.compute.context import TileRun
 from tilewright.tasks.compute.device import Device
 
-SOURCE = "source"
+SOURCE = "source"  # The name of a stage's main input.
 
-# A fresh copy of a box of the named input. Of tables, an iterator in C order, which reads as it goes.
+# Reads a box of the named input, as a fresh copy. Of tables it gives an iterator in C order, which reads as it goes.
 Read = Callable[[str, Box], Any]
-# An array, or for a stage that makes tables an iterable of them in C order. It must read all that is within its reach.
+# Computes a box of a stage's result: an array, or for a stage that makes tables an iterable of them in C order.
+# It must read all that is within its reach.
 Evaluate = Callable[[Box, Read, TileRun], Any]
 
 
 class Computation:
+    """The base of what a stage computes. The driver plans from its description, and a worker calls `start`.
+
+    The defaults describe a result whose every element depends on the same element of each input.
+    """
+
     @property
     def splittable(self) -> bool:
         """Whether a tile may be computed in smaller parts."""
@@ -24,7 +30,7 @@ class Computation:
 
     @property
     def expansion(self) -> float:
-        """The most cells that are worked on at once, for each cell of the result."""
+        """The most elements that are worked on at once, for each element of the result."""
         return 1.0
 
     @property
@@ -38,7 +44,7 @@ class Computation:
         return False
 
     @property
-    def margin(self) -> Shape:
+    def total_halo(self) -> Shape:
         """How far its built-in filters reach along each axis of the result, all together. Empty if it has none."""
         return ()
 
@@ -47,14 +53,14 @@ class Computation:
         return 0
 
     def followers(self, name: str) -> tuple[int | None, ...] | None:
-        """For each axis of an input, the result's that runs along it, or None if all of it is needed.
+        """For each axis of the named input, the axis of the result that runs along it.
 
-        Nothing at all if the two have the same axes.
+        An entry is None if all of that axis is needed. There is no tuple at all if the two have the same axes.
         """
         return None
 
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
-        """For spans of the result along an axis, the spans of that input which they depend on."""
+        """For spans of the result along an axis, the spans of the named input that they depend on."""
         return spans
 
     def constant(self, value: Any) -> Any:
@@ -62,5 +68,5 @@ class Computation:
         return None
 
     def start(self, device: Device) -> Evaluate:
-        """Called once on each worker."""
+        """Prepares to compute on a device, and returns the function that does so. Called once on each worker."""
         raise NotImplementedError

@@ -1,6 +1,5 @@
 """What a task can learn about its tile, and how it yields to a suspension."""
 
-import functools
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from tilewright.tasks.compute.prediction_cache import PredictionCache
 
 State = TypeVar("State")
 
-SAVE_SECONDS = 10.0
+SAVE_SECONDS = 10.0  # How often `Context.iterate` saves its state.
 
 
 class Interrupted(BaseException):
@@ -24,27 +23,29 @@ class Interrupted(BaseException):
 
 
 class Stop:
-    """A worker's request that its task return early."""
+    """A worker's request that its task return early. Python code sees it as `requested`, and a kernel as `flag`."""
 
     def __init__(self, device: Device) -> None:
-        self._host, self.flag = device.shared_flag()
+        self._host_flag, self.flag = device.shared_flag()
         self._lock = threading.Lock()
         self.requested = False
         self.exposed = False  # A task has seen the flag, so from now on its kernels may be cut short.
 
     def request(self) -> None:
+        """Asks the task to stop, and sets the flag."""
         with self._lock:
             if not self.requested:
                 self.requested = True  # First, so that a kernel never sees a flag that `cut_short` does not.
-                self._host[0] = 1
+                self._host_flag[0] = 1
 
     def retire(self) -> None:
-        """Lowers the flag for good. A task that kept it would otherwise skip the work of a later run."""
+        """Clears the flag for good. A task that kept it would otherwise skip the work of a later run."""
         with self._lock:
             self.requested = True
-            self._host[0] = 0
+            self._host_flag[0] = 0
 
     def raise_if_requested(self) -> None:
+        """Raises Interrupted if a stop has been requested."""
         if self.requested:
             raise Interrupted
 
@@ -56,18 +57,23 @@ class Stop:
 
 @dataclass
 class TileRun:
-    """What the steps of one tile share."""
+    """The state that all the steps of one tile share while it is computed."""
 
     device: Device
     stop: Stop
-    partials: Callable[[], Partials | None] = lambda: None
+    partials: Callable[[], Partials | None] = lambda: None  # Gives the place where iterations are saved, if any.
     predictions: PredictionCache = field(default_factory=PredictionCache)
-    proceed: Callable[[], None] = lambda: None  # Called before each step. It raises if the tile is no longer needed.
-    vouch: Callable[[], None] = lambda: None  # Called before a state is saved. It raises if a dependency has changed.
-    has_partials: bool = False
+    # Called before each step. It raises if the tile is no longer needed.
+    proceed: Callable[[], None] = lambda: None
+    # Called before a state is saved. It raises if a dependency of the task has changed.
+    vouch: Callable[[], None] = lambda: None
+    has_partials: bool = False  # A state of this tile was saved or loaded, and is to be discarded with its commit.
 
     def check(self) -> None:
-        """Called after each step, so that no later one builds on, or saves, what was cut short."""
+        """Raises Interrupted if a kernel may have returned early.
+
+        Called after each step, so that no later one builds on, or saves, what was cut short.
+        """
         if self.stop.exposed:
             self.device.sync()
             if self.stop.cut_short:
@@ -76,17 +82,20 @@ class TileRun:
 
 @dataclass
 class Context:
-    """Given to a task that has a parameter named `context`."""
+    """Where a tile lies in its array, and the means to survive a suspension.
 
-    origin: Index  # Where the tile's first cell, halo included, lies in the array.
-    shape: Shape  # Of the whole array.
-    axes: tuple[str | None, ...]
-    nodata: float | None
+    It is given to a task that has a parameter named `context`.
+    """
+
+    origin: Index  # Where the tile's first element, halo included, lies in the array.
+    shape: Shape  # The whole array's shape.
+    axes: tuple[str | None, ...]  # The name of each axis, if it has one.
+    nodata: float | None  # The array's no-data value.
     _run: TileRun = field(repr=False)
-    _place: str = field(repr=False)
-    _wanted: Box = field(repr=False)  # Of the result.
-    _indices: Indices | None = field(default=None, repr=False)  # Set if the operation must pad the tile itself.
-    _loops: int = field(default=0, repr=False)
+    _state_key: str = field(repr=False)  # Names this step and tile among the saved iterations.
+    _result_box: Box = field(repr=False)  # The part of the result that this call is for.
+    _pad_indices: Indices | None = field(default=None, repr=False)  # Set if the operation must pad the tile itself.
+    _loops: int = field(default=0, repr=False)  # The outermost calls of `iterate` so far.
     _iterating: bool = field(default=False, repr=False)
 
     @property
@@ -104,57 +113,63 @@ class Context:
         The state is saved every few seconds and on suspension, and any worker continues from there.
         """
         if self._iterating:  # To the outer loop, an inner one is just part of a step.
-            return functools.reduce(lambda state, _: step(state), range(count), state)
+            for _ in range(count):
+                state = step(state)
+            return state
         self._iterating = True
         try:
-            return self._iterate(step, state, count)
+            return self._iterate_resumably(step, state, count)
         finally:
             self._iterating = False
 
-    def _iterate(self, step: Callable[[State], State], state: State, count: int) -> State:
+    def _iterate_resumably(self, step: Callable[[State], State], state: State, count: int) -> State:
         run, stop = self._run, self._run.stop
         self._loops += 1
-        name, partials = f"{self._place} loop {self._loops} of {count}", run.partials()
-        done, began, saved = 0, time.monotonic(), 0
-        if partials and (found := partials.load(name)):
-            arrays = [run.device.xp.asarray(array) for array in found[1]]
-            done = saved = found[0]
-            state = _like(state, arrays)
+        name = f"{self._state_key} loop {self._loops} of {count}"
+        partials = run.partials()
+        done = saved = 0  # The iterations behind `state`, and behind the state that was last saved.
+        last_save_time = time.monotonic()
+        if partials and (loaded := partials.load(name)):
+            saved, host_arrays = loaded
+            done = saved
+            state = _state_like(state, [run.device.xp.asarray(array) for array in host_arrays])
             run.has_partials = True
 
         def save(state: State) -> None:
             nonlocal saved
             if partials and done > saved:
                 run.vouch()
-                partials.save(name, done, [to_host(part) for part in _parts(state)])
-                saved, run.has_partials = done, True
+                partials.save(name, done, [to_host(array) for array in _arrays_of(state)])
+                saved = done
+                run.has_partials = True
 
         while done < count:
-            # A step may work in place, and one that is cut short then spoils its input.
-            guarded = stop.exposed or done == saved
-            before = _like(state, [part.copy() for part in _parts(state)]) if guarded else None
+            # A step may work in place, and one that is cut short then corrupts its input.
+            needs_backup = stop.exposed or done == saved
+            backup = _state_like(state, [array.copy() for array in _arrays_of(state)]) if needs_backup else None
             state = step(state)
             run.device.sync()
             if stop.cut_short:
-                if before is not None:
-                    save(before)
+                if backup is not None:
+                    save(backup)
                 raise Interrupted
             done += 1
-            due = time.monotonic() - began > SAVE_SECONDS
+            save_is_due = time.monotonic() - last_save_time > SAVE_SECONDS
             # The end is saved too, since a later step of the tile may yet be interrupted.
-            if stop.requested or due or (saved and done == count):
+            if stop.requested or save_is_due or (saved and done == count):
                 save(state)
-                began = time.monotonic()
+                last_save_time = time.monotonic()
             if stop.requested and done < count:
                 raise Interrupted
         return state
 
 
-def _parts(state: Any) -> tuple[Array, ...]:
+def _arrays_of(state: Any) -> tuple[Array, ...]:
     return state if isinstance(state, tuple) else (state,)
 
 
-def _like(state: Any, parts: list[Array]) -> Any:
+def _state_like(state: Any, arrays: list[Array]) -> Any:
+    """These arrays in the form that `state` has: one array, a tuple or a named tuple."""
     if not isinstance(state, tuple):
-        return parts[0]
-    return state._make(parts) if hasattr(state, "_make") else tuple(parts)
+        return arrays[0]
+    return state._make(arrays) if hasattr(state, "_make") else tuple(arrays)

@@ -1,6 +1,7 @@
 """Where a worker computes. This is the CPU; `gpu.device` overrides what differs on a GPU."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from tilewright.tasks.compute.arrays import Array
 
 # The budget that tiles are planned for, on a GPU and not. A GPU worker then divides what its card has free.
 DEFAULT_MEMORY = {True: 24 << 30, False: 2 << 30}
-USABLE_SHARE = 0.6  # Of a worker's free memory, for its budget. A task's own needs are unknown.
+USABLE_SHARE = 0.6  # The part of a worker's free memory that its budget may take. A task's own needs are unknown.
 
 
 class Row(NamedTuple):
@@ -28,42 +29,53 @@ class Row(NamedTuple):
 
 
 class Device:
+    """A worker's processor, with its memory and its pools of I/O threads. This base class is the CPU.
+
+    A lane is a thread of the worker's pipeline with its own CUDA stream. Work that it gives a GPU is queued on that
+    stream, and is only known to be done once the lane has been waited for. On the CPU a lane is just a thread.
+    """
+
     gpu = False
-    xp: Any = np
+    xp: Any = np  # The array module: NumPy or CuPy.
     name = "CPU"
-    load_lanes = 1
-    store_lanes = 1
-    shard_lanes = 1  # With one, a shard's chunks are always stored in the same order.
-    batch_bytes = 8 << 20
-    most_in_flight = 16  # Units.
+    load_lanes = 1  # The lanes that read and decode chunks.
+    store_lanes = 1  # The most lanes that encode and write chunks.
+    # The same for an output with shards. With one lane, a shard's chunks are always stored in the same order.
+    shard_lanes = 1
+    batch_bytes = 8 << 20  # The size to aim for in a batch of chunks that is decoded or encoded at once.
+    most_in_flight = 16  # The most units that a worker holds at once.
 
     def __init__(self, share: float = 1.0, threads: int = 4) -> None:
-        """`share` is this worker's part of the device."""
+        """`share` is this worker's part of the device, and `threads` the size of each I/O pool."""
         self.share, self.threads = share, threads
-        self.built: WeakValueDictionary[str, Any] = WeakValueDictionary()  # Tasks, while a stage holds them.
+        # Unpacked tasks by their tokens, for as long as a stage holds them.
+        self.built: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._process = psutil.Process()
         self.readers = ThreadPoolExecutor(threads, "read")
         self.writers = ThreadPoolExecutor(threads, "write")
 
     def close(self) -> None:
+        """Shuts the I/O threads down, and releases unused memory."""
         self.readers.shutdown(wait=False)
         self.writers.shutdown(wait=False)
         self.release_memory()
 
     def free_memory(self) -> int:
+        """The bytes of the device's memory that this worker could use now."""
         return int(available_memory() * self.share)
 
     def limit_memory(self, limit: int | None) -> None:
         """Makes allocations beyond `limit` raise MemoryError, where that can be done."""
 
     def release_memory(self) -> None:
-        """Hands unused blocks back."""
+        """Hands the memory pool's unused blocks back to the device."""
 
     def memory_held(self) -> dict[str, int]:
-        """Bytes, by kind."""
+        """The bytes that this worker holds, by kind of memory."""
         return {"resident": self._process.memory_info().rss}
 
     def out_of_memory(self, error: BaseException) -> bool:
+        """Whether an error says that the device has run out of memory."""
         return isinstance(error, MemoryError)
 
     def poisoned(self) -> bool:
@@ -72,63 +84,71 @@ class Device:
 
     @contextlib.contextmanager
     def lane(self, name: str) -> Iterator[None]:
-        """Queues this thread's work on the stream of that name.
+        """Makes this thread the lane of that name, so that its work is queued on that lane's CUDA stream.
 
         Its work must be waited for before it hands an array to another lane or lets go of one from another.
         """
         yield
 
     def sync(self) -> None:
-        """Waits for this thread's lane."""
+        """Waits until all the work of this thread's lane is done."""
 
     def mark(self) -> Callable[[], None]:
-        """A wait for what this thread's lane has been given so far. It must be called, on any thread."""
+        """Returns a function that waits for the work that this thread's lane has been given so far.
+
+        That function must be called, on any thread.
+        """
         return lambda: None
 
     def shared_flag(self) -> tuple[Any, Array]:
-        """One int32, as the host sees it and as a kernel does."""
+        """Allocates one int32 that the host and kernels share. Returns the host's view of it, and a kernel's."""
         flag = np.zeros(1, np.int32)
         return flag, flag
 
     def allocate(self, rows: int, layout: Layout) -> Array:
+        """A block with room for so many decoded chunks. Each row's length is a multiple of 16 bytes."""
         return self.xp.empty((rows, -(-layout.chunk_bytes // 16) * 16), np.uint8)
 
     def put(self, row: Row, data: Bytes) -> None:
+        """Copies bytes from the host into a row."""
         row.block[row.number, : data.size] = data
 
     @contextlib.contextmanager
     def get(self, row: Row, size: int) -> Iterator[Bytes]:
+        """Gives a row's first `size` bytes on the host. They hold only within the `with` block."""
         yield row.block[row.number, :size]
 
     def gather(self, rows: Sequence[Row | None], layout: Layout, box: Box) -> Array:
-        """Assembles a box from the chunks that cover it, in C order. None is a chunk of fill."""
+        """Assembles a box from the chunks that cover it, in C order. None stands for a chunk that is all fill."""
         values = np.empty(box.shape, layout.dtype)
         for index, row in zip(box.covering(layout.chunks).indices(), rows, strict=True):
             chunk = Box.cell(index).scaled(layout.chunks)
             part = chunk.overlap(box)
-            values[part.slices(box)] = _chunk(row, layout)[part.slices(chunk)] if row else layout.fill_value
+            values[part.slices(box)] = _as_chunk(row, layout)[part.slices(chunk)] if row else layout.fill_value
         return values
 
     def split(self, values: Array, layout: Layout) -> Iterable[Row | None]:
-        """Cuts values into chunks, in C order, padded with fill. None is a chunk of nothing else.
+        """Cuts values into chunks, in C order, padded with fill. None stands for a chunk that is all fill.
 
         Wait for the lane before going through them.
         """
-        whole, grid = Box.whole(values.shape), Box.whole(count(values.shape, layout.chunks))
-        block = self.allocate(grid.size, layout)
-        bits = np.dtype(f"u{min(layout.dtype.itemsize, 8)}")  # So that -0.0 is not 0.0, and NaN is itself.
-        fill = np.array([layout.fill_value]).view(bits)
+        block = self.allocate(math.prod(count(values.shape, layout.chunks)), layout)
+        # Elements are compared with the fill by their bits, so that -0.0 is not 0.0, and NaN is itself.
+        word_type = np.dtype(f"u{min(layout.dtype.itemsize, 8)}")
+        fill_words = np.array([layout.fill_value]).view(word_type)
         rows: list[Row | None] = []
-        for number, part in enumerate(whole.tiles(layout.chunks)):
+        for number, part in enumerate(Box.whole(values.shape).tiles(layout.chunks)):
             row = Row(block, number)
-            chunk = _chunk(row, layout)
+            chunk = _as_chunk(row, layout)
             if part.shape != layout.chunks:
                 chunk[...] = layout.fill_value
             chunk[part.slices(part)] = values[part.slices()]
-            words = chunk.reshape(-1).view(bits).reshape(-1, len(fill))
-            rows.append(row if layout.fill is None or (words != fill).any() else None)
+            words = chunk.reshape(-1).view(word_type).reshape(-1, len(fill_words))
+            must_store = layout.fill is None or (words != fill_words).any()
+            rows.append(row if must_store else None)
         return rows
 
 
-def _chunk(row: Row, layout: Layout) -> Array:
+def _as_chunk(row: Row, layout: Layout) -> Array:
+    """A view of a row with a chunk's shape and dtype."""
     return row.block[row.number, : layout.chunk_bytes].view(layout.dtype).reshape(layout.chunks)

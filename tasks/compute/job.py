@@ -1,4 +1,4 @@
-"""A job: stages that each fill one array or grid of tables, and the record that identifies them."""
+"""A job and its stages, each of which fills one array or one grid of tables."""
 
 import itertools
 import math
@@ -25,16 +25,18 @@ MASK = "--mask"  # The name of a job's mask among its sources.
 
 @dataclass(frozen=True)
 class Stage:
+    """One pass of a job: a computation that reads named inputs, and fills one array or one grid of tables."""
+
     name: str
-    inputs: Mapping[str, Source]  # In the order that numbers them in a digest.
+    inputs: Mapping[str, Source]  # By name, in the order that numbers them in a digest.
     computation: Computation
     target: Target
-    selection: Selection | None = None
-    grain: Shape | None = None  # If set, tiles are made of these, whatever the user asked for.
+    selection: Selection | None = None  # The part of the target that --region and --mask select.
+    tile_multiple: Shape | None = None  # If set, tiles are multiples of this shape, whatever the user asked for.
 
     @cached_property
     def arrays(self) -> dict[str, Source]:
-        """The inputs whose chunks a worker caches. Tables are read as they are needed."""
+        """The inputs that are arrays, whose chunks a worker caches. Tables are read as they are needed."""
         return {name: source for name, source in self.inputs.items() if not isinstance(source, TableSource)}
 
     @property
@@ -44,14 +46,15 @@ class Stage:
 
     @property
     def input_bytes(self) -> int:
+        """The decoded size of its first input array, or 0 if it reads only tables."""
         first = next((source.layout for source in self.arrays.values()), None)
         return math.prod(first.shape) * first.dtype.itemsize if first else 0
 
     @cached_property
     def divisible(self) -> tuple[int, ...]:
         """The axes along which a smaller box is less work. A new axis is computed whole."""
-        followed = {axis for name in self.inputs for axis in self._followers(name) if axis is not None}
-        return tuple(sorted(followed or range(len(self.target.layout.shape))))
+        from_inputs = {axis for name in self.inputs for axis in self._result_axes(name) if axis is not None}
+        return tuple(sorted(from_inputs or range(len(self.target.layout.shape))))
 
     @property
     def keeps_blanks(self) -> bool:
@@ -60,56 +63,74 @@ class Stage:
         result = self.computation.constant(fills[0]) if len(fills) == 1 else None
         return result is not None and bool(result.tobytes() == self.target.layout.fill)
 
-    def _followers(self, name: str) -> tuple[int | None, ...]:
+    def _result_axes(self, name: str) -> tuple[int | None, ...]:
+        """For each axis of an input, the axis of the result that runs along it, or None if all of it is needed."""
         return self.computation.followers(name) or tuple(range(len(self.target.layout.shape)))
 
     def spans(self, name: str, box: Box, step: Shape, source_step: Shape) -> list[Spans]:
-        """Along each axis of an input: for each `step` of the result in `box`, the `source_step`s that it needs."""
-        shape, found = self.target.layout.shape, []
-        for axis, length, size in zip(self._followers(name), self.inputs[name].layout.shape, source_step, strict=True):
+        """What each part of a box of the result needs of an input, along each axis of that input.
+
+        The box is cut into parts of the shape `step`. The spans count blocks of the shape `source_step`, such as the
+        input's chunks.
+        """
+        result_shape, input_shape = self.target.layout.shape, self.inputs[name].layout.shape
+        spans = []
+        for axis, length, block_length in zip(self._result_axes(name), input_shape, source_step, strict=True):
             if axis is None:
-                cells = np.array([0]), np.array([length])
+                elements = np.array([0]), np.array([length])
             else:
-                start = np.arange(box.start[axis], box.stop[axis], step[axis])
-                cells = self.computation.reach(name, axis, (start, np.minimum(start + step[axis], shape[axis])))
-            found.append(object_spans(cells, length, size))
-        return found
+                starts = np.arange(box.start[axis], box.stop[axis], step[axis])
+                stops = np.minimum(starts + step[axis], result_shape[axis])
+                elements = self.computation.reach(name, axis, (starts, stops))
+            spans.append(object_spans(elements, length, block_length))
+        return spans
 
     def object_spans(self, name: str, box: Box) -> list[Spans]:
         """For each stored object of the result in `box`, the stored objects of an input that it depends on."""
         return self.spans(name, box, self.target.layout.objects, self.inputs[name].layout.objects)
 
     def needs(self, name: str, box: Box, source_step: Shape) -> Box:
-        """The `source_step`s of an input that `box` needs. Indices outside their grid wrap around."""
+        """The blocks of an input, of the shape `source_step`, that `box` needs. Indices outside their grid wrap."""
         spans = self.spans(name, box, box.shape, source_step)
         return Box(tuple(int(start[0]) for start, _ in spans), tuple(int(stop[0]) for _, stop in spans))
 
     def chunks(self, name: str, box: Box) -> list[Index]:
         """The chunks of an input that `box` needs."""
         layout = self.inputs[name].layout
-        needed, grid = self.needs(name, box, layout.chunks), count(layout.shape, layout.chunks)
-        axes = ([i % n for i in range(a, b)] for a, b, n in zip(needed.start, needed.stop, grid, strict=True))
-        return list(itertools.product(*axes))
+        needed = self.needs(name, box, layout.chunks)
+        grid = count(layout.shape, layout.chunks)
+        indices_by_axis = (
+            [index % length for index in range(start, stop)]
+            for start, stop, length in zip(needed.start, needed.stop, grid, strict=True)
+        )
+        return list(itertools.product(*indices_by_axis))
 
-    def sums(self, name: str, hashes: Hashes, spans: list[Spans], objects: Shape) -> Hashes:
-        """An input's part of the digests of a box of the result's objects. Further axes of `hashes` are kept."""
-        sums, followers, further = box_sums(hashes, spans), self._followers(name), hashes.shape[len(spans) :]
-        shape = [length if axis in followers else 1 for axis, length in enumerate(objects)]
-        return np.broadcast_to(sums.reshape(*shape, *further), (*objects, *further))
+    def sums(self, name: str, hashes: Hashes, spans: list[Spans], box_shape: Shape) -> Hashes:
+        """An input's term in the digest of each stored object in a box of the result: its `hashes` summed over `spans`.
+
+        `box_shape` counts stored objects. Any axes that `hashes` has beyond the input's own are kept.
+        """
+        sums = box_sums(hashes, spans)
+        result_axes = self._result_axes(name)
+        extra_axes = hashes.shape[len(spans) :]
+        shape = [length if axis in result_axes else 1 for axis, length in enumerate(box_shape)]
+        return np.broadcast_to(sums.reshape(*shape, *extra_axes), (*box_shape, *extra_axes))
 
 
 def sources_of(stages: Sequence[Stage]) -> dict[str, Source]:
-    """The arrays that these stages read and do not make, by name."""
+    """The arrays that these stages read and do not make, by name. A mask is among them."""
     sources = {name: source for stage in stages for name, source in stage.inputs.items() if not source.made}
     selection = stages[0].selection
-    return sources | ({MASK: selection.mask} if selection and selection.mask else {})
+    if selection and selection.mask:
+        sources[MASK] = selection.mask
+    return sources
 
 
 class JobFile(Protocol):
     """A file that a job writes when it is complete."""
 
     def edit(self) -> Change | None:
-        """How another program has changed it since."""
+        """How another program has changed the file since the job wrote it, if one has."""
 
     def give_up_edit(self, staging: Staging) -> None:
         """Lets the job replace what the file holds now."""
@@ -117,9 +138,9 @@ class JobFile(Protocol):
 
 @dataclass(frozen=True)
 class Job:
-    """The stages run in order."""
+    """An output, and the stages that make it. They run in order."""
 
     output: Output
     stages: tuple[Stage, ...]
-    finish: Callable[[Staging], None] | None = None  # Once they are all done, before "complete".
-    file: JobFile | None = None  # That `finish` writes.
+    finish: Callable[[Staging], None] | None = None  # Called once all stages are done, before "complete".
+    file: JobFile | None = None  # The file that `finish` writes.

@@ -13,7 +13,8 @@ from tilewright.tasks.compute.arrays import Array, DType, work_type
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.device import Device
 
-Mode = Literal["reflect", "constant", "nearest", "mirror", "wrap"]
+Mode = Literal["reflect", "constant", "nearest", "mirror", "wrap"]  # The ways to pad an edge, as SciPy names them.
+# Computes an operation from its tile, the tiles of its further inputs by name, and the context.
 Kernel = Callable[[Array, Mapping[str, Array], Context], Array]
 
 
@@ -25,34 +26,37 @@ class Operation:
     """
 
     takes: DType
-    dtype: DType
-    halo: Shape
+    dtype: DType  # The result's type.
+    halo: Shape  # How far it reads to either side, along each axis.
     mode: Mode | None = None
-    cval: Any = 0
-    inputs: tuple[str, ...] = ()  # Further arrays, given with the same extent as the tile.
-    tile: Shape | None = None  # Set if the result depends on the tiling.
+    cval: Any = 0  # The value that the mode "constant" pads with.
+    inputs: tuple[str, ...] = ()  # The names of further arrays, which are given with the same extent as the tile.
+    tile: Shape | None = None  # The shape of its tiles. Set only if the result depends on the tiling.
     trims: bool = True  # The result has no halo. Otherwise it has the extent of the tile.
-    position: int = 0  # Of its step in the job.
-    nodata: float | None = None  # Of what it takes.
-    regrid: Regrid | None = None  # Set if the result has other axes or lengths, or `reads` is its own.
-    inner: float = 1.0  # The cells that it works on, for each of its result.
+    position: int = 0  # Its step's position in the job.
+    nodata: float | None = None  # The input's no-data value.
+    regrid: Regrid | None = None  # Set if the result has other axes or lengths, or if `input_spans` is overridden.
+    expansion: float = 1.0  # The elements that it works on, for each element of its result.
     caches_predictions: bool = False  # It uses the worker's prediction cache.
     runs_ahead: bool = False  # It has so many launches that a GPU would idle at each tile's start.
 
-    def reads(self, axis: int, spans: Spans, length: int) -> Spans:
-        """With a `regrid`: for spans of the result along an axis, the cells that it is given of the input's `length`.
+    def input_spans(self, axis: int, spans: Spans, length: int) -> Spans:
+        """For spans of the result along an axis, the spans that it is given of the input's axis, of `length`.
 
-        They begin where a cell of the result does, and may stick out of the array.
+        It applies only with a `regrid`. The spans begin where an element of the result does, and may stick out of the
+        array.
         """
         assert self.regrid
-        origin, scale, *_ = self.regrid.axes[axis]
-        assert origin is not None
-        made, taken = scale.as_integer_ratio()
-        halo = -(-self.halo[origin] // taken)
-        return (spans[0] // made - halo) * taken, (-(-spans[1] // made) + halo) * taken
+        result_axis = self.regrid.axes[axis]
+        assert result_axis.origin is not None
+        # Each group of `taken` elements of the input gives `made` of the result, and is read whole.
+        made, taken = result_axis.scale.as_integer_ratio()
+        halo_groups = -(-self.halo[result_axis.origin] // taken)
+        start_group, stop_group = spans[0] // made, -(-spans[1] // made)
+        return (start_group - halo_groups) * taken, (stop_group + halo_groups) * taken
 
     def start(self, device: Device) -> Kernel:
-        """Called on each worker, for each stage."""
+        """Returns the kernel that computes it on a device. Called on each worker, for each stage."""
 
         def kernel(tile: Array, inputs: Mapping[str, Array], context: Context) -> Array:
             with np.errstate(all="ignore"):  # NaN and overflow have a defined result here.
@@ -61,36 +65,42 @@ class Operation:
         return kernel
 
     def apply(self, tile: Array, context: Context) -> Array:
+        """Computes the result for one tile. An operation overrides either this or `start`."""
         raise NotImplementedError
 
     def constant(self, value: Any) -> Any:
-        """The result where every cell has this value, if that is sure to the bit on every device. Otherwise None."""
+        """The result where every element has this value, if that is sure to the bit on every device. Otherwise None."""
         return None
 
     @property
     def work(self) -> DType:
+        """The floating type that it computes in."""
         return work_type(self.takes, self.dtype)
 
     @property
     def pads_itself(self) -> bool:
-        """Whether it can take a tile without its padding, and the indices that pad it in `context._indices`."""
+        """Whether it can take a tile without its padding, and the indices that pad it in `context._pad_indices`."""
         return False
 
-    def scratch_bytes(self, given: int, result: int) -> int:
-        """The memory that it takes besides its tile and its result, which have so many elements. An estimate."""
+    def scratch_bytes(self, input_size: int, result_size: int) -> int:
+        """An estimate of the memory that it takes besides its tile and its result, which have so many elements."""
         return 0
 
 
-def extent(operation: Operation, box: Box, shape: Shape) -> Box:
-    """The tile that an operation is given in order to compute `box`."""
+def input_box(operation: Operation, box: Box, shape: Shape) -> Box:
+    """The tile of an input of this shape that an operation is given in order to compute `box`."""
     if operation.regrid:
-        spans = (
-            (0, length)
-            if axis is None
-            else operation.reads(axis, (np.array(box.start[axis]), np.array(box.stop[axis])), length)
-            for axis, length in zip(operation.regrid.followers, shape, strict=True)
-        )
-        grown = Box(*(tuple(map(int, edges)) for edges in zip(*spans, strict=True)))
+        starts, stops = [], []
+        for axis, length in zip(operation.regrid.followers, shape, strict=True):
+            if axis is None:
+                starts.append(0)
+                stops.append(length)
+            else:
+                span = np.array(box.start[axis]), np.array(box.stop[axis])
+                start, stop = operation.input_spans(axis, span, length)
+                starts.append(int(start))
+                stops.append(int(stop))
+        tile = Box(tuple(starts), tuple(stops))
     else:
-        grown = box.grown(operation.halo)
-    return grown if operation.mode else grown.clipped(shape)
+        tile = box.grown(operation.halo)
+    return tile if operation.mode else tile.clipped(shape)

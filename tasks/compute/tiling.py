@@ -14,73 +14,90 @@ from tilewright.core.grid import Box, Shape, count, replaced
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.compute.job import Stage
 
-CACHE_SHARE, COMPUTE_SHARE = 0.45, 0.2  # Of a worker's memory budget.
-_TILE_BYTES = {True: 256 << 20, False: 8 << 20}  # On a GPU, and not.
-_TILES_IN_BUDGET = 48
-_BLOCK_CELLS = 1 << 24
-_MOST_CHUNKS = 1024  # In a tile, since small chunks cost by number rather than size.
-_FEWEST_UNITS = 32  # So that a small job still shows progress, spreads out and resumes part-way.
-_WIDE_MARGIN = 32  # Filters that reach further would spend most of their work on an ordinary tile's halo.
+CACHE_SHARE = 0.45  # The part of a worker's memory budget that is for cached chunks.
+COMPUTE_SHARE = 0.2  # The part of a worker's memory budget that is for the steps' arrays.
+_GPU_TILE_BYTES = 256 << 20  # The size that a tile grows to on a GPU.
+_CPU_TILE_BYTES = 8 << 20  # The size that a tile grows to on a CPU.
+_TILES_IN_BUDGET = 48  # It grows no further than lets so many tiles fit in the memory budget.
+_MAX_BLOCK_ELEMENTS = 1 << 24
+_MAX_TILE_CHUNKS = 1024  # Small chunks cost by number rather than size.
+_MIN_UNITS = 32  # So that a small job still shows progress, spreads out and resumes part-way.
+_WIDE_HALO = 32  # Filters that reach further would spend most of their work on an ordinary tile's halo.
+_UNITS_PER_BATCH = 1 << 18  # The most units whose positions are worked out at once.
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A unit is a box of whole stored objects: one tile, or one shard that holds several.
+    """The division of a stage's target into numbered units of work.
+
+    A unit is a box of whole stored objects: one tile, or one shard that holds several.
 
     Units are numbered panel by panel. A panel runs the length of the axis `order[0]`, and is
     thin enough that a layer of it is still cached when the next layer needs its halo.
     """
 
-    layout: Layout
-    tile: Shape
-    panel: Shape  # In units.
+    layout: Layout  # The target's layout.
+    tile: Shape  # A tile's shape, in elements.
+    panel: Shape  # A panel's shape, in units.
     order: tuple[int, ...]  # The axes, slowest first.
 
     @cached_property
     def unit(self) -> Shape:
-        """In stored objects."""
+        """A unit's shape, in stored objects."""
         return count(self.tile, self.layout.objects)
 
     @cached_property
     def grid(self) -> Shape:
+        """The number of units along each axis."""
         return count(self.layout.grid, self.unit)
 
     @property
     def total(self) -> int:
+        """The number of units."""
         return math.prod(self.grid)
 
     def position(self, number: Any) -> list[Any]:
         """Where a unit, or each of an array of units, lies in the grid of units."""
         extent: list[Any] = list(self.grid)
         position: list[Any] = [0] * len(extent)
+        # First find the panel, one axis at a time. `extent` narrows to its shape, which is smaller at the grid's edge.
         for axis in self.order:
-            panel, number = divmod(number, math.prod(extent) // extent[axis] * self.panel[axis])
-            position[axis] = panel * self.panel[axis]
+            units_per_slab = math.prod(extent) // extent[axis] * self.panel[axis]
+            slab, number = divmod(number, units_per_slab)
+            position[axis] = slab * self.panel[axis]
             extent[axis] = np.minimum(self.panel[axis], self.grid[axis] - position[axis])
+        # Then find the unit within that panel.
         for axis in reversed(self.order):
             number, offset = divmod(number, extent[axis])
             position[axis] = position[axis] + offset
         return position
 
     def objects(self, number: int) -> Box:
+        """The box of stored objects that make up a unit."""
         return Box.cell(tuple(map(int, self.position(number)))).scaled(self.unit).clipped(self.layout.grid)
 
-    def cells(self, objects: Box) -> Box:
-        return objects.scaled(self.layout.objects).clipped(self.layout.shape)
+    def cells(self, stored_objects: Box) -> Box:
+        """The elements that a box of stored objects holds."""
+        return stored_objects.scaled(self.layout.objects).clipped(self.layout.shape)
 
     def pending(self, done: NDArray[np.bool_]) -> range | NDArray[np.int64]:
-        """The numbers of the units with an object that is not done."""
+        """The numbers of the units with a stored object that is not done."""
         if not done.any():
             return range(self.total)
-        wanted = ~done.reshape(self.layout.grid)
-        for axis, step in enumerate(self.unit):
-            wanted = np.logical_or.reduceat(wanted, np.arange(0, wanted.shape[axis], step), axis)
-        blocks = (np.arange(at, min(at + (1 << 18), self.total)) for at in range(0, self.total, 1 << 18))
-        return np.concatenate([block[wanted[tuple(self.position(block))]] for block in blocks])
+        is_pending = ~done.reshape(self.layout.grid)
+        for axis, step in enumerate(self.unit):  # From a flag for each stored object to one for each unit.
+            is_pending = np.logical_or.reduceat(is_pending, np.arange(0, is_pending.shape[axis], step), axis)
+        pending = []
+        for start in range(0, self.total, _UNITS_PER_BATCH):
+            numbers = np.arange(start, min(start + _UNITS_PER_BATCH, self.total))
+            pending.append(numbers[is_pending[tuple(self.position(numbers))]])
+        return np.concatenate(pending)
 
 
 def check_tile(tile: Shape, layout: Layout) -> None:
-    if any(t % c and t < n for t, c, n in zip(tile, layout.chunks, layout.shape, strict=True)):
+    """Refuses a tile whose edge would fall inside a chunk of the output."""
+    lengths = zip(tile, layout.chunks, layout.shape, strict=True)
+    if any(length % chunk and length < array_length for length, chunk, array_length in lengths):
         aligned = Box.whole(count(tile, layout.chunks)).scaled(layout.chunks).shape
         raise RefusedError(
             f"A tile of {format_shape(tile)} does not align with the output's chunks of {format_shape(layout.chunks)}, "
@@ -90,58 +107,70 @@ def check_tile(tile: Shape, layout: Layout) -> None:
 
 def chunks_needed(stage: Stage, name: str, shape: Shape) -> int:
     """The most chunks of an input that a box of this shape, on a grid of such boxes, can need."""
-    layout, most = stage.inputs[name].layout, 1
     whole = Box.whole(stage.target.layout.shape)
-    for start, stop in stage.spans(name, whole, shape, layout.chunks):
-        most *= int((stop - start).max())
-    return most
+    spans = stage.spans(name, whole, shape, stage.inputs[name].layout.chunks)
+    return math.prod(int((stop - start).max()) for start, stop in spans)
 
 
 def bytes_needed(stage: Stage, shape: Shape) -> int:
+    """The decoded size of the most chunks, of all the input arrays, that a box of this shape can need."""
     return sum(chunks_needed(stage, name, shape) * source.layout.chunk_bytes for name, source in stage.arrays.items())
 
 
 def working_bytes(stage: Stage, shape: Shape) -> int:
     """The memory that evaluating a box of this shape takes in the middle of the array, where its halo is largest."""
-    whole = stage.target.layout.shape
-    box = Box.cell(tuple((n - 1) // 2 for n in count(whole, shape))).scaled(shape).clipped(whole)
-    return stage.computation.working_bytes(box, {name: s.layout.dtype.itemsize for name, s in stage.arrays.items()})
+    array_shape = stage.target.layout.shape
+    middle = tuple((boxes - 1) // 2 for boxes in count(array_shape, shape))
+    box = Box.cell(middle).scaled(shape).clipped(array_shape)
+    itemsizes = {name: source.layout.dtype.itemsize for name, source in stage.arrays.items()}
+    return stage.computation.working_bytes(box, itemsizes)
 
 
 def _aligned(tile: Shape, layout: Layout) -> Shape:
-    return Box.whole(count(tuple(map(min, tile, layout.shape)), layout.chunks)).scaled(layout.chunks).shape
+    """A tile cut down to the array's shape, and then rounded up to whole chunks."""
+    clipped = tuple(map(min, tile, layout.shape))
+    return Box.whole(count(clipped, layout.chunks)).scaled(layout.chunks).shape
 
 
 def smallest_tile(stage: Stage, tile: Shape | None) -> Shape:
-    """It spans each new axis, which would otherwise be computed again for every chunk along it."""
+    """The smallest tile that a stage can be computed in. `tile` is the one that the user asked for, if any.
+
+    It spans each new axis, which would otherwise be computed again for every chunk along it.
+    """
     layout = stage.target.layout
-    if stage.grain or (tile and not stage.computation.splittable):
-        return _aligned(stage.grain or tile or (), layout)
-    least = (layout.chunks[axis] if axis in stage.divisible else n for axis, n in enumerate(layout.shape))
-    return _aligned(tuple(least), layout)
+    if stage.tile_multiple:
+        return _aligned(stage.tile_multiple, layout)
+    if tile and not stage.computation.splittable:
+        return _aligned(tile, layout)
+    smallest = (layout.chunks[axis] if axis in stage.divisible else length for axis, length in enumerate(layout.shape))
+    return _aligned(tuple(smallest), layout)
 
 
 def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> Tiling:
+    """Chooses a stage's panels, and its tile unless the user gave one, for workers with a budget of `memory`."""
     layout = stage.target.layout
     rank = len(layout.shape)
     if not layout.total:
         return Tiling(layout, layout.chunks, (1,) * rank, tuple(range(rank)))
-    if tile is None or stage.grain:
-        tile = _choose_tile(stage, min(_TILE_BYTES[gpu], memory // _TILES_IN_BUDGET), memory)
-        tile = _widened(stage, tile, memory)
+    if tile is None or stage.tile_multiple:
+        target_bytes = min(_GPU_TILE_BYTES if gpu else _CPU_TILE_BYTES, memory // _TILES_IN_BUDGET)
+        tile = _widened(stage, _choose_tile(stage, target_bytes, memory), memory)
     tile = _aligned(tuple(map(max, tile, smallest_tile(stage, tile))), layout)
     grid = count(layout.grid, count(tile, layout.objects))
-    tiling = Tiling(layout, tile, grid, tuple(sorted(range(rank), key=lambda axis: -grid[axis])))
-    while max(across := replaced(tiling.panel, tiling.order[0], 1)) > 1:
-        if bytes_needed(stage, layer(tiling)) <= 0.75 * CACHE_SHARE * memory:
-            break
-        axis = across.index(max(across))
-        tiling = Tiling(layout, tile, replaced(tiling.panel, axis, -(-across[axis] // 2)), tiling.order)
-    return tiling
+    order = tuple(sorted(range(rank), key=lambda axis: -grid[axis]))
+    # Begin with the whole grid as one panel, and halve its widest side until a layer fits well in the cache.
+    tiling = Tiling(layout, tile, grid, order)
+    while True:
+        layer_units = replaced(tiling.panel, order[0], 1)
+        widest = max(layer_units)
+        if widest <= 1 or bytes_needed(stage, layer(tiling)) <= 0.75 * CACHE_SHARE * memory:
+            return tiling
+        panel = replaced(tiling.panel, layer_units.index(widest), -(-widest // 2))
+        tiling = Tiling(layout, tile, panel, order)
 
 
 def layer(tiling: Tiling) -> Shape:
-    """The cells of one layer of a panel."""
+    """The shape, in elements, of one layer of a panel."""
     units = Box.whole(replaced(tiling.panel, tiling.order[0], 1))
     return units.scaled(tiling.unit).scaled(tiling.layout.objects).shape
 
@@ -149,38 +178,41 @@ def layer(tiling: Tiling) -> Shape:
 def _choose_tile(stage: Stage, target_bytes: int, memory: int) -> Shape:
     """Doubles a chunk, each time along the axis that most lowers the cost of halos and partly used chunks."""
     layout = stage.target.layout
-    widest = max(each.dtype.itemsize for each in (layout, *(source.layout for source in stage.arrays.values())))
-    most_cells = min(target_bytes / widest / stage.computation.expansion, _MOST_CHUNKS * math.prod(layout.chunks))
+    input_itemsizes = [source.layout.dtype.itemsize for source in stage.arrays.values()]
+    itemsize = max([layout.dtype.itemsize, *input_itemsizes])
+    max_size = min(target_bytes / itemsize / stage.computation.expansion, _MAX_TILE_CHUNKS * math.prod(layout.chunks))
     tile = smallest_tile(stage, None)
 
-    def waste(shape: Shape) -> tuple[float, int]:
-        cells = math.prod(map(min, shape, layout.shape))
-        return bytes_needed(stage, shape) / cells, max(shape)
+    def cost(shape: Shape) -> tuple[float, int]:
+        """The bytes read for each element of the result. The longest side breaks a tie."""
+        size = math.prod(map(min, shape, layout.shape))
+        return bytes_needed(stage, shape) / size, max(shape)
 
     while True:
-        larger = [
-            _doubled(tile, axis, layout) for axis in reversed(range(len(tile))) if tile[axis] < layout.shape[axis]
-        ]
-        larger = [
+        growable_axes = [axis for axis in reversed(range(len(tile))) if tile[axis] < layout.shape[axis]]
+        doubled = [_doubled(tile, axis, layout) for axis in growable_axes]
+        candidates = [
             shape
-            for shape in larger
-            if math.prod(shape) <= most_cells
-            and math.prod(count(layout.shape, shape)) >= _FEWEST_UNITS
+            for shape in doubled
+            if math.prod(shape) <= max_size
+            and math.prod(count(layout.shape, shape)) >= _MIN_UNITS
             and bytes_needed(stage, shape) <= max(CACHE_SHARE * memory / 2, bytes_needed(stage, tile))
         ]
-        if not larger:
+        if not candidates:
             return tile
-        tile = min(larger, key=waste)
+        tile = min(candidates, key=cost)
 
 
 def _widened(stage: Stage, tile: Shape, memory: int) -> Shape:
     """Doubles a tile until it is as long as wide filters reach, or the memory is used. Each tile repeats its halo."""
     layout = stage.target.layout
-    goals = {axis: min(n, layout.shape[axis]) for axis, n in enumerate(stage.computation.margin) if n > _WIDE_MARGIN}
-    while short := [axis for axis, goal in goals.items() if tile[axis] < goal]:
-        larger = _doubled(tile, min(short, key=lambda axis: tile[axis] / goals[axis]), layout)
+    halos = enumerate(stage.computation.total_halo)
+    goals = {axis: min(halo, layout.shape[axis]) for axis, halo in halos if halo > _WIDE_HALO}
+    while short_axes := [axis for axis, goal in goals.items() if tile[axis] < goal]:
+        furthest_from_goal = min(short_axes, key=lambda axis: tile[axis] / goals[axis])
+        larger = _doubled(tile, furthest_from_goal, layout)
         if (
-            math.prod(count(larger, layout.chunks)) > _MOST_CHUNKS
+            math.prod(count(larger, layout.chunks)) > _MAX_TILE_CHUNKS
             or bytes_needed(stage, larger) > CACHE_SHARE * memory
             or working_bytes(stage, larger) > COMPUTE_SHARE * memory
         ):
@@ -190,23 +222,28 @@ def _widened(stage: Stage, tile: Shape, memory: int) -> Shape:
 
 
 def choose_block(layout: Layout) -> Shape:
-    """The cells behind one table. Unlike a tile it is part of the checkpoint, so only the layout may decide it."""
-    block = tuple(map(min, layout.chunks, (max(n, 1) for n in layout.shape)))
+    """The shape of a block, which is the part of an array that one table is made from.
+
+    Unlike a tile it is part of the checkpoint, so only the layout may decide it.
+    """
+    max_size = min(_MAX_BLOCK_ELEMENTS, _MAX_TILE_CHUNKS * math.prod(layout.chunks))
+    block = tuple(map(min, layout.chunks, (max(length, 1) for length in layout.shape)))
     while True:
-        growing = (axis for axis in reversed(range(len(block))) if block[axis] < layout.shape[axis])
-        larger = [
+        growable_axes = [axis for axis in reversed(range(len(block))) if block[axis] < layout.shape[axis]]
+        shortest_first = sorted(growable_axes, key=block.__getitem__)
+        doubled = [_doubled(block, axis, layout) for axis in shortest_first]
+        candidates = [
             shape
-            for shape in (_doubled(block, axis, layout) for axis in sorted(growing, key=block.__getitem__))
-            if math.prod(shape) <= min(_BLOCK_CELLS, _MOST_CHUNKS * math.prod(layout.chunks))
-            and math.prod(count(layout.shape, shape)) >= _FEWEST_UNITS
+            for shape in doubled
+            if math.prod(shape) <= max_size and math.prod(count(layout.shape, shape)) >= _MIN_UNITS
         ]
-        if not larger:
+        if not candidates:
             return block
-        block = larger[0]
+        block = candidates[0]
 
 
 def _doubled(tile: Shape, axis: int, layout: Layout) -> Shape:
-    """About twice as long, stopping at a shard's length on the way, and at the array's."""
+    """A tile about twice as long along one axis, stopping at a shard's length on the way, and at the array's."""
     chunk, shard = layout.chunks[axis], layout.objects[axis]
     length = min(2 * tile[axis], shard) if tile[axis] < shard else 2 * tile[axis]
     step = shard if length > shard else chunk
