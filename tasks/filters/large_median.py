@@ -16,8 +16,9 @@ from tilewright.tasks.compute.arrays import Array, module_of, to_host
 from tilewright.tasks.compute.padding import Indices
 from tilewright.tasks.filters.windows import shrunk
 
-_BLOCK_SIZE = 1 << 14  # Results at a time. The work for each grows with the root of this.
-_LEAST_TABLE_SIZE = 1 << 16  # Of windows by candidates. Bisecting a smaller one costs more than it saves.
+_BLOCK_SIZE = 1 << 14  # The results that are computed at a time. The work for each grows with the root of this.
+# The size of a table of windows by candidates, up to which bisecting it further costs more than it saves.
+_MIN_TABLE_SIZE = 1 << 16
 
 
 def large_median(values: Array, indices: Indices, window: Shape, missing: Array | None = None) -> Array:
@@ -25,36 +26,41 @@ def large_median(values: Array, indices: Indices, window: Shape, missing: Array 
 
     It is computed on the host: a GPU would wait for a decision after each of many small kernels.
     """
-    xp, values = module_of(values), to_host(values)
+    xp = module_of(values)
+    values = to_host(values)
     valid = np.ones(values.shape, bool) if missing is None else ~to_host(missing)
     result = np.empty(shrunk(tuple(map(len, indices)), window), values.dtype)
     blocks = [Box.whole(result.shape)]
     while blocks:
         block = blocks.pop()
-        windows = np.divide(block.shape, window)
-        if block.size > _BLOCK_SIZE and windows.max() > 1:
-            blocks += block.halves([int(windows.argmax())])
+        length_in_windows = np.divide(block.shape, window)
+        if block.size > _BLOCK_SIZE and length_in_windows.max() > 1:
+            blocks += block.halves([int(length_in_windows.argmax())])
             continue
-        used = [index[a : b + size - 1] for index, a, b, size in zip(indices, *block, window, strict=True)]
-        part = tuple(slice(index.min(), index.max() + 1) for index in used)
-        axes = [_Windows(index - index.min(), size) for index, size in zip(used, window, strict=True)]
+        block_indices = [
+            index[start : stop + size - 1]
+            for index, start, stop, size in zip(indices, block.start, block.stop, window, strict=True)
+        ]
+        part = tuple(slice(index.min(), index.max() + 1) for index in block_indices)
+        axes = [_AxisWindows(index - index.min(), size) for index, size in zip(block_indices, window, strict=True)]
         result[block.slices()] = _medians(values[part], valid[part], axes).reshape(block.shape)
     return xp.asarray(result)
 
 
-class _Windows:
-    """The windows along one axis, each of which may hold an index many times."""
+class _AxisWindows:
+    """The windows along one axis. Through padding, each may hold the same index many times."""
 
     def __init__(self, indices: Integers, size: int) -> None:
         self._indices, self._size = indices, size
         self.count = len(indices) - size + 1
-        self._in_first = np.bincount(indices[:size], minlength=indices.max() + 1)
+        self._counts_in_first_window = np.bincount(indices[:size], minlength=indices.max() + 1)
+        # Each pair of an index and a position at which it occurs, as one number. They sort by index, then position.
         self._occurrences = np.sort(indices * len(indices) + np.arange(len(indices)))
 
     def sums(self, values: NDArray[Any]) -> Integers:
         """The sum of each window along the first axis, which becomes the last."""
         sums = np.empty((self.count, *values.shape[1:]), np.int64)
-        sums[0] = np.einsum("i,i...", self._in_first, values)
+        sums[0] = np.einsum("i,i...", self._counts_in_first_window, values)
         entering, leaving = self._indices[self._size :], self._indices[: self.count - 1]
         np.subtract(values[entering], values[leaving], out=sums[1:], dtype=np.int64)
         return np.moveaxis(np.cumsum(sums, axis=0, out=sums), 0, -1)
@@ -67,13 +73,16 @@ class _Windows:
         return np.ascontiguousarray(table.T)[rows]
 
 
-def _medians(values: NDArray[Any], valid: NDArray[np.bool_], axes: list[_Windows]) -> NDArray[Any]:
+def _medians(values: NDArray[Any], valid: NDArray[np.bool_], axes: list[_AxisWindows]) -> NDArray[Any]:
+    """The median of each window of one block, as a flat array. It is 0 where a window has no valid value."""
     shape = tuple(axis.count for axis in axes)
-    medians, keys = np.zeros(math.prod(shape), values.dtype), _sort_keys(values).ravel()
+    medians = np.zeros(math.prod(shape), values.dtype)
+    keys = _sort_keys(values).ravel()
     order = np.flatnonzero(valid)
-    order = order[np.argsort(keys[order])]
+    order = order[np.argsort(keys[order])]  # The flat indices of the valid values, lowest value first.
 
     def count_lowest(n: int) -> Integers:
+        """How many of the lowest `n` values lie in each window."""
         counts: Any = np.zeros(values.shape, np.int8)
         counts.reshape(-1)[order[:n]] = 1
         for axis in axes:
@@ -81,26 +90,31 @@ def _medians(values: NDArray[Any], valid: NDArray[np.bool_], axes: list[_Windows
         return np.ravel(counts)
 
     totals = count_lowest(len(order))
-    ranks, below = totals // 2, np.zeros_like(totals)
+    ranks = totals // 2
+    below = np.zeros_like(totals)
     # Each of a search's windows has its median in order[low:high], and holds `below` values of order[:low].
     searches = [(0, len(order), np.flatnonzero(totals))]
     while searches:
         low, high, windows = searches.pop()
         if not len(windows):
             continue
-        if keys[order[low]] == keys[order[high - 1]]:
+        if keys[order[low]] == keys[order[high - 1]]:  # All the candidates are equal.
             medians[windows] = values.flat[order[low]]
-        elif len(windows) * (high - low) <= max(values.size, _LEAST_TABLE_SIZE):
-            places = np.unravel_index(windows, shape), np.unravel_index(order[low:high], values.shape)
-            repeats: Any = math.prod(axis.repeats(*each) for axis, *each in zip(axes, *places, strict=True))
+        elif len(windows) * (high - low) <= max(values.size, _MIN_TABLE_SIZE):  # They are few enough to count singly.
+            window_indices = np.unravel_index(windows, shape)
+            candidate_indices = np.unravel_index(order[low:high], values.shape)
+            repeats: Any = math.prod(
+                axis.repeats(axis_windows, candidates)
+                for axis, axis_windows, candidates in zip(axes, window_indices, candidate_indices, strict=True)
+            )
             passed = (repeats.cumsum(axis=1) <= (ranks[windows] - below[windows])[:, None]).sum(axis=1)
             medians[windows] = values.flat[order[low + passed]]
         else:
             middle = (low + high) // 2
             counts = count_lowest(middle)[windows]
-            upper = counts <= ranks[windows]
-            below[windows[upper]] = counts[upper]
-            searches += [(low, middle, windows[~upper]), (middle, high, windows[upper])]
+            in_upper_half = counts <= ranks[windows]
+            below[windows[in_upper_half]] = counts[in_upper_half]
+            searches += [(low, middle, windows[~in_upper_half]), (middle, high, windows[in_upper_half])]
     return medians
 
 

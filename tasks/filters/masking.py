@@ -1,4 +1,4 @@
-"""Built-in operations on arrays with a no-data value: missing cells stay missing, and count for no neighbour."""
+"""Built-in operations on arrays with a no-data value: missing elements stay missing, and count for no neighbour."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -8,99 +8,128 @@ import numpy as np
 
 from tilewright.core.grid import Box
 from tilewright.storage.conventions.nodata import holds
-from tilewright.tasks.compute.arrays import Array, DType, convert, extreme, limits, module_of
+from tilewright.tasks.compute.arrays import Array, DType, convert, extreme_value, limits, module_of
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters import operations as op
-from tilewright.tasks.filters import windows as filters
+from tilewright.tasks.filters import windows
 
-_SORTED_CELLS = 1 << 22
+_SORT_BATCH_ELEMENTS = 1 << 22  # The most elements of a median's windows that are sorted at once.
 
 
 def marker(nodata: float, dtype: DType, *, keeps_meaning: bool) -> float | None:
-    """What stands for "missing" in a step's result. With None, such cells become 0."""
+    """The no-data value of a step's result of `dtype`, given its input's. With None, missing elements become 0."""
     if dtype.kind == "f" and not keeps_meaning:
         return math.nan
     return nodata if holds(dtype, nodata) else None
 
 
 def is_missing(tile: Array, nodata: float) -> Array:
+    """A mask of the elements that are the no-data value or NaN."""
     missing = tile == tile.dtype.type(nodata)
     return missing | (tile != tile) if tile.dtype.kind == "f" else missing
 
 
-def marked(values: Array, missing: Array, marker: float | None) -> Array:
-    xp, kind = module_of(values), values.dtype.type
-    mark = kind(marker or 0)
-    if marker is not None and values.dtype.kind != "f":  # A valid result must not read as missing.
-        values = xp.where(values == mark, kind(int(mark) + (1 if mark < limits(values.dtype)[1] else -1)), values)
+def mark_missing(values: Array, missing: Array, nodata: float | None) -> Array:
+    """The values, with `nodata` in place of the missing ones, or 0 if that is None."""
+    xp, scalar = module_of(values), values.dtype.type
+    mark = scalar(nodata or 0)
+    if nodata is not None and values.dtype.kind != "f":  # A valid result must not read as missing, so it moves by one.
+        nudge = 1 if mark < limits(values.dtype)[1] else -1
+        values = xp.where(values == mark, scalar(int(mark) + nudge), values)
     return xp.where(missing, mark, values)
 
 
-def masked(operation: Operation, nodata: float, result: float | None) -> "Masked":
-    """`result` is its marker."""
+def masked(operation: Operation, nodata: float, output_nodata: float | None) -> "Masked":
+    """Wraps an operation so that it leaves out elements that are `nodata`, and marks them with `output_nodata`."""
     parts = operation.parts if isinstance(operation, op.Magnitude) else (operation,)
-    common: dict[str, Any] = {name: getattr(operation, name) for name in ("takes", "dtype", "halo", "mode", "cval")}
-    common |= {"trims": operation.trims, "nodata": nodata, "marker": result, "original": operation}
+    wrapper: type[Masked]
     if isinstance(parts[0], op.Linear):
-        floating = (replace(part, takes=operation.work, dtype=operation.work) for part in parts)
-        return _Linear(**common, parts=tuple(each for part in floating for each in (part, _unpadded(part))))
-    kinds = {op.Extremum: _Extremum, op.Median: _Median, op.Diffusion: _Diffusion}
-    return kinds.get(type(operation), Masked)(**common, parts=parts)
+        wrapper = _MaskedLinear
+        value_filters = [replace(part, takes=operation.work, dtype=operation.work) for part in parts]
+        parts = tuple(part for value_filter in value_filters for part in (value_filter, _mask_filter(value_filter)))
+    else:
+        wrappers = {op.Extremum: _MaskedExtremum, op.Median: _MaskedMedian, op.Diffusion: _MaskedDiffusion}
+        wrapper = wrappers.get(type(operation), Masked)
+    return wrapper(
+        takes=operation.takes,
+        dtype=operation.dtype,
+        halo=operation.halo,
+        mode=operation.mode,
+        cval=operation.cval,
+        trims=operation.trims,
+        nodata=nodata,
+        output_nodata=output_nodata,
+        original=operation,
+        parts=parts,
+    )
 
 
-def _unpadded(part: Operation) -> Operation:
-    return replace(part, pads_each_pass=False) if isinstance(part, op.Separable) else part
+def _mask_filter(value_filter: Operation) -> Operation:
+    """The same linear filter for the mask, which must not be padded with the values' constant."""
+    return replace(value_filter, pads_each_pass=False) if isinstance(value_filter, op.Separable) else value_filter
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Masked(op.Composite):
-    """As it stands, for an operation that works cell by cell."""
+    """An operation whose result is missing wherever its input is.
 
-    original: Operation
-    nodata: float = field()
-    marker: float | None
+    This base class serves an operation that works element by element. Its subclasses also keep missing elements from
+    counting as neighbours.
+    """
+
+    original: Operation  # The operation that it wraps.
+    nodata: float = field()  # Required here, unlike in the base class.
+    output_nodata: float | None  # What marks a missing element of the result. None stands for 0.
 
     def apply(self, tile: Array, context: Context) -> Array:
         missing = is_missing(tile, self.nodata)
-        values = self._around(tile, missing if missing.any() else None, context)
-        return marked(values, self._centres(missing, context), self.marker)
+        values = self._apply_to_valid(tile, missing if missing.any() else None, context)
+        return mark_missing(values, self._centres(missing, context), self.output_nodata)
 
     def constant(self, value: Any) -> Any:
         if is_missing(np.asarray(value), self.nodata):
-            return self.dtype.type(self.marker or 0)
+            return self.dtype.type(self.output_nodata or 0)
         result = self.original.constant(value)
-        return None if result == self.marker else result
+        return None if result == self.output_nodata else result
 
-    def scratch_bytes(self, given: int, result: int) -> int:
-        return super().scratch_bytes(given, result) + given * (3 + 2 * self.work.itemsize)
+    def scratch_bytes(self, input_size: int, result_size: int) -> int:
+        return super().scratch_bytes(input_size, result_size) + input_size * (3 + 2 * self.work.itemsize)
 
     def _centres(self, tile: Array, context: Context) -> Array:
         """The part of the tile that lies under the result."""
-        if context._indices is None:
-            return tile[Box.whole(tile.shape).grown(tuple(-n * self.trims for n in self.halo)).slices()]
-        axes = zip(context._indices, self.halo, strict=True)
+        if context._pad_indices is None:
+            growth = tuple(-halo if self.trims else 0 for halo in self.halo)
+            return tile[Box.whole(tile.shape).grown(growth).slices()]
+        axes = zip(context._pad_indices, self.halo, strict=True)
         return tile[tuple(slice(int(index[halo]), int(index[-1 - halo]) + 1) for index, halo in axes)]
 
-    def _around(self, tile: Array, missing: Array | None, context: Context) -> Array:
-        """The result for the valid cells. It must not depend on whether other cells of the tile are missing."""
+    def _apply_to_valid(self, tile: Array, missing: Array | None, context: Context) -> Array:
+        """The result for the valid elements. `missing` is None if the tile has no others.
+
+        An element's result must not depend on whether elements beyond its window are missing.
+        """
         return self.parts[0].apply(tile, context)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Extremum(Masked):
-    def _around(self, tile: Array, missing: Array | None, context: Context) -> Array:
+class _MaskedExtremum(Masked):
+    """Replaces missing elements by a value that never wins."""
+
+    def _apply_to_valid(self, tile: Array, missing: Array | None, context: Context) -> Array:
         assert isinstance(self.original, op.Extremum)
         if missing is not None:
-            tile = module_of(tile).where(missing, extreme(self.takes, largest=not self.original.largest), tile)
+            tile = module_of(tile).where(missing, extreme_value(self.takes, largest=not self.original.largest), tile)
         return self.parts[0].apply(tile, context)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Median(Masked):
-    def _around(self, tile: Array, missing: Array | None, context: Context) -> Array:
-        """Only the windows that hold a missing cell are sorted."""
-        median, xp = self.original, module_of(tile)
+class _MaskedMedian(Masked):
+    """Takes the ordinary median, and then sorts again only the windows that hold a missing element."""
+
+    def _apply_to_valid(self, tile: Array, missing: Array | None, context: Context) -> Array:
+        xp = module_of(tile)
+        median = self.original
         assert isinstance(median, op.Median)
         if median.is_large:
             return median.apply(tile, context, missing)
@@ -108,51 +137,71 @@ class _Median(Masked):
         if missing is None:
             return values
         holes = xp.ascontiguousarray(median.used(missing))
-        cells = xp.where(holes, extreme(self.takes, largest=True), median.used(tile)).ravel()
-        cells = cells.astype(np.float32) if cells.dtype == np.float16 else cells
-        places = xp.nonzero(filters.extremum(holes, median.window, largest=True) & ~self._centres(missing, context))
-        steps = [math.prod(holes.shape[axis + 1 :]) for axis in range(holes.ndim)]
-        corners: Array = sum(place * step for place, step in zip(places, steps, strict=True))
-        offsets = xp.asarray(np.array(list(np.ndindex(median.window))) @ steps)
-        values, size = values.copy(), max(_SORTED_CELLS // len(offsets), 1)
-        for at in range(0, len(places[0]), size):
-            windows = corners[at : at + size, None] + offsets
-            ranks = (len(offsets) - holes.ravel()[windows].sum(axis=1)) // 2
-            middles = xp.sort(cells[windows], axis=1)[xp.arange(len(windows)), ranks]
-            values[tuple(place[at : at + size] for place in places)] = convert(middles, self.dtype)
+        # Missing elements become as large as can be, so that they sort last.
+        elements = xp.where(holes, extreme_value(self.takes, largest=True), median.used(tile)).ravel()
+        if elements.dtype == np.float16:
+            elements = elements.astype(np.float32)
+        # The results to redo: those whose window has a hole, but whose centre is valid.
+        places = xp.nonzero(windows.extremum(holes, median.window, largest=True) & ~self._centres(missing, context))
+        # A window's flat indices are that of its corner plus the offsets.
+        strides = [math.prod(holes.shape[axis + 1 :]) for axis in range(holes.ndim)]
+        corners: Array = sum(place * stride for place, stride in zip(places, strides, strict=True))
+        offsets = xp.asarray(np.array(list(np.ndindex(median.window))) @ strides)
+        values = values.copy()
+        batch_length = max(_SORT_BATCH_ELEMENTS // len(offsets), 1)
+        for start in range(0, len(places[0]), batch_length):
+            batch = slice(start, start + batch_length)
+            window_indices = corners[batch, None] + offsets
+            ranks = (len(offsets) - holes.ravel()[window_indices].sum(axis=1)) // 2
+            medians = xp.sort(elements[window_indices], axis=1)[xp.arange(len(window_indices)), ranks]
+            values[tuple(place[batch] for place in places)] = convert(medians, self.dtype)
         return values
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Diffusion(Masked):
-    def _around(self, tile: Array, missing: Array | None, context: Context) -> Array:
+class _MaskedDiffusion(Masked):
+    """Lets nothing flow to or from a missing element."""
+
+    def _apply_to_valid(self, tile: Array, missing: Array | None, context: Context) -> Array:
         assert isinstance(self.original, op.Diffusion)
         return self.original.apply(tile, context, missing)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Linear(Masked):
-    """Its parts come in pairs: one filters the values, and the other the mask."""
+class _MaskedLinear(Masked):
+    """Filters with zeros for the missing elements, and then corrects for the weight that those had.
 
-    def _around(self, tile: Array, missing: Array | None, context: Context) -> Array:
-        xp, values = module_of(tile), tile.astype(self.work)
+    Its parts come in pairs: one filters the values, and the other the mask.
+    """
+
+    def _apply_to_valid(self, tile: Array, missing: Array | None, context: Context) -> Array:
+        xp = module_of(tile)
+        values = tile.astype(self.work)
         if missing is not None:
             values = xp.where(missing, self.work.type(0), values)
-        pairs = zip(self.parts[::2], self.parts[1::2], strict=True)
-        sums = [self._mended(part.apply(values, context), weigh, values, missing, context) for part, weigh in pairs]
+        results = [
+            self._corrected(value_filter.apply(values, context), mask_filter, values, missing, context)
+            for value_filter, mask_filter in zip(self.parts[::2], self.parts[1::2], strict=True)
+        ]
         if isinstance(self.original, op.Magnitude):
-            return convert(xp.sqrt(sum(each * each for each in sums)), self.dtype)
-        return convert(sums[0], self.dtype)
+            return convert(xp.sqrt(sum(result * result for result in results)), self.dtype)
+        return convert(results[0], self.dtype)
 
-    def _mended(self, sums: Array, weigh: Operation, values: Array, missing: Array | None, context: Context) -> Array:
+    def _corrected(
+        self, sums: Array, mask_filter: Operation, values: Array, missing: Array | None, context: Context
+    ) -> Array:
+        """Corrects the weighted sums of `values` wherever a window holds a missing element."""
         if missing is None:
             return sums
-        xp, centres, original = module_of(sums), self._centres(values, context), self.original
+        xp = module_of(sums)
+        centres = self._centres(values, context)
+        original = self.original
         if not isinstance(original, op.Linear) or (gain := original.gain) is None:
             # Differences: a missing neighbour counts as equal to the centre.
-            lost = weigh.apply(missing.astype(self.work), context)
-            return xp.where(lost == 0, sums, sums + centres * lost)
+            missing_weight = mask_filter.apply(missing.astype(self.work), context)
+            return xp.where(missing_weight == 0, sums, sums + centres * missing_weight)
         # Averages: the valid neighbours share all the weight.
-        kept, total = weigh.apply((~missing).astype(self.work), context), self.work.type(gain)
-        touched = original.extremum(missing, context, largest=True)
-        return xp.where(touched, xp.where(kept > 0, sums / kept, centres) * total, sums)
+        valid_weight = mask_filter.apply((~missing).astype(self.work), context)
+        total_weight = self.work.type(gain)
+        has_missing = original.extremum(missing, context, largest=True)
+        return xp.where(has_missing, xp.where(valid_weight > 0, sums / valid_weight, centres) * total_weight, sums)

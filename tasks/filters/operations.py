@@ -21,20 +21,25 @@ _LARGEST_SORTED_WINDOW = 1 << 12  # The median of a larger one is found by count
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Composite(Operation):
-    parts: tuple[Operation, ...]  # A device may fuse each.
+    """An operation that is computed from other operations on the same tile."""
+
+    parts: tuple[Operation, ...]  # A device may replace each part by a fused one.
 
     @property
     def pads_itself(self) -> bool:
         return all(part.pads_itself for part in self.parts)
 
-    def scratch_bytes(self, given: int, result: int) -> int:
-        return max(part.scratch_bytes(given, result) for part in self.parts) + 3 * result * self.work.itemsize
+    def scratch_bytes(self, input_size: int, result_size: int) -> int:
+        largest_part = max(part.scratch_bytes(input_size, result_size) for part in self.parts)
+        return largest_part + 3 * result_size * self.work.itemsize
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Pointwise(Operation):
-    def scratch_bytes(self, given: int, result: int) -> int:
-        return 2 * given * self.work.itemsize
+    """An operation that works element by element, and needs no context."""
+
+    def scratch_bytes(self, input_size: int, result_size: int) -> int:
+        return 2 * input_size * self.work.itemsize
 
     def constant(self, value: Any) -> Any:
         with np.errstate(all="ignore"):
@@ -46,21 +51,23 @@ class Pointwise(Operation):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Cast(Pointwise):
+    """Converts to `dtype`, with rounding and clipping."""
+
     def apply(self, tile: Array, context: Context | None) -> Array:
         return convert(tile, self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Rescale(Pointwise):
-    """(x - origin) * scale + offset, clipped to `bounds`."""
+    """Maps x to (x - origin) * scale + offset, clipped to `bounds`."""
 
     origin: float
     scale: float
     offset: float
     bounds: tuple[float, float] | None
 
-    def scratch_bytes(self, given: int, result: int) -> int:
-        return 2 * given * np.result_type(np.float64, self.takes).itemsize
+    def scratch_bytes(self, input_size: int, result_size: int) -> int:
+        return 2 * input_size * np.result_type(np.float64, self.takes).itemsize
 
     def apply(self, tile: Array, context: Context | None) -> Array:
         values = tile.astype(np.result_type(np.float64, self.takes))
@@ -74,6 +81,8 @@ class Rescale(Pointwise):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Threshold(Pointwise):
+    """Gives 1 where an element is above `level`, and 0 elsewhere."""
+
     level: float
 
     @property
@@ -87,39 +96,44 @@ class Threshold(Pointwise):
         return None if self.level < low else self.takes.type(math.floor(min(self.level, high)))
 
     def apply(self, tile: Array, context: Context | None) -> Array:
-        if (floor := self.floor) is None:
+        floor = self.floor
+        if floor is None:
             return module_of(tile).ones(tile.shape, self.dtype)
         return (tile > floor).astype(self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Windowed(Operation):
-    """An even window reaches further back than forward, or the other way round if `flipped`."""
+    """An operation whose result at each element comes from a window around it.
+
+    An even window reaches further back than forward, or the other way round if `flipped`.
+    """
 
     window: Shape
     flipped: bool = False
 
     def used(self, tile: Array) -> Array:
-        """The part of the tile that the windows cover."""
-        return tile[self._used_slices]
+        """The part of a padded tile that the windows cover."""
+        return tile[self._covered_slices]
 
-    def used_indices(self, indices: Indices) -> Indices:
-        """Likewise of the indices that pad a tile."""
-        return tuple(index[part] for index, part in zip(indices, self._used_slices, strict=True))
+    def crop_indices(self, indices: Indices) -> Indices:
+        """The part of the indices that pad a tile which the windows cover."""
+        return tuple(index[part] for index, part in zip(indices, self._covered_slices, strict=True))
 
     @property
-    def _used_slices(self) -> tuple[slice, ...]:
+    def _covered_slices(self) -> tuple[slice, ...]:
+        # The halo is the same on both sides, so an even window leaves one element of it unused.
         cut = slice(1, None) if self.flipped else slice(None, -1)
         return tuple(slice(None) if size % 2 else cut for size in self.window)
 
     def extremum(self, tile: Array, context: Context, *, largest: bool) -> Array:
         """The largest or the smallest value in each window."""
-        if context._indices is None:
+        if context._pad_indices is None:
             return windows.extremum(self.used(tile), self.window, largest=largest)
-        return windows.extremum_unpadded(tile, self.used_indices(context._indices), self.window, largest=largest)
+        return windows.extremum_unpadded(tile, self.crop_indices(context._pad_indices), self.window, largest=largest)
 
-    def scratch_bytes(self, given: int, result: int) -> int:
-        return 2 * given * self.takes.itemsize + 2 * result * self.work.itemsize
+    def scratch_bytes(self, input_size: int, result_size: int) -> int:
+        return 2 * input_size * self.takes.itemsize + 2 * result_size * self.work.itemsize
 
     def constant(self, value: Any) -> Any:
         return convert(np.full(1, value), self.dtype)[0]
@@ -127,20 +141,22 @@ class Windowed(Operation):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Linear(Windowed):
+    """A filter that takes a weighted sum over each window."""
+
     @property
     def gain(self) -> float | None:
-        """The sum of the weights, unless some are negative."""
+        """The sum of the weights, or None if some are negative."""
         raise NotImplementedError
 
-    def scratch_bytes(self, given: int, result: int) -> int:
-        return (2 * given + 2 * result) * self.work.itemsize
+    def scratch_bytes(self, input_size: int, result_size: int) -> int:
+        return (2 * input_size + 2 * result_size) * self.work.itemsize
 
     def constant(self, value: Any) -> Any:
-        return super().constant(value) if is_zero(value) else None
+        return super().constant(value) if is_positive_zero(value) else None
 
 
-def is_zero(value: Any) -> bool:
-    """And not -0.0."""
+def is_positive_zero(value: Any) -> bool:
+    """Whether a NumPy scalar has no bit set. So -0.0 does not count."""
     return not any(value.tobytes())
 
 
@@ -150,7 +166,9 @@ def _gain(weights: Weights) -> float | None:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Separable(Linear):
-    weights: tuple[Weights | None, ...]  # For each axis.
+    """A linear filter that takes one pass along each axis, such as a Gaussian."""
+
+    weights: tuple[Weights | None, ...]  # The weights along each axis, or None for one that is not filtered.
     # SciPy pads with cval before each pass. That differs from padding once if weights do not sum to 1.
     pads_each_pass: bool = False
 
@@ -161,8 +179,9 @@ class Separable(Linear):
 
     def constant(self, value: Any) -> Any:
         # Rounding restores an integer that was averaged, unless the sums' errors could reach a half.
-        averages = {self.takes.kind, self.dtype.kind} <= set("iu") and abs((self.gain or 0) - 1) < 1e-12
-        if averages and abs(int(value)) * sum(self.window) * np.finfo(self.work).eps < 0.4:
+        integers = self.takes.kind in "iu" and self.dtype.kind in "iu"
+        averages_integers = integers and abs((self.gain or 0) - 1) < 1e-12
+        if averages_integers and abs(int(value)) * sum(self.window) * np.finfo(self.work).eps < 0.4:
             return Windowed.constant(self, value)
         return super().constant(value)
 
@@ -171,12 +190,15 @@ class Separable(Linear):
         return True
 
     def apply(self, tile: Array, context: Context) -> Array:
-        if context._indices is not None:
-            return self._unpadded_passes(context, tile, self.used_indices(context._indices))
-        values, passes = self.used(tile).astype(self.work), functools.partial(self._passes, context)
-        return passes(values) if self.pads_each_pass else windows.by_slabs(passes, values, self.window, self.dtype)
+        if context._pad_indices is not None:
+            return self._unpadded_passes(context, tile, self.crop_indices(context._pad_indices))
+        values = self.used(tile).astype(self.work)
+        if self.pads_each_pass:
+            return self._passes(context, values)
+        return windows.apply_by_slabs(functools.partial(self._passes, context), values, self.window, self.dtype)
 
     def _passes(self, context: Context, values: Array) -> Array:
+        """Filters padded values along each axis in turn."""
         for axis, weights in enumerate(self.weights):
             if weights is not None:
                 values = self._pass(context, axis, weights, axis, values)
@@ -187,7 +209,7 @@ class Separable(Linear):
         for axis, weights in enumerate(self.weights):
             if weights is not None:
                 one_pass = functools.partial(self._pass, context, axis, weights, 0)
-                values = windows.by_lines(one_pass, values, axis, indices[axis], len(weights), self.work)
+                values = windows.apply_by_lines(one_pass, values, axis, indices[axis], len(weights), self.work)
         return convert(values, self.dtype)
 
     def _pass(self, context: Context, axis: int, weights: Weights, place: int, values: Array) -> Array:
@@ -201,10 +223,10 @@ class Separable(Linear):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Magnitude(Composite):
-    """The root of the sum of the squares of its parts."""
+    """The root of the sum of the squares of its parts' results."""
 
     def constant(self, value: Any) -> Any:
-        return self.dtype.type(0) if is_zero(value) else None
+        return self.dtype.type(0) if is_positive_zero(value) else None
 
     def apply(self, tile: Array, context: Context) -> Array:
         total = 0
@@ -216,14 +238,16 @@ class Magnitude(Composite):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Correlation(Linear):
+    """A linear filter with a weight for each element of its window."""
+
     weights: Weights
 
     @property
     def gain(self) -> float | None:
         return _gain(self.weights)
 
-    def scratch_bytes(self, given: int, result: int) -> int:
-        return super().scratch_bytes(given, result) + 96 * self.weights.size  # For sorting them into groups.
+    def scratch_bytes(self, input_size: int, result_size: int) -> int:
+        return super().scratch_bytes(input_size, result_size) + 96 * self.weights.size  # For grouping the weights.
 
     def apply(self, tile: Array, context: Context) -> Array:
         return convert(windows.correlate(self.used(tile).astype(self.work), self.weights), self.dtype)
@@ -231,6 +255,8 @@ class Correlation(Linear):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Extremum(Windowed):
+    """A maximum filter if `largest`, and otherwise a minimum filter."""
+
     largest: bool
 
     @property
@@ -243,22 +269,26 @@ class Extremum(Windowed):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Median(Windowed):
+    """A median filter. Of an even number of values it takes the upper median."""
+
     @property
     def is_large(self) -> bool:
+        """Whether its window is too large to sort, so that the median is found by counting."""
         return math.prod(self.window) > _LARGEST_SORTED_WINDOW
 
     @property
     def pads_itself(self) -> bool:
         return self.is_large
 
-    def scratch_bytes(self, given: int, result: int) -> int:
-        return super().scratch_bytes(given, result) + (64 * given if self.is_large else 0)
+    def scratch_bytes(self, input_size: int, result_size: int) -> int:
+        return super().scratch_bytes(input_size, result_size) + (64 * input_size if self.is_large else 0)
 
     def apply(self, tile: Array, context: Context, missing: Array | None = None) -> Array:
-        """Only a large window takes `missing`, which it leaves out of the ranking."""
+        """Filters a tile. Only a large window takes `missing`, which it leaves out of the ranking."""
         if not self.is_large:
             return convert(windows.median(self.used(tile), self.window), self.dtype)
-        indices = self.used_indices(context._indices or tuple(map(np.arange, tile.shape)))
+        # A tile that is padded already takes each of its own indices once.
+        indices = self.crop_indices(context._pad_indices or tuple(map(np.arange, tile.shape)))
         return convert(large_median(tile, indices, self.window, missing), self.dtype)
 
 
@@ -267,18 +297,18 @@ class Diffusion(Operation):
     """Perona and Malik's diffusion, with their rational conductance and no flux across the array's edge."""
 
     iterations: int
-    kappa: float
-    rate: float
+    kappa: float  # The difference between neighbours at which the conductance falls to a half.
+    rate: float  # The time step of one iteration.
     trims: bool = False
 
-    def scratch_bytes(self, given: int, result: int) -> int:
-        return 9 * given * self.work.itemsize
+    def scratch_bytes(self, input_size: int, result_size: int) -> int:
+        return 9 * input_size * self.work.itemsize
 
     def constant(self, value: Any) -> Any:
-        return self.dtype.type(0) if is_zero(value) else None
+        return self.dtype.type(0) if is_positive_zero(value) else None
 
     def apply(self, tile: Array, context: Context, missing: Array | None = None) -> Array:
-        """Nothing flows to or from a missing cell."""
+        """Runs the iterations on a tile. Nothing flows to or from a missing element."""
 
         def step(values: Array) -> Array:
             result = values.copy()

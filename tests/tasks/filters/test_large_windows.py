@@ -82,7 +82,7 @@ def test_padding_one_axis_at_a_time_changes_no_bit(mode, nodata, source, fresh, 
     for step in steps:
         results = []
         for unpadded in (True, False):
-            monkeypatch.setattr(Padding, "dominates", unpadded)
+            monkeypatch.setattr(Padding, "is_mostly_padding", unpadded)
             run(source, output := fresh(), step, nodata=nodata, tile=(4, 8, 16))
             results.append(read(output))
         assert_same(*results)
@@ -101,7 +101,7 @@ def test_padding_one_axis_at_a_time_changes_no_bit(mode, nodata, source, fresh, 
 )
 def test_a_large_median_is_the_middle_of_its_sorted_window(dtype, shape, size, mode, source, output, monkeypatch):
     monkeypatch.setattr("tilewright.tasks.filters.large_median._BLOCK_SIZE", 64)
-    monkeypatch.setattr("tilewright.tasks.filters.large_median._LEAST_TABLE_SIZE", 1)
+    monkeypatch.setattr("tilewright.tasks.filters.large_median._MIN_TABLE_SIZE", 1)
     data = noise(shape, dtype)
     if dtype == "float32":
         data[:12] = np.nan  # The largest value.

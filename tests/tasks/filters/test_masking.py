@@ -1,4 +1,4 @@
-"""Built-in steps on arrays with a no-data value, against a cell by cell reference."""
+"""Built-in steps on arrays with a no-data value, against a reference that goes element by element."""
 
 import numpy as np
 import pytest
@@ -65,7 +65,7 @@ STEPS = {
 def scene(path, dtype, nodata, seed=0):
     random = np.random.default_rng(seed)
     values, valid = random.uniform(100, 200, (24, 20)).astype(dtype), random.random((24, 20)) < 0.8
-    valid[:16] = True  # Tiles with no missing cell take a shorter way.
+    valid[:16] = True  # Tiles with no missing element take a shorter way.
     valid[18:22, 4:9] = False
     attributes = {} if np.isnan(nodata) else {"nodata": nodata}
     write(path, np.where(valid, values, nodata).astype(dtype), 4, fill_value=nodata, attributes=attributes)
@@ -74,7 +74,7 @@ def scene(path, dtype, nodata, seed=0):
 
 @pytest.mark.parametrize(("dtype", "nodata"), [("int16", -32768), ("float32", np.nan), ("float64", -9999.0)])
 @pytest.mark.parametrize("name", STEPS)
-def test_missing_cells_stay_missing_and_count_for_no_neighbour(name, dtype, nodata, source, output, fresh):
+def test_missing_elements_stay_missing_and_count_for_no_neighbour(name, dtype, nodata, source, output, fresh):
     seed = len(name) + len(dtype)
     (parameters, reference), mode = STEPS[name], MODES[seed % 5]
     values, valid = scene(source, dtype, nodata, seed)
@@ -89,7 +89,7 @@ def test_missing_cells_stay_missing_and_count_for_no_neighbour(name, dtype, noda
     np.testing.assert_array_equal(result[~valid], nodata if keeps else np.nan)
 
 
-def test_diffusion_keeps_the_sum_of_the_valid_cells(source, output):
+def test_diffusion_keeps_the_sum_of_the_valid_elements(source, output):
     values, valid = scene(source, "float64", -9999.0)
     run(source, output, tw.ops.diffuse(iterations=3, kappa=50), tile=4)
     assert (result := read(output))[valid].sum() == pytest.approx(values[valid].sum())
@@ -109,7 +109,7 @@ def test_diffusion_keeps_the_sum_of_the_valid_cells(source, output):
     ],
     ids=range(5),
 )
-def test_xarray_sees_which_cells_of_a_result_are_missing(steps, expected, zarr_format, tmp_path):
+def test_xarray_sees_which_elements_of_a_result_are_missing(steps, expected, zarr_format, tmp_path):
     dataset = xarray.Dataset({"raw": ("x", np.array([1, np.nan, -7, 3]))})
     options = {"zarr_format": zarr_format, "consolidated": False}
     dataset.to_zarr(tmp_path, mode="w", encoding={"raw": {"dtype": "int16", "_FillValue": -9}}, **options)
