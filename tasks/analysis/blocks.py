@@ -19,22 +19,26 @@ from tilewright.tasks.compute.computation import Computation, Evaluate, Read
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
 
-TABLES = "tables"  # The input that is an earlier stage's tables.
-WORK = f"{CHECKPOINT}/work"
-_HELD_CELLS = 1 << 22  # Of tables that wait to be merged.
+TABLES = "tables"  # The name of the input that is an earlier stage's tables.
+WORK_FOLDER = f"{CHECKPOINT}/work"  # Where in the output a job keeps its intermediate results.
+_MERGE_BUFFER_ELEMENTS = 1 << 22  # The size of the tables that may wait to be merged.
 _SCRATCH_BYTES = 16  # For each element of a block: masks, keys, labels and indices.
 
 
 @dataclass(frozen=True)
 class Blocks:
+    """An array of `shape`, cut into blocks of the shape `block`."""
+
     shape: Shape
     block: Shape
 
     @cached_property
     def grid(self) -> Shape:
+        """The number of blocks along each axis."""
         return count(self.shape, self.block)
 
-    def cells(self, index: Index) -> Box:
+    def box(self, index: Index) -> Box:
+        """The elements of one block."""
         return Box.cell(index).scaled(self.block).clipped(self.shape)
 
     def working_bytes(self, itemsizes: Iterable[int]) -> int:
@@ -42,11 +46,15 @@ class Blocks:
         return math.prod(self.block) * sum(2 * itemsize + _SCRATCH_BYTES for itemsize in itemsizes)
 
     def spans(self, axis: int, blocks: Spans, beyond: int = 0) -> Spans:
-        return blocks[0] * self.block[axis], (blocks[1] * self.block[axis] + beyond).clip(max=self.shape[axis])
+        """Turns spans of blocks along an axis into spans of elements, with `beyond` more elements at each one's end."""
+        start, stop = blocks
+        return start * self.block[axis], (stop * self.block[axis] + beyond).clip(max=self.shape[axis])
 
 
 @dataclass(frozen=True)
 class PerBlock(Computation):
+    """A computation that makes one table from each block of its input."""
+
     blocks: Blocks
 
     @property
@@ -67,14 +75,15 @@ class PerBlock(Computation):
         return lambda box, read, run: (self.table(index, read) for index in box.indices())
 
     def table(self, index: Index, read: Read) -> Table:
+        """Reads one block and makes its table."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class OverAll(Computation):
-    """Each of its tables depends on all of an earlier stage's."""
+class GlobalComputation(Computation):
+    """A computation each of whose tables depends on all the tables of an earlier stage."""
 
-    grid: Shape  # Of those.
+    grid: Shape  # The earlier stage's grid of tables.
 
     @property
     def splittable(self) -> bool:
@@ -85,49 +94,64 @@ class OverAll(Computation):
 
 
 @dataclass(frozen=True)
-class Merge(OverAll):
-    """Folds tables as it reads them, so that it holds little more than its result."""
+class Merge(GlobalComputation):
+    """Merges a stage's tables into one. It reduces them as it reads, so that it holds little more than its result."""
 
-    fold: Callable[[Table], Table]  # Of tables laid end to end.
+    reduce: Callable[[Table], Table]  # Combines the rows of tables that were laid end to end.
 
     def start(self, device: Device) -> Evaluate:
         return lambda box, read, run: [self._merged(read(TABLES, Box.whole(self.grid)))]
 
     def _merged(self, tables: Iterable[Table]) -> Table:
-        held: list[Table] = []
-        room = _HELD_CELLS
-        for table in filter(None, tables):
-            held.append(table)
-            if (room := room - _cells(table)) < 0:
-                held = [self.fold(_joined(held))]
-                room = max(_HELD_CELLS, _cells(held[0]))
-        return self.fold(_joined(held)) if held else {}
+        buffered: list[Table] = []
+        room = _MERGE_BUFFER_ELEMENTS
+        for table in tables:
+            if not table:
+                continue
+            buffered.append(table)
+            room -= _table_size(table)
+            if room < 0:
+                buffered = [self.reduce(_concatenated(buffered))]
+                room = max(_MERGE_BUFFER_ELEMENTS, _table_size(buffered[0]))
+        return self.reduce(_concatenated(buffered)) if buffered else {}
 
 
-def _cells(table: Table) -> int:
+def _table_size(table: Table) -> int:
     return sum(column.size + 16 for column in table.values())  # An array costs something even when it is empty.
 
 
-def _joined(tables: Sequence[Table]) -> Table:
+def _concatenated(tables: Sequence[Table]) -> Table:
     return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
 
-def grouped(table: Table, key: str, reducers: Mapping[str, Any]) -> Table:
-    """One row for each value of a column, in rising order. The other columns are reduced by these ufuncs."""
+def group_by(table: Table, key: str, reducers: Mapping[str, Any]) -> Table:
+    """One row for each value of the column `key`, in rising order. The other columns are reduced by these ufuncs."""
     order = np.argsort(table[key], kind="stable")
     keys = table[key][order]
-    starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]])[: len(keys)])
-    return {key: keys[starts], **{name: each.reduceat(table[name][order], starts) for name, each in reducers.items()}}
+    starts_group = np.concatenate([[True], keys[1:] != keys[:-1]])[: len(keys)]
+    starts = np.flatnonzero(starts_group)
+    reduced = {name: ufunc.reduceat(table[name][order], starts) for name, ufunc in reducers.items()}
+    return {key: keys[starts], **reduced}
 
 
 def table_stage(name: str, inputs: Mapping[str, Source], computation: Computation, grid: Shape) -> Stage:
-    target = TableTarget(TableGrid.of(grid), f"{WORK}/{name.replace(' ', '-')}")
-    grain = grid if isinstance(computation, OverAll) else (1,) * len(grid)
-    return Stage(name, inputs, computation, target, grain=grain)
+    """A stage that fills a grid of tables, which is kept in the checkpoint under the stage's name."""
+    target = TableTarget(TableGrid.of(grid), f"{WORK_FOLDER}/{name.replace(' ', '-')}")
+    tile_multiple = grid if isinstance(computation, GlobalComputation) else (1,) * len(grid)
+    return Stage(name, inputs, computation, target, tile_multiple=tile_multiple)
+
+
+def merge_stage(name: str, per_block: Stage, grid: Shape, reduce: Callable[[Table], Table], output: Store) -> Stage:
+    """A stage that merges the `grid` of tables of an earlier stage into one table, or none if the grid is empty."""
+    inputs = {TABLES: per_block.target.source(output)}
+    return table_stage(name, inputs, Merge(grid, reduce), (min(math.prod(grid), 1),))
 
 
 def merged_tables(stages: Iterable[Stage], output: Store) -> list[Table]:
     """Reads the one table of each stage that merges."""
-    merges = (stage.target for stage in stages if isinstance(stage.computation, Merge))
-    sources = (target.source(output) for target in merges if isinstance(target, TableTarget))
-    return [source.table((0,), source.read([(0,)])[0]) for source in sources]
+    tables = []
+    for stage in stages:
+        if isinstance(stage.computation, Merge) and isinstance(stage.target, TableTarget):
+            source = stage.target.source(output)
+            tables.append(source.table((0,), source.read([(0,)])[0]))
+    return tables

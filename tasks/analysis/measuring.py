@@ -1,4 +1,4 @@
-"""Each object's size, box, centroid and mean intensity, from sums over blocks."""
+"""The `measure` job: each labelled object's size, bounding box, centroid and mean intensity, from sums over blocks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,129 +7,154 @@ import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
-from tilewright.core.grid import Box, Index
+from tilewright.core.grid import Box, Index, Shape
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.blocks import TABLES, Blocks, Merge, PerBlock, grouped, table_stage
-from tilewright.tasks.analysis.label.components import foreground, runs
+from tilewright.tasks.analysis.blocks import Blocks, PerBlock, group_by, merge_stage, table_stage
+from tilewright.tasks.analysis.label.components import foreground, run_lengths
 from tilewright.tasks.compute.arrays import Array, module_of, to_host
 from tilewright.tasks.compute.computation import SOURCE, Read
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
 
-IMAGE = "image"
-_SUMS = ("size", "moment", "intensity", "valid")
+IMAGE = "image"  # The name of the input that holds the intensities.
+# The columns that add up over an object's parts: its elements, their coordinates, and for each channel their
+# intensities and how many of those are valid.
+_SUM_COLUMNS = ("size", "moment", "intensity", "valid")
 
 
 @dataclass(frozen=True)
-class Measuring:
+class MeasurePlan:
+    """What `measure` does for one array of labels, and its image if it has one."""
+
     labels: ArrayDescription
     image: ArrayDescription | None
-    channel: int | None  # The image's axis that the labels lack.
+    channel: int | None  # The image's channel axis, which the labels lack.
 
     @property
-    def channels(self) -> int:
-        return 0 if self.image is None else 1 if self.channel is None else self.image.shape[self.channel]
+    def channel_count(self) -> int:
+        """The number of mean intensities for each object."""
+        if self.image is None:
+            return 0
+        return 1 if self.channel is None else self.image.shape[self.channel]
 
     def stages(self, inputs: dict[str, Source], output: Store) -> list[Stage]:
+        """The stage that takes each block's sums, and the one that merges those."""
         blocks = Blocks(self.labels.shape, choose_block(inputs[SOURCE].layout))
-        sums = table_stage("measure", inputs, _Sums(blocks, self), blocks.grid)
-        merge = Merge(blocks.grid, _folded)
-        return [
-            sums,
-            table_stage("merge", {TABLES: sums.target.source(output)}, merge, (min(sums.target.layout.total, 1),)),
-        ]
+        sums = table_stage("measure", inputs, _BlockSums(blocks, self), blocks.grid)
+        return [sums, merge_stage("merge", sums, blocks.grid, _reduce_by_label, output)]
 
     def columns(self, table: Table) -> Table:
-        """What users get, from the merged sums."""
+        """The table that users get, from the merged sums."""
         rank = len(self.labels.shape)
-        table = table or _rows(
-            np.zeros(0, self.labels.dtype), np.zeros((0, rank), int), np.zeros(0, int), self.channels
-        )
-        named = len(set(self.labels.axes) - {None}) == rank
-        axes = self.labels.axes if named else range(rank)
-        channels = [""] if self.channel is None else [f"_{number}" for number in range(self.channels)]
+        if not table:  # There are no objects, but the columns are still wanted.
+            no_labels = np.zeros(0, self.labels.dtype)
+            table = _run_table(no_labels, np.zeros((0, rank), int), np.zeros(0, int), self.channel_count)
+        has_distinct_names = len(set(self.labels.axes) - {None}) == rank
+        axes = self.labels.axes if has_distinct_names else range(rank)
         with np.errstate(invalid="ignore"):
-            centroids, means = table["moment"] / table["size"][:, None], table["intensity"] / table["valid"]
+            centroids = table["moment"] / table["size"][:, None]
+            means = table["intensity"] / table["valid"]
         columns = {"label": table["label"], "size": table["size"]}
         for name, values in (("start", table["start"]), ("stop", table["stop"]), ("centroid", centroids)):
             columns |= {f"{name}_{axis}": column for axis, column in zip(axes, values.T, strict=True)}
-        return columns | {f"mean_intensity{each}": column for each, column in zip(channels, means.T, strict=False)}
+        for number, column in enumerate(means.T):
+            columns["mean_intensity" if self.channel is None else f"mean_intensity_{number}"] = column
+        return columns
 
 
-def _folded(table: Table) -> Table:
-    return grouped(table, "label", {"start": np.minimum, "stop": np.maximum, **dict.fromkeys(_SUMS, np.add)})
+def _reduce_by_label(table: Table) -> Table:
+    return group_by(table, "label", {"start": np.minimum, "stop": np.maximum, **dict.fromkeys(_SUM_COLUMNS, np.add)})
 
 
-def _rows(labels: Any, start: Any, length: Any, channels: int) -> Table:
-    """One for each run of a label along the last axis."""
-    stop, moment = start + 1, start * length[:, None].astype(np.float64)
+def _run_table(labels: Any, start: Any, length: Any, channel_count: int) -> Table:
+    """A table with a row for each run of one label along the last axis. Its intensities are left at zero."""
+    stop = start + 1
     stop[:, -1] += length - 1
+    moment = start * length[:, None].astype(np.float64)
     moment[:, -1] += length * (length - 1) / 2
-    table = {"label": labels.astype(np.uint8) if labels.dtype == bool else labels, "start": start, "stop": stop}
-    sums = {name: np.zeros((len(labels), channels)) for name in ("intensity", "valid")}
-    return {**table, "size": length.astype(np.int64), "moment": moment, **sums}
+    return {
+        "label": labels.astype(np.uint8) if labels.dtype == bool else labels,
+        "start": start,
+        "stop": stop,
+        "size": length.astype(np.int64),
+        "moment": moment,
+        "intensity": np.zeros((len(labels), channel_count)),
+        "valid": np.zeros((len(labels), channel_count)),
+    }
 
 
 def _run_numbers(lengths: Array) -> Array:
-    """For each cell of runs laid end to end."""
+    """For runs of these lengths, laid end to end, the number of the run that each element is in."""
     ends = lengths.cumsum()
     steps = module_of(lengths).zeros(int(ends[-1]), np.int64)
     steps[ends[:-1]] = 1
     return steps.cumsum()
 
 
+def _inserted(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis:])
+
+
 @dataclass(frozen=True)
-class _Sums(PerBlock):
-    measuring: Measuring
+class _BlockSums(PerBlock):
+    """Makes each block's table, with a row for each label in it."""
+
+    plan: MeasurePlan
 
     def followers(self, name: str) -> tuple[int | None, ...] | None:
-        axes, channel = tuple(range(len(self.blocks.shape))), self.measuring.channel
-        return None if name == SOURCE or channel is None else (*axes[:channel], None, *axes[channel:])
+        channel = self.plan.channel
+        if name == SOURCE or channel is None:
+            return None
+        axes = tuple(range(len(self.blocks.shape)))
+        return (*axes[:channel], None, *axes[channel:])
 
     def constant(self, value: Any) -> Any:
-        return None if foreground(np.asarray(value), self.measuring.labels.nodata) else np.uint8(0)
+        return None if foreground(np.asarray(value), self.plan.labels.nodata) else np.uint8(0)
 
     def table(self, index: Index, read: Read) -> Table:
-        box, measuring = self.blocks.cells(index), self.measuring
+        box = self.blocks.box(index)
         labels = read(SOURCE, box)
-        xp, mask = module_of(labels), foreground(labels, measuring.labels.nodata)
-        places, lengths = runs(labels, mask)
-        if not len(places):
+        xp = module_of(labels)
+        mask = foreground(labels, self.plan.labels.nodata)
+        flat_starts, lengths = run_lengths(labels, mask)
+        if not len(flat_starts):
             return {}
-        start = np.stack(np.unravel_index(to_host(places), box.shape), axis=1) + box.start
-        table = _rows(to_host(labels.ravel()[places]), start, to_host(lengths), measuring.channels)
-        run = _run_numbers(lengths) if measuring.channels else None
-        for channel in range(measuring.channels):
+        start = np.stack(np.unravel_index(to_host(flat_starts), box.shape), axis=1) + box.start
+        channel_count = self.plan.channel_count
+        table = _run_table(to_host(labels.ravel()[flat_starts]), start, to_host(lengths), channel_count)
+        run_numbers = _run_numbers(lengths) if channel_count else None
+        for channel in range(channel_count):
             values, valid = self._intensities(read, box, channel, mask)
-            table["intensity"][:, channel] = to_host(xp.bincount(run, weights=xp.where(valid, values, 0.0)))
-            table["valid"][:, channel] = to_host(xp.bincount(run, weights=valid.astype(np.float64)))
-        return _folded(table)
+            table["intensity"][:, channel] = to_host(xp.bincount(run_numbers, weights=xp.where(valid, values, 0.0)))
+            table["valid"][:, channel] = to_host(xp.bincount(run_numbers, weights=valid.astype(np.float64)))
+        return _reduce_by_label(table)
 
     def _intensities(self, read: Read, box: Box, channel: int, mask: Array) -> tuple[Array, Array]:
-        image, axis = self.measuring.image, self.measuring.channel
+        """One channel's values under a block's `mask`, as float64, and which of them are not missing."""
+        image, axis = self.plan.image, self.plan.channel
         assert image
         if axis is not None:
-            box = Box(*((*edge[:axis], at, *edge[axis:]) for edge, at in zip(box, (channel, channel + 1), strict=True)))
+            box = Box(_inserted(box.start, axis, channel), _inserted(box.stop, axis, channel + 1))
         values = read(IMAGE, box).reshape(mask.shape)[mask]
-        valid = values == values
+        valid = values == values  # False for NaN.
         if image.nodata is not None:
             valid &= values != image.dtype.type(image.nodata)
         return values.astype(np.float64), valid
 
 
-def plan_measuring(labels: ArrayDescription, image: ArrayDescription | None) -> Measuring:
+def plan_measuring(labels: ArrayDescription, image: ArrayDescription | None) -> MeasurePlan:
     """Checks that the labels and the image go together, and finds the image's channel axis."""
     if labels.dtype.kind == "f":
         raise RefusedError(f"Labels must be integers, but these are {labels.dtype}. Run `label` or `cast` first.")
     if image is None or image.shape == labels.shape:
-        return Measuring(labels, image, None)
+        return MeasurePlan(labels, image, None)
     for axis in (image.channel, 0, len(image.shape) - 1):
         if axis is not None and (*image.shape[:axis], *image.shape[axis + 1 :]) == labels.shape:
-            return Measuring(labels, image, axis)
+            return MeasurePlan(labels, image, axis)
     raise RefusedError(
-        f"The labels have shape {format_shape(labels.shape)}, and the image {format_shape(image.shape)}. It needs their shape, "
-        "with at most one more axis, of channels."
+        f"The labels have shape {format_shape(labels.shape)}, and the image {format_shape(image.shape)}. "
+        "It needs their shape, with at most one more axis, of channels."
     )

@@ -22,12 +22,16 @@ def pyramid_method(array: ArrayDescription, asked: Method | None) -> Method:
 
 
 def level_stages(
-    full: Stage, info: ArrayDescription, output: Store, levels: Sequence[Level], method: Method
+    full: Stage, array: ArrayDescription, output: Store, levels: Sequence[Level], method: Method
 ) -> list[Stage]:
-    """A stage for each level, made from the level before. `full` makes the full resolution, which `info` describes."""
-    stages = [full]
+    """A stage for each level, made from the level before. `full` makes the full resolution, which `array` describes."""
+    stages = []
+    previous = full
     for number, level in enumerate(levels, 1):
-        chain = Chain(info, (downsampling(info.dtype, level.factors, method, info.nodata),))
-        target, info = Target(level.metadata.layout, BESIDE + level.name), chain.infos[-1]
-        stages.append(Stage(f"level {number}", {SOURCE: stages[-1].target.source(output)}, chain, target))
-    return stages[1:]
+        chain = Chain(array, (downsampling(array.dtype, level.factors, method, array.nodata),))
+        target = Target(level.metadata.layout, BESIDE + level.name)
+        stage = Stage(f"level {number}", {SOURCE: previous.target.source(output)}, chain, target)
+        stages.append(stage)
+        previous = stage
+        array = chain.infos[-1]
+    return stages

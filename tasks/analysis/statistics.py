@@ -1,14 +1,18 @@
-"""An array's statistics, channel by channel, from counts over blocks.
+"""The `stats` job: an array's statistics, channel by channel, from counts over blocks.
 
 Each value has a key that sorts as it does. A first pass counts keys by their upper 16 bits, which is all there is to an
-8- or 16-bit type. For a wider one, a second pass counts the lower 16 bits wherever a percentile lies.
+8- or 16-bit type. For a wider one, a second pass counts the lower 16 bits wherever a percentile lies, and
+the histogram's bins.
+
+A table holds all channels, so each key is stored with a prefix in its higher bits: the channel, and in the second pass
+the upper 16 bits as well. Each column of keys has a column of tallies beside it, and is sorted.
 """
 
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,244 +23,290 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.blocks import TABLES, Blocks, Merge, PerBlock, grouped, table_stage
-from tilewright.tasks.compute.arrays import Array, DType, along, module_of, to_host
+from tilewright.tasks.analysis.blocks import TABLES, Blocks, PerBlock, group_by, merge_stage, table_stage
+from tilewright.tasks.analysis.sort_keys import from_keys, to_keys
+from tilewright.tasks.compute.arrays import Array, along, module_of, to_host
 from tilewright.tasks.compute.computation import SOURCE, Read
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
 from tilewright.tasks.steps.checks import axis_number
 
-_HALF = 16  # Bits.
-
-
 BINS = 256
 PERCENTILES = (1.0, 5.0, 25.0, 50.0, 75.0, 95.0, 99.0)
-_MOST_BINS = _MOST_CHANNELS = 1 << 14
-_MOST_PERCENTILES = 101
+
+_PASS_BITS = 16  # The bits of a key that one pass counts.
+_BIN_BITS = 32  # The bits below its channel in which a histogram's bin is stored.
+_MAX_BINS = 1 << 14
+_MAX_CHANNELS = 1 << 14
+_MAX_PERCENTILES = 101
+
+
+class PercentileRank(NamedTuple):
+    """Where a percentile lies among the sorted values."""
+
+    below: int  # The rank of the value below it.
+    above: int  # The rank of the value above it.
+    fraction: float  # How far it lies from the first to the second.
 
 
 @dataclass(frozen=True)
-class Counting:
+class StatsPlan:
+    """What `stats` does for one array."""
+
     array: ArrayDescription
-    channel: int | None
+    channel: int | None  # The channel axis. Without one, all the values are taken together.
     bins: int
     percentiles: tuple[float, ...]
 
     @property
     def wide(self) -> bool:
+        """Whether the values have more than 16 bits, so that a second pass is needed."""
         return self.array.dtype.itemsize > 2
 
     def stages(self, source: Source, output: Store) -> list[Stage]:
-        blocks, stages, inputs = Blocks(self.array.shape, choose_block(source.layout)), [], {SOURCE: source}
-        passes = [("count", _Count, _folded_counts), ("refine", _Refine, _folded_refinements)]
-        for name, kind, fold in passes[: 1 + self.wide]:
-            stages.append(table_stage(name, inputs, kind(blocks, self), blocks.grid))
-            merging, grid = {TABLES: stages[-1].target.source(output)}, (min(math.prod(blocks.grid), 1),)
-            stages.append(table_stage(f"merge {name}", merging, Merge(blocks.grid, fold), grid))
-            inputs = {SOURCE: source, TABLES: stages[-1].target.source(output)}
-        return stages
+        """For each pass, the stage that counts in each block and the one that merges those counts."""
+        blocks = Blocks(self.array.shape, choose_block(source.layout))
+        count = table_stage("count", {SOURCE: source}, _CountPass(blocks, self), blocks.grid)
+        merge_count = merge_stage("merge count", count, blocks.grid, _reduce_counts, output)
+        if not self.wide:
+            return [count, merge_count]
+        inputs = {SOURCE: source, TABLES: merge_count.target.source(output)}
+        refine = table_stage("refine", inputs, _RefinePass(blocks, self), blocks.grid)
+        merge_refine = merge_stage("merge refine", refine, blocks.grid, _reduce_refinements, output)
+        return [count, merge_count, refine, merge_refine]
 
     def describe(self, counts: Table, refined: Table | None = None) -> list[dict[str, Any]]:
-        """What users get, from each pass's merged table."""
-        channels = 1 if self.channel is None else self.array.shape[self.channel]
-        cells = math.prod(self.array.shape) // max(channels, 1)
+        """The statistics of each channel as users get them, from each pass's merged table."""
+        channel_count = 1 if self.channel is None else self.array.shape[self.channel]
+        channel_size = math.prod(self.array.shape) // max(channel_count, 1)
+        # A channel with no valid value has no row.
         rows = {channel: row for row, channel in enumerate(counts.get("channel", np.zeros(0)).tolist())}
         described = []
-        for channel in range(channels):
-            facts = {"channel": None if self.channel is None else channel, "count": 0, "missing": cells}
-            facts |= dict.fromkeys(("min", "max", "mean", "std", "percentiles", "histogram"))
-            if (row := rows.get(channel)) is not None:
-                facts |= self._channel(channel, row, counts, refined or {})
-                facts["missing"] = cells - int(counts["count"][row])
-            described.append(facts)
+        for channel in range(channel_count):
+            statistics = {"channel": None if self.channel is None else channel, "count": 0, "missing": channel_size}
+            statistics |= dict.fromkeys(("min", "max", "mean", "std", "percentiles", "histogram"))
+            row = rows.get(channel)
+            if row is not None:
+                statistics |= self._describe_channel(channel, row, counts, refined or {})
+                statistics["missing"] = channel_size - int(counts["count"][row])
+            described.append(statistics)
         return described
 
-    def _channel(self, channel: int, row: int, counts: Table, refined: Table) -> dict[str, Any]:
+    def _describe_channel(self, channel: int, row: int, counts: Table, refined: Table) -> dict[str, Any]:
+        """The statistics of a channel that has valid values, and this `row` in `counts`."""
         count, low, high = (counts[name][row].item() for name in ("count", "low", "high"))
-        uppers, tallies = _counter(counts, "key", channel)
-        edges = _edges(low, high, self.bins)
+        keys, tallies = _keys_with_prefix(counts, "key", channel)
+        edges = _bin_edges(low, high, self.bins)
 
-        def ranked(rank: int) -> Any:
-            if rank in (0, count - 1):
-                return high if rank else low
-            key, within = _find(uppers, tallies, rank)
+        def value_at(rank: int) -> Any:
+            if rank == 0:
+                return low
+            if rank == count - 1:
+                return high
+            key, rank_within_key = _find_rank(keys, tallies, rank)
             if self.wide:
-                key = key << _HALF | _find(*_counter(refined, "key", channel << _HALF | key), within)[0]
-            return min(max(_values(np.array([key]), self.array.dtype)[0].item(), low), high)
+                lower_keys, lower_tallies = _keys_with_prefix(refined, "key", (channel << _PASS_BITS) | key)
+                lower_key, _ = _find_rank(lower_keys, lower_tallies, rank_within_key)
+                key = (key << _PASS_BITS) | lower_key
+            value = from_keys(np.array([key]), self.array.dtype)[0].item()
+            return min(max(value, low), high)
 
         percentiles = {}
-        for percent, (below, above, fraction) in zip(self.percentiles, self.ranks(count), strict=True):
-            percentiles[f"{percent:.15g}"] = float(ranked(below) + (ranked(above) - ranked(below)) * fraction)
+        for percent, rank in zip(self.percentiles, self.percentile_ranks(count), strict=True):
+            below, above = value_at(rank.below), value_at(rank.above)
+            percentiles[f"{percent:.15g}"] = float(below + (above - below) * rank.fraction)
         if self.wide:
-            bars, heights = _counter(refined, "bar", channel, bits=32)
+            bins, heights = _keys_with_prefix(refined, "bar", channel, bits=_BIN_BITS)
             histogram = np.zeros(self.bins, np.int64)
-            histogram[bars] = heights
+            histogram[bins] = heights
         else:
-            histogram = np.histogram(_values(uppers, self.array.dtype).astype(np.float64), edges, weights=tallies)[0]
+            histogram = np.histogram(from_keys(keys, self.array.dtype).astype(np.float64), edges, weights=tallies)[0]
         return {
             "count": count,
             "min": low,
             "max": high,
-            "mean": _finite(counts["mean"][row].item()),
-            "std": _finite(math.sqrt(counts["squares"][row] / count)),
+            "mean": _finite_or_none(counts["mean"][row].item()),
+            "std": _finite_or_none(math.sqrt(counts["squares"][row] / count)),
             "percentiles": percentiles,
             "histogram": {"edges": edges.tolist(), "counts": histogram.tolist()},
         }
 
-    def ranks(self, count: int) -> Iterator[tuple[int, int, float]]:
-        """The two values that each percentile lies between, and how far, as NumPy has it by default."""
+    def percentile_ranks(self, count: int) -> Iterator[PercentileRank]:
+        """Where each percentile lies among `count` values, as NumPy has it by default."""
         for percent in self.percentiles:
-            below = min(math.floor(place := percent / 100 * (count - 1)), count - 1)
-            yield below, min(below + 1, count - 1), place - below
+            position = percent / 100 * (count - 1)
+            below = min(math.floor(position), count - 1)
+            yield PercentileRank(below, min(below + 1, count - 1), position - below)
 
 
-def _finite(value: float) -> float | None:
-    """A sum may overflow float64, and JSON has no infinity."""
+def _finite_or_none(value: float) -> float | None:
+    """The value, or None for one that is not finite. A sum may overflow float64, and JSON has no infinity."""
     return value if math.isfinite(value) else None
 
 
-def _edges(low: float, high: float, bins: int) -> Any:
+def _bin_edges(low: float, high: float, bins: int) -> Any:
+    """The edges of a histogram's bins, which are evenly spaced from `low` to `high`."""
     low, high = (low - 0.5, high + 0.5) if low == high else (float(low), float(high))
-    return 2 * np.linspace(low / 2, high / 2, bins + 1)  # Their difference might overflow.
+    return 2 * np.linspace(low / 2, high / 2, bins + 1)  # Halved, since their difference might overflow.
 
 
-def _counter(table: Table, name: str, prefix: int, bits: int = _HALF) -> tuple[Any, Any]:
-    """Of the keys that begin with `prefix`: the rest of each, and its tally."""
-    part = slice(*np.searchsorted(table[name], [prefix << bits, prefix + 1 << bits]))
+def _keys_with_prefix(table: Table, name: str, prefix: int, bits: int = _PASS_BITS) -> tuple[Any, Any]:
+    """The lowest `bits` of each key in a column that has `prefix` above those, and the tallies of those keys."""
+    part = slice(*np.searchsorted(table[name], [prefix << bits, (prefix + 1) << bits]))
     return table[name][part] - (prefix << bits), table[f"{name} tally"][part]
 
 
-def _find(keys: Any, tallies: Any, rank: int) -> tuple[int, int]:
+def _find_rank(keys: Any, tallies: Any, rank: int) -> tuple[int, int]:
     """The key of the value with this rank, and that value's rank among those with the key."""
-    at = int(np.searchsorted(np.cumsum(tallies), rank, "right"))
-    return int(keys[at]), rank - int(tallies[:at].sum())
+    index = int(np.searchsorted(np.cumsum(tallies), rank, "right"))
+    return int(keys[index]), rank - int(tallies[:index].sum())
 
 
-def _keys(values: Array) -> Array:
-    """Unsigned. A 64-bit value has the upper half of its float64's key."""
-    values = values.astype(np.float64) if values.dtype.itemsize == 8 else values
-    unsigned = np.dtype(f"u{values.dtype.itemsize}")
-    bits, sign = values.view(unsigned), unsigned.type(1 << 8 * unsigned.itemsize - 1)
-    if values.dtype.kind == "f":
-        bits = module_of(values).where(bits >= sign, ~bits, bits | sign)
-    elif values.dtype.kind == "i":
-        bits = bits ^ sign
-    return (bits >> np.uint64(32)).astype(np.uint32) if unsigned.itemsize == 8 else bits
-
-
-def _values(keys: Any, dtype: DType) -> Any:
-    """Undoes `_keys`, as far as that can be done: toward zero."""
-    unsigned = np.dtype(f"u{dtype.itemsize}")
-    bits, sign = keys.astype(unsigned), unsigned.type(1 << 8 * unsigned.itemsize - 1)
-    if dtype.itemsize == 8:
-        bits, dtype = bits << np.uint64(32), np.dtype(np.float64)
-        bits[bits < sign] |= np.uint64(0xFFFFFFFF)
-    if dtype.kind == "f":
-        bits = np.where(bits >= sign, bits ^ sign, ~bits)
-    return bits.view(np.uint8) if dtype.kind == "b" else (bits ^ sign if dtype.kind == "i" else bits).view(dtype)
-
-
-def _tallied(keys: Array) -> tuple[Any, Any]:
-    """Each small key that occurs, and how often."""
+def _tally(keys: Array) -> tuple[Any, Any]:
+    """Each key that occurs, and how often, on the host. The keys must be small."""
     tallies = to_host(module_of(keys).bincount(keys.astype(np.int32))) if keys.size else np.zeros(0, np.int64)
     return np.flatnonzero(tallies), tallies[tallies > 0].astype(np.int64)
 
 
-def _table(rows: list[dict[str, Any]]) -> Table:
-    return {name: np.concatenate([np.atleast_1d(row[name]) for row in rows]) for name in rows[0]} if rows else {}
+def _join_channels(channels: list[dict[str, Any]]) -> Table:
+    """One table from the entries of each channel, which are scalars or arrays."""
+    if not channels:
+        return {}
+    return {name: np.concatenate([np.atleast_1d(entries[name]) for entries in channels]) for name in channels[0]}
 
 
 @dataclass(frozen=True)
 class _Pass(PerBlock):
-    counting: Counting
+    """The base of both passes over the array."""
+
+    plan: StatsPlan
 
     def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
-        float64_copies = 2 * self.counting.wide
+        float64_copies = 2 if self.plan.wide else 0
         return super().working_bytes(box, itemsizes) + 8 * float64_copies * math.prod(self.blocks.block)
 
-    def channels(self, index: Index, read: Read) -> Iterator[tuple[int, Array]]:
-        """The valid values of each channel that has any in a block."""
-        box, axis, nodata = self.blocks.cells(index), self.counting.channel, self.counting.array.nodata
+    def valid_values(self, index: Index, read: Read) -> Iterator[tuple[int, Array]]:
+        """Each channel that has valid values in a block, with those values."""
+        axis, nodata = self.plan.channel, self.plan.array.nodata
+        box = self.blocks.box(index)
         block = read(SOURCE, box)
-        xp, first = module_of(block), 0 if axis is None else box.start[axis]
-        for at in range(1 if axis is None else box.shape[axis]):
-            values = (block if axis is None else block[along(axis, at, at + 1)]).ravel()
+        xp = module_of(block)
+        first_channel = 0 if axis is None else box.start[axis]
+        channel_count = 1 if axis is None else box.shape[axis]
+        for offset in range(channel_count):
+            values = (block if axis is None else block[along(axis, offset, offset + 1)]).ravel()
             if values.dtype.kind == "f":
                 values = values[xp.isfinite(values)]
             if nodata is not None:
                 values = values[values != values.dtype.type(nodata)]
             if values.size:
-                yield first + at, values.view(np.uint8) if values.dtype == bool else values
+                yield first_channel + offset, values.view(np.uint8) if values.dtype == bool else values
 
 
 @dataclass(frozen=True)
-class _Count(_Pass):
+class _CountPass(_Pass):
+    """The first pass. It finds each channel's extremes, mean and squared deviations, and counts the upper bits."""
+
     def table(self, index: Index, read: Read) -> Table:
-        rows = []
-        for channel, values in self.channels(index, read):
-            if self.counting.wide:
-                keys, tallies = _tallied(_keys(values) >> np.uint32(_HALF))
-                low, high, apart = to_host(values.min()), to_host(values.max()), values.astype(np.float64)
-                apart -= (mean := float(apart.mean()))
-                squares = float((apart * apart).sum())
+        channels = []
+        for channel, values in self.valid_values(index, read):
+            if self.plan.wide:
+                keys, tallies = _tally(to_keys(values) >> np.uint32(_PASS_BITS))
+                low, high = to_host(values.min()), to_host(values.max())
+                deviations = values.astype(np.float64)
+                mean = float(deviations.mean())
+                deviations -= mean
+                squares = float((deviations * deviations).sum())
             else:
-                keys, tallies = _tallied(_keys(values))
-                distinct = _values(keys, values.dtype)
+                keys, tallies = _tally(to_keys(values))
+                distinct = from_keys(keys, values.dtype)
+                low, high = distinct[0], distinct[-1]
                 mean = float((distinct.astype(np.float64) * tallies).sum() / values.size)
-                low, high, squares = distinct[0], distinct[-1], ((distinct - np.float64(mean)) ** 2 * tallies).sum()
+                squares = ((distinct - np.float64(mean)) ** 2 * tallies).sum()
             moments = {"count": values.size, "low": low, "high": high, "mean": mean, "squares": squares}
-            rows.append({"channel": channel, **moments, "key": channel << _HALF | keys, "key tally": tallies})
-        return _table(rows)
+            channels.append({"channel": channel, **moments, "key": channel << _PASS_BITS | keys, "key tally": tallies})
+        return _join_channels(channels)
 
 
-def _folded_counts(table: Table) -> Table:
+def _reduce_counts(table: Table) -> Table:
+    """Combines the first pass's rows for each channel, and its tallies for each key."""
     count = table["count"]
     reducers = {"count": np.add, "low": np.minimum, "high": np.maximum, "mean": np.add}
-    folded = grouped({**table, "mean": table["mean"] * count}, "channel", reducers)
-    folded["mean"] /= folded["count"]
-    apart = table["mean"] - folded["mean"][np.searchsorted(folded["channel"], table["channel"])]
-    squares = {"channel": table["channel"], "squares": table["squares"] + count * apart * apart}
-    return folded | grouped(squares, "channel", {"squares": np.add}) | grouped(table, "key", {"key tally": np.add})
+    totals = group_by({**table, "mean": table["mean"] * count}, "channel", reducers)
+    totals["mean"] /= totals["count"]
+    # Each row's squared deviations are from its own mean, and must become those from its channel's.
+    shift = table["mean"] - totals["mean"][np.searchsorted(totals["channel"], table["channel"])]
+    squares = {"channel": table["channel"], "squares": table["squares"] + count * shift * shift}
+    return totals | group_by(squares, "channel", {"squares": np.add}) | group_by(table, "key", {"key tally": np.add})
 
 
 @dataclass(frozen=True)
-class _Refine(_Pass):
+class _RefinePass(_Pass):
+    """The second pass. It counts the lower bits of the keys among which a percentile lies, and the histogram."""
+
     def followers(self, name: str) -> tuple[int | None, ...] | None:
         return (None,) if name == TABLES else None
 
     def table(self, index: Index, read: Read) -> Table:
-        (counts,), rows = read(TABLES, Box.whole((1,))), []
-        for channel, values in self.channels(index, read):
-            xp, keys = module_of(values), _keys(values)
+        (counts,) = read(TABLES, Box.whole((1,)))
+        channels = []
+        for channel, values in self.valid_values(index, read):
+            xp = module_of(values)
             (row,) = np.flatnonzero(counts["channel"] == channel)
-            ranks = {rank for each in self.counting.ranks(int(counts["count"][row])) for rank in each[:2]}
-            uppers, found = keys >> np.uint32(_HALF), [(np.zeros(0, np.int64),) * 2]
-            for upper in sorted({_find(*_counter(counts, "key", channel), int(rank))[0] for rank in ranks}):
-                lowers, tallies = _tallied(keys[uppers == upper] & np.uint32(0xFFFF))
-                found.append(((channel << _HALF | upper) << _HALF | lowers, tallies))
-            edges = _edges(counts["low"][row].item(), counts["high"][row].item(), self.counting.bins)
-            bars, heights = _tallied(xp.searchsorted(xp.asarray(edges[1:-1]), values.astype(np.float64), "right"))
-            keyed = dict(zip(("key", "key tally"), map(np.concatenate, zip(*found, strict=True)), strict=True))
-            rows.append({**keyed, "bar": channel << 32 | bars, "bar tally": heights})
-        return _table(rows)
+            keys = to_keys(values)
+            upper_keys = keys >> np.uint32(_PASS_BITS)
+            key_parts: list[Any] = [np.zeros(0, np.int64)]
+            tally_parts: list[Any] = [np.zeros(0, np.int64)]
+            for upper_key in self._keys_to_refine(counts, channel, int(counts["count"][row])):
+                lower_keys, tallies = _tally(keys[upper_keys == upper_key] & np.uint32(0xFFFF))
+                prefix = (channel << _PASS_BITS) | upper_key
+                key_parts.append((prefix << _PASS_BITS) | lower_keys)
+                tally_parts.append(tallies)
+            edges = _bin_edges(counts["low"][row].item(), counts["high"][row].item(), self.plan.bins)
+            bins, heights = _tally(xp.searchsorted(xp.asarray(edges[1:-1]), values.astype(np.float64), "right"))
+            channels.append(
+                {
+                    "key": np.concatenate(key_parts),
+                    "key tally": np.concatenate(tally_parts),
+                    "bar": (channel << _BIN_BITS) | bins,
+                    "bar tally": heights,
+                }
+            )
+        return _join_channels(channels)
+
+    def _keys_to_refine(self, counts: Table, channel: int, count: int) -> list[int]:
+        """The upper halves of the keys that the percentiles of a channel's `count` values lie between, sorted."""
+        keys, tallies = _keys_with_prefix(counts, "key", channel)
+        percentiles = self.plan.percentile_ranks(count)
+        ranks = {rank for percentile in percentiles for rank in (percentile.below, percentile.above)}
+        return sorted({_find_rank(keys, tallies, rank)[0] for rank in ranks})
 
 
-def _folded_refinements(table: Table) -> Table:
-    return grouped(table, "key", {"key tally": np.add}) | grouped(table, "bar", {"bar tally": np.add})
+def _reduce_refinements(table: Table) -> Table:
+    """Adds up the second pass's tallies for each key and each bin."""
+    return group_by(table, "key", {"key tally": np.add}) | group_by(table, "bar", {"bar tally": np.add})
 
 
-def plan_counting(array: ArrayDescription, channel_axis: int | str | None, bins: int, percentiles: Any) -> Counting:
+def plan_counting(array: ArrayDescription, channel_axis: int | str | None, bins: int, percentiles: Any) -> StatsPlan:
     """Checks the options of `stats` against an array."""
-    channel = array.channel if channel_axis is None else None
-    if channel_axis not in (None, "none"):
-        numeric = isinstance(channel_axis, str) and channel_axis.lstrip("-").isdecimal()
-        channel = axis_number("--channel-axis", int(str(channel_axis)) if numeric else channel_axis, array)
-    if channel is not None and array.shape[channel] > _MOST_CHANNELS:
-        raise RefusedError(f"There are {array.shape[channel]:,} channels, and the limit is {_MOST_CHANNELS:,}.")
-    if whole_number("--bins", bins, least=1) > _MOST_BINS:
-        raise RefusedError(f"--bins is {bins:,}, and the limit is {_MOST_BINS:,}.")
+    channel = _channel_axis(array, channel_axis)
+    if channel is not None and array.shape[channel] > _MAX_CHANNELS:
+        raise RefusedError(f"There are {array.shape[channel]:,} channels, and the limit is {_MAX_CHANNELS:,}.")
+    if whole_number("--bins", bins, least=1) > _MAX_BINS:
+        raise RefusedError(f"--bins is {bins:,}, and the limit is {_MAX_BINS:,}.")
     with contextlib.suppress(TypeError, ValueError):
-        wanted = tuple(map(float, percentiles.split(",") if isinstance(percentiles, str) else np.ravel(percentiles)))
-        if len(wanted) <= _MOST_PERCENTILES and all(0 <= percent <= 100 for percent in wanted):
-            return Counting(array, channel, int(bins), wanted)
-    raise RefusedError(f"--percentiles takes up to {_MOST_PERCENTILES} numbers from 0 to 100, not {percentiles!r}.")
+        percents = tuple(map(float, percentiles.split(",") if isinstance(percentiles, str) else np.ravel(percentiles)))
+        if len(percents) <= _MAX_PERCENTILES and all(0 <= percent <= 100 for percent in percents):
+            return StatsPlan(array, channel, int(bins), percents)
+    raise RefusedError(f"--percentiles takes up to {_MAX_PERCENTILES} numbers from 0 to 100, not {percentiles!r}.")
+
+
+def _channel_axis(array: ArrayDescription, option: int | str | None) -> int | None:
+    """The axis that --channel-axis names, or by default the array's own channel axis."""
+    if option is None:
+        return array.channel
+    if option == "none":
+        return None
+    if isinstance(option, str) and option.lstrip("-").isdecimal():
+        option = int(option)
+    return axis_number("--channel-axis", option, array)

@@ -5,121 +5,153 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from tilewright.core.digest import Spans
 from tilewright.core.errors import FailedError
 from tilewright.core.grid import Box, Shape
-from tilewright.tasks.compute.arrays import Array, add_product, best_channel, convert, module_of
+from tilewright.tasks.compute.arrays import Array, add_product, argmax_channel, convert, module_of
 from tilewright.tasks.compute.context import Context, Interrupted
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.operation import Kernel, Operation
-from tilewright.tasks.filters.masking import is_missing, marked
+from tilewright.tasks.filters.masking import is_missing, mark_missing
 from tilewright.tasks.usercode.packed_task import PackedTask
 
 Blend = Literal["gaussian", "flat"]
 Activation = Literal["softmax", "sigmoid", "argmax"]
 
-_SIGMA = 0.125  # Of a window's length.
-_LEAST_WEIGHT = 1e-3
-_BATCH_VALUES = {True: 1 << 24, False: 1 << 19}  # That the model returns, on a GPU and not.
-_LONGEST_BATCH = 256
+_SIGMA = 0.125  # The width of the Gaussian that weights a window, as a share of the window's length.
+_MIN_WEIGHT = 1e-3
+_GPU_BATCH_VALUES = 1 << 24  # By default a batch has as many windows as make the model return so many values.
+_CPU_BATCH_VALUES = 1 << 19
+_MAX_DEFAULT_BATCH = 256  # In windows.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Infer(Operation):
-    """`window` and `stride` span the axes that it keeps: all but that of channels."""
+    """Runs a model on overlapping windows, and blends their predictions.
 
-    packed_task: PackedTask
+    The kept axes are all the input's but that of channels. `window` and `stride` have a length for each.
+    """
+
+    packed_task: PackedTask  # It opens as a Network.
     window: Shape
     stride: Shape
-    model_window: Shape  # Less the axes that are taken slice by slice.
-    channel_axis: int | None  # Of the input.
-    channels: int  # That the model returns.
+    model_window: Shape  # The window as the model sees it, without the axes that are taken slice by slice.
+    channel_axis: int | None  # The input's channel axis.
+    channels: int  # The number of channels that the model returns.
     blend: Blend
     activation: Activation | None
-    half: bool
-    batch: int | None
+    half: bool  # Whether the model runs under float16 autocast.
+    batch: int | None  # The windows in a batch, if the user chose that.
     watch: bool  # Whether each worker checks its first batch for training mode.
-    marker: float | None  # Of cells with no data.
+    output_nodata: float | None  # What marks a missing element of the result. None stands for 0.
     caches_predictions: bool = True
     runs_ahead: bool = True
 
     @functools.cached_property
-    def kept(self) -> list[int]:
-        """Those axes' places in the result."""
+    def kept_axes(self) -> list[int]:
+        """Where the kept axes lie among the result's."""
         assert self.regrid
-        return [place for place, axis in enumerate(self.regrid.axes) if axis.origin is not None]
+        return [number for number, axis in enumerate(self.regrid.axes) if axis.origin is not None]
 
-    def reads(self, axis: int, spans: Spans, length: int) -> Spans:
-        size, step = self.window[self.kept.index(axis)], self.stride[self.kept.index(axis)]
-        last = max(length - size, 0)
-        first = np.clip(-(-(spans[0] - size + 1) // step) * step, 0, last)
-        return first, np.where(spans[1] > last, last, (spans[1] - 1) // step * step) + size
+    def input_spans(self, axis: int, spans: Spans, length: int) -> Spans:
+        """For each span, the elements from the first window that overlaps it to the last."""
+        kept_axis = self.kept_axes.index(axis)
+        size, stride = self.window[kept_axis], self.stride[kept_axis]
+        start, stop = spans
+        # Windows begin at multiples of the stride, and a final one ends at the array's edge.
+        final_window = max(length - size, 0)
+        first_window = np.clip(-(-(start - size + 1) // stride) * stride, 0, final_window)
+        last_window = np.where(stop > final_window, final_window, (stop - 1) // stride * stride)
+        return first_window, last_window + size
 
-    def scratch_bytes(self, given: int, result: int) -> int:
+    def scratch_bytes(self, input_size: int, result_size: int) -> int:
         """The float32 scores and their weights, and one window with its prediction. The model's own is unknown."""
-        return int(4 * (3 * self.inner * result + given + (2 * self.channels + 1) * math.prod(self.window)))
+        window_values = (2 * self.channels + 1) * math.prod(self.window)
+        return int(4 * (3 * self.expansion * result_size + input_size + window_values))
 
     def start(self, device: Device) -> Kernel:
-        network = self.packed_task.opened(device.built)  # It stays there for as long as the kernel holds it.
-        bells = (np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (_SIGMA * n)) ** 2) for n in self.window)
-        weights = np.maximum(math.prod(np.ix_(*bells)), _LEAST_WEIGHT) if self.blend == "gaussian" else 1
-        weights = device.xp.asarray(np.broadcast_to(weights, self.window).astype(np.float32))
-        batch = self.batch or max(1, min(_BATCH_VALUES[device.gpu] // weights.size // self.channels, _LONGEST_BATCH))
+        # The device keeps the opened model for as long as the kernel holds it.
+        network = self.packed_task.opened(device.built)
+        weights = device.xp.asarray(self._blending_weights())
+        batch_values = _GPU_BATCH_VALUES if device.gpu else _CPU_BATCH_VALUES
+        batch = self.batch or max(1, min(batch_values // weights.size // self.channels, _MAX_DEFAULT_BATCH))
 
         def kernel(tile: Array, inputs: Mapping[str, Array], context: Context) -> Array:
             predict = functools.partial(network, xp=device.xp, half=self.half, watch=self.watch)
             with np.errstate(all="ignore"):
-                return _Tile(self, predict, weights, tile, context).result(batch)
+                return _TileInference(self, predict, weights, tile, context).result(batch)
 
         return kernel
 
+    def _blending_weights(self) -> Array:
+        """The float32 weight of each element of a window, on the host."""
+        weights: Any = 1
+        if self.blend == "gaussian":
+            bells = (np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (_SIGMA * n)) ** 2) for n in self.window)
+            weights = np.maximum(math.prod(np.ix_(*bells)), _MIN_WEIGHT)
+        return np.broadcast_to(weights, self.window).astype(np.float32)
 
-class _Tile:
+
+class _TileInference:
+    """The inference for one tile. Its arrays have their channels first, and its boxes span only the kept axes."""
+
     def __init__(
         self, infer: Infer, network: Callable[..., Array], weights: Array, tile: Array, context: Context
     ) -> None:
-        self._infer, self._network, self._weights, self._run = infer, network, weights, context._run
+        self._infer = infer
+        self._network = network
+        self._weights = weights
+        self._run = context._run
         self._xp = xp = module_of(tile)
-        axes = [axis for axis in range(tile.ndim) if axis != infer.channel_axis]
         self._data = tile[None] if infer.channel_axis is None else xp.moveaxis(tile, infer.channel_axis, 0)
-        self._shape, origin = (tuple(each[axis] for axis in axes) for each in (context.shape, context.origin))
-        self._given = Box(origin, tuple(map(sum, zip(origin, self._data.shape[1:], strict=True))))
-        self._wanted = context._wanted
-        self._box = Box(*(tuple(edge[axis] for axis in infer.kept) for edge in self._wanted))
+
+        input_axes = [axis for axis in range(tile.ndim) if axis != infer.channel_axis]
+        self._array_shape = _select_axes(context.shape, input_axes)
+        origin = _select_axes(context.origin, input_axes)
+        stop = tuple(start + length for start, length in zip(origin, self._data.shape[1:], strict=True))
+        self._input_box = Box(origin, stop)
+        self._result_box = result_box = context._result_box  # This one alone has the result's channel axis too.
+        self._box = Box(_select_axes(result_box.start, infer.kept_axes), _select_axes(result_box.stop, infer.kept_axes))
+
         self._missing = None
         if infer.nodata is not None:
             missing = is_missing(self._data, infer.nodata)
-            self._data, self._missing = xp.where(missing, tile.dtype.type(0), self._data), missing.any(axis=0)
+            self._data = xp.where(missing, tile.dtype.type(0), self._data)
+            self._missing = missing.any(axis=0)
 
     def result(self, batch: int) -> Array:
+        """Predicts the windows, `batch` at a time, and blends them into the tile's result."""
         infer, xp, box = self._infer, self._xp, self._box
         values = xp.zeros((infer.channels, *box.shape), np.float32)
-        total = None if infer.activation == "argmax" else xp.zeros(box.shape, np.float32)  # It would change no class.
-        for window, predicted in self._predictions(batch):
+        # For argmax, dividing by the weights would change no class.
+        total_weights = None if infer.activation == "argmax" else xp.zeros(box.shape, np.float32)
+        for window, prediction in self._predictions(batch):
             part = window.overlap(box)
-            here, there = part.slices(box), part.slices(window)
-            add_product(values[(..., *here)], predicted[(..., *there)], self._weights[there])
-            if total is not None:
-                weights = total[here]
-                weights += self._weights[there]
-        if total is None:
-            values = best_channel(values)[None]
+            in_box, in_window = part.slices(box), part.slices(window)
+            add_product(values[(..., *in_box)], prediction[(..., *in_window)], self._weights[in_window])
+            if total_weights is not None:
+                weights = total_weights[in_box]
+                weights += self._weights[in_window]
+        if total_weights is None:
+            values = argmax_channel(values)[None]
         else:
-            values /= total
+            values /= total_weights
             values = self._activated(values)
         values = convert(values, infer.dtype)
         if self._missing is not None:
-            values = marked(values, self._missing[box.slices(self._given)], infer.marker)
-        channel = next((axis for axis in range(len(self._wanted.start)) if axis not in infer.kept), None)
-        if channel is None:
+            values = mark_missing(values, self._missing[box.slices(self._input_box)], infer.output_nodata)
+        result_axes = range(len(self._result_box.start))
+        channel_axis = next((axis for axis in result_axes if axis not in infer.kept_axes), None)
+        if channel_axis is None:
             return values[0]
-        return xp.moveaxis(values[self._wanted.slices()[channel]], 0, channel)
+        return xp.moveaxis(values[self._result_box.slices()[channel_axis]], 0, channel_axis)
 
     def _activated(self, values: Array) -> Array:
+        """Applies the sigmoid or the softmax, if one was asked for."""
         xp = self._xp
         if self._infer.activation == "sigmoid":
             return 1 / (1 + xp.exp(-values))
@@ -130,56 +162,78 @@ class _Tile:
         return values
 
     def _windows(self) -> Iterator[Box]:
-        """In C order, so that each cell's sum has the same order in any tile."""
-        axes = []
-        for size, step, length, a, b in zip(
-            self._infer.window, self._infer.stride, self._shape, *self._box, strict=True
+        """The windows that overlap the tile's result, in C order, so that each sum has the same order in any tile."""
+        infer, box = self._infer, self._box
+        intervals = []
+        for size, stride, length, start, stop in zip(
+            infer.window, infer.stride, self._array_shape, box.start, box.stop, strict=True
         ):
-            last = length - size if length >= size else -((size - length) // 2)  # A short array lies in the middle.
-            starts = [*range(max(-(-(a - size + 1) // step), 0) * step, min(last, b), step), *[last] * (last < b)]
-            axes.append([(start, start + size) for start in starts])
-        return (Box(*zip(*edges, strict=True)) for edges in itertools.product(*axes))
+            # The final window ends at the array's edge. An array that is shorter than a window lies in its middle.
+            final_window = length - size if length >= size else -((size - length) // 2)
+            first_window = max(-(-(start - size + 1) // stride), 0) * stride
+            corners = list(range(first_window, min(final_window, stop), stride))
+            if final_window < stop:
+                corners.append(final_window)
+            intervals.append([(corner, corner + size) for corner in corners])
+        return (Box(*zip(*edges, strict=True)) for edges in itertools.product(*intervals))
 
     def _predictions(self, batch: int) -> Iterator[tuple[Box, Array]]:
-        """Each window with its prediction, which an earlier tile may have left in the cache."""
-        predictions, position = self._run.predictions, self._infer.position
-        waiting: dict[Box, Array | None] = {}
-        fresh: list[Box] = []
-        for window in itertools.chain(self._windows(), [None]):
-            if window is not None:
-                waiting[window] = predictions.get((position, window))
-                fresh += [window] * (waiting[window] is None)
-            if fresh and (window is None or len(fresh) == batch):
-                for each, predicted in zip(fresh, self._predict(fresh), strict=True):
-                    waiting[each] = predicted
-                    if self._is_needed_again(each):
-                        predictions.put((position, each), predicted.copy())
-                fresh = []
-            if not fresh:
-                for each, predicted in waiting.items():
-                    if not self._is_needed_again(each):
-                        predictions.drop((position, each))
-                    yield each, predicted
-                waiting = {}
+        """Each window, in order, with its prediction, which an earlier tile may have left in the cache."""
+        cache = self._run.predictions
+        # The windows that have not been handed out. A cached one waits here behind any that are yet to be predicted.
+        queued: dict[Box, Array | None] = {}
+        uncached: list[Box] = []
+        for window in self._windows():
+            queued[window] = cache.get(self._cache_key(window))
+            if queued[window] is None:
+                uncached.append(window)
+            if not uncached or len(uncached) == batch:
+                yield from self._drain(queued, uncached)
+                queued, uncached = {}, []
+        yield from self._drain(queued, uncached)
+
+    def _drain(self, queued: dict[Box, Array | None], uncached: list[Box]) -> Iterator[tuple[Box, Array]]:
+        """Predicts the `uncached` windows, and yields all the `queued` ones. The cache keeps what is needed again."""
+        cache = self._run.predictions
+        if uncached:
+            for window, prediction in zip(uncached, self._predict(uncached), strict=True):
+                queued[window] = prediction
+                if self._is_needed_again(window):
+                    cache.put(self._cache_key(window), prediction.copy())
+        for window, prediction in queued.items():
+            if not self._is_needed_again(window):
+                cache.drop(self._cache_key(window))
+            yield window, prediction
+
+    def _cache_key(self, window: Box) -> tuple[int, Box]:
+        return self._infer.position, window
 
     def _is_needed_again(self, window: Box) -> bool:
-        """Tiles come in rising order along each axis."""
-        return any(min(end, n) > stop for end, n, stop in zip(window.stop, self._shape, self._box.stop, strict=True))
+        """Whether a window reaches into a later tile. Tiles come in rising order along each axis."""
+        stops = zip(window.stop, self._array_shape, self._box.stop, strict=True)
+        return any(min(window_stop, length) > tile_stop for window_stop, length, tile_stop in stops)
 
     def _predict(self, windows: list[Box]) -> Array:
-        infer, count = self._infer, len(windows)
+        """The model's predictions for these windows."""
+        infer = self._infer
         if self._run.stop.requested:
             raise Interrupted
-        predicted = self._network(count, functools.partial(self._cut, windows))
+        predicted = self._network(len(windows), functools.partial(self._cut_batch, windows))
         if predicted.shape[1] != infer.channels:
             raise FailedError(f"The model returned {predicted.shape[1]} channels, where {infer.channels} were planned.")
-        return predicted.reshape(count, infer.channels, *infer.window)
+        return predicted.reshape(len(windows), infer.channels, *infer.window)
 
-    def _cut(self, windows: list[Box], some: slice) -> Array:
-        windows = windows[some]
+    def _cut_batch(self, windows: list[Box], selection: slice) -> Array:
+        """A new float32 batch of some of these windows, with zeros wherever one sticks out of the array."""
+        windows = windows[selection]
         batch = self._xp.empty((len(windows), len(self._data), *self._infer.window), np.float32)
-        for into, window in zip(batch, windows, strict=True):
-            if (part := window.overlap(self._given)) != window:
-                into.fill(0)
-            into[(..., *part.slices(window))] = self._data[(..., *part.slices(self._given))]
+        for sample, window in zip(batch, windows, strict=True):
+            part = window.overlap(self._input_box)
+            if part != window:
+                sample.fill(0)
+            sample[(..., *part.slices(window))] = self._data[(..., *part.slices(self._input_box))]
         return batch.reshape(*batch.shape[:2], *self._infer.model_window)
+
+
+def _select_axes(values: Shape, axes: list[int]) -> Shape:
+    return tuple(values[axis] for axis in axes)

@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.core.errors import RefusedError
 from tilewright.core.values import whole_number, whole_numbers
 from tilewright.storage.arrays.regrid import Axis, Regrid
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.analysis.infer.inference import Activation, Blend, Infer
 from tilewright.tasks.analysis.infer.model import Model
 from tilewright.tasks.steps.builtin import Numbers, Sizes, Type, builtin_step
@@ -41,67 +42,90 @@ def infer(
     if activation is not None:
         require_choice("activation", activation, Activation)
     channel = array.channel if channel_axis is None else axis_number("channel_axis", channel_axis, array)
-    kept = [axis for axis in range(len(array.axes)) if axis != channel]
-    sizes = _window(window, [axis for axis in kept if array.spatial[axis]], kept)
-    strides = dict(zip(sizes, map(_stride, sizes.values(), _overlaps(overlap, len(sizes))), strict=True))
+    kept_axes = [axis for axis in range(len(array.axes)) if axis != channel]
+    sizes = _window_sizes(window, [axis for axis in kept_axes if array.spatial[axis]], kept_axes)
+    overlaps = _overlaps(overlap, len(sizes))
+    strides = {axis: _stride(sizes[axis], fraction) for axis, fraction in zip(sizes, overlaps, strict=True)}
 
-    key = "model", model if isinstance(model, Path) else id(model)
-    loaded = setting.shared[key] = setting.shared.get(key) or Model(model)
-    sample = (1 if channel is None else array.shape[channel], *sizes.values())
+    loaded = _shared_model(setting, model)
+    sample_shape = (1 if channel is None else array.shape[channel], *sizes.values())
     if channels is None:
-        made = loaded.channels(sample)
+        output_channels = loaded.output_channels(sample_shape)
     else:
-        made = whole_number("channels", channels, 1)
-        loaded.require_evaluating(sample)
-    if made == 1 and activation in ("softmax", "argmax"):
+        output_channels = whole_number("channels", channels, 1)
+        loaded.require_evaluation_mode(sample_shape)
+    if output_channels == 1 and activation in ("softmax", "argmax"):
         raise RefusedError(f"{activation} needs several channels, and the model returns one. Use sigmoid.")
-    classes = np.min_scalar_type(made - 1)
-    result = numeric_dtype(dtype or (classes if activation == "argmax" else np.float32))
-    if activation == "argmax" and not np.can_cast(classes, result):
-        raise RefusedError(f"dtype {result} cannot hold {made} classes. Use {classes}.")
+    class_dtype = np.min_scalar_type(output_channels - 1)
+    result_dtype = numeric_dtype(dtype or (class_dtype if activation == "argmax" else np.float32))
+    if activation == "argmax" and not np.can_cast(class_dtype, result_dtype):
+        raise RefusedError(f"dtype {result_dtype} cannot hold {output_channels} classes. Use {class_dtype}.")
 
-    axes = list(map(Axis, kept))
-    if activation != "argmax" and (channel is not None or made > 1):
-        place = next(i for i, axis in enumerate(kept) if array.spatial[axis]) if channel is None else channel
-        name = new_axis_name(set(array.axes)) if channel is None or channel != array.channel else array.axes[channel]
-        axes.insert(place, Axis(None, length=made, name=name))
+    result_axes = list(map(Axis, kept_axes))
+    if activation != "argmax" and (channel is not None or output_channels > 1):
+        position, name = _output_channel_axis(array, channel)
+        result_axes.insert(position, Axis(None, length=output_channels, name=name))
     operation = Infer(
         takes=array.dtype,
-        dtype=result,
+        dtype=result_dtype,
         halo=(0,) * len(array.axes),
         nodata=array.nodata,
-        regrid=Regrid(len(array.axes), tuple(axes)),
-        inner=made if activation == "argmax" else 1,
+        regrid=Regrid(len(array.axes), tuple(result_axes)),
+        expansion=output_channels if activation == "argmax" else 1,
         packed_task=loaded.packed_task,
-        window=tuple(sizes.get(axis, 1) for axis in kept),
-        stride=tuple(strides.get(axis, 1) for axis in kept),
+        window=tuple(sizes.get(axis, 1) for axis in kept_axes),
+        stride=tuple(strides.get(axis, 1) for axis in kept_axes),
         model_window=tuple(sizes.values()),
         channel_axis=channel,
-        channels=made,
+        channels=output_channels,
         blend=blend,
         activation=activation,
         half=bool(half),
         batch=None if batch is None else whole_number("batch", batch, least=1),
-        watch=loaded.is_unwatched(sample),
-        marker=math.nan if array.nodata is not None and result.kind == "f" else None,
+        watch=loaded.needs_watching(sample_shape),
+        output_nodata=math.nan if array.nodata is not None and result_dtype.kind == "f" else None,
     )
-    described = ("window", "stride", "blend", "activation", "half", "channel_axis", "channels")
-    parameters = {name: describe_value(getattr(operation, name)) for name in described}
-    identity = {"parameters": {"model": loaded.identity(sample), **parameters, "dtype": result.name}}
-    labels = activation == "argmax" and result.kind in "iu"
-    description = array.derived(result, regrid=operation.regrid, nodata=operation.marker, categorical=labels)
-    return ResolvedStep(description, (operation,), identity)
+    # These names are the operation's attributes, and keys in the job record too.
+    identifying = ("window", "stride", "blend", "activation", "half", "channel_axis", "channels")
+    parameters = {name: describe_value(getattr(operation, name)) for name in identifying}
+    identity = {"parameters": {"model": loaded.identity(sample_shape), **parameters, "dtype": result_dtype.name}}
+    categorical = activation == "argmax" and result_dtype.kind in "iu"
+    result = array.derived(
+        result_dtype, regrid=operation.regrid, nodata=operation.output_nodata, categorical=categorical
+    )
+    return ResolvedStep(result, (operation,), identity)
 
 
-def _window(window: Any, spatial: list[int], kept: list[int]) -> dict[int, int]:
-    """The window's length along each axis that the model sees."""
-    sizes = whole_numbers("window", tuple(window) if np.ndim(window) else (window,) * len(spatial), least=1)
-    if not 0 < len(sizes) <= len(kept):
-        raise RefusedError(f"window has {len(sizes)} values, but the array has {len(kept)} axes besides channels.")
-    return dict(zip((spatial if len(sizes) <= len(spatial) else kept)[-len(sizes) :], sizes, strict=True))
+def _shared_model(setting: Setting, model: Any) -> Model:
+    """The model, loaded once for all the arrays of a run."""
+    key = "model", model if isinstance(model, Path) else id(model)
+    if key not in setting.shared:
+        setting.shared[key] = Model(model)
+    loaded: Model = setting.shared[key]
+    return loaded
+
+
+def _output_channel_axis(array: ArrayDescription, channel: int | None) -> tuple[int, str | None]:
+    """The position and the name of the result's channel axis.
+
+    It takes the place of the input's, `channel`, or else comes just before the first axis of space.
+    """
+    position = array.spatial.index(True) if channel is None else channel
+    keeps_name = channel is not None and channel == array.channel
+    return position, array.axes[position] if keeps_name else new_axis_name(set(array.axes))
+
+
+def _window_sizes(window: Any, spatial_axes: list[int], kept_axes: list[int]) -> dict[int, int]:
+    """The window's length along each axis that the model sees: the last axes of space, or of all if it has more."""
+    sizes = whole_numbers("window", tuple(window) if np.ndim(window) else (window,) * len(spatial_axes), least=1)
+    if not 0 < len(sizes) <= len(kept_axes):
+        raise RefusedError(f"window has {len(sizes)} values, but the array has {len(kept_axes)} axes besides channels.")
+    axes = spatial_axes if len(sizes) <= len(spatial_axes) else kept_axes
+    return dict(zip(axes[-len(sizes) :], sizes, strict=True))
 
 
 def _overlaps(overlap: Any, count: int) -> tuple[float, ...]:
+    """The checked overlap along each of the window's `count` axes."""
     overlaps = tuple(overlap) if np.ndim(overlap) else (overlap,) * count
     if len(overlaps) != count or not all(isinstance(x, int | float | np.floating) and 0 <= x < 1 for x in overlaps):
         raise RefusedError(f"overlap is a fraction of the window, from 0 to below 1, or {count} such, not {overlap!r}.")

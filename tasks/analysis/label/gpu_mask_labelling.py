@@ -1,4 +1,7 @@
-"""Launches components.cu. It waits for the GPU once for a mask, where cupyx's calls would wait a dozen times."""
+"""The connected components of a mask, found by the kernels of components.cu.
+
+It waits for the GPU once for a mask, where cupyx's calls would wait a dozen times.
+"""
 
 import functools
 import math
@@ -17,57 +20,75 @@ from tilewright.tasks.cuda import streams
 from tilewright.tasks.cuda.compiler import UNSIGNED, blocks, kernel
 
 _THREADS = 256
-_CELLS_FOR_EACH_ENTRY = 512  # A first guess at the length of a survey.
+_ELEMENTS_PER_ENTRY = 512  # For a first guess at the length of the list of roots and anchors.
 
 
 def label_mask(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane]) -> LabelledMask | None:
-    mask, rank, size = cp.ascontiguousarray(mask), mask.ndim, mask.size
-    parents = cp.empty(size, np.uint32 if size < 1 << 31 else np.uint64)
-    shape = streams.table([size, _bits(np.flatnonzero(neighbourhood.connected)), *mask.shape])
+    """Labels a mask on the GPU, and lists the anchors of these planes. None if no element is set."""
+    mask = cp.ascontiguousarray(mask)
+    rank, size = mask.ndim, mask.size
+    parents = cp.empty(size, np.uint32 if size < 1 << 31 else np.uint64)  # The union-find forest.
+    shape = streams.table([size, _axis_bits(np.flatnonzero(neighbourhood.connected)), *mask.shape])
 
-    def launch(name: str, threads: int, *arguments: Any, number: int = 4) -> None:
-        types = f"typedef {UNSIGNED[parents.itemsize]} Cell; typedef {UNSIGNED[number]} Number;"
+    def launch(name: str, threads: int, *arguments: Any, number_bytes: int = 4) -> None:
+        types = f"typedef {UNSIGNED[parents.itemsize]} Cell; typedef {UNSIGNED[number_bytes]} Number;"
         compiled = kernel("components.cu", name, f"constexpr int RANK = {rank}; {types}")
         compiled((blocks(threads, _THREADS),), (_THREADS,), (shape, *arguments))
 
     launch("seed", size, mask, parents)
-    if len(around := _neighbours(neighbourhood, mask.shape)):
-        launch("merge", size, mask, parents, streams.send(around), np.int32(len(around)))
-    wanted = [np.int64(_bits([plane.axis for plane in planes if plane.upper == upper])) for upper in (False, True)]
-    room, count = -1, size // _CELLS_FOR_EACH_ENTRY
-    while count > room:
-        room, listed = count, cp.zeros((1 + count, 2), np.int64)
-        launch("survey", size, mask, parents, *wanted, listed, np.int64(room))
-        found = streams.receive(listed)
+    neighbours = _earlier_neighbours(neighbourhood, mask.shape)
+    if len(neighbours):
+        launch("merge", size, mask, parents, streams.send(neighbours), np.int32(len(neighbours)))
+
+    # List the roots and anchors. The first row gets their count, and if there was no room for all it is done again.
+    lower_axes = np.int64(_axis_bits([plane.axis for plane in planes if not plane.upper]))
+    upper_axes = np.int64(_axis_bits([plane.axis for plane in planes if plane.upper]))
+    capacity = size // _ELEMENTS_PER_ENTRY
+    while True:
+        device_entries = cp.zeros((1 + capacity, 2), np.int64)
+        launch("survey", size, mask, parents, lower_axes, upper_axes, device_entries, np.int64(capacity))
+        entries = streams.receive(device_entries)
         streams.sync()
-        count = int(found[0, 0])
-    if not count:
+        entry_count = int(entries[0, 0])
+        if entry_count <= capacity:
+            break
+        capacity = entry_count
+    if not entry_count:
         return None
-    keys, roots = found[1 + np.argsort(found[1 : 1 + count, 0])].T
-    firsts, *kinds = np.split(roots, np.searchsorted(keys, size * np.arange(1, 1 + 2 * rank)))
+
+    # An entry is a key and a root. The key is `size` times its kind, plus its element's flat index. The kinds are the
+    # roots themselves, then the anchors of each axis's lower plane, and then those of each upper plane.
+    keys, roots = entries[1 + np.argsort(entries[1 : 1 + entry_count, 0])].T
+    firsts, *anchor_roots = np.split(roots, np.searchsorted(keys, size * np.arange(1, 1 + 2 * rank)))
+    faces = [1 + np.searchsorted(firsts, anchor_roots[rank + axis if upper else axis]) for axis, upper in planes]
 
     def paint(numbers: NDArray[Any], part: Part) -> Array:
-        box = Box(tuple(each.start for each in part), tuple(each.stop for each in part))
+        box = Box(tuple(span.start for span in part), tuple(span.stop for span in part))
         values = cp.empty(box.shape, numbers.dtype)
-        place = streams.table([box.size, 0, *box.shape]), np.int64(ravel(box.start, mask.shape))
+        box_shape = streams.table([box.size, 0, *box.shape])
+        corner = np.int64(ravel(box.start, mask.shape))
         lookup = streams.table(firsts), np.int64(len(firsts)), streams.send(numbers)
-        launch("paint", box.size, *place, parents, *lookup, values, number=numbers.itemsize)
+        launch("paint", box.size, box_shape, corner, parents, *lookup, values, number_bytes=numbers.itemsize)
         return values
 
-    return LabelledMask(
-        firsts, [1 + np.searchsorted(firsts, kinds[axis + rank * upper]) for axis, upper in planes], paint
-    )
+    return LabelledMask(firsts, faces, paint)
 
 
-def _bits(axes: Any) -> int:
+def _axis_bits(axes: Any) -> int:
+    """A bit mask with a bit for each of these axes."""
     return sum(1 << int(axis) for axis in axes)
 
 
 @functools.lru_cache(256)
-def _neighbours(neighbourhood: Neighbourhood, shape: Shape) -> Integers:
-    """Those before a cell, as components.cu takes them, less the one in its own row."""
+def _earlier_neighbours(neighbourhood: Neighbourhood, shape: Shape) -> Integers:
+    """The neighbours that come before an element in C order, as components.cu takes them.
+
+    Each row says how far back one lies, and along which axes it is lower and higher. The neighbour in the element's own
+    row is left out, since the first kernel has joined those.
+    """
     axes, structure = neighbourhood.structure(shape)
     offsets = np.argwhere(structure)[: int(structure.sum()) // 2] - 1
     strides, bits = np.array([(math.prod(shape[axis + 1 :]), 1 << axis) for axis in axes]).T
-    rows = np.stack([-offsets @ strides, (offsets < 0) @ bits, (offsets > 0) @ bits], 1)
-    return np.compress((rows[:, 1] != 1 << (len(shape) - 1)) | (rows[:, 2] != 0), rows, axis=0)
+    back, lower, higher = -offsets @ strides, (offsets < 0) @ bits, (offsets > 0) @ bits
+    in_own_row = (lower == 1 << (len(shape) - 1)) & (higher == 0)
+    return np.compress(~in_own_row, np.stack([back, lower, higher], 1), axis=0)

@@ -1,12 +1,12 @@
 """Labels a whole array in three stages: find each block's components, number them all, and write those numbers.
 
-SciPy numbers components in the order of their first cells, and so does this.
+SciPy numbers components in the order of their first elements, and so does this.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.blocks import TABLES, Blocks, OverAll, PerBlock, table_stage
-from tilewright.tasks.analysis.label.components import Labeller, foreground
+from tilewright.tasks.analysis.blocks import TABLES, Blocks, GlobalComputation, PerBlock, table_stage
+from tilewright.tasks.analysis.label.components import Components, Labeller, foreground
 from tilewright.tasks.analysis.label.mask_labelling import Neighbourhood, Plane
 from tilewright.tasks.compute.arrays import Array, DType, limits
 from tilewright.tasks.compute.computation import SOURCE, Computation, Evaluate, Read
@@ -28,13 +28,13 @@ from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
 
-_MOST_AXES = 8  # Longer than one cell. A structuring element has 3 to that power.
-_CHANGED = "The source changed between two passes over it."
+_MAX_AXES = 8  # The most axes that are longer than one element. A structuring element has 3 to that power.
+_SOURCE_CHANGED = "The source changed between two passes over it."
 
 
 @dataclass(frozen=True)
-class Labelling:
-    """The parameters of `label`."""
+class LabelParameters:
+    """The checked parameters of `label`."""
 
     neighbourhood: Neighbourhood
     min_size: int
@@ -42,39 +42,74 @@ class Labelling:
 
 
 def label_stages(
-    label: Labelling, source: Source, nodata: float | None, output: Store, target: Target, selection: Selection | None
+    parameters: LabelParameters,
+    source: Source,
+    nodata: float | None,
+    output: Store,
+    target: Target,
+    selection: Selection | None,
 ) -> list[Stage]:
     """The three stages that label the elements of `source` that are neither zero nor `nodata`."""
     shape = target.layout.shape
-    if (long := sum(length > 1 for length in shape)) > _MOST_AXES:
-        raise RefusedError(f"label: the array has {long} axes longer than one cell, and the limit is {_MOST_AXES}.")
+    long_axes = sum(length > 1 for length in shape)
+    if long_axes > _MAX_AXES:
+        raise RefusedError(f"label: the array has {long_axes} axes longer than one cell, and the limit is {_MAX_AXES}.")
     blocks = Blocks(shape, choose_block(target.layout))
-    labeller = Labeller(blocks, label.neighbourhood, label.min_size, nodata)
-    find = table_stage("find components", {SOURCE: source}, _Find(blocks, labeller), blocks.grid)
-    numbering = _Number(blocks.grid, labeller, label.dtype)
+    labeller = Labeller(blocks, parameters.neighbourhood, parameters.min_size, nodata)
+    find = table_stage("find components", {SOURCE: source}, _FindComponents(blocks, labeller), blocks.grid)
+    numbering = _NumberComponents(blocks.grid, labeller, parameters.dtype)
     number = table_stage("number components", {TABLES: find.target.source(output)}, numbering, blocks.grid)
     inputs = {SOURCE: source, TABLES: number.target.source(output)}
-    return [find, number, Stage("label", inputs, _Write(labeller, label.dtype), target, selection, blocks.block)]
+    writing = _WriteLabels(labeller, parameters.dtype)
+    write = Stage("label", inputs, writing, target, selection, tile_multiple=blocks.block)
+    return [find, number, write]
 
 
 @dataclass(frozen=True)
-class _Find(PerBlock):
+class _FindComponents(PerBlock):
+    """The first stage. It makes the table of each block's components."""
+
     labeller: Labeller
 
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
-        return self.blocks.spans(axis, spans, self.labeller.neighbourhood.connected[axis])
+        return _extent_spans(self.blocks, self.labeller.neighbourhood, axis, spans)
 
     def constant(self, value: Any) -> Any:
         return None if foreground(np.asarray(value), self.labeller.nodata) else np.uint8(0)
 
     def table(self, index: Index, read: Read) -> Table:
-        found = self.labeller.find(read(SOURCE, self.labeller.extent(index)), index)
-        return found.table if found else {}
+        components = self.labeller.find(read(SOURCE, self.labeller.extent(index)), index)
+        return components.table if components else {}
+
+
+def _extent_spans(blocks: Blocks, neighbourhood: Neighbourhood, axis: int, block_spans: Spans) -> Spans:
+    """The elements that spans of blocks read along an axis: their own, and the next plane if the axis is connected."""
+    return blocks.spans(axis, block_spans, beyond=1 if neighbourhood.connected[axis] else 0)
+
+
+class _BorderObjects(NamedTuple):
+    """The objects that the border components of all blocks make up. The components are listed block by block."""
+
+    block_offsets: list[int]  # Where each block's components begin in that list, and lastly where it ends.
+    component_objects: Integers  # The index of each component's object.
+    first: Integers  # The flat index of each object's first element.
+    size: Integers  # Each object's size.
+
+
+class _Runs(NamedTuple):
+    """Runs of objects with consecutive numbers."""
+
+    first: Integers  # The flat index of each run's first element.
+    length: Integers  # The number of objects in each run.
 
 
 @dataclass(frozen=True)
-class _Number(OverAll):
-    """Holds the components on borders, and the runs of one slab of blocks at a time."""
+class _NumberComponents(GlobalComputation):
+    """The second stage. It joins border components into objects, and gives every object its final number.
+
+    Each block's table gets the number of each border component, in "border", and the first number of each run, in
+    "runs". The stage holds all the border components, but the runs of only one slab of blocks at a time.
+    """
 
     labeller: Labeller
     dtype: DType
@@ -83,67 +118,101 @@ class _Number(OverAll):
         return lambda box, read, run: self._tables(read)
 
     def _tables(self, read: Read) -> Iterator[Table]:
-        shape = self.labeller.blocks.shape
-        offsets, objects, first, size = self._joined(read(TABLES, Box.whole(self.grid)))
-        kept = np.flatnonzero(size >= self.labeller.min_size)
-        kept = kept[np.argsort(first[kept])]
-        first, numbers, total = first[kept], np.zeros(len(size), self.dtype), 0
+        blocks = self.labeller.blocks
+        border = self._join_borders(read(TABLES, Box.whole(self.grid)))
+        # The border objects that are large enough, in the order of their first elements. The others keep the number 0.
+        kept = np.flatnonzero(border.size >= self.labeller.min_size)
+        kept = kept[np.argsort(border.first[kept])]
+        kept_first = border.first[kept]
+        numbers = np.zeros(len(border.size), self.dtype)
+        total = 0  # The objects that have been numbered.
         for slab in self._slabs():
-            runs = [table and (table["run first"], table["run length"]) for table in read(TABLES, slab)]
-            cells = slab.scaled(self.labeller.blocks.block).clipped(shape)
-            low, high = np.searchsorted(first, np.add(ravel(cells.start, shape), (0, cells.size)))
-            parts = [(first[low:high], np.ones(high - low, np.int64)), *filter(None, runs)]
-            firsts, lengths = map(np.concatenate, zip(*parts, strict=True))
-            order, starts = np.argsort(firsts), np.zeros(len(firsts), np.int64)
-            starts[order] = total + 1 + np.cumsum(lengths[order]) - lengths[order]
-            if (total := total + int(lengths.sum())) > limits(self.dtype)[1]:
+            block_runs = [
+                _Runs(table["run first"], table["run length"]) if table else None for table in read(TABLES, slab)
+            ]
+            # Each border object that begins in this slab is numbered here, as a run of one.
+            elements = slab.scaled(blocks.block).clipped(blocks.shape)
+            slab_start = ravel(elements.start, blocks.shape)
+            low, high = np.searchsorted(kept_first, (slab_start, slab_start + elements.size))
+            border_runs = _Runs(kept_first[low:high], np.ones(high - low, np.int64))
+            groups = [border_runs, *(runs for runs in block_runs if runs is not None)]
+            group_numbers = iter(_first_numbers(groups, total + 1))
+            total += sum(int(runs.length.sum()) for runs in groups)
+            if total > limits(self.dtype)[1]:
                 raise FailedError(f"There are more objects than {self.dtype} can number. Give label a wider dtype.")
-            pieces = iter(np.split(starts, np.cumsum([len(part[0]) for part in parts])))
-            numbers[kept[low:high]] = next(pieces)
-            for block, found in enumerate(runs, ravel(slab.start, self.grid)):
-                border = objects[offsets[block] : offsets[block + 1]]
-                yield {"border": numbers[border], "runs": next(pieces).astype(self.dtype)} if found else {}
+            numbers[kept[low:high]] = next(group_numbers)
+            for block, runs in enumerate(block_runs, ravel(slab.start, self.grid)):
+                if runs is None:
+                    yield {}
+                    continue
+                components = slice(border.block_offsets[block], border.block_offsets[block + 1])
+                border_numbers = numbers[border.component_objects[components]]
+                yield {"border": border_numbers, "runs": next(group_numbers).astype(self.dtype)}
 
     def _slabs(self) -> Iterator[Box]:
-        """Boxes of blocks whose cells follow each other in C order."""
+        """Boxes of blocks whose elements follow each other in C order."""
         block = self.labeller.blocks.block
-        leading = 1 + next((axis for axis, length in enumerate(block) if length > 1), len(block) - 1)
-        return Box.whole(self.grid).tiles((1,) * leading + self.grid[leading:])
+        # A slab is one block thick along every axis up to the first that a block extends along, and spans the rest.
+        thin_axes = 1 + next((axis for axis, length in enumerate(block) if length > 1), len(block) - 1)
+        return Box.whole(self.grid).tiles((1,) * thin_axes + self.grid[thin_axes:])
 
-    def _joined(self, tables: Iterable[Table]) -> tuple[list[int], Integers, Integers, Integers]:
-        """Where each block's border components begin; each one's object; and each object's first cell and size."""
+    def _join_borders(self, tables: Iterable[Table]) -> _BorderObjects:
+        """Joins the border components of all blocks wherever two share an anchor in the plane between their blocks."""
         from scipy.sparse import coo_array
         from scipy.sparse.csgraph import connected_components
 
-        nothing = np.zeros(0, np.int64)
-        offsets, firsts, sizes, links = [0], [nothing], [nothing], [np.zeros((2, 0), np.int64)]
-        waiting: dict[tuple[Index, int], Integers] = {}  # Upper faces, by the block that shares them.
+        empty = np.zeros(0, np.int64)
+        offsets = [0]
+        firsts, sizes = [empty], [empty]
+        links = [np.zeros((2, 0), np.int64)]  # Pairs of components that are one object.
+        upper_faces: dict[tuple[Index, int], Integers] = {}  # By the later block that shares each, and its axis.
         for index, table in zip(Box.whole(self.grid).indices(), tables, strict=True):
+            offset = offsets[-1]
             for axis in range(len(index)):
-                ours, theirs = table.get(Plane(axis, upper=False).name, nothing), waiting.pop((index, axis), nothing)
-                if len(ours) != len(theirs):
-                    raise FailedError(_CHANGED)
-                if len(ours):
-                    links.append(np.stack([theirs, ours.astype(np.int64) + offsets[-1]]))
-                if len(upper := table.get(Plane(axis, upper=True).name, nothing)):
-                    waiting[replaced(index, axis, index[axis] + 1), axis] = upper.astype(np.int64) + offsets[-1]
+                lower_face = table.get(Plane(axis, upper=False).name, empty)
+                neighbour_face = upper_faces.pop((index, axis), empty)
+                if len(lower_face) != len(neighbour_face):
+                    raise FailedError(_SOURCE_CHANGED)
+                if len(lower_face):
+                    links.append(np.stack([neighbour_face, lower_face.astype(np.int64) + offset]))
+                upper_face = table.get(Plane(axis, upper=True).name, empty)
+                if len(upper_face):
+                    next_block = replaced(index, axis, index[axis] + 1)
+                    upper_faces[next_block, axis] = upper_face.astype(np.int64) + offset
             if table:
                 firsts.append(table["first"])
                 sizes.append(table["size"])
-            offsets.append(offsets[-1] + len(table.get("first", ())))
+            offsets.append(offset + len(table.get("first", ())))
+
+        component_count = offsets[-1]
         pairs = np.concatenate(links, axis=1)
-        graph = coo_array((np.ones(pairs.shape[1], bool), pairs), shape=(max(offsets[-1], 1),) * 2)
-        objects = connected_components(graph, directed=False)[1][: offsets[-1]]
-        count = int(objects.max(initial=-1)) + 1
-        first, size = np.full(count, math.prod(self.labeller.blocks.shape)), np.zeros(count, np.int64)
-        np.minimum.at(first, objects, np.concatenate(firsts))
-        np.add.at(size, objects, np.concatenate(sizes))
-        return offsets, objects, first, size
+        graph = coo_array((np.ones(pairs.shape[1], bool), pairs), shape=(max(component_count, 1),) * 2)
+        component_objects = connected_components(graph, directed=False)[1][:component_count]
+        object_count = int(component_objects.max(initial=-1)) + 1
+        first = np.full(object_count, math.prod(self.labeller.blocks.shape))
+        np.minimum.at(first, component_objects, np.concatenate(firsts))
+        size = np.zeros(object_count, np.int64)
+        np.add.at(size, component_objects, np.concatenate(sizes))
+        return _BorderObjects(offsets, component_objects, first, size)
+
+
+def _first_numbers(groups: list[_Runs], start: int) -> list[Integers]:
+    """The first number of each run of each group, when all are numbered from `start` by their first elements."""
+    firsts = np.concatenate([runs.first for runs in groups])
+    lengths = np.concatenate([runs.length for runs in groups])
+    order = np.argsort(firsts)
+    numbers = np.zeros(len(firsts), np.int64)
+    numbers[order] = start + np.cumsum(lengths[order]) - lengths[order]
+    group_ends = np.cumsum([len(runs.first) for runs in groups])
+    return np.split(numbers, group_ends[:-1])
 
 
 @dataclass(frozen=True)
-class _Write(Computation):
-    """Finds a block's components again, which costs less than storing them would."""
+class _WriteLabels(Computation):
+    """The third stage. It writes each component's final number.
+
+    It finds a block's components again, which costs less than storing them would.
+    """
 
     labeller: Labeller
     dtype: DType
@@ -154,9 +223,10 @@ class _Write(Computation):
 
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
         blocks = self.labeller.blocks
-        covering = spans[0] // blocks.block[axis], -(-spans[1] // blocks.block[axis])
-        beyond = self.labeller.neighbourhood.connected[axis]
-        return covering if name == TABLES else blocks.spans(axis, covering, beyond)
+        block_spans = spans[0] // blocks.block[axis], -(-spans[1] // blocks.block[axis])
+        if name == TABLES:
+            return block_spans
+        return _extent_spans(blocks, self.labeller.neighbourhood, axis, block_spans)
 
     def constant(self, value: Any) -> Any:
         return None if foreground(np.asarray(value), self.labeller.nodata) else self.dtype.type(0)
@@ -165,22 +235,30 @@ class _Write(Computation):
         return self.labeller.blocks.working_bytes(itemsizes.values())
 
     def start(self, device: Device) -> Evaluate:
-        return self._values
+        return self._labels
 
-    def _values(self, box: Box, read: Read, run: TileRun) -> Array:
-        blocks, xp = self.labeller.blocks, run.device.xp
-        covering, values = box.covering(blocks.block), xp.zeros(box.shape, self.dtype)
+    def _labels(self, box: Box, read: Read, run: TileRun) -> Array:
+        blocks = self.labeller.blocks
+        covering = box.covering(blocks.block)
+        labels = run.device.xp.zeros(box.shape, self.dtype)
         for index, table in zip(covering.indices(), read(TABLES, covering), strict=True):
-            found = self.labeller.find(read(SOURCE, self.labeller.extent(index)), index)
-            lengths = found and (len(found.border), len(found.table["run length"]))
-            if lengths != (tuple(map(len, table.values())) or None):
-                raise FailedError(_CHANGED)
-            if found:
-                numbers, runs = np.zeros(found.count + 1, self.dtype), found.table["run length"]
-                numbers[found.border] = table["border"]
-                before = table["runs"].astype(np.int64) - (np.cumsum(runs) - runs)
-                numbers[found.inner] = np.repeat(before, runs) + np.arange(len(found.inner))
-                cells = blocks.cells(index)
-                part = cells.overlap(box)
-                values[part.slices(box)] = found.paint(numbers, part.slices(cells))
-        return values
+            components = self.labeller.find(read(SOURCE, self.labeller.extent(index)), index)
+            # The table must have a number for each border component and each run that is there now.
+            counts = [len(components.border), len(components.table["run length"])] if components else []
+            if counts != [len(column) for column in table.values()]:
+                raise FailedError(_SOURCE_CHANGED)
+            if components:
+                core = blocks.box(index)
+                part = core.overlap(box)
+                labels[part.slices(box)] = components.paint(self._final_numbers(components, table), part.slices(core))
+        return labels
+
+    def _final_numbers(self, components: Components, table: Table) -> Integers:
+        """The final number for each of a block's labels, from the second stage's table. A dropped component gets 0."""
+        numbers = np.zeros(components.count + 1, self.dtype)
+        numbers[components.border] = table["border"]
+        # Throughout a run, a component's number differs by the same amount from its place among the inner ones.
+        lengths = components.table["run length"]
+        shifts = table["runs"].astype(np.int64) - (np.cumsum(lengths) - lengths)
+        numbers[components.inner] = np.repeat(shifts, lengths) + np.arange(len(components.inner))
+        return numbers

@@ -43,7 +43,7 @@ def test_each_method_type_and_ragged_edge(dtype, method, source, output):
 
 @pytest.mark.parametrize("method", ["mean", "max", "mode"])
 @pytest.mark.parametrize(("dtype", "nodata"), [("int16", -99), ("uint8", 255), ("float32", math.nan)])
-def test_missing_cells_count_for_nothing(dtype, nodata, method, source, output):
+def test_missing_elements_count_for_nothing(dtype, nodata, method, source, output):
     data = np.random.default_rng(0).choice([0, 8, 24, nodata, nodata], (15, 21)).astype(dtype)
     write(source, data, 4, fill_value=nodata, attributes={} if dtype == "float32" else {"nodata": nodata})
     run(source, output, tw.ops.downsample(method=method))
@@ -88,7 +88,7 @@ def test_an_image_follows_a_task_that_changes_its_axes(source, fresh):
 
 @pytest.mark.parametrize("before", [2, 3])
 @pytest.mark.parametrize("after", [2, 3])
-def test_a_variable_gets_coordinates_for_its_new_cells(before, after, source, output):
+def test_a_variable_gets_coordinates_for_its_new_elements(before, after, source, output):
     expected = dataset(source, before)["heat"].drop_vars("height").coarsen(x=2).max()
     run(source / "heat", output, tw.ops.downsample((1, 1, 2), method="max"), zarr_format=after)
     found = opened(output)

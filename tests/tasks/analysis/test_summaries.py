@@ -17,7 +17,7 @@ from tilewright.tasks.analysis import blocks
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(blocks, "_HELD_CELLS", 2000)  # So that merges fold as they go.
+    monkeypatch.setattr(blocks, "_MERGE_BUFFER_ELEMENTS", 2000)  # So that merges fold as they go.
 
 
 def table(path):
@@ -48,7 +48,7 @@ def test_any_labels_measure_as_in_scikit_image(seed, source, fresh):
     assert_as_skimage(to, labels, image)
 
 
-def test_each_channel_has_its_mean_less_the_missing_cells(source, fresh):
+def test_each_channel_has_its_mean_less_the_missing_elements(source, fresh):
     write(source, np.array([[1, 1, 0, 2**40], [1, 0, 0, 2**40]], "u8"), 1, dimension_names="yx")
     image = np.array([[[1, 2, 9, np.nan], [6, 9, 9, np.nan]], [[-1, 4, 9, 5], [8, 9, 9, 6]]], "f4")
     write(other := fresh(), image, 1, attributes={"nodata": -1})

@@ -12,7 +12,7 @@ from support.commands import invoke
 
 import tilewright as tw
 from tilewright.storage.stores.store import Version
-from tilewright.tasks.analysis.infer.model import Network
+from tilewright.tasks.analysis.infer.network import Network
 from tilewright.tasks.compute.prediction_cache import PredictionCache
 
 torch = pytest.importorskip("torch")
@@ -146,13 +146,13 @@ def test_each_window_is_predicted_once_and_tiles_change_no_bit(source, fresh, tm
 
 
 def test_a_prediction_from_an_older_source_is_not_reused():
-    memo, value = PredictionCache(100), np.zeros(5)
-    memo.begin({"a": Version(1, 1), "b": Version(1, 1)})
-    memo.put("window", value)
-    memo.begin({"b": Version(1, 1), "c": Version(1, 1)})
-    assert memo.get("window") is value
-    memo.begin({"b": Version(1, 2)})
-    assert memo.get("window") is None
+    cache, value = PredictionCache(100), np.zeros(5)
+    cache.begin({"a": Version(1, 1), "b": Version(1, 1)})
+    cache.put("window", value)
+    cache.begin({"b": Version(1, 1), "c": Version(1, 1)})
+    assert cache.get("window") is value
+    cache.begin({"b": Version(1, 2)})
+    assert cache.get("window") is None
 
 
 def test_the_batch_shrinks_when_memory_runs_out(source, output, fresh, tmp_path):
@@ -164,7 +164,7 @@ def test_the_batch_shrinks_when_memory_runs_out(source, output, fresh, tmp_path)
         run(source, fresh(), tw.ops.infer(Logged(log, room=0), window=8, channels=1))
 
 
-class Thrifty(torch.nn.Module):
+class ReusesBuffer(torch.nn.Module):
     """Takes two windows at most, and answers in the same buffer each time."""
 
     def __init__(self):
@@ -180,7 +180,7 @@ class Thrifty(torch.nn.Module):
 @pytest.mark.parametrize("batch", [2, 7])
 def test_a_model_may_reuse_its_buffer(batch, source, output):
     write(source, data := noise((36, 36), "float32"), 18)
-    run(source, output, tw.ops.infer(Thrifty(), window=8, batch=batch))
+    run(source, output, tw.ops.infer(ReusesBuffer(), window=8, batch=batch))
     assert_close(read(output), data, tolerance=1e-6)
 
 
@@ -250,8 +250,8 @@ def test_a_module_is_told_from_other_weights(source, output):
 
 
 def test_many_arrays_share_one_load_of_the_model(tmp_path, monkeypatch):
-    loads, load = [], Network._load
-    monkeypatch.setattr(Network, "_load", lambda network, device: loads.append(device) or load(network, device))
+    loads, load = [], Network.load
+    monkeypatch.setattr(Network, "load", lambda network, device: loads.append(device) or load(network, device))
     sources = [tmp_path / f"{name}.zarr" for name in "abc"]
     for source in sources:
         write(source, noise((16, 16)), 8)
@@ -266,7 +266,7 @@ def test_half_precision(source, output):
     assert np.abs(read(output) - expected).max() > 1e-5
 
 
-def test_missing_cells_stay_missing_and_spoil_no_window(source, output):
+def test_missing_elements_stay_missing_and_corrupt_no_window(source, output):
     data = noise((16, 16), "float32")
     data[3, 4] = np.nan
     write(source, data, 8, fill_value=np.nan)

@@ -81,7 +81,7 @@ def test_arrays_with_nothing_much_in_them(shape, source, output):
     assert_same(read(output), np.full(shape, not shape, "u4"))
 
 
-def test_times_and_channels_are_not_connected_and_missing_cells_are_background(source, output):
+def test_times_and_channels_are_not_connected_and_missing_elements_are_background(source, output):
     values = np.random.default_rng(0).choice([0, 1, -9], (3, 2, 9, 9)).astype("i2")
     write(source, values, (2, 2, 4, 4), dimension_names="tcyx", attributes={"nodata": -9})
     run(source, output, tw.ops.label("full"))
@@ -172,7 +172,7 @@ def test_numbering_holds_no_more_for_a_longer_volume_of_inner_objects():
         def tables(name, box):
             return (labeller.find(dots[: labeller.extent(at).shape[0]], at).table for at in box.indices())
 
-        evaluate = stages._Number(labeller.blocks.grid, labeller, np.dtype("u4")).start(None)
+        evaluate = stages._NumberComponents(labeller.blocks.grid, labeller, np.dtype("u4")).start(None)
         tracemalloc.start()
         last = max(int(table["runs"][-1]) for table in evaluate(Box.whole(labeller.blocks.grid), tables, None))
         held = tracemalloc.get_traced_memory()[1]

@@ -1,4 +1,4 @@
-"""The GPU's kernels survey a mask just as SciPy does, since one job's blocks may be labelled on both."""
+"""The GPU's kernels label a mask just as SciPy does, since one job's blocks may be labelled on both."""
 
 import itertools
 
