@@ -2,12 +2,10 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Executor, wait
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 
 class Channel(Generic[T]):
@@ -41,16 +39,3 @@ class Channel(Generic[T]):
             if discard:
                 self._items.clear()
             self._changed.notify_all()
-
-
-def each(threads: Executor, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Like `map`, but no call is still using its buffers when an error is raised."""
-    futures = [threads.submit(function, item) for item in items]
-    wait(futures)
-    return [future.result() for future in futures]
-
-
-def grouped(items: Sequence[T], threads: int, most: int) -> list[Sequence[T]]:
-    """Runs of up to `most` items, short enough for every thread to get one."""
-    size = max(1, min(most, -(-len(items) // threads)))
-    return [items[at : at + size] for at in range(0, len(items), size)]

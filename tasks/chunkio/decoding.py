@@ -8,8 +8,8 @@ from tilewright.storage import bulk
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.source import Source, Stored
 from tilewright.tasks.chunkio.cache import Entry
-from tilewright.tasks.chunkio.channel import each, grouped
 from tilewright.tasks.chunkio.meter import Meter
+from tilewright.tasks.chunkio.parallel import each, grouped
 from tilewright.tasks.compute.device import Device
 
 GROUP_BYTES = 16 << 20  # The most that one I/O thread takes at a time.

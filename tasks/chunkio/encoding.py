@@ -9,7 +9,7 @@ from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.target import TableTarget, Target
 from tilewright.storage.stores.disk import Data
-from tilewright.tasks.chunkio.channel import each, grouped
+from tilewright.tasks.chunkio.parallel import each, grouped
 from tilewright.tasks.compute.device import Device, Row
 
 _PORTION_BYTES = 1 << 20  # Small, so that the threads finish together.

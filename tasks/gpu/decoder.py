@@ -12,12 +12,13 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source
 from tilewright.tasks.chunkio import decoding
 from tilewright.tasks.chunkio.cache import Entry
-from tilewright.tasks.chunkio.channel import each
 from tilewright.tasks.chunkio.meter import Meter
+from tilewright.tasks.chunkio.parallel import each
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.cuda.streams import receive
 from tilewright.tasks.gpu import byte_kernels
-from tilewright.tasks.gpu.nvcomp import LZ4, ZSTD, Codec, Scratch
+from tilewright.tasks.gpu.nvcomp import LZ4, ZSTD, Codec
+from tilewright.tasks.gpu.scratch import Scratch
 from tilewright.tasks.gpu.transfer import Ring
 
 

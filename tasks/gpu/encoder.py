@@ -14,7 +14,8 @@ from tilewright.tasks.compute.device import Device, Row
 from tilewright.tasks.cuda import streams as lane
 from tilewright.tasks.gpu import byte_kernels
 from tilewright.tasks.gpu.lz4 import Lz4Compressor
-from tilewright.tasks.gpu.nvcomp import ZSTD, Scratch
+from tilewright.tasks.gpu.nvcomp import ZSTD
+from tilewright.tasks.gpu.scratch import Scratch
 from tilewright.tasks.gpu.transfer import Ring
 
 _BLOSC_STREAM = 64 << 10

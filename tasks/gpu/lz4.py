@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.core.digest import Integers
 from tilewright.tasks.cuda.compiler import kernel
 from tilewright.tasks.cuda.streams import table
-from tilewright.tasks.gpu.nvcomp import Scratch
+from tilewright.tasks.gpu.scratch import Scratch
 
 _WARP = 32
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.core.digest import Integers
 from tilewright.tasks.cuda.streams import table
+from tilewright.tasks.gpu.scratch import Scratch
 
 _Size = ctypes.c_size_t
 _Address = ctypes.c_void_p
@@ -27,20 +28,6 @@ def library() -> Any:
         return libnvcomp.load_library() if libnvcomp.__version__.startswith("6.") else None
     except (ImportError, OSError):
         return None
-
-
-class Scratch:
-    """One lane's device buffers, kept from batch to batch so that the memory pool does not fragment."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[str, Any] = {}
-
-    def address(self, name: str, size: int) -> int:
-        """Of a buffer of at least this size. What it held is lost if it has to grow."""
-        if name not in self._buffers or self._buffers[name].size < size:
-            self._buffers.pop(name, None)
-            self._buffers[name] = cp.empty(max(size, 1), np.uint8)
-        return int(self._buffers[name].data.ptr)
 
 
 class Codec:

@@ -1,14 +1,11 @@
 """A worker: owns a device, and takes stages and units by message."""
 
-import contextlib
 import gc
 import os
 import threading
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tilewright.core.errors import FailedError
-from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.compute.computation import Evaluate
 from tilewright.tasks.compute.context import Stop, TileRun
 from tilewright.tasks.compute.device import DEFAULT_MEMORY, USABLE_SHARE, Device
@@ -20,11 +17,8 @@ from tilewright.tasks.worker.budget import least_memory
 from tilewright.tasks.worker.halo_check import check_halos
 from tilewright.tasks.worker.input_guards import Bystander, DependencyGuard, Halt
 from tilewright.tasks.worker.pipeline import Pipeline
+from tilewright.tasks.worker.session import Session
 from tilewright.tasks.worker.source_comparison import Comparison
-from tilewright.tasks.worker.visibility import require_visible
-
-# A worker that has not heard from its driver for longer starts no tile: others may have been given its units.
-_TRUSTED_SECONDS = 3.0
 
 
 class Worker:
@@ -33,7 +27,7 @@ class Worker:
         self._gpu, self._share = gpu, share
         self._device: Device | None = None
         self._started: tuple[bytes, Stage, Evaluate] | None = None
-        self._session = _Session(0, tracing=False)
+        self._session = Session(0, tracing=False)
         self._thread: threading.Thread | None = None
         self._witness: Bystander | None = None
 
@@ -43,7 +37,7 @@ class Worker:
             if isinstance(command, m.Begin | m.Check):
                 self._session.obey(m.Finish())
                 tracing = isinstance(command, m.Begin) and command.tracing
-                self._session = _Session(self._session.number + 1, tracing=tracing)
+                self._session = Session(self._session.number + 1, tracing=tracing)
                 arguments = (self._thread, self._session, command)
                 self._thread = threading.Thread(target=self._serve, args=arguments, name="compute", daemon=True)
                 self._thread.start()
@@ -71,7 +65,7 @@ class Worker:
         closer.start()
         closer.join(0.5)
 
-    def _serve(self, previous: threading.Thread | None, session: "_Session", command: m.Begin | m.Check) -> None:
+    def _serve(self, previous: threading.Thread | None, session: Session, command: m.Begin | m.Check) -> None:
         if previous:
             previous.join()
         try:
@@ -114,13 +108,13 @@ class Worker:
             device.sync()
         return self._started[2]
 
-    def _compare(self, session: "_Session", begin: m.Begin) -> None:
+    def _compare(self, session: Session, begin: m.Begin) -> None:
         stage = self._unpack(begin.stage)
         session.require_visible(begin, stage)
         session.serve(Comparison(stage, begin.tiling, begin.ledger, begin.staging, session.report))
         session.report(m.Stopped())
 
-    def _check(self, session: "_Session", check: m.Check, device: Device) -> None:
+    def _check(self, session: Session, check: m.Check, device: Device) -> None:
         stage = self._unpack(check.stage)
         self._witness = Bystander(stage, check.output)
         WITNESS.set(self._witness)
@@ -137,7 +131,7 @@ class Worker:
             checked = m.Checked(remark=f"The halo was not checked, as that failed: {m.Fault.of(error).summary}")
         session.report(checked)
 
-    def _run(self, session: "_Session", begin: m.Begin, device: Device) -> None:
+    def _run(self, session: Session, begin: m.Begin, device: Device) -> None:
         stage = self._unpack(begin.stage)
         session.require_visible(begin, stage)
         self._witness = guard = DependencyGuard(stage, begin.record, begin.staging, gpu=device.gpu)
@@ -165,95 +159,3 @@ class Worker:
             device.release_memory()
             if memory == budgeted // 4:
                 session.report(m.Notice("A worker ran out of memory, and shrank its buffers."))
-
-
-class _Session:
-    """One Begin: its unfinished work, which outlives a pipeline that has to shrink, and its reports."""
-
-    def __init__(self, number: int, *, tracing: bool) -> None:
-        self.number = number
-        self.meter = Meter(tracing=tracing)
-        self._changed = threading.Condition()
-        self._reports: list[m.Report] = []
-        self._steering = threading.Lock()
-        self._work: dict[int, m.Work] = {}
-        self._pipeline: Pipeline | Comparison | None = None
-        self._stop: Stop | None = None  # Of a check.
-        self._finishing = False
-        self.announced: m.Ready | None = None
-        self._heard = time.monotonic()
-        self._doubted = False
-
-    def obey(self, command: m.Work | m.Duplicate | m.Drop | m.Finish) -> None:
-        with self._steering:
-            pipeline = self._pipeline
-            if isinstance(command, m.Work):
-                self._work[command.unit] = command
-                if pipeline:
-                    pipeline.submit(command)
-            elif isinstance(command, m.Finish):
-                self._finishing = True
-                if self._stop:
-                    self._stop.request()
-                if pipeline:
-                    pipeline.finish()
-            elif pipeline and isinstance(command, m.Duplicate):
-                pipeline.add_rival(command)
-            elif pipeline:
-                pipeline.drop(command.unit)
-
-    def require_visible(self, begin: m.Begin, stage: Stage) -> None:
-        if not require_visible(begin, stage):
-            self.report(m.CtimesDiffer())
-
-    @contextlib.contextmanager
-    def stopping(self, stop: Stop) -> Iterator[None]:
-        """Has a Finish raise this flag, for work outside a pipeline."""
-        with self._steering:
-            self._stop = stop
-            if self._finishing:
-                stop.request()
-        try:
-            yield
-        finally:
-            stop.retire()
-
-    def serve(self, pipeline: Pipeline | Comparison) -> m.Ending:
-        with self._steering:
-            if self._finishing:
-                return "finished"
-            self._pipeline = pipeline
-            for work in list(self._work.values()):
-                pipeline.submit(work)
-        if not self.announced:
-            self.report(pipeline.ready)
-        elif pipeline.ready.encode != self.announced.encode:
-            self.report(m.Notice(f"A worker now encodes on the {pipeline.ready.encode}, to suit its memory."))
-        self.announced = pipeline.ready
-        try:
-            return pipeline.run(self.is_current)
-        finally:
-            with self._steering:
-                self._pipeline = None
-
-    def report(self, report: m.Report) -> None:
-        with self._changed:
-            if isinstance(report, m.Done | m.Failed | m.Dropped):
-                self._work.pop(report.unit, None)
-            self._reports.append(report)
-            self._changed.notify_all()
-
-    def is_current(self) -> bool:
-        return time.monotonic() - self._heard < _TRUSTED_SECONDS
-
-    def take(self, wait: float) -> list[m.Report]:
-        # The first call after a silence may have been sent before it, so only the next brings the news.
-        self._doubted = not (self.is_current() or self._doubted)
-        if self._doubted:
-            wait = 0
-        else:
-            self._heard = time.monotonic()
-        with self._changed:
-            self._changed.wait_for(lambda: self._reports, wait)
-            reports, self._reports = self._reports, []
-        return reports

@@ -12,10 +12,11 @@ from tilewright.core.grid import Index
 from tilewright.storage import bulk
 from tilewright.storage.checkpoint.sink import Sink
 from tilewright.storage.stores.retry import retrying
-from tilewright.tasks.chunkio.channel import Channel, each, grouped
+from tilewright.tasks.chunkio.channel import Channel
 from tilewright.tasks.chunkio.decoding import GROUP_BYTES
 from tilewright.tasks.chunkio.encoding import Encoder, host_encoder
 from tilewright.tasks.chunkio.meter import Meter
+from tilewright.tasks.chunkio.parallel import each, grouped
 from tilewright.tasks.compute.device import Device, Row
 from tilewright.tasks.worker.budget import Budget
 from tilewright.tasks.worker.unit import Pending, Unit

@@ -14,7 +14,7 @@ from tilewright.tasks.compute.tiling import Tiling
 from tilewright.tasks.steps.task import UserOperation
 from tilewright.tasks.worker.computer import Computer
 from tilewright.tasks.worker.pipeline import Pipeline
-from tilewright.tasks.worker.worker import _Session
+from tilewright.tasks.worker.session import Session
 
 
 @pytest.mark.parametrize("tile", [None, (8, 8, 8)])
@@ -195,7 +195,7 @@ def test_a_tile_that_is_dropped_after_its_chunks_were_gathered_does_not_reach_th
 
 
 def test_after_a_silence_a_worker_trusts_only_the_second_call():
-    session = _Session(1, tracing=False)
+    session = Session(1, tracing=False)
     session._heard -= 60
     assert session.take(1000) == []
     assert not session.is_current()

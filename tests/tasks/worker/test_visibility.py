@@ -11,7 +11,7 @@ from support.servers import Place
 
 import tilewright as tw
 from tilewright.storage.stores.writing import staging_for
-from tilewright.tasks.worker import worker
+from tilewright.tasks.worker import session
 from tilewright.tasks.worker.visibility import require_visible
 
 
@@ -20,14 +20,14 @@ def on_another_node(monkeypatch, change):
 
     def changed(begin, stage):
         change()
-        monkeypatch.setattr(worker, "require_visible", unchanged)
+        monkeypatch.setattr(session, "require_visible", unchanged)
         unchanged(begin, stage)
 
     def unchanged(begin, stage):
         staging, inputs = pickle.loads(pickle.dumps((begin.staging, stage.inputs)))
         require_visible(replace(begin, staging=staging), replace(stage, inputs=inputs))
 
-    monkeypatch.setattr(worker, "require_visible", changed)
+    monkeypatch.setattr(session, "require_visible", changed)
 
 
 def assert_stops(source, output, message):
@@ -67,7 +67,7 @@ def test_an_output_that_is_local_to_a_node(source, output, fresh, monkeypatch):
         store = replace(begin.staging.store, root=str(earlier))
         require_visible(replace(begin, staging=staging_for(store, begin.staging.folder)), stage)
 
-    monkeypatch.setattr(worker, "require_visible", elsewhere)
+    monkeypatch.setattr(session, "require_visible", elsewhere)
     assert_stops(source, output, f"does not see {earlier}")
 
 

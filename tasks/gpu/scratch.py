@@ -1,0 +1,20 @@
+"""Temporary GPU memory for the codecs."""
+
+from typing import Any
+
+import cupy as cp
+import numpy as np
+
+
+class Scratch:
+    """One lane's device buffers, kept from batch to batch so that the memory pool does not fragment."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Any] = {}
+
+    def address(self, name: str, size: int) -> int:
+        """Of a buffer of at least this size. What it held is lost if it has to grow."""
+        if name not in self._buffers or self._buffers[name].size < size:
+            self._buffers.pop(name, None)
+            self._buffers[name] = cp.empty(max(size, 1), np.uint8)
+        return int(self._buffers[name].data.ptr)
