@@ -1,10 +1,12 @@
-// Connected components by union-find. Each cell points to an earlier cell of its component, so a root is a first cell.
-// The prelude defines RANK, Cell (wide enough for an index) and Number.
+// Connected components of a mask, by union-find. `seed` and `merge` build the forest, `survey` lists its roots, and
+// `paint` writes labels. Each voxel points to an earlier voxel of its component, so a root is a first voxel.
+// The prelude defines RANK, Cell (wide enough for a voxel's flat index) and Number (the type of a label).
 
-typedef unsigned long long Axes;  // A bit for each.
+typedef unsigned long long Axes;  // A set of axes, with a bit for each.
 
 constexpr Cell BACKGROUND = ~(Cell)0;
 
+// An array's number of voxels, the set of axes along which voxels connect, and its length along each axis.
 struct Shape {
     long long size, connected, lengths[RANK];
 };
@@ -17,79 +19,83 @@ struct Neighbour {
 
 __device__ long long thread() { return (long long)blockIdx.x * blockDim.x + threadIdx.x; }
 
-// Shortens the path on its way. Whatever other threads do, a cell only ever points to one of its ancestors.
-__device__ Cell root(volatile Cell* parents, Cell cell) {
-    for (Cell parent = parents[cell]; parent != cell;) {
+// Finds a voxel's root, and shortens the path on its way.
+// Whatever other threads do, a voxel only ever points to one of its ancestors.
+__device__ Cell root(volatile Cell* parents, Cell voxel) {
+    for (Cell parent = parents[voxel]; parent != voxel;) {
         const Cell above = parents[parent];
-        if (above != parent) parents[cell] = above;
-        cell = parent;
+        if (above != parent) parents[voxel] = above;
+        voxel = parent;
         parent = above;
     }
-    return cell;
+    return voxel;
 }
 
+// Unites the components of two voxels, by pointing the later root to the earlier.
 __device__ void join(Cell* parents, Cell a, Cell b) {
     while ((a = root(parents, a)) != (b = root(parents, b)))
         if (atomicCAS(parents + max(a, b), max(a, b), min(a, b)) == max(a, b)) return;
 }
 
-// Along which axes a cell is the first, is the last, and follows a set cell that it is connected to.
+// Along which axes a voxel is the first, is the last, and follows a set voxel that it is connected to.
 struct Place {
     Axes first = 0, last = 0, follows = 0;
 
-    __device__ Place(const Shape* shape, const bool* mask, Cell cell) {
-        Cell rest = cell, stride = 1;
+    __device__ Place(const Shape* shape, const bool* mask, Cell voxel) {
+        Cell rest = voxel, stride = 1;
         for (int axis = RANK - 1; axis >= 0; axis--) {
             const Cell length = shape->lengths[axis], at = rest % length;
             first |= (Axes)(at == 0) << axis;
             last |= (Axes)(at == length - 1) << axis;
-            follows |= (Axes)(at && shape->connected >> axis & 1 && mask[cell - stride]) << axis;
+            follows |= (Axes)(at && shape->connected >> axis & 1 && mask[voxel - stride]) << axis;
             rest /= length;
             stride *= length;
         }
     }
 };
 
-// Joins the cells of each row, a warp at a time.
+// Gives every voxel its first parent, and so joins the voxels of each row, a warp at a time.
 extern "C" __global__ void seed(const Shape* shape, const bool* mask, Cell* parents) {
-    const long long cell = thread();
-    const bool set = cell < shape->size && mask[cell];
+    const long long voxel = thread();
+    const bool set = voxel < shape->size && mask[voxel];
     const bool in_rows = shape->connected >> (RANK - 1);
-    const bool follows = set && in_rows && (Cell)cell % (Cell)shape->lengths[RANK - 1] && mask[cell - 1];
+    const bool follows = set && in_rows && (Cell)voxel % (Cell)shape->lengths[RANK - 1] && mask[voxel - 1];
     const unsigned back = __clz(~(__ballot_sync(~0u, follows) << (31 - threadIdx.x % 32)));
-    if (cell < shape->size) parents[cell] = set ? cell - back : BACKGROUND;
+    if (voxel < shape->size) parents[voxel] = set ? voxel - back : BACKGROUND;
 }
 
+// Joins each set voxel to the set ones among its `n` earlier neighbours.
 extern "C" __global__ void merge(const Shape* shape, const bool* mask, Cell* parents, const Neighbour* around, int n) {
-    const long long cell = thread();
-    if (cell >= shape->size || !mask[cell]) return;
-    const Place place(shape, mask, cell);
-    for (const Neighbour* each = around; each < around + n; each++) {
-        const Cell other = cell - each->back;
-        if (each->lower & place.first || each->higher & place.last || !mask[other]) continue;
-        // If both follow a set cell in their rows, those two are joined in the same way.
+    const long long voxel = thread();
+    if (voxel >= shape->size || !mask[voxel]) return;
+    const Place place(shape, mask, voxel);
+    for (const Neighbour* neighbour = around; neighbour < around + n; neighbour++) {
+        const Cell other = voxel - neighbour->back;
+        if (neighbour->lower & place.first || neighbour->higher & place.last || !mask[other]) continue;
+        // If both follow a set voxel in their rows, those two are joined in the same way.
         const bool implied = place.follows >> (RANK - 1) && other % (Cell)shape->lengths[RANK - 1] && mask[other - 1];
-        if (!implied) join(parents, cell, other);
+        if (!implied) join(parents, voxel, other);
     }
 }
 
 // Lists each root, then the anchors of the wanted planes, in any order: as a key that sorts them, and a root.
-// `found` begins with their count, which may exceed `room`.
+// An anchor is a set voxel that follows no other along a connected axis of its plane.
+// `entries` begins with their count, which may exceed `room`.
 extern "C" __global__ void survey(
     const Shape* shape, const bool* mask, Cell* parents, Axes lower, Axes upper,
-    unsigned long long* found, long long room
+    unsigned long long* entries, long long room
 ) {
-    const long long cell = thread();
-    if (cell >= shape->size || !mask[cell]) return;
-    const Place place(shape, mask, cell);
-    const Cell first = root(parents, cell);
+    const long long voxel = thread();
+    if (voxel >= shape->size || !mask[voxel]) return;
+    const Place place(shape, mask, voxel);
+    const Cell first = root(parents, voxel);
     const auto list = [&](long long kind) {
-        const long long at = atomicAdd(found, 1ull) + 1;
+        const long long at = atomicAdd(entries, 1ull) + 1;
         if (at > room) return;
-        found[2 * at] = kind * shape->size + cell;
-        found[2 * at + 1] = first;
+        entries[2 * at] = kind * shape->size + voxel;
+        entries[2 * at + 1] = first;
     };
-    if (first == cell) list(0);
+    if (first == voxel) list(0);
     for (int axis = 0; axis < RANK; axis++) {
         if (place.follows & ~((Axes)1 << axis)) continue;
         if ((lower & place.first) >> axis & 1) list(1 + axis);
@@ -97,21 +103,21 @@ extern "C" __global__ void survey(
     }
 }
 
-// Fills a box of the mask's with numbers: the first for background, then one for each of the rising `roots`.
+// Fills a box within the mask with numbers: the first for background, then one for each of the rising `roots`.
 extern "C" __global__ void paint(
     const Shape* shape, const Shape* box, long long corner, Cell* parents,
     const long long* roots, long long count, const Number* numbers, Number* out
 ) {
     if (thread() >= box->size) return;
-    Cell cell = corner, rest = thread(), stride = 1;
+    Cell voxel = corner, rest = thread(), stride = 1;
     for (int axis = RANK - 1; axis >= 0; axis--) {
-        cell += rest % (Cell)box->lengths[axis] * stride;
+        voxel += rest % (Cell)box->lengths[axis] * stride;
         rest /= (Cell)box->lengths[axis];
         stride *= shape->lengths[axis];
     }
     long long label = 0;
-    if (parents[cell] != BACKGROUND) {
-        const long long first = root(parents, cell);
+    if (parents[voxel] != BACKGROUND) {
+        const long long first = root(parents, voxel);
         for (long long beyond = count; label < beyond;) {
             const long long middle = (label + beyond) / 2;
             if (roots[middle] <= first) label = middle + 1;

@@ -5,17 +5,21 @@
 // Arrays are C-ordered (batch, z, y, x), and the input is longer than the output by the window less one.
 
 #ifdef POINTWISE
+// Applies the pointwise steps alone.
 extern "C" __global__ void filter(const In* in, Out* out, long long count) {
-    for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < count; i += (long long)gridDim.x * blockDim.x)
+    for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < count;
+         i += (long long)gridDim.x * blockDim.x)
         out[i] = after(before(in[i]));
 }
 #else
 
+// Where a block of threads works.
 struct Place {
-    long long in, out;  // Offsets of the block's first cell.
+    long long in, out;  // Offsets of the block's first element in the input and the output.
     int z, y, x;
 };
 
+// Finds this block's place, when the output is cut into boxes of dz x dy x dx.
 __device__ Place locate(int depth, int height, int width, int dz, int dy, int dx) {
     const int columns = (width + dx - 1) / dx, rows = (height + dy - 1) / dy, layers = (depth + dz - 1) / dz;
     Place p;
@@ -75,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(256) filter(const In* in, Out* out,
 #endif
 
 #ifdef MEDIAN
-// Keys order as their values do, with NaN last.
+// `key` maps a value to an unsigned integer, and `unkey` maps it back. Keys order as their values do, with NaN last.
 template <typename T>
 __device__ unsigned key(T value) { return T(-1) < T(0) ? (unsigned)(int)value ^ 0x80000000u : (unsigned)value; }
 __device__ unsigned key(float value) {

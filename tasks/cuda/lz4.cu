@@ -1,20 +1,22 @@
 // Writes standard LZ4 blocks, one for each warp.
 //
-// Filtered images are full of short matches. nvCOMP takes one in each round trip to memory; here every lane tries
-// its own position, and the round then takes all that do not overlap.
+// Filtered images are full of short matches. nvCOMP takes one in each round trip to memory; here every lane of
+// the warp tries its own position, and the round then takes all that do not overlap.
 
 typedef unsigned char Byte;
 typedef unsigned long long Word;
 
 constexpr unsigned WARP = 32, ALL = ~0u, HASH_BITS = 10, HASHED_BYTES = 6;
-constexpr unsigned LEAST_MATCH = 4, FARTHEST = 65535, LAST_LITERALS = 5;  // The format's rules.
+constexpr unsigned MIN_MATCH = 4, MAX_OFFSET = 65535, LAST_LITERALS = 5;  // The format's rules.
 
+// One block to compress, with the place for its result.
 struct Block {
     const Byte* from;
     Byte* to;
     long long size;
 };
 
+// Reads 8 bytes from any address, by aligned loads.
 __device__ Word load(const Byte* at) {
     const unsigned shift = (Word)at % 8 * 8;
     const Word* aligned = (const Word*)(at - shift / 8);
@@ -22,24 +24,24 @@ __device__ Word load(const Byte* at) {
 }
 
 // How many of the 8 bytes at `at` repeat those that lie `back` before them. None, too near the block's end.
-__device__ unsigned repeated(const Block& block, unsigned at, unsigned back) {
+__device__ unsigned match_length(const Block& block, unsigned at, unsigned back) {
     if (at + 8 + LAST_LITERALS > block.size) return 0;
     const Word differs = load(block.from + at) ^ load(block.from + at - back);
     return differs ? (__ffsll(differs) - 1) / 8 : 8;
 }
 
-// The rest of a match, found by the whole warp.
-__device__ unsigned extended(const Block& block, unsigned at, unsigned back) {
+// The length of the rest of a match from `at` on, found by the whole warp.
+__device__ unsigned extend_match(const Block& block, unsigned at, unsigned back) {
     for (unsigned length = 0;; length += 8 * WARP) {
-        const unsigned mine = repeated(block, at + length + 8 * threadIdx.x, back);
-        if (const unsigned ended = __ballot_sync(ALL, mine < 8)) {
+        const unsigned matched = match_length(block, at + length + 8 * threadIdx.x, back);
+        if (const unsigned ended = __ballot_sync(ALL, matched < 8)) {
             const unsigned first = __ffs(ended) - 1;
-            return length + 8 * first + __shfl_sync(ALL, mine, first);
+            return length + 8 * first + __shfl_sync(ALL, matched, first);
         }
     }
 }
 
-// What a token's four bits cannot hold of a length.
+// Writes what a token's four bits cannot hold of a length. Returns the end of what it wrote.
 __device__ Byte* put_excess(Byte* out, unsigned length) {
     if (length < 15) return out;
     const unsigned full = (length - 15) / 255;
@@ -47,7 +49,7 @@ __device__ Byte* put_excess(Byte* out, unsigned length) {
     return out + full + 1;
 }
 
-// A sequence, up to its match's offset.
+// Writes a sequence up to its match's offset: the token and the literals. Returns the end of what it wrote.
 __device__ Byte* put_literals(Byte* out, const Byte* literals, unsigned count, unsigned match) {
     if (threadIdx.x == 0) *out = min(count, 15u) << 4 | min(match, 15u);
     out = put_excess(out + 1, count);
@@ -55,13 +57,14 @@ __device__ Byte* put_literals(Byte* out, const Byte* literals, unsigned count, u
     return out + count;
 }
 
+// Compresses one block with each warp, and stores its compressed length.
 extern "C" __global__ void compress(const Block* blocks, long long* lengths) {
-    __shared__ unsigned latest[1 << HASH_BITS];
+    __shared__ unsigned latest[1 << HASH_BITS];  // For each hash, the last position that had it.
     const Block block = blocks[blockIdx.x];
     const unsigned lane = threadIdx.x, size = block.size;
     for (unsigned i = lane; i < 1 << HASH_BITS; i += WARP) latest[i] = 0;
     Byte* out = block.to;
-    unsigned written = 0;
+    unsigned written = 0;  // How many bytes of the input the output covers so far.
     for (unsigned round = 0; round < size; round = max(round + WARP, written)) {
         const unsigned at = round + lane;
         const bool inside = at && at + 8 <= size;
@@ -72,16 +75,17 @@ extern "C" __global__ void compress(const Block* blocks, long long* lengths) {
         __syncwarp();
         if (inside) atomicMax(slot, at);  // Not a plain store, whose winner could differ from run to run.
 
-        unsigned mine = 0;
-        if (inside && back <= FARTHEST)
-            for (unsigned more = 8; more == 8 && mine < WARP; mine += more) more = repeated(block, at + mine, back);
-        for (unsigned found = __ballot_sync(ALL, mine >= LEAST_MATCH); found;) {
+        unsigned matched = 0;
+        if (inside && back <= MAX_OFFSET)
+            for (unsigned more = 8; more == 8 && matched < WARP; matched += more)
+                more = match_length(block, at + matched, back);
+        for (unsigned found = __ballot_sync(ALL, matched >= MIN_MATCH); found;) {
             const unsigned first = __ffs(found) - 1, start = round + first, offset = __shfl_sync(ALL, back, first);
-            unsigned length = __shfl_sync(ALL, mine, first);
-            if (length == WARP) length += extended(block, start + length, offset);
-            out = put_literals(out, block.from + written, start - written, length - LEAST_MATCH);
+            unsigned length = __shfl_sync(ALL, matched, first);
+            if (length == WARP) length += extend_match(block, start + length, offset);
+            out = put_literals(out, block.from + written, start - written, length - MIN_MATCH);
             if (lane < 2) out[lane] = offset >> 8 * lane;
-            out = put_excess(out + 2, length - LEAST_MATCH);
+            out = put_excess(out + 2, length - MIN_MATCH);
             written = start + length;
             found = first + length < WARP ? found & ALL << (first + length) : 0;
         }
