@@ -1,4 +1,4 @@
-"""Brings source chunks into the cache."""
+"""Reads source chunks and decodes them into the cache: the decoders' interface, and the CPU's decoder."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,16 +9,16 @@ from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.source import Source, Stored
 from tilewright.tasks.chunkio.cache import Entry
 from tilewright.tasks.chunkio.meter import Meter
-from tilewright.tasks.chunkio.parallel import each, grouped
+from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
 from tilewright.tasks.compute.device import Device
 
 GROUP_BYTES = 16 << 20  # The most that one I/O thread takes at a time.
 
-Encoded = list[tuple[Entry, memoryview]]
+EncodedChunks = list[tuple[Entry, memoryview]]  # Each entry with its chunk's stored bytes.
 
 
 class Decoder(Protocol):
-    """Belongs to one lane."""
+    """Reads and decodes batches of one input's chunks. Each belongs to one lane."""
 
     def cost(self, count: int) -> int:
         """The bytes of buffers that a batch of this many chunks takes."""
@@ -28,6 +28,8 @@ class Decoder(Protocol):
 
 
 class CpuDecoder:
+    """Decodes any layout on the I/O threads, and copies each chunk to the device. It declines nothing."""
+
     def __init__(self, device: Device, source: Source) -> None:
         self._device = device
         self._codec = CpuCodec(source.layout)
@@ -37,7 +39,7 @@ class CpuDecoder:
         return 2 * count * self._chunk_bytes
 
     def load(self, source: Source, entries: Sequence[Entry], meter: Meter) -> list[Entry]:
-        def decode(group: Encoded) -> None:
+        def decode(group: EncodedChunks) -> None:
             for entry, data in group:
                 try:
                     plain = self._codec.decode(data)
@@ -48,58 +50,63 @@ class CpuDecoder:
                 else:
                     self._device.put(entry.row, plain)
 
-        threads, portions = self._device.readers, groups(source, entries, self._device.threads)
+        threads = self._device.readers
+        groups = group_for_threads(source, entries, self._device.threads)
         with meter.phase("read"):
-            found = each(threads, lambda group: read(source, group, meter), portions)
+            encoded = map_and_wait(threads, lambda group: read(source, group, meter), groups)
         with meter.phase("decode"):
-            each(threads, decode, found)
+            map_and_wait(threads, decode, encoded)
         return []
 
 
-def groups(source: Source, entries: Sequence[Entry], threads: int) -> list[Sequence[Entry]]:
-    """Portions for the I/O threads. The chunks of a shard stay next to each other."""
+def group_for_threads(source: Source, entries: Sequence[Entry], threads: int) -> list[Sequence[Entry]]:
+    """Cuts entries into groups for the I/O threads. The chunks of a shard stay next to each other."""
     layout = source.layout
     if layout.shards:
         entries = sorted(entries, key=lambda entry: layout.owner(entry.chunk))
-    return grouped(entries, threads, GROUP_BYTES // layout.chunk_bytes)
+    return split_for_threads(entries, threads, GROUP_BYTES // layout.chunk_bytes)
 
 
-def read(source: Source, entries: Sequence[Entry], meter: Meter, buffer: memoryview | None = None) -> Encoded:
-    """Notes each entry's version and checksum, or its error, and returns the bytes of those that are stored.
+def read(source: Source, entries: Sequence[Entry], meter: Meter, buffer: memoryview | None = None) -> EncodedChunks:
+    """Reads the entries' chunks, and returns the bytes of those that are stored.
 
-    They are read into `buffer`, at multiples of 16, as far as it has room.
+    Each entry gets its version and checksum, or its error. The bytes are read into `buffer`, at multiples of 16, as
+    far as it has room.
     """
-    found, used = [], 0
+    encoded = []
+    used = 0
 
     def reserve(size: int) -> memoryview | None:
         nonlocal used
         if buffer is None or used + size > len(buffer):
             return None
-        space, used = buffer[used : used + size], used + -(-size // 16) * 16
+        space = buffer[used : used + size]
+        used += -(-size // 16) * 16
         return space
 
-    def note(entry: Entry, stored: Stored) -> None:
-        entry.version, entry.present = stored.version, stored.data is not None
+    def fill_in(entry: Entry, stored: Stored) -> None:
+        entry.version = stored.version
+        entry.present = stored.data is not None
         entry.checksum = source.checksum(stored)
         if stored.data is not None:
-            found.append((entry, stored.data))
+            encoded.append((entry, stored.data))
 
-    if buffer is not None:
-        served = list(zip(entries, bulk.read(source, [entry.chunk for entry in entries], buffer), strict=True))
-        entries = [entry for entry, stored in served if stored is None]
-        for entry, stored in served:
+    if buffer is not None:  # The C library reads what it can in one call, and Python reads the rest.
+        bulk_results = list(zip(entries, bulk.read(source, [entry.chunk for entry in entries], buffer), strict=True))
+        entries = [entry for entry, stored in bulk_results if stored is None]
+        for entry, stored in bulk_results:
             if stored is not None:
-                note(entry, stored)
-                reserve(len(stored.data or b""))
-    objects = [list(some) for _, some in itertools.groupby(entries, lambda entry: source.layout.owner(entry.chunk))]
-    outcomes = source.read_each([[entry.chunk for entry in together] for together in objects], reserve)
-    for together, outcome in zip(objects, outcomes, strict=True):
+                fill_in(entry, stored)
+                reserve(len(stored.data or b""))  # The library has used this much of the buffer.
+    objects = [list(group) for _, group in itertools.groupby(entries, lambda entry: source.layout.owner(entry.chunk))]
+    outcomes = source.read_each([[entry.chunk for entry in same_object] for same_object in objects], reserve)
+    for same_object, outcome in zip(objects, outcomes, strict=True):
         if isinstance(outcome, Exception):
-            for entry in together:
+            for entry in same_object:
                 entry.error = outcome
         else:
-            for entry, stored in zip(together, outcome, strict=True):
-                note(entry, stored)
-    meter.add("chunks read", len(found))
-    meter.add("bytes read", sum(len(data) for _, data in found))
-    return found
+            for entry, stored in zip(same_object, outcome, strict=True):
+                fill_in(entry, stored)
+    meter.add("chunks read", len(encoded))
+    meter.add("bytes read", sum(len(data) for _, data in encoded))
+    return encoded

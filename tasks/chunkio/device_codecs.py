@@ -6,20 +6,26 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.chunkio.decoding import Decoder
 from tilewright.tasks.chunkio.encoding import Encoder
 
+_MAX_CHUNK_BYTES = 1 << 30
+_MAX_ZSTD_FRAME_BYTES = 16 << 20  # The limit for encoding, from nvCOMP's manual.
+
 
 @runtime_checkable
 class DeviceCodecs(Protocol):
     """Makes codecs that run on the device. For a layout that it cannot handle it gives None, and the CPU serves."""
 
-    def decoder(self, layout: Layout) -> Decoder | None: ...
+    def decoder(self, layout: Layout) -> Decoder | None:
+        """A new decoder for one lane."""
 
-    def encoder(self, layout: Layout) -> Encoder | None: ...
+    def encoder(self, layout: Layout) -> Encoder | None:
+        """A new encoder for one lane."""
 
 
 def gpu_decodes(layout: Layout) -> bool:
-    """Whether a GPU has the codec. nvCOMP neither verifies nor writes zstd's checksums."""
-    name, settings = layout.compressor.name, layout.compressor.settings
-    if layout.general or layout.chunk_bytes > 1 << 30:
+    """Whether a GPU can decode this layout's chunks. nvCOMP neither verifies nor writes zstd's checksums."""
+    name = layout.compressor.name
+    settings = layout.compressor.settings
+    if layout.general or layout.chunk_bytes > _MAX_CHUNK_BYTES:
         return False
     if name == "blosc":
         return settings.get("cname") in ("lz4", "lz4hc", "zstd")
@@ -27,5 +33,5 @@ def gpu_decodes(layout: Layout) -> bool:
 
 
 def gpu_encodes(layout: Layout) -> bool:
-    # nvCOMP's manual limits a zstd frame to 16 MiB.
-    return gpu_decodes(layout) and (layout.compressor.name != "zstd" or layout.chunk_bytes <= 16 << 20)
+    """Whether a GPU can encode this layout's chunks."""
+    return gpu_decodes(layout) and (layout.compressor.name != "zstd" or layout.chunk_bytes <= _MAX_ZSTD_FRAME_BYTES)

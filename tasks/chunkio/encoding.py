@@ -1,4 +1,4 @@
-"""Turns result chunks into the bytes to store."""
+"""Turns result chunks into the bytes to store: the encoders' interface, and the encoders that run on the CPU."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -9,16 +9,16 @@ from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.target import TableTarget, Target
 from tilewright.storage.stores.disk import Data
-from tilewright.tasks.chunkio.parallel import each, grouped
+from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
 from tilewright.tasks.compute.device import Device, Row
 
-_PORTION_BYTES = 1 << 20  # Small, so that the threads finish together.
+_ENCODE_GROUP_BYTES = 1 << 20  # Small, so that the threads finish together.
 
 
 class Encoder(Protocol):
-    """Belongs to one lane, and holds one batch at a time."""
+    """Encodes batches of chunks. Each belongs to one lane, and holds one batch at a time."""
 
-    fewest: int  # Chunks at once. With fewer, the CPU's codec is quicker.
+    min_batch: int  # With fewer chunks than this at once, the CPU's codec is quicker.
 
     def cost(self, count: int) -> int:
         """The bytes of buffers that a batch of this many chunks takes."""
@@ -27,11 +27,13 @@ class Encoder(Protocol):
         """Encodes a batch, and returns the length of each chunk."""
 
     def fetch(self, start: int, stop: int) -> AbstractContextManager[Data]:
-        """These chunks of the batch, end to end, on the host. For any thread."""
+        """Lends the encoded chunks from `start` to `stop`, end to end, on the host. Any thread may call it."""
 
 
 class CpuEncoder:
-    fewest = 1
+    """Copies each chunk from the device, and encodes it on the I/O threads. It handles any layout."""
+
+    min_batch = 1
 
     def __init__(self, device: Device, layout: Layout) -> None:
         self._device = device
@@ -43,15 +45,15 @@ class CpuEncoder:
         return count * self._chunk_bytes
 
     def encode(self, rows: Sequence[Row]) -> list[int]:
-        def one(row: Row) -> Data:
+        def encode_row(row: Row) -> Data:
             with self._device.get(row, self._chunk_bytes) as plain:
                 data = self._codec.encode(plain)
                 return bytes(data) if self._device.gpu else data  # The pinned buffer goes back.
 
-        portions = grouped(rows, self._device.threads, _PORTION_BYTES // self._chunk_bytes)
+        groups = split_for_threads(rows, self._device.threads, _ENCODE_GROUP_BYTES // self._chunk_bytes)
         self._encoded = []
-        for portion in each(self._device.writers, lambda some: list(map(one, some)), portions):
-            self._encoded += portion
+        for encoded in map_and_wait(self._device.writers, lambda group: list(map(encode_row, group)), groups):
+            self._encoded += encoded
         return [len(data) for data in self._encoded]
 
     @contextlib.contextmanager
@@ -60,7 +62,7 @@ class CpuEncoder:
 
 
 class TableEncoder(CpuEncoder):
-    """A table's row is a list that holds its encoded bytes."""
+    """Passes on tables, which the computer has encoded already. A table's row is a list that holds its bytes."""
 
     def __init__(self) -> None:
         self._chunk_bytes = 1
@@ -71,5 +73,5 @@ class TableEncoder(CpuEncoder):
 
 
 def host_encoder(device: Device, target: Target) -> Encoder:
-    """The encoder for a target that runs on the CPU."""
+    """A new encoder for this target that runs on the CPU."""
     return TableEncoder() if isinstance(target, TableTarget) else CpuEncoder(device, target.layout)

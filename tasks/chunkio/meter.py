@@ -5,51 +5,63 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-# The phases of one section take turns on the same lanes.
+# The phases of each section of a pipeline. Those of one section take turns on the same lanes.
 SECTIONS = (("read", "decode"), ("compute",), ("encode", "write"), ("record",))
 
-Span = tuple[str, str, float, float]  # Phase, thread, start, end.
+
+class Span(NamedTuple):
+    """One stretch of time that a thread spent in a phase, by the monotonic clock."""
+
+    phase: str
+    thread: str
+    start: float
+    end: float
 
 
 class Meter:
+    """A worker's counters and the seconds of its phases, by name, and their spans if it is tracing. Thread-safe."""
+
     def __init__(self, *, tracing: bool = False) -> None:
         self._lock = threading.Lock()
         self._totals: dict[str, float] = defaultdict(float)
         self._spans: list[Span] | None = [] if tracing else None
-        self._laps: dict[str, float] = defaultdict(float)  # When each last ended.
-        self.lanes: dict[str, int] = {}
+        self._lap_ends: dict[str, float] = defaultdict(float)  # By phase, when its last lap ended.
+        self.lanes: dict[str, int] = {}  # How many lanes each phase has, if not one.
 
     def add(self, name: str, amount: float) -> None:
+        """Adds to a counter."""
         with self._lock:
             self._totals[name] += amount
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Adds the time taken, as a share of the lanes that the phase has."""
+        """Times a block of code, and adds that to a phase, divided by the number of the phase's lanes."""
         start = time.monotonic()
         try:
             yield
         finally:
             with self._lock:
-                self._note((name, threading.current_thread().name, start, time.monotonic()))
+                self._add_span(Span(name, threading.current_thread().name, start, time.monotonic()))
 
     def lap(self, name: str, start: float) -> None:
-        """For a phase whose work queues on one lane: adds the time since `start` that the last lap did not."""
+        """Adds the time since `start` that the last lap did not cover. For a phase whose work queues on one lane."""
         with self._lock:
-            start, self._laps[name] = max(start, self._laps[name]), time.monotonic()
-            self._note((name, name, start, self._laps[name]))
+            start = max(start, self._lap_ends[name])
+            self._lap_ends[name] = time.monotonic()
+            self._add_span(Span(name, name, start, self._lap_ends[name]))
 
-    def _note(self, span: Span) -> None:
-        name, _, start, end = span
-        self._totals[name] += (end - start) / self.lanes.get(name, 1)
+    def _add_span(self, span: Span) -> None:
+        self._totals[span.phase] += (span.end - span.start) / self.lanes.get(span.phase, 1)
         if self._spans is not None:
             self._spans.append(span)
 
     def take(self) -> tuple[dict[str, float], list[Span]]:
-        """What was counted since the last call."""
+        """Returns the totals and spans since the last call, and clears them."""
         with self._lock:
-            totals, self._totals = dict(self._totals), defaultdict(float)
+            totals = dict(self._totals)
+            self._totals = defaultdict(float)
             spans = list(self._spans or ())
             if self._spans:
                 self._spans.clear()

@@ -8,14 +8,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def each(threads: Executor, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Like `map`, but no call is still using its buffers when an error is raised."""
+def map_and_wait(threads: Executor, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Like `Executor.map`, but waits for every call, so that none still uses its buffers when an error is raised."""
     futures = [threads.submit(function, item) for item in items]
     wait(futures)
     return [future.result() for future in futures]
 
 
-def grouped(items: Sequence[T], threads: int, most: int) -> list[Sequence[T]]:
-    """Runs of up to `most` items, short enough for every thread to get one."""
-    size = max(1, min(most, -(-len(items) // threads)))
-    return [items[at : at + size] for at in range(0, len(items), size)]
+def split_for_threads(items: Sequence[T], threads: int, max_size: int) -> list[Sequence[T]]:
+    """Cuts items into runs of up to `max_size`, short enough for every thread to get one."""
+    size = max(1, min(max_size, -(-len(items) // threads)))
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -14,38 +14,44 @@ from numpy.typing import ArrayLike, NDArray
 from tilewright.tasks.cuda.compiler import blocks, kernel
 
 
-class _Lane(threading.local):
+class _LaneState(threading.local):
+    """What each thread keeps for its own stream."""
+
     def __init__(self) -> None:
-        self.event: Any = None
-        self.in_use: list[Any] = []
+        self.event: Any = None  # Reused by each `sync`.
+        self.pinned_in_use: list[Any] = []  # Queued kernels use these buffers, so they live until a wait.
 
 
-_lane = _Lane()
+_lane = _LaneState()
 
 
 def sync() -> None:
-    """Waits for the current stream."""
-    # It sleeps, where a stream's own wait would spin.
+    """Waits for the current stream, and lets go of the pinned buffers that its work used."""
+    # A blocking event sleeps, where a stream's own wait would spin.
     _lane.event = _lane.event or cp.cuda.Event(block=True, disable_timing=True)
     _lane.event.record()
     _lane.event.synchronize()
-    _lane.in_use.clear()
+    _lane.pinned_in_use.clear()
 
 
 def mark() -> Callable[[], None]:
-    """A wait for the current stream's work so far. Some thread must call it, since it holds that work's tables."""
+    """Returns a function that waits for the current stream's work so far.
+
+    Some thread must call it, since it holds the pinned buffers of that work.
+    """
     event = cp.cuda.Event(block=True, disable_timing=True)
     event.record()
-    in_use, _lane.in_use = _lane.in_use, []
+    pinned_in_use, _lane.pinned_in_use = _lane.pinned_in_use, []
 
     def wait() -> None:
         event.synchronize()
-        in_use.clear()
+        pinned_in_use.clear()
 
     return wait
 
 
 def send(values: NDArray[Any]) -> Any:
+    """Queues a copy of a small host array to the GPU, and returns the array there."""
     host, array = _pinned_like(values), cp.empty(values.shape, values.dtype)
     host[...] = values
     _copy(host.ctypes.data, array.data.ptr, host.nbytes)
@@ -53,23 +59,25 @@ def send(values: NDArray[Any]) -> Any:
 
 
 def table(values: ArrayLike) -> Any:
-    """Addresses or sizes as a kernel takes them."""
+    """Uploads addresses or sizes as int64, which is how the kernels take them."""
     return send(np.asarray(values, np.int64))
 
 
 def receive(array: Any) -> NDArray[Any]:
-    """The result holds the values only once the stream has been waited for."""
+    """Queues a copy of a small GPU array to the host. The result has its values only after a wait for the stream."""
     host = _pinned_like(array)
     _copy(array.data.ptr, host.ctypes.data, host.nbytes)
     return host
 
 
 def _pinned_like(array: Any) -> NDArray[Any]:
+    """An empty array in pinned memory, which is kept at least until this lane's next wait."""
     memory = cp.cuda.alloc_pinned_memory(array.nbytes)
-    _lane.in_use.append(memory)
+    _lane.pinned_in_use.append(memory)
     return np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
 
 
 def _copy(source: int, target: int, size: int) -> None:
+    """Queues a kernel that copies `size` bytes between two addresses."""
     arguments = np.uint64(source), np.uint64(target), np.int64(size)
     kernel("bytes.cu", "copy")((min(blocks(size, 4096), 64),), (256,), arguments)

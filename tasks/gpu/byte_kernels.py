@@ -1,4 +1,4 @@
-"""Launches the kernels of bytes.cu."""
+"""Launches the kernels of bytes.cu, which move and shuffle bytes for the codecs."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,19 +11,26 @@ from tilewright.tasks.cuda.streams import table
 _THREADS = 256
 
 
-def address(row: Row) -> int:
+def row_address(row: Row) -> int:
+    """The address of a row in the GPU's memory."""
     return int(row.block.data.ptr + row.number * row.block.shape[1])
 
 
 def move(sources: Integers, targets: Integers, lengths: Integers) -> None:
+    """Queues many copies within the GPU as one kernel. The arrays give the addresses and length of each."""
     if len(lengths):
-        width = max(1, min(blocks(int(lengths.max()), 64 << 10), blocks(8192, len(lengths))))
+        blocks_per_move = max(1, min(blocks(int(lengths.max()), 64 << 10), blocks(8192, len(lengths))))
         kernel("bytes.cu", "move")(
-            (len(lengths), width), (_THREADS,), (table(np.stack([sources, targets, lengths], 1)),)
+            (len(lengths), blocks_per_move), (_THREADS,), (table(np.stack([sources, targets, lengths], 1)),)
         )
 
 
-def shuffle(name: str, chunks: ArrayLike, size: int) -> None:
-    """`name` is shuffle or unshuffle. Each row is a source, target, type size, block size, and 1 for bits."""
+def shuffle(name: str, chunks: ArrayLike, chunk_bytes: int) -> None:
+    """Queues Blosc's shuffle of a batch of chunks, or its inverse. `name` is "shuffle" or "unshuffle".
+
+    Each row of `chunks` is a source and a target address, a type size, a block size, and 1 for bits or 0 for bytes.
+    """
     rows = table(chunks)
-    kernel("bytes.cu", name)((len(rows), min(blocks(size, 16 << 10), 4096)), (_THREADS,), (rows, np.uint32(size)))
+    kernel("bytes.cu", name)(
+        (len(rows), min(blocks(chunk_bytes, 16 << 10), 4096)), (_THREADS,), (rows, np.uint32(chunk_bytes))
+    )

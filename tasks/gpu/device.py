@@ -22,22 +22,26 @@ from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.cuda import streams
 from tilewright.tasks.cuda.compiler import UNSIGNED, blocks, kernel
 from tilewright.tasks.gpu import fusion, nvcomp
-from tilewright.tasks.gpu.byte_kernels import address
+from tilewright.tasks.gpu.byte_kernels import row_address
 from tilewright.tasks.gpu.decoder import GpuDecoder
 from tilewright.tasks.gpu.encoder import BloscEncoder, RawEncoder, ZstdEncoder
-from tilewright.tasks.gpu.transfer import Ring, pinned
+from tilewright.tasks.gpu.transfer import PinnedRing, allocate_pinned
 
-_SEGMENT = 2048  # As in chunks.cu.
-_CELLS = {
-    **{size: f"typedef {name} Cell;" for size, name in UNSIGNED.items()},
-    16: "struct alignas(16) Cell { long long a, b; };\n"
-    "__device__ bool operator!=(Cell x, Cell y) { return x.a != y.a || x.b != y.b; }",
+_SEGMENT = 2048  # Must equal SEGMENT in chunks.cu.
+# The definition of Element for chunks.cu, by its size in bytes.
+_ELEMENT_TYPES = {
+    **{size: f"typedef {name} Element;" for size, name in UNSIGNED.items()},
+    16: "struct alignas(16) Element { long long a, b; };\n"
+    "__device__ bool operator!=(Element x, Element y) { return x.a != y.a || x.b != y.b; }",
 }
-_PRIORITIES = {"compute": -2, "load": -1}  # Or their short kernels would wait for the encoders' long ones.
+# These lanes go first, or their short kernels would wait for the encoders' long ones. Lower is more urgent.
+_PRIORITIES = {"compute": -2, "load": -1}
 _ENCODERS = {"none": RawEncoder, "zstd": ZstdEncoder, "blosc": BloscEncoder}
 
 
 class GpuDevice(Device):
+    """The first visible GPU, with a CUDA stream for each lane, and with codecs and fused kernels of its own."""
+
     gpu = True
     xp = cp
     load_lanes = 3
@@ -51,9 +55,9 @@ class GpuDevice(Device):
         super().__init__(share, threads=max(4, min(cores, 16)))
         self.name = cp.cuda.runtime.getDeviceProperties(0)["name"].decode()
         cp.cuda.runtime.memGetInfo()  # Makes the context. A Stream that cannot prints a second, misleading error.
-        self.ring = Ring()
+        self.ring = PinnedRing()
         self._pool = cp.get_default_memory_pool()
-        self._streams: dict[str, Any] = {}
+        self._streams: dict[str, Any] = {}  # By the name of their lane.
 
     def free_memory(self) -> int:
         free, total = cp.cuda.runtime.memGetInfo()
@@ -74,7 +78,7 @@ class GpuDevice(Device):
         super().close()
 
     def memory_held(self) -> dict[str, int]:
-        return {**super().memory_held(), "gpu": self._pool.total_bytes(), "pinned": self.ring.held}
+        return {**super().memory_held(), "gpu": self._pool.total_bytes(), "pinned": self.ring.bytes_held}
 
     def out_of_memory(self, error: BaseException) -> bool:
         # PyTorch's error, and CUDA's own, are no MemoryError.
@@ -99,7 +103,7 @@ class GpuDevice(Device):
         with self._streams[name]:
             try:
                 yield
-            finally:  # The thread's tables must outlive its kernels.
+            finally:  # The thread's pinned buffers must outlive its kernels.
                 with contextlib.suppress(cp.cuda.runtime.CUDARuntimeError):
                     self.sync()
 
@@ -110,7 +114,7 @@ class GpuDevice(Device):
         return streams.mark()
 
     def shared_flag(self) -> tuple[Any, Array]:
-        host = pinned(4, cp.cuda.runtime.hostAllocMapped).view(np.int32)
+        host = allocate_pinned(4, cp.cuda.runtime.hostAllocMapped).view(np.int32)
         host[0] = 0
         memory = cp.cuda.UnownedMemory(host.ctypes.data, 4, host, device_id=0)
         return host, cp.ndarray((1,), np.int32, cp.cuda.MemoryPointer(memory, 0))
@@ -118,57 +122,72 @@ class GpuDevice(Device):
     def put(self, row: Row, data: Bytes) -> None:
         with self.ring.slot(data.size) as slot:
             slot.bytes[: data.size] = data
-            slot.upload(address(row), data.size)
+            slot.upload(row_address(row), data.size)
 
     @contextlib.contextmanager
     def get(self, row: Row, size: int) -> Iterator[Bytes]:
         with self.ring.slot(size) as slot:
-            yield slot.download(address(row), size)
+            yield slot.download(row_address(row), size)
 
     def gather(self, rows: Sequence[Row | None], layout: Layout, box: Box) -> Array:
         values = cp.empty(box.shape, layout.dtype)
-        chunks = streams.table([address(row) if row else 0 for row in rows])
-        _walk("gather", layout, box, box.covering(layout.chunks).shape, values, chunks, values)
+        addresses = streams.table([row_address(row) if row else 0 for row in rows])
+        _launch_chunk_kernel("gather", layout, box, box.covering(layout.chunks).shape, values, addresses, values)
         return values
 
     def split(self, values: Array, layout: Layout) -> Iterable[Row | None]:
         grid = Box.whole(count(values.shape, layout.chunks))
-        block, used = self.allocate(grid.size, layout), cp.zeros(grid.size, np.int32)
+        block = self.allocate(grid.size, layout)
+        has_data = cp.zeros(grid.size, np.int32)
         region = grid.scaled(layout.chunks)
-        _walk("split", layout, region, grid.shape, values, block, np.int64(block.shape[1]), values, used)
-        kept = streams.receive(used)
-        return (Row(block, i) if layout.fill is None or kept[i] else None for i in range(grid.size))
+        _launch_chunk_kernel(
+            "split", layout, region, grid.shape, values, block, np.int64(block.shape[1]), values, has_data
+        )
+        has_data_on_host = streams.receive(has_data)
+        return (Row(block, i) if layout.fill is None or has_data_on_host[i] else None for i in range(grid.size))
 
     def fuse(self, operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
+        """Replaces the operations that have fused kernels by those."""
         return fusion.fuse(operations)
 
     def decoder(self, layout: Layout) -> Decoder | None:
-        return GpuDecoder(self, self.ring, layout) if gpu_decodes(layout) and _has_library(layout) else None
+        """A new decoder for one lane, or None if the CPU must decode this layout."""
+        return GpuDecoder(self, self.ring, layout) if gpu_decodes(layout) and _has_codec_library(layout) else None
 
     def encoder(self, layout: Layout) -> Encoder | None:
-        if gpu_encodes(layout) and _has_library(layout):
+        """A new encoder for one lane, or None if the CPU must encode this layout."""
+        if gpu_encodes(layout) and _has_codec_library(layout):
             return _ENCODERS[layout.compressor.name](self, self.ring, layout)
         return None
 
 
-def _has_library(layout: Layout) -> bool:
+def _has_codec_library(layout: Layout) -> bool:
+    """Whether nvCOMP is installed, or this layout does not need it."""
     return layout.compressor.name == "none" or nvcomp.library() is not None
 
 
-def _walk(name: str, layout: Layout, region: Box, chunks: Shape, dense: Array, *arguments: Any) -> None:
+def _launch_chunk_kernel(
+    name: str, layout: Layout, region: Box, chunk_grid: Shape, dense: Array, *arguments: Any
+) -> None:
+    """Queues "gather" or "split" of chunks.cu, to copy between `dense` and the chunks that cover `region`.
+
+    `arguments` are those of the kernel that follow its axes, its lines and its fill.
+    """
     offsets = [start % chunk for start, chunk in zip(region.start, layout.chunks, strict=True)]
-    axes = np.array([region.shape, offsets, layout.chunks, chunks, dense.shape, dense.strides]).T
-    cell = layout.dtype.itemsize
-    fill = np.frombuffer((layout.fill or bytes(cell)) * (16 // cell), np.int64)
-    # Where rows are contiguous and every edge falls on a multiple of 16 bytes, that many move as one cell.
-    counted = [0, 1, 2, 4]
-    edges = [*axes[-1, counted] * cell, *dense.strides[:-1], dense.data.ptr]
-    if dense.strides[-1] == cell and not any(edge % 16 for edge in edges):
-        axes[-1, counted] //= 16 // cell
-        axes[-1, -1] = cell = 16
-    settings, length = streams.table(np.concatenate([fill, axes.ravel()])), int(axes[-1, 0])
+    # A row for each axis, with the fields of Axis in chunks.cu.
+    axes = np.array([region.shape, offsets, layout.chunks, chunk_grid, dense.shape, dense.strides]).T
+    element_bytes = layout.dtype.itemsize
+    fill = np.frombuffer((layout.fill or bytes(element_bytes)) * (16 // element_bytes), np.int64)
+    # Where rows are contiguous and every edge falls on a multiple of 16 bytes, that many move as one element.
+    in_elements = [0, 1, 2, 4]  # The fields that count elements: length, offset, chunk and extent.
+    edges = [*axes[-1, in_elements] * element_bytes, *dense.strides[:-1], dense.data.ptr]
+    if dense.strides[-1] == element_bytes and not any(edge % 16 for edge in edges):
+        axes[-1, in_elements] //= 16 // element_bytes
+        axes[-1, -1] = element_bytes = 16
+    settings = streams.table(np.concatenate([fill, axes.ravel()]))  # Two words of fill, then the axes.
+    length = int(axes[-1, 0])
     lines = math.prod(region.shape[:-1]) * blocks(length, _SEGMENT)
-    # Each thread's set-up takes several divisions, so it should then have a good many cells.
+    # Each thread's set-up takes several divisions, so it should then have a good many elements.
     width = 32 if length >= 256 else 8 if length >= 32 else 1
-    launch = kernel("chunks.cu", name, f"constexpr int RANK = {len(chunks)};\n{_CELLS[cell]}")
+    launch = kernel("chunks.cu", name, f"constexpr int RANK = {len(chunk_grid)};\n{_ELEMENT_TYPES[element_bytes]}")
     launch((blocks(lines, 256 // width),), (width, 256 // width), (settings[2:], np.int64(lines), settings, *arguments))

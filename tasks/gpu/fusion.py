@@ -20,7 +20,7 @@ from tilewright.tasks.cuda.compiler import blocks, kernel
 from tilewright.tasks.filters import windows
 from tilewright.tasks.filters.operations import Cast, Composite, Median, Pointwise, Rescale, Separable, Threshold
 
-_TYPES = {
+_C_TYPES = {
     "uint8": "unsigned char",
     "int8": "signed char",
     "uint16": "unsigned short",
@@ -30,64 +30,71 @@ _TYPES = {
     "float32": "float",
     "float64": "double",
 }
-_LONGEST_WEIGHTS = 49  # What fits in shared memory.
-_LARGEST_MEDIAN = 125  # What fits in registers.
-_DEPTH = 64
+_MAX_SEPARABLE_WINDOW = 49  # The longest window along one axis that fits in shared memory.
+_MAX_MEDIAN_WINDOW = 125  # The most elements of a window that fit in registers.
+_DEPTH = 64  # The planes along z that one block of a separable filter writes.
 
 
 def fuse(operations: Sequence[Operation]) -> tuple[Operation, ...]:
+    """The same operations, with each run that one kernel can do replaced by a `Fused`. Casts to the same type go."""
     fused: list[Operation] = []
     for operation in operations:
-        last = fused[-1] if fused and isinstance(fused[-1], Fused) else None
+        previous = fused[-1] if fused and isinstance(fused[-1], Fused) else None
         if isinstance(operation, Composite):
+            # Each part is fused by itself. One that fusing would remove is kept as it is.
             fused.append(replace(operation, parts=tuple((*fuse([part]), part)[0] for part in operation.parts)))
         elif isinstance(operation, Cast) and operation.takes == operation.dtype:
             continue
-        elif _is_pointwise(operation) and last:
-            fused[-1] = replace(last, dtype=operation.dtype, after=(*last.after, operation))
+        elif _is_pointwise(operation) and previous:
+            fused[-1] = replace(previous, dtype=operation.dtype, after=(*previous.after, operation))
         elif _is_pointwise(operation):
             fused.append(Fused(takes=operation.takes, dtype=operation.dtype, halo=operation.halo, after=(operation,)))
         elif _has_kernel(operation):
             assert isinstance(operation, Separable | Median)
             # A constant is padded before the kernel runs, so earlier steps must not be applied to it.
-            before = last.after if last and last.core is None and operation.mode != "constant" else ()
-            edge = {"halo": operation.halo, "mode": operation.mode, "cval": operation.cval}
+            before = previous.after if previous and previous.core is None and operation.mode != "constant" else ()
+            padding = {"halo": operation.halo, "mode": operation.mode, "cval": operation.cval}
             takes = fused.pop().takes if before else operation.takes
-            fused.append(Fused(takes=takes, dtype=operation.dtype, before=before, core=operation, **edge))
+            fused.append(Fused(takes=takes, dtype=operation.dtype, before=before, core=operation, **padding))
         else:
             fused.append(operation)
     return tuple(fused)
 
 
-def _has_types(operation: Operation) -> bool:
-    return operation.takes.name in _TYPES and operation.dtype.name in _TYPES
+def _has_supported_types(operation: Operation) -> bool:
+    return operation.takes.name in _C_TYPES and operation.dtype.name in _C_TYPES
 
 
 def _is_pointwise(operation: Operation) -> bool:
-    return isinstance(operation, Pointwise) and _has_types(operation)
+    """Whether an operation works on each value alone, in types that the kernels have."""
+    return isinstance(operation, Pointwise) and _has_supported_types(operation)
 
 
 def _has_kernel(operation: Operation) -> bool:
-    if not isinstance(operation, Separable | Median) or not _has_types(operation):
+    """Whether an operation is a filter that filters.cu can do."""
+    if not isinstance(operation, Separable | Median) or not _has_supported_types(operation):
         return False
     window = operation.window
     if len(window) < 2 or math.prod(window[:-3]) > 1:
         return False
     if isinstance(operation, Median):
-        return math.prod(window) <= _LARGEST_MEDIAN and operation.takes.itemsize <= 4
+        return math.prod(window) <= _MAX_MEDIAN_WINDOW and operation.takes.itemsize <= 4
     leading = operation.weights[:-3]
-    plain = not operation.pads_each_pass and all(weights is None for weights in leading)
-    return plain and operation.work == np.float32 and max(window) <= _LONGEST_WEIGHTS
+    is_plain = not operation.pads_each_pass and all(weights is None for weights in leading)
+    return is_plain and operation.work == np.float32 and max(window) <= _MAX_SEPARABLE_WINDOW
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Fused(Operation):
-    before: tuple[Operation, ...] = ()
-    core: Separable | Median | None = None
-    after: tuple[Operation, ...] = ()
+    """One kernel of filters.cu: a filter with the pointwise operations around it, or pointwise operations alone."""
+
+    before: tuple[Operation, ...] = ()  # Pointwise operations on each value that is read.
+    core: Separable | Median | None = None  # The filter, if there is one.
+    after: tuple[Operation, ...] = ()  # Pointwise operations on each value that is written.
 
     def apply(self, tile: Array, context: Context) -> Array:
-        core, launch = self.core, kernel("filters.cu", "filter", self._prelude)
+        core = self.core
+        launch = kernel("filters.cu", "filter", self._prelude)
         tile = cp.ascontiguousarray(core.used(tile) if core else tile)
         result = cp.empty(windows.shrunk(tile.shape, core.window) if core else tile.shape, self.dtype)
         if core is None:
@@ -95,76 +102,90 @@ class Fused(Operation):
             return result
         shape: Shape = (1, *result.shape)
         batch, (depth, height, width) = shape[:-3], shape[-3:]
-        threads, (dz, dy) = ((32, 4), (1, 4)) if isinstance(core, Median) else ((32, 8), (_DEPTH, 8 * self._rows))
+        # A block of threads writes a box of dz x dy x 32. These must agree with filters.cu.
+        if isinstance(core, Median):
+            threads = (32, 4)
+            dz, dy = 1, 4
+        else:
+            threads = (32, 8)
+            dz, dy = _DEPTH, 8 * self._rows_per_thread
         grid = math.prod(batch) * blocks(depth, dz) * blocks(height, dy) * blocks(width, 32)
         launch((grid,), threads, (tile, result, *map(np.int32, (depth, height, width))))
         return result
 
     @property
-    def _rows(self) -> int:
-        """Each thread keeps this many times the window's depth in registers."""
+    def _rows_per_thread(self) -> int:
+        """The rows that a thread of a separable filter writes. For each it keeps the window's depth in registers."""
         return 4 if self.core is None or (1, *self.core.window)[-3] <= 25 else 2
 
     @cached_property
     def _prelude(self) -> str:
+        """The types, constants and functions that filters.cu needs to become this kernel."""
         core = self.core
-        value = core.takes if core else self.takes
-        filtered = np.dtype(np.float32) if isinstance(core, Separable) else value
-        finish = [Cast(takes=filtered, dtype=core.dtype, halo=core.halo)] if core else []
+        value_type = core.takes if core else self.takes
+        filtered_type = np.dtype(np.float32) if isinstance(core, Separable) else value_type
+        final_cast = [Cast(takes=filtered_type, dtype=core.dtype, halo=core.halo)] if core else []
         lines = [
             f"#define {type(core).__name__.upper() if core else 'POINTWISE'}",
-            f"typedef {_TYPES[self.takes.name]} In;",
-            f"typedef {_TYPES[value.name]} Value;",
-            f"typedef {_TYPES[self.dtype.name]} Out;",
-            _function("before", self.takes, self.before),
-            _function("after", filtered, [*finish, *self.after]),
+            f"typedef {_C_TYPES[self.takes.name]} In;",
+            f"typedef {_C_TYPES[value_type.name]} Value;",
+            f"typedef {_C_TYPES[self.dtype.name]} Out;",
+            _pointwise_source("before", self.takes, self.before),
+            _pointwise_source("after", filtered_type, [*final_cast, *self.after]),
         ]
         if core:
             lines.append("constexpr int NZ = {}, NY = {}, NX = {};".format(*(1, *core.window)[-3:]))
         if isinstance(core, Separable):
-            lines.append(f"constexpr int ROWS = {self._rows}, DEPTH = {_DEPTH};")
+            lines.append(f"constexpr int ROWS = {self._rows_per_thread}, DEPTH = {_DEPTH};")
             for axis, weights in zip("ZYX", (None, *core.weights)[-3:], strict=True):
                 taps = ", ".join(f"{float(np.float32(w))!r}f" for w in ([1] if weights is None else weights))
                 lines.append(f"__device__ constexpr float W{axis}[] = {{{taps}}};")
         return "\n".join(lines)
 
 
-def _function(name: str, takes: DType, operations: Sequence[Operation]) -> str:
-    """CUDA source for these pointwise operations in turn."""
+def _pointwise_source(name: str, takes: DType, operations: Sequence[Operation]) -> str:
+    """The CUDA source of a function that applies these pointwise operations in turn."""
     body = []
     for i, operation in enumerate(operations):
         value, dtype = f"v{i}", operation.takes
         if isinstance(operation, Threshold):
-            value = "1" if operation.floor is None else f"{value} > ({_TYPES[dtype.name]}){_double(operation.floor)}"
+            value = (
+                "1"
+                if operation.floor is None
+                else f"{value} > ({_C_TYPES[dtype.name]}){_double_literal(operation.floor)}"
+            )
             dtype = operation.dtype
         elif isinstance(operation, Rescale):
-            origin, scale, offset = map(_double, (operation.origin, operation.scale, operation.offset))
+            origin, scale, offset = map(_double_literal, (operation.origin, operation.scale, operation.offset))
             body.append(f"double r{i} = __dadd_rn(__dmul_rn(__dadd_rn({value}, -{origin}), {scale}), {offset});")
             value, dtype = f"r{i}", np.dtype(np.float64)
             if operation.bounds:
-                value = _clipped(value, *map(_double, operation.bounds))
-        body.append(f"const {_TYPES[operation.dtype.name]} v{i + 1} = {_converted(value, dtype, operation.dtype)};")
-    result = _TYPES[(operations[-1].dtype if operations else takes).name]
-    return f"__device__ {result} {name}({_TYPES[takes.name]} v0) {{ {' '.join(body)} return v{len(operations)}; }}"
+                value = _clip_source(value, *map(_double_literal, operation.bounds))
+        body.append(
+            f"const {_C_TYPES[operation.dtype.name]} v{i + 1} = {_convert_source(value, dtype, operation.dtype)};"
+        )
+    result = _C_TYPES[(operations[-1].dtype if operations else takes).name]
+    return f"__device__ {result} {name}({_C_TYPES[takes.name]} v0) {{ {' '.join(body)} return v{len(operations)}; }}"
 
 
-def _converted(value: str, takes: DType, dtype: DType) -> str:
-    """As `arrays.convert`."""
+def _convert_source(value: str, takes: DType, dtype: DType) -> str:
+    """A CUDA expression that converts as `arrays.convert` does. To integers it rounds and clips, and NaN is 0."""
     if dtype.kind != "f" and takes != dtype:
         low, high = limits(dtype)
         if takes.kind != "f":
-            value = _clipped(f"(long long){value}", f"{low}LL", f"{high}LL")
+            value = _clip_source(f"(long long){value}", f"{low}LL", f"{high}LL")
         elif takes == np.float32 and dtype.itemsize < 4:
-            value = f"({value} != {value} ? 0.f : {_clipped(f'rintf({value})', f'{low}.f', f'{high}.f')})"
+            value = f"({value} != {value} ? 0.f : {_clip_source(f'rintf({value})', f'{low}.f', f'{high}.f')})"
         else:
-            value = f"({value} != {value} ? 0. : {_clipped(f'rint((double){value})', f'{low}.', f'{high}.')})"
-    return f"({_TYPES[dtype.name]})({value})"
+            value = f"({value} != {value} ? 0. : {_clip_source(f'rint((double){value})', f'{low}.', f'{high}.')})"
+    return f"({_C_TYPES[dtype.name]})({value})"
 
 
-def _clipped(value: str, low: str, high: str) -> str:
-    """NaN stays NaN."""
+def _clip_source(value: str, low: str, high: str) -> str:
+    """A CUDA expression that clips a value. NaN stays NaN."""
     return f"({value} < {low} ? {low} : {value} > {high} ? {high} : {value})"
 
 
-def _double(value: float) -> str:
+def _double_literal(value: float) -> str:
+    """A CUDA expression for exactly this double, by its bits."""
     return f"__longlong_as_double((long long){int(np.float64(value).view(np.uint64))}ULL)"

@@ -16,12 +16,14 @@ _Address = ctypes.c_void_p
 
 
 class _Options(ctypes.Structure):
+    """The options that nvCOMP's calls take by value. All zero is the default."""
+
     _fields_ = (("defaults", ctypes.c_int * 16),)
 
 
 @functools.cache
 def library() -> Any:
-    """None if nvCOMP 6 is not installed."""
+    """The nvCOMP library, or None if version 6 is not installed."""
     try:
         from nvidia import libnvcomp
 
@@ -31,62 +33,86 @@ def library() -> Any:
 
 
 class Codec:
-    """Calls are queued on the current stream."""
+    """One of nvCOMP's batched codecs. Its calls are queued on the current CUDA stream."""
 
     def __init__(self, name: str) -> None:
-        """`name` is Zstd or LZ4."""
+        """`name` is "Zstd" or "LZ4", as in the names of nvCOMP's functions."""
         self._name = name
 
     def _call(self, function: str, *arguments: Any) -> None:
+        """Calls this codec's variant of an nvCOMP function, and raises if that fails."""
         if status := getattr(library(), f"nvcompBatched{self._name}{function}")(*arguments):
             raise RuntimeError(f"nvCOMP's {self._name} {function} failed with status {status}.")
 
     def bound(self, size: int) -> int:
+        """The room that `size` bytes need to be compressed into, as a multiple of 16."""
         bound = _Size()
         self._call("CompressGetMaxOutputChunkSize", _Size(size), _Options(), ctypes.byref(bound))
         return -(-bound.value // 16) * 16
 
     def workspace(self, count: int, longest: int, total: int, direction: str = "Compress") -> int:
-        """The working memory to Compress or Decompress a batch."""
+        """The bytes of working memory to "Compress" or "Decompress" a batch, from its uncompressed sizes."""
         size = _Size()
-        arguments = _Size(count), _Size(longest), _Options(), ctypes.byref(size), _Size(total), _stream()
+        arguments = _Size(count), _Size(longest), _Options(), ctypes.byref(size), _Size(total), _current_stream()
         self._call(f"{direction}GetTempSize", *arguments)
         return size.value
 
     def decompress(self, streams: Integers, scratch: Scratch) -> Any:
-        """Each row is a source address and length, then a target's. Returns which came out whole."""
-        count, sizes = len(streams), streams[:, 3]
-        room = self.workspace(count, int(sizes.max()), int(sizes.sum()), "Decompress")
-        temporary = _Address(scratch.address(self._name, room))
-        source, length, target, size = table(streams.T)
+        """Queues a batch to decompress. Returns a mask, on the GPU, of the streams that came out whole.
+
+        Each row of `streams` is a source's address and length, then a target's.
+        """
+        count = len(streams)
+        sizes = streams[:, 3]
+        workspace_bytes = self.workspace(count, int(sizes.max()), int(sizes.sum()), "Decompress")
+        workspace = _Address(scratch.address(self._name, workspace_bytes))
+        source_table, length_table, target_table, size_table = table(streams.T)
         produced, status = cp.zeros(count, np.int64), cp.full(count, -1, np.int32)
         self._call(
             "DecompressAsync",
-            *map(_address, (source, length, size, produced)),
-            *(_Size(count), temporary, _Size(room), _address(target), _Options(), _address(status), _stream()),
+            *map(_address, (source_table, length_table, size_table, produced)),
+            *(
+                _Size(count),
+                workspace,
+                _Size(workspace_bytes),
+                _address(target_table),
+                _Options(),
+                _address(status),
+                _current_stream(),
+            ),
         )
-        return (status == 0) & (produced == size)
+        return (status == 0) & (produced == size_table)
 
     def compress(self, sources: Integers, sizes: Integers, targets: Integers, scratch: Scratch) -> Any:
-        count, longest = len(sources), int(sizes.max())
-        room = self.workspace(count, longest, int(sizes.sum()))
-        temporary = _Address(scratch.address(self._name, room))
-        source, size, target = table([sources, sizes, targets])
+        """Queues a batch to compress. Returns the compressed lengths, on the GPU, with 0 for a failure."""
+        count = len(sources)
+        longest = int(sizes.max())
+        workspace_bytes = self.workspace(count, longest, int(sizes.sum()))
+        workspace = _Address(scratch.address(self._name, workspace_bytes))
+        source_table, size_table, target_table = table([sources, sizes, targets])
         produced, status = cp.zeros(count, np.int64), cp.full(count, -1, np.int32)
         self._call(
             "CompressAsync",
-            *(_address(source), _address(size), _Size(longest), _Size(count), temporary, _Size(room)),
-            *(_address(target), _address(produced), _Options(), _address(status), _stream()),
+            *(
+                _address(source_table),
+                _address(size_table),
+                _Size(longest),
+                _Size(count),
+                workspace,
+                _Size(workspace_bytes),
+            ),
+            *(_address(target_table), _address(produced), _Options(), _address(status), _current_stream()),
         )
         return produced * (status == 0)
 
 
-ZSTD, LZ4 = Codec("Zstd"), Codec("LZ4")
+ZSTD = Codec("Zstd")
+LZ4 = Codec("LZ4")
 
 
 def _address(array: Any) -> _Address:
     return _Address(array.data.ptr)
 
 
-def _stream() -> _Address:
+def _current_stream() -> _Address:
     return _Address(cp.cuda.get_current_stream().ptr)

@@ -13,8 +13,8 @@ class Scratch:
         self._buffers: dict[str, Any] = {}
 
     def address(self, name: str, size: int) -> int:
-        """Of a buffer of at least this size. What it held is lost if it has to grow."""
+        """The address of the named buffer, with at least `size` bytes. What it held is lost if it has to grow."""
         if name not in self._buffers or self._buffers[name].size < size:
-            self._buffers.pop(name, None)
+            self._buffers.pop(name, None)  # First, so that the old and the new are never held together.
             self._buffers[name] = cp.empty(max(size, 1), np.uint8)
         return int(self._buffers[name].data.ptr)

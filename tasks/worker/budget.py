@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tilewright.core.grid import Box, Shape, count, replaced
+from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.footprint import Footprint, footprint, largest_piece
 from tilewright.tasks.compute.job import Stage
@@ -18,126 +19,172 @@ from tilewright.tasks.compute.tiling import (
     smallest_tile,
 )
 
-_DECODE_SHARE, _ENCODE_SHARE = 0.12, 0.23
-_PREDICTION_SHARE = 0.3  # Comes off the top, if a stage has a use for it.
-_MOST_BATCH = 1024  # Chunks.
-_MOST_TABLES = 16  # In a batch. Their size is unknown.
+# Shares of a worker's memory. With CACHE_SHARE and COMPUTE_SHARE, these two add up to 1.
+_DECODE_SHARE = 0.12
+_ENCODE_SHARE = 0.23
+_PREDICTION_SHARE = 0.3  # For the prediction cache. It comes off the top, if a stage has a use for it.
+MAX_ENCODE_SHARE = 0.65  # An encoder that needs more than this for one chunk is not used.
+
+_MAX_BATCH_CHUNKS = 1024
+_MAX_BATCH_TABLES = 16  # Few, since their size is unknown.
 _REMOTE_BATCH_BYTES = 128 << 20  # A batch's requests are in flight together, and their wait is paid once.
-_MOST_SLOTS = 1 << 18  # Beyond this the bookkeeping outweighs the chunks.
+_MAX_CACHE_SLOTS = 1 << 18  # Beyond this the bookkeeping outweighs the chunks.
 
-MOST_FOR_ENCODING = 0.65  # An encoder that needs more than this for one chunk is not used.
-
-Cost = Callable[[int], int]
+BatchCost = Callable[[int], int]  # The bytes of buffers that a codec takes for a batch of this many chunks.
 
 
 @dataclass(frozen=True)
 class Budget:
-    tile: Shape  # The tiling's, unless that would overflow the cache.
-    piece: int  # The most cells to compute at once.
-    predictions: int  # Bytes.
-    slots: dict[str, int]  # Cached chunks, for each input.
-    load_batch: int  # Chunks.
-    store_batch: int
-    store_lanes: int
-    ahead: int  # Tiles whose chunks may be loading or loaded.
-    window: int  # Units in flight that keep every phase busy.
+    """The sizes of a pipeline's buffers, batches and queues."""
+
+    tile: Shape  # The tiling's tile, or a part of it if that would overflow the cache.
+    piece_elements: int  # The most elements to compute at once. A larger tile is computed in pieces.
+    prediction_bytes: int  # The size of the prediction cache.
+    cache_slots: dict[str, int]  # How many chunks of each input are cached.
+    load_batch: int  # The most chunks that a lane decodes at once.
+    store_batch: int  # The most chunks that a lane encodes at once.
+    store_lanes: int  # How many lanes encode and write.
+    tiles_ahead: int  # How many tiles may have their chunks loading or loaded before they are computed.
+    window: int  # How many units in flight keep every phase busy.
 
 
 def least_memory(stage: Stage, tile: Shape) -> int:
-    """What one tile takes at the very least."""
+    """The bytes that one tile takes at the very least."""
     return footprint(stage, tile).total
 
 
-def _shared(memory: int, least: Footprint) -> int:
-    """The memory to take shares of. It is less than the budget if one tile needs more than some buffer's share."""
-    needs = least.cached, least.decoding, least.working, least.results
-    buffers = list(zip(needs, (CACHE_SHARE, _DECODE_SHARE, COMPUTE_SHARE, _ENCODE_SHARE), strict=True))
-    while over := [(need, share) for need, share in buffers if need > share * memory]:
-        total = memory * sum(share for _, share in buffers) - sum(need for need, _ in over)
-        buffers = [buffer for buffer in buffers if buffer not in over]
-        if total <= 0 or not buffers:
-            return 0
-        memory = int(total / sum(share for _, share in buffers))
-    return memory
-
-
-def divide(
-    stage: Stage, tiling: Tiling, device: Device, memory: int, decode: Mapping[str, Cost], encode: Cost, remote: bool
+def divide_memory(
+    stage: Stage,
+    tiling: Tiling,
+    device: Device,
+    memory: int,
+    decode_costs: Mapping[str, BatchCost],
+    encode_cost: BatchCost,
+    remote_output: bool,
 ) -> Budget:
-    """The buffers for a budget, or for one tile if that needs more. `remote` says whether the output is."""
+    """Sizes the buffers to fit in `memory` bytes, or to fit one tile if that needs more."""
     layout = stage.target.layout
     sources = {name: source.layout for name, source in stage.arrays.items()}
-    cell_bytes = 8 * max(2, *(each.dtype.itemsize for each in (layout, *sources.values())))
-    cell_bytes = math.ceil(cell_bytes * stage.computation.expansion)
     least = footprint(stage, smallest_tile(stage, tiling.tile))
-    predictions = (
-        max(min(int(_PREDICTION_SHARE * memory), memory - least.total), 0) * stage.computation.caches_predictions
-    )
-    whole = memory - predictions
-    memory = _shared(whole, least)
+    # An estimate of the working memory for each element of the result.
+    widest = max(array.dtype.itemsize for array in (layout, *sources.values()))
+    element_bytes = math.ceil(8 * max(2, widest) * stage.computation.expansion)
 
-    remote = remote or any(source.store.remote for source in stage.inputs.values())
-    batch_bytes = max(device.batch_bytes, _REMOTE_BATCH_BYTES * remote)
+    prediction_bytes = 0
+    if stage.computation.caches_predictions:
+        prediction_bytes = max(min(int(_PREDICTION_SHARE * memory), memory - least.total), 0)
+    buffer_bytes = memory - prediction_bytes
+    shareable = _shareable_memory(buffer_bytes, least)
 
-    def batch(chunk_bytes: int, total: int, cost: Cost, allowed: float) -> int:
-        size = max(1, min(batch_bytes // chunk_bytes, _MOST_BATCH, total))
-        while size > 1 and cost(size) > allowed:
-            size = size * 3 // 4
-        return size
+    batch_bytes = device.batch_bytes
+    if remote_output or any(source.store.remote for source in stage.inputs.values()):
+        batch_bytes = max(batch_bytes, _REMOTE_BATCH_BYTES)
 
-    # nvCOMP's zstd encoder takes about 1 GiB whatever the batch, so a small budget has fewer lanes,
-    # and leaves less to the other phases.
-    encoding = max(_ENCODE_SHARE * memory, min(1.15 * encode(1), MOST_FOR_ENCODING * memory))
-    most_lanes = device.shard_lanes if layout.shards else device.store_lanes
-    store_lanes = max(1, min(most_lanes, int(encoding / 2 / encode(1))))
-    store_batch = batch(
-        layout.chunk_bytes,
-        math.prod(count(layout.shape, layout.chunks)),
-        lambda n: store_lanes * (encode(n) + n * layout.chunk_bytes) + n * layout.chunk_bytes,
-        encoding,
-    )
-    store_batch = min(store_batch, _MOST_TABLES) if stage.makes_tables else store_batch
-    memory = int((memory - encoding) / (1 - _ENCODE_SHARE))
+    # Encoding comes first. nvCOMP's zstd encoder takes about 1 GiB whatever the batch, so a small budget has
+    # fewer lanes, and leaves less to the other phases.
+    encode_bytes = max(_ENCODE_SHARE * shareable, min(1.15 * encode_cost(1), MAX_ENCODE_SHARE * shareable))
+    max_lanes = device.shard_lanes if layout.shards else device.store_lanes
+    store_lanes = max(1, min(max_lanes, int(encode_bytes / 2 / encode_cost(1))))
 
-    tile = tiling.tile
-    while stage.computation.splittable:
-        chunks = count(tile, layout.chunks)
-        axis = max(stage.divisible, key=chunks.__getitem__)
-        fits = math.prod(tile) * cell_bytes <= 2 * COMPUTE_SHARE * memory
-        if chunks[axis] == 1 or (fits and bytes_needed(stage, tile) <= CACHE_SHARE * memory):
-            break
-        tile = Box.whole(replaced(chunks, axis, -(-chunks[axis] // 2))).scaled(layout.chunks).shape
+    def store_cost(chunks: int) -> int:
+        """Each lane holds a batch and its encoder's buffers, and one more batch waits for a lane."""
+        batch = chunks * layout.chunk_bytes
+        return store_lanes * (encode_cost(chunks) + batch) + batch
 
-    totals = {name: math.prod(count(source.shape, source.chunks)) for name, source in sources.items()}
-    per_lane = _DECODE_SHARE * memory / device.load_lanes / max(len(sources), 1)
-    batches = (batch(sources[name].chunk_bytes, totals[name], decode[name], per_lane) for name in sources)
+    store_batch = _batch_size(layout, batch_bytes, store_cost, encode_bytes)
+    if stage.makes_tables:
+        store_batch = min(store_batch, _MAX_BATCH_TABLES)
+    shareable = int((shareable - encode_bytes) / (1 - _ENCODE_SHARE))
+
+    tile = _fit_tile(stage, tiling.tile, element_bytes, shareable)
+
+    lane_bytes = _DECODE_SHARE * shareable / device.load_lanes / max(len(sources), 1)
+    batches = (_batch_size(source, batch_bytes, decode_costs[name], lane_bytes) for name, source in sources.items())
     load_batch = min(batches, default=1)
-    fresh = max(-(-sum(totals.values()) // math.prod(count(layout.shape, tile))), 1)  # Chunks loaded for each tile.
-    ahead = min(2 + -(-device.load_lanes * load_batch // fresh), device.most_in_flight)
-    behind = 1 + -(-(store_lanes + 1) * store_batch // math.prod(count(tile, layout.chunks)))
-    per_unit = math.prod(count(Box.whole(tiling.unit).scaled(layout.objects).shape, tile))
 
-    slots = {}
-    affordable = CACHE_SHARE * memory / max(bytes_needed(stage, tile), 1)  # In tiles.
-    for name in sources:
-        one = chunks_needed(stage, name, tile)
-        useful = chunks_needed(stage, name, layer(tiling)) * 5 // 4 + (ahead + 1) * one
-        slots[name] = max(one, min(int(affordable * one), useful, totals[name], _MOST_SLOTS))
+    # Enough tiles must be in flight, on either side of the computer, to give every lane a whole batch.
+    source_chunks = sum(_total_chunks(source) for source in sources.values())
+    loads_per_tile = max(-(-source_chunks // math.prod(count(layout.shape, tile))), 1)
+    tiles_ahead = min(2 + -(-device.load_lanes * load_batch // loads_per_tile), device.most_in_flight)
+    tiles_behind = 1 + -(-(store_lanes + 1) * store_batch // math.prod(count(tile, layout.chunks)))
+    tiles_per_unit = math.prod(count(Box.whole(tiling.unit).scaled(layout.objects).shape, tile))
+    window = min(2 + -(-(tiles_ahead + tiles_behind) // tiles_per_unit), device.most_in_flight)
+
+    cache_slots = _cache_slots(stage, tiling, tile, tiles_ahead, CACHE_SHARE * shareable)
 
     # The steps' arrays are sized by the result. A halo, or padding, can make them far larger.
-    cached = sum(slots[name] * source.chunk_bytes for name, source in sources.items())
-    spare = whole - cached - max(least.decoding, _DECODE_SHARE * memory) - max(least.results, encoding)
-    piece = max(int(max(COMPUTE_SHARE * memory, least.working)) // cell_bytes, 1)
-    if (fitting := largest_piece(stage, tile, max(spare, least.working))) != tuple(map(min, tile, layout.shape)):
-        piece = min(piece, math.prod(fitting))
+    piece_elements = max(int(max(COMPUTE_SHARE * shareable, least.working)) // element_bytes, 1)
+    cache_bytes = sum(cache_slots[name] * source.chunk_bytes for name, source in sources.items())
+    decode_bytes = max(least.decoding, _DECODE_SHARE * shareable)
+    spare_bytes = buffer_bytes - cache_bytes - decode_bytes - max(least.results, encode_bytes)
+    piece = largest_piece(stage, tile, max(spare_bytes, least.working))
+    if piece != tuple(map(min, tile, layout.shape)):
+        piece_elements = min(piece_elements, math.prod(piece))
+
     return Budget(
         tile=tile,
-        piece=piece,
-        predictions=predictions,
-        slots=slots,
+        piece_elements=piece_elements,
+        prediction_bytes=prediction_bytes,
+        cache_slots=cache_slots,
         load_batch=load_batch,
         store_batch=store_batch,
         store_lanes=store_lanes,
-        ahead=ahead,
-        window=min(2 + -(-(ahead + behind) // per_unit), device.most_in_flight),
+        tiles_ahead=tiles_ahead,
+        window=window,
     )
+
+
+def _shareable_memory(memory: int, least: Footprint) -> int:
+    """The memory to take shares of. It is less than the budget if one tile needs more than some buffer's share."""
+    buffers = [
+        (least.cached, CACHE_SHARE),
+        (least.decoding, _DECODE_SHARE),
+        (least.working, COMPUTE_SHARE),
+        (least.results, _ENCODE_SHARE),
+    ]
+    # A buffer that overflows its share gets what it needs, and the others divide the rest.
+    while overflowing := [(need, share) for need, share in buffers if need > share * memory]:
+        rest = memory * sum(share for _, share in buffers) - sum(need for need, _ in overflowing)
+        buffers = [buffer for buffer in buffers if buffer not in overflowing]
+        if rest <= 0 or not buffers:
+            return 0
+        memory = int(rest / sum(share for _, share in buffers))
+    return memory
+
+
+def _total_chunks(layout: Layout) -> int:
+    return math.prod(count(layout.shape, layout.chunks))
+
+
+def _batch_size(layout: Layout, batch_bytes: int, cost: BatchCost, allowed_bytes: float) -> int:
+    """How many chunks make a batch: about `batch_bytes` of them, or fewer if those cost more than is allowed."""
+    size = max(1, min(batch_bytes // layout.chunk_bytes, _MAX_BATCH_CHUNKS, _total_chunks(layout)))
+    while size > 1 and cost(size) > allowed_bytes:
+        size = size * 3 // 4
+    return size
+
+
+def _fit_tile(stage: Stage, tile: Shape, element_bytes: int, shareable: int) -> Shape:
+    """Halves a tile, by whole chunks, until its source chunks fit the cache and it takes at most two pieces."""
+    chunk_shape = stage.target.layout.chunks
+    while stage.computation.splittable:
+        chunks = count(tile, chunk_shape)
+        axis = max(stage.divisible, key=chunks.__getitem__)
+        fits_computer = math.prod(tile) * element_bytes <= 2 * COMPUTE_SHARE * shareable
+        if chunks[axis] == 1 or (fits_computer and bytes_needed(stage, tile) <= CACHE_SHARE * shareable):
+            break
+        tile = Box.whole(replaced(chunks, axis, -(-chunks[axis] // 2))).scaled(chunk_shape).shape
+    return tile
+
+
+def _cache_slots(stage: Stage, tiling: Tiling, tile: Shape, tiles_ahead: int, allowed_bytes: float) -> dict[str, int]:
+    """How many chunks of each input to cache: those of one tile at least, and no more than can be of use."""
+    affordable_tiles = allowed_bytes / max(bytes_needed(stage, tile), 1)
+    slots = {}
+    for name, source in stage.arrays.items():
+        per_tile = chunks_needed(stage, name, tile)
+        # A layer of a panel, whose chunks the next layer's halo needs again, and the tiles in flight.
+        useful = chunks_needed(stage, name, layer(tiling)) * 5 // 4 + (tiles_ahead + 1) * per_tile
+        limit = min(int(affordable_tiles * per_tile), useful, _total_chunks(source.layout), _MAX_CACHE_SLOTS)
+        slots[name] = max(per_tile, limit)
+    return slots

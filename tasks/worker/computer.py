@@ -21,24 +21,27 @@ from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.prediction_cache import PredictionCache
 from tilewright.tasks.worker.budget import Budget
 from tilewright.tasks.worker.input_guards import SourceGuard
-from tilewright.tasks.worker.source_reads import Reading
+from tilewright.tasks.worker.source_reads import ChunkReading
 from tilewright.tasks.worker.unit import Tile, Unit
 
-Rows = Iterable[tuple[Index, Row | None]]  # By chunk. None is one of fill.
-Store = Callable[[Unit, Rows], None]
+Rows = Iterable[tuple[Index, Row | None]]  # The chunks of a result, each with its index. None is a chunk of fill.
+StoreRows = Callable[[Unit, Rows], None]
 
-_SPLITS_BEFORE_SHRINKING = 16
-_MOST_SPLITS = 4096
-_TILES_BEFORE_GROWING = 4
+# When memory runs out, a tile is computed in more and more pieces.
+_PIECES_BEFORE_SHRINKING = 16  # Beyond so many, the pipeline's buffers shrink instead, if they can.
+_MAX_PIECES = 4096  # Beyond so many, the tile fails.
+_TILES_BEFORE_GROWING = 4  # After so many tiles that fitted, the pieces double again.
 
 
-class Computed(NamedTuple):
-    wait: Callable[[], None]  # For the device. Until then the rows are unknown, and the source's chunks in use.
+class ComputedTile(NamedTuple):
+    """The result of a tile, on which the device may still be working."""
+
+    wait: Callable[[], None]  # Waits for the device. Until then the rows are unknown, and the source's chunks in use.
     rows: Rows
 
 
-class Squeezed(BaseException):
-    """Memory ran out although the tile was split, so the pipeline's own buffers must shrink."""
+class BuffersTooLarge(BaseException):
+    """Memory ran out although the tile was split, so the pipeline must start again with smaller buffers."""
 
 
 class TileMemoryError(MemoryError):
@@ -46,6 +49,8 @@ class TileMemoryError(MemoryError):
 
 
 class Computer:
+    """Evaluates a stage's computation on one tile at a time, in smaller pieces if memory runs out."""
+
     def __init__(
         self,
         stage: Stage,
@@ -55,83 +60,101 @@ class Computer:
         stop: Stop,
         meter: Meter,
         budget: Budget,
-        lean: bool,
-        vouch: Callable[[], None],
+        buffers_at_minimum: bool,
+        check_dependencies: Callable[[], None],
     ) -> None:
-        """`lean` says that the buffers cannot shrink any further. `vouch` raises if a result must not be stored."""
-        self._vouch, self._sources = vouch, SourceGuard(stage, sink.ledger.store, sink.ledger.job_id)
-        self._stage, self._evaluate, self._device = stage, evaluate, device
-        self._sink, self._stop, self._meter = sink, stop, meter
-        self._calm = 0  # Tiles since memory ran out.
-        self._piece = self._budgeted = budget.piece if stage.computation.splittable else math.inf
-        self._lean = lean
-        self._predictions = PredictionCache(budget.predictions)
+        """`check_dependencies` raises if a result must not be stored."""
+        self._stage = stage
+        self._evaluate = evaluate
+        self._device = device
+        self._sink = sink
+        self._stop = stop
+        self._meter = meter
+        self._buffers_at_minimum = buffers_at_minimum
+        self._check_dependencies = check_dependencies
+        self._source_guard = SourceGuard(stage, sink.ledger.store, sink.ledger.job_id)
+        self._budgeted_elements = budget.piece_elements if stage.computation.splittable else math.inf
+        self._piece_elements = self._budgeted_elements  # The most to compute at once. It falls when memory runs out.
+        self._tiles_since_shrink = 0
+        self._predictions = PredictionCache(budget.prediction_bytes)
 
-    def compute(self, tile: Tile, store: Store, proceed: Callable[[], None]) -> Computed:
-        """Tables may be too many to hold, so all but the last go to `store` as they come."""
-        for name, entries in tile.held.items():
-            for chunk, entry in entries.items():
-                if entry.error:
-                    raise entry.error
-                if entry.version == ABSENT:
-                    self._sources.allow_absence(name, chunk)
-                tile.unit.readings.note(name, chunk, Reading(entry.version.size, entry.version.stamp, entry.checksum))
-        partials_of_tile = functools.cache(lambda: self._partials(tile))
-        run = TileRun(self._device, self._stop, partials_of_tile, self._predictions, proceed, self._vouch)
+    def compute(self, tile: Tile, store: StoreRows, proceed: Callable[[], None]) -> ComputedTile:
+        """Queues the work of a loaded tile on the device, and returns its result.
+
+        `proceed` is called before each step, and raises if the tile is no longer needed. Tables may be too many to
+        hold, so all but the last go to `store` as they come.
+        """
+        for name, chunk, entry in tile.all_entries():
+            if entry.error:
+                raise entry.error
+            if entry.version == ABSENT:
+                self._source_guard.check_absent(name, chunk)
+            tile.unit.readings.add(name, chunk, ChunkReading.of(entry.version, entry.checksum))
+        partials_of_tile = functools.cache(lambda: self._open_partials(tile))
+        run = TileRun(self._device, self._stop, partials_of_tile, self._predictions, proceed, self._check_dependencies)
         if self._stage.computation.caches_predictions:
-            held = tile.held.items()
-            self._predictions.begin(
-                {(name, at): entry.checksum for name, entries in held for at, entry in entries.items()}
-            )
+            self._predictions.begin({(name, chunk): entry.checksum for name, chunk, entry in tile.all_entries()})
         while True:
             try:
-                rows = self._tables(tile, run, store) if self._stage.makes_tables else self._chunks(tile, run)
+                if self._stage.makes_tables:
+                    rows = self._compute_tables(tile, run, store)
+                else:
+                    rows = self._compute_chunks(tile, run)
                 break
             except Exception as error:
                 if not self._device.out_of_memory(error):
                     raise
-                if not self._shrink(tile.box.size):
+                if not self._shrink_pieces(tile.box.size):
                     raise TileMemoryError(str(error)) from error
             self._device.sync()
             self._device.release_memory()  # Out here, the traceback no longer holds the task's arrays.
-        self._calm += 1
-        if self._calm % _TILES_BEFORE_GROWING == 0:  # What ran out may have been one tile's need.
-            self._piece = min(2 * self._piece, self._budgeted)
+        self._tiles_since_shrink += 1
+        if self._tiles_since_shrink % _TILES_BEFORE_GROWING == 0:  # What ran out may have been one tile's need.
+            self._piece_elements = min(2 * self._piece_elements, self._budgeted_elements)
         if run.has_partials and (partials := run.partials()):
             tile.unit.partials.append(partials)
-        self._vouch()
-        return Computed(self._device.mark(), rows)
+        self._check_dependencies()
+        return ComputedTile(self._device.mark(), rows)
 
-    def _shrink(self, cells: int) -> bool:
+    def _shrink_pieces(self, tile_elements: int) -> bool:
+        """Halves the pieces after memory ran out. Returns False if they are as small as they may be.
+
+        Raises BuffersTooLarge if the pipeline's buffers should shrink first.
+        """
         self._predictions.shrink()
-        piece = min(self._piece, cells) // 2 if self._stage.computation.splittable else 0
-        if not self._lean and piece < max(cells // _SPLITS_BEFORE_SHRINKING, 1):
-            raise Squeezed
-        if piece < max(cells // _MOST_SPLITS, 1):
+        piece = min(self._piece_elements, tile_elements) // 2 if self._stage.computation.splittable else 0
+        if not self._buffers_at_minimum and piece < max(tile_elements // _PIECES_BEFORE_SHRINKING, 1):
+            raise BuffersTooLarge
+        if piece < max(tile_elements // _MAX_PIECES, 1):
             return False
-        self._piece, self._calm = piece, 0
+        self._piece_elements = piece
+        self._tiles_since_shrink = 0
         self._meter.add("times out of memory", 1)
         return True
 
     def _read(self, tile: Tile, name: str, box: Box) -> Any:
+        """Gathers a box of an input from the tile's cached chunks. For an input of tables, gives an iterator."""
         source = self._stage.inputs[name]
         if isinstance(source, TableSource):
             return self._read_tables(tile.unit, name, source, box)
-        layout, held = source.layout, tile.held[name]
-        entries = (held[chunk] for chunk in box.covering(layout.chunks).indices())
+        layout = source.layout
+        by_chunk = tile.entries[name]
+        entries = (by_chunk[chunk] for chunk in box.covering(layout.chunks).indices())
         return self._device.gather([entry.row if entry.present else None for entry in entries], layout, box)
 
     def _read_tables(self, unit: Unit, name: str, source: TableSource, box: Box) -> Iterator[Table]:
-        for index, found in zip(box.indices(), source.read_each([[index] for index in box.indices()]), strict=True):
+        """Reads tables from their store as they are asked for, since they are not cached."""
+        for index, outcome in zip(box.indices(), source.read_each([[index] for index in box.indices()]), strict=True):
             if self._stop.requested:
                 raise Interrupted
-            if isinstance(found, Exception):
-                raise found
-            (stored,) = found
-            unit.readings.note(name, index, Reading(stored.version.size, stored.version.stamp, source.checksum(stored)))
+            if isinstance(outcome, Exception):
+                raise outcome
+            (stored,) = outcome
+            unit.readings.add(name, index, ChunkReading.of(stored.version, source.checksum(stored)))
             yield source.table(index, stored)
 
-    def _tables(self, tile: Tile, run: TileRun, store: Store) -> Rows:
+    def _compute_tables(self, tile: Tile, run: TileRun, store: StoreRows) -> Rows:
+        """Computes a tile's tables. Returns the last, and passes the others to `store`."""
         tables = self._evaluate(tile.box, functools.partial(self._read, tile), run)
         last: Rows = []
         for index, table in zip(tile.box.indices(), tables, strict=True):
@@ -140,28 +163,33 @@ class Computer:
                 last = [(index, Row([encode_table(table)], 0) if table else None)]
         return last
 
-    def _chunks(self, tile: Tile, run: TileRun) -> Rows:
+    def _compute_chunks(self, tile: Tile, run: TileRun) -> Rows:
+        """Computes a tile's values, and cuts them into the output's chunks."""
         layout = self._stage.target.layout
-        rows = self._device.split(self._values(tile, run), layout)
+        rows = self._device.split(self._compute_values(tile, run), layout)
         return zip(tile.box.covering(layout.chunks).indices(), rows, strict=True)
 
-    def _values(self, tile: Tile, run: TileRun) -> Array:
-        read, axes = functools.partial(self._read, tile), self._stage.divisible
-        if tile.box.size <= self._piece:
+    def _compute_values(self, tile: Tile, run: TileRun) -> Array:
+        """Computes a tile's values as one array, a piece at a time if the tile is too large."""
+        read = functools.partial(self._read, tile)
+        axes = self._stage.divisible
+        if tile.box.size <= self._piece_elements:
             return self._evaluate(tile.box, read, run)
         values = self._device.xp.empty(tile.box.shape, self._stage.target.layout.dtype)
         boxes = [tile.box]
         while boxes:
-            if (box := boxes.pop()).size > self._piece and max(box.shape[axis] for axis in axes) > 1:
+            box = boxes.pop()
+            if box.size > self._piece_elements and max(box.shape[axis] for axis in axes) > 1:
                 boxes += reversed(box.halves(axes))  # In rising order, which a prediction cache counts on.
             else:
                 values[box.slices(tile.box)] = self._evaluate(box, read, run)
         return values
 
-    def _partials(self, tile: Tile) -> Partials:
-        entries = [(name, chunk, entry) for name, held in tile.held.items() for chunk, entry in held.items()]
+    def _open_partials(self, tile: Tile) -> Partials:
+        """The saved states of the tile's loops, tied to the content and versions of its source chunks."""
+        entries = list(tile.all_entries())
         content = [(name, chunk, entry.checksum) for name, chunk, entry in entries]
         stamps = [(name, chunk, (entry.version.size, entry.version.stamp)) for name, chunk, entry in entries]
-        digests = (xxhash.xxh3_64_intdigest(repr(each).encode()) for each in (content, stamps))
+        digests = (xxhash.xxh3_64_intdigest(repr(sources).encode()) for sources in (content, stamps))
         ledger = self._sink.ledger
         return Partials(self._sink.staging, ledger.job_id, f"{ledger.stage} {tile.box}", *digests)

@@ -19,29 +19,37 @@ from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.steps.task import UserOperation
 from tilewright.tasks.worker.messages import Checked
 
-_SAMPLE_CELLS = 1 << 18
-_SHORTEST_SIDE = 2  # It has room for a seam.
-_MOST_SAMPLES = 3  # Further ones are tried only while the result is flat.
-_MOST_CHUNKS = 16  # Of one shard, that are searched for data.
-_SEARCHED_CELLS = 1 << 16  # At a time, since their indices take more memory than they do.
-_FEW_VALUES = 8  # A result with no more has no range to speak of without its ends.
-_ROUNDING = 1e-5  # Of a floating result's range: above an FFT's rounding, below a Gaussian cut at 3 sigma.
-_ROUNDED_SHARE = 0.01  # Of the cells of an integer result, that may differ by 1.
+_SAMPLE_ELEMENTS = 1 << 18
+_SHORTEST_SIDE = 2  # A sample's side must have room for a seam.
+_MAX_SAMPLES = 3  # After the first, samples are tried only while the result is flat.
+_MAX_CHUNKS_SEARCHED = 16  # How many chunks of one shard are searched for data.
+_SEARCH_STEP = 1 << 16  # Elements searched at a time, since their indices take more memory than they do.
+_FEW_VALUES = 8  # A result with no more distinct values has no range to speak of without its ends.
+_ROUNDING = 1e-5  # As a share of a floating result's range: above an FFT's rounding, below a Gaussian cut at 3 sigma.
+_ROUNDED_SHARE = 0.01  # The share of an integer result's elements that may differ by 1.
 
 
 def declared_halos(stage: Stage) -> dict[int, UserOperation]:
-    """The user's tasks in a stage that promise not to depend on the tiling, by their places in its chain."""
+    """The user's tasks in a stage that promise not to depend on the tiling, by their positions in its chain."""
     operations = stage.computation.operations if isinstance(stage.computation, Chain) else ()
-    return {i: each for i, each in enumerate(operations) if isinstance(each, UserOperation) and each.tile is None}
+    return {
+        position: operation
+        for position, operation in enumerate(operations)
+        if isinstance(operation, UserOperation) and operation.tile is None
+    }
 
 
 def check_halos(stage: Stage, candidates: Sequence[int], run: TileRun) -> Checked:
-    """`candidates` are stored objects of the source in which to look for data, the most promising first."""
+    """Checks each task that declares a halo, and returns the first problem, or else the last remark.
+
+    `candidates` are stored objects of the source in which to look for data, the most promising first.
+    """
     points = list(_points_with_data(stage.inputs[SOURCE], candidates))
     outcome = Checked()
-    for place, task in declared_halos(stage).items():
+    for position, task in declared_halos(stage).items():
         for point in points:
-            if (checked := _Trial(stage, place, task, run).around(point)).conclusive:
+            checked = _TaskCheck(stage, position, task, run).check_around(point)
+            if checked.conclusive:
                 break
         if checked.problem:
             return checked
@@ -50,25 +58,27 @@ def check_halos(stage: Stage, candidates: Sequence[int], run: TileRun) -> Checke
     return outcome
 
 
-class _Trial:
+class _TaskCheck:
     """Tries one task of a chain by itself, so that no other step hides its error or adds to it."""
 
-    def __init__(self, stage: Stage, place: int, task: UserOperation, run: TileRun) -> None:
+    def __init__(self, stage: Stage, position: int, task: UserOperation, run: TileRun) -> None:
         chain = stage.computation
         assert isinstance(chain, Chain)
-        self._stage, self._task, self._run = stage, task, run
-        self._to_result = Chain(chain.info, chain.operations[: place + 1]).regrid()
-        self._alone = Chain(chain.infos[place], (task,))
+        self._stage = stage
+        self._task = task
+        self._run = run
+        self._to_result = Chain(chain.info, chain.operations[: position + 1]).regrid()
+        self._alone = Chain(chain.infos[position], (task,))
         self._evaluate = self._alone.start(run.device)
-        self._earlier = Chain(chain.info, chain.operations[:place]).start(run.device) if place else None
-        self._given: dict[str, list[tuple[Box, Array]]] = {}
+        self._earlier_steps = Chain(chain.info, chain.operations[:position]).start(run.device) if position else None
+        self._inputs: dict[str, list[tuple[Box, Array]]] = {}  # What the task has been given so far, by input.
 
-    def around(self, point: Index) -> Checked:
-        """Computes a sample whole, and again with a seam across each axis. The seams meet at this source cell."""
+    def check_around(self, point: Index) -> Checked:
+        """Computes a sample whole, and again with a seam across each axis. The seams meet at this source element."""
         name, tolerance = self._task.name, self._task.tolerance
-        axes = [axis for axis, each in enumerate(self._alone.regrid().axes) if each.origin is not None]
+        axes = [axis for axis, result_axis in enumerate(self._alone.regrid().axes) if result_axis.origin is not None]
         centre = self._to_result.box(Box.cell(point)).start
-        sample = _sample(centre, self._alone.infos[-1].shape, axes, _SAMPLE_CELLS / self._alone.expansion)
+        sample = _sample_box(centre, self._alone.infos[-1].shape, axes, _SAMPLE_ELEMENTS / self._alone.expansion)
         whole = self._compute(sample)
         for axis in (axis for axis in axes if sample.shape[axis] > 1):
             halves = sample.cut(axis, max(centre[axis], sample.start[axis] + 1))
@@ -96,94 +106,120 @@ class _Trial:
         return np.array(to_host(self._evaluate(box, self._read, self._run)))
 
     def _read(self, name: str, box: Box) -> Array:
-        """Every tiling gets the very same values, as each is cut from what the whole sample was given."""
-        held = self._given.setdefault(name, [])
-        for whole, values in held:
+        """Reads the task's input. Every tiling gets the very same values, cut from what the whole sample was given."""
+        cached = self._inputs.setdefault(name, [])
+        for whole, values in cached:
             if whole.overlap(box) == box:
                 return values[box.slices(whole)].copy()
-        is_computed = name == SOURCE and self._earlier
-        values = self._earlier(box, self._stored, self._run) if is_computed else self._stored(name, box)  # type: ignore[misc]
-        held.append((box, values.copy()))
+        if name == SOURCE and self._earlier_steps:
+            values = self._earlier_steps(box, self._read_stored, self._run)
+        else:
+            values = self._read_stored(name, box)
+        cached.append((box, values.copy()))
         return values
 
-    def _stored(self, name: str, box: Box) -> Array:
-        return self._run.device.xp.asarray(_read(self._stage.inputs[name], box, self._run.proceed))
+    def _read_stored(self, name: str, box: Box) -> Array:
+        return self._run.device.xp.asarray(_read_box(self._stage.inputs[name], box, self._run.proceed))
 
 
-def _sample(centre: Index, whole: Index, axes: Sequence[int], most_cells: float) -> Box:
-    """A box around a cell, which is off its middle, since tiles of equal size can hide a period."""
+def _sample_box(centre: Index, whole: Index, axes: Sequence[int], max_elements: float) -> Box:
+    """A box around `centre`, shortened along `axes`. The centre is off its middle, as equal tiles can hide a period."""
     shape = list(whole)
-    while math.prod(shape) > most_cells and shape[longest := max(axes, key=shape.__getitem__)] > _SHORTEST_SIDE:
+    while math.prod(shape) > max_elements:
+        longest = max(axes, key=shape.__getitem__)
+        if shape[longest] <= _SHORTEST_SIDE:
+            break
         shape[longest] = -(-shape[longest] // 2)
-    start = tuple(min(max(c - max(n * 4 // 9, 1), 0), end - n) for c, n, end in zip(centre, shape, whole, strict=True))
-    return Box(start, tuple(a + n for a, n in zip(start, shape, strict=True)))
+    start, stop = [], []
+    for middle, length, end in zip(centre, shape, whole, strict=True):
+        before_centre = max(length * 4 // 9, 1)
+        first = min(max(middle - before_centre, 0), end - length)
+        start.append(first)
+        stop.append(first + length)
+    return Box(tuple(start), tuple(stop))
 
 
 def _differs(a: NDArray[Any], b: NDArray[Any], tolerance: float, seam: tuple[slice, ...] = ()) -> NDArray[np.bool_]:
-    """The cells in which two results differ by more than rounding, and more than this share of their range.
+    """A mask of where two results differ by more than rounding, and by more than `tolerance` times their range.
 
-    `seam` selects the cells beside the cut that the second was computed with.
+    `seam` selects the elements beside the cut that the second was computed with.
     """
     if a.dtype.kind in "fc":
         finite = a[np.isfinite(a)].astype(np.result_type(a, np.float64))
-        slack = max(tolerance, _ROUNDING) * max(_range(finite.real), _range(finite.imag))
+        slack = max(tolerance, _ROUNDING) * max(_value_range(finite.real), _value_range(finite.imag))
         return np.asarray(~np.isclose(a, b, rtol=4 * float(np.finfo(a.dtype).eps), atol=slack, equal_nan=True))
-    a, b = (each.astype(np.uint8) if each.dtype.kind == "b" else each for each in (a, b))
+    a, b = (values.astype(np.uint8) if values.dtype.kind == "b" else values for values in (a, b))
     # As unsigned numbers, since the difference of signed ones can overflow.
-    distance, spread = (np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.dtype.itemsize}"), _range(a)
+    distance = (np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.dtype.itemsize}")
+    spread = _value_range(a)
     beyond: NDArray[np.bool_] = distance > tolerance * spread
     # In a mask every error is by 1. Rounding makes a few anywhere, and a small halo many at the seam.
     share = max(beyond.mean(), beyond[seam].mean()) if spread <= 1 else beyond.mean()
-    return beyond & (distance > 1) if share < _ROUNDED_SHARE else beyond
+    if share < _ROUNDED_SHARE:
+        return beyond & (distance > 1)
+    return beyond
 
 
-def _range(values: NDArray[Any]) -> float:
-    """From the second least value to the second greatest, since either end may be a marker such as 1e20."""
+def _value_range(values: NDArray[Any]) -> float:
+    """The range from the second least value to the second greatest, since either end may be a marker such as 1e20."""
     distinct = np.unique(values).astype(np.float64)
     inner = distinct[1:-1] if len(distinct) > _FEW_VALUES else distinct
     return float(inner[-1] - inner[0]) if len(inner) else 0.0
 
 
 def _points_with_data(source: Source, candidates: Sequence[int]) -> Iterator[Index]:
-    """A few cells of the source that stand out from their surroundings, or else its middle."""
-    layout, codec, found = source.layout, CpuCodec(source.layout), 0
+    """The positions of a few elements of the source that stand out from their surroundings, or else of its middle."""
+    layout = source.layout
+    codec = CpuCodec(layout)
+    point_count = 0
     for number in candidates:
         chunks = layout.chunks_in(unravel(number, layout.grid))
-        picks = np.random.default_rng(0).permutation(chunks.size)[:_MOST_CHUNKS]
-        for index in (tuple(np.add(unravel(pick, chunks.shape), chunks.start).tolist()) for pick in picks):
-            cells = Box.cell(index).scaled(layout.chunks).clipped(layout.shape)
-            if (data := source.read([index])[0].data) is None or not codec.accepts(data):
+        picks = np.random.default_rng(0).permutation(chunks.size)[:_MAX_CHUNKS_SEARCHED]
+        for pick in picks:
+            index = tuple(np.add(unravel(pick, chunks.shape), chunks.start).tolist())
+            region = Box.cell(index).scaled(layout.chunks).clipped(layout.shape)
+            data = source.read([index])[0].data
+            if data is None or not codec.accepts(data):
                 continue
-            if (place := _unusual_cell(codec.values(data)[cells.slices(cells)])) is not None:
-                yield tuple(np.add(place, cells.start).tolist())
-                found += 1
+            position = _unusual_element(codec.values(data)[region.slices(region)])
+            if position is not None:
+                yield tuple(np.add(position, region.start).tolist())
+                point_count += 1
                 break
-        if found == _MOST_SAMPLES:
+        if point_count == _MAX_SAMPLES:
             return
-    if not found:
+    if not point_count:
         yield tuple(length // 2 for length in layout.shape)
 
 
-def _unusual_cell(values: NDArray[Any]) -> Index | None:
-    """One near the middle of those whose value is neither NaN nor the commonest. None if all values are alike."""
-    flat, found = values.ravel(), []
-    kinds, counts = np.unique(flat[:: flat.size >> 12 | 1], return_counts=True)
-    for start in range(0, flat.size, _SEARCHED_CELLS):
-        part = flat[start : start + _SEARCHED_CELLS]
-        unusual = np.flatnonzero((part != kinds[counts.argmax()]) & (part == part))
-        found.append(start + unusual[:: unusual.size >> 5 | 1])
-    places = np.column_stack(np.unravel_index(np.concatenate(found), values.shape))
-    if not len(places):
+def _unusual_element(values: NDArray[Any]) -> Index | None:
+    """The position of an element amid those that are neither NaN nor the commonest value. None if all are alike."""
+    flat = values.ravel()
+    # The commonest value is estimated from a few thousand elements. An odd stride does not follow the rows' period.
+    distinct, counts = np.unique(flat[:: flat.size >> 12 | 1], return_counts=True)
+    commonest = distinct[counts.argmax()]
+    candidates = []
+    for start in range(0, flat.size, _SEARCH_STEP):
+        part = flat[start : start + _SEARCH_STEP]
+        not_nan = part == part
+        unusual = np.flatnonzero((part != commonest) & not_nan)
+        candidates.append(start + unusual[:: unusual.size >> 5 | 1])  # A few dozen will do.
+    positions = np.column_stack(np.unravel_index(np.concatenate(candidates), values.shape))
+    if not len(positions):
         return None
-    return tuple(places[np.abs(places - np.median(places, axis=0)).sum(axis=1).argmin()].tolist())
+    distances = np.abs(positions - np.median(positions, axis=0)).sum(axis=1)
+    return tuple(positions[distances.argmin()].tolist())
 
 
-def _read(source: Source, box: Box, proceed: Callable[[], None]) -> NDArray[Any]:
-    layout, codec = source.layout, CpuCodec(source.layout)
+def _read_box(source: Source, box: Box, proceed: Callable[[], None]) -> NDArray[Any]:
+    """Reads and decodes a box of a source on the CPU, without the cache. `proceed` is called before each chunk."""
+    layout = source.layout
+    codec = CpuCodec(layout)
     values = np.full(box.shape, layout.fill_value)
     for index in box.covering(layout.chunks).indices():
         proceed()
-        if (data := source.read([index])[0].data) is not None:
+        data = source.read([index])[0].data
+        if data is not None:
             try:
                 decoded = codec.values(data)
             except Exception as error:

@@ -1,4 +1,4 @@
-"""What a driver and its workers say to each other. None of it is array data."""
+"""The messages between a driver and its workers: commands one way, and reports the other. None holds array data."""
 
 import traceback
 from dataclasses import dataclass, field
@@ -22,15 +22,15 @@ from tilewright.tasks.compute.tiling import Tiling
 class Begin:
     """Starts a worker on a stage, in place of whatever it was doing."""
 
-    stage: bytes  # Packed, since it may hold the user's code.
+    stage: bytes  # The packed stage, since it may hold the user's code.
     tiling: Tiling
     record: JobRecord
     ledger: Ledger
     staging: Staging
-    memory: int | None
-    codec_device: str
-    tracing: bool = False
-    stream: Stream | None = None
+    memory: int | None  # The budget in bytes, or None for the device's default.
+    codec_device: str  # "auto", "cpu" or "gpu".
+    tracing: bool = False  # Whether replies carry a span for each phase.
+    stream: Stream | None = None  # Where chunks are sent, for --emit.
     comparing: bool = False  # Compute nothing, and compare the content of the sources with what records say.
 
 
@@ -38,23 +38,25 @@ class Begin:
 class Check:
     """Asks whether a sample of the stage's result depends on the tiling."""
 
-    stage: bytes
+    stage: bytes  # The packed stage.
     candidates: list[int]  # Stored objects of the source that may hold data.
     output: Store
 
 
 @dataclass(frozen=True)
 class Work:
+    """Gives a worker a unit."""
+
     unit: int
-    wanted: NDArray[np.bool_] | None = None  # Which of its objects, if not all.
-    decode_on_cpu: bool = False
-    ctimes: list[int] | None = None  # For each wanted object, the driver's digest of its sources' ctimes.
-    suspects: Records | None = None  # When comparing: the wanted objects' records.
+    wanted: NDArray[np.bool_] | None = None  # A mask of the unit's stored objects to write, or None for all.
+    decode_on_cpu: bool = False  # Set if the unit was in flight when a worker crashed.
+    ctimes: list[int] | None = None  # For each wanted stored object, the driver's digest of its sources' ctimes.
+    suspects: Records | None = None  # When comparing: the records of the wanted stored objects.
 
 
 @dataclass(frozen=True)
 class Duplicate:
-    """The worker with this staging has the unit too."""
+    """Tells a worker that another, the one with this staging, has the unit too."""
 
     unit: int
     staging: Staging
@@ -62,28 +64,31 @@ class Duplicate:
 
 @dataclass(frozen=True)
 class Drop:
-    """Another worker has finished this unit."""
+    """Withdraws a unit, since another worker has finished it."""
 
     unit: int
 
 
 @dataclass(frozen=True)
 class Finish:
-    """Start no more tiles, commit those that are computed, and answer with Stopped."""
+    """Tells a worker to start no more tiles, commit those that are computed, and answer with Stopped."""
 
 
 Command = Begin | Check | Work | Duplicate | Drop | Finish
-# How a pipeline ended: for good, or to go on with a smaller budget or with the full one.
+# How a pipeline ended: for good, or to go on with a smaller budget ("shrink") or with the full one ("restore").
 Ending = Literal["finished", "shrink", "restore"]
 
 
 @dataclass(frozen=True)
 class Fault:
+    """An error as text, which can be sent between processes and shown to the user."""
+
     summary: str
     traceback: str = ""
 
     @classmethod
     def of(cls, error: BaseException) -> "Fault":
+        """Describes an error, with secrets redacted. Tilewright's own errors get no traceback."""
         if isinstance(error, TilewrightError):
             return cls(redact(str(error)))
         report = traceback.TracebackException.from_exception(error)
@@ -96,24 +101,32 @@ class Fault:
 
 @dataclass(frozen=True)
 class Ready:
-    window: int
-    device: str
-    decode: str  # Where the codecs run, in words.
-    encode: str
+    """The worker has set up its stage, and can take units."""
+
+    window: int  # How many units it should be given at once.
+    device: str  # The device's name.
+    decode: str  # Where decoding runs and with which codecs, such as "GPU (zstd)".
+    encode: str  # The same for encoding. Either is empty if there is nothing to code.
 
 
 @dataclass(frozen=True)
 class Done:
+    """A unit is written and recorded."""
+
     unit: int
 
 
 @dataclass(frozen=True)
 class Dropped:
+    """The answer to Drop: the worker is no longer busy with the unit."""
+
     unit: int
 
 
 @dataclass(frozen=True)
 class Failed:
+    """A unit could not be finished. The worker can go on with others."""
+
     unit: int
     fault: Fault
     written: bool = False  # It failed while being stored, so its records may be published all the same.
@@ -129,28 +142,30 @@ class Broken:
 
 @dataclass(frozen=True)
 class Stopped:
-    pass
+    """The answer to Finish: the worker has committed what it computed, and is idle."""
 
 
 @dataclass(frozen=True)
 class Halted:
-    """The worker has stopped, as a source object is gone or these dependencies have changed."""
+    """The worker has stopped, as a source's chunk or shard is gone, or these dependencies have changed."""
 
-    conflicts: dict[str, list[str]]
+    conflicts: dict[str, list[str]]  # The values that each changed dependency has had, by its name.
 
 
 @dataclass(frozen=True)
 class CtimesDiffer:
-    """This node sees the driver's source objects with other ctimes."""
+    """This node sees the same source files as the driver, but with other ctimes."""
 
 
 @dataclass(frozen=True)
 class CheckBegun:
-    """The tasks are set up."""
+    """The tasks are set up, and the check of their halos has started."""
 
 
 @dataclass(frozen=True)
 class Checked:
+    """The result of a check of halos. With no problem and no remark, it passed."""
+
     problem: str | None = None  # Why the job must be refused.
     remark: str | None = None  # Why the check proves nothing.
     conclusive: bool = True  # False if other data might show more.
@@ -158,6 +173,8 @@ class Checked:
 
 @dataclass(frozen=True)
 class Notice:
+    """A line for the driver to show to the user."""
+
     text: str
 
 
@@ -170,6 +187,6 @@ class Reply:
 
     session: int  # How many Begin and Check commands it has had.
     reports: list[Report]
-    totals: dict[str, float] = field(default_factory=dict)
-    spans: list[Span] = field(default_factory=list)
-    memory: dict[str, int] = field(default_factory=dict)
+    totals: dict[str, float] = field(default_factory=dict)  # Counters, and the seconds of each phase.
+    spans: list[Span] = field(default_factory=list)  # Empty unless tracing.
+    memory: dict[str, int] = field(default_factory=dict)  # The bytes that it holds now, by kind.

@@ -1,4 +1,4 @@
-"""One worker's pipeline for one stage: loader, computer and storer, each on its own threads and streams."""
+"""One worker's pipeline for one stage: loader, computer and writer, each on its own lanes."""
 
 import math
 import threading
@@ -20,9 +20,9 @@ from tilewright.tasks.compute.computation import Evaluate
 from tilewright.tasks.compute.context import Interrupted, Stop
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
-from tilewright.tasks.worker.budget import MOST_FOR_ENCODING, Budget, Cost, divide, least_memory
-from tilewright.tasks.worker.computer import Computed, Computer, Squeezed, TileMemoryError
-from tilewright.tasks.worker.input_guards import Halt
+from tilewright.tasks.worker.budget import MAX_ENCODE_SHARE, BatchCost, Budget, divide_memory, least_memory
+from tilewright.tasks.worker.computer import BuffersTooLarge, ComputedTile, Computer, TileMemoryError
+from tilewright.tasks.worker.input_guards import InputChanged
 from tilewright.tasks.worker.loader import Loader
 from tilewright.tasks.worker.messages import (
     Begin,
@@ -41,14 +41,20 @@ from tilewright.tasks.worker.speculation import Speculation
 from tilewright.tasks.worker.unit import Tile, Unit
 from tilewright.tasks.worker.writer import Writer
 
-_LEAST_BUFFERS = 64 << 20  # Shrinking them below this frees nothing worth having.
+_MIN_BUFFER_BYTES = 64 << 20  # Shrinking them below this frees nothing worth having.
 
 
-class _Needless(BaseException):
+class _TileCancelled(BaseException):
     """Unwinds a tile whose unit has ended, or is no longer this worker's."""
 
 
 class Pipeline:
+    """Takes units through the loader, the computer and the writer, and reports how each one ends.
+
+    Its buffers are sized once. To change their size, the worker ends it and makes another. `run` is for the computing
+    thread, and the other public methods for the thread that takes the driver's commands.
+    """
+
     def __init__(
         self,
         begin: Begin,
@@ -57,127 +63,164 @@ class Pipeline:
         device: Device,
         memory: int,
         meter: Meter,
-        vouch: Callable[[], None],
+        check_dependencies: Callable[[], None],
         report: Callable[[Report], None],
     ) -> None:
-        self._stage, self._tiling, self._device = stage, begin.tiling, device
-        self._meter, self._report = meter, report
+        self._stage = stage
+        self._tiling = begin.tiling
+        self._device = device
+        self._meter = meter
+        self._report = report
         emitter = Emitter(begin.stream, begin.staging.check) if begin.stream else None  # A fenced worker stops sending.
         self._sink = Sink(stage.target, begin.staging, begin.ledger, emitter)
+
+        # Each lane has codecs of its own on the device. Where it has None, it uses the CPU's.
         layout = stage.target.layout
         codecs = device if isinstance(device, DeviceCodecs) and begin.codec_device != "cpu" else None
         self._decoders = [
             {name: codecs.decoder(source.layout) if codecs else None for name, source in stage.arrays.items()}
             for _ in range(device.load_lanes)
         ]
-        decoders, encoder = self._decoders[0], codecs.encoder(layout) if codecs and not stage.makes_tables else None
+        decoders = self._decoders[0]
+        encoder = codecs.encoder(layout) if codecs and not stage.makes_tables else None
         costs = {name: (decoders[name] or CpuDecoder(device, source)).cost for name, source in stage.arrays.items()}
-        budget, encoder = self._divide(begin, memory, costs, encoder)
+        budget, encoder = self._choose_budget_and_encoder(begin, memory, costs, encoder)
         self._encoders = [codecs.encoder(layout) if codecs and encoder else None for _ in range(budget.store_lanes)]
-        places = (_place(source.layout, decoders[name]) for name, source in stage.arrays.items())
-        encodes = "" if stage.makes_tables else _place(layout, encoder)
-        self.ready = Ready(budget.window, device.name, " and ".join(dict.fromkeys(places)), encodes)
+
+        decoding = (_describe_codec(source.layout, decoders[name]) for name, source in stage.arrays.items())
+        encoding = "" if stage.makes_tables else _describe_codec(layout, encoder)
+        self.ready = Ready(budget.window, device.name, " and ".join(dict.fromkeys(decoding)), encoding)
         meter.lanes = dict.fromkeys(("read", "decode"), device.load_lanes)
         meter.lanes |= dict.fromkeys(("encode", "write"), budget.store_lanes)
 
         self._stop = Stop(device)
-        lean = memory <= max(least_memory(stage, budget.tile), _LEAST_BUFFERS)
+        buffers_at_minimum = memory <= max(least_memory(stage, budget.tile), _MIN_BUFFER_BYTES)
         self._loader = Loader(stage, device, budget, meter)
         self._writer = Writer(self._sink, device, budget, meter)
-        self._computer = Computer(stage, evaluate, device, self._sink, self._stop, meter, budget, lean, vouch)
-        self._rivals = Speculation(begin.ledger)
-        self._lock = threading.Lock()
-        self._units: dict[int, Unit] = {}
-        self._handing_on: threading.Thread | None = None
+        self._computer = Computer(
+            stage, evaluate, device, self._sink, self._stop, meter, budget, buffers_at_minimum, check_dependencies
+        )
+        self._speculation = Speculation(begin.ledger)
+        self._lock = threading.Lock()  # Guards `_units`, and how far each of them has got.
+        self._units: dict[int, Unit] = {}  # Those that have not ended, by number.
+        self._hand_over_thread: threading.Thread | None = None  # The latest, if the computer runs ahead.
 
-    def _divide(
-        self, begin: Begin, memory: int, decode: Mapping[str, Cost], encoder: Encoder | None
+    def _choose_budget_and_encoder(
+        self, begin: Begin, memory: int, decode_costs: Mapping[str, BatchCost], encoder: Encoder | None
     ) -> tuple[Budget, Encoder | None]:
-        """The budget, and the device's encoder if that leaves it room to be of use."""
+        """Divides the memory. Returns the device's encoder too, unless the budget leaves it too little to be of use."""
         stage, layout = self._stage, self._stage.target.layout
-        using = partial(divide, stage, begin.tiling, self._device, memory, decode, remote=begin.staging.store.remote)
-        if encoder and encoder.cost(1) <= MOST_FOR_ENCODING * memory:
-            budget = using(encoder.cost)
-            fewest = min(encoder.fewest, math.prod(count(layout.shape, layout.chunks)))
-            if begin.codec_device == "gpu" or budget.store_lanes * budget.store_batch >= fewest:
+        budget_for = partial(
+            divide_memory,
+            stage,
+            begin.tiling,
+            self._device,
+            memory,
+            decode_costs,
+            remote_output=begin.staging.store.remote,
+        )
+        if encoder and encoder.cost(1) <= MAX_ENCODE_SHARE * memory:
+            budget = budget_for(encoder.cost)
+            min_batch = min(encoder.min_batch, math.prod(count(layout.shape, layout.chunks)))
+            if begin.codec_device == "gpu" or budget.store_lanes * budget.store_batch >= min_batch:
                 return budget, encoder
-        return using(host_encoder(self._device, self._stage.target).cost), None
+        return budget_for(host_encoder(self._device, self._stage.target).cost), None
 
     def submit(self, work: Work) -> None:
+        """Queues a unit."""
         unit = Unit(work, self._stage, self._tiling, self._sink)
         with self._lock:
             self._units[unit.number] = unit
         self._loader.add(unit)
 
-    def add_rival(self, rival: Duplicate) -> None:
-        self._rivals.add(rival)
+    def add_duplicate(self, duplicate: Duplicate) -> None:
+        """Notes that another worker has one of the units too."""
+        self._speculation.add(duplicate)
 
     def drop(self, number: int) -> None:
+        """Gives up a unit: at once, or else when the device is done with its tiles."""
         with self._lock:
             unit = self._units.get(number)
             if unit is None:
                 return
             unit.dropped = True
-            if unit.computing:  # It may be hung, and the driver should know that it still is.
+            if unit.tiles_computing:  # It may be hung, and the driver should know that it still is.
                 return
-        self._end(unit, Dropped(number))
+        self._end_unit(unit, Dropped(number))
 
     def finish(self) -> None:
+        """Starts no more tiles, and asks the running task to stop. `run` returns once the rest is committed."""
         self._stop.request()
         self._loader.close()
 
-    def run(self, wanted: Callable[[], bool]) -> Ending:
-        """Computes on this thread, while `wanted`, until `finish` or until it needs another budget."""
-        loaders = [self._spawn(f"load {i}", partial(self._loader.serve, d)) for i, d in enumerate(self._decoders)]
-        writers = [self._spawn(f"store {i}", partial(self._writer.serve, e)) for i, e in enumerate(self._encoders)]
-        recorder = self._spawn("record", partial(self._writer.record, self._written))
+    def run(self, may_compute: Callable[[], bool]) -> Ending:
+        """Starts the lanes, and computes on this thread until `finish`, or until it needs another budget.
+
+        Computing pauses while `may_compute` returns False.
+        """
+        loaders = [
+            self._start_lane(f"load {number}", partial(self._loader.run_lane, decoders))
+            for number, decoders in enumerate(self._decoders)
+        ]
+        writers = [
+            self._start_lane(f"store {number}", partial(self._writer.run_lane, encoder))
+            for number, encoder in enumerate(self._encoders)
+        ]
+        recorder = self._start_lane("record", partial(self._writer.run_ledger_lane, self._on_written))
         try:
             while tile := self._loader.next_tile():
-                if isinstance(self._compute(tile, wanted), TileMemoryError):
-                    return "restore"
-        except Squeezed:
+                if isinstance(self._compute(tile, may_compute), TileMemoryError):
+                    return "restore"  # Smaller buffers did not help this tile, and would only slow the others.
+        except BuffersTooLarge:
             return "shrink"
         except Interrupted:
             pass
         finally:
+            # The sections end in order, so that every tile that was computed is still written and recorded.
             self._stop.retire()
             self._loader.close()
-            if self._handing_on:
-                self._handing_on.join()
+            if self._hand_over_thread:
+                self._hand_over_thread.join()
             self._writer.chunks.close()
             for thread in loaders + writers:
                 thread.join()
             self._writer.written.close()
             recorder.join()
             for unit in list(self._units.values()):
-                self._end(unit, None)
+                self._end_unit(unit, None)
             if self._sink.emitter:
                 self._sink.emitter.close()
         return "finished"
 
-    def _proceed(self, unit: Unit, wanted: Callable[[], bool]) -> None:
-        """Asked before each step too, since a worker that was frozen may have lost its tile in the meantime."""
-        while not (wanted() or self._stop.requested):
-            time.sleep(0.01)
-        if self._rivals.have_recorded(unit):
-            self._end(unit, Done(unit.number))
-        if unit.ended or unit.dropped:
-            raise _Needless
+    def _check_wanted(self, unit: Unit, may_compute: Callable[[], bool]) -> None:
+        """Waits for leave to compute, then raises _TileCancelled if the unit is no longer wanted.
 
-    def _compute(self, tile: Tile, wanted: Callable[[], bool]) -> BaseException | None:
-        """Returns the error that failed the tile, if any."""
-        unit, computed, failure, began = tile.unit, None, None, time.monotonic()
-        proceed = partial(self._proceed, unit, wanted)
+        It is called before each step too, since a worker that was frozen may have lost its tile in the meantime.
+        """
+        while not (may_compute() or self._stop.requested):
+            time.sleep(0.01)
+        if self._speculation.is_recorded_elsewhere(unit):
+            self._end_unit(unit, Done(unit.number))
+        if unit.ended or unit.dropped:
+            raise _TileCancelled
+
+    def _compute(self, tile: Tile, may_compute: Callable[[], bool]) -> BaseException | None:
+        """Computes a tile, and hands its result to the writer. Returns the error that failed the tile, if any."""
+        unit = tile.unit
+        computed = None
+        failure = None
+        started = time.monotonic()
+        proceed = partial(self._check_wanted, unit, may_compute)
         with self._lock:
-            unit.computing += 1
+            unit.tiles_computing += 1
         try:
             proceed()
-            began = time.monotonic()
+            started = time.monotonic()
             if not self._stop.requested:
                 computed = self._computer.compute(tile, self._writer.add, proceed)
-        except _Needless:
+        except _TileCancelled:
             self._device.sync()
-        except Halt:
+        except InputChanged:
             self._device.sync()
             raise
         except (Exception, SystemExit) as error:
@@ -186,61 +229,71 @@ class Pipeline:
             if self._device.poisoned():
                 raise
             self._device.sync()
-            self._meter.lap("compute", began)
-            self._end(unit, Failed(unit.number, Fault.of(error)))
+            self._meter.lap("compute", started)
+            self._end_unit(unit, Failed(unit.number, Fault.of(error)))
             failure = error.with_traceback(None)
         if computed is None:
             self._release(tile)
         elif self._stage.computation.runs_ahead:
-            last = self._handing_on
-            self._handing_on = self._spawn("hand on", partial(self._hand_on, tile, computed, began, last))
-            if last:
-                last.join()
+            # Another thread waits for this tile, so that the next can be queued at once. Only one is queued ahead.
+            previous = self._hand_over_thread
+            self._hand_over_thread = self._start_lane(
+                "hand on", partial(self._hand_over, tile, computed, started, previous)
+            )
+            if previous:
+                previous.join()
         else:
-            self._hand_on(tile, computed, began)
+            self._hand_over(tile, computed, started)
         return failure
 
-    def _hand_on(self, tile: Tile, computed: Computed, began: float, after: threading.Thread | None = None) -> None:
+    def _hand_over(
+        self, tile: Tile, computed: ComputedTile, started: float, previous: threading.Thread | None = None
+    ) -> None:
+        """Waits for the device to finish a tile, and gives it to the writer after the `previous` thread's tile."""
         computed.wait()
-        self._meter.lap("compute", began)
+        self._meter.lap("compute", started)
         self._meter.add("tiles", 1)
         self._release(tile)
-        if after:
-            after.join()
+        if previous:
+            previous.join()
         if not tile.unit.ended:
             self._writer.add(tile.unit, computed.rows)
 
     def _release(self, tile: Tile) -> None:
-        """The device is done with it."""
+        """Lets go of a tile that the device is done with, and ends its unit if a drop was waiting for that."""
         self._loader.release(tile)
         unit = tile.unit
         with self._lock:
-            unit.computing -= 1
-            due = unit.dropped and not unit.computing
-        if due:
-            self._end(unit, Dropped(unit.number))
+            unit.tiles_computing -= 1
+            drop_now = unit.dropped and not unit.tiles_computing
+        if drop_now:
+            self._end_unit(unit, Dropped(unit.number))
 
-    def _written(self, unit: Unit, error: Exception | None) -> None:
+    def _on_written(self, unit: Unit, error: Exception | None) -> None:
+        """Ends a unit that the writer has recorded, or has failed to."""
         if error is None:
-            self._end(unit, Done(unit.number))
+            self._end_unit(unit, Done(unit.number))
         elif cause := unwritable(error, self._sink.staging.store.root):
-            self._end(unit, Broken(Fault(cause), fatal=True))
+            self._end_unit(unit, Broken(Fault(cause), fatal=True))
         elif isinstance(error, FencedError):
-            self._end(unit, Broken(Fault.of(error)))
+            self._end_unit(unit, Broken(Fault.of(error)))
         else:
-            self._end(unit, Failed(unit.number, Fault.of(error), written=True))
+            self._end_unit(unit, Failed(unit.number, Fault.of(error), written=True))
 
-    def _end(self, unit: Unit, report: Report | None) -> None:
+    def _end_unit(self, unit: Unit, report: Report | None) -> None:
+        """Takes a unit out of the pipeline and sends this report, unless it has ended already."""
         with self._lock:
             if unit.ended:
                 return
             unit.ended = True
             del self._units[unit.number]
-        unit.abandon()
+        unit.discard_writes()
         if report:
             self._report(report)
 
-    def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
+    def _start_lane(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        """Runs `work` on a new thread, with the CUDA stream of that name. An error there ends the pipeline."""
+
         def guarded() -> None:
             try:
                 with self._device.lane(name):
@@ -255,6 +308,9 @@ class Pipeline:
         return thread
 
 
-def _place(layout: Layout, on_device: object) -> str:
+def _describe_codec(layout: Layout, device_codec: object) -> str:
+    """Where a codec runs and which it is, such as "GPU (zstd)"."""
     name = "uncompressed" if layout.compressor.name == "none" else layout.compressor.name
-    return f"{'GPU' if on_device else 'CPU'} ({'other codecs' if layout.general else name})"
+    if layout.general:
+        name = "other codecs"
+    return f"GPU ({name})" if device_codec else f"CPU ({name})"

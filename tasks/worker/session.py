@@ -1,4 +1,4 @@
-"""A worker's state for one Begin or Check command, shared by the thread that talks to the driver and the others."""
+"""A worker's state for one stage, shared by the thread that talks to the driver and the threads that do the work."""
 
 import contextlib
 import threading
@@ -10,57 +10,62 @@ from tilewright.tasks.compute.context import Stop
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.worker import messages as m
 from tilewright.tasks.worker.pipeline import Pipeline
-from tilewright.tasks.worker.source_comparison import Comparison
+from tilewright.tasks.worker.source_comparison import ComparisonPipeline
 from tilewright.tasks.worker.visibility import require_visible
 
 # A worker that has not heard from its driver for longer starts no tile: others may have been given its units.
-_TRUSTED_SECONDS = 3.0
+_MAX_SILENCE_SECONDS = 3.0
 
 
 class Session:
-    """One Begin: its unfinished work, which outlives a pipeline that has to shrink, and its reports."""
+    """The state of one Begin or Check: its unfinished units, and the reports that wait for the driver.
+
+    It outlives a pipeline that has to shrink, and gives the next one the units that are left.
+    """
 
     def __init__(self, number: int, *, tracing: bool) -> None:
         self.number = number
         self.meter = Meter(tracing=tracing)
-        self._changed = threading.Condition()
+        self._reported = threading.Condition()  # Guards `_reports`.
         self._reports: list[m.Report] = []
-        self._steering = threading.Lock()
-        self._work: dict[int, m.Work] = {}
-        self._pipeline: Pipeline | Comparison | None = None
-        self._stop: Stop | None = None  # Of a check.
+        self._command_lock = threading.Lock()  # So that no command is lost while a pipeline starts or ends.
+        self._unfinished: dict[int, m.Work] = {}  # By unit.
+        self._pipeline: Pipeline | ComparisonPipeline | None = None
+        self._check_stop: Stop | None = None  # The stop flag of a halo check. A pipeline has its own.
         self._finishing = False
-        self.announced: m.Ready | None = None
-        self._heard = time.monotonic()
-        self._doubted = False
+        self.announced: m.Ready | None = None  # That of the latest pipeline. Only the first is reported.
+        self._last_contact = time.monotonic()
+        self._contact_in_doubt = False
 
-    def obey(self, command: m.Work | m.Duplicate | m.Drop | m.Finish) -> None:
-        with self._steering:
+    def handle(self, command: m.Work | m.Duplicate | m.Drop | m.Finish) -> None:
+        """Passes a command to the pipeline. Work and Finish are also kept for one that starts later."""
+        with self._command_lock:
             pipeline = self._pipeline
             if isinstance(command, m.Work):
-                self._work[command.unit] = command
+                self._unfinished[command.unit] = command
                 if pipeline:
                     pipeline.submit(command)
             elif isinstance(command, m.Finish):
                 self._finishing = True
-                if self._stop:
-                    self._stop.request()
+                if self._check_stop:
+                    self._check_stop.request()
                 if pipeline:
                     pipeline.finish()
             elif pipeline and isinstance(command, m.Duplicate):
-                pipeline.add_rival(command)
+                pipeline.add_duplicate(command)
             elif pipeline:
                 pipeline.drop(command.unit)
 
     def require_visible(self, begin: m.Begin, stage: Stage) -> None:
+        """Raises unless this node sees the driver's stores, and reports it if their ctimes differ."""
         if not require_visible(begin, stage):
             self.report(m.CtimesDiffer())
 
     @contextlib.contextmanager
-    def stopping(self, stop: Stop) -> Iterator[None]:
-        """Has a Finish raise this flag, for work outside a pipeline."""
-        with self._steering:
-            self._stop = stop
+    def stop_on_finish(self, stop: Stop) -> Iterator[None]:
+        """Makes a Finish command raise this flag, for work outside a pipeline."""
+        with self._command_lock:
+            self._check_stop = stop
             if self._finishing:
                 stop.request()
         try:
@@ -68,12 +73,13 @@ class Session:
         finally:
             stop.retire()
 
-    def serve(self, pipeline: Pipeline | Comparison) -> m.Ending:
-        with self._steering:
+    def run_pipeline(self, pipeline: Pipeline | ComparisonPipeline) -> m.Ending:
+        """Gives a pipeline the unfinished units, and runs it on this thread until it ends."""
+        with self._command_lock:
             if self._finishing:
                 return "finished"
             self._pipeline = pipeline
-            for work in list(self._work.values()):
+            for work in list(self._unfinished.values()):
                 pipeline.submit(work)
         if not self.announced:
             self.report(pipeline.ready)
@@ -81,29 +87,32 @@ class Session:
             self.report(m.Notice(f"A worker now encodes on the {pipeline.ready.encode}, to suit its memory."))
         self.announced = pipeline.ready
         try:
-            return pipeline.run(self.is_current)
+            return pipeline.run(self.is_in_contact)
         finally:
-            with self._steering:
+            with self._command_lock:
                 self._pipeline = None
 
     def report(self, report: m.Report) -> None:
-        with self._changed:
+        """Queues a report for the driver. Any thread may call it."""
+        with self._reported:
             if isinstance(report, m.Done | m.Failed | m.Dropped):
-                self._work.pop(report.unit, None)
+                self._unfinished.pop(report.unit, None)
             self._reports.append(report)
-            self._changed.notify_all()
+            self._reported.notify_all()
 
-    def is_current(self) -> bool:
-        return time.monotonic() - self._heard < _TRUSTED_SECONDS
+    def is_in_contact(self) -> bool:
+        """Whether the driver has been heard from so lately that this worker's units are still its own."""
+        return time.monotonic() - self._last_contact < _MAX_SILENCE_SECONDS
 
-    def take(self, wait: float) -> list[m.Report]:
+    def take_reports(self, wait: float) -> list[m.Report]:
+        """Takes the queued reports, waiting up to `wait` seconds for one. This counts as contact with the driver."""
         # The first call after a silence may have been sent before it, so only the next brings the news.
-        self._doubted = not (self.is_current() or self._doubted)
-        if self._doubted:
+        self._contact_in_doubt = not (self.is_in_contact() or self._contact_in_doubt)
+        if self._contact_in_doubt:
             wait = 0
         else:
-            self._heard = time.monotonic()
-        with self._changed:
-            self._changed.wait_for(lambda: self._reports, wait)
+            self._last_contact = time.monotonic()
+        with self._reported:
+            self._reported.wait_for(lambda: self._reports, wait)
             reports, self._reports = self._reports, []
         return reports

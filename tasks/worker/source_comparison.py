@@ -1,4 +1,7 @@
-"""Decides by content whether finished objects still fit sources whose times have changed. It computes nothing."""
+"""Decides by content whether finished chunks still fit sources whose times have changed. It computes nothing.
+
+A suspect is the record of such a chunk or shard, as an audit found it.
+"""
 
 import itertools
 from collections import OrderedDict
@@ -20,109 +23,124 @@ from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import Tiling
 from tilewright.tasks.worker import messages as m
 from tilewright.tasks.worker.input_guards import SourceGuard
-from tilewright.tasks.worker.source_reads import Reading, Readings
+from tilewright.tasks.worker.source_reads import ChunkReading, SourceReadings
 
-_REMEMBERED = 1 << 17  # Chunks, so that a neighbour's halo costs no second read.
+_MAX_CACHED_READINGS = 1 << 17  # They are kept so that a neighbour's halo costs no second read.
+_CORRUPT = ChunkReading(size=0, stamp=0, checksum=1)  # Stands for a chunk that cannot be read, and matches no record.
 _THREADS = 8
 _WINDOW = 8  # Units that a worker is given at once.
 
 
 class SourceComparer:
-    """Reads the stored bytes within the reach of a stage's objects, without decoding them."""
+    """Checksums the source chunks behind a stage's stored objects, without decoding them."""
 
     def __init__(self, stage: Stage, ledger: Ledger) -> None:
-        self._stage, self._guard = stage, SourceGuard(stage, ledger.store, ledger.job_id)
-        self._readings: OrderedDict[tuple[str, Index], Reading] = OrderedDict()
+        self._stage = stage
+        self._source_guard = SourceGuard(stage, ledger.store, ledger.job_id)
+        self._cache: OrderedDict[tuple[str, Index], ChunkReading] = OrderedDict()
 
     def compare(self, objects: Box, suspects: Records) -> Records:
-        """Takes the records of some objects of a box, and returns an entry of the ledger for each.
+        """Takes the records of some stored objects of a box, and returns an entry of the ledger for each.
 
         That is the record with its sources' present stamps if their content is the same, or else a note of rewriting.
         """
         layout = self._stage.target.layout
-        places = tuple(np.unravel_index(suspects["number"], layout.grid) - np.array(objects.start)[:, None])
+        positions = tuple(np.unravel_index(suspects["number"], layout.grid) - np.array(objects.start)[:, None])
         wanted = np.zeros(objects.shape, bool)
-        wanted[places] = True
-        readings = Readings(self._stage, objects)
+        wanted[positions] = True
+        readings = SourceReadings(self._stage, objects)
         for name in self._stage.inputs:
             boxes = (box.scaled(layout.objects).clipped(layout.shape) for box in full_boxes(wanted, objects))
-            for chunk, reading in self._read(name, {c for box in boxes for c in self._stage.chunks(name, box)}).items():
-                readings.note(name, chunk, reading)
-        digest, content = readings.digests()[places].T
-        # A record of format 1 has no digest of the content. It gets one now, if sizes and times vouch for the source.
-        same = np.where(suspects["content"] == 0, suspects["digest"] == digest, suspects["content"] == content)
+            chunks = {chunk for box in boxes for chunk in self._stage.chunks(name, box)}
+            for chunk, reading in self._read(name, chunks).items():
+                readings.add(name, chunk, reading)
+        digest, content = readings.digests()[positions].T
+        # A record of format 1 has no digest of the content. It gets one now, if the source's sizes and times match.
+        content_unknown = suspects["content"] == 0
+        same = np.where(content_unknown, suspects["digest"] == digest, suspects["content"] == content)
         renewed = suspects.copy()
         renewed["digest"], renewed["content"] = digest, content
         return np.where(same, renewed, rewriting_notes(suspects["number"]))
 
-    def _read(self, name: str, chunks: set[Index]) -> dict[Index, Reading]:
+    def _read(self, name: str, chunks: set[Index]) -> dict[Index, ChunkReading]:
+        """The readings of these chunks of an input: from the cache, or else from the store, on several threads."""
         layout = self._stage.inputs[name].layout
-        found = {chunk: self._readings[name, chunk] for chunk in chunks if (name, chunk) in self._readings}
-        unread = sorted(chunks - found.keys(), key=layout.owner)
-        most = max(min(GROUP_BYTES // layout.chunk_bytes, len(unread) // _THREADS), 1)
-        portions = [unread[at : at + most] for at in range(0, len(unread), most)]
+        readings = {chunk: self._cache[name, chunk] for chunk in chunks if (name, chunk) in self._cache}
+        unread = sorted(chunks - readings.keys(), key=layout.owner)
+        portion_size = max(min(GROUP_BYTES // layout.chunk_bytes, len(unread) // _THREADS), 1)
+        portions = [unread[start : start + portion_size] for start in range(0, len(unread), portion_size)]
         with ThreadPoolExecutor(_THREADS) as threads:
             for part in threads.map(lambda portion: self._read_portion(name, portion), portions):
-                found |= part
-                self._readings.update({(name, chunk): reading for chunk, reading in part.items()})
-        while len(self._readings) > _REMEMBERED:
-            self._readings.popitem(last=False)
-        return found
+                readings |= part
+                self._cache.update({(name, chunk): reading for chunk, reading in part.items()})
+        while len(self._cache) > _MAX_CACHED_READINGS:
+            self._cache.popitem(last=False)
+        return readings
 
-    def _read_portion(self, name: str, chunks: list[Index]) -> dict[Index, Reading]:
-        source, found = self._stage.inputs[name], dict[Index, Reading]()
-        objects = [list(together) for _, together in itertools.groupby(chunks, source.layout.owner)]
-        for together, outcome in zip(objects, source.read_each(objects), strict=True):
+    def _read_portion(self, name: str, chunks: list[Index]) -> dict[Index, ChunkReading]:
+        """Reads one thread's chunks, in which those of a stored object must be next to each other."""
+        source = self._stage.inputs[name]
+        readings: dict[Index, ChunkReading] = {}
+        objects = [list(same_object) for _, same_object in itertools.groupby(chunks, source.layout.owner)]
+        for same_object, outcome in zip(objects, source.read_each(objects), strict=True):
             if isinstance(outcome, CorruptChunkError):  # It has changed, and computing will name the fault.
-                found |= dict.fromkeys(together, Reading(0, 0, 1))
+                readings |= dict.fromkeys(same_object, _CORRUPT)
                 continue
             if isinstance(outcome, OSError):
                 raise outcome
-            for chunk, stored in zip(together, outcome, strict=True):
+            for chunk, stored in zip(same_object, outcome, strict=True):
                 if stored.version == ABSENT:
-                    self._guard.allow_absence(name, chunk)
-                found[chunk] = Reading(stored.version.size, stored.version.stamp, source.checksum(stored))
-        return found
+                    self._source_guard.check_absent(name, chunk)
+                readings[chunk] = ChunkReading.of(stored.version, source.checksum(stored))
+        return readings
 
 
 def same_content(stage: Stage, tiling: Tiling, ledger: Ledger, suspects: Records, interrupt: Interrupt) -> Integers:
-    """The numbers of the suspects whose sources have the same content, found in this process."""
-    settled = np.ones(ledger.total, bool)
-    settled[suspects["number"]] = False
-    comparer, same = SourceComparer(stage, ledger), [np.zeros(0, np.int64)]
-    for unit in tiling.pending(settled) if len(suspects) else ():
+    """The numbers of the suspects whose sources have the same content. It compares here, and writes nothing."""
+    is_suspect = np.zeros(ledger.total, bool)
+    is_suspect[suspects["number"]] = True
+    comparer = SourceComparer(stage, ledger)
+    same = [np.zeros(0, np.int64)]
+    units = tiling.pending(~is_suspect) if len(suspects) else ()
+    for unit in units:
         interrupt()
         objects = tiling.objects(int(unit))
-        numbers = numbers_within(objects, ~settled.reshape(ledger.grid)[objects.slices()], ledger.grid)
+        numbers = numbers_within(objects, is_suspect.reshape(ledger.grid)[objects.slices()], ledger.grid)
         entries = comparer.compare(objects, suspects[np.searchsorted(suspects["number"], numbers)])
         same.append(entries["number"][entries["size"] != REWRITING])
     return np.concatenate(same)
 
 
-class Comparison:
-    """Takes the place of a worker's pipeline, in a pass that compares."""
+class ComparisonPipeline:
+    """Takes the place of a worker's `Pipeline` in a pass that compares sources, and updates the ledger."""
 
     def __init__(
         self, stage: Stage, tiling: Tiling, ledger: Ledger, staging: Staging, report: Callable[[m.Report], None]
     ) -> None:
-        self._tiling, self._ledger, self._staging, self._report = tiling, ledger, staging, report
+        self._tiling = tiling
+        self._ledger = ledger
+        self._staging = staging
+        self._report = report
         self._comparer = SourceComparer(stage, ledger)
         self._waiting: Channel[m.Work] = Channel()
         self.ready = m.Ready(_WINDOW, "CPU", "", "")
 
     def submit(self, work: m.Work) -> None:
+        """Queues a unit."""
         self._waiting.put([work])
 
-    def add_rival(self, rival: m.Duplicate) -> None:
-        """Comparing twice does no harm."""
+    def add_duplicate(self, duplicate: m.Duplicate) -> None:
+        """Does nothing, since comparing twice does no harm."""
 
     def drop(self, number: int) -> None:
-        """Nor does finishing what another worker has."""
+        """Does nothing, since comparing what another worker has finished does no harm."""
 
     def finish(self) -> None:
+        """Makes `run` return after the unit that it is on."""
         self._waiting.close(discard=True)
 
-    def run(self, wanted: Callable[[], bool]) -> m.Ending:
+    def run(self, may_compute: Callable[[], bool]) -> m.Ending:
+        """Compares units on this thread until `finish`. It never pauses, so `may_compute` is not asked."""
         while taken := self._waiting.take(1):
             work = taken[0]
             assert work.suspects is not None

@@ -6,23 +6,28 @@ from tilewright.tasks.worker.unit import Unit
 
 
 class Speculation:
-    """It asks the ledger, since word from the driver would come several tiles late."""
+    """Tracks the units that another worker has too, and whether that one has finished them.
+
+    It asks the ledger, since word from the driver would come several tiles late.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._rivals: dict[int, Duplicate] = {}
-        self._batches: set[str] = set()
-        self._recorded: set[int] = set()
+        self._duplicates: dict[int, Duplicate] = {}  # By unit.
+        self._batches_read: set[str] = set()  # The other workers' files of the ledger, by name.
+        self._recorded: set[int] = set()  # The numbers of the stored objects that those files record.
 
-    def add(self, rival: Duplicate) -> None:
-        self._rivals[rival.unit] = rival
+    def add(self, duplicate: Duplicate) -> None:
+        """Notes that another worker has a unit too."""
+        self._duplicates[duplicate.unit] = duplicate
 
-    def have_recorded(self, unit: Unit) -> bool:
-        """For the computing thread alone."""
-        if (rival := self._rivals.get(unit.number)) is None:
+    def is_recorded_elsewhere(self, unit: Unit) -> bool:
+        """Whether another worker has recorded all of the unit's stored objects. For the computing thread alone."""
+        duplicate = self._duplicates.get(unit.number)
+        if duplicate is None:
             return False
-        names = set(self._ledger.names(rival.staging)) - self._batches
-        for records in self._ledger.read(names):
+        new_batches = set(self._ledger.names(duplicate.staging)) - self._batches_read
+        for records in self._ledger.read(new_batches):
             self._recorded.update(records["number"].tolist())
-        self._batches |= names
+        self._batches_read |= new_batches
         return all(pending.writer.number in self._recorded for pending in unit.pending.values())

@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tilewright.core.errors import FailedError
 from tilewright.tasks.compute.computation import Evaluate
@@ -15,57 +16,70 @@ from tilewright.tasks.usercode.shipping import unpack
 from tilewright.tasks.worker import messages as m
 from tilewright.tasks.worker.budget import least_memory
 from tilewright.tasks.worker.halo_check import check_halos
-from tilewright.tasks.worker.input_guards import Bystander, DependencyGuard, Halt
+from tilewright.tasks.worker.input_guards import DependencyGuard, InputChanged, PassiveFileListener
 from tilewright.tasks.worker.pipeline import Pipeline
 from tilewright.tasks.worker.session import Session
-from tilewright.tasks.worker.source_comparison import Comparison
+from tilewright.tasks.worker.source_comparison import ComparisonPipeline
+
+
+class _SetUpStage(NamedTuple):
+    """The stage whose tasks are set up on the device. It is kept, so that the next session need not do that again."""
+
+    packed: bytes
+    stage: Stage
+    evaluate: Evaluate
 
 
 class Worker:
+    """Carries out a driver's commands on one device. Each Begin or Check starts a session, on a thread of its own."""
+
     def __init__(self, *, gpu: bool, share: float = 1.0) -> None:
-        """Quick, and cannot fail: the device is opened with the first stage."""
-        self._gpu, self._share = gpu, share
+        """`share` is its part of the device. This is quick and cannot fail: the first stage opens the device."""
+        self._gpu = gpu
+        self._share = share
         self._device: Device | None = None
-        self._started: tuple[bytes, Stage, Evaluate] | None = None
+        self._set_up_stage: _SetUpStage | None = None
         self._session = Session(0, tracing=False)
-        self._thread: threading.Thread | None = None
-        self._witness: Bystander | None = None
+        self._thread: threading.Thread | None = None  # Runs the latest session.
+        self._file_listener: PassiveFileListener | None = None
 
     def exchange(self, commands: Sequence[m.Command], wait: float) -> m.Reply:
-        """Obeys the commands, then waits up to `wait` seconds for something to report."""
+        """Handles the commands, then waits up to `wait` seconds for something to report."""
         for command in commands:
             if isinstance(command, m.Begin | m.Check):
-                self._session.obey(m.Finish())
+                self._session.handle(m.Finish())
                 tracing = isinstance(command, m.Begin) and command.tracing
                 self._session = Session(self._session.number + 1, tracing=tracing)
                 arguments = (self._thread, self._session, command)
-                self._thread = threading.Thread(target=self._serve, args=arguments, name="compute", daemon=True)
+                self._thread = threading.Thread(target=self._run_session, args=arguments, name="compute", daemon=True)
                 self._thread.start()
             else:
-                self._session.obey(command)
+                self._session.handle(command)
         session = self._session
-        reports = session.take(wait)
-        held = self._device.memory_held() if self._device and session.announced else {}
-        return m.Reply(session.number, reports, *session.meter.take(), held)
+        reports = session.take_reports(wait)
+        memory_held = self._device.memory_held() if self._device and session.announced else {}
+        totals, spans = session.meter.take()
+        return m.Reply(session.number, reports, totals, spans, memory_held)
 
     def close(self) -> None:
-        """For a worker whose process lives on: ends its threads and frees its device, once its tile returns."""
-        if self._witness:
-            self._witness.abandoned = True
-        self._session.obey(m.Finish())
+        """Ends its threads and frees its device, once its tile returns. For a worker whose process lives on."""
+        if self._file_listener:
+            self._file_listener.abandoned = True
+        self._session.handle(m.Finish())
 
-        def close() -> None:
+        def close_when_idle() -> None:
             if self._thread:
                 self._thread.join()
-            self._started = None
+            self._set_up_stage = None
             if self._device:
                 self._device.close()
 
-        closer = threading.Thread(target=close, daemon=True)
+        closer = threading.Thread(target=close_when_idle, daemon=True)
         closer.start()
         closer.join(0.5)
 
-    def _serve(self, previous: threading.Thread | None, session: Session, command: m.Begin | m.Check) -> None:
+    def _run_session(self, previous: threading.Thread | None, session: Session, command: m.Begin | m.Check) -> None:
+        """Does a session's work, once the `previous` session's thread has ended. Any error becomes a report."""
         if previous:
             previous.join()
         try:
@@ -75,11 +89,11 @@ class Worker:
             self._device = device = self._device or self._open_device()
             with device.lane("compute"):
                 if isinstance(command, m.Check):
-                    self._check(session, command, device)
+                    self._check_halos(session, command, device)
                 else:
-                    self._run(session, command, device)
-        except Halt as halt:
-            session.report(m.Halted(halt.conflicts))
+                    self._run_stage(session, command, device)
+        except InputChanged as change:
+            session.report(m.Halted(change.conflicts))
         except BaseException as error:
             session.report(m.Broken(m.Fault.of(error)))
 
@@ -98,31 +112,37 @@ class Worker:
         return GpuDevice(self._share)
 
     def _unpack(self, packed: bytes) -> Stage:
-        return self._started[1] if self._started and self._started[0] == packed else unpack(packed)
+        """Unpacks a stage, unless it is the one that is set up."""
+        if self._set_up_stage and self._set_up_stage.packed == packed:
+            return self._set_up_stage.stage
+        stage: Stage = unpack(packed)
+        return stage
 
-    def _start(self, packed: bytes, stage: Stage, device: Device) -> Evaluate:
-        """Sets up the stage's tasks, unless they are."""
-        if self._started is None or self._started[0] != packed:
+    def _set_up(self, packed: bytes, stage: Stage, device: Device) -> Evaluate:
+        """Sets up the stage's tasks on the device, unless that is done already."""
+        if self._set_up_stage is None or self._set_up_stage.packed != packed:
             device.limit_memory(None)
-            self._started = packed, stage, stage.computation.start(device)
+            self._set_up_stage = _SetUpStage(packed, stage, stage.computation.start(device))
             device.sync()
-        return self._started[2]
+        return self._set_up_stage.evaluate
 
     def _compare(self, session: Session, begin: m.Begin) -> None:
+        """Compares the content of the sources with the records, until Finish. It needs no device."""
         stage = self._unpack(begin.stage)
         session.require_visible(begin, stage)
-        session.serve(Comparison(stage, begin.tiling, begin.ledger, begin.staging, session.report))
+        session.run_pipeline(ComparisonPipeline(stage, begin.tiling, begin.ledger, begin.staging, session.report))
         session.report(m.Stopped())
 
-    def _check(self, session: Session, check: m.Check, device: Device) -> None:
+    def _check_halos(self, session: Session, check: m.Check, device: Device) -> None:
+        """Checks the halos of the stage's tasks. A task that fails gives a remark, and does not stop the job."""
         stage = self._unpack(check.stage)
-        self._witness = Bystander(stage, check.output)
-        WITNESS.set(self._witness)
-        self._start(check.stage, stage, device)
+        self._file_listener = PassiveFileListener(stage, check.output)
+        WITNESS.set(self._file_listener)
+        self._set_up(check.stage, stage, device)
         session.report(m.CheckBegun())
         stop = Stop(device)
         try:
-            with session.stopping(stop):
+            with session.stop_on_finish(stop):
                 checked = check_halos(stage, check.candidates, TileRun(device, stop, proceed=stop.raise_if_requested))
         except (Exception, SystemExit) as error:
             if device.poisoned():
@@ -131,31 +151,34 @@ class Worker:
             checked = m.Checked(remark=f"The halo was not checked, as that failed: {m.Fault.of(error).summary}")
         session.report(checked)
 
-    def _run(self, session: Session, begin: m.Begin, device: Device) -> None:
+    def _run_stage(self, session: Session, begin: m.Begin, device: Device) -> None:
+        """Computes units until Finish, starting again with a quarter of the budget whenever memory runs out."""
         stage = self._unpack(begin.stage)
         session.require_visible(begin, stage)
-        self._witness = guard = DependencyGuard(stage, begin.record, begin.staging, gpu=device.gpu)
+        self._file_listener = guard = DependencyGuard(stage, begin.record, begin.staging, gpu=device.gpu)
         WITNESS.set(guard)
-        evaluate = self._start(begin.stage, stage, device)
+        evaluate = self._set_up(begin.stage, stage, device)
         device.limit_memory(begin.memory)
         memory = int(USABLE_SHARE * device.free_memory())
         if begin.memory or not device.gpu:
             memory = min(begin.memory or DEFAULT_MEMORY[device.gpu], memory)
-        budgeted, floor = memory, least_memory(stage, stage.target.layout.chunks)
+        full_budget = memory
+        least = least_memory(stage, stage.target.layout.chunks)
         while True:
             try:
-                ending = session.serve(
-                    Pipeline(begin, stage, evaluate, device, memory, session.meter, guard.vouch, session.report)
+                # No variable holds the pipeline, so that its buffers are free before the next one is made.
+                ending = session.run_pipeline(
+                    Pipeline(begin, stage, evaluate, device, memory, session.meter, guard.check, session.report)
                 )
             except MemoryError:
-                if memory <= floor:
+                if memory <= least:
                     raise
                 ending = "shrink"
             if ending == "finished":
                 session.report(m.Stopped())
                 return
-            memory = memory // 4 if ending == "shrink" else budgeted
+            memory = memory // 4 if ending == "shrink" else full_budget
             gc.collect()
             device.release_memory()
-            if memory == budgeted // 4:
+            if memory == full_budget // 4:
                 session.report(m.Notice("A worker ran out of memory, and shrank its buffers."))

@@ -121,8 +121,8 @@ def test_buffers_are_not_reused_early(source, output, monkeypatch):
     data = np.repeat(np.arange(64, dtype="i4"), 1 << 14).reshape(64, 128, 128)
     for compressor in ("none", "zstd"):
         write(source, data, (1, 128, 128), fill_value=-1, **({"compressors": None} if compressor == "none" else {}))
-        monkeypatch.setattr("tilewright.tasks.worker.budget._MOST_SLOTS", 2)
-        monkeypatch.setattr("tilewright.tasks.worker.budget._MOST_BATCH", 1)
+        monkeypatch.setattr("tilewright.tasks.worker.budget._MAX_CACHE_SLOTS", 2)
+        monkeypatch.setattr("tilewright.tasks.worker.budget._MAX_BATCH_CHUNKS", 1)
         run(source, output, slow, tile=(1, 128, 128), overwrite=True)
         assert_same(read(output), data)
 
@@ -196,8 +196,8 @@ def test_a_tile_that_is_dropped_after_its_chunks_were_gathered_does_not_reach_th
 
 def test_after_a_silence_a_worker_trusts_only_the_second_call():
     session = Session(1, tracing=False)
-    session._heard -= 60
-    assert session.take(1000) == []
-    assert not session.is_current()
-    session.take(0)
-    assert session.is_current()
+    session._last_contact -= 60
+    assert session.take_reports(1000) == []
+    assert not session.is_in_contact()
+    session.take_reports(0)
+    assert session.is_in_contact()
