@@ -1,0 +1,21 @@
+"""Spreads a batch of chunks over a pool of I/O threads."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def map_and_wait(threads: Executor, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Like `Executor.map`, but waits for every call, so that none still uses its buffers when an error is raised."""
+    futures = [threads.submit(function, item) for item in items]
+    wait(futures)
+    return [future.result() for future in futures]
+
+
+def split_for_threads(items: Sequence[T], threads: int, max_size: int) -> list[Sequence[T]]:
+    """Cuts items into runs of up to `max_size`, short enough for every thread to get one."""
+    size = max(1, min(max_size, -(-len(items) // threads)))
+    return [items[start : start + size] for start in range(0, len(items), size)]
