@@ -71,8 +71,8 @@ def survivors(processes):
 
 def family(process):
     children = psutil.Process(process.pid).children(recursive=True)
-    (keeper,) = (child for child in children if "keeper.py" in " ".join(child.cmdline()))
-    return children, keeper.cmdline()[-3]
+    (supervisor,) = (child for child in children if "private_ray.py" in " ".join(child.cmdline()))
+    return children, supervisor.cmdline()[-3]
 
 
 def kill_tree(pid, number):

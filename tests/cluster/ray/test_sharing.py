@@ -147,7 +147,7 @@ def test_a_notice_drains_a_workers_node_and_suspends_on_the_drivers(cluster, sou
 def test_a_worker_with_another_version_says_so(cluster, source, output, monkeypatch):
     write(source, noise(1), 1)
     cluster.add()
-    monkeypatch.setattr(connection, "installed_version", lambda: "0.0.1")
+    monkeypatch.setattr("tilewright.cluster.ray.pool.installed_version", lambda: "0.0.1")
     monkeypatch.setattr("tilewright.cluster.engine.stage_runner._SETUP_FAILURES", 1)
     with pytest.raises(tw.FailedError, match=r"cannot start\. .*but the driver has 0\.0\.1\. Install the same"):
         tw.run(source, output, tw.ops.copy, address=cluster.address)

@@ -27,8 +27,8 @@ def gated(tile, *, folder: str):
     return tile
 
 
-def keepers():
-    return [child for child in psutil.Process().children() if "keeper.py" in " ".join(child.cmdline())]
+def supervisors():
+    return [child for child in psutil.Process().children() if "private_ray.py" in " ".join(child.cmdline())]
 
 
 def is_alive(process):
@@ -58,8 +58,8 @@ def test_overlapping_runs_share_one_private_ray_until_the_last_ends(source, tmp_
         (worker,) = (psutil.Process(int(pid)) for pid in wait_until(lambda: os.listdir("first")))
         second = start("second", 2)  # More than the first one started Ray with.
         wait_until(lambda: len(os.listdir("second")) == 2)
-        (keeper,) = keepers()
-        processes = [keeper, *keeper.children(recursive=True)]
+        (supervisor,) = supervisors()
+        processes = [supervisor, *supervisor.children(recursive=True)]
 
         open_gate("first")
         assert first.result().devices == ["CPU"]
@@ -94,7 +94,7 @@ def test_runs_that_start_together_or_need_another_ray_all_get_their_workers(monk
         with ThreadPoolExecutor() as threads:
             list(threads.map(RayPool.prepare, (leaver, on_cpu)))
         leaver.close()  # While Ray is starting.
-        assert len(keepers()) == 1
+        assert len(supervisors()) == 1
         wait_until(lambda: not has_worker(on_gpu) and has_worker(on_cpu) and said)
         assert not shared_connection.caller_is_connected()
         assert shared_connection.acquire("127.0.0.1:1") is None  # Nor does it pass for a cluster with an address.
@@ -110,7 +110,7 @@ def test_runs_that_start_together_or_need_another_ray_all_get_their_workers(monk
         with pytest.raises(tw.FailedError, match="ZeroDivisionError"):
             wait_until(lambda: not has_worker(also_on_cpu))
     assert "Waiting for this process's other runs" in said[0]
-    assert not keepers()
+    assert not supervisors()
 
 
 def test_a_cluster_that_cannot_be_reached_refuses_each_run_that_wants_it(source, fresh, closed_address):
