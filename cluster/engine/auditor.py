@@ -18,7 +18,7 @@ from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.job import Job, Stage
 
 
-class Audited(NamedTuple):
+class StageAudit(NamedTuple):
     audit: Audit
     ctimes: Hashes | None  # The digests that new records must have, unless ctimes do not count.
 
@@ -53,7 +53,7 @@ class Auditor:
         mask[self.listing(source)["number"]] = True
         return mask
 
-    def audit(self, number: int) -> Audited:
+    def audit(self, number: int) -> StageAudit:
         """The earlier stages must have been audited first."""
         stage, output, record = self._job.stages[number], self._job.output, self.record
         # Records of format 1 know no ctimes.
@@ -67,7 +67,7 @@ class Auditor:
             if reader.made and reader.store == place:
                 self._results[place] = _as_listing(audit, by_checksum=reader.by_checksum)
                 break
-        return Audited(audit, ctimes)
+        return StageAudit(audit, ctimes)
 
     def outside(self, stage: Stage) -> Mask | None:
         """The objects of a stage that its region or mask leave out."""

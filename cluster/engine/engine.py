@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.cluster.engine.auditor import Audited
+from tilewright.cluster.engine.auditor import StageAudit
 from tilewright.cluster.engine.halo_check import HaloCheck
 from tilewright.cluster.engine.history import History
 from tilewright.cluster.engine.progress import Progress
@@ -224,7 +224,7 @@ class Engine:
                 self.stats.failures.clear()
                 number = behind
 
-    def _work(self, number: int, audited: Audited, *, comparing: bool) -> FailedError | None:
+    def _work(self, number: int, audited: StageAudit, *, comparing: bool) -> FailedError | None:
         """Does the next thing that an audit calls for. Returns the error to raise if tiles failed."""
         # A new ctime alone is no sign of an edit: a change of permissions gives one too.
         if not comparing or audited.audit.outdated.any():
@@ -320,7 +320,7 @@ class Engine:
             self._lease.status, failures=listed, failed=failed, devices=self.stats.most_workers
         )
 
-    def _audit(self, number: int) -> Audited:
+    def _audit(self, number: int) -> StageAudit:
         """Audits a stage, and drops the records that no longer hold. It stops at a change that needs consent."""
         review, stage, staging = self._review, self._job.stages[number], self._lease.staging
         audited = review.audits.pop(number, None) or review.auditor.audit(number)
@@ -351,7 +351,7 @@ class Engine:
             self._interrupt()
             self._lease.staging.remove_all(target.keys(numbers[at : at + 1024]))
 
-    def _compare(self, number: int, audited: Audited) -> FailedError | None:
+    def _compare(self, number: int, audited: StageAudit) -> FailedError | None:
         """Has workers read the sources whose times have changed. Returns the error to raise if they could not."""
         stage, suspects = self._job.stages[number], audited.audit.suspects["number"]
         layout = stage.target.layout
@@ -369,7 +369,7 @@ class Engine:
         return None
 
     def _run_pass(
-        self, number: int, audited: Audited, stage_stats: StageStats, stats: RunStats, *, comparing: bool
+        self, number: int, audited: StageAudit, stage_stats: StageStats, stats: RunStats, *, comparing: bool
     ) -> StageRunner:
         stage, settings, staging = self._job.stages[number], self._settings, self._lease.staging
         tiling, ledger = tiling_for(stage, settings, gpu=self._pool.gpu), self._review.auditor.ledger(number)
@@ -391,7 +391,7 @@ class Engine:
                 self._accept(work.halted.conflicts)
         return work
 
-    def _compute(self, number: int, audited: Audited) -> FailedError | None:
+    def _compute(self, number: int, audited: StageAudit) -> FailedError | None:
         """Returns the error to raise if tiles failed."""
         stage, stats = self._job.stages[number], self.stats.stages[number]
         layout = stage.target.layout
@@ -417,7 +417,7 @@ class Engine:
         return None
 
 
-def _only_ctimes_moved(audited: Audited) -> bool:
+def _only_ctimes_moved(audited: StageAudit) -> bool:
     """Whether every record that has a ctime is in doubt, and for no other reason."""
     found, ctimes = audited
     return ctimes is not None and not found.outdated.any() and not (found.done & (ctimes != 0)).any()

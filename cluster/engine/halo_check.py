@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.engine.stage_runner import setup_limit
-from tilewright.cluster.pools.pool import Died, Pool
+from tilewright.cluster.pools.pool import Pool, WorkerDied
 from tilewright.core.control import Control
 from tilewright.core.errors import RefusedError
 from tilewright.core.logs import job_logger
@@ -50,7 +50,7 @@ class HaloCheck:
             if asked is None and (workers := self._pool.workers(1)):
                 self._pool.send(asked := workers[0], check)
             for worker, news in self._pool.poll(0.1):
-                if worker == asked and isinstance(news, Died):
+                if worker == asked and isinstance(news, WorkerDied):
                     if news.fault:
                         return _failed(news.fault)
                     asked = deadline = None

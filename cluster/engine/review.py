@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import xxhash
 
-from tilewright.cluster.engine.absences import Absences
-from tilewright.cluster.engine.auditor import Audited, Auditor
+from tilewright.cluster.engine.auditor import Auditor, StageAudit
+from tilewright.cluster.engine.missing_sources import MissingSources
 from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import Interrupt
 from tilewright.core.errors import RefusedError
@@ -55,9 +55,9 @@ class Review:
         if self.resumes and is_marked_complete(output.store, record):  # Format 1 did not note it.
             record = replace(record, completed=True)
         self.auditor = Auditor(job, record, self._interrupt)
-        self.audits: dict[int, Audited] = {n: self.auditor.audit(n) for n in range(len(job.stages)) if self.resumes}
+        self.audits: dict[int, StageAudit] = {n: self.auditor.audit(n) for n in range(len(job.stages)) if self.resumes}
         audits = {number: audited.audit for number, audited in self.audits.items()}
-        self.absences = Absences(job, self.auditor)
+        self.absences = MissingSources(job, self.auditor)
         self.absences.begin(list(audits.values()))
         copied = output.group.vanished_chunks() if output.group and self.resumes else []
         changes = [self.absences.change(copied=copied), edit_change(job, audits)]

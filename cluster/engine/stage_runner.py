@@ -13,12 +13,12 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.cluster.engine import scheduler as s
-from tilewright.cluster.engine.auditor import Audited
+from tilewright.cluster.engine.auditor import StageAudit
 from tilewright.cluster.engine.progress import Progress
 from tilewright.cluster.engine.run_stats import Failure, RunStats, StageStats
 from tilewright.cluster.engine.settings import EngineSettings
-from tilewright.cluster.pools.figures import Figures
-from tilewright.cluster.pools.pool import Died, Leaving, News, Pool
+from tilewright.cluster.pools.metrics_sample import MetricsSample
+from tilewright.cluster.pools.pool import NodeDraining, Pool, WorkerDied, WorkerEvent
 from tilewright.core.control import Control
 from tilewright.core.digest import Integers
 from tilewright.core.errors import FailedError, FencedError
@@ -65,7 +65,7 @@ class StageRunner:
         settings: EngineSettings,
         stats: RunStats,
         progress: Progress,
-        audited: Audited,
+        audited: StageAudit,
     ) -> None:
         self._ctimes, self._suspects = audited.ctimes, audited.audit.suspects
         self.halted: m.Halted | None = None  # Why a worker ended the pass early.
@@ -154,7 +154,7 @@ class StageRunner:
             "source_bytes_per_second": rate if self._ready else 0,
         }
         added, self._added = self._added, Counter()
-        self._pool.publish(Figures(str(self._begin.staging.store), self._stage.name, added, levels))
+        self._pool.publish(MetricsSample(str(self._begin.staging.store), self._stage.name, added, levels))
 
     def _suspend(self, control: Control) -> None:
         log.info(f"Suspending ({control.reason}): committing what is computed.")
@@ -177,10 +177,10 @@ class StageRunner:
                 self._hear(worker, item)
         self._progress.advance(0)
 
-    def _hear(self, worker: int, news: News) -> None:
-        if isinstance(news, Died):
+    def _hear(self, worker: int, news: WorkerEvent) -> None:
+        if isinstance(news, WorkerDied):
             self._lose(worker, news.fault, news.cause)
-        elif isinstance(news, Leaving):
+        elif isinstance(news, NodeDraining):
             log.info(f"The node of worker {worker} is draining. Its tiles go to the others.")
             self._drain(worker)
         else:

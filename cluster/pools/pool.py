@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilewright.cluster.pools.figures import Figures
+from tilewright.cluster.pools.metrics_sample import MetricsSample
 from tilewright.tasks.worker.messages import Begin, Check, Command, Fault, Reply
 from tilewright.tasks.worker.worker import Worker
 
 
 @dataclass(frozen=True)
-class Died:
+class WorkerDied:
     """With a `fault` it crashed. Without one its node was lost, or went silent."""
 
     fault: Fault | None
@@ -18,11 +18,11 @@ class Died:
 
 
 @dataclass(frozen=True)
-class Leaving:
+class NodeDraining:
     """Its node is being drained."""
 
 
-News = Reply | Died | Leaving
+WorkerEvent = Reply | WorkerDied | NodeDraining
 
 
 class Pool(Protocol):
@@ -46,7 +46,7 @@ class Pool(Protocol):
     def send(self, worker: int, command: Command) -> None:
         """Does nothing if the worker is gone."""
 
-    def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, News]]:
+    def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, WorkerEvent]]:
         """Delivers what was sent, and waits a little for news. Replies to an earlier Begin are left out.
 
         Several threads may poll at once, each `among` workers of its own.
@@ -57,7 +57,7 @@ class Pool(Protocol):
     def release(self, most: int, idle: Sequence[int]) -> list[int]:
         """Gives others the room of workers beyond `most`: those that wait for it, then the `idle`. Returns them."""
 
-    def publish(self, figures: Figures) -> None:
+    def publish(self, figures: MetricsSample) -> None:
         """Offers them to the cluster's monitoring, if it has any."""
 
     def close(self) -> None: ...
@@ -105,7 +105,7 @@ class InlinePool:
         if worker == self._number:
             self._mailbox.put(command)
 
-    def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, News]]:
+    def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, WorkerEvent]]:
         return [(self._number, self._worker.exchange(self._mailbox.take(), wait))]
 
     def evict(self, worker: int) -> None:
@@ -117,7 +117,7 @@ class InlinePool:
     def release(self, most: int, idle: Sequence[int]) -> list[int]:
         return []
 
-    def publish(self, figures: Figures) -> None:
+    def publish(self, figures: MetricsSample) -> None:
         pass
 
     def close(self) -> None:

@@ -4,8 +4,8 @@ import math
 import threading
 from collections.abc import Sequence
 
-from tilewright.cluster.pools.figures import Figures
-from tilewright.cluster.pools.pool import News, Pool
+from tilewright.cluster.pools.metrics_sample import MetricsSample
+from tilewright.cluster.pools.pool import Pool, WorkerEvent
 from tilewright.tasks.worker.messages import Command
 
 
@@ -90,7 +90,7 @@ class Loan:
     def send(self, worker: int, command: Command) -> None:
         self._pool.send(worker, command)
 
-    def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, News]]:
+    def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, WorkerEvent]]:
         with self._lender.changed:
             if not self.held:
                 self._lender.changed.wait(wait)
@@ -109,7 +109,7 @@ class Loan:
         self._lender.take_back(self, surplus, most)
         return surplus
 
-    def publish(self, figures: Figures) -> None:
+    def publish(self, figures: MetricsSample) -> None:
         with self._lender.changed:
             self._pool.publish(figures)
 

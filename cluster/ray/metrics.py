@@ -1,6 +1,6 @@
 """A run's figures as Ray metrics, which Ray serves to Prometheus."""
 
-from tilewright.cluster.pools.figures import Figures
+from tilewright.cluster.pools.metrics_sample import MetricsSample
 from tilewright.tasks.chunkio.meter import SECTIONS
 
 # By the name under which a run counts them.
@@ -33,7 +33,7 @@ class Metrics:
         self._gauges = {name: metrics.Gauge(f"tilewright_{name}", text, tags) for name, text in _GAUGES.items()}
         self._busy = metrics.Counter("tilewright_busy_seconds", "Workers' time in each phase.", (*tags, "phase"))
 
-    def record(self, figures: Figures) -> None:
+    def record(self, figures: MetricsSample) -> None:
         tags, added = {"output": figures.output, "stage": figures.stage}, +figures.added  # Ray refuses a step of 0.
         for key in added.keys() & self._counters.keys():
             self._counters[key].inc(added[key], tags)

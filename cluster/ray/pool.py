@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.cluster.pools.figures import Figures
-from tilewright.cluster.pools.pool import Died, Leaving, Mailbox, News
+from tilewright.cluster.pools.metrics_sample import MetricsSample
+from tilewright.cluster.pools.pool import Mailbox, NodeDraining, WorkerDied, WorkerEvent
 from tilewright.cluster.pools.preemption import Preemption
 from tilewright.cluster.ray import connection, shared_connection
 from tilewright.cluster.ray.metrics import Metrics
@@ -185,7 +185,7 @@ class RayPool:
             self.evict(worker)
         return surplus
 
-    def publish(self, figures: Figures) -> None:
+    def publish(self, figures: MetricsSample) -> None:
         if self._metrics:
             self._metrics.record(figures)
 
@@ -266,7 +266,7 @@ class RayPool:
         if member := self._members.get(worker):
             member.mailbox.put(command)
 
-    def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, News]]:
+    def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, WorkerEvent]]:
         members = self._members.copy()
         if not (members := members if among is None else {w: members[w] for w in among if w in members}):
             time.sleep(min(wait, 0.02))
@@ -280,7 +280,7 @@ class RayPool:
         ray.wait(calls, timeout=wait)
         ready = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
         now = time.monotonic()
-        news: list[tuple[int, News]] = []
+        news: list[tuple[int, WorkerEvent]] = []
         for worker, member in members.items():
             # A long gap means that the driver itself was frozen or busy.
             member.silent += min(now - member.polled, 1.0) if member.node else 0
@@ -288,18 +288,18 @@ class RayPool:
             if member.call in ready:
                 news += [(worker, item) for item in self._receive(worker, member)]
             elif member.silent > self._patience:
-                news.append((worker, Died(None, f"it did not answer for {self._patience:g} s")))
+                news.append((worker, WorkerDied(None, f"it did not answer for {self._patience:g} s")))
                 # A task that holds Python's lock looks the same, and must get through in the end.
                 self._patience *= 1.5
                 self.evict(worker)
             if worker in self._members and member.node in self._draining and not member.leaving:
                 member.leaving = True
-                news.append((worker, Leaving()))
+                news.append((worker, NodeDraining()))
                 if not member.listed:  # Nobody will see it off.
                     self.evict(worker)
         return news
 
-    def _receive(self, worker: int, member: _Member) -> list[News]:
+    def _receive(self, worker: int, member: _Member) -> list[WorkerEvent]:
         import ray
 
         call, member.call, member.silent = member.call, None, 0.0
@@ -313,18 +313,18 @@ class RayPool:
             log.info(f"worker {worker}: {line}")
         return [reply] if member.mailbox.is_current(reply) else []
 
-    def _autopsy(self, member: _Member, error: Exception) -> Died:
+    def _autopsy(self, member: _Member, error: Exception) -> WorkerDied:
         import ray
 
         text = str(error)
         if member.node in self._draining or "node has died" in text or "node was terminated" in text:
-            return Died(None, "its node was lost")
+            return WorkerDied(None, "its node was lost")
         if isinstance(error, ray.exceptions.ActorUnavailableError):
-            return Died(None, "it could not be reached")
+            return WorkerDied(None, "it could not be reached")
         if "error raised in its creation task" in text:
-            return Died(Fault(text.strip().splitlines()[-1], text), "it could not start")
+            return WorkerDied(Fault(text.strip().splitlines()[-1], text), "it could not start")
         summary = "The worker's process died: it exited, crashed, or was killed, perhaps for lack of memory."
-        return Died(Fault(summary, text), "its process died")
+        return WorkerDied(Fault(summary, text), "its process died")
 
     def evict(self, worker: int) -> None:
         with self._roster:

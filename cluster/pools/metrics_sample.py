@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Figures:
+class MetricsSample:
     output: str
     stage: str
     added: Counter[str]  # Since the last figures.

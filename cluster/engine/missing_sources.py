@@ -17,7 +17,7 @@ from tilewright.storage.stores.staging import Staging
 from tilewright.tasks.compute.job import MASK, Job, sources_of
 
 
-class Absences:
+class MissingSources:
     """Holds the checkpoint's lists of seen objects, and compares them with the auditor's listings."""
 
     def __init__(self, job: Job, auditor: Auditor) -> None:
