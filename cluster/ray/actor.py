@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import ray
 
 from tilewright.cluster.pools.preemption import WARNING_SECONDS, Preemption
+from tilewright.cluster.ray import compat
 from tilewright.core.logs import PACKAGE_LOGGER
 from tilewright.core.redaction import redact
 from tilewright.core.version import installed_version
@@ -22,7 +23,6 @@ from tilewright.tasks.worker.worker import Worker
 log = logging.getLogger(__name__)
 
 _KEPT_CHARACTERS = 1 << 16
-_REASON_PREEMPTION = 2  # Ray's DrainNodeReason. A node cannot turn this one down.
 
 
 class _Tee:
@@ -93,6 +93,4 @@ def _scratch_folder() -> str:
 def _drain(node: str, cloud: str) -> None:
     """Through Ray, so that every job leaves the node, none comes, and an autoscaler replaces it."""
     log.warning(f"{os.uname().nodename} has a preemption notice from {cloud}.")
-    deadline = int(1000 * (time.time() + WARNING_SECONDS[cloud]))
-    head = ray._private.worker.global_worker.gcs_client  # type: ignore[attr-defined]
-    head.drain_node(node, _REASON_PREEMPTION, f"a notice from {cloud}", deadline)
+    compat.drain_node(node, f"a notice from {cloud}", deadline=time.time() + WARNING_SECONDS[cloud])

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from tilewright.cluster.ray import compat
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.tasks.usercode.shipped_files import SCRATCH
 
@@ -76,27 +77,11 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _overridden(module: object, name: str, value: object) -> Iterator[None]:
-    """For settings that Ray reads at import: the caller may have imported it, or may use it later."""
-    before = getattr(module, name)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, before)
-
-
-@contextlib.contextmanager
 def _connected(address: str) -> Iterator[None]:
     import ray
-    from ray._private import ray_constants, worker
 
-    with (
-        # That handler takes SIGTERM for a crash, and aborts the process if it lives 3 s longer.
-        _overridden(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-        # Ray would print pages on stdout for each lost worker. The pool reports what matters.
-        _overridden(worker, "_worker_logs_enabled", False),
-    ):
+    # The pool reports what matters about a lost worker.
+    with compat.without_crash_handler(), compat.without_worker_logs():
         _engaged.set()
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
         try:
@@ -130,7 +115,7 @@ def offers_gpus() -> bool:
     """Whether the cluster has a GPU, or an autoscaler that can add one."""
     import ray
 
-    possible = ray._private.state.state.get_max_resources_from_cluster_config() or {}
+    possible = compat.autoscaler_max_resources()
     return bool(ray.cluster_resources().get("GPU") or possible.get("GPU"))
 
 
@@ -170,8 +155,7 @@ class PrivateRay:
         """Waits for Ray to come up."""
         assert self._keeper.stdout is not None
         with _environment(QUIET):
-            from ray._private import ray_constants
-            from ray._private.authentication_test_utils import reset_auth_token_state
+            compat.import_ray()
         with self._keeper.stdout as answer:
             address = answer.readline().strip()
         with self._deciding:
@@ -181,12 +165,12 @@ class PrivateRay:
         if not address or address.startswith("!"):
             raise FailedError(f"Ray did not start: {address[2:] or 'it was killed'}. --inline runs without it.")
         try:
-            with _environment(self._settings), _overridden(ray_constants, "ENABLE_RAY_CLUSTER", False):
-                reset_auth_token_state()
+            with _environment(self._settings), compat.loopback_only():
+                compat.reload_auth_token()
                 with _connected(address):
                     yield
         finally:
-            reset_auth_token_state()
+            compat.reload_auth_token()
 
     def cancel(self) -> bool:
         """Keeps `connected` from going ahead. Returns True if it is too late for that."""

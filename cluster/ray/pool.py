@@ -15,7 +15,7 @@ from typing import Any
 from tilewright.cluster.pools.metrics_sample import MetricsSample
 from tilewright.cluster.pools.pool import Mailbox, NodeDraining, WorkerDied, WorkerEvent
 from tilewright.cluster.pools.preemption import Preemption
-from tilewright.cluster.ray import connection, shared_connection
+from tilewright.cluster.ray import compat, connection, shared_connection
 from tilewright.cluster.ray.metrics import Metrics
 from tilewright.cluster.ray.shared_connection import Cluster, PrivateCluster, SharedConnection
 from tilewright.core.errors import FailedError, TilewrightError
@@ -227,7 +227,7 @@ class RayPool:
     def _survey(self) -> None:
         import ray
 
-        self._draining = set(ray._private.state.state.get_draining_nodes())
+        self._draining = compat.draining_nodes()
         nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self._draining]
         self.nodes = [node["Resources"] for node in nodes]
         self._count_room()

@@ -7,11 +7,11 @@ run suspends. Its input closes even if the driver is killed, so no process or fi
 import contextlib
 import ctypes
 import os
+import runpy
 import shutil
 import signal
 import sys
 import threading
-from typing import Any
 
 import psutil
 
@@ -34,32 +34,13 @@ def main() -> None:
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        node = _start_head(folder, cpus, gpus)
+        # By path: the package is not imported, and no folder joins sys.path, where this one could pass for Ray.
+        compat = runpy.run_path(os.path.join(os.path.dirname(__file__), "compat.py"))
+        node = compat["start_head"](folder, cpus, gpus)
         print(node.gcs_address, file=answer, flush=True)
     except BaseException as error:
         print(f"! {type(error).__name__}: {error}".replace("\n", " "), file=answer, flush=True)
     watcher.join()
-
-
-def _start_head(folder: str, cpus: int, gpus: int) -> Any:
-    """As `ray.init` would, less the services that take half of its time and that one machine has no use for."""
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    class Head(Node):
-        def start_api_server(self, **options: Any) -> None:
-            """This server is also what asks the cloud metadata addresses."""
-
-    settings = RayParams(
-        num_cpus=cpus,
-        num_gpus=gpus,
-        temp_dir=folder,
-        no_monitor=True,
-        include_dashboard=False,
-        include_log_monitor=False,  # type: ignore[arg-type]
-        object_store_memory=256 << 20,  # It carries the job's description, never array data.
-    )
-    return Head(settings, head=True, shutdown_at_exit=False, spawn_reaper=True)
 
 
 def _end(folder: str) -> None:

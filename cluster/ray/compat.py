@@ -1,0 +1,119 @@
+"""Every use of Ray's private interface. Check this module first when moving to a new version of Ray.
+
+It imports only the standard library at its top, and Ray inside each function. Importing Ray is slow and reads the
+environment, and `private_ray.py` loads this file by path, without the package.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+_DRAIN_REASON_PREEMPTION = 2  # Ray's DrainNodeReason. A node cannot turn this one down.
+
+
+def import_ray() -> None:
+    """Imports Ray and the private modules that connecting needs, so that the caller decides when that happens."""
+    import ray._private.authentication_test_utils
+    import ray._private.ray_constants  # noqa: F401
+
+
+def start_head(folder: str, cpus: int, gpus: int) -> Any:
+    """Starts a head node with its files in `folder`, and returns it. Its `gcs_address` is where to connect.
+
+    It does what `ray.init` would, less the services that take half of its time and that one machine has no use for.
+    `ray.init` has no option to leave those out.
+    """
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    class Head(Node):
+        def start_api_server(self, **options: Any) -> None:
+            """Starts nothing. This server is also what asks the cloud metadata addresses."""
+
+    settings = RayParams(
+        num_cpus=cpus,
+        num_gpus=gpus,
+        temp_dir=folder,
+        no_monitor=True,
+        include_dashboard=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
+        object_store_memory=256 << 20,  # It carries the job's description, never array data.
+    )
+    return Head(settings, head=True, shutdown_at_exit=False, spawn_reaper=True)
+
+
+def without_crash_handler() -> contextlib.AbstractContextManager[None]:
+    """Keeps `ray.init` from installing its handler of fatal signals.
+
+    That handler takes SIGTERM for a crash, and aborts the process if it lives 3 s longer. The environment variable
+    for this is read only when Ray is imported.
+    """
+    from ray._private import ray_constants
+
+    return _overridden(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+
+
+def without_worker_logs() -> contextlib.AbstractContextManager[None]:
+    """Keeps Ray from printing pages on stdout for each lost worker. `log_to_driver=False` does not cover those."""
+    from ray._private import worker
+
+    return _overridden(worker, "_worker_logs_enabled", False)
+
+
+def loopback_only() -> contextlib.AbstractContextManager[None]:
+    """Keeps Ray from swapping loopback for this host's address.
+
+    The environment variable for this is read only when Ray is imported.
+    """
+    from ray._private import ray_constants
+
+    return _overridden(ray_constants, "ENABLE_RAY_CLUSTER", False)
+
+
+def reload_auth_token() -> None:
+    """Makes Ray read its token from the environment again.
+
+    Ray keeps the first token that a process sees, and has no public call to forget it. Each private Ray has its own.
+    """
+    from ray._private.authentication_test_utils import reset_auth_token_state
+
+    reset_auth_token_state()
+
+
+def autoscaler_max_resources() -> dict[str, float]:
+    """The most of each resource that the autoscaler may provide. Empty if there is no autoscaler.
+
+    `ray.cluster_resources` counts only the nodes that are up.
+    """
+    from ray._private.state import state
+
+    return dict(state.get_max_resources_from_cluster_config() or {})
+
+
+def draining_nodes() -> set[str]:
+    """The ids of the nodes that are being drained. `ray.nodes` lists them as alive, like any other."""
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
+
+
+def drain_node(node: str, message: str, deadline: float) -> None:
+    """Tells Ray that a node will be preempted at `deadline`, in Unix time.
+
+    Ray offers this only as the command `ray drain-node`, and not as a function.
+    """
+    from ray._private.worker import global_worker
+
+    client = global_worker.gcs_client  # type: ignore[attr-defined]
+    client.drain_node(node, _DRAIN_REASON_PREEMPTION, message, int(1000 * deadline))
+
+
+@contextlib.contextmanager
+def _overridden(module: object, name: str, value: object) -> Iterator[None]:
+    """Replaces a global of one of Ray's modules for a while: the caller may have imported Ray, or may use it later."""
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
