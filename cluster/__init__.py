@@ -1,1 +1,6 @@
-"""Everything that runs jobs: the driver, its pools of workers, Ray, and submission to a cluster."""
+"""Everything that runs jobs: the driver, its pools of workers, Ray, and submission to a cluster.
+
+Start with `driver`, which plans a request, opens a pool and hands each job to an `engine`. The engine sees workers only
+through the interface in `pools`, which `ray` implements with actors. `submit` starts a driver on a cluster's head, and
+`doctor` checks a machine or a cluster before a run.
+"""

@@ -9,9 +9,11 @@ from tilewright.core.errors import install_command
 from tilewright.core.memory import available_memory
 
 _BYTES_PER_CPU_WORKER = 1 << 30
+_FIRST_CUDA13_DRIVER = 580
 
 
 def _query(field: str) -> list[str]:
+    """The words that `nvidia-smi` prints for one field of every GPU. Empty if it is absent or fails."""
     command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.split()
@@ -20,9 +22,10 @@ def _query(field: str) -> list[str]:
 
 
 def gpu_count() -> int:
-    """The GPUs that this process may use."""
+    """The number of GPUs that this process may use."""
     present = len(_query("index"))
-    if not present or (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not present or visible is None:
         return present
 
     def exists(name: str) -> bool:
@@ -34,29 +37,36 @@ def gpu_count() -> int:
 
 def free_gpu_memory() -> int | None:
     """The free bytes of the fullest GPU that this process may use, or None if `nvidia-smi` does not say."""
-    uuids, words = _query("uuid"), _query("memory.free")
+    uuids = _query("uuid")
+    words = _query("memory.free")  # A number and "MiB" for each GPU that tells.
     sizes = [int(word) << 20 for word, unit in itertools.pairwise(words) if word.isdecimal() and unit == "MiB"]
     if len(sizes) != len(uuids):
         return None
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         names = tuple(visible.split(","))  # A MIG instance matches no GPU.
-        sizes = [size for at, size in enumerate(sizes) if str(at) in names or uuids[at].startswith(names)]
+        sizes = [size for index, size in enumerate(sizes) if str(index) in names or uuids[index].startswith(names)]
     return min(sizes, default=None)
 
 
 def has_cupy() -> bool:
+    """Whether CuPy is installed. It is not imported."""
     return importlib.util.find_spec("cupy") is not None
 
 
 def driver_version() -> str | None:
+    """The version of NVIDIA's driver, or None if `nvidia-smi` does not say."""
     return next((version for version in _query("driver_version") if version.partition(".")[0].isdecimal()), None)
 
 
 def cuda_install_command() -> str:
+    """The command that installs the CUDA libraries which suit this machine's driver."""
     driver = driver_version()
-    return install_command("cuda12" if driver and int(driver.partition(".")[0]) < 580 else "cuda13")
+    if driver and int(driver.partition(".")[0]) < _FIRST_CUDA13_DRIVER:
+        return install_command("cuda12")
+    return install_command("cuda13")
 
 
 def cpu_workers() -> int:
+    """The default number of CPU workers: one for each usable core, as far as memory allows."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(cores, available_memory() // _BYTES_PER_CPU_WORKER))

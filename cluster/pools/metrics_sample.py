@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class MetricsSample:
+    """The counters and gauges of one stage of one output, at one moment."""
+
     output: str
     stage: str
-    added: Counter[str]  # Since the last figures.
-    levels: Mapping[str, float]  # By gauge.
+    increments: Counter[str]  # What each counter has gained since the last sample.
+    gauges: Mapping[str, float]  # Each gauge's present value.

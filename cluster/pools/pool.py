@@ -1,4 +1,4 @@
-"""What the engine asks of a set of workers, and the set that needs no Ray."""
+"""The interface through which the engine uses workers, and the pool that needs no Ray."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,24 +11,24 @@ from tilewright.tasks.worker.worker import Worker
 
 @dataclass(frozen=True)
 class WorkerDied:
-    """With a `fault` it crashed. Without one its node was lost, or went silent."""
+    """A worker is gone. With a `fault` it crashed. Without one its node was lost, or went silent."""
 
     fault: Fault | None
-    cause: str
+    cause: str  # A clause for the log, such as "its node was lost".
 
 
 @dataclass(frozen=True)
 class NodeDraining:
-    """Its node is being drained."""
+    """A worker's node is being drained, so the worker should commit what it has and stop."""
 
 
 WorkerEvent = Reply | WorkerDied | NodeDraining
 
 
 class Pool(Protocol):
-    """Workers are numbers, never reused."""
+    """A set of workers that may grow and shrink. Each is known by a number, which is never reused."""
 
-    gpu: bool
+    gpu: bool  # Whether the workers compute on GPUs.
 
     @property
     def local_workers(self) -> int | None:
@@ -38,29 +38,34 @@ class Pool(Protocol):
         """Begins whatever is slow to start, without waiting for it."""
 
     def is_taken(self) -> bool:
-        """Whether its workers are at work on the run's other arrays."""
+        """Whether the workers are at work on the run's other arrays, so that waiting for one is normal."""
 
-    def workers(self, most: int) -> list[int]:
-        """The workers, with those still starting. Adds some, up to `most`, if there is room."""
+    def workers(self, limit: int) -> list[int]:
+        """Lists the workers, with those still starting. Adds some, up to `limit`, if there is room."""
 
     def send(self, worker: int, command: Command) -> None:
-        """Does nothing if the worker is gone."""
+        """Queues a command for the next `poll` to deliver. Does nothing if the worker is gone."""
 
     def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, WorkerEvent]]:
-        """Delivers what was sent, and waits a little for news. Replies to an earlier Begin are left out.
+        """Delivers what was sent, and waits up to `wait` seconds for events.
 
-        Several threads may poll at once, each `among` workers of its own.
+        Replies to an earlier Begin are left out. Several threads may poll at once, each `among` workers of its own.
         """
 
-    def evict(self, worker: int) -> None: ...
+    def evict(self, worker: int) -> None:
+        """Ends a worker at once. A later call of `workers` may replace it."""
 
-    def release(self, most: int, idle: Sequence[int]) -> list[int]:
-        """Gives others the room of workers beyond `most`: those that wait for it, then the `idle`. Returns them."""
+    def release(self, limit: int, idle: Sequence[int]) -> list[int]:
+        """Gives up the workers beyond `limit`, so that others can have their room, and returns them.
 
-    def publish(self, figures: MetricsSample) -> None:
-        """Offers them to the cluster's monitoring, if it has any."""
+        Those that still wait for room go first, and then the `idle`.
+        """
 
-    def close(self) -> None: ...
+    def publish(self, sample: MetricsSample) -> None:
+        """Offers a sample to the cluster's monitoring, if it has any."""
+
+    def close(self) -> None:
+        """Gives up all the workers."""
 
 
 class Mailbox:
@@ -68,29 +73,35 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._commands: list[Command] = []
-        self._session = 0
+        self._session = 0  # The number of Begin and Check commands so far. The worker counts them too.
 
     def put(self, command: Command) -> None:
+        """Queues a command. A Begin or a Check starts a new session."""
         self._commands.append(command)
-        self._session += isinstance(command, Begin | Check)
+        if isinstance(command, Begin | Check):
+            self._session += 1
 
     def take(self) -> list[Command]:
+        """Removes and returns all the queued commands."""
         commands, self._commands = self._commands, []
         return commands
 
     def is_current(self, reply: Reply) -> bool:
+        """Whether a reply belongs to the latest session."""
         return reply.session == self._session
 
 
 class InlinePool:
-    """One worker, on threads of this process, so that a debugger reaches the task."""
+    """A `Pool` of one worker, on threads of this process, so that a debugger reaches the task."""
 
     local_workers = 1
 
     def __init__(self, *, gpu: bool, share: float = 1.0) -> None:
-        self.gpu, self.share = gpu, share
+        self.gpu = gpu
+        self.share = share  # The worker's part of its GPU, or of the machine's memory.
         self._number = 0
-        self._worker, self._mailbox = Worker(gpu=gpu, share=share), Mailbox()
+        self._worker = Worker(gpu=gpu, share=share)
+        self._mailbox = Mailbox()
 
     def prepare(self) -> None:
         pass
@@ -98,7 +109,7 @@ class InlinePool:
     def is_taken(self) -> bool:
         return False
 
-    def workers(self, most: int) -> list[int]:
+    def workers(self, limit: int) -> list[int]:
         return [self._number]
 
     def send(self, worker: int, command: Command) -> None:
@@ -109,15 +120,16 @@ class InlinePool:
         return [(self._number, self._worker.exchange(self._mailbox.take(), wait))]
 
     def evict(self, worker: int) -> None:
-        """A thread cannot be killed, so one that is stuck is left behind. Its writes are fenced."""
+        """Replaces the worker. A thread cannot be killed, so a stuck one is left behind. Its writes are fenced."""
         self._worker.close()
         self._number += 1
-        self._worker, self._mailbox = Worker(gpu=self.gpu, share=self.share), Mailbox()
+        self._worker = Worker(gpu=self.gpu, share=self.share)
+        self._mailbox = Mailbox()
 
-    def release(self, most: int, idle: Sequence[int]) -> list[int]:
+    def release(self, limit: int, idle: Sequence[int]) -> list[int]:
         return []
 
-    def publish(self, figures: MetricsSample) -> None:
+    def publish(self, sample: MetricsSample) -> None:
         pass
 
     def close(self) -> None:

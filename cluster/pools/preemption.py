@@ -17,24 +17,25 @@ from tilewright.core.errors import RefusedError
 log = logging.getLogger(__name__)
 
 URL_VARIABLE = "TILEWRIGHT_PREEMPTION_URL"
-WARNING_SECONDS = {"aws": 120, "gcp": 30, "azure": 30}  # From the notice to the end.
+WARNING_SECONDS = {"aws": 120, "gcp": 30, "azure": 30}  # From the notice to the machine's end.
 
 _METADATA_URL = "http://169.254.169.254"  # The same on all three clouds.
 _PERIOD_SECONDS = 1.0
 _TIMEOUT_SECONDS = 2.0
-_TOLERATED_FAILURES = 3  # In a row. The services throttle, and Azure's is slow to wake.
+# Failed requests in a row before a warning. The services throttle, and Azure's is slow to wake.
+_TOLERATED_FAILURES = 3
 
 
 @dataclass(frozen=True)
 class Preemption:
-    """Travels from the driver to each worker."""
+    """Where to ask for a cloud's preemption notice. The driver sends it to each worker."""
 
-    cloud: str
-    url: str
+    cloud: str  # A key of WARNING_SECONDS.
+    url: str  # The address of the instance metadata service.
 
     @classmethod
     def of(cls, cloud: str, default: str = _METADATA_URL) -> "Preemption":
-        """This machine's own setting comes before the `default`."""
+        """The watch for a cloud, at the address in this machine's environment, or else at `default`."""
         url = os.environ.get(URL_VARIABLE) or default
         with contextlib.suppress(ValueError):
             parts = urlsplit(url)
@@ -43,27 +44,30 @@ class Preemption:
         raise RefusedError(f"{URL_VARIABLE} must have the form http://HOST:PORT. Correct it, or unset it.")
 
     @contextlib.contextmanager
-    def watched(self, act: Callable[[], None]) -> Iterator[None]:
-        ended = self.watch(act)
+    def watched(self, on_notice: Callable[[], None]) -> Iterator[None]:
+        """Watches for the notice, as `watch` does, until the block ends."""
+        ended = self.watch(on_notice)
         try:
             yield
         finally:
             ended.set()
 
-    def watch(self, act: Callable[[], None], watchers: int = 1) -> threading.Event:
-        """Calls `act` on a thread when the notice comes, unless the returned event is set first.
+    def watch(self, on_notice: Callable[[], None], watchers: int = 1) -> threading.Event:
+        """Calls `on_notice` on a thread when the notice comes, unless the returned event is set first.
 
         The services allow few requests, so the more `watchers` a machine has, the less often each asks.
         """
-        service, ended = _Service(self.url), threading.Event()
-        announced = {"aws": service.aws, "gcp": service.gcp, "azure": service.azure}[self.cloud]
+        service = _MetadataService(self.url)
+        ended = threading.Event()
+        has_notice = {"aws": service.aws, "gcp": service.gcp, "azure": service.azure}[self.cloud]
         period = _PERIOD_SECONDS * min(max(watchers / 2, 1), 5)
 
-        def watch() -> None:
-            failures, warned = 0, False
+        def poll() -> None:
+            failures = 0
+            warned = False
             while not ended.wait(period * random.uniform(0.5, 1)):
                 try:
-                    if announced():
+                    if has_notice():
                         break
                     failures = 0
                 except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError) as error:
@@ -75,21 +79,22 @@ class Preemption:
                             "Until it can be read, a preemption there comes unannounced."
                         )
             if not ended.is_set():
-                act()
+                on_notice()
 
-        threading.Thread(target=contextvars.copy_context().run, args=[watch], name="preemption", daemon=True).start()
+        threading.Thread(target=contextvars.copy_context().run, args=[poll], name="preemption", daemon=True).start()
         return ended
 
 
-class _Service:
+class _MetadataService:
     """An instance metadata service. http.client uses no proxy and follows no redirect, as these require."""
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._token: str | None = None
-        self._name: str | None = None
+        self._token: str | None = None  # AWS's session token.
+        self._name: str | None = None  # This machine's name on Azure.
 
-    def _ask(self, method: str, path: str, headers: dict[str, str], *, optional: bool = False) -> str:
+    def _request(self, method: str, path: str, headers: dict[str, str], *, optional: bool = False) -> str:
+        """Returns the body of the answer to one request. If `optional`, a 404 gives an empty one."""
         parts = urlsplit(self._url)
         with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
             connection.request(method, parts.path.rstrip("/") + path, headers=headers)
@@ -102,21 +107,25 @@ class _Service:
             return response.read().decode().strip()
 
     def aws(self) -> bool:
+        """Whether AWS has given this spot instance notice."""
         lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}
-        self._token = self._token or self._ask("PUT", "/latest/api/token", lifetime)
+        self._token = self._token or self._request("PUT", "/latest/api/token", lifetime)
         headers = {"X-aws-ec2-metadata-token": self._token}
-        notice = self._ask("GET", "/latest/meta-data/spot/instance-action", headers, optional=True)
+        notice = self._request("GET", "/latest/meta-data/spot/instance-action", headers, optional=True)
         return bool(notice and json.loads(notice)["action"])
 
     def gcp(self) -> bool:
-        answer = self._ask("GET", "/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
+        """Whether Google Cloud has preempted this machine."""
+        answer = self._request("GET", "/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
         if answer not in ("TRUE", "FALSE"):
             raise ValueError(f"{self._url} answered neither TRUE nor FALSE")
         return answer == "TRUE"
 
     def azure(self) -> bool:
-        headers, naming = {"Metadata": "true"}, "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
-        self._name = self._name or self._ask("GET", naming, headers)
-        events = json.loads(self._ask("GET", "/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]
+        """Whether Azure has scheduled this machine's preemption."""
+        headers = {"Metadata": "true"}
+        name_path = "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
+        self._name = self._name or self._request("GET", name_path, headers)
+        events = json.loads(self._request("GET", "/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]
         # The events of the other machines in a scale set arrive here too.
         return any(event["EventType"] == "Preempt" and self._name in event["Resources"] for event in events)

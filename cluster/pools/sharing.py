@@ -1,4 +1,4 @@
-"""Lends one pool's workers to jobs that run side by side, each on a thread of its own."""
+"""Divides one pool's workers among jobs that run side by side, each on a thread of its own."""
 
 import math
 import threading
@@ -10,108 +10,132 @@ from tilewright.tasks.worker.messages import Command
 
 
 class Lender:
-    """While there are more jobs than workers, each job gets one. The last jobs divide them all."""
+    """Assigns a pool's workers to a known number of jobs.
+
+    While there are more jobs than workers, each job gets one. The last jobs divide them all.
+    """
 
     def __init__(self, pool: Pool, jobs: int) -> None:
         self.pool = pool
-        self.changed = threading.Condition()
-        self.size = self.most = 1  # Workers when last counted, and at any time.
-        self.heard = False  # From any worker.
-        self._unbegun = jobs
-        self._wanted: dict[Loan, int] = {}  # Oldest first.
+        self.changed = threading.Condition()  # Guards the assignments. Notified when workers may have come free.
+        self.size = 1  # The number of workers when they were last counted.
+        self.most = 1  # The largest number of workers so far.
+        self.has_heard = False  # Whether a poll has brought an event from any worker.
+        self._unstarted_jobs = jobs
+        self._wanted: dict[Loan, int] = {}  # How many workers each running job asks for, oldest job first.
 
     def open(self) -> "Loan":
+        """Starts one of the jobs, and returns its view of the pool."""
         with self.changed:
-            self._unbegun -= 1
-            self._wanted[loan := Loan(self)] = 0
-        return loan
+            self._unstarted_jobs -= 1
+            view = Loan(self)
+            self._wanted[view] = 0
+        return view
 
     @property
-    def lent(self) -> set[int]:
+    def assigned(self) -> set[int]:
+        """The workers that some job holds."""
         with self.changed:
-            return {worker for loan in self._wanted for worker in loan.held}
+            return {worker for view in self._wanted for worker in view.held}
 
     @property
     def at_work(self) -> bool:
-        return self.heard and bool(self.lent)
+        """Whether workers are up, and some job holds one."""
+        return self.has_heard and bool(self.assigned)
 
-    def lend(self, loan: "Loan", most: int) -> None:
+    def assign(self, view: "Loan", limit: int) -> None:
+        """Gives a job free workers, up to its fair share or `limit`, and forgets those of its own that are gone."""
         with self.changed:
-            self._wanted[loan] = most
+            self._wanted[view] = limit
             workers = self.pool.workers(self._demand())
-            if (size := max(len(workers), 1)) != self.size:
-                self.size, self.most = size, max(size, self.most)
+            count = max(len(workers), 1)
+            if count != self.size:
+                self.size = count
+                self.most = max(count, self.most)
                 self.changed.notify_all()
-            loan.held = [worker for worker in loan.held if worker in workers]
-            fair = math.ceil(len(workers) / (len(self._wanted) + self._unbegun))
-            older = list(self._wanted)[: list(self._wanted).index(loan)]
-            owed = sum(bool(self._wanted[other]) and not other.held for other in older)
-            loan.held += self._free(workers)[owed:][: max(min(most, fair) - len(loan.held), 0)]
+            view.held = [worker for worker in view.held if worker in workers]
 
-    def take_back(self, loan: "Loan", workers: Sequence[int], wanted: int | None) -> None:
-        """`wanted` is None from a job that has ended."""
+            fair_share = math.ceil(len(workers) / (len(self._wanted) + self._unstarted_jobs))
+            shortfall = max(min(limit, fair_share) - len(view.held), 0)
+            # One free worker is kept back for each older job that wants some and has none.
+            views = list(self._wanted)
+            reserved = sum(1 for older in views[: views.index(view)] if self._wanted[older] and not older.held)
+            view.held += self._free(workers)[reserved : reserved + shortfall]
+
+    def take_back(self, view: "Loan", workers: Sequence[int], wanted: int | None) -> None:
+        """Frees some of a job's workers. `wanted` is how many it now asks for, or None from a job that has ended."""
         with self.changed:
-            loan.held = [worker for worker in loan.held if worker not in workers]
+            view.held = [worker for worker in view.held if worker not in workers]
             if wanted is None:
-                del self._wanted[loan]
+                del self._wanted[view]
             else:
-                self._wanted[loan] = wanted
-            if wanted and not self._unbegun:
+                self._wanted[view] = wanted
+            if wanted and not self._unstarted_jobs:
                 self.pool.release(self._demand(), self._free(self.pool.workers(0)))
             self.changed.notify_all()
 
     def _demand(self) -> int:
-        return self._unbegun + sum(max(wanted, len(loan.held), 1) for loan, wanted in self._wanted.items())
+        """How many workers the jobs could use: at least one each, be they running or yet to start."""
+        return self._unstarted_jobs + sum(max(wanted, len(view.held), 1) for view, wanted in self._wanted.items())
 
     def _free(self, workers: Sequence[int]) -> list[int]:
-        lent = self.lent
-        return [worker for worker in workers if worker not in lent]
+        """Those of these workers that no job holds."""
+        assigned = self.assigned
+        return [worker for worker in workers if worker not in assigned]
 
 
 class Loan:
-    """One job's view of the pool."""
+    """One job's view of a shared pool: a `Pool` of just the workers that the job holds."""
 
-    def __init__(self, lender: Lender) -> None:
-        self._lender, self._pool = lender, lender.pool
-        self.gpu, self.local_workers = lender.pool.gpu, lender.pool.local_workers
-        self.held: list[int] = []
+    def __init__(self, shared: Lender) -> None:
+        self._shared = shared
+        self._pool = shared.pool
+        self.gpu = shared.pool.gpu
+        self.local_workers = shared.pool.local_workers
+        self.held: list[int] = []  # The workers assigned to this job.
 
     def prepare(self) -> None:
-        with self._lender.changed:
+        with self._shared.changed:
             self._pool.prepare()
 
     def is_taken(self) -> bool:
-        return not self.held and bool(self._lender.lent)
+        return not self.held and bool(self._shared.assigned)
 
-    def workers(self, most: int) -> list[int]:
-        self._lender.lend(self, most)
+    def workers(self, limit: int) -> list[int]:
+        self._shared.assign(self, limit)
         return list(self.held)
 
     def send(self, worker: int, command: Command) -> None:
         self._pool.send(worker, command)
 
     def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, WorkerEvent]]:
-        with self._lender.changed:
+        """Polls this job's workers. If it has none, waits for some to come free instead."""
+        with self._shared.changed:
             if not self.held:
-                self._lender.changed.wait(wait)
+                self._shared.changed.wait(wait)
                 return []
-        news = self._pool.poll(wait, self.held)
-        self._lender.heard |= bool(news)
-        return news
+        events = self._pool.poll(wait, self.held)
+        if events:
+            self._shared.has_heard = True
+        return events
 
     def evict(self, worker: int) -> None:
-        with self._lender.changed:
+        with self._shared.changed:
             self._pool.evict(worker)
             self.held = [other for other in self.held if other != worker]
 
-    def release(self, most: int, idle: Sequence[int]) -> list[int]:
-        surplus = list(idle if most else self.held)[: max(len(self.held) - most, 0)]
-        self._lender.take_back(self, surplus, most)
+    def release(self, limit: int, idle: Sequence[int]) -> list[int]:
+        """Hands the `idle` workers beyond `limit` to the other jobs. With a limit of 0 it hands over all of them."""
+        candidates = idle if limit else self.held
+        excess = max(len(self.held) - limit, 0)
+        surplus = list(candidates)[:excess]
+        self._shared.take_back(self, surplus, limit)
         return surplus
 
-    def publish(self, figures: MetricsSample) -> None:
-        with self._lender.changed:
-            self._pool.publish(figures)
+    def publish(self, sample: MetricsSample) -> None:
+        with self._shared.changed:
+            self._pool.publish(sample)
 
     def close(self) -> None:
-        self._lender.take_back(self, self.held, None)
+        """Ends this job's use of the pool, which stays open."""
+        self._shared.take_back(self, self.held, None)

@@ -22,19 +22,20 @@ from tilewright.tasks.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
-_KEPT_CHARACTERS = 1 << 16
+_CAPTURED_CHARACTERS = 1 << 16  # Output beyond this between two exchanges reaches only Ray's log.
 
 
 class _Tee:
-    """Keeps what a task prints, for the driver to show. Neither that nor Ray's log gets a secret."""
+    """A stream that also captures what a task prints, for the driver to show. Secrets reach neither copy."""
 
-    def __init__(self, stream: object, kept: list[str]) -> None:
-        self._stream, self._kept = stream, kept
+    def __init__(self, stream: object, captured: list[str]) -> None:
+        self._stream = stream
+        self._captured = captured
 
     def write(self, text: str) -> int:
         shown = redact(text)
-        if sum(map(len, self._kept)) < _KEPT_CHARACTERS:
-            self._kept.append(shown)
+        if sum(map(len, self._captured)) < _CAPTURED_CHARACTERS:
+            self._captured.append(shown)
         self._stream.write(shown)  # type: ignore[attr-defined]
         return len(text)
 
@@ -43,6 +44,8 @@ class _Tee:
 
 
 class Actor:
+    """The class that Ray runs as an actor. It sets up its process, and passes messages to and from a `Worker`."""
+
     def __init__(
         self,
         version: str,
@@ -52,45 +55,54 @@ class Actor:
         path: list[str],
         preemption: Preemption | None,
         driver_node: str,
-        per_node: int,
+        workers_per_node: int,
     ) -> None:
+        """`version` is the driver's. `environment` and `path` are empty except on a private Ray."""
         os.environ.update(environment)
         sys.path += [folder for folder in path if folder not in sys.path and os.path.isdir(folder)]
-        if version != (here := installed_version()):  # A step's meaning may differ between them.
+        node_version = installed_version()
+        if version != node_version:  # A step's meaning may differ between them.
             raise RuntimeError(
-                f"{os.uname().nodename} has Tilewright {here}, but the driver has {version}. "
+                f"{os.uname().nodename} has Tilewright {node_version}, but the driver has {version}. "
                 "Install the same on every node."
             )
         if not environment:  # A private Ray has a folder for all its workers.
             os.environ[SCRATCH] = _scratch_folder()
         signal.signal(signal.SIGUSR1, lambda *_: None)  # The driver suspends the job; workers must outlast it.
         self._printed: list[str] = []
-        sys.stdout, sys.stderr = _Tee(sys.stdout, self._printed), _Tee(sys.stderr, self._printed)
+        sys.stdout = _Tee(sys.stdout, self._printed)
+        sys.stderr = _Tee(sys.stderr, self._printed)
         PACKAGE_LOGGER.addHandler(logging.StreamHandler(sys.stdout))  # So that the driver shows its messages too.
         self._worker = Worker(gpu=gpu, share=share)
-        # The driver watches its own node, and suspends the run rather than drain it.
-        if preemption and (node := ray.get_runtime_context().get_node_id()) != driver_node:
-            Preemption.of(preemption.cloud, preemption.url).watch(lambda: _drain(node, preemption.cloud), per_node)
+        if preemption:
+            node = ray.get_runtime_context().get_node_id()
+            if node != driver_node:  # The driver watches its own node, and suspends the run rather than drain it.
+                on_this_node = Preemption.of(preemption.cloud, preemption.url)
+                on_this_node.watch(lambda: _drain_node(node, preemption.cloud), workers_per_node)
 
     def exchange(self, commands: Sequence[Command], wait: float) -> tuple[Reply, str, str]:
-        """The worker's reply, its node, and what it has printed."""
+        """Delivers commands, and returns the worker's reply, its node's id, and what it has printed meanwhile."""
         reply = self._worker.exchange(commands, wait)
+        # One at a time, since other threads may be adding more.
         printed = "".join(self._printed.pop(0) for _ in range(len(self._printed)))
         return reply, ray.get_runtime_context().get_node_id(), printed
 
 
 def _scratch_folder() -> str:
-    """For copies of a task's files. Actors end by being killed, so another process deletes it when this one is gone."""
+    """Makes a folder for copies of a task's files.
+
+    Actors end by being killed, so another process deletes it when this one is gone.
+    """
     folder = tempfile.mkdtemp(prefix="tilewright-", dir=os.environ.get(SCRATCH))
-    watched, _held_until_death = os.pipe()
+    read_end, _write_end = os.pipe()  # The write end stays open until this process dies.
     # In the background and in its own session, since Ray also kills an actor's children and process group.
     script = 'exec 3<&0; (read _ <&3; rm -rf -- "$0") >/dev/null 2>&1 &'
-    subprocess.run(["/bin/sh", "-c", script, folder], stdin=watched, start_new_session=True, check=False)
-    os.close(watched)
+    subprocess.run(["/bin/sh", "-c", script, folder], stdin=read_end, start_new_session=True, check=False)
+    os.close(read_end)
     return folder
 
 
-def _drain(node: str, cloud: str) -> None:
-    """Through Ray, so that every job leaves the node, none comes, and an autoscaler replaces it."""
+def _drain_node(node: str, cloud: str) -> None:
+    """Drains a node through Ray, so that every job leaves it, none comes, and an autoscaler replaces it."""
     log.warning(f"{os.uname().nodename} has a preemption notice from {cloud}.")
     compat.drain_node(node, f"a notice from {cloud}", deadline=time.time() + WARNING_SECONDS[cloud])

@@ -1,9 +1,9 @@
-"""A run's figures as Ray metrics, which Ray serves to Prometheus."""
+"""A run's counters and gauges as Ray metrics, which Ray serves to Prometheus."""
 
 from tilewright.cluster.pools.metrics_sample import MetricsSample
 from tilewright.tasks.chunkio.meter import SECTIONS
 
-# By the name under which a run counts them.
+# Each counter's metric name and description, by the name under which a run counts it.
 _COUNTERS = {
     "objects computed": ("computed_objects", "Chunks or shards computed and recorded."),
     "source bytes": ("source_bytes", "Uncompressed source bytes behind the computed objects."),
@@ -21,7 +21,7 @@ _GAUGES = {
 
 
 class Metrics:
-    """Recording stays in this process, so it does not wait for Ray's head."""
+    """Tilewright's metrics in Ray. Recording stays in this process, so it does not wait for Ray's head."""
 
     def __init__(self) -> None:
         from ray.util import metrics
@@ -33,11 +33,13 @@ class Metrics:
         self._gauges = {name: metrics.Gauge(f"tilewright_{name}", text, tags) for name, text in _GAUGES.items()}
         self._busy = metrics.Counter("tilewright_busy_seconds", "Workers' time in each phase.", (*tags, "phase"))
 
-    def record(self, figures: MetricsSample) -> None:
-        tags, added = {"output": figures.output, "stage": figures.stage}, +figures.added  # Ray refuses a step of 0.
-        for key in added.keys() & self._counters.keys():
-            self._counters[key].inc(added[key], tags)
-        for phase in added.keys() & {phase for section in SECTIONS for phase in section}:
-            self._busy.inc(added[phase], {**tags, "phase": phase})
+    def record(self, sample: MetricsSample) -> None:
+        """Advances the counters, and sets the gauges."""
+        tags = {"output": sample.output, "stage": sample.stage}
+        increments = {key: amount for key, amount in sample.increments.items() if amount > 0}  # Ray refuses a 0.
+        for key in increments.keys() & self._counters.keys():
+            self._counters[key].inc(increments[key], tags)
+        for phase in increments.keys() & {phase for section in SECTIONS for phase in section}:
+            self._busy.inc(increments[phase], {**tags, "phase": phase})
         for name, gauge in self._gauges.items():
-            gauge.set(figures.levels[name], tags)
+            gauge.set(sample.gauges[name], tags)

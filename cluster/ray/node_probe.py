@@ -12,15 +12,17 @@ _TIMEOUT_SECONDS = 150.0
 
 @dataclass(frozen=True)
 class Node(Generic[T]):
+    """One node of a cluster, and the outcome of running a function on it."""
+
     name: str
     cpus: int
     gpus: int
-    answer: T | None
+    answer: T | None  # What the function returned there.
     problem: str | None  # Why there is no answer.
 
 
 def on_every_node(address: str, function: Callable[[int], T]) -> list[Node[T]]:
-    """`function` is given the number of GPUs that Ray counts on its node."""
+    """Runs `function` on each live node, and gives it the number of GPUs that Ray counts there."""
     with shared_connection.connected(address):
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -34,11 +36,12 @@ def on_every_node(address: str, function: Callable[[int], T]) -> list[Node[T]]:
             for node, (_, gpus) in zip(nodes, sizes, strict=True)
         ]
         ray.wait(calls, num_returns=len(calls), timeout=_TIMEOUT_SECONDS)
-        found: list[Node[T]] = []
-        for node, size, call in zip(nodes, sizes, calls, strict=True):
+        results: list[Node[T]] = []
+        for node, (cpus, gpus), call in zip(nodes, sizes, calls, strict=True):
             name = f"{node['NodeManagerHostname']} ({node['NodeID'][:6]})"
             try:
-                found.append(Node(name, *size, ray.get(call, timeout=1), None))
+                results.append(Node(name, cpus, gpus, answer=ray.get(call, timeout=1), problem=None))
             except ray.exceptions.RayError as error:
-                found.append(Node(name, *size, None, str(error).strip().splitlines()[-1]))
-        return found
+                last_line = str(error).strip().splitlines()[-1]
+                results.append(Node(name, cpus, gpus, answer=None, problem=last_line))
+        return results

@@ -24,70 +24,86 @@ from tilewright.tasks.worker.messages import Command, Fault
 
 log = logging.getLogger(__name__)
 
-SILENCE_SECONDS = 20.0
-_EXCHANGE_SECONDS = 0.2
-_SURVEY_SECONDS = 1.0
-_REMARK_SECONDS = 2.0  # Of waiting for the connection. One that is merely closing needs no remark.
-_MOST_SPARE = 64  # Actors that wait beyond the cluster's room.
-GPU_PARTS = 10_000  # Ray counts a GPU in so many.
+SILENCE_SECONDS = 20.0  # A worker that does not answer for so long is taken to be lost.
+_EXCHANGE_SECONDS = 0.2  # The longest that a worker with nothing to report holds a call.
+_REFRESH_SECONDS = 1.0  # Between two listings of the cluster's nodes.
+_WAITING_SECONDS = 2.0  # Before the wait for another run's connection is logged. One that is merely closing is quicker.
+_MAX_SPARE_ACTORS = 64  # Actors that wait beyond the cluster's capacity.
+GPU_PARTS = 10_000  # Ray counts a GPU in so many parts.
 
 
 def per_gpu(fraction: float) -> int:
-    """How many workers of this size fit on one GPU."""
-    return GPU_PARTS // _parts(fraction)
+    """How many workers fit on one GPU if each takes this fraction of it."""
+    return GPU_PARTS // _gpu_parts(fraction)
 
 
-def _parts(fraction: float) -> int:
+def _gpu_parts(fraction: float) -> int:
+    """A fraction of a GPU in Ray's whole parts, rounded down."""
     return math.floor(fraction * GPU_PARTS + 1e-6)
 
 
 @dataclass
 class _Member:
+    """What the pool knows of one worker's actor."""
+
     actor: Any
     mailbox: Mailbox = field(default_factory=Mailbox)
-    call: Any = None
-    node: str | None = None  # Known from its first reply.
-    silent: float = 0.0
-    polled: float = -math.inf
+    call: Any = None  # Ray's reference to the exchange that is under way.
+    node: str | None = None  # Known from its first reply. Until then the actor is pending.
+    silent_seconds: float = 0.0  # Since its last reply.
+    last_polled: float = -math.inf
     listed: bool = False  # The engine has been told of it.
-    leaving: bool = False
-    printed: str = ""
+    draining: bool = False  # Its node is being drained, and `poll` has said so.
+    partial_line: str = ""  # What it has printed since its last newline.
 
 
 class RayPool:
-    """One run's workers. Use `private` or `joining`. Pools on other threads may share its connection to Ray."""
+    """A `Pool` of Ray actors for one run. Make one with `private` or `joining`.
 
-    def __init__(self, cluster: Cluster, *, gpu: bool | None, most: int | None, fraction: float) -> None:
-        self.gpu, self._asks_for_device = bool(gpu), gpu is None
-        self._cluster, self._most = cluster, most
-        self._private = isinstance(cluster, PrivateCluster)
-        self._connection: SharedConnection | None = None
-        self._remark_at: float | None = None
-        self._fraction = _parts(fraction) / GPU_PARTS  # Of a GPU, for each worker.
+    Pools on other threads may share its connection to Ray. Calls to Ray's head block while that is down, so the
+    driver's own thread makes none: a background thread kills actors and lists the nodes.
+    """
+
+    def __init__(self, cluster: Cluster, *, gpu: bool | None, max_workers: int | None, fraction: float) -> None:
+        self.gpu = bool(gpu)
+        self._detects_device = gpu is None
+        self._cluster = cluster
+        self._is_private = isinstance(cluster, PrivateCluster)
+        self._max_workers = max_workers
+        self._gpu_fraction = _gpu_parts(fraction) / GPU_PARTS  # For each worker.
+        self._reserved_memory = 0  # Bytes that each worker reserves on its node.
         self._preemption: Preemption | None = None
-        self._metrics: Metrics | None = None
         self._version = installed_version()
-        self._node = ""  # The driver's.
-        self._ready = threading.Event()  # Set on an error too.
+
+        # The connection, and the thread that uses it.
+        self._connection: SharedConnection | None = None
+        self._log_wait_at: float | None = None  # When to say that it waits for another run's connection.
+        self._background = threading.Thread(target=self._run_background, name="ray-pool", daemon=True)
+        self._kill_queue: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Actors. None ends the background thread.
+        self._ready = threading.Event()  # Set once Ray can be used, and on an error too.
+        self._error: BaseException | None = None  # What ended the background thread.
         self._closed = False
-        self._error: BaseException | None = None
+        self._metrics: Metrics | None = None
+
+        # The cluster, as last seen.
+        self.nodes: list[dict[str, float]] = []  # The resources of each node that is alive and not draining.
+        self._driver_node = ""
+        self._draining_nodes: set[str] = set()
+        self._capacity = 0  # How many workers the nodes have room for.
+        self._workers_per_node = 1  # On the largest node.
+
+        # The workers.
         self._members: dict[int, _Member] = {}
-        self._roster = threading.Lock()  # Held to change the members, or to go through them.
+        self._lock = threading.Lock()  # Held to add or remove a worker, or to go through them.
         self._numbers = itertools.count()
-        self._room = 0
-        self._per_node = 1
-        self.nodes: list[dict[str, float]] = []  # The resources of each, at the last survey.
-        self._memory = 0  # Bytes that each worker reserves on its node.
-        self._draining: set[str] = set()
-        self._doomed: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Actors to kill; None ends the errands.
-        self._errands = threading.Thread(target=self._run_errands, name="errands", daemon=True)
         self._patience = SILENCE_SECONDS
 
     @classmethod
     def private(cls, *, gpus: int, workers: int, fraction: float | None = None) -> "RayPool":
-        """Ray is not started until it is needed. More workers than GPUs share them."""
-        fraction = fraction or 1 / math.ceil(workers / (gpus or workers))
-        return cls(PrivateCluster(workers, gpus), gpu=gpus > 0, most=workers, fraction=fraction)
+        """A pool on a private Ray, which is not started until it is needed. More workers than GPUs share them."""
+        if not fraction:
+            fraction = 1 / math.ceil(workers / gpus) if gpus else 1.0
+        return cls(PrivateCluster(workers, gpus), gpu=gpus > 0, max_workers=workers, fraction=fraction)
 
     @classmethod
     def joining(
@@ -100,8 +116,11 @@ class RayPool:
         fraction: float = 1.0,
         preemption: Preemption | None = None,
     ) -> "RayPool":
-        """Without an address, uses the caller's connection. `gpu=None` asks the cluster."""
-        pool = cls(address, gpu=gpu, most=most, fraction=fraction)
+        """A pool on a cluster that exists. Returns once it is connected.
+
+        Without an address it uses the caller's connection. With `gpu=None` it uses GPUs if the cluster offers any.
+        """
+        pool = cls(address, gpu=gpu, max_workers=most, fraction=fraction)
         pool._preemption = preemption
         try:
             while not pool._entered(0.05):
@@ -120,19 +139,20 @@ class RayPool:
     @property
     def share(self) -> float:
         """Each worker's part of its GPU, or of its node's memory."""
-        return self._fraction if self.gpu else 1 / self._per_node
+        return self._gpu_fraction if self.gpu else 1 / self._workers_per_node
 
     def limit_workers(self, workers: int) -> None:
         """Makes a private Ray of CPU workers smaller, before it starts."""
-        self._most, self._cluster = workers, PrivateCluster(workers, 0)
+        self._max_workers = workers
+        self._cluster = PrivateCluster(workers, 0)
 
     def reserve_memory(self, size: int) -> None:
         """Has a cluster start a worker only where it has so many bytes to spare."""
-        self._memory = size
-        self._count_room()
+        self._reserved_memory = size
+        self._update_capacity()
 
     def _entered(self, wait: float) -> bool:
-        """Whether Ray can be used. Raises the error if it never will be."""
+        """Waits up to `wait` seconds, and returns whether Ray can be used. Raises the error if it never will be."""
         self.prepare()
         ready = self._ready.wait(wait)
         if isinstance(self._error, TilewrightError):
@@ -142,182 +162,216 @@ class RayPool:
         return ready
 
     def prepare(self) -> None:
+        """Begins connecting to Ray, unless this process's other runs are connected to another."""
         if self._connection or self._closed:
             return
         self._connection = shared_connection.acquire(self._cluster)
         if self._connection:
-            self._errands.start()
-        elif self._remark_at is None:
-            self._remark_at = time.monotonic() + _REMARK_SECONDS
-        elif time.monotonic() > self._remark_at:
-            self._remark_at = math.inf
+            self._background.start()
+        elif self._log_wait_at is None:
+            self._log_wait_at = time.monotonic() + _WAITING_SECONDS
+        elif time.monotonic() > self._log_wait_at:
+            self._log_wait_at = math.inf
             log.info("Waiting for this process's other runs to end: they use another Ray, and it can join only one.")
 
     def is_taken(self) -> bool:
         return False
 
-    def workers(self, most: int) -> list[int]:
-        with self._roster:
-            return self._staff(most) if self._entered(0) else []
+    def workers(self, limit: int) -> list[int]:
+        with self._lock:
+            return self._scale_up(limit) if self._entered(0) else []
 
-    def _staff(self, most: int) -> list[int]:
-        staying = [member for member in self._members.values() if not member.leaving]
-        started = sum(member.node is not None for member in staying)
-        # Actors that wait are what asks an autoscaler for nodes. With no cap, each answer doubles the request.
-        wanted = min(most, self._most or max(self._room, started + min(started, _MOST_SPARE), 1))
+    def _scale_up(self, limit: int) -> list[int]:
+        """Creates the actors that are lacking, and returns the workers that the engine may count on."""
+        staying = [state for state in self._members.values() if not state.draining]
+        started = sum(state.node is not None for state in staying)
+        # Pending actors are what asks an autoscaler for nodes. With no cap, each answer doubles the request.
+        uncapped = max(self._capacity, started + min(started, _MAX_SPARE_ACTORS), 1)
+        wanted = min(limit, self._max_workers or uncapped)
         for _ in range(wanted - len(staying)):
-            self._members[next(self._numbers)] = _Member(self._spawn())
+            self._members[next(self._numbers)] = _Member(self._create_actor())
+
         # The scheduler keeps tiles back for every worker that it expects, so it hears only of those with room.
-        waiting = (worker for worker, member in self._members.items() if member.node is None)
-        expected = list(itertools.islice(waiting, max(self._room - started, not started, 0)))
-        listed = [worker for worker, member in self._members.items() if member.node] + expected
+        # While none has started, it hears of one all the same.
+        vacancies = max(self._capacity - started, 0 if started else 1)
+        pending = (worker for worker, state in self._members.items() if state.node is None)
+        expected = list(itertools.islice(pending, vacancies))
+        listed = [worker for worker, state in self._members.items() if state.node] + expected
         for worker in listed:
             self._members[worker].listed = True
         return listed
 
-    def release(self, most: int, idle: Sequence[int]) -> list[int]:
-        if self._private:  # The run's next stage or array would have to start them again.
+    def release(self, limit: int, idle: Sequence[int]) -> list[int]:
+        if self._is_private:  # The run's next stage or array would have to start them again.
             return []
         # These go first, or they would take the room of the idle ones.
-        waiting = [worker for worker, member in reversed(self._members.copy().items()) if member.node is None]
-        surplus = list(dict.fromkeys([*waiting, *idle]))[: max(len(self._members) - most, 0)]
+        pending = [worker for worker, state in reversed(self._members.copy().items()) if state.node is None]
+        candidates = list(dict.fromkeys([*pending, *idle]))
+        surplus = candidates[: max(len(self._members) - limit, 0)]
         for worker in surplus:
             self.evict(worker)
         return surplus
 
-    def publish(self, figures: MetricsSample) -> None:
+    def publish(self, sample: MetricsSample) -> None:
         if self._metrics:
-            self._metrics.record(figures)
+            self._metrics.record(sample)
 
-    def _run_errands(self) -> None:
-        """Calls to Ray's head block while it is down, so the driver's own thread makes none."""
+    def _run_background(self) -> None:
+        """The body of the background thread, which makes the calls to Ray's head."""
         assert self._connection
         try:
             self._connection.wait()
             if not self._closed:
-                self._learn_cluster()
+                self._inspect_cluster()
                 self._ready.set()
-                self._kill_and_survey()
-        except BaseException as error:  # Unheard, it would leave the run waiting for room that is never freed.
+                self._kill_and_refresh()
+        except BaseException as error:  # Unreported, it would leave the run waiting for room that is never freed.
             self._error = error
             self._ready.set()
 
-    def _learn_cluster(self) -> None:
+    def _inspect_cluster(self) -> None:
+        """Learns what must be known of the cluster before the first actor is created."""
         import ray
 
-        if self._asks_for_device:
+        if self._detects_device:
             self.gpu = connection.offers_gpus()
-        if not self._private:
+        if not self._is_private:
             self._metrics = Metrics()
-        self._node = ray.get_runtime_context().get_node_id()
-        self._survey()
+        self._driver_node = ray.get_runtime_context().get_node_id()
+        self._refresh_nodes()
 
-    def _kill_and_survey(self) -> None:
+    def _kill_and_refresh(self) -> None:
+        """Kills the evicted actors, and lists the nodes whenever there are none, until the pool closes."""
         import ray
 
         while True:
             with contextlib.suppress(ray.exceptions.RayError):
                 try:
-                    if (actor := self._doomed.get(timeout=_SURVEY_SECONDS)) is None:
+                    actor = self._kill_queue.get(timeout=_REFRESH_SECONDS)
+                    if actor is None:
                         return
                     ray.kill(actor)
                 except queue.Empty:
-                    self._survey()
+                    self._refresh_nodes()
 
-    def _survey(self) -> None:
+    def _refresh_nodes(self) -> None:
         import ray
 
-        self._draining = compat.draining_nodes()
-        nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self._draining]
+        self._draining_nodes = compat.draining_nodes()
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self._draining_nodes]
         self.nodes = [node["Resources"] for node in nodes]
-        self._count_room()
+        self._update_capacity()
 
-    def _count_room(self) -> None:
-        kind, each = ("GPU", per_gpu(self._fraction)) if self.gpu else ("CPU", 1)
-        sizes = [int(node.get(kind, 0)) * each for node in self.nodes]
-        if self._memory:
-            sizes = [
-                min(n, int(node.get("memory", 0) // self._memory)) for n, node in zip(sizes, self.nodes, strict=True)
-            ]
+    def _update_capacity(self) -> None:
+        """Works out how many workers the nodes have room for."""
         if isinstance(self._cluster, PrivateCluster) and not self.gpu:
-            sizes = [self._cluster.cpus]  # Ray's own count is that of the run which started it.
-        self._room = sum(sizes)
-        self._per_node = max(1, min(max(sizes, default=1), self._most or 1 << 20))
+            capacities = [self._cluster.cpus]  # Ray's own count is that of the run which started it.
+        else:
+            capacities = [self._node_capacity(resources) for resources in self.nodes]
+        self._capacity = sum(capacities)
+        largest = max(capacities, default=1)
+        self._workers_per_node = max(1, min(largest, self._max_workers or largest))
 
-    def _spawn(self) -> Any:
+    def _node_capacity(self, resources: dict[str, float]) -> int:
+        """How many workers fit on a node with these resources."""
+        if self.gpu:
+            workers = int(resources.get("GPU", 0)) * per_gpu(self._gpu_fraction)
+        else:
+            workers = int(resources.get("CPU", 0))
+        if self._reserved_memory:
+            workers = min(workers, int(resources.get("memory", 0) // self._reserved_memory))
+        return workers
+
+    def _create_actor(self) -> Any:
+        """Asks Ray for an actor, and returns its handle at once. It stays pending until a node has room."""
         import ray
 
         from tilewright.cluster.ray.actor import Actor
 
         # On a private Ray each run gets the CPU workers that it asked for, whichever run started that Ray.
-        cpus = 0 if self.gpu or self._private else 1
-        resources: dict[str, Any] = {"num_cpus": cpus, "num_gpus": self._fraction if self.gpu else 0}
-        resources |= {"memory": self._memory} if self._memory else {}
-        private = self._connection and self._connection.private
-        environment = private.worker_environment if private else {}
+        cpus = 0 if self.gpu or self._is_private else 1
+        resources: dict[str, Any] = {"num_cpus": cpus, "num_gpus": self._gpu_fraction if self.gpu else 0}
+        if self._reserved_memory:
+            resources["memory"] = self._reserved_memory
+        private = self._connection.private if self._connection else None
         # Ray cannot restart an actor whose large arguments were lost, so the pool replaces actors itself.
-        remote: Any = ray.remote(max_restarts=0, **resources)(Actor)
-        share, path = self.share, sys.path if private else []
-        return remote.remote(
-            self._version, self.gpu, share, environment, path, self._preemption, self._node, self._per_node
+        actor_class: Any = ray.remote(max_restarts=0, **resources)(Actor)
+        return actor_class.remote(
+            version=self._version,
+            gpu=self.gpu,
+            share=self.share,
+            environment=private.worker_environment if private else {},
+            path=sys.path if private else [],
+            preemption=self._preemption,
+            driver_node=self._driver_node,
+            workers_per_node=self._workers_per_node,
         )
 
     def send(self, worker: int, command: Command) -> None:
-        if member := self._members.get(worker):
-            member.mailbox.put(command)
+        if state := self._members.get(worker):
+            state.mailbox.put(command)
 
     def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, WorkerEvent]]:
-        members = self._members.copy()
-        if not (members := members if among is None else {w: members[w] for w in among if w in members}):
+        """Keeps one call under way to each worker, and collects those that have returned. Evicts a silent worker."""
+        polled = self._members.copy()
+        if among is not None:
+            polled = {worker: polled[worker] for worker in among if worker in polled}
+        if not polled:
             time.sleep(min(wait, 0.02))
             return []
         import ray
 
-        for member in members.values():
-            if member.call is None:
-                member.call = member.actor.exchange.remote(member.mailbox.take(), _EXCHANGE_SECONDS)
-        calls = [member.call for member in members.values()]
-        ray.wait(calls, timeout=wait)
-        ready = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
+        for state in polled.values():
+            if state.call is None:
+                state.call = state.actor.exchange.remote(state.mailbox.take(), _EXCHANGE_SECONDS)
+        calls = [state.call for state in polled.values()]
+        ray.wait(calls, timeout=wait)  # For the first to return.
+        returned = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
         now = time.monotonic()
-        news: list[tuple[int, WorkerEvent]] = []
-        for worker, member in members.items():
-            # A long gap means that the driver itself was frozen or busy.
-            member.silent += min(now - member.polled, 1.0) if member.node else 0
-            member.polled = now
-            if member.call in ready:
-                news += [(worker, item) for item in self._receive(worker, member)]
-            elif member.silent > self._patience:
-                news.append((worker, WorkerDied(None, f"it did not answer for {self._patience:g} s")))
+        events: list[tuple[int, WorkerEvent]] = []
+        for worker, state in polled.items():
+            if state.node:
+                # A long gap means that the driver itself was frozen or busy.
+                state.silent_seconds += min(now - state.last_polled, 1.0)
+            state.last_polled = now
+            if state.call in returned:
+                if event := self._receive(worker, state):
+                    events.append((worker, event))
+            elif state.silent_seconds > self._patience:
+                events.append((worker, WorkerDied(None, f"it did not answer for {self._patience:g} s")))
                 # A task that holds Python's lock looks the same, and must get through in the end.
                 self._patience *= 1.5
                 self.evict(worker)
-            if worker in self._members and member.node in self._draining and not member.leaving:
-                member.leaving = True
-                news.append((worker, NodeDraining()))
-                if not member.listed:  # Nobody will see it off.
+            if worker in self._members and state.node in self._draining_nodes and not state.draining:
+                state.draining = True
+                events.append((worker, NodeDraining()))
+                if not state.listed:  # The engine does not know of it, and so will not end it.
                     self.evict(worker)
-        return news
+        return events
 
-    def _receive(self, worker: int, member: _Member) -> list[WorkerEvent]:
+    def _receive(self, worker: int, state: _Member) -> WorkerEvent | None:
+        """Takes the outcome of a call, and logs what the worker printed. None for a reply of an earlier session."""
         import ray
 
-        call, member.call, member.silent = member.call, None, 0.0
+        call = state.call
+        state.call = None
+        state.silent_seconds = 0.0
         try:
-            reply, member.node, printed = ray.get(call)
+            reply, state.node, printed = ray.get(call)
         except ray.exceptions.RayError as error:
             self.evict(worker)
-            return [self._autopsy(member, error)]
-        *lines, member.printed = (member.printed + printed).split("\n")
+            return self._classify_death(state, error)
+        *lines, state.partial_line = (state.partial_line + printed).split("\n")
         for line in lines:
             log.info(f"worker {worker}: {line}")
-        return [reply] if member.mailbox.is_current(reply) else []
+        return reply if state.mailbox.is_current(reply) else None
 
-    def _autopsy(self, member: _Member, error: Exception) -> WorkerDied:
+    def _classify_death(self, state: _Member, error: Exception) -> WorkerDied:
+        """Tells from Ray's error whether a worker was lost with its node, or crashed, perhaps through a tile."""
         import ray
 
         text = str(error)
-        if member.node in self._draining or "node has died" in text or "node was terminated" in text:
+        if state.node in self._draining_nodes or "node has died" in text or "node was terminated" in text:
             return WorkerDied(None, "its node was lost")
         if isinstance(error, ray.exceptions.ActorUnavailableError):
             return WorkerDied(None, "it could not be reached")
@@ -327,17 +381,18 @@ class RayPool:
         return WorkerDied(Fault(summary, text), "its process died")
 
     def evict(self, worker: int) -> None:
-        with self._roster:
-            member = self._members.pop(worker, None)
-        if member:
-            self._doomed.put(member.actor)
+        with self._lock:
+            state = self._members.pop(worker, None)
+        if state:
+            self._kill_queue.put(state.actor)
 
     def close(self) -> None:
+        """Kills the actors, and releases the connection. It may be called more than once."""
         if self._closed:
             return
         self._closed = True
         for worker in list(self._members):
             self.evict(worker)
-        self._doomed.put(None)
+        self._kill_queue.put(None)
         if self._connection:
-            self._connection.release(self._errands)
+            self._connection.release(self._background)

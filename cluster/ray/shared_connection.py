@@ -16,10 +16,10 @@ from tilewright.core.errors import FailedError, RefusedError, TilewrightError
 
 _CONNECT_SECONDS = 15.0
 _DISCONNECT_SECONDS = 3.0
-_STUCK_SECONDS = 60.0  # After which a connection that is still closing is not waited for.
+_STUCK_SECONDS = 60.0  # A connection that has been closing for longer is not waited for.
 
-_lock = threading.Lock()
-_current: "SharedConnection | None" = None  # From the start of connecting until the end of disconnecting.
+_lock = threading.Lock()  # Guards `_current` and its count of users.
+_current: "SharedConnection | None" = None  # Set from the start of connecting until the end of disconnecting.
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ def caller_is_connected() -> bool:
 
 
 def _caller_is_connected() -> bool:
+    """As `caller_is_connected`, for code that holds the lock."""
     return (_current is None or _current.cluster is None) and connection.already_connected()
 
 
@@ -80,22 +81,23 @@ class SharedConnection:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.users = 0
-        self.closing_since = math.inf
-        self.private = None
+        self.closing_since = math.inf  # When the last user left, by `time.monotonic`.
+        self.private: connection.PrivateRay | None = None
         if isinstance(cluster, PrivateCluster):
             self.private = connection.PrivateRay(cluster.cpus, cluster.gpus)
-        self._exit = contextlib.ExitStack()
+        self._exit_stack = contextlib.ExitStack()
         self._error: BaseException | None = None
-        self._callers: list[threading.Thread] = []  # Of users that have left. They may still be in a call to Ray.
+        # Threads of users that have left. They may still be in a call to Ray.
+        self._user_threads: list[threading.Thread] = []
         self._connecting = threading.Thread(target=self._connect, name="connect", daemon=True)
         self._connecting.start()
 
     def _connect(self) -> None:
         try:
             if self.private:
-                self._exit.enter_context(self.private.connected())
+                self._exit_stack.enter_context(self.private.connected())
             elif isinstance(self.cluster, str):
-                self._exit.enter_context(connection.existing(self.cluster))
+                self._exit_stack.enter_context(connection.to_cluster(self.cluster))
         except BaseException as error:
             self._error = error
 
@@ -117,26 +119,29 @@ class SharedConnection:
         if self._error:
             raise FailedError(f"Ray did not start: {self._error}. --inline runs without it.") from self._error
 
-    def release(self, caller: threading.Thread | None = None) -> None:
-        """Ends one use, and after the last the connection. That outlasts `caller`, a thread that is about to end.
+    def release(self, user_thread: threading.Thread | None = None) -> None:
+        """Ends one use of the connection, and closes it after the last.
 
-        A call to Ray with no connection would start a new Ray, and not a private one.
+        The connection outlasts `user_thread`, which must be about to end. A call to Ray with no connection would start
+        a new Ray, and not a private one.
         """
         with _lock:
-            self._callers = [thread for thread in (*self._callers, caller) if thread and thread.is_alive()]
+            self._user_threads = [
+                thread for thread in (*self._user_threads, user_thread) if thread and thread.is_alive()
+            ]
             self.users -= 1
             if self.users:
                 return
             self.closing_since = time.monotonic()
         try:
-            connects = self.private is None or self.private.cancel()
-            leaving = threading.Thread(target=self._disconnect, name="disconnect", daemon=True)
-            leaving.start()
-            if connects:  # Ray cannot be left half-way through connecting, which takes it a second or two.
+            began_connecting = self.private is None or self.private.cancel()
+            disconnecting = threading.Thread(target=self._disconnect, name="disconnect", daemon=True)
+            disconnecting.start()
+            if began_connecting:  # Ray cannot be left half-way through connecting, which takes it a second or two.
                 self._connecting.join(_CONNECT_SECONDS)
-                leaving.join(_DISCONNECT_SECONDS)
-                if leaving.is_alive() and self.cluster is not None:
-                    connection.abandon()
+                disconnecting.join(_DISCONNECT_SECONDS)
+                if disconnecting.is_alive() and self.cluster is not None:
+                    connection.abandon_connection()
         finally:
             if self.private:
                 self.private.stop()
@@ -144,10 +149,10 @@ class SharedConnection:
     def _disconnect(self) -> None:
         global _current
         try:
-            # The caller's connection stays open, so nothing need be waited for.
-            for thread in (self._connecting, *self._callers) if self.cluster is not None else ():
-                thread.join()
-            self._exit.close()
+            if self.cluster is not None:  # The caller's own connection stays open, so nothing need be waited for.
+                for thread in (self._connecting, *self._user_threads):
+                    thread.join()
+            self._exit_stack.close()
         finally:
             with _lock:
                 _current = None

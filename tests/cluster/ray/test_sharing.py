@@ -104,7 +104,7 @@ def test_fractions_pack_onto_gpus_and_an_autoscaler_sees_what_is_missing(cluster
             assert pool.gpu
             wait_until(lambda: asks_for(1))
             cluster.add(gpus=2, cpus=0, environment={"CUDA_VISIBLE_DEVICES": "0,1"})
-            wait_until(lambda: asks_for(4) and sum(bool(member.node) for member in pool._members.values()) == 4)
+            wait_until(lambda: asks_for(4) and sum(bool(state.node) for state in pool._members.values()) == 4)
             working = pool.workers(100)
             assert len(working) == 4
 
@@ -127,7 +127,7 @@ def test_a_notice_drains_a_workers_node_and_suspends_on_the_drivers(cluster, sou
         return [line.split()[1] for line in lines("calls") if line.startswith(node.node_id)]
 
     with clouds.cloud() as drivers, clouds.cloud() as spots, clouds.cloud() as others:
-        spot, other = (cluster.add(environment={URL_VARIABLE: each.url}) for each in (spots, others))
+        spot, other = (cluster.add(environment={URL_VARIABLE: mock.url}) for mock in (spots, others))
         environment = os.environ | {URL_VARIABLE: drivers.url}
         with started(*words, "--address", cluster.address, "--preemption", "aws", env=environment) as process:
             wait_until(lambda: calls(spot) and calls(other) and spots.answered)

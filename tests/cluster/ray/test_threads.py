@@ -86,7 +86,7 @@ def test_runs_that_start_together_or_need_another_ray_all_get_their_workers(monk
     def has_worker(pool):
         pool.workers(1)
         pool.poll(0.05)
-        return any(member.node for member in pool._members.values())
+        return any(state.node for state in pool._members.values())
 
     with contextlib.ExitStack() as stack:
         for pool in pools:
@@ -106,7 +106,7 @@ def test_runs_that_start_together_or_need_another_ray_all_get_their_workers(monk
         on_gpu.close()  # Its GPU is free now.
         wait_until(lambda: has_worker(also_on_gpu))
 
-        also_on_cpu._survey = lambda: 1 / 0
+        also_on_cpu._refresh_nodes = lambda: 1 / 0
         with pytest.raises(tw.FailedError, match="ZeroDivisionError"):
             wait_until(lambda: not has_worker(also_on_cpu))
     assert "Waiting for this process's other runs" in said[0]
