@@ -19,28 +19,35 @@ from tilewright.tasks.compute.job import Job, Stage
 
 
 class StageAudit(NamedTuple):
+    """The audit of a stage, with the ctimes that it expected."""
+
     audit: Audit
-    ctimes: Hashes | None  # The digests that new records must have, unless ctimes do not count.
+    ctimes: Hashes | None  # The digests of source ctimes that new records must have. None if ctimes do not count.
 
 
 class Auditor:
-    """It lists each source once, and uses that listing until `forget_sources`."""
+    """Audits a job's stages. It lists each source once, and uses that listing until `forget_sources`."""
 
     def __init__(self, job: Job, record: JobRecord, interrupt: Interrupt) -> None:
-        self._job, self.record, self.interrupt = job, record, interrupt
+        self._job = job
+        self.record = record
+        self.interrupt = interrupt
         self._listings: dict[Store, Versions] = {}
-        self._results: dict[Store, Versions] = {}  # Of the stages that others read, as of their last audits.
+        # The results of the stages that others read, as of their last audits.
+        self._result_listings: dict[Store, Versions] = {}
 
     def ledger(self, number: int) -> Ledger:
+        """The ledger of the stage with this number."""
         return Ledger(self._job.output.store, self.record.job_id, number, self._job.stages[number].target.layout.grid)
 
     def forget_sources(self) -> None:
+        """Makes the next audit list the sources again."""
         self._listings.clear()
 
     def listing(self, source: Source) -> Versions:
         """The stored objects of an input. Those of an earlier stage's result come from that stage's audit."""
         if source.made:
-            return self._results[source.store]
+            return self._result_listings[source.store]
         if source.store not in self._listings:
             listing = np.concatenate([np.zeros(0, VERSION), *versions(source, self.interrupt)])
             _require_unchanged(source)  # Before anything is concluded from a source that is briefly away.
@@ -48,29 +55,32 @@ class Auditor:
         return self._listings[source.store]
 
     def present(self, source: Source) -> Mask:
-        """Which objects of an input are stored."""
+        """A mask of the chunks, or shards, of an input that are stored."""
         mask = np.zeros(source.layout.total, bool)
         mask[self.listing(source)["number"]] = True
         return mask
 
     def audit(self, number: int) -> StageAudit:
-        """The earlier stages must have been audited first."""
-        stage, output, record = self._job.stages[number], self._job.output, self.record
+        """Audits the stage with this number. The earlier stages must have been audited first."""
+        stage = self._job.stages[number]
+        output = self._job.output
+        record = self.record
         # Records of format 1 know no ctimes.
         ctimes = None if record.ignores_ctime or record.format_version == 1 else self._digests(stage, "ctime")
         exact = all(source.by_checksum for source in stage.inputs.values())
         expectation = Expectation(self._digests(stage, "stamp"), ctimes, self.outside(stage), stage.keeps_blanks, exact)
         erasable = deletions_are_edits(output.metadata, record.completed)
         audit = Audit(stage.target, self.ledger(number), expectation, self.interrupt, erasable=erasable)
-        place = output.store.child(stage.target.folder)
+        # A later stage that reads this one's result takes its listing from this audit.
+        result_store = output.store.child(stage.target.folder)
         for reader in (source for later in self._job.stages for source in later.inputs.values()):
-            if reader.made and reader.store == place:
-                self._results[place] = _as_listing(audit, by_checksum=reader.by_checksum)
+            if reader.made and reader.store == result_store:
+                self._result_listings[result_store] = _as_listing(audit, by_checksum=reader.by_checksum)
                 break
         return StageAudit(audit, ctimes)
 
     def outside(self, stage: Stage) -> Mask | None:
-        """The objects of a stage that its region or mask leave out."""
+        """The stored objects of a stage that its region or mask leave out. None if it has neither."""
         if stage.selection is None:
             return None
         outside = stage.selection.outside(stage.target.layout, self.interrupt)
@@ -79,7 +89,7 @@ class Auditor:
         return outside
 
     def _digests(self, stage: Stage, column: str) -> Hashes:
-        """For each object of a stage, the digest of this column of the listings within its reach."""
+        """For each stored object of a stage, the digest of this column of the listings within its reach."""
         total = np.zeros(stage.target.layout.total, np.uint64)
         for position, (name, source) in enumerate(stage.inputs.items()):
             listing = self.listing(source)
@@ -91,7 +101,10 @@ class Auditor:
 
 
 def sums_within_reach(stage: Stage, name: str, values: Hashes) -> Hashes:
-    """For each object of a stage, the sum of `values` over the input's objects in its reach. Overwrites `values`."""
+    """For each stored object of a stage, the sum of `values` over those of the input that it depends on.
+
+    It overwrites `values`.
+    """
     layout = stage.target.layout
     if not layout.total:
         return np.zeros(0, np.uint64)
@@ -100,6 +113,7 @@ def sums_within_reach(stage: Stage, name: str, values: Hashes) -> Hashes:
 
 
 def _as_listing(audit: Audit, *, by_checksum: bool) -> Versions:
+    """A stage's result in the form of a source's listing, made from the records that its audit kept."""
     records = np.concatenate([*audit.records, audit.suspects])
     records = records[records["size"] >= 0]
     listing = np.zeros(len(records), VERSION)
@@ -109,10 +123,10 @@ def _as_listing(audit: Audit, *, by_checksum: bool) -> Versions:
 
 
 def _require_unchanged(source: Source) -> None:
-    """Chunks' stamps do not show a source that was resized, removed or reopened by its own job."""
+    """Fails if a source was resized, removed or reopened by its own job. Its chunks' stamps do not show that."""
     try:
-        now = read_metadata(source.store)
+        metadata = read_metadata(source.store)
     except RefusedError as error:
         raise FailedError(f"The source went away during the run. {error}") from None
-    if is_unfinished(now) or not now.layout.reads_like(source.layout):
+    if is_unfinished(metadata) or not metadata.layout.reads_like(source.layout):
         raise FailedError(f"{source.store} was rewritten during the run. Run again once it is finished.")

@@ -18,66 +18,83 @@ from tilewright.tasks.worker.halo_check import declared_halos
 
 log = job_logger(__name__)
 
-CHECK_SECONDS = 30.0
-_CANDIDATES = 16  # Of each of two kinds.
-_WAITING_SECONDS = 15.0
+CHECK_SECONDS = 30.0  # The longest that a check may take, once the tasks are set up.
+_CANDIDATES_PER_KIND = 16  # The kinds are the largest stored objects, and random ones.
+_WAITING_SECONDS = 15.0  # Before the wait for a worker is logged.
 
 
 class HaloCheck:
-    """Only a halo that is shown to be too small stops a job. Any other trouble is left for the run to meet."""
+    """Tests on a sample that a stage's result does not depend on its tiling.
+
+    Only a halo that is shown to be too small stops a job. Any other trouble is left for the run to meet.
+    """
 
     def __init__(self, pool: Pool, settings: EngineSettings, control: Control) -> None:
-        self._pool, self._settings, self._control = pool, settings, control
+        self._pool = pool
+        self._settings = settings
+        self._control = control
 
     def run(self, stage: Stage, packed: bytes, listing: Versions, output: Store) -> None:
-        """`listing` is that of the stage's source. Of a run's many arrays, one with data in it stands for all."""
+        """Checks the tasks that this run has not checked yet, and refuses the job if a halo is too small.
+
+        `listing` is that of the stage's source. Of a run's many arrays, one with data in it stands for all.
+        """
         tasks = {task.packed_task.token for task in declared_halos(stage).values()}
-        if not stage.target.layout.total or tasks <= self._settings.checked:
+        if not stage.target.layout.total or tasks <= self._settings.checked_tasks:
             return
-        checked = self._ask(m.Check(packed, _candidates(listing), output))
+        checked = self._check_on_worker(m.Check(packed, _candidates(listing), output))
         if checked.problem:
             raise RefusedError(checked.problem)
-        if tasks <= self._settings.checked:  # Another array has been quicker.
+        if tasks <= self._settings.checked_tasks:  # Another array has been quicker.
             return
         if checked.conclusive:
-            self._settings.checked.update(tasks)
+            self._settings.checked_tasks.update(tasks)
         log.info(checked.remark or "Check passed: a sample gives the same result under different tilings.")
 
-    def _ask(self, check: m.Check) -> m.Checked:
-        asked, waiting_since, deadline = None, time.monotonic(), None
+    def _check_on_worker(self, check: m.Check) -> m.Checked:
+        """Sends the check to a worker, or to another if that one's node is lost, and waits for the outcome."""
+        checker: int | None = None
+        deadline: float | None = None  # None until the checker has answered at all.
+        warn_at = time.monotonic() + _WAITING_SECONDS
         while deadline is None or time.monotonic() < deadline:
             self._control.check()
-            if asked is None and (workers := self._pool.workers(1)):
-                self._pool.send(asked := workers[0], check)
-            for worker, news in self._pool.poll(0.1):
-                if worker == asked and isinstance(news, WorkerDied):
-                    if news.fault:
-                        return _failed(news.fault)
-                    asked = deadline = None
-                elif worker == asked and isinstance(news, m.Reply):
-                    deadline = deadline or time.monotonic() + setup_limit(self._settings)
-                    for report in news.reports:
+            if checker is None and (workers := self._pool.workers(1)):
+                checker = workers[0]
+                self._pool.send(checker, check)
+            for worker, event in self._pool.poll(0.1):
+                if worker != checker:
+                    continue
+                if isinstance(event, WorkerDied):
+                    if event.fault:
+                        return _not_checked(event.fault)
+                    checker = None
+                    deadline = None
+                elif isinstance(event, m.Reply):
+                    if deadline is None:
+                        deadline = time.monotonic() + setup_limit(self._settings)
+                    for report in event.reports:
                         if isinstance(report, m.CheckBegun):
                             deadline = time.monotonic() + CHECK_SECONDS
                         elif isinstance(report, m.Checked):
                             return report
                         elif isinstance(report, m.Broken):
                             self._pool.evict(worker)
-                            return _failed(report.fault)
-            if deadline is None and not self._pool.is_taken() and time.monotonic() - waiting_since > _WAITING_SECONDS:
+                            return _not_checked(report.fault)
+            if deadline is None and not self._pool.is_taken() and time.monotonic() > warn_at:
                 log.warning(f"No worker is ready. Waiting for a free {'GPU' if self._pool.gpu else 'CPU'}.")
-                waiting_since = float("inf")
-        assert asked is not None
-        self._pool.evict(asked)
+                warn_at = float("inf")
+        assert checker is not None
+        self._pool.evict(checker)
         return m.Checked(remark="The halo was not checked, as that took too long.")
 
 
-def _failed(fault: m.Fault) -> m.Checked:
+def _not_checked(fault: m.Fault) -> m.Checked:
     return m.Checked(remark=f"The halo was not checked, as that failed: {fault.summary}")
 
 
 def _candidates(listing: Versions) -> list[int]:
-    """Stored objects that may hold data: the largest, since even regions compress well, and then any."""
-    picks = np.random.default_rng(0).choice(len(listing), min(len(listing), 1 << 16), replace=False)
-    largest = picks[np.argsort(-listing["size"][picks], kind="stable")]
-    return list(dict.fromkeys(listing["number"][[*largest[:_CANDIDATES], *picks[:_CANDIDATES]]].tolist()))
+    """Stored objects that may hold data: the largest, since uniform regions compress well, and then any."""
+    sample = np.random.default_rng(0).choice(len(listing), min(len(listing), 1 << 16), replace=False)
+    largest = sample[np.argsort(-listing["size"][sample], kind="stable")]
+    rows = [*largest[:_CANDIDATES_PER_KIND], *sample[:_CANDIDATES_PER_KIND]]
+    return list(dict.fromkeys(listing["number"][rows].tolist()))

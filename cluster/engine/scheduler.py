@@ -1,25 +1,36 @@
-"""Decides which worker computes which unit. A pure state machine: events and the time in, instructions out."""
+"""Decides which worker computes which unit. A pure state machine: events and the time in, instructions out.
+
+- Each worker reserves a run of consecutive units, and an idle one steals half of the longest run.
+- A unit that fails is retried, and then set aside. After a crash, each unit that the worker had is tried in isolation.
+- While nothing has succeeded, a failure makes it probe far-apart units, and it gives up if those fail too.
+- When nothing else waits, an idle worker duplicates a straggler's units, and the first copy to finish counts.
+"""
 
 import heapq
+import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from tilewright.tasks.worker.messages import Fault
 
-RETRY_PAUSES = (0.2, 1.0)  # After a unit's first and second error. The third sets it aside.
-CRASHES = 2  # Of a worker that had just that unit.
-PROBES = 6  # Far-apart units that may fail, with no success at all, before the job is given up.
-STRAGGLER_SECONDS = 5.0
+RETRY_PAUSES = (0.2, 1.0)  # Seconds after a unit's first and second error. The third sets it aside.
+MAX_CRASHES = 2  # A unit is set aside once so many workers have crashed with just that unit.
+MAX_FAILED_PROBES = 6  # Far-apart units that may fail, with no success at all, before the job is given up.
+STRAGGLER_SECONDS = 5.0  # A unit is not duplicated before it has taken so long, and three times the mean.
 
 
 @dataclass(frozen=True)
 class Joined:
+    """A worker is ready for units."""
+
     worker: int
-    window: int
+    window: int  # How many units it takes at once.
 
 
 @dataclass(frozen=True)
 class Finished:
+    """A worker has stored and recorded a unit."""
+
     worker: int
     unit: int
 
@@ -42,12 +53,14 @@ class Progressed:
 
 @dataclass(frozen=True)
 class Draining:
+    """A worker is about to leave. It may still finish its units, but gets no more."""
+
     worker: int
 
 
 @dataclass(frozen=True)
 class Lost:
-    """With a `fault`, one of its units may be to blame. Preemption has none."""
+    """A worker is gone. With a `fault`, one of its units may be to blame. Preemption has none."""
 
     worker: int
     fault: Fault | None = None
@@ -55,7 +68,9 @@ class Lost:
 
 @dataclass(frozen=True)
 class Tick:
-    expected: int = 0  # Workers, with those still starting.
+    """Time has passed, so timeouts, retries and stragglers are looked at."""
+
+    expected: int = 0  # The number of workers, with those still starting.
 
 
 Event = Joined | Finished | Returned | Progressed | Draining | Lost | Tick
@@ -63,9 +78,11 @@ Event = Joined | Finished | Returned | Progressed | Draining | Lost | Tick
 
 @dataclass(frozen=True)
 class Assign:
+    """Send a unit to a worker."""
+
     worker: int
     unit: int
-    decode_on_cpu: bool = False
+    decode_on_cpu: bool = False  # For a unit in isolation, in case the GPU's decoder is what fails.
 
 
 @dataclass(frozen=True)
@@ -74,11 +91,13 @@ class Warn:
 
     worker: int
     unit: int
-    rival: int
+    other_worker: int
 
 
 @dataclass(frozen=True)
 class Cancel:
+    """Tell a worker to drop a unit, which another has finished."""
+
     worker: int
     unit: int
 
@@ -93,13 +112,15 @@ class Evict:
 
 @dataclass(frozen=True)
 class Complete:
-    """Given once for each unit, unless it is set aside."""
+    """Count a unit as done. It is given once for each unit, unless that is set aside."""
 
     unit: int
 
 
 @dataclass(frozen=True)
 class SetAside:
+    """Count a unit as failed. It is not tried again."""
+
     unit: int
     fault: Fault
 
@@ -108,102 +129,125 @@ Instruction = Assign | Warn | Cancel | Evict | Complete | SetAside
 
 
 @dataclass
-class _Worker:
+class _WorkerState:
+    """What the scheduler knows of one worker."""
+
     window: int
-    progressed: float
+    last_progress: float  # When it last reported anything, or went from idle to busy.
     run: range = range(0)  # Reserved for it, so that it walks a compact region. Others may take from the end.
-    flight: dict[int, float] = field(default_factory=dict)  # When each unit was assigned.
-    alone: bool = False  # Its one unit is on trial.
+    in_flight: dict[int, float] = field(default_factory=dict)  # Its units, and when each was assigned.
+    isolated: bool = False  # It has one unit and gets no other, so that a crash can be blamed on that.
     draining: bool = False
 
 
 class Scheduler:
-    """The units are the numbers below `total`, and neighbours in number are neighbours in space."""
+    """Assigns units to workers.
+
+    The units are the numbers below `total`, and neighbours in number are neighbours in space.
+    """
 
     def __init__(self, total: int, tile_timeout: float | None = None) -> None:
-        self.remaining = total
-        self.gave_up = False
-        self._timeout = tile_timeout
-        self._workers: dict[int, _Worker] = {}
-        self._expected = 0
-        self._runs = deque([range(total)] if total else [])  # That no worker has reserved.
-        self._richest: list[tuple[int, int]] = []  # A heap of (minus the length of its run when noted, worker).
-        self._retries: list[tuple[float, int]] = []
-        self._suspects: deque[int] = deque()
-        self._holders: dict[int, set[int]] = {}
-        self._errors: Counter[int] = Counter()
-        self._crashes: Counter[int] = Counter()
-        self._faults: dict[int, Fault] = {}  # The last of each unit that will be tried again.
-        self._backed_up: set[int] = set()  # Once only, or a unit that hangs would never be left alone to blame.
-        self._troubled = False
+        self.remaining = total  # Units that are neither complete nor set aside.
+        self.gave_up = False  # Every probe has failed, so the other units are not tried.
+        self._tile_timeout = tile_timeout
+        self._workers: dict[int, _WorkerState] = {}
+        self._expected_workers = 0
+        self._instructions: list[Instruction] = []  # The answer to the event being handled.
+
+        # Units that wait for a worker.
+        self._free_runs = deque([range(total)] if total else [])  # The runs that no worker has reserved.
+        self._longest_runs: list[tuple[int, int]] = []  # A heap of (minus the length of its run when pushed, worker).
+        self._retries: list[tuple[float, int]] = []  # A heap of (when it is due, unit).
+        self._crash_suspects: deque[int] = deque()  # Each is to be tried in isolation.
+
+        # Units under way.
+        self._holders: dict[int, set[int]] = {}  # The workers that have each unfinished unit.
+        self._duplicated: set[int] = set()  # Once only, or a unit that hangs would never be left alone to blame.
+        self._mean_latency: float | None = None  # A running mean, from assignment to finish. None until a success.
+
+        # Failures.
+        self._has_failures = False
+        self._errors: Counter[int] = Counter()  # How often each unit has raised.
+        self._crashes: Counter[int] = Counter()  # How often a worker has crashed with each unit alone.
+        self._last_faults: dict[int, Fault] = {}  # The last fault of each unit that will be tried again.
         self._failed_probes: set[int] = set()
-        self._latency: float | None = None  # A running mean, from assignment to finish.
-        self._out: list[Instruction] = []
 
     @property
     def finished(self) -> bool:
+        """Whether nothing more will be assigned."""
         return self.gave_up or not self.remaining
 
-    def flight(self, worker: int) -> list[int]:
-        return list(self._workers[worker].flight) if worker in self._workers else []
+    def in_flight(self, worker: int) -> list[int]:
+        """The units that a worker has been given, and has neither finished nor returned."""
+        return list(self._workers[worker].in_flight) if worker in self._workers else []
 
     def handle(self, event: Event, now: float) -> list[Instruction]:
+        """Takes in one event, and returns what to do about it. Events about unknown workers are ignored."""
         if isinstance(event, Tick):
             self._tick(event, now)
         elif isinstance(event, Joined):
-            self._workers[event.worker] = _Worker(event.window, now)
-            self._fill(event.worker, now)
-        elif (state := self._workers.get(event.worker)) is None:
-            pass
-        elif isinstance(event, Lost):
-            self._lose(event, now)
+            self._workers[event.worker] = _WorkerState(event.window, now)
+            self._fill_window(event.worker, now)
+        elif event.worker in self._workers:
+            self._handle_worker_event(event, now)
+        instructions = self._instructions
+        self._instructions = []
+        return instructions
+
+    def _handle_worker_event(self, event: Finished | Returned | Progressed | Draining | Lost, now: float) -> None:
+        state = self._workers[event.worker]
+        if isinstance(event, Lost):
+            self._lose_worker(event, now)
         elif isinstance(event, Draining):
             state.draining = True
             self._release_run(state)
         else:
-            state.progressed = now
-            if not isinstance(event, Progressed) and event.unit in state.flight:
-                self._settle(event, now)
-                self._fill(event.worker, now)
-        out, self._out = self._out, []
-        return out
+            state.last_progress = now
+            if not isinstance(event, Progressed) and event.unit in state.in_flight:
+                self._end_assignment(event, now)
+                self._fill_window(event.worker, now)
 
-    def _settle(self, event: Finished | Returned, now: float) -> None:
-        state, unit = self._workers[event.worker], event.unit
-        latency, alone = now - state.flight.pop(unit), state.alone
-        state.alone = False
-        if event.worker not in self._holders.get(unit, ()):
+    def _end_assignment(self, event: Finished | Returned, now: float) -> None:
+        """Takes a unit from a worker, and completes it, queues it again or sets it aside."""
+        state = self._workers[event.worker]
+        unit = event.unit
+        latency = now - state.in_flight.pop(unit)
+        isolated = state.isolated
+        state.isolated = False
+        if event.worker not in self._holders.get(unit, ()):  # Another worker's copy finished first.
             return
         if isinstance(event, Finished):
-            self._latency = latency if self._latency is None else 0.9 * self._latency + 0.1 * latency
-            self._out += [Cancel(other, unit) for other in self._holders.pop(unit) - {event.worker}]
-            self._close(Complete(unit))
-        elif self._let_go(event.worker, unit):
+            self._mean_latency = latency if self._mean_latency is None else 0.9 * self._mean_latency + 0.1 * latency
+            self._instructions += [Cancel(other, unit) for other in self._holders.pop(unit) - {event.worker}]
+            self._close_unit(Complete(unit))
+        elif self._drop_holder(event.worker, unit):
             if event.fault is None:
                 heapq.heappush(self._retries, (now, unit))
                 return
             self._errors[unit] += 1
-            if self._blame(unit, event.fault, alone=alone, final=self._errors[unit] > len(RETRY_PAUSES)):
+            final = self._errors[unit] > len(RETRY_PAUSES)
+            if self._record_failure(unit, event.fault, isolated=isolated, final=final):
                 heapq.heappush(self._retries, (now + RETRY_PAUSES[self._errors[unit] - 1], unit))
 
-    def _lose(self, event: Lost, now: float) -> None:
+    def _lose_worker(self, event: Lost, now: float) -> None:
+        """Forgets a worker, and queues its units again unless they are to be set aside."""
         state = self._workers.pop(event.worker)
         self._release_run(state)
-        for unit in state.flight:
-            if not self._let_go(event.worker, unit):
+        for unit in state.in_flight:
+            if not self._drop_holder(event.worker, unit):
                 continue
             if event.fault is None:
                 heapq.heappush(self._retries, (now, unit))
-            elif len(state.flight) > 1:  # Any of them may have done it, so each is tried alone.
-                self._troubled = True
-                self._suspects.append(unit)
+            elif len(state.in_flight) > 1:  # Any of them may have done it, so each is tried alone.
+                self._has_failures = True
+                self._crash_suspects.append(unit)
             else:
                 self._crashes[unit] += 1
-                if self._blame(unit, event.fault, alone=True, final=self._crashes[unit] >= CRASHES):
-                    self._suspects.append(unit)
+                if self._record_failure(unit, event.fault, isolated=True, final=self._crashes[unit] >= MAX_CRASHES):
+                    self._crash_suspects.append(unit)
 
-    def _let_go(self, worker: int, unit: int) -> bool:
-        """Whether the unit is unfinished, and now has no worker."""
+    def _drop_holder(self, worker: int, unit: int) -> bool:
+        """Removes a worker from a unit's holders. Returns whether the unit is unfinished, and now has no worker."""
         holders = self._holders.get(unit, set())
         if worker not in holders:
             return False
@@ -212,129 +256,147 @@ class Scheduler:
             del self._holders[unit]
         return not holders
 
-    def _blame(self, unit: int, fault: Fault, *, alone: bool, final: bool) -> bool:
-        """Returns whether to try the unit again."""
+    def _record_failure(self, unit: int, fault: Fault, *, isolated: bool, final: bool) -> bool:
+        """Counts a failure, which may set the unit aside or give up the job. Returns whether to try the unit again."""
         if self.gave_up:
             return False
-        self._troubled = True
-        self._faults[unit] = fault
-        if alone and self._latency is None:
+        self._has_failures = True
+        self._last_faults[unit] = fault
+        if isolated and self._mean_latency is None:
             self._failed_probes.add(unit)
-            self.gave_up = len(self._failed_probes) >= PROBES
+            self.gave_up = len(self._failed_probes) >= MAX_FAILED_PROBES
         if self.gave_up:
-            for hopeless, its_fault in list(self._faults.items()):
-                self._close(SetAside(hopeless, its_fault))
+            for failed_unit, its_fault in list(self._last_faults.items()):
+                self._close_unit(SetAside(failed_unit, its_fault))
         elif final:
-            self._close(SetAside(unit, fault))
+            self._close_unit(SetAside(unit, fault))
         return not (self.gave_up or final)
 
-    def _close(self, instruction: Complete | SetAside) -> None:
+    def _close_unit(self, instruction: Complete | SetAside) -> None:
+        """Ends a unit for good."""
         self.remaining -= 1
-        self._faults.pop(instruction.unit, None)
-        self._out.append(instruction)
+        self._last_faults.pop(instruction.unit, None)
+        self._instructions.append(instruction)
 
-    def _release_run(self, state: _Worker) -> None:
+    def _release_run(self, state: _WorkerState) -> None:
+        """Frees the run that a worker has reserved."""
         if state.run:
-            self._runs.append(state.run)
+            self._free_runs.append(state.run)
         state.run = range(0)
 
     def _tick(self, event: Tick, now: float) -> None:
-        self._expected = event.expected
+        """Evicts the workers that have timed out, and finds work for the idle ones."""
+        self._expected_workers = event.expected
         idle = []
         for worker, state in self._workers.items():
-            if state.flight and self._timeout and now - state.progressed > self._timeout:
-                fault = Fault(f"The worker finished no tile in {self._timeout:g} s, the limit set by --tile-timeout.")
-                self._out.append(Evict(worker, fault))
-            elif not state.flight and not state.draining:
+            if state.in_flight and self._tile_timeout and now - state.last_progress > self._tile_timeout:
+                fault = Fault(
+                    f"The worker finished no tile in {self._tile_timeout:g} s, the limit set by --tile-timeout."
+                )
+                self._instructions.append(Evict(worker, fault))
+            elif not state.in_flight and not state.draining:
                 idle.append(worker)
         while idle:
-            self._fill(idle[-1], now)
-            if not self._workers[idle[-1]].flight:  # Nothing waits, for the others either.
-                self._back_up_stragglers(idle, now)
+            self._fill_window(idle[-1], now)
+            if not self._workers[idle[-1]].in_flight:  # Nothing waits, for the others either.
+                self._duplicate_stragglers(idle, now)
                 return
             idle.pop()
 
-    def _back_up_stragglers(self, idle: list[int], now: float) -> None:
-        if self._latency is None or self.finished:
+    def _duplicate_stragglers(self, idle: list[int], now: float) -> None:
+        """Gives idle workers copies of the overdue units. Each worker's last ones go first."""
+        if self._mean_latency is None or self.finished:
             return
-        cutoff = now - max(STRAGGLER_SECONDS, 3 * self._latency)
+        cutoff = now - max(STRAGGLER_SECONDS, 3 * self._mean_latency)
         overdue = [
             unit
             for worker, state in self._workers.items()
-            for unit, since in state.flight.items()
+            for unit, since in state.in_flight.items()
             if since < cutoff
-            and not state.alone
-            and unit not in self._backed_up
+            and not state.isolated
+            and unit not in self._duplicated
             and self._holders.get(unit) == {worker}
         ]
         for i, unit in enumerate(reversed(overdue)):
-            state = self._workers[worker := idle[i % len(idle)]]
-            if len(state.flight) < state.window:
-                self._backed_up.add(unit)
+            worker = idle[i % len(idle)]
+            state = self._workers[worker]
+            if len(state.in_flight) < state.window:
+                self._duplicated.add(unit)
                 (straggler,) = self._holders[unit]
-                self._out += [Warn(straggler, unit, worker), Warn(worker, unit, straggler)]
+                self._instructions += [Warn(straggler, unit, worker), Warn(worker, unit, straggler)]
                 self._assign(worker, unit, now)
 
-    def _fill(self, worker: int, now: float) -> None:
+    def _fill_window(self, worker: int, now: float) -> None:
+        """Assigns a worker as many units as it may have, or else one in isolation."""
         state = self._workers[worker]
-        if state.draining or state.alone or self.finished:
+        if state.draining or state.isolated or self.finished:
             return
-        probing = self._troubled and self._latency is None
-        if not state.flight:
+        probing = self._has_failures and self._mean_latency is None
+        if not state.in_flight:
             # While nothing has worked, look elsewhere: the trouble may be one corner's, or every tile's.
-            unit = self._probe() if probing else None
-            if unit is not None or self._suspects:
-                self._assign(worker, self._suspects.popleft() if unit is None else unit, now, alone=True)
+            unit = self._take_probe() if probing else None
+            if unit is None and self._crash_suspects:
+                unit = self._crash_suspects.popleft()
+            if unit is not None:
+                self._assign(worker, unit, now, isolated=True)
                 return
         elif probing:
             return
         # Near the end no worker may hoard what others could be computing.
-        share = -(-self.remaining // max(len(self._workers), self._expected))
-        while len(state.flight) < min(state.window, share) and (unit := self._next(worker, now)) is not None:
+        fair_share = math.ceil(self.remaining / max(len(self._workers), self._expected_workers))
+        while len(state.in_flight) < min(state.window, fair_share):
+            unit = self._next_unit(worker, now)
+            if unit is None:
+                return
             self._assign(worker, unit, now)
 
-    def _assign(self, worker: int, unit: int, now: float, *, alone: bool = False) -> None:
+    def _assign(self, worker: int, unit: int, now: float, *, isolated: bool = False) -> None:
         state = self._workers[worker]
-        if not state.flight:
-            state.progressed = now
-        state.flight[unit], state.alone = now, alone
+        if not state.in_flight:
+            state.last_progress = now
+        state.in_flight[unit] = now
+        state.isolated = isolated
         self._holders.setdefault(unit, set()).add(worker)
-        self._out.append(Assign(worker, unit, decode_on_cpu=alone))
+        self._instructions.append(Assign(worker, unit, decode_on_cpu=isolated))
 
-    def _next(self, worker: int, now: float) -> int | None:
+    def _next_unit(self, worker: int, now: float) -> int | None:
+        """Takes a retry that is due, or else the next unit of the worker's run, which is renewed if it is used up."""
         if self._retries and self._retries[0][0] <= now:
             return heapq.heappop(self._retries)[1]
         state = self._workers[worker]
         if not state.run:
-            state.run = self._runs.popleft() if self._runs else self._steal()
+            state.run = self._free_runs.popleft() if self._free_runs else self._steal()
             if not state.run:
                 return None
-            heapq.heappush(self._richest, (-len(state.run), worker))
-        unit, state.run = state.run[0], state.run[1:]
+            heapq.heappush(self._longest_runs, (-len(state.run), worker))
+        unit = state.run[0]
+        state.run = state.run[1:]
         return unit
 
     def _steal(self) -> range:
-        """Half of the longest run. Runs only shrink, so the first entry that is up to date is the longest."""
-        while self._richest:
-            noted, worker = self._richest[0]
+        """Takes half of the longest run. Runs only shrink, so the first entry that is up to date is the longest."""
+        while self._longest_runs:
+            negated_length, worker = self._longest_runs[0]
             state = self._workers.get(worker)
             if state is None or not state.run:
-                heapq.heappop(self._richest)
-            elif len(state.run) != -noted:
-                heapq.heapreplace(self._richest, (-len(state.run), worker))
+                heapq.heappop(self._longest_runs)
+            elif len(state.run) != -negated_length:
+                heapq.heapreplace(self._longest_runs, (-len(state.run), worker))
             else:
                 half = len(state.run) // 2
-                state.run, taken = state.run[:half], state.run[half:]
-                return taken
+                stolen = state.run[half:]
+                state.run = state.run[:half]
+                return stolen
         return range(0)
 
-    def _probe(self) -> int | None:
+    def _take_probe(self) -> int | None:
+        """Frees every run, and takes the middle unit of the longest: the one farthest from those already tried."""
         for state in self._workers.values():
             self._release_run(state)
-        if not self._runs:
+        if not self._free_runs:
             return None
-        longest = max(self._runs, key=len)
-        self._runs.remove(longest)
+        longest = max(self._free_runs, key=len)
+        self._free_runs.remove(longest)
         middle = len(longest) // 2
-        self._runs.extend(part for part in (longest[:middle], longest[middle + 1 :]) if part)
+        self._free_runs.extend(part for part in (longest[:middle], longest[middle + 1 :]) if part)
         return longest[middle]

@@ -1,4 +1,4 @@
-"""One pass over a stage: the shell between the scheduler and a pool of workers."""
+"""One pass over a stage: turns the workers' reports into the scheduler's events, and its instructions into commands."""
 
 import bisect
 import contextlib
@@ -22,7 +22,7 @@ from tilewright.cluster.pools.pool import NodeDraining, Pool, WorkerDied, Worker
 from tilewright.core.control import Control
 from tilewright.core.digest import Integers
 from tilewright.core.errors import FailedError, FencedError
-from tilewright.core.grid import Box, Mask, numbers_within
+from tilewright.core.grid import Box, numbers_within
 from tilewright.core.logs import job_logger
 from tilewright.storage.checkpoint.ledger import rewriting_notes
 from tilewright.storage.stores.staging import Staging
@@ -30,22 +30,20 @@ from tilewright.tasks.worker import messages as m
 
 log = job_logger(__name__)
 
-_SETUP_FAILURES = 3
+_SETUP_FAILURES = 3  # So many in a row, with no worker ready, end the run.
 _SETUP_SECONDS = 120.0  # Allowed even under a shorter tile timeout: a model may take long to load.
 _POLL_SECONDS = 0.1
-_WAITING_SECONDS = 15.0  # Workers take a few seconds to start, which needs no remark.
-_REVIEW_SECONDS = 1.0
-_RATE_REVIEWS = 10
+_MAX_STEP_SECONDS = 2.0  # The most that one poll advances the pass's clock.
+_WAITING_SECONDS = 15.0  # Before the wait for a worker is logged. Workers take a few seconds to start.
+_UPDATE_SECONDS = 1.0  # Between two updates of the pool's size and of the metrics.
+_RATE_UPDATES = 10  # The published rate is the mean over so many updates.
 _COMPACT_SECONDS = 60.0
-_CLOSING_SECONDS = 2.0  # Of the grace period, kept for releasing the lease and stopping Ray.
+_CLOSING_SECONDS = 2.0  # The part of the grace period that is kept for releasing the lease and stopping Ray.
+_LOGGED_FAILURES = 5
 
 
 class SetupError(FailedError):
-    pass
-
-
-def setup_error(fault: m.Fault) -> SetupError:
-    return SetupError(f"The workers cannot start. {fault.summary}\n{fault.traceback}".strip())
+    """The workers fail before their first tile, as when a task's constructor raises."""
 
 
 def setup_limit(settings: EngineSettings) -> float:
@@ -54,7 +52,11 @@ def setup_limit(settings: EngineSettings) -> float:
 
 
 class StageRunner:
-    """Computes, or compares, the objects of a stage that are not done. No worker can write once `run` has returned."""
+    """Computes, or compares, the stored objects of a stage that are not done.
+
+    The scheduler sees only the pending units, so what it calls a unit is here an `index` into the list of those.
+    Workers get the tiling's own numbers.
+    """
 
     def __init__(
         self,
@@ -67,153 +69,197 @@ class StageRunner:
         progress: Progress,
         audited: StageAudit,
     ) -> None:
-        self._ctimes, self._suspects = audited.ctimes, audited.audit.suspects
+        self._begin = begin
+        self._stage = stage
+        self._object_bytes = object_bytes  # The source bytes that one stored object counts for.
+        self._pool = pool
+        self._settings = settings
+        self._stats = stats
+        self._progress = progress
+        self._ctimes = audited.ctimes
+        self._suspects = audited.audit.suspects
+
+        # What the pass has found, for the caller.
         self.halted: m.Halted | None = None  # Why a worker ended the pass early.
         self.ctimes_differ = False  # A worker's node sees other ctimes than the driver's.
-        self._begin, self._stage, self._object_bytes = begin, stage, object_bytes
-        self._pool, self._settings, self._stats, self._progress = pool, settings, stats, progress
+
+        # The work. The two masks are views of the stage's, in the shape of its grid.
         self.tiling = begin.tiling
         self._done = stage.done.reshape(self.tiling.layout.grid)
         self._computed = stage.computed.reshape(self._done.shape)
-        self._units = self.tiling.pending(stage.done)  # The scheduler deals in places in this list.
-        self.scheduler = s.Scheduler(len(self._units), settings.tile_timeout)
-        self._stagings: dict[int, Staging] = {}
-        self._first_heard: dict[int, float] = {}
-        self._ready: set[int] = set()
-        self._finishing: set[int] = set()
-        self._noted: set[int] = set()  # Units whose rewriting the ledger announces.
-        self._suspending = False
-        self._setup_failures = 0
-        self._now = 0.0
-        self._clock = time.monotonic()
-        self._needed = self.scheduler.remaining + 1  # Workers, as of the last review.
-        self._added: Counter[str] = Counter()  # Since the last review.
-        self._objects_done = int(stage.done.sum()) - stage.outside
-        self._history = deque([(0.0, stats.processed)], maxlen=_RATE_REVIEWS + 1)
+        self._pending_units = self.tiling.pending(stage.done)
+        self.scheduler = s.Scheduler(len(self._pending_units), settings.tile_timeout)
+        self._announced: set[int] = set()  # The indices of the units whose rewriting the ledger announces.
 
-    def run(self, control: Control, heed: Callable[[], None]) -> None:
-        """`heed` is called often. It may raise, or ask `control` to suspend."""
+        # The workers.
+        self._stagings: dict[int, Staging] = {}  # Each worker in the pass writes through its own, until it is fenced.
+        self._first_reply_at: dict[int, float] = {}
+        self._ready: set[int] = set()  # Workers that are set up.
+        self._draining: set[int] = set()  # Workers that were told to finish, and have not stopped yet.
+        self._workers_needed = self.scheduler.remaining + 1  # As of the last update.
+        self._setup_failures = 0
+        self._suspending = False
+
+        # The pass's clock, in seconds from its start.
+        self._now = 0.0
+        self._last_poll = time.monotonic()
+
+        # The metrics.
+        self._increments: Counter[str] = Counter()  # Since the last update.
+        self._objects_done = int(stage.done.sum()) - stage.outside
+        self._rate_samples = deque([(0.0, stats.processed)], maxlen=_RATE_UPDATES + 1)  # Seconds, and bytes by then.
+
+    def run(self, control: Control, housekeep: Callable[[], None]) -> None:
+        """Runs the pass until it is finished, halted or suspended. No worker can write once this has returned.
+
+        `housekeep` is called often. It may raise, or ask `control` to suspend.
+        """
         with _compacting(self._begin):
             try:
-                self._work(control, heed)
+                self._dispatch(control, housekeep)
                 if not (self.scheduler.finished or self.halted):
                     self._suspend(control)
             finally:
                 for worker in list(self._stagings):
                     self._pool.send(worker, m.Finish())
-                    self._dismiss(worker, evict=bool(self.scheduler.flight(worker)))
+                    self._dismiss(worker, evict=bool(self.scheduler.in_flight(worker)))
                 self._pool.release(0, idle=())
-                self._publish()
+                self._publish_metrics()
 
-    def _work(self, control: Control, heed: Callable[[], None]) -> None:
-        ticked, reviewed, staffed, told = 0.0, 0.0, 0.0, False
+    def _dispatch(self, control: Control, housekeep: Callable[[], None]) -> None:
+        """The main loop: starts new workers on the stage, lets the scheduler's time pass, and polls."""
+        last_tick = 0.0
+        last_update = 0.0
+        waiting_since = 0.0
+        warned_of_wait = False
         while not self.scheduler.finished:
-            heed()
+            housekeep()
             if control.reason or self.halted:
                 return
-            if self._now - reviewed >= _REVIEW_SECONDS:
-                reviewed = self._now
+            if self._now - last_update >= _UPDATE_SECONDS:
+                last_update = self._now
                 self._release_surplus()
-                self._publish()
-            workers = self._pool.workers(min(self.scheduler.remaining, self._needed))
+                self._publish_metrics()
+            workers = self._pool.workers(min(self.scheduler.remaining, self._workers_needed))
             for worker in workers:
                 if worker not in self._stagings:
-                    self._stagings[worker] = staging = self._begin.staging.delegate(secrets.token_hex(6))
-                    self._pool.send(worker, replace(self._begin, staging=staging))
-                    ticked = -math.inf
-            if self._now - ticked >= _POLL_SECONDS:
-                ticked = self._now
-                self._handle(s.Tick(len(workers)))
+                    self._add_worker(worker)
+                    last_tick = -math.inf  # The scheduler must expect it before it hands out more.
+            if self._now - last_tick >= _POLL_SECONDS:
+                last_tick = self._now
+                self._schedule(s.Tick(len(workers)))
             self._poll()
             if self._ready or self._pool.is_taken():
-                staffed, told = self._now, False
-            elif not told and self._now - staffed > _WAITING_SECONDS:
+                waiting_since = self._now
+                warned_of_wait = False
+            elif not warned_of_wait and self._now - waiting_since > _WAITING_SECONDS:
                 kind = "GPU" if self._pool.gpu else "CPU"
                 log.warning(f"No worker is ready. Waiting for a free {kind}, or for the task's set-up.")
-                told = True
+                warned_of_wait = True
+
+    def _add_worker(self, worker: int) -> None:
+        """Starts a worker on the stage, with a staging folder of its own."""
+        staging = self._begin.staging.delegate(secrets.token_hex(6))
+        self._stagings[worker] = staging
+        self._pool.send(worker, replace(self._begin, staging=staging))
 
     def _release_surplus(self) -> None:
-        """Keeps the busy workers, one for each unit that waits, and one more to stand in for a straggler."""
-        flights = {worker: self.scheduler.flight(worker) for worker in self._stagings}
-        waiting = max(self.scheduler.remaining - len(set().union(*flights.values())), 0)
-        before, self._needed = self._needed, sum(map(bool, flights.values())) + waiting + 1
-        idle = [worker for worker, flight in flights.items() if not flight and worker not in self._finishing]
-        for worker in self._pool.release(max(before, self._needed), sorted(idle, key=self._ready.__contains__)):
+        """Gives up idle workers. Keeps the busy ones, one for each unit that waits, and a spare for a straggler."""
+        in_flight = {worker: self.scheduler.in_flight(worker) for worker in self._stagings}
+        busy_workers = sum(1 for units in in_flight.values() if units)
+        assigned_units = set().union(*in_flight.values())
+        waiting_units = max(self.scheduler.remaining - len(assigned_units), 0)
+        needed_before = self._workers_needed
+        self._workers_needed = busy_workers + waiting_units + 1
+
+        idle = [worker for worker, units in in_flight.items() if not units and worker not in self._draining]
+        idle.sort(key=lambda worker: worker in self._ready)  # Those that are not set up yet go first.
+        # A worker goes only once two updates in a row have found it surplus.
+        for worker in self._pool.release(max(needed_before, self._workers_needed), idle):
             if worker in self._stagings:
                 self._dismiss(worker, evict=False)
 
-    def _publish(self) -> None:
-        self._history.append((self._now, self._stats.processed))
-        since, processed = self._history[0]
-        rate = (self._stats.processed - processed) / max(self._now - since, _REVIEW_SECONDS)
-        levels = {
+    def _publish_metrics(self) -> None:
+        self._rate_samples.append((self._now, self._stats.processed))
+        then, bytes_then = self._rate_samples[0]
+        rate = (self._stats.processed - bytes_then) / max(self._now - then, _UPDATE_SECONDS)
+        gauges = {
             "objects": self._stage.total - self._stage.outside,
             "done_objects": self._objects_done,
             "failed_objects": self._stats.failed(self._stage),
             "workers": len(self._ready),
             "source_bytes_per_second": rate if self._ready else 0,
         }
-        added, self._added = self._added, Counter()
-        self._pool.publish(MetricsSample(str(self._begin.staging.store), self._stage.name, added, levels))
+        sample = MetricsSample(str(self._begin.staging.store), self._stage.name, self._increments, gauges)
+        self._increments = Counter()
+        self._pool.publish(sample)
 
     def _suspend(self, control: Control) -> None:
+        """Has the workers commit what they have computed, and waits for that while the grace period allows."""
         log.info(f"Suspending ({control.reason}): committing what is computed.")
         self._suspending = True
         for worker in list(self._ready):
             self._drain(worker)
         grace = self._settings.grace
         deadline = control.since + max(grace - _CLOSING_SECONDS, grace / 2)
-        while self._finishing and time.monotonic() < deadline and not control.urgent:
+        while self._draining and time.monotonic() < deadline and not control.urgent:
             self._poll()
 
     def _poll(self) -> None:
-        news = self._pool.poll(_POLL_SECONDS)
+        """Trades messages with the workers once, and advances the pass's clock."""
+        events = self._pool.poll(_POLL_SECONDS)
         # Time for which the driver itself was frozen counts against no worker.
-        passed, self._clock = min(time.monotonic() - self._clock, 2.0), time.monotonic()
-        self._now += passed
-        self._stats.working += passed if self._ready else 0
-        for worker, item in news:
+        elapsed = min(time.monotonic() - self._last_poll, _MAX_STEP_SECONDS)
+        self._last_poll = time.monotonic()
+        self._now += elapsed
+        if self._ready:
+            self._stats.working += elapsed
+        for worker, event in events:
             if worker in self._stagings:
-                self._hear(worker, item)
+                self._on_event(worker, event)
         self._progress.advance(0)
 
-    def _hear(self, worker: int, news: WorkerEvent) -> None:
-        if isinstance(news, WorkerDied):
-            self._lose(worker, news.fault, news.cause)
-        elif isinstance(news, NodeDraining):
+    def _on_event(self, worker: int, event: WorkerEvent) -> None:
+        if isinstance(event, WorkerDied):
+            self._lose_worker(worker, event.fault, event.cause)
+        elif isinstance(event, NodeDraining):
             log.info(f"The node of worker {worker} is draining. Its tiles go to the others.")
             self._drain(worker)
+        elif worker not in self._ready and (fault := self._setup_timeout(worker)):
+            self._lose_worker(worker, fault, fault.summary)
         else:
-            if worker not in self._ready and self._set_up_too_long(worker):
-                return
-            stats = self._stats
-            stats.totals.update(news.totals)
-            self._added.update(news.totals)
-            stats.spans += news.spans
-            stats.memory |= {kind: max(held, stats.memory.get(kind, 0)) for kind, held in news.memory.items()}
-            if news.totals.get("tiles"):
-                self._handle(s.Progressed(worker))
-            for report in news.reports:
-                if worker in self._stagings:
-                    self._read(worker, report)
+            self._on_reply(worker, event)
 
-    def _set_up_too_long(self, worker: int) -> bool:
-        waited = self._now - self._first_heard.setdefault(worker, self._now)
+    def _setup_timeout(self, worker: int) -> m.Fault | None:
+        """The fault of a worker whose set-up has taken too long. The time counts from its first reply."""
+        waited = self._now - self._first_reply_at.setdefault(worker, self._now)
         if waited <= setup_limit(self._settings):
-            return False
-        fault = m.Fault(f"The task's set-up took over {waited:.0f} s, and --tile-timeout applies to it too.")
-        self._lose(worker, fault, fault.summary)
-        return True
+            return None
+        return m.Fault(f"The task's set-up took over {waited:.0f} s, and --tile-timeout applies to it too.")
 
-    def _read(self, worker: int, report: m.Report) -> None:
+    def _on_reply(self, worker: int, reply: m.Reply) -> None:
+        self._stats.totals.update(reply.totals)
+        self._increments.update(reply.totals)
+        self._stats.spans += reply.spans
+        self._stats.record_memory(reply.memory)
+        if reply.totals.get("tiles"):
+            self._schedule(s.Progressed(worker))
+        for report in reply.reports:
+            if worker in self._stagings:  # An earlier report may have removed it.
+                self._on_report(worker, report)
+
+    def _on_report(self, worker: int, report: m.Report) -> None:
         if isinstance(report, m.Ready):
-            self._join(worker, report)
-        elif isinstance(report, m.Done | m.Dropped | m.Failed):
-            place = bisect.bisect_left(self._units, report.unit)
-            fault = report.fault if isinstance(report, m.Failed) else None
-            if isinstance(report, m.Failed) and report.written:
-                self._note_rewriting(place)
-            self._handle(s.Finished(worker, place) if isinstance(report, m.Done) else s.Returned(worker, place, fault))
+            self._on_ready(worker, report)
+        elif isinstance(report, m.Done):
+            self._schedule(s.Finished(worker, self._index_of(report.unit)))
+        elif isinstance(report, m.Dropped):
+            self._schedule(s.Returned(worker, self._index_of(report.unit)))
+        elif isinstance(report, m.Failed):
+            index = self._index_of(report.unit)
+            if report.written:
+                self._note_rewriting(index)
+            self._schedule(s.Returned(worker, index, report.fault))
         elif isinstance(report, m.Notice):
             log.info(report.text)
         elif isinstance(report, m.Halted):
@@ -222,118 +268,148 @@ class StageRunner:
         elif isinstance(report, m.CtimesDiffer):
             self.ctimes_differ = True
         elif isinstance(report, m.Broken):
-            self._begin.staging.check()
+            self._begin.staging.check()  # If the run itself was fenced, that is the cause to raise.
             if report.fatal:
                 raise FailedError(report.fault.summary)
-            self._lose(worker, report.fault, report.fault.summary)
+            self._lose_worker(worker, report.fault, report.fault.summary)
         elif isinstance(report, m.Stopped):
             self._dismiss(worker, evict=not self._suspending)
 
-    def _join(self, worker: int, ready: m.Ready) -> None:
+    def _on_ready(self, worker: int, ready: m.Ready) -> None:
         stats = self._stats
         self._ready.add(worker)
         self._setup_failures = 0
-        before = stats.workers.get(worker, ready)  # Of a job's stages, the first reads the source.
+        # The summary says where the first stage decoded, since that reads the source, and where the last encoded.
+        before = stats.workers.get(worker, ready)
         stats.workers[worker] = replace(
             ready, decode=before.decode or ready.decode, encode=ready.encode or before.encode
         )
         if len(self._ready) > len(stats.most_workers):
-            stats.most_workers = [stats.workers[each].device for each in self._ready]
-        if not self._suspending and worker not in self._finishing:
-            self._handle(s.Joined(worker, ready.window))
+            stats.most_workers = [stats.workers[number].device for number in self._ready]
+        if not self._suspending and worker not in self._draining:
+            self._schedule(s.Joined(worker, ready.window))
 
     def _drain(self, worker: int) -> None:
-        if worker not in self._finishing:
-            self._finishing.add(worker)
-            self._handle(s.Draining(worker))
+        """Tells a worker to commit what it has computed, and then to stop."""
+        if worker not in self._draining:
+            self._draining.add(worker)
+            self._schedule(s.Draining(worker))
             self._pool.send(worker, m.Finish())
 
-    def _lose(self, worker: int, fault: m.Fault | None, cause: str) -> None:
+    def _lose_worker(self, worker: int, fault: m.Fault | None, cause: str) -> None:
+        """Removes a worker that has died, broken or timed out. Raises SetupError if none is able to start."""
         starting = worker not in self._ready
-        self._added["workers lost"] += 1
+        self._increments["workers lost"] += 1
         self._dismiss(worker, evict=True, fault=None if self._suspending else fault)
         if starting and fault:
             self._setup_failures += 1
             if self._setup_failures >= _SETUP_FAILURES and not self._ready:
-                raise setup_error(fault)
+                raise SetupError(f"The workers cannot start. {fault.summary}\n{fault.traceback}".strip())
         if not self._suspending and (self._ready or not starting):
             log.warning(f"Lost worker {worker}: {cause.rstrip('.')}. Its tiles will be computed again.")
 
     def _dismiss(self, worker: int, *, evict: bool, fault: m.Fault | None = None) -> None:
         """Fences a worker, then credits it with whatever it recorded but did not live to report."""
-        staging, ledger = self._stagings.pop(worker), self._begin.ledger
+        staging = self._stagings.pop(worker)
         self._ready.discard(worker)
-        self._finishing.discard(worker)
-        self._handle(s.Draining(worker))
+        self._draining.discard(worker)
+        self._schedule(s.Draining(worker))
         if evict:
             self._pool.evict(worker)
         with contextlib.suppress(FencedError):
             self._begin.staging.revoke(staging)
-        if flight := self.scheduler.flight(worker):
-            recorded = np.concatenate([[-1], *(records["number"] for records in ledger.read(ledger.names(staging)))])
-            for place in flight:
-                if np.isin(self._wanted(place), recorded).all():
-                    self._handle(s.Finished(worker, place))
-        self._handle(s.Lost(worker, fault))
+        if in_flight := self.scheduler.in_flight(worker):
+            ledger = self._begin.ledger
+            batches = [records["number"] for records in ledger.read(ledger.names(staging))]
+            recorded = np.concatenate([[-1], *batches])  # No stored object is -1, and there may be no batch.
+            for index in in_flight:
+                if np.isin(self._wanted_numbers(index), recorded).all():
+                    self._schedule(s.Finished(worker, index))
+        self._schedule(s.Lost(worker, fault))
 
-    def _objects(self, place: int) -> Box:
-        return self.tiling.objects(int(self._units[place]))
+    def _unit_at(self, index: int) -> int:
+        return int(self._pending_units[index])
 
-    def _wanted(self, place: int) -> Integers:
-        """The numbers of a unit's objects that are not done."""
-        objects = self._objects(place)
+    def _index_of(self, unit: int) -> int:
+        return bisect.bisect_left(self._pending_units, unit)
+
+    def _objects(self, index: int) -> Box:
+        """A unit's box in the grid of stored objects."""
+        return self.tiling.objects(self._unit_at(index))
+
+    def _wanted_numbers(self, index: int) -> Integers:
+        """The numbers of a unit's stored objects that are not done."""
+        objects = self._objects(index)
         return numbers_within(objects, ~self._done[objects.slices()], self._done.shape)
 
-    def _note_rewriting(self, place: int) -> None:
-        """Before a unit that may have a record is written again, lest a kill leave that looking like an edit."""
-        if not self._begin.comparing and place not in self._noted:
-            self._noted.add(place)
-            self._begin.ledger.publish(self._begin.staging, rewriting_notes(self._wanted(place)))
+    def _note_rewriting(self, index: int) -> None:
+        """Notes in the ledger that a unit which may have a record will be written again.
 
-    def _work_order(self, order: s.Assign, objects: Box, wanted: Mask) -> m.Work:
-        work = m.Work(int(self._units[order.unit]), None if wanted.all() else wanted, order.decode_on_cpu)
+        Without that note, a kill could leave the second copy looking like an edit.
+        """
+        if not self._begin.comparing and index not in self._announced:
+            self._announced.add(index)
+            self._begin.ledger.publish(self._begin.staging, rewriting_notes(self._wanted_numbers(index)))
+
+    def _schedule(self, event: s.Event) -> None:
+        """Gives the scheduler an event, and carries out its instructions."""
+        for instruction in self.scheduler.handle(event, self._now):
+            if isinstance(instruction, s.Assign):
+                self._pool.send(instruction.worker, self._work_command(instruction))
+            elif isinstance(instruction, s.Complete):
+                self._complete(instruction.unit)
+            elif isinstance(instruction, s.Warn):
+                self._note_rewriting(instruction.unit)
+                # An earlier instruction may have evicted the other worker.
+                if staging := self._stagings.get(instruction.other_worker):
+                    self._pool.send(instruction.worker, m.Duplicate(self._unit_at(instruction.unit), staging))
+            elif isinstance(instruction, s.Cancel):
+                self._pool.send(instruction.worker, m.Drop(self._unit_at(instruction.unit)))
+            elif isinstance(instruction, s.Evict):
+                self._lose_worker(instruction.worker, instruction.fault, instruction.fault.summary)
+            else:
+                self._set_aside(instruction.unit, instruction.fault)
+
+    def _work_command(self, assignment: s.Assign) -> m.Work:
+        """The command for a unit, with the ctimes that its records must have, or the records to compare."""
+        index = assignment.unit
+        region = self._objects(index).slices()
+        wanted = ~self._done[region]
+        work = m.Work(self._unit_at(index), None if wanted.all() else wanted, assignment.decode_on_cpu)
         if self._begin.comparing:
-            numbers = self._wanted(order.unit)
+            numbers = self._wanted_numbers(index)
             suspects = self._suspects[np.searchsorted(self._suspects["number"], numbers)]
             suspects["ctimes"] = 0 if self._ctimes is None else self._ctimes[numbers]
             return replace(work, suspects=suspects)
         if self._ctimes is None:
             return work
-        return replace(work, ctimes=self._ctimes.reshape(self._done.shape)[objects.slices()][wanted].tolist())
+        return replace(work, ctimes=self._ctimes.reshape(self._done.shape)[region][wanted].tolist())
 
-    def _handle(self, event: s.Event) -> None:
-        for order in self.scheduler.handle(event, self._now):
-            if isinstance(order, s.Evict):
-                self._lose(order.worker, order.fault, order.fault.summary)
-                continue
-            unit, objects = int(self._units[order.unit]), self._objects(order.unit)
-            wanted = ~self._done[objects.slices()]
-            if isinstance(order, s.Assign):
-                self._pool.send(order.worker, self._work_order(order, objects, wanted))
-            elif isinstance(order, s.Warn):
-                self._note_rewriting(order.unit)
-                if staging := self._stagings.get(order.rival):  # An earlier order may have evicted it.
-                    self._pool.send(order.worker, m.Duplicate(unit, staging))
-            elif isinstance(order, s.Cancel):
-                self._pool.send(order.worker, m.Drop(unit))
-            elif isinstance(order, s.Complete):
-                self._done[objects.slices()] = True
-                self._computed[objects.slices()] |= wanted
-                count = int(wanted.sum())
-                self._objects_done += count
-                self._stats.processed += count * self._object_bytes
-                self._added.update({"objects computed": count, "source bytes": count * self._object_bytes})
-                self._progress.advance(count)
-            else:
-                box = self.tiling.cells(objects)
-                self._stats.failures.append(Failure(self._stage.name, box, int(wanted.sum()), order.fault))
-                if len(self._stats.failures) <= 5:
-                    log.warning(f"Tile {box} is set aside: {order.fault.summary}")
+    def _complete(self, index: int) -> None:
+        """Counts a unit as done."""
+        region = self._objects(index).slices()
+        newly_done = ~self._done[region]
+        self._done[region] = True
+        self._computed[region] |= newly_done
+        count = int(newly_done.sum())
+        self._objects_done += count
+        self._stats.processed += count * self._object_bytes
+        self._increments.update({"objects computed": count, "source bytes": count * self._object_bytes})
+        self._progress.advance(count)
+
+    def _set_aside(self, index: int, fault: m.Fault) -> None:
+        """Counts a unit as failed."""
+        objects = self._objects(index)
+        undone = ~self._done[objects.slices()]
+        box = self.tiling.cells(objects)
+        self._stats.failures.append(Failure(self._stage.name, box, int(undone.sum()), fault))
+        if len(self._stats.failures) <= _LOGGED_FAILURES:
+            log.warning(f"Tile {box} is set aside: {fault.summary}")
 
 
 @contextlib.contextmanager
 def _compacting(begin: m.Begin) -> Iterator[None]:
-    """Keeps the ledger to few files. Recent batches stay, since they tell what a lost worker had recorded."""
+    """Keeps the ledger to few files, on a thread. Recent batches stay: they tell what a lost worker had recorded."""
     ended = threading.Event()
 
     def compact() -> None:

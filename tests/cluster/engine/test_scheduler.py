@@ -12,7 +12,7 @@ from tilewright.tasks.worker.messages import Fault
 BOOM = Fault("boom")
 
 
-class World:
+class Harness:
     """Obeys a scheduler with make-believe workers, checking every instruction."""
 
     def __init__(self, total, timeout=None):
@@ -22,18 +22,18 @@ class World:
         self.warned = set()
 
     def send(self, event):
-        for order in self.scheduler.handle(event, self.now):
-            match order:
+        for instruction in self.scheduler.handle(event, self.now):
+            match instruction:
                 case s.Assign(worker, unit):
                     assert unit not in (*self.complete, *self.aside, *self.held[worker])
                     assert worker not in self.draining
-                    rivals = {other for other, units in self.held.items() if unit in units}
-                    assert all({(worker, unit, other), (other, unit, worker)} <= self.warned for other in rivals)
+                    holders = {other for other, units in self.held.items() if unit in units}
+                    assert all({(worker, unit, other), (other, unit, worker)} <= self.warned for other in holders)
                     self.held[worker].append(unit)
                     self.assigned[unit] += 1
                     assert len(self.held[worker]) <= self.windows[worker]
-                case s.Warn(worker, unit, rival):
-                    self.warned.add((worker, unit, rival))
+                case s.Warn(worker, unit, other):
+                    self.warned.add((worker, unit, other))
                 case s.Cancel(worker, unit):
                     assert unit in self.held[worker]
                     self.cancelled.add((worker, unit))
@@ -70,57 +70,57 @@ class World:
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_every_unit_ends_once_and_only_the_guilty_are_set_aside(seed):
+def test_every_unit_ends_once_and_only_the_faulty_are_set_aside(seed):
     chance = random.Random(seed)
     total = chance.randrange(1, 120)
-    world = World(total, timeout=1000)
-    guilty = {chance.randrange(total): kind for kind in ("raises", "crashes", "hangs") if chance.random() < 0.5}
+    harness = Harness(total, timeout=1000)
+    faulty = {chance.randrange(total): kind for kind in ("raises", "crashes", "hangs") if chance.random() < 0.5}
     for _ in range(20_000):
-        if world.scheduler.finished:
+        if harness.scheduler.finished:
             break
-        worker, roll = chance.choice([*world.held, None]), chance.random()
+        worker, roll = chance.choice([*harness.held, None]), chance.random()
         if worker is None:
-            if len(world.held) < 5:
-                world.join(chance.randint(1, 8))
-            stuck = all(guilty.get(units[0]) == "hangs" for units in world.held.values() if units)
-            world.tick(300 if stuck else chance.choice([0.01, 0.1, 6]))
-        elif roll < 0.03 or (worker in world.draining and roll < 0.3):
-            world.lose(worker)  # Preemption, which must cost no unit a retry.
+            if len(harness.held) < 5:
+                harness.join(chance.randint(1, 8))
+            stuck = all(faulty.get(units[0]) == "hangs" for units in harness.held.values() if units)
+            harness.tick(300 if stuck else chance.choice([0.01, 0.1, 6]))
+        elif roll < 0.03 or (worker in harness.draining and roll < 0.3):
+            harness.lose(worker)  # Preemption, which must cost no unit a retry.
         elif roll < 0.05:
-            world.draining.add(worker)
-            world.send(s.Draining(worker))
-        elif world.held[worker]:
-            unit = world.held[worker][0]
-            if guilty.get(unit) == "crashes":
-                world.lose(worker, BOOM)
-            elif guilty.get(unit) == "raises":
-                world.give_back(worker, unit, BOOM)
-            elif (worker, unit) in world.cancelled and roll < 0.5:
-                world.give_back(worker, unit)
-            elif unit not in guilty:
-                world.finish(worker)
-    assert sorted(world.complete) == sorted(set(range(total)) - set(guilty))
-    assert set(world.aside) == set(guilty)
+            harness.draining.add(worker)
+            harness.send(s.Draining(worker))
+        elif harness.held[worker]:
+            unit = harness.held[worker][0]
+            if faulty.get(unit) == "crashes":
+                harness.lose(worker, BOOM)
+            elif faulty.get(unit) == "raises":
+                harness.give_back(worker, unit, BOOM)
+            elif (worker, unit) in harness.cancelled and roll < 0.5:
+                harness.give_back(worker, unit)
+            elif unit not in faulty:
+                harness.finish(worker)
+    assert sorted(harness.complete) == sorted(set(range(total)) - set(faulty))
+    assert set(harness.aside) == set(faulty)
 
 
 def test_workers_walk_compact_runs_and_the_idle_take_from_the_busiest():
-    world = World(100)
-    first, second = world.join(2), world.join(2)
-    assert (world.held[first], world.held[second]) == ([0, 1], [51, 52])
+    harness = Harness(100)
+    first, second = harness.join(2), harness.join(2)
+    assert (harness.held[first], harness.held[second]) == ([0, 1], [51, 52])
     for _ in range(49):
-        world.finish(second)
-    assert world.complete == list(range(51, 100))
-    assert world.held[second] == [26, 27]
+        harness.finish(second)
+    assert harness.complete == list(range(51, 100))
+    assert harness.held[second] == [26, 27]
 
 
 def test_a_newcomer_takes_from_the_run_that_is_longest_now():
-    world = World(100)
-    first, second = world.join(1), world.join(1)
+    harness = Harness(100)
+    first, second = harness.join(1), harness.join(1)
     for _ in range(30):
-        world.finish(first)
-    assert world.held[world.join(1)] == [75]
-    world.lose(second)
-    assert [world.held[world.join(1)] for _ in range(3)] == [[50], [51], [88]]
+        harness.finish(first)
+    assert harness.held[harness.join(1)] == [75]
+    harness.lose(second)
+    assert [harness.held[harness.join(1)] for _ in range(3)] == [[50], [51], [88]]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -134,55 +134,55 @@ def test_a_fleet_stays_busy_while_its_machines_are_preempted(seed):
 
 
 def test_an_early_worker_leaves_a_share_for_those_still_starting():
-    world = World(8)
-    world.send(s.Tick(expected=4))
-    assert world.held[world.join(16)] == [0, 1]
+    harness = Harness(8)
+    harness.send(s.Tick(expected=4))
+    assert harness.held[harness.join(16)] == [0, 1]
 
 
 def test_a_stragglers_units_go_to_an_idle_worker_too():
-    world = World(4)
-    slow, quick = world.join(2), world.join(2)
-    while world.held[quick]:
-        world.finish(quick)
-    world.tick(s.STRAGGLER_SECONDS - 1)
-    assert not world.held[quick]
-    world.tick(2)
-    while world.held[quick]:
-        world.finish(quick)
-    assert world.scheduler.finished
-    assert world.cancelled == {(slow, 0), (slow, 1)}
+    harness = Harness(4)
+    slow, quick = harness.join(2), harness.join(2)
+    while harness.held[quick]:
+        harness.finish(quick)
+    harness.tick(s.STRAGGLER_SECONDS - 1)
+    assert not harness.held[quick]
+    harness.tick(2)
+    while harness.held[quick]:
+        harness.finish(quick)
+    assert harness.scheduler.finished
+    assert harness.cancelled == {(slow, 0), (slow, 1)}
 
 
 def test_an_error_is_retried_after_a_growing_pause():
-    world, times = World(1), []
-    worker = world.join(1)
-    while not world.scheduler.finished:
-        if world.held[worker]:
-            times.append(world.now)
-            world.give_back(worker, 0, BOOM)
-        world.tick(0.125)
+    harness, times = Harness(1), []
+    worker = harness.join(1)
+    while not harness.scheduler.finished:
+        if harness.held[worker]:
+            times.append(harness.now)
+            harness.give_back(worker, 0, BOOM)
+        harness.tick(0.125)
     assert times == [0, 0.25, 1.25]
-    assert world.aside == {0: BOOM}
+    assert harness.aside == {0: BOOM}
 
 
 @pytest.mark.parametrize("crashes", [False, True])
 def test_a_job_whose_every_tile_fails_stops_early(crashes):
-    world = World(1_000_000)
-    while not world.scheduler.finished:
-        worker = next(iter(world.held), None) if world.held else world.join(8)
-        if world.held[worker]:
-            world.lose(worker, BOOM) if crashes else world.give_back(worker, world.held[worker][0], BOOM)
-        world.tick()
-    assert world.scheduler.gave_up
-    assert world.assigned.total() <= 8 + s.PROBES
-    assert len(world.aside) >= s.PROBES
+    harness = Harness(1_000_000)
+    while not harness.scheduler.finished:
+        worker = next(iter(harness.held), None) if harness.held else harness.join(8)
+        if harness.held[worker]:
+            harness.lose(worker, BOOM) if crashes else harness.give_back(worker, harness.held[worker][0], BOOM)
+        harness.tick()
+    assert harness.scheduler.gave_up
+    assert harness.assigned.total() <= 8 + s.MAX_FAILED_PROBES
+    assert len(harness.aside) >= s.MAX_FAILED_PROBES
 
 
 def test_a_bad_corner_does_not_pass_for_a_bad_job():
-    world = World(100)
-    worker = world.join(8)
-    while not world.scheduler.finished:
-        for unit in list(world.held[worker]):
-            world.give_back(worker, unit, BOOM) if unit < 30 else world.finish(worker, unit)
-        world.tick()
-    assert sorted(world.complete) == list(range(30, 100))
+    harness = Harness(100)
+    worker = harness.join(8)
+    while not harness.scheduler.finished:
+        for unit in list(harness.held[worker]):
+            harness.give_back(worker, unit, BOOM) if unit < 30 else harness.finish(worker, unit)
+        harness.tick()
+    assert sorted(harness.complete) == list(range(30, 100))
