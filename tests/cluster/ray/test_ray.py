@@ -110,4 +110,4 @@ def test_workers_have_the_users_home_and_their_prints_reach_the_driver(four_work
 
     write(source, noise(4), 4)
     run_job(job_of(source, output, chatty), four_workers)
-    assert f"home is {os.path.expanduser('~')} on a GPU: {GPU}" in capsys.readouterr().out
+    assert f"home is {os.path.expanduser('~')} on a GPU: {GPU}" in capsys.readouterr().err
