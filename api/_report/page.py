@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from tilewright._inspect import status
+from tilewright._report.array_section import badge, section, spell_time
 from tilewright._report.markup import Html, clipped, note, page, tag
-from tilewright._report.section import badge, section, spell_time
 from tilewright.core.errors import RefusedError, refusing_unreadable
 from tilewright.core.result import OutputResult, Result, summed
 from tilewright.storage.locations import store_at

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright._report import figures
 from tilewright._report.markup import Html, clipped, joined, note, tag
-from tilewright._report.pairs import open_result, pairs
+from tilewright._report.slice_pairs import open_result, pairs
 from tilewright._terminal.chunk_map import axis_labels, chunk_map, failed_boxes
 from tilewright.cluster.driver.summary import PHASES
 from tilewright.cluster.engine.history import history_of
