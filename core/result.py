@@ -10,100 +10,115 @@ from tilewright.core.grid import Box
 
 @dataclass(frozen=True)
 class Counts:
-    """In stored objects: chunks, or shards if the array has them."""
+    """Progress, counted in stored objects: chunks, or shards if the array has them."""
 
     total: int = 0
-    done: int = 0
-    computed: int = 0
-    reused: int = 0
+    done: int = 0  # Computed or reused.
+    computed: int = 0  # Done by this run.
+    reused: int = 0  # Done, but not computed by this run.
     failed: int = 0
 
 
 @dataclass(frozen=True)
 class StageResult:
+    """The progress of one stage of a job."""
+
     name: str
     objects: Counts
 
 
 @dataclass(frozen=True)
 class TileFailure:
-    stage: str
-    start: list[int]
-    stop: list[int]
+    """A tile that could not be computed, and why."""
+
+    stage: str  # The stage's name.
+    start: list[int]  # The tile's first element in the stage's result.
+    stop: list[int]  # The end of the tile along each axis, exclusive.
     error: str
     traceback: str
 
 
 @dataclass(frozen=True)
 class OutputResult:
+    """The state of one output: an array, or the file of `measure` or `stats`."""
+
     path: str
-    state: str
-    stages: list[StageResult]
+    state: str  # One of the states of a `Result`.
+    stages: list[StageResult]  # Empty if no run has begun this output.
     failures: list[TileFailure] = field(default_factory=list)
-    damaged: list[str] = field(default_factory=list)  # Keys, from `verify`.
-    missing: list[str] = field(default_factory=list)  # Keys, from `receive` and `status`.
-    edited: list[str] = field(default_factory=list)  # Keys, from `verify`.
-    code_changes: list[str] = field(default_factory=list)  # Between the versions of its tasks that made it.
-    command: str | None = None  # That resumes it, if it was begun from the command line.
+    damaged: list[str] = field(default_factory=list)  # From `verify`: the keys of damaged chunks or shards.
+    missing: list[str] = field(default_factory=list)  # From `receive` and `status`: the keys of missing ones.
+    edited: list[str] = field(default_factory=list)  # From `verify`: the keys of edited chunks or shards.
+    code_changes: list[str] = field(default_factory=list)  # What differs among the versions of the tasks that made it.
+    command: str | None = None  # The command that resumes the job, if it was begun from the command line.
     error: str | None = None
     source: str | None = None  # From `measure` and `stats`: the array that they read.
-    table: dict[str, Any] | None = None  # From `measure`: its path and how many rows it has.
-    statistics: list[dict[str, Any]] | None = None  # From `stats`, for each channel.
+    table: dict[str, Any] | None = None  # From `measure`: the table's path, and how many rows it has.
+    statistics: list[dict[str, Any]] | None = None  # From `stats`: the statistics of each channel.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The outcome of a run, or the state of its outputs. Its attributes are the fields that `--json` prints."""
+
+    # One of complete, running, suspended, interrupted (killed), failed, refused, planned (a dry run) and submitted.
     state: str
-    devices: list[str] = field(default_factory=list)
-    seconds: float = 0.0
+    devices: list[str] = field(default_factory=list)  # The device of each worker, when the pool was at its largest.
+    seconds: float = 0.0  # How long the work took.
     outputs: list[OutputResult] = field(default_factory=list)
     error: str | None = None
     codecs: dict[str, str] = field(default_factory=dict)  # Where "decode" and "encode" ran.
-    bottleneck: str | None = None
-    absent: int = 0  # Chunks or shards of the sources, which count as fill.
-    plan: dict[str, Any] | None = None  # From a dry run.
-    submission: str | None = None  # Its name on Ray's job server.
-    table: dict[str, Any] | None = None  # That of the only output.
-    statistics: list[dict[str, Any]] | None = None  # Likewise.
+    bottleneck: str | None = None  # The phase of the workers' pipeline that set the pace.
+    absent: int = 0  # How many chunks or shards of the sources are absent, and count as fill.
+    plan: dict[str, Any] | None = None  # From a dry run: what the run would do.
+    submission: str | None = None  # A submitted job's name on Ray's job server.
+    table: dict[str, Any] | None = None  # The output's `table`, if there is only one output.
+    statistics: list[dict[str, Any]] | None = None  # The output's `statistics`, if there is only one output.
 
     @property
     def objects(self) -> Counts:
-        return summed(stage for output in self.outputs for stage in output.stages)
+        """The counts of chunks or shards, summed over every stage of every output."""
+        return total_counts(stage for output in self.outputs for stage in output.stages)
 
     def to_dict(self) -> dict[str, Any]:
-        """The object that `--json` prints."""
+        """The JSON object that `--json` prints."""
         fields = asdict(self)
-        first = {name: fields.pop(name) for name in ("state", "devices", "seconds")}
-        return {**first, "objects": asdict(self.objects), **fields}
+        leading = {name: fields.pop(name) for name in ("state", "devices", "seconds")}
+        return {**leading, "objects": asdict(self.objects), **fields}
 
 
-def tile_of(failure: TileFailure) -> Box:
+def failed_tile(failure: TileFailure) -> Box:
+    """The box of the tile that failed."""
     return Box(tuple(failure.start), tuple(failure.stop))
 
 
-def by_error(failures: Iterable[TileFailure]) -> list[list[TileFailure]]:
-    alike: dict[str, list[TileFailure]] = {}
+def group_by_error(failures: Iterable[TileFailure]) -> list[list[TileFailure]]:
+    """The failures in groups that have the same message, in the order in which the messages first appear."""
+    groups: dict[str, list[TileFailure]] = {}
     for failure in failures:
-        alike.setdefault(failure.error, []).append(failure)
-    return list(alike.values())
+        groups.setdefault(failure.error, []).append(failure)
+    return list(groups.values())
 
 
-def summed(stages: Iterable[StageResult]) -> Counts:
-    return Counts(*map(sum, zip(*(astuple(stage.objects) for stage in stages), strict=True)))
+def total_counts(stages: Iterable[StageResult]) -> Counts:
+    """The sum of the stages' counts, field by field."""
+    rows = [astuple(stage.objects) for stage in stages]
+    return Counts(*(sum(column) for column in zip(*rows, strict=True)))
 
 
 def error_result(error: TilewrightError) -> Result:
-    """Even for a job that never started."""
+    """The result that an error carries. If its job never started, one with just its state and message."""
     return error.result or Result(state=error.state, error=str(error))
 
 
-def result_from(described: dict[str, Any]) -> Result:
-    """Undoes `to_dict`."""
+def result_from_dict(document: dict[str, Any]) -> Result:
+    """The inverse of `Result.to_dict`. Only the state is required."""
+    fields = {name: value for name, value in document.items() if name != "objects"}
+    fields["outputs"] = [_output_from_dict(output) for output in document.get("outputs", ())]
+    return Result(**fields)
 
-    def output(fields: dict[str, Any]) -> OutputResult:
-        stages = [StageResult(**{**stage, "objects": Counts(**stage["objects"])}) for stage in fields["stages"]]
-        failures = [TileFailure(**failure) for failure in fields["failures"]]
-        return OutputResult(**{**fields, "stages": stages, "failures": failures})
 
-    fields = {name: value for name, value in described.items() if name != "objects"}
-    return Result(**{**fields, "outputs": [output(each) for each in fields.get("outputs", ())]})
+def _output_from_dict(fields: dict[str, Any]) -> OutputResult:
+    stages = [StageResult(**{**stage, "objects": Counts(**stage["objects"])}) for stage in fields["stages"]]
+    failures = [TileFailure(**failure) for failure in fields["failures"]]
+    return OutputResult(**{**fields, "stages": stages, "failures": failures})

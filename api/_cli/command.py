@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import typer
 
-from tilewright._terminal import text
+from tilewright._terminal.text import error_text
 from tilewright.core.errors import HeldError, TilewrightError
 from tilewright.core.redaction import printable, redact_word
 from tilewright.core.result import Result, error_result
@@ -17,25 +17,26 @@ from tilewright.core.result import Result, error_result
 
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Keeps stdout for the result, whatever a user's file or a library prints."""
+    """Redirects stdout to stderr. That keeps stdout for the result, whatever a user's file or a library prints."""
     sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
+    saved_stdout = os.dup(1)
+    os.dup2(2, 1)  # For C libraries and child processes.
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
         sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+        os.dup2(saved_stdout, 1)
+        os.close(saved_stdout)
 
 
 @contextlib.contextmanager
 def exiting_on_error(as_json: bool) -> Iterator[None]:
+    """Prints a Tilewright error on stderr, and if `as_json` its result on stdout. Then exits with its status."""
     try:
         yield
     except TilewrightError as error:
-        print(text.error_text(error), file=sys.stderr)
+        print(error_text(error), file=sys.stderr)
         if as_json:
             print(json.dumps(error_result(error).to_dict()))
         raise typer.Exit(error.exit_status) from None
@@ -43,7 +44,7 @@ def exiting_on_error(as_json: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def detaching() -> Iterator[None]:
-    """Ctrl-C ends the watching of a submitted job, not the job."""
+    """Turns Ctrl-C into an error that says the job is still running. It ends only the watching of a submitted job."""
     try:
         yield
     except KeyboardInterrupt as interrupt:
@@ -57,9 +58,11 @@ def command_line() -> str:
 
 
 def printed(action: Callable[[], Result], as_json: bool, lines: Callable[[Result], list[str]]) -> Result:
-    """Prints what an action returns. If it raises, prints that and exits."""
-    with exiting_on_error(as_json), stdout_to_stderr() if as_json else contextlib.nullcontext():
+    """Runs a command's action, and prints its result as JSON or as `lines`. On an error it prints that and exits."""
+    redirection = stdout_to_stderr() if as_json else contextlib.nullcontext()
+    with exiting_on_error(as_json), redirection:
         result = action()
-    for line in [json.dumps(result.to_dict())] if as_json else lines(result):
+    output_lines = [json.dumps(result.to_dict())] if as_json else lines(result)
+    for line in output_lines:
         print(printable(line))
     return result

@@ -1,4 +1,4 @@
-"""`tilewright receive`."""
+"""`tilewright receive`: listens for the chunks that `run --emit` sends, and makes a Zarr array of them."""
 
 import contextlib
 import logging
@@ -29,24 +29,25 @@ from tilewright.tasks.planning.option_values import require_zarr_name
 
 log = logging.getLogger(__name__)
 
-_LINGER_SECONDS = 1.0  # For datagrams that END has overtaken.
-_LISTED = 10_000
+_LINGER_SECONDS = 1.0  # How long to wait after the END frame for datagrams that it has overtaken.
+_POLL_SECONDS = 0.1
+_RECORD_INTERVAL_SECONDS = 0.5  # Between updates of the ledger and of the progress display.
+_MAX_MISSING_KEYS = 10_000  # In a result.
 _REMEDY = "To fill them in, receive into the same output over tcp://, and run the job again with that --emit."
 
 
 def receive(url: str, output: str, timeout: float | None, overwrite: bool, quiet: bool, command: str | None) -> Result:
-    """Returns only if the output is all that its sender holds."""
+    """Receives a stream into an output. It returns only if the output then has all that its sender holds."""
     began = time.monotonic()
-    address, store = Address.parse(url, listening=True), store_at(output)
+    address = Address.parse(url, listening=True)
+    store = store_at(output)
     positive("--timeout", timeout)
     if store.remote:
         raise RefusedError(f"`receive` writes to a folder, and {store} is none.")
     with refusing_unreadable():
         require_usable(store, overwrite)
     require_zarr_name(store)
-    with contextlib.suppress(ValueError, OSError):  # Each unfinished shard has a file open.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _raise_open_file_limit()
     with suspending() as control, showing_messages(ProgressDisplay(quiet=quiet)) as display:
         receiver = Receiver(
             store, overwrite, lambda: Lease(store, RunStatus(command=command), control.check), control.check
@@ -59,7 +60,7 @@ def receive(url: str, output: str, timeout: float | None, overwrite: bool, quiet
         problem: TilewrightError | None = None
         try:
             with contextlib.closing(listener):
-                _follow(listener, receiver, timeout, control, display)
+                _wait_until_complete(listener, receiver, timeout, control, display)
         except TilewrightError as error:
             problem = error
         except OSError as error:
@@ -69,49 +70,69 @@ def receive(url: str, output: str, timeout: float | None, overwrite: bool, quiet
             log.info(f"Ignored {count:,} times: {reason}.")
         result = Result(state=problem.state if problem else "complete", seconds=round(time.monotonic() - began, 3))
         if replica := receiver.replica:
-            result, problem = _ended(replica, store, result, problem)
+            result, problem = _close_replica(replica, store, result, problem)
     if problem:
         problem.result = replace(result, error=str(problem))
         raise problem
     return result
 
 
-def _follow(
+def _raise_open_file_limit() -> None:
+    """Lets this process open as many files as the system allows, since each unfinished shard has one open."""
+    with contextlib.suppress(ValueError, OSError):
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def _wait_until_complete(
     listener: Listener, receiver: Receiver, timeout: float | None, control: Control, display: ProgressDisplay
 ) -> None:
-    shown, recorded = None, time.monotonic()
-    while not ((replica := receiver.replica) and replica.complete):
-        time.sleep(0.1)
+    """Records and shows what the listener's threads receive, until the array is complete or the stream has failed."""
+    shown = None  # The number of stored objects on the display, once it has begun.
+    last_recorded = time.monotonic()
+    while True:
+        replica = receiver.replica  # None until a sender has described its array.
+        if replica and replica.complete:
+            return
+        time.sleep(_POLL_SECONDS)
         if listener.failure:
             raise listener.failure
         control.check()
-        silence = time.monotonic() - receiver.heard
-        if replica and receiver.end and not listener.address.reliable and silence > _LINGER_SECONDS:
+        silent_seconds = time.monotonic() - receiver.heard
+        if replica and receiver.end and not listener.address.reliable and silent_seconds > _LINGER_SECONDS:
             if not replica.conclude(receiver.end, control.check):
                 raise FailedError("The stream has ended, but not all of it arrived.")
-        elif timeout and silence > timeout:
+        elif timeout and silent_seconds > timeout:
             raise SuspendedError(f"Nothing arrived for {timeout:g} s.")
-        if replica and replica.layout.total and time.monotonic() - recorded > 0.5:
+        if replica and replica.layout.total and time.monotonic() - last_recorded > _RECORD_INTERVAL_SECONDS:
             replica.record()
-            recorded, arrived = time.monotonic(), int(replica.arrived.sum())
+            last_recorded = time.monotonic()
+            arrived_count = int(replica.arrived.sum())
             if shown is None:
-                display.begin(STAGE, shown := arrived, replica.layout.total, replica.object_bytes, replica.layout.noun)
-            display.advance(arrived - shown)
-            shown = arrived
+                shown = arrived_count
+                display.begin(STAGE, shown, replica.layout.total, replica.object_bytes, replica.layout.noun)
+            display.advance(arrived_count - shown)
+            shown = arrived_count
             if replica.lease.pause_requested:
                 control.suspend("`tilewright pause`")
 
 
-def _ended(
+def _close_replica(
     replica: Replica, store: Store, result: Result, problem: TilewrightError | None
 ) -> tuple[Result, TilewrightError | None]:
-    missing, total, noun = np.flatnonzero(replica.missing), replica.layout.total, replica.layout.noun
-    keys = [replica.key(number) for number in missing[:_LISTED].tolist()]
+    """Closes the received array. Returns the result with its counts, and the problem with what is missing."""
+    total = replica.layout.total
+    missing_numbers = np.flatnonzero(replica.missing)
+    missing_count = len(missing_numbers)
+    keys = [replica.key(number) for number in missing_numbers[:_MAX_MISSING_KEYS].tolist()]
     if problem and keys:
-        named = format_some(keys, len(missing))
-        remedy = f" {_REMEDY}" * isinstance(problem, FailedError)
-        problem = type(problem)(f"{problem} Missing {len(missing):,} of {total:,} {noun}s: {named}.{remedy}")
+        listed = format_some(keys, missing_count)
+        message = f"{problem} Missing {missing_count:,} of {total:,} {replica.layout.noun}s: {listed}."
+        if isinstance(problem, FailedError):
+            message += f" {_REMEDY}"
+        problem = type(problem)(message)
     replica.close(result.state, str(problem) if problem else None)
-    done, arrived = total - len(missing), int((replica.arrived & ~replica.missing).sum())
-    stage = StageResult(STAGE, Counts(total, done, arrived, done - arrived))
+    done = total - missing_count
+    received = int((replica.arrived & ~replica.missing).sum())
+    stage = StageResult(STAGE, Counts(total=total, done=done, computed=received, reused=done - received))
     return replace(result, outputs=[OutputResult(store.root, result.state, [stage], missing=keys)]), problem

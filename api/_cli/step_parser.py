@@ -4,7 +4,8 @@ import os
 import re
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from inspect import Parameter
+from typing import Any, NamedTuple
 
 from tilewright.core.errors import RefusedError, suggest
 from tilewright.tasks.planning.patterns import NEEDS_PATTERN, is_pattern
@@ -14,65 +15,81 @@ from tilewright.tasks.usercode import parameters
 from tilewright.tasks.usercode.importing import load_object
 
 
+class _UnparsedStep(NamedTuple):
+    """A step whose parameters are still text."""
+
+    kind: StepType
+    texts: dict[str, str]  # By parameter.
+
+
 def step_type(word: str) -> StepType:
+    """The built-in step of this name, or the user's task that FILE.py:NAME or MODULE:NAME stands for."""
     if ":" in word:
-        found = load_object(word)
-        if not isinstance(found, StepType):
+        loaded = load_object(word)
+        if not isinstance(loaded, StepType):
             raise RefusedError(f"{word} is not a task. Put @tw.task(halo=...) above its definition.")
-        return found
+        return loaded
     if word.endswith(".py") or os.sep in word:
         raise RefusedError(f"{word} is not a step. For a task in a file, write FILE.py:NAME.")
     if word not in BUILTINS:
-        hint = "Write parameters as name=value, with no spaces." if not word[:1].isalpha() else suggest(word, BUILTINS)
+        hint = suggest(word, BUILTINS) if word[:1].isalpha() else "Write parameters as name=value, with no spaces."
         raise RefusedError(f"There is no step '{word}'. {hint}")
     return BUILTINS[word]
 
 
 def parse_words(words: Sequence[str]) -> tuple[Sequence[str], str, list[Step]]:
     """The sources, the output and the steps that the words after `run` stand for."""
-    sources, output, steps = _split_places(words)
-    return sources, output, _parse_steps(steps)
+    position = _output_position(words)
+    return words[:position], words[position], _parse_steps(words[position + 1 :])
+
+
+def _output_position(words: Sequence[str]) -> int:
+    """Which word is the output: the first pattern, since only that may follow several sources, or else the second."""
+    patterns = (
+        position for position, word in enumerate(words) if position and is_pattern(word) and not re.match(r"\w+=", word)
+    )
+    position = next(patterns, 1)
+    if position == 1 and len(words) > 2 and _look_like_expanded_glob(words[:3]):
+        raise RefusedError(NEEDS_PATTERN)
+    output = words[position]
+    if output in BUILTINS or re.search(r"\.py:\w+$", output):
+        raise RefusedError(f"{output} is a step, so the output is missing. Name one before it, such as out.zarr.")
+    return position
+
+
+def _look_like_expanded_glob(words: Sequence[str]) -> bool:
+    """Whether these are existing paths with one extension, as if a shell had expanded a glob."""
+    extensions = {os.path.splitext(word.rstrip("/"))[1] for word in words}
+    return all(map(os.path.exists, words)) and len(extensions) == 1 and words[-1] not in BUILTINS
 
 
 def _is_parameter(word: str) -> bool:
+    """Whether a word has the form `name=value`."""
     return "=" in word and word.partition("=")[0].replace("-", "_").isidentifier()
 
 
-def _split_places(words: Sequence[str]) -> tuple[Sequence[str], str, Sequence[str]]:
-    """The sources, the output, and the steps' words. Only an output pattern may follow several sources."""
-    patterns = (at for at, word in enumerate(words) if at and is_pattern(word) and not re.match(r"\w+=", word))
-    at = next(patterns, 1)
-    if at == 1 and len(words) > 2 and all(map(os.path.exists, words[:3])) and _alike(words[:3]):
-        raise RefusedError(NEEDS_PATTERN)
-    if words[at] in BUILTINS or re.search(r"\.py:\w+$", words[at]):
-        raise RefusedError(f"{words[at]} is a step, so the output is missing. Name one before it, such as out.zarr.")
-    return words[:at], words[at], words[at + 1 :]
-
-
-def _alike(paths: Sequence[str]) -> bool:
-    """As if a shell had expanded a glob."""
-    return len({os.path.splitext(path.rstrip("/"))[1] for path in paths}) == 1 and paths[-1] not in BUILTINS
-
-
 def _parse_steps(words: Sequence[str]) -> list[Step]:
-    """A word without `=` starts a step, and the `name=value` words after it are its parameters."""
-    steps: list[tuple[StepType, dict[str, str]]] = []
+    """The steps in these words. A word without `=` starts one, and `name=value` words after it are its parameters."""
+    steps: list[_UnparsedStep] = []
     for word in words:
         if not _is_parameter(word):
-            if steps and word in steps[-1][0].parameters and word not in BUILTINS:
+            if steps and word in steps[-1].kind.parameters and word not in BUILTINS:
                 raise RefusedError(f"{word} needs a value. Write {word}=VALUE, with no spaces.")
-            steps.append((step_type(word), {}))
+            steps.append(_UnparsedStep(step_type(word), {}))
             continue
-        name, _, value = word.partition("=")
         if not steps:
             raise RefusedError(f"{word} comes before any step. Name the step first, as in `gaussian sigma=2`.")
-        if (name := name.replace("-", "_")) in steps[-1][1]:
-            raise RefusedError(f"{steps[-1][0].name} is given {name} twice. Keep one.")
-        steps[-1][1][name] = value
-    return [kind.parse(values) for kind, values in steps]
+        current = steps[-1]
+        name, _, text = word.partition("=")
+        name = name.replace("-", "_")
+        if name in current.texts:
+            raise RefusedError(f"{current.kind.name} is given {name} twice. Keep one.")
+        current.texts[name] = text
+    return [kind.parse(texts) for kind, texts in steps]
 
 
 def parse_inputs(words: Sequence[str]) -> dict[str, str]:
+    """The path of each further input by its name, from the NAME=PATH values of --input."""
     inputs = dict(word.split("=", 1) for word in words if _is_parameter(word))
     if len(inputs) < len(words):
         raise RefusedError("Write each input as --input NAME=PATH, and give each name once.")
@@ -80,28 +97,36 @@ def parse_inputs(words: Sequence[str]) -> dict[str, str]:
 
 
 def usage_lines(kind: StepType, *, detailed: bool) -> list[str]:
-    words = [
-        f"{name}=..." if p.default is p.empty else f"[{name}={'...' if p.default is None else p.default}]"
-        for name, p in kind.parameters.items()
-    ]
-    lines = [
-        " ".join([kind.name, *words]),
-        *textwrap.wrap(kind.summary, 100, initial_indent="    ", subsequent_indent="    "),
-    ]
+    """What `ops` prints of one step: how to type it, its summary, and if `detailed` what each parameter takes."""
+    words = [_parameter_usage(name, parameter) for name, parameter in kind.parameters.items()]
+    lines = [" ".join([kind.name, *words])]
+    lines += textwrap.wrap(kind.summary, 100, initial_indent="    ", subsequent_indent="    ")
     if detailed:
-        lines += [f"    {name}: {parameters.describe(p.annotation)}" for name, p in kind.parameters.items()]
+        for name, parameter in kind.parameters.items():
+            lines.append(f"    {name}: {parameters.describe(parameter.annotation)}")
     return lines
+
+
+def _parameter_usage(name: str, parameter: Parameter) -> str:
+    """A parameter as it is typed. An optional one is in brackets, with its default."""
+    if parameter.default is parameter.empty:
+        return f"{name}=..."
+    if parameter.default is None:
+        return f"[{name}=...]"
+    return f"[{name}={parameter.default}]"
 
 
 def usage(kind: StepType) -> dict[str, Any]:
     """What `ops --json` prints of one step."""
-    described = [
-        {
-            "name": name,
-            "takes": parameters.describe(p.annotation),
-            "required": p.default is p.empty,
-            "default": None if p.default is p.empty else p.default,
-        }
-        for name, p in kind.parameters.items()
-    ]
-    return {"name": kind.name, "summary": kind.summary, "parameters": described}
+    descriptions = []
+    for name, parameter in kind.parameters.items():
+        required = parameter.default is parameter.empty
+        descriptions.append(
+            {
+                "name": name,
+                "takes": parameters.describe(parameter.annotation),
+                "required": required,
+                "default": None if required else parameter.default,
+            }
+        )
+    return {"name": kind.name, "summary": kind.summary, "parameters": descriptions}

@@ -1,1 +1,7 @@
-"""The HTML page of `tilewright report`."""
+"""The self-contained HTML page that `tilewright report` writes about an output.
+
+Start at `page`, which chooses the file and puts the page together. `array_section` builds the part about one array, and
+ends with the list from `job_details`. For its pictures, `slice_pairs` opens the source and the result, and `slices`
+chooses what to read of them. `figures` draws those slices and the charts. `markup`, `png` and `times` format HTML,
+images and times.
+"""

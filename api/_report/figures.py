@@ -1,175 +1,242 @@
-"""Draws a report's slices, map, throughput and phases."""
+"""Draws a report's figures: slices, chunk maps, the throughput and the time in each phase."""
 
 import base64
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright._report.markup import Html, joined, note, tag
-from tilewright._report.png import png
+from tilewright._report.markup import Html, join_html, note, tag
+from tilewright._report.png import encode_png
 from tilewright._report.slices import FAILED, NO_DATA, NOT_SELECTED, TO_DO, UNREADABLE, VALUE, Slice
+from tilewright._report.times import format_duration
 from tilewright._terminal.chunk_map import ChunkMap
 from tilewright.core.formatting import format_rate
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.checkpoint.run_status import ThroughputHistory
 from tilewright.tasks.chunkio.meter import SECTIONS, bottleneck
 
-Range = tuple[float, float]
 
-_KINDS = {
-    NO_DATA: ("no data, NaN or infinite", "8a6fbf"),
-    TO_DO: ("to do", "c9d6e6"),
-    FAILED: ("failed", "e0452f"),
-    UNREADABLE: ("unreadable", "f0b429"),
-    NOT_SELECTED: ("not selected", "efe9dc"),
+class _Swatch(NamedTuple):
+    """An entry in a figure's legend."""
+
+    label: str
+    colour: str  # RGB, in hexadecimal.
+
+
+class _Contrast(NamedTuple):
+    """The values that are drawn as black and as white."""
+
+    low: float
+    high: float
+
+
+# For the pixels of a slice that have no value, in the order of their kinds' numbers.
+_KIND_SWATCHES = {
+    NO_DATA: _Swatch("no data, NaN or infinite", "8a6fbf"),
+    TO_DO: _Swatch("to do", "c9d6e6"),
+    FAILED: _Swatch("failed", "e0452f"),
+    UNREADABLE: _Swatch("unreadable", "f0b429"),
+    NOT_SELECTED: _Swatch("not selected", "efe9dc"),
 }
-_WHITE = 255 - len(_KINDS)  # A slice's palette is greys up to this place, then the kinds.
+_WHITE = 255 - len(_KIND_SWATCHES)  # A slice's palette has greys up to this index, then a colour for each kind.
 _GREYS = np.linspace(0, 255, _WHITE + 1).round().astype(np.uint8).repeat(3).tobytes()
-_SLICE_PALETTE = _GREYS + bytes.fromhex("".join(colour for _, colour in _KINDS.values()))
-_LEVELS = (_KINDS[TO_DO][1], "9cc9cf", "6bb3b5", "3d9896", "0f766e", _KINDS[NOT_SELECTED][1], _KINDS[FAILED][1])
-_BINS = 60
-_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 520, 200, 76, 20, 24
+_SLICE_PALETTE = _GREYS + bytes.fromhex("".join(swatch.colour for swatch in _KIND_SWATCHES.values()))
 
+_PARTLY_DONE_SWATCH = _Swatch("partly done", "6bb3b5")
+_DONE_SWATCH = _Swatch("done", "0f766e")
+# A map's palette has a colour for each of `ChunkMap.levels`, then one for failed cells and one for the grid lines.
+_MAP_COLOURS = (
+    _KIND_SWATCHES[TO_DO].colour,
+    "9cc9cf",
+    _PARTLY_DONE_SWATCH.colour,
+    "3d9896",
+    _DONE_SWATCH.colour,
+    _KIND_SWATCHES[NOT_SELECTED].colour,
+    _KIND_SWATCHES[FAILED].colour,
+    "ffffff",
+)
+_MAP_FAILED = len(_MAP_COLOURS) - 2
+_MAP_GRID_LINE = len(_MAP_COLOURS) - 1
+_MAP_PALETTE = bytes.fromhex("".join(_MAP_COLOURS))
 
-def _image(pixels: NDArray[Any], palette: bytes, **attributes: object) -> Html:
-    data = base64.b64encode(png(pixels.astype(np.uint8), palette)).decode()
-    return tag("img", src=f"data:image/png;base64,{data}", **attributes)
-
-
-def _key(entries: Sequence[tuple[str, str]]) -> Html:
-    swatches = (tag("span", tag("i", style=f"background:#{colour}"), text) for text, colour in entries)
-    return tag("p", *swatches, class_="key") if entries else Html()
-
-
-def _range(part: Slice) -> Range | None:
-    """Outliers are left out, unless they are all that there is to see."""
-    values = part.values[part.kinds == VALUE]
-    if not values.size:
-        return None
-    low, high = np.percentile(values, (0.5, 99.5), method="nearest").tolist()
-    return (low, high) if low < high else (float(values.min()), float(values.max()))
-
-
-def _shared(ranges: Sequence[Range | None]) -> Range | None:
-    """One range for all, so that they can be compared, if none would lose most of its contrast."""
-    known = [each for each in ranges if each]
-    if len(known) < 2:
-        return None
-    low, high = min(a for a, _ in known), max(b for _, b in known)
-    return (low, high) if all(b - a >= (high - low) / 3 for a, b in known) else None
-
-
-def _aspect(parts: Iterable[Slice]) -> float:
-    """One for all, since they show the same place: that of the first that is a plane."""
-    planes = (shape for part in parts if len(shape := part.values.squeeze().shape) == 2)
-    height, width = next(planes, (1, 10))
-    # A thin slice is stretched, and a tall one squeezed, so that there is something to see on one screen.
-    return min(max(width / height, 0.75), 10)
-
-
-def _picture(name: str, part: Slice, limits: Range | None, aspect: float) -> Html:
-    low, high = limits or (0, 0)
-    with np.errstate(all="ignore"):  # Halves, since the range of float64 itself overflows.
-        shares = (
-            (part.values / 2 - low / 2) / (high / 2 - low / 2) if low < high else np.full(part.values.shape, low > 0)
-        )
-    greys = np.rint(np.nan_to_num(shares.astype(float)).clip(0, 1) * _WHITE)
-    pixels = np.atleast_2d(np.where(part.kinds == VALUE, greys, _WHITE + part.kinds).squeeze())
-    scale = f"black {low:.6g}, white {high:.6g}" if low < high else f"every value is {low:.6g}"
-    return tag(
-        "figure",
-        tag("figcaption", tag("b", name), tag("span", scale if limits else "no values here")),
-        _image(pixels, _SLICE_PALETTE, alt=f"{name} slice", style=f"aspect-ratio:{aspect:.4f}"),
-    )
+_MAX_THROUGHPUT_BINS = 60
+# The throughput chart's size, and the edges of its plot area, in SVG units.
+_CHART_WIDTH, _CHART_HEIGHT = 520, 200
+_PLOT_LEFT, _PLOT_TOP, _PLOT_BOTTOM = 76, 20, 176
 
 
 def slices_figure(sides: Mapping[str, Slice | str], caption: str) -> Html:
-    """A side that is a string says why there is no picture."""
-    parts = {name: side for name, side in sides.items() if isinstance(side, Slice)}
-    ranges = {name: _range(part) for name, part in parts.items()}
-    shared, aspect = _shared(list(ranges.values())), _aspect(parts.values())
-    figures = (
-        _picture(name, side, shared or ranges[name], aspect)
-        if isinstance(side, Slice)
-        else tag("figure", tag("figcaption", tag("b", name)), tag("p", side, class_="absent"))
-        for name, side in sides.items()
+    """Slices of one place side by side, each under its name. A side that is a string says why it has no picture."""
+    slices = {name: side for name, side in sides.items() if isinstance(side, Slice)}
+    contrasts = {name: _own_contrast(side) for name, side in slices.items()}
+    shared_contrast = _shared_contrast(contrasts.values())
+    aspect_ratio = _aspect_ratio(slices.values())
+    pictures = []
+    for name, side in sides.items():
+        if isinstance(side, Slice):
+            pictures.append(_slice_picture(name, side, shared_contrast or contrasts[name], aspect_ratio))
+        else:
+            pictures.append(tag("figure", tag("figcaption", tag("b", name)), tag("p", side, class_="absent")))
+    swatches = [
+        swatch for kind, swatch in _KIND_SWATCHES.items() if any((side.kinds == kind).any() for side in slices.values())
+    ]
+    return join_html([tag("div", *pictures, class_="pair"), _legend(swatches), note(caption)])
+
+
+def _own_contrast(image: Slice) -> _Contrast | None:
+    """The range of a slice's values, if it has any. Outliers are left out, unless they are all that there is to see."""
+    values = image.values[image.kinds == VALUE]
+    if not values.size:
+        return None
+    low, high = np.percentile(values, (0.5, 99.5), method="nearest").tolist()
+    return _Contrast(low, high) if low < high else _Contrast(float(values.min()), float(values.max()))
+
+
+def _shared_contrast(contrasts: Iterable[_Contrast | None]) -> _Contrast | None:
+    """One range for all the slices, so that they can be compared, if none would lose most of its contrast."""
+    known = [contrast for contrast in contrasts if contrast]
+    if len(known) < 2:
+        return None
+    low = min(contrast.low for contrast in known)
+    high = max(contrast.high for contrast in known)
+    if all(contrast.high - contrast.low >= (high - low) / 3 for contrast in known):
+        return _Contrast(low, high)
+    return None
+
+
+def _aspect_ratio(images: Iterable[Slice]) -> float:
+    """One ratio of width to height for all the slices, since they show the same place: that of the first 2-D one."""
+    shapes = (image.values.squeeze().shape for image in images)
+    height, width = next((shape for shape in shapes if len(shape) == 2), (1, 10))
+    # A thin slice is stretched, and a tall one shortened, so that there is something to see on one screen.
+    return min(max(width / height, 0.75), 10)
+
+
+def _slice_picture(name: str, image: Slice, contrast: _Contrast | None, aspect_ratio: float) -> Html:
+    """A slice in greys, with colours where it has no value, under its name and its grey scale."""
+    low, high = contrast or (0, 0)
+    if low < high:
+        with np.errstate(all="ignore"):  # Everything is halved, since the range of float64 itself overflows.
+            brightness = (image.values / 2 - low / 2) / (high / 2 - low / 2)
+        scale = f"black {low:.6g}, white {high:.6g}"
+    else:
+        brightness = np.full(image.values.shape, 1.0 if low > 0 else 0.0)
+        scale = f"every value is {low:.6g}" if contrast else "no values here"
+    greys = np.rint(np.nan_to_num(brightness).clip(0, 1) * _WHITE)
+    pixels = np.atleast_2d(np.where(image.kinds == VALUE, greys, _WHITE + image.kinds).squeeze())
+    return tag(
+        "figure",
+        tag("figcaption", tag("b", name), tag("span", scale)),
+        _inline_image(pixels, _SLICE_PALETTE, alt=f"{name} slice", style=f"aspect-ratio:{aspect_ratio:.4f}"),
     )
-    seen = [entry for kind, entry in _KINDS.items() if any((part.kinds == kind).any() for part in parts.values())]
-    return joined([tag("div", *figures, class_="pair"), _key(seen), note(caption)])
 
 
-def map_figure(chart: ChunkMap, layout: Layout, labels: Sequence[str]) -> Html:
-    cells = np.where(chart.failed, len(_LEVELS) - 1, chart.levels)
-    count, rows, columns = cells.shape
-    across = count if count <= 4 else -(-count // 2) if count <= 8 else 4
-    # In whole pixels, so that the lines between cells are even.
-    size = max(min((1000 // across - 12) // columns, (320 if count <= 4 else 240) // rows, 28), 2)
+def map_figure(chunk_map: ChunkMap, layout: Layout, labels: Sequence[str]) -> Html:
+    """A chunk map, with an image for each of its panels."""
+    colours = np.where(chunk_map.failed, _MAP_FAILED, chunk_map.levels)
+    cell_side = _map_cell_side(*colours.shape)
+    panel_axis = chunk_map.axes[0]
     panels = []
-    for number, panel in enumerate(cells):
-        pixels = panel.repeat(size, 0).repeat(size, 1)
-        if size > 4:
-            pixels[size - 1 :: size] = pixels[:, size - 1 :: size] = len(_LEVELS)
+    for number, panel in enumerate(colours):
+        pixels = panel.repeat(cell_side, 0).repeat(cell_side, 1)
+        if cell_side > 4:
+            pixels[cell_side - 1 :: cell_side, :] = _MAP_GRID_LINE
+            pixels[:, cell_side - 1 :: cell_side] = _MAP_GRID_LINE
         title = ""
-        if (axis := chart.axes[0]) is not None:
-            start, stop = chart.edges[0][number : number + 2] * layout.objects[axis]
-            title = f"{labels[axis]} {start}:{min(stop, layout.shape[axis])}"
-        alt = f"{chart.done[number].sum():,} of {chart.total[number].sum():,} {layout.noun}s done"
-        image = _image(pixels, bytes.fromhex("".join(_LEVELS) + "ffffff"), alt=alt, title=alt)
-        panels.append(tag("figure", image, tag("figcaption", title)))
-    partly = [("partly done", _LEVELS[2])] * int(chart.total.max() > 1)
-    outside = [_KINDS[NOT_SELECTED]] * int(chart.total.min() == 0)
-    key = _key([("done", _LEVELS[4]), *partly, _KINDS[TO_DO], _KINDS[FAILED], *outside])
-    return joined([tag("div", *panels, class_="map"), key, note(chart.caption(labels, layout.noun) + ".")])
+        if panel_axis is not None:
+            start, stop = chunk_map.edges[0][number : number + 2] * layout.objects[panel_axis]
+            title = f"{labels[panel_axis]} {start}:{min(stop, layout.shape[panel_axis])}"
+        alt = f"{chunk_map.done[number].sum():,} of {chunk_map.total[number].sum():,} {layout.noun}s done"
+        panels.append(tag("figure", _inline_image(pixels, _MAP_PALETTE, alt=alt, title=alt), tag("figcaption", title)))
+
+    swatches = [_DONE_SWATCH]
+    if chunk_map.total.max() > 1:
+        swatches.append(_PARTLY_DONE_SWATCH)
+    swatches += [_KIND_SWATCHES[TO_DO], _KIND_SWATCHES[FAILED]]
+    if chunk_map.total.min() == 0:
+        swatches.append(_KIND_SWATCHES[NOT_SELECTED])
+    caption = note(chunk_map.caption(labels, layout.noun) + ".")
+    return join_html([tag("div", *panels, class_="map"), _legend(swatches), caption])
 
 
-def spell_seconds(seconds: float) -> str:
-    unit, size = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
-    return f"{seconds / size:.3g} {unit}" if seconds / size < 999 else f"{seconds / size:,.0f} {unit}"
+def _map_cell_side(panels: int, rows: int, columns: int) -> int:
+    """The side of a map's cell, in whole pixels so that the lines between cells are even. Four panels fit in a row."""
+    if panels <= 4:
+        panels_across, panel_height = panels, 320
+    else:
+        panels_across, panel_height = min(math.ceil(panels / 2), 4), 240
+    panel_width = 1000 // panels_across - 12  # The page's width, less the style sheet's gap.
+    return max(min(panel_width // columns, panel_height // rows, 28), 2)
 
 
 def throughput_figure(history: ThroughputHistory) -> Html:
-    seconds, totals = np.array(history["points"], float).T
-    edges = np.linspace(0, seconds[-1], min(max(len(seconds) // 2, 1), _BINS) + 1)
-    rates = np.diff(np.interp(edges, seconds, totals)) / np.diff(edges)
-    unit = 10 ** math.floor(math.log10(max(rates.max(), 1)))
-    top, floor = 2 * unit * math.ceil(max(rates.max(), 1) / unit / 2), _HEIGHT - _BOTTOM
+    """A step chart of the source bytes processed each second, over all of a job's runs."""
+    seconds, total_bytes = np.array(history["points"], float).T
+    duration = seconds[-1]
+    bins = min(max(len(seconds) // 2, 1), _MAX_THROUGHPUT_BINS)
+    edges = np.linspace(0, duration, bins + 1)
+    rates = np.diff(np.interp(edges, seconds, total_bytes)) / np.diff(edges)
+    # The axis ends at an even multiple of a power of ten, so that its middle is a round number too.
+    peak_rate = max(rates.max(), 1)
+    power_of_ten = 10 ** math.floor(math.log10(peak_rate))
+    top_rate = 2 * power_of_ten * math.ceil(peak_rate / power_of_ten / 2)
 
-    def x(at: float) -> float:
-        return round(float(_LEFT + at / seconds[-1] * (_WIDTH - _LEFT - 2)), 1)
+    def x(time: float) -> float:
+        return round(float(_PLOT_LEFT + time / duration * (_CHART_WIDTH - _PLOT_LEFT - 2)), 1)
 
     def y(rate: float) -> float:
-        return round(float(floor - rate / top * (floor - _TOP)), 1)
+        return round(float(_PLOT_BOTTOM - rate / top_rate * (_PLOT_BOTTOM - _PLOT_TOP)), 1)
 
     marks = []
-    for share, anchor in ((0, "start"), (0.5, "middle"), (1, "end")):
-        rate, at = share * top, share * seconds[-1]
+    for fraction, anchor in ((0, "start"), (0.5, "middle"), (1, "end")):  # Three ticks on each axis.
+        rate = fraction * top_rate
+        time = fraction * duration
         marks += [
-            tag("path", d=f"M{_LEFT} {y(rate)}H{_WIDTH}", class_="rule"),
-            tag("text", format_rate(rate) if rate else "0", x=_LEFT - 8, y=y(rate) + 4, text_anchor="end"),
-            tag("text", spell_seconds(at), x=x(at), y=_HEIGHT - 6, text_anchor=anchor),
+            tag("path", d=f"M{_PLOT_LEFT} {y(rate)}H{_CHART_WIDTH}", class_="rule"),
+            tag("text", format_rate(rate) if rate else "0", x=_PLOT_LEFT - 8, y=y(rate) + 4, text_anchor="end"),
+            tag("text", format_duration(time), x=x(time), y=_CHART_HEIGHT - 6, text_anchor=anchor),
         ]
-    steps = "".join(f"V{y(rate)}H{x(end)}" for rate, end in zip(rates, edges[1:], strict=True))
-    marks.append(tag("path", d=f"M{_LEFT} {floor}{steps}V{floor}", class_="area"))
-    resumed = [run["at"] for run in history["runs"] if run["at"]]
-    marks += [tag("path", d=f"M{x(at)} {_TOP - 8}V{floor}", class_="resumed") for at in resumed]
-    words = "Uncompressed source, over the time that workers were up."
-    chart = tag("svg", *marks, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label="Throughput over time")
-    return joined([chart, note(words + " A dashed line is where a run resumed." * bool(resumed))])
+    outline = "".join(f"V{y(rate)}H{x(end)}" for rate, end in zip(rates, edges[1:], strict=True))
+    marks.append(tag("path", d=f"M{_PLOT_LEFT} {_PLOT_BOTTOM}{outline}V{_PLOT_BOTTOM}", class_="area"))
+    resumptions = [run["at"] for run in history["runs"] if run["at"]]
+    marks += [tag("path", d=f"M{x(time)} {_PLOT_TOP - 8}V{_PLOT_BOTTOM}", class_="resumed") for time in resumptions]
+    caption = "Uncompressed source, over the time that workers were up."
+    if resumptions:
+        caption += " A dashed line is where a run resumed."
+    view_box = f"0 0 {_CHART_WIDTH} {_CHART_HEIGHT}"
+    chart = tag("svg", *marks, viewBox=view_box, role="img", aria_label="Throughput over time")
+    return join_html([chart, note(caption)])
 
 
 def phases_figure(busy: Mapping[str, float]) -> Html:
-    """A bar for each section of the pipeline. They work at once, so the longest sets the pace."""
-    longest, slowest = max(sum(busy[phase] for phase in section) for section in SECTIONS), bottleneck(busy)
+    """A bar of busy seconds for each section of the pipeline. They work at once, so the longest sets the pace."""
+    longest = max(sum(busy[phase] for phase in section) for section in SECTIONS)
+    slowest = bottleneck(busy)
     rows = []
     for section in SECTIONS:
         bars = (
             tag("i", style=f"width:{busy[phase] / longest:.1%}", class_="slowest" if phase == slowest else "")
             for phase in section
         )
-        times = " + ".join(spell_seconds(round(busy[phase], 3)) for phase in section)
+        times = " + ".join(format_duration(round(busy[phase], 3)) for phase in section)
         rows += [tag("span", " + ".join(section)), tag("div", *bars), tag("span", times, class_="note")]
-    words = "Busy time in the last run that computed, summed over workers. The rows overlap: the longest sets the pace."
-    return joined([tag("div", *rows, class_="phases"), note(words)])
+    caption = note(
+        "Busy time in the last run that computed, summed over workers. The rows overlap: the longest sets the pace."
+    )
+    return join_html([tag("div", *rows, class_="phases"), caption])
+
+
+def _inline_image(pixels: NDArray[Any], palette: bytes, **attributes: object) -> Html:
+    """An `img` element that holds its own PNG."""
+    data = base64.b64encode(encode_png(pixels.astype(np.uint8), palette)).decode()
+    return tag("img", src=f"data:image/png;base64,{data}", **attributes)
+
+
+def _legend(swatches: Sequence[_Swatch]) -> Html:
+    if not swatches:
+        return Html()
+    entries = (tag("span", tag("i", style=f"background:#{swatch.colour}"), swatch.label) for swatch in swatches)
+    return tag("p", *entries, class_="key")

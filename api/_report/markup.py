@@ -1,42 +1,56 @@
-"""Builds HTML such that text is escaped unless it was made here."""
+"""Builds HTML. Every string is escaped, unless it is markup that was made here."""
 
 import html
 from collections.abc import Iterable
 from importlib.resources import files
 
 # Should escaping ever fail, the browser still runs no script and fetches nothing.
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_VOID = ("img", "meta")
+_CONTENT_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_VOID_ELEMENTS = ("img", "meta")  # They have no closing tag.
 
 
 class Html(str):
-    """Markup. Any other string is text."""
+    """A string of markup, which is not escaped again. Any other string is text."""
 
 
-def joined(parts: Iterable[str]) -> Html:
+def join_html(parts: Iterable[str]) -> Html:
+    """Concatenates markup and text, and escapes the text."""
     return Html("".join(part if isinstance(part, Html) else html.escape(part) for part in parts))
 
 
 def tag(name: str, /, *children: str, **attributes: object) -> Html:
-    """An underscore in an attribute's name is a hyphen, or nothing at the end: `class_`, `http_equiv`."""
+    """An HTML element.
+
+    An underscore in an attribute's name becomes a hyphen, or is dropped at the end: `http_equiv`, `class_`.
+    """
     pairs = (f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"' for key, value in attributes.items())
     opening = f"<{name}{''.join(pairs)}>"
-    return Html(opening if name in _VOID else f"{opening}{joined(children)}</{name}>")
+    if name in _VOID_ELEMENTS:
+        return Html(opening)
+    return Html(f"{opening}{join_html(children)}</{name}>")
 
 
-def clipped(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[:most]}… ({len(text) - most:,} more characters)"
+def truncate(text: str, limit: int) -> str:
+    """The first `limit` characters of a text, and how many more it has."""
+    return text if len(text) <= limit else f"{text[:limit]}… ({len(text) - limit:,} more characters)"
 
 
 def note(text: str) -> Html:
+    """A paragraph in small print."""
     return tag("p", text, class_="note")
 
 
-def page(title: str, *body: str) -> bytes:
+def state_badge(state: str) -> Html:
+    """A job's state, on that state's colour."""
+    return tag("span", state, class_=f"state {state}")
+
+
+def document(title: str, *body: str) -> bytes:
+    """A whole HTML file in UTF-8, with the style sheet in it."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", http_equiv="Content-Security-Policy", content=_CONTENT_SECURITY_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", title),
         tag("style", Html(files("tilewright._report").joinpath("page.css").read_text())),

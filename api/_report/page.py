@@ -1,33 +1,37 @@
-"""`tilewright report`: one HTML page that needs nothing else. It changes nothing in the output."""
+"""`tilewright report`: writes one HTML page that needs no other file. It changes nothing in the output."""
 
 import os
 import time
 from pathlib import Path
 
 from tilewright._inspect import status
-from tilewright._report.array_section import badge, section, spell_time
-from tilewright._report.markup import Html, clipped, note, page, tag
+from tilewright._report.array_section import array_section
+from tilewright._report.markup import Html, document, note, state_badge, tag, truncate
+from tilewright._report.times import format_timestamp
 from tilewright.core.errors import RefusedError, refusing_unreadable
-from tilewright.core.result import OutputResult, Result, summed
+from tilewright.core.result import OutputResult, Result, total_counts
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning.patterns import NAME
 
 _TITLE = "Tilewright report"
-_SECTIONS = 48  # Further arrays have just their row in the table.
-_URGENCY = {"failed": 0, "running": 1, "complete": 3}
+_MAX_SECTIONS = 48  # Further arrays have just their row in the table.
+# Sections are sorted by the state of their array, with those that need attention first.
+_STATE_ORDER = {"failed": 0, "running": 1, "complete": 3}
+_OTHER_STATES_ORDER = 2
 
 
 def write_report(output: str, to: Path | None) -> Path:
+    """Writes the report on an output, and returns its path. The only file that it replaces is an earlier report."""
     result = status(output)
     store = store_at(output)
     while NAME in store.root:  # A pattern goes by the folder that holds its arrays.
         store = store.split()[0]
-    path = _destination(store, [store_at(output), *(store_at(each.path) for each in result.outputs)], to)
+    path = _destination(store, [store_at(output), *(store_at(array.path) for array in result.outputs)], to)
     with refusing_unreadable():
-        content = _page(store, result)
+        content = _render(store, result)
     try:
-        if _is_foreign(path):
+        if _holds_other_content(path):
             raise RefusedError(f"{path} already exists, and is not a report. Choose another file with --to.")
         path.write_bytes(content)
     except OSError as error:
@@ -35,8 +39,8 @@ def write_report(output: str, to: Path | None) -> Path:
     return path
 
 
-def _is_foreign(path: Path) -> bool:
-    """Whether it holds anything but an earlier report."""
+def _holds_other_content(path: Path) -> bool:
+    """Whether a file holds anything but an earlier report."""
     if not path.is_file() or not path.stat().st_size:
         return False
     with path.open("rb") as file:
@@ -45,51 +49,58 @@ def _is_foreign(path: Path) -> bool:
 
 
 def _destination(store: Store, outputs: list[Store], to: Path | None) -> Path:
-    """Never inside an output, where a stray file would stop --overwrite."""
+    """The path of the report. It is never inside an output, where a stray file would stop --overwrite."""
 
-    def inside(path: Path) -> bool:
-        real = Path(os.path.realpath(path))
-        return not store.remote and any(real.is_relative_to(os.path.realpath(each.root)) for each in outputs)
+    def is_inside_output(path: Path) -> bool:
+        real_path = Path(os.path.realpath(path))
+        return not store.remote and any(real_path.is_relative_to(os.path.realpath(output.root)) for output in outputs)
 
     if to is None:
-        name = f"{store.split()[1].removesuffix('.zarr')}-report.html"
-        return Path(store.root).parent / name if inside(Path(name)) else Path(name).absolute()
-    if inside(to := Path(os.path.expanduser(to))):
+        name = Path(f"{store.split()[1].removesuffix('.zarr')}-report.html")
+        return Path(store.root).parent / name if is_inside_output(name) else name.absolute()
+    to = Path(os.path.expanduser(to))
+    if is_inside_output(to):
         raise RefusedError(f"{to} is inside the output {store}. Give --to a file outside it.")
     return to.absolute()
 
 
-def _page(store: Store, result: Result) -> bytes:
-    alone = len(result.outputs) == 1 and result.state == result.outputs[0].state
-    begun = (output for output in result.outputs if output.stages or alone)
-    detailed = sorted(begun, key=lambda output: _URGENCY.get(output.state, 2))[:_SECTIONS]
+def _render(store: Store, result: Result) -> bytes:
+    """The page: a table of the arrays unless there is only one, then a section for each that has been begun."""
+    only_array = len(result.outputs) == 1 and result.state == result.outputs[0].state
+    begun = (output for output in result.outputs if output.stages or only_array)
+    detailed = sorted(begun, key=lambda output: _STATE_ORDER.get(output.state, _OTHER_STATES_ORDER))[:_MAX_SECTIONS]
     anchors = {output.path: f"array-{number}" for number, output in enumerate(detailed)}
-    body = [tag("header", tag("h1", _TITLE), note(f"{store} as of {spell_time(time.time())}"))]
-    if not alone:
-        body.append(_table(store, result, anchors))
+    body = [tag("header", tag("h1", _TITLE), note(f"{store} as of {format_timestamp(time.time())}"))]
+    if not only_array:
+        body.append(_overview(store, result, anchors))
     for output in detailed:
-        body.append(tag("section", section(output, _name(store, output), alone=alone), id=anchors[output.path]))
+        section = array_section(output, _array_name(store, output), only_array=only_array)
+        body.append(tag("section", section, id=anchors[output.path]))
     body.append(note("Progress is as the ledger tells it. “tilewright verify” checks that against the chunks."))
-    return page(f"{store.split()[1]}: {_TITLE}", *body)
+    return document(f"{store.split()[1]}: {_TITLE}", *body)
 
 
-def _name(store: Store, output: OutputResult) -> str:
+def _array_name(store: Store, output: OutputResult) -> str:
+    """An array's path within the store, or the store's own name if it is the array."""
     return store.split()[1] if output.path == store.root else output.path.removeprefix(store.root + "/")
 
 
-def _table(store: Store, result: Result, anchors: dict[str, str]) -> Html:
+def _overview(store: Store, result: Result, anchors: dict[str, str]) -> Html:
+    """The table of all the arrays. `anchors` has the id of each array's section, by its path, if it has one."""
     rows = [tag("tr", *(tag("th", title) for title in ("Array", "State", "Done", "Error")))]
     for output in result.outputs:
-        name, counts = _name(store, output), summed(output.stages)
-        cells = [
+        name = _array_name(store, output)
+        counts = total_counts(output.stages)
+        columns = [
             tag("a", name, href=f"#{anchors[output.path]}") if output.path in anchors else name,
-            badge(output.state),
+            state_badge(output.state),
             f"{counts.done:,} of {counts.total:,}" if output.stages else "not begun",
-            clipped(output.error or "", 300),
+            truncate(output.error or "", 300),
         ]
-        rows.append(tag("tr", *(tag("td", cell) for cell in cells)))
+        rows.append(tag("tr", *(tag("td", column) for column in columns)))
     complete = sum(output.state == "complete" for output in result.outputs)
-    parts = [tag("h2", tag("span", f"{complete:,} of {len(result.outputs):,} arrays complete"), badge(result.state))]
+    heading = tag("span", f"{complete:,} of {len(result.outputs):,} arrays complete")
+    parts = [tag("h2", heading, state_badge(result.state))]
     if result.error:
         parts.append(tag("p", result.error, class_="error"))
     if len(anchors) < len(result.outputs):

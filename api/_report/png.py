@@ -6,17 +6,25 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
+_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+# PNG's colour types.
+_GREYSCALE = 0
+_INDEXED = 3
 
-def png(pixels: NDArray[np.uint8], palette: bytes = b"") -> bytes:
-    """Rows of grey levels, or of places in a palette of RGB triples."""
+
+def encode_png(pixels: NDArray[np.uint8], palette: bytes = b"") -> bytes:
+    """A PNG file of a 2-D image. Its pixels are grey levels, or else indices into a palette of RGB triples."""
     height, width = pixels.shape
-    parts = {
-        b"IHDR": struct.pack(">2I5B", width, height, 8, 3 if palette else 0, 0, 0, 0),
-        **({b"PLTE": palette} if palette else {}),
-        b"IDAT": zlib.compress(np.pad(pixels, ((0, 0), (1, 0))).tobytes()),
-        b"IEND": b"",
-    }
-    blocks = (
-        struct.pack(">I", len(d)) + kind + d + struct.pack(">I", zlib.crc32(kind + d)) for kind, d in parts.items()
-    )
-    return b"\x89PNG\r\n\x1a\n" + b"".join(blocks)
+    colour_type = _INDEXED if palette else _GREYSCALE
+    blocks = [_block(b"IHDR", struct.pack(">2I5B", width, height, 8, colour_type, 0, 0, 0))]
+    if palette:
+        blocks.append(_block(b"PLTE", palette))
+    scanlines = np.pad(pixels, ((0, 0), (1, 0)))  # Each row starts with its filter type, which is 0 for none.
+    blocks.append(_block(b"IDAT", zlib.compress(scanlines.tobytes())))
+    blocks.append(_block(b"IEND", b""))
+    return _SIGNATURE + b"".join(blocks)
+
+
+def _block(kind: bytes, data: bytes) -> bytes:
+    """What PNG calls a chunk: a length, a type, the data and a CRC."""
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))

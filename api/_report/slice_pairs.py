@@ -1,19 +1,23 @@
-"""A report's slices of the result, each beside the source's at the same place."""
+"""A report's slices of the result, each beside the source's slice at the same place."""
 
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tilewright._report import slices
 from tilewright._report.figures import slices_figure
 from tilewright._report.markup import Html
+from tilewright._report.slices import Slice, StageState
 from tilewright.core.errors import RefusedError, TilewrightError
-from tilewright.core.formatting import format_shape
-from tilewright.core.grid import Box, Mask
+from tilewright.core.formatting import format_shape, plural
+from tilewright.core.grid import Box
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.arrays.source import Source
-from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.axes import axis_names, axis_types, spatial_axes
 from tilewright.storage.conventions.nodata import nodata_of
@@ -22,96 +26,123 @@ from tilewright.storage.outputs.unfinished_fill import with_true_fill
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.computation import SOURCE
 
-_Readable = tuple[Store, Metadata]
+# The longest side of a slice, in pixels: for a report's only array, and for one of several.
+_LARGE_SIDE = 768
+_SMALL_SIDE = 256
 
-_SIDE, _SMALL_SIDE = 768, 256  # Of a slice, alone and among several arrays.
+
+class OpenArray(NamedTuple):
+    """An array whose metadata has been read, and whose values can be shown."""
+
+    store: Store
+    metadata: Metadata
 
 
-def pairs(
-    record: JobRecord,
-    ledger: Ledger,
-    layout: Layout,
-    done: Mask,
-    outside: Mask,
-    failed: list[Box],
-    labels: list[str],
-    *,
-    alone: bool,
-) -> Iterator[Html]:
-    source, result = _open_source(record, ledger.store, layout), open_result(ledger.store, layout)
-    sides, side = {"Source": source, "Result": result}, _SIDE if alone else _SMALL_SIDE
-    opened = {name: each for name, each in sides.items() if not isinstance(each, str)}
-    if isinstance(source, str):
-        spatial = (True,) * len(layout.shape) if isinstance(result, str) else _spatial(result)
+def slice_pairs(record: JobRecord, state: StageState, labels: list[str], *, only_array: bool) -> Iterator[Html]:
+    """A figure of the source and the result for each plane that is shown. One of several arrays gets just one."""
+    layout = state.layout
+    source = _open_source(record, state.ledger.store, layout)
+    result = open_result(state.ledger.store, layout)
+    is_complex = any(
+        array.metadata.layout.dtype.kind == "c" for array in (source, result) if isinstance(array, OpenArray)
+    )
+    if isinstance(source, OpenArray):
+        regrid = _recorded_regrid(record, source.metadata.layout, layout)
+        is_spatial = regrid.carry(_spatial_flags(source), lambda axis: False)
+    elif isinstance(result, OpenArray):
+        is_spatial = _spatial_flags(result)
     else:
-        regrid = _regrid(record, source[1].layout, layout)
-        spatial = regrid.carry(_spatial(source), lambda axis: False)
-    at = slices.focus(ledger, layout, done & ~outside)
-    for axes in slices.planes(layout.shape, spatial)[: None if alone else 1]:
-        box = under = slices.window(at, axes, side, layout)
-        beside = ""
-        if not isinstance(source, str):
-            under, box = slices.paired(box, at, axes, side, source[1].layout, regrid)
-            beside = f" The source's is {_place(under, source[1].layout)}." * regrid.changes
-        places = {"Source": (under, None), "Result": (box, slices.progress(box, layout, done, outside, failed))}
-        read = {
-            name: slices.read_slice(Source(store, metadata.layout), nodata_of(metadata), *places[name])
-            for name, (store, metadata) in opened.items()
+        is_spatial = (True,) * len(layout.shape)
+
+    focus = slices.choose_focus(state)
+    planes = slices.choose_planes(layout.shape, is_spatial)
+    side = _LARGE_SIDE if only_array else _SMALL_SIDE
+    for axes in planes if only_array else planes[:1]:
+        source_box = result_box = slices.window_around(focus, axes, side, layout)
+        source_sentence = ""
+        if isinstance(source, OpenArray):
+            source_layout = source.metadata.layout
+            source_box, result_box = slices.pair_windows(result_box, focus, axes, side, source_layout, regrid)
+            if regrid.changes:
+                source_sentence = f" The source's is {_format_window(source_box, source_layout)}."
+        sides = {
+            "Source": _read(source, source_box, None),
+            "Result": _read(result, result_box, slices.result_kinds(result_box, state)),
         }
-        chunks = sum(part.chunks for part in read.values())
-        caption = (
-            f"{_whereabouts(box, layout, labels)}{beside} Stored values, from {chunks:,} chunk{'s' * (chunks != 1)}."
-        )
-        complex_ = any(metadata.layout.dtype.kind == "c" for _, metadata in opened.values())
-        shown = {name: each if isinstance(each, str) else read[name] for name, each in sides.items()}
-        yield slices_figure(shown, caption + " Complex numbers show as their magnitude." * complex_)
+        chunks = sum(shown.chunks_read for shown in sides.values() if isinstance(shown, Slice))
+        caption = _describe_window(result_box, layout, labels) + source_sentence
+        caption += f" Stored values, from {chunks:,} {plural(chunks, 'chunk')}."
+        if is_complex:
+            caption += " Complex numbers show as their magnitude."
+        yield slices_figure(sides, caption)
 
 
-def open_result(store: Store, layout: Layout) -> _Readable | str:
+def open_result(store: Store, layout: Layout) -> OpenArray | str:
+    """The job's result, or a sentence that says why it cannot be shown."""
     try:
         metadata = with_true_fill(read_metadata(store), layout)
     except RefusedError as error:
         return f"The result cannot be shown. {error}"
-    same = metadata.layout.reads_like(layout)
-    return (store, metadata) if same else "The result cannot be shown: its Zarr metadata is not this job's."
+    if not metadata.layout.reads_like(layout):
+        return "The result cannot be shown: its Zarr metadata is not this job's."
+    return OpenArray(store, metadata)
 
 
-def _open_source(record: JobRecord, output: Store, layout: Layout) -> _Readable | str:
-    """The source, or why it cannot be shown. It may have moved together with the output."""
-    if not (place := record.sources.get(SOURCE)):
+def _open_source(record: JobRecord, output: Store, layout: Layout) -> OpenArray | str:
+    """The job's source, or a sentence that says why it cannot be shown. It may have moved together with the output."""
+    location = record.sources.get(SOURCE)
+    if not location:
         return "This array was received, and has no source here."
-    paths, problems = [place["path"]], []
-    if not output.remote and "://" not in place["relative"]:
-        paths.append(os.path.normpath(os.path.join(output.root, place["relative"])))
+    paths = [location["path"]]
+    if not output.remote and "://" not in location["relative"]:
+        paths.append(os.path.normpath(os.path.join(output.root, location["relative"])))
     expected = Layout.described(record.identity["inputs"][SOURCE]) if "axes" in (record.main or {}) else layout
+    problems = []
     for path in paths:
         try:
-            metadata = read_metadata(store := source_at(path))
-            if (shape := metadata.layout.shape) != expected.shape:
+            store = source_at(path)
+            metadata = read_metadata(store)
+            shape = metadata.layout.shape
+            if shape != expected.shape:
                 raise RefusedError(f"{store} has shape {format_shape(shape)}, not {format_shape(expected.shape)}.")
-            return store, metadata
+            return OpenArray(store, metadata)
         except (TilewrightError, OSError) as error:
             problems.append(str(error))
     return f"The source cannot be shown. {problems[0]}"
 
 
-def _regrid(record: JobRecord, source: Layout, result: Layout) -> Regrid:
-    rows, rank = (record.main or {}).get("axes"), len(source.shape)
-    return Regrid.decode(rows, rank, result.shape) if rows else Regrid.none(rank)
+def _read(array: OpenArray | str, box: Box, kinds: NDArray[np.uint8] | None) -> Slice | str:
+    """A slice of an array. For one that cannot be shown, the reason is passed on."""
+    if isinstance(array, str):
+        return array
+    return slices.read_slice(Source(array.store, array.metadata.layout), nodata_of(array.metadata), box, kinds)
 
 
-def _spatial(array: _Readable) -> tuple[bool, ...]:
-    return spatial_axes(axis_types(array[0], axis_names(*array)))
+def _recorded_regrid(record: JobRecord, source: Layout, result: Layout) -> Regrid:
+    """How the result's axes relate to the source's."""
+    encoded = (record.main or {}).get("axes")
+    rank = len(source.shape)
+    return Regrid.decode(encoded, rank, result.shape) if encoded else Regrid.none(rank)
 
 
-def _place(box: Box, layout: Layout) -> str:
-    index = ", ".join(str(a) if b - a == 1 else f"{a}:{b}" for a, b in zip(box.start, box.stop, strict=True))
+def _spatial_flags(array: OpenArray) -> tuple[bool, ...]:
+    """For each axis of an array, whether it is spatial."""
+    return spatial_axes(axis_types(array.store, axis_names(array.store, array.metadata)))
+
+
+def _format_window(box: Box, layout: Layout) -> str:
+    """A box as a NumPy index with the array's shape, such as "[8, 0:12, 0:20] of 16,12,20"."""
+    bounds = zip(box.start, box.stop, strict=True)
+    index = ", ".join(str(start) if stop - start == 1 else f"{start}:{stop}" for start, stop in bounds)
     return f"[{index}] of {format_shape(layout.shape)}"
 
 
-def _whereabouts(box: Box, layout: Layout, labels: list[str]) -> str:
+def _describe_window(box: Box, layout: Layout, labels: list[str]) -> str:
+    """A sentence that says where a slice is, and which way its axes run in the picture."""
     if layout.scalar:
         return "The array's one value."
-    long = [label for label, n in zip(labels, box.shape, strict=True) if n > 1]
-    ways = ", ".join(f"{label} {way}" for label, way in zip(long, ("down", "across")[2 - len(long) :], strict=True))
-    return f"{_place(box, layout)}{': ' * bool(ways)}{ways}."
+    drawn = [label for label, length in zip(labels, box.shape, strict=True) if length > 1]
+    if not drawn:
+        return f"{_format_window(box, layout)}."
+    directions = f"{drawn[0]} across" if len(drawn) == 1 else f"{drawn[0]} down, {drawn[1]} across"
+    return f"{_format_window(box, layout)}: {directions}."

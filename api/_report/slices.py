@@ -17,114 +17,165 @@ from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.ledger import Ledger
 
-# What a cell of a slice holds.
+# The kinds of pixel in a slice: one that has a value, or else the reason why it has none.
 VALUE, NO_DATA, TO_DO, FAILED, UNREADABLE, NOT_SELECTED = range(6)
 
-MOST_CHUNKS, _MOST_BYTES = 144, 256 << 20  # For one slice of one array. A single chunk is always allowed.
-_CANDIDATES = 16
-_THIN = 4  # An axis so short is more likely colours than space.
+# The budget for one slice of one array. A single chunk is always allowed.
+MAX_CHUNKS = 144
+_MAX_BYTES = 256 << 20
+
+_FOCUS_CANDIDATES = 16  # Stored objects whose size is looked up, besides the middle one.
+_MAX_COLOUR_CHANNELS = 4  # An axis so short is more likely colours than space.
+_MIN_VOLUME_DEPTH = 16  # A shorter third axis gets no cross-section.
 
 
 @dataclass(frozen=True)
 class Slice:
+    """A window of an array, ready to draw. It keeps the array's rank, with length 1 outside its plane."""
+
     values: NDArray[np.float64]
-    kinds: NDArray[np.uint8]
-    chunks: int  # How many were asked for.
+    kinds: NDArray[np.uint8]  # For each pixel: VALUE, NO_DATA and so on.
+    chunks_read: int  # How many were asked for, whether or not they were there.
 
 
-def focus(ledger: Ledger, layout: Layout, done: Mask) -> Index:
-    """A cell in a finished object: near the middle, unless one elsewhere is much larger and so has more to show."""
-    middle = tuple(n // 2 for n in layout.grid)
-    starts = np.linspace(0, layout.total, _CANDIDATES + 1, dtype=np.int64).tolist()
+@dataclass(frozen=True)
+class StageState:
+    """How far a stage has got. Its masks have one entry for each stored object, by number."""
+
+    ledger: Ledger
+    layout: Layout
+    done: Mask  # Recorded, or in need of no record.
+    outside: Mask  # Outside the job's region or mask.
+    failed: Sequence[Box]  # The failed tiles, on the grid of stored objects.
+
+
+def choose_focus(state: StageState) -> Index:
+    """The element that the slices pass through. It is in a finished stored object if there is one."""
+    layout = state.layout
+    box = Box.cell(_choose_stored_object(state)).scaled(layout.objects).clipped(layout.shape)
+    focus = []
+    for start, stop, length in zip(box.start, box.stop, layout.shape, strict=True):
+        # The array's own middle if it is in there, since that is where people look first.
+        focus.append(length // 2 if start <= length // 2 < stop else (start + stop) // 2)
+    return tuple(focus)
+
+
+def _choose_stored_object(state: StageState) -> Index:
+    """A finished stored object near the middle, unless one elsewhere is much larger and so has more to show."""
+    ledger, layout = state.ledger, state.layout
+    finished = state.done & ~state.outside
+    middle = tuple(length // 2 for length in layout.grid)
+    # The candidates are the middle one, and the first that is finished in each of several equal ranges.
+    edges = np.linspace(0, layout.total, _FOCUS_CANDIDATES + 1, dtype=np.int64).tolist()
     numbers = [ravel(middle, layout.grid)]
-    numbers += [a + int(done[a:b].argmax()) for a, b in itertools.pairwise(starts) if a < b]
-    indices = [unravel(number, layout.grid) for number in numbers if done[number]]
-    indices.sort(key=lambda index: math.dist(index, middle))
-    sizes = list(ledger.store.map(lambda index: ledger.store.version(layout.key(index)).size, indices))
-    if max(sizes, default=0) > 0:
-        index = next(index for index, size in zip(indices, sizes, strict=True) if 2 * size >= max(sizes))
-    else:  # Mostly fill, so only the ledger knows where something is.
-        stored = (table[table["size"].argmax()] for table in ledger.read() if table["size"].max() > 0)
-        index = next((unravel(record["number"], layout.grid) for record in stored), (*indices, middle)[0])
-    cells = Box.cell(index).scaled(layout.objects).clipped(layout.shape)
-    # The array's own middle if it is in there, since that is where people look first.
-    bounds = zip(cells.start, cells.stop, layout.shape, strict=True)
-    return tuple(n // 2 if a <= n // 2 < b else (a + b) // 2 for a, b, n in bounds)
+    numbers += [start + int(finished[start:stop].argmax()) for start, stop in itertools.pairwise(edges) if start < stop]
+    candidates = [unravel(number, layout.grid) for number in numbers if finished[number]]
+    candidates.sort(key=lambda index: math.dist(index, middle))
+    sizes = list(ledger.store.map(lambda index: ledger.store.version(layout.key(index)).size, candidates))
+    largest = max(sizes, default=0)
+    if largest > 0:
+        return next(index for index, size in zip(candidates, sizes, strict=True) if 2 * size >= largest)
+    # The array is mostly fill, so only the ledger knows where something is.
+    for records in ledger.read():
+        if records["size"].max() > 0:
+            return unravel(records[records["size"].argmax()]["number"], layout.grid)
+    return candidates[0] if candidates else middle
 
 
-def planes(shape: Sequence[int], spatial: Sequence[bool]) -> list[tuple[int, ...]]:
+def choose_planes(shape: Sequence[int], is_spatial: Sequence[bool]) -> list[tuple[int, ...]]:
     """The axes of each slice: the image's own plane, and one across it if the array is a volume."""
-    long = [axis for axis, n in enumerate(shape) if n > 1]
-    ranked = sorted(long, key=lambda axis: (spatial[axis], shape[axis] > _THIN, axis))
-    found = [tuple(sorted(ranked[-2:]))]
-    if len(ranked) > 2 and spatial[ranked[-3]] and shape[ranked[-3]] >= 16:
-        found.append(tuple(sorted((ranked[-3], ranked[-1]))))
-    return found
+    long_axes = [axis for axis, length in enumerate(shape) if length > 1]
+    # The best axes to draw come last: spatial ones, then those too long for colours, then later ones.
+    ranked = sorted(long_axes, key=lambda axis: (is_spatial[axis], shape[axis] > _MAX_COLOUR_CHANNELS, axis))
+    planes = [tuple(sorted(ranked[-2:]))]
+    if len(ranked) > 2:
+        depth_axis = ranked[-3]
+        if is_spatial[depth_axis] and shape[depth_axis] >= _MIN_VOLUME_DEPTH:
+            planes.append(tuple(sorted((depth_axis, ranked[-1]))))
+    return planes
 
 
-def window(at: Index, axes: tuple[int, ...], side: int, layout: Layout) -> Box:
-    """A box around `at`, one cell thick but along `axes`, that is within the budget."""
-    box = Box.cell(at)
+def window_around(focus: Index, axes: tuple[int, ...], side: int, layout: Layout) -> Box:
+    """A box around `focus` that is within the budget: up to `side` long along `axes`, and 1 along the others."""
+    box = Box.cell(focus)
     for axis in axes:
         length = layout.shape[axis]
-        start = max(min(at[axis] - side // 2, length - side), 0)
+        start = max(min(focus[axis] - side // 2, length - side), 0)
         box = Box(replaced(box.start, axis, start), replaced(box.stop, axis, min(start + side, length)))
-    while (chunks := box.covering(layout.chunks)).size > max(min(MOST_CHUNKS, _MOST_BYTES // layout.chunk_bytes), 1):
+    max_chunks = max(min(MAX_CHUNKS, _MAX_BYTES // layout.chunk_bytes), 1)
+    while (chunks := box.covering(layout.chunks)).size > max_chunks:
+        # Drop one layer of chunks from the axis that has most, at the end that is further from the focus.
         axis = chunks.shape.index(max(chunks.shape))
-        first, last, step = chunks.start[axis], chunks.stop[axis] - 1, layout.chunks[axis]
-        if at[axis] // step - first > last - at[axis] // step:
-            box = box.cut(axis, (first + 1) * step)[1]
+        chunk_length = layout.chunks[axis]
+        first, last = chunks.start[axis], chunks.stop[axis] - 1
+        focus_chunk = focus[axis] // chunk_length
+        if focus_chunk - first > last - focus_chunk:
+            _, box = box.cut(axis, (first + 1) * chunk_length)
         else:
-            box = box.cut(axis, last * step)[0]
+            box, _ = box.cut(axis, last * chunk_length)
     return box
 
 
-def paired(box: Box, at: Index, axes: tuple[int, ...], side: int, source: Layout, regrid: Regrid) -> tuple[Box, Box]:
-    """The source's slice under the result's `window`, and as much of that window as the source's budget allows."""
-    middle = tuple((a + b) // 2 for a, b in zip(*regrid.under(Box.cell(at), source.shape), strict=True))
-    along = tuple(axis for axis, follower in enumerate(regrid.followers) if follower in axes)
-    under = window(middle, along, side, source).overlap(regrid.under(box, source.shape))
-    over = regrid.box(under).overlap(box)
-    # The result may reach beyond the source's end, and `at` lie out there.
-    return under, Box(tuple(map(min, over.start, at)), tuple(map(max, over.stop, Box.cell(at).stop)))
+def pair_windows(
+    window: Box, focus: Index, axes: tuple[int, ...], side: int, source: Layout, regrid: Regrid
+) -> tuple[Box, Box]:
+    """The source's box that matches a window of the result, and as much of the window as the source's budget allows."""
+    under_focus = regrid.under(Box.cell(focus), source.shape)
+    source_focus = tuple((start + stop) // 2 for start, stop in zip(under_focus.start, under_focus.stop, strict=True))
+    source_axes = tuple(axis for axis, result_axis in enumerate(regrid.followers) if result_axis in axes)
+    source_box = window_around(source_focus, source_axes, side, source).overlap(regrid.under(window, source.shape))
+    result_box = regrid.box(source_box).overlap(window)
+    # The result may reach beyond the source's end, and the focus lie out there. So the box grows to hold it.
+    start = tuple(map(min, result_box.start, focus))
+    stop = tuple(map(max, result_box.stop, Box.cell(focus).stop))
+    return source_box, Box(start, stop)
 
 
-def progress(box: Box, layout: Layout, done: Mask, outside: Mask, failed: Sequence[Box]) -> NDArray[np.uint8]:
-    """For each cell of a result: VALUE, TO_DO, FAILED or NOT_SELECTED."""
+def result_kinds(box: Box, state: StageState) -> NDArray[np.uint8]:
+    """The kind of each pixel in a box of the result, before it is read: VALUE, TO_DO, FAILED or NOT_SELECTED."""
+    layout = state.layout
     kinds = np.full(box.shape, TO_DO, np.uint8)
-    for objects in failed:
-        if min((part := objects.scaled(layout.objects).overlap(box)).shape) > 0:
+    for failed in state.failed:
+        part = failed.scaled(layout.objects).overlap(box)
+        if min(part.shape) > 0:
             kinds[part.slices(box)] = FAILED
     for index in box.covering(layout.objects).indices():
-        if done[number := ravel(index, layout.grid)]:
-            kinds[Box.cell(index).scaled(layout.objects).overlap(box).slices(box)] = (
-                NOT_SELECTED if outside[number] else VALUE
-            )
+        number = ravel(index, layout.grid)
+        if state.done[number]:
+            part = Box.cell(index).scaled(layout.objects).overlap(box)
+            kinds[part.slices(box)] = NOT_SELECTED if state.outside[number] else VALUE
     return kinds
 
 
 def read_slice(source: Source, nodata: float | None, box: Box, kinds: NDArray[np.uint8] | None) -> Slice:
-    """Reads the cells that `kinds` gives as VALUE, or all. Complex numbers become their magnitude."""
-    layout, codec = source.layout, CpuCodec(source.layout)
-    kinds = np.zeros(box.shape, np.uint8) if kinds is None else kinds.copy()
+    """Reads the pixels of a box whose kind is VALUE, or all without `kinds`. Complex numbers become their magnitude."""
+    layout = source.layout
+    codec = CpuCodec(layout)
+    kinds = np.full(box.shape, VALUE, np.uint8) if kinds is None else kinds.copy()
     values = np.full(box.shape, layout.fill_value)
-    parts = {index: Box.cell(index).scaled(layout.chunks) for index in box.covering(layout.chunks).indices()}
-    objects: dict[Index, list[Index]] = defaultdict(list)
-    for index, chunk in parts.items():
-        if (kinds[chunk.overlap(box).slices(box)] == VALUE).any():
-            objects[layout.owner(index)].append(index)
-    for indices, found in zip(objects.values(), source.read_each(list(objects.values())), strict=True):
-        for place, index in enumerate(indices):
-            part = parts[index].overlap(box)
+    chunk_boxes = {index: Box.cell(index).scaled(layout.chunks) for index in box.covering(layout.chunks).indices()}
+    by_stored_object: dict[Index, list[Index]] = defaultdict(list)
+    for index, chunk_box in chunk_boxes.items():
+        if (kinds[chunk_box.overlap(box).slices(box)] == VALUE).any():
+            by_stored_object[layout.owner(index)].append(index)
+    groups = list(by_stored_object.values())
+
+    for indices, chunks_or_error in zip(groups, source.read_each(groups), strict=True):
+        for position, index in enumerate(indices):
+            part = chunk_boxes[index].overlap(box)
             try:
-                if not isinstance(found, list):
-                    raise found
-                if (data := found[place].data) is not None:
-                    values[part.slices(box)] = codec.values(data)[part.slices(parts[index])]
+                if not isinstance(chunks_or_error, list):
+                    raise chunks_or_error
+                data = chunks_or_error[position].data
+                if data is not None:
+                    values[part.slices(box)] = codec.values(data)[part.slices(chunk_boxes[index])]
             except Exception:  # Codecs raise many kinds, and the rest of the slice is still worth seeing.
                 kinds[part.slices(box)] = UNREADABLE
+
     with np.errstate(all="ignore"):
-        numbers: NDArray[Any] = (np.abs(values) if layout.dtype.kind == "c" else values).astype(np.float64)
-        missing = ~np.isfinite(numbers) if nodata is None else ~np.isfinite(numbers) | (values == nodata)
+        floats: NDArray[Any] = (np.abs(values) if layout.dtype.kind == "c" else values).astype(np.float64)
+        missing = ~np.isfinite(floats)
+        if nodata is not None:
+            missing |= values == nodata
     kinds[missing & (kinds == VALUE)] = NO_DATA
-    return Slice(numbers, kinds, sum(map(len, objects.values())))
+    return Slice(floats, kinds, chunks_read=sum(map(len, groups)))

@@ -1,4 +1,4 @@
-"""A small map of which stored objects are done and which failed, and its drawing in a terminal."""
+"""A small map of which chunks or shards are done and which failed, for `status` and `report` to draw."""
 
 import contextlib
 import math
@@ -6,14 +6,14 @@ import shutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import Box, Mask, Shape
-from tilewright.core.result import OutputResult, Result, TileFailure, tile_of
+from tilewright.core.grid import Box, Mask
+from tilewright.core.result import OutputResult, Result, TileFailure, failed_tile
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.target import recorded_target
@@ -23,132 +23,189 @@ from tilewright.storage.conventions.axes import axis_names
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores.store import Store
 
-_ROWS, _COLUMNS = 12, 64
-_DRAWN = 4  # Outputs, when there are several.
-_BLOCKS, _ASCII = "·░▒▓█ ", ".:+*# "
+# The levels of a map's cell. Between the first two, 1, 2 and 3 are the thirds of a cell that is partly done.
+LEVEL_TO_DO = 0
+LEVEL_DONE = 4
+LEVEL_NOT_SELECTED = 5
+
+_MAX_ROWS = 12
+_MAX_COLUMNS = 64
+_MAX_MAPS = 4  # How many outputs get a map, when there are several.
+# The character for each of `ChunkMap.levels`.
+_BLOCK_MARKS = "·░▒▓█ "
+_ASCII_MARKS = ".:+*# "
+
+
+class MapSize(NamedTuple):
+    """How many cells a map has in each of its three directions."""
+
+    panels: int
+    rows: int
+    columns: int
 
 
 @dataclass(frozen=True)
 class ChunkMap:
-    """Panels of rows of cells. A cell stands for a box of stored objects, which spans every axis not drawn."""
+    """A stage's progress, as panels of rows of cells.
 
-    axes: tuple[int | None, ...]  # Of the array: along the panels, down and across.
-    edges: tuple[NDArray[np.int64], ...]  # Along those, in stored objects.
-    done: NDArray[np.int64]
-    total: NDArray[np.int64]  # Those outside the region or mask count in neither.
-    failed: Mask
+    A cell stands for a box of stored objects, which spans every axis that is not drawn. Stored objects outside the
+    job's region or mask are not counted.
+    """
+
+    axes: tuple[int | None, ...]  # The array's axis along the panels, down and across. None for an unused direction.
+    edges: tuple[NDArray[np.int64], ...]  # The cells' boundaries in each of those directions, in stored objects.
+    done: NDArray[np.int64]  # For each cell, how many of its stored objects are done.
+    total: NDArray[np.int64]  # For each cell, how many stored objects it has.
+    failed: Mask  # The unfinished cells that a failed tile touches.
 
     @property
     def levels(self) -> NDArray[np.int64]:
-        """0 if none of a cell is done, 4 if all is, and its thirds between; 5 if none is selected."""
-        thirds = -(-3 * self.done // self.total.clip(1))
-        return np.select([self.total == 0, self.done == self.total], [5, 4], thirds)
+        """How far each cell has got, from LEVEL_TO_DO to LEVEL_DONE in thirds, or else LEVEL_NOT_SELECTED."""
+        thirds = -(-3 * self.done // self.total.clip(1))  # Rounded up, so that any progress shows.
+        return np.select([self.total == 0, self.done == self.total], [LEVEL_NOT_SELECTED, LEVEL_DONE], thirds)
 
     def caption(self, labels: Sequence[str], noun: str) -> str:
-        ways = zip(self.axes, ("by panel", "down", "across"), strict=True)
-        directions = [f"{labels[axis]} {way}" for axis, way in ways if axis is not None]
-        least, most = int(self.total.min()), int(self.total.max())
-        each = f"one {noun}" if most <= 1 else f"{'up to ' * (least < most)}{most:,} {noun}s"
-        return "; ".join(filter(None, [", ".join(directions), f"a cell is {each}"]))
+        """Says which way the axes run and what a cell stands for, such as "y down, x across; a cell is one chunk"."""
+        fewest, most = int(self.total.min()), int(self.total.max())
+        if most <= 1:
+            scale = f"a cell is one {noun}"
+        elif fewest < most:
+            scale = f"a cell is up to {most:,} {noun}s"
+        else:
+            scale = f"a cell is {most:,} {noun}s"
+        pairs = zip(self.axes, ("by panel", "down", "across"), strict=True)
+        directions = ", ".join(f"{labels[axis]} {direction}" for axis, direction in pairs if axis is not None)
+        return f"{directions}; {scale}" if directions else scale
 
 
 def axis_labels(store: Store, rank: int) -> list[str]:
+    """What to call each axis in a caption: its name in the array's metadata, or else "axis 0" and so on."""
     names: Sequence[str | None] = ()
     with contextlib.suppress(RefusedError):
         names = axis_names(store, read_metadata(store))
-    return [str(names[axis])[:40] if len(names) == rank and names[axis] else f"axis {axis}" for axis in range(rank)]
+    if len(names) != rank:
+        names = [None] * rank
+    return [str(name)[:40] if name else f"axis {axis}" for axis, name in enumerate(names)]
 
 
 def failed_boxes(failures: Sequence[TileFailure], stage: str, layout: Layout) -> list[Box]:
-    """In stored objects."""
-    tiles = (tile_of(each) for each in failures if each.stage == stage)
+    """The failed tiles of one stage, as boxes on its grid of stored objects."""
+    tiles = (failed_tile(failure) for failure in failures if failure.stage == stage)
     return [tile.covering(layout.objects) for tile in tiles if len(tile.start) == len(layout.shape)]
 
 
-def chunk_map(done: Mask, outside: Mask, failed: Sequence[Box], most: Shape) -> ChunkMap:
-    """The masks have the grid's shape, and are not empty. `most` limits the panels, rows and columns."""
+def build_chunk_map(done: Mask, outside: Mask, failed: Sequence[Box], max_size: MapSize) -> ChunkMap:
+    """Reduces a grid of stored objects to a map of its longest axes.
+
+    The masks have the grid's shape, and are not empty.
+    """
     grid = done.shape
-    longest = sorted((axis for axis, n in enumerate(grid) if n > 1), key=lambda axis: (grid[axis], axis))
-    drawn = sorted(longest[-3 if most[0] > 1 else -2 :])
-    axes = (*[None] * (3 - len(drawn)), *drawn)
+    by_length = sorted((axis for axis, length in enumerate(grid) if length > 1), key=lambda axis: (grid[axis], axis))
+    drawn_axes = sorted(by_length[-3:] if max_size.panels > 1 else by_length[-2:])
+    unused = 3 - len(drawn_axes)
+    axes = (None,) * unused + tuple(drawn_axes)
     lengths = [1 if axis is None else grid[axis] for axis in axes]
-    edges = tuple(np.arange(min(n, limit) + 1) * n // min(n, limit) for n, limit in zip(lengths, most, strict=True))
-    shape, cuts = [len(each) - 1 for each in edges], edges[3 - len(drawn) :]
-    counts, left_out = (_counted(mask, drawn, cuts).reshape(shape) for mask in (done & ~outside, outside))
-    total = math.prod(np.ix_(*map(np.diff, edges)), start=np.full((1, 1, 1), done.size // math.prod(lengths)))
-    total -= left_out
-    marked = np.zeros(counts.shape, bool)
+    shape = [min(length, limit) for length, limit in zip(lengths, max_size, strict=True)]
+    edges = tuple(np.arange(cells + 1) * length // cells for length, cells in zip(lengths, shape, strict=True))
+
+    done_counts = _count_per_cell(done & ~outside, drawn_axes, edges[unused:]).reshape(shape)
+    outside_counts = _count_per_cell(outside, drawn_axes, edges[unused:]).reshape(shape)
+    depths, heights, widths = np.ix_(*map(np.diff, edges))
+    undrawn_size = done.size // math.prod(lengths)
+    totals = depths * heights * widths * undrawn_size - outside_counts
+
+    touched = np.zeros(shape, bool)
     for box in failed:
-        spans = ((0, 1) if axis is None else (box.start[axis], box.stop[axis]) for axis in axes)
-        cells = (
-            slice(e.searchsorted(a, "right") - 1, e.searchsorted(b)) for e, (a, b) in zip(edges, spans, strict=True)
-        )
-        marked[tuple(cells)] = True
-    return ChunkMap(axes, edges, counts, total, marked & (counts < total))
+        cells = []
+        for axis, boundaries in zip(axes, edges, strict=True):
+            start, stop = (0, 1) if axis is None else (box.start[axis], box.stop[axis])
+            cells.append(slice(boundaries.searchsorted(start, "right") - 1, boundaries.searchsorted(stop)))
+        touched[tuple(cells)] = True
+    return ChunkMap(axes, edges, done_counts, totals, failed=touched & (done_counts < totals))
 
 
-def _counted(done: Mask, axes: list[int], edges: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
-    """Slab by slab along the longest axis first, since the whole mask as integers could take gigabytes."""
-    counts: NDArray[Any] = done
-    for axis, cuts in sorted(zip(axes, edges, strict=True), key=lambda pair: -done.shape[pair[0]]):
-        over = tuple(other for other in range(done.ndim) if other == axis or other not in axes)
-        slabs = np.split(counts, cuts[1:-1], axis)
-        counts = np.concatenate([slab.sum(over, keepdims=True) for slab in slabs], axis)
+def _count_per_cell(mask: Mask, axes: list[int], edges: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
+    """Counts a mask's true entries between these edges along these axes, and over the whole of every other axis.
+
+    It goes slab by slab, along the longest axis first, since the whole mask as integers could take gigabytes.
+    """
+    counts: NDArray[Any] = mask
+    for axis, boundaries in sorted(zip(axes, edges, strict=True), key=lambda pair: -mask.shape[pair[0]]):
+        summed_axes = tuple(other for other in range(mask.ndim) if other == axis or other not in axes)
+        slabs = np.split(counts, boundaries[1:-1], axis)
+        counts = np.concatenate([slab.sum(summed_axes, keepdims=True) for slab in slabs], axis)
     return counts.astype(np.int64)
 
 
-def _map_lines(chart: ChunkMap, caption: str, encoding: str) -> list[str]:
-    try:
-        _BLOCKS.encode(encoding)
-        marks = _BLOCKS
-    except (UnicodeError, LookupError):
-        marks, caption = _ASCII, caption.encode("ascii", "replace").decode()
-    cells = np.where(chart.failed, "X", np.array(list(marks))[chart.levels])[0]
-    # A character is about twice as tall as it is wide.
-    width = 2 if cells.shape[1] <= _columns() // 2 else 1
-    key = f"{marks[4]} done  {marks[1:4]} partly  {marks[0]} to do  X failed"
-    if (chart.total == 0).any():
-        key += "  (blank: not selected)"
-    printable = "".join(each if each.isprintable() else "?" for each in caption)
-    return [f"    {line}".rstrip() for line in (*("".join(row.repeat(width)) for row in cells), key, printable)]
-
-
-def _columns() -> int:
-    return max(min(shutil.get_terminal_size().columns - 5, _COLUMNS), 8)
-
-
 def terminal_maps(result: Result) -> Callable[[OutputResult], list[str]]:
-    """Gives the lines of an output's map. Of several outputs, just the first few that are under way have one."""
-    begun = [each for each in result.outputs if each.failures or any(stage.objects.done for stage in each.stages)]
-    drawn = result.outputs if len(result.outputs) == 1 else [each for each in begun if each.state != "complete"]
-    paths = {each.path for each in drawn[:_DRAWN]}
+    """A function that gives the lines of an output's map.
 
-    def lines(output: OutputResult) -> list[str]:
-        if output.path in paths:
-            with contextlib.suppress(OSError, RefusedError):  # The counts are worth printing without it.
-                return _drawn(store_at(output.path), output)
+    Of several outputs, just the first few that are under way have a map.
+    """
+    outputs = result.outputs
+    if len(outputs) != 1:
+        outputs = [output for output in outputs if _is_under_way(output)]
+    mapped_paths = {output.path for output in outputs[:_MAX_MAPS]}
+
+    def map_lines(output: OutputResult) -> list[str]:
+        if output.path in mapped_paths:
+            with contextlib.suppress(OSError, RefusedError):  # The counts are worth printing without the map.
+                return _current_stage_map(store_at(output.path), output)
         return []
 
-    return lines
+    return map_lines
 
 
-def _drawn(store: Store, output: OutputResult) -> list[str]:
-    """The first stage that is unfinished, or else the last."""
+def _is_under_way(output: OutputResult) -> bool:
+    has_begun = bool(output.failures) or any(stage.objects.done for stage in output.stages)
+    return has_begun and output.state != "complete"
+
+
+def _current_stage_map(store: Store, output: OutputResult) -> list[str]:
+    """The lines of the map of the first stage that is unfinished, or else of the last."""
     record = read_record(store)
     if record is None or len(record.stages) != len(output.stages):
         return []
-    unfinished = (i for i, stage in enumerate(output.stages) if stage.objects.done < stage.objects.total)
+    unfinished = (number for number, stage in enumerate(output.stages) if stage.objects.done < stage.objects.total)
     number = next(unfinished, len(output.stages) - 1)
-    stage, layout = output.stages[number], recorded_target(record.stages[number]).layout
+    stage = output.stages[number]
+    layout = recorded_target(record.stages[number]).layout
     if layout.total < 2:
         return []
     ledger = Ledger(store, record.job_id, number, layout.grid)
     # The counts may say it all, and a large ledger takes a while to read.
-    uniform = stage.objects.done in (0, stage.objects.total)
-    done = np.full(layout.total, stage.objects.done > 0) if uniform else ledger.recorded()
+    all_or_none_done = stage.objects.done in (0, stage.objects.total)
+    done = np.full(layout.total, stage.objects.done > 0) if all_or_none_done else ledger.recorded()
+    outside = ledger.omissions()[OUTSIDE]
     failed = failed_boxes(output.failures, stage.name, layout)
-    chart = chunk_map(
-        done.reshape(layout.grid), ledger.omissions()[OUTSIDE].reshape(layout.grid), failed, (1, _ROWS, _columns())
-    )
-    caption = chart.caption(axis_labels(store, len(layout.shape)), layout.noun)
-    return _map_lines(chart, f"{stage.name}: " * (len(output.stages) > 1) + caption, sys.stdout.encoding or "ascii")
+    max_size = MapSize(panels=1, rows=_MAX_ROWS, columns=_available_columns())
+    chunk_map = build_chunk_map(done.reshape(layout.grid), outside.reshape(layout.grid), failed, max_size)
+    caption = chunk_map.caption(axis_labels(store, len(layout.shape)), layout.noun)
+    if len(output.stages) > 1:
+        caption = f"{stage.name}: {caption}"
+    return _draw(chunk_map, caption, sys.stdout.encoding or "ascii")
+
+
+def _draw(chunk_map: ChunkMap, caption: str, encoding: str) -> list[str]:
+    """A map of one panel with its legend and caption, in ASCII if the encoding has no block characters."""
+    try:
+        _BLOCK_MARKS.encode(encoding)
+        marks = _BLOCK_MARKS
+    except (UnicodeError, LookupError):
+        marks = _ASCII_MARKS
+        caption = caption.encode("ascii", "replace").decode()
+    panel = np.where(chunk_map.failed, "X", np.array(list(marks))[chunk_map.levels])[0]
+    # A character is about twice as tall as it is wide.
+    cell_width = 2 if panel.shape[1] <= _available_columns() // 2 else 1
+    rows = ["".join(row.repeat(cell_width)) for row in panel]
+    partly_marks = marks[LEVEL_TO_DO + 1 : LEVEL_DONE]
+    legend = f"{marks[LEVEL_DONE]} done  {partly_marks} partly  {marks[LEVEL_TO_DO]} to do  X failed"
+    if (chunk_map.total == 0).any():
+        legend += "  (blank: not selected)"
+    caption = "".join(character if character.isprintable() else "?" for character in caption)
+    return [f"    {line}".rstrip() for line in (*rows, legend, caption)]
+
+
+def _available_columns() -> int:
+    """How many characters wide a map may be, beside its indentation."""
+    return max(min(shutil.get_terminal_size().columns - 5, _MAX_COLUMNS), 8)

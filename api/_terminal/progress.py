@@ -4,25 +4,34 @@ import sys
 import time
 from collections import deque
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.cluster.engine.progress import Progress
 from tilewright.core.formatting import format_rate
 from tilewright.core.redaction import printable
 
-_LINE_SECONDS = 5.0
-_RATE_SECONDS = 20.0
+_BAR_INTERVAL_SECONDS = 0.1
+_LINE_INTERVAL_SECONDS = 5.0
+_SAMPLE_INTERVAL_SECONDS = 0.2
+_RATE_WINDOW_SECONDS = 20.0  # The rate is an average over about this long.
+
+
+class _Sample(NamedTuple):
+    """How many stored objects were done at one moment."""
+
+    when: float  # On the monotonic clock.
+    done: int
 
 
 class ProgressDisplay(Progress):
-    """Owns stderr during a run, so that messages and the live bar do not garble each other."""
+    """Prints a run's progress and messages. It owns stderr, so that they do not garble each other."""
 
     def __init__(self, *, quiet: bool = False, plain: bool = False) -> None:
         """`quiet` shows nothing. `plain` shows lines even on a terminal."""
         self._quiet = quiet
-        self._live = not (quiet or plain) and sys.stderr.isatty()
-        self._bar: Any = None
-        self._history: deque[tuple[float, int]] = deque()
+        self._uses_bar = not (quiet or plain) and sys.stderr.isatty()
+        self._bar: Any = None  # Rich's live display, while one is shown.
+        self._samples: deque[_Sample] = deque()
 
     def write(self, text: str) -> None:
         """Prints a line, above the bar if there is one."""
@@ -34,51 +43,70 @@ class ProgressDisplay(Progress):
 
     def begin(self, name: str, done: int, total: int, object_bytes: float, noun: str) -> None:
         self.end()
-        self._name, self._done, self._total, self._object_bytes, self._noun = (name, done, total, object_bytes, noun)
-        self._history.clear()
-        self._shown = time.monotonic()
-        if self._live:
-            from rich.console import Console
-            from rich.progress import BarColumn, TextColumn
-            from rich.progress import Progress as Bar
-
-            columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[figures]}")
-            self._bar = Bar(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-            self._task = self._bar.add_task(name, total=total, completed=done, figures=self._figures())
-            self._bar.start()
+        self._name = name
+        self._done = done
+        self._total = total
+        self._object_bytes = object_bytes
+        self._noun = noun
+        self._samples.clear()
+        self._last_shown = time.monotonic()
+        if self._uses_bar:
+            self._start_bar()
         else:
             self.write(f"{name}: {self._figures()}")
 
     def advance(self, objects: int) -> None:
-        now, history = time.monotonic(), self._history
+        now = time.monotonic()
         self._done += objects
-        # The rate counts from the first result, so that start-up does not weigh on it.
-        if objects and (not history or now - history[-1][0] > 0.2):
-            history.append((now, self._done))
-            while len(history) > 2 and now - history[1][0] > _RATE_SECONDS:
-                history.popleft()
-        if now - self._shown >= (0.1 if self._bar else _LINE_SECONDS):
-            self._shown = now
+        if objects:  # The rate counts from the first result, so that start-up does not weigh on it.
+            self._take_sample(now)
+        interval = _BAR_INTERVAL_SECONDS if self._bar else _LINE_INTERVAL_SECONDS
+        if now - self._last_shown >= interval:
+            self._last_shown = now
             if self._bar:
-                self._bar.update(self._task, completed=self._done, figures=self._figures())
+                self._bar.update(self._bar_task, completed=self._done, figures=self._figures())
             else:
                 self.write(f"{self._name}: {self._figures()}")
 
     def skip(self, objects: int) -> None:
         if objects:
             self._done += objects
-            self._history = deque((when, done + objects) for when, done in self._history)
-
-    def _figures(self) -> str:
-        text = f"{self._done:,}/{self._total:,} {self._noun}s ({100 * self._done // self._total}%)"
-        if len(self._history) < 2:
-            return text
-        since, done = self._history[0]
-        rate = max(self._done - done, 1) / (time.monotonic() - since)
-        left = timedelta(seconds=round((self._total - self._done) / rate))
-        return text + f", {format_rate(rate * self._object_bytes)}" * bool(self._object_bytes) + f", {left} left"
+            # As if they had been done all along, so that the rate stays as it is.
+            self._samples = deque(_Sample(sample.when, sample.done + objects) for sample in self._samples)
 
     def end(self) -> None:
         if self._bar:
             self._bar.stop()
             self._bar = None
+
+    def _start_bar(self) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, TextColumn
+        from rich.progress import Progress as Bar
+
+        columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[figures]}")
+        self._bar = Bar(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+        self._bar_task = self._bar.add_task(
+            self._name, total=self._total, completed=self._done, figures=self._figures()
+        )
+        self._bar.start()
+
+    def _take_sample(self, now: float) -> None:
+        """Notes the count unless it has just been noted, and drops the samples that the rate no longer needs."""
+        samples = self._samples
+        if not samples or now - samples[-1].when > _SAMPLE_INTERVAL_SECONDS:
+            samples.append(_Sample(now, self._done))
+            while len(samples) > 2 and now - samples[1].when > _RATE_WINDOW_SECONDS:
+                samples.popleft()
+
+    def _figures(self) -> str:
+        """The counts, and once there is a rate, the throughput and the time that is left."""
+        text = f"{self._done:,}/{self._total:,} {self._noun}s ({100 * self._done // self._total}%)"
+        if len(self._samples) < 2:
+            return text
+        oldest = self._samples[0]
+        objects_per_second = max(self._done - oldest.done, 1) / (time.monotonic() - oldest.when)
+        if self._object_bytes:
+            text += f", {format_rate(objects_per_second * self._object_bytes)}"
+        time_left = timedelta(seconds=round((self._total - self._done) / objects_per_second))
+        return f"{text}, {time_left} left"

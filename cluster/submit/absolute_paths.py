@@ -1,4 +1,4 @@
-"""Spells a path or URL for another machine."""
+"""Makes a path absolute, so that it names the same place on another machine."""
 
 import os
 import re
@@ -9,9 +9,14 @@ from tilewright.storage.locations import Location, location_of
 
 
 def absolute(location: Location) -> str:
-    """As the cluster should read it. Links are left for the cluster to follow, since this machine's may differ."""
+    """A path made absolute, or a URL as it is.
+
+    Links are left for the cluster to follow, since this machine's may differ.
+    """
     location = location_of(location)
-    if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)):
+    text = os.fspath(location) if isinstance(location, str | os.PathLike) else ""
+    if not text:
         raise RefusedError(f"Expected the path of a Zarr array, but got {location!r}.")
-    is_url = "://" in text or re.match(r"(s3|gs|az|https?):/", text)  # Or one that pathlib has spoilt, to be refused.
+    # pathlib turns "s3://" into "s3:/". Such a URL is passed on too, for the cluster to refuse.
+    is_url = "://" in text or re.match(r"(s3|gs|az|https?):/", text)
     return text if is_url else str(Path(os.path.expanduser(text)).absolute())

@@ -17,13 +17,14 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_bytes
 
 SERVER_VARIABLE = "RAY_API_SERVER_ADDRESS"
-LARGEST_PACKAGE = 100 << 20  # Ray's limit.
-ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
+LARGEST_PACKAGE = 100 << 20  # Ray's limit on the files of a job.
+FINAL_STATUSES = ("SUCCEEDED", "FAILED", "STOPPED")
 
 _TIMEOUT_SECONDS = 30.0
-_WHERE = "It is the address of Ray's dashboard, such as http://HEAD:8265"
+_SLOWEST_UPLOAD_RATE = 100_000  # Bytes a second.
+_ADDRESS_HINT = "It is the address of Ray's dashboard, such as http://HEAD:8265"
 
-Details = dict[str, Any]  # Of a job, as Ray gives them.
+JobDetails = dict[str, Any]  # Ray's description of a job.
 
 
 class UnreachableError(RefusedError):
@@ -31,26 +32,31 @@ class UnreachableError(RefusedError):
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """Follows no redirect, since the token would go along."""
+
     def redirect_request(self, *arguments: Any) -> None:
-        """The token would go along."""
+        return None
 
 
 class JobServer:
+    """One cluster's job server, and the token for it. Without a URL, it takes the one in the environment."""
+
     def __init__(self, url: str | None) -> None:
-        self.url = _checked(url or os.environ.get(SERVER_VARIABLE))
-        self._token, self._token_place = _find_token()
+        self.url = _validate_url(url or os.environ.get(SERVER_VARIABLE))
+        self._token, self._token_origin = _find_token()
         self._opener = urllib.request.build_opener(_NoRedirects)
 
     def ray_version(self) -> str:
-        answer = self._ask("GET", "version")
+        """The server's version of Ray. It refuses an address at which something else answers."""
+        answer = self._request("GET", "version")
         if not isinstance(answer, dict) or "ray_version" not in answer:
-            raise RefusedError(f"{self.url} is not Ray's job server. Check --server. {_WHERE}.")
+            raise RefusedError(f"{self.url} is not Ray's job server. Check --server. {_ADDRESS_HINT}.")
         return str(answer["ray_version"])
 
     def submit(
         self, name: str, entrypoint: str, package: bytes, environment: dict[str, str], labels: dict[str, str]
     ) -> None:
-        """Runs a shell command on the head, in the folder that the zip file `package` holds.
+        """Starts a job: a shell command on the head, in the folder that the zip file `package` holds.
 
         Anyone who may list jobs sees all of this but the package.
         """
@@ -61,58 +67,67 @@ class JobServer:
                 "str parameter."
             )
         file = f"_ray_pkg_{name.replace('-', '_')}.zip"
-        self._ask("GET", f"packages/gcs/{file}")  # This makes Ray keep it until the job starts, and drop it after.
-        self._ask("PUT", f"packages/gcs/{file}", package)
+        self._request("GET", f"packages/gcs/{file}")  # So Ray keeps it until the job starts, and drops it after.
+        self._request("PUT", f"packages/gcs/{file}", package)
         request = {
             "submission_id": name,
             "entrypoint": entrypoint,
             "runtime_env": {"working_dir": f"gcs://{file}", "env_vars": environment},
             "metadata": labels,
         }
-        self._ask("POST", "jobs/", json.dumps(request).encode())
+        self._request("POST", "jobs/", json.dumps(request).encode())
 
-    def jobs(self) -> list[Details]:
-        return list(self._ask("GET", "jobs/") or ())
+    def jobs(self) -> list[JobDetails]:
+        """Every job that the server knows, Tilewright's or not."""
+        return list(self._request("GET", "jobs/") or ())
 
-    def job(self, name: str) -> Details | None:
-        details: Details | None = self._ask("GET", f"jobs/{quote(name, safe='')}") if name else None
+    def job(self, name: str) -> JobDetails | None:
+        """The job of this name, or None if the server knows none."""
+        if not name:  # That path would list every job.
+            return None
+        details: JobDetails | None = self._request("GET", f"jobs/{quote(name, safe='')}")
         return details
 
     def log(self, name: str) -> str:
-        return str((self._ask("GET", f"jobs/{name}/logs") or {}).get("logs", ""))
+        """The whole of a job's log so far."""
+        return str((self._request("GET", f"jobs/{name}/logs") or {}).get("logs", ""))
 
     def stop(self, name: str) -> None:
-        self._ask("POST", f"jobs/{name}/stop")
+        """Asks Ray to stop a job, and does not wait for that."""
+        self._request("POST", f"jobs/{name}/stop")
 
-    def forget(self, name: str) -> None:
-        self._ask("DELETE", f"jobs/{name}")
+    def delete(self, name: str) -> None:
+        """Removes a job that has ended from the server's list."""
+        self._request("DELETE", f"jobs/{name}")
 
-    def _ask(self, method: str, path: str, body: bytes | None = None) -> Any:
-        """None if there is no such thing, or the answer is not JSON."""
-        # Kubernetes' proxy takes the usual header for itself, so Ray reads a second one too.
-        names = ("Authorization", "X-Ray-Authorization") if self._token else ()
-        headers = {"Content-Type": "application/octet-stream"} | dict.fromkeys(names, f"Bearer {self._token}")
+    def _request(self, method: str, path: str, body: bytes | None = None) -> Any:
+        """Makes one HTTP request, and returns its JSON. None if a GET finds nothing, or the answer is not JSON."""
+        headers = {"Content-Type": "application/octet-stream"}
+        if self._token:
+            # Kubernetes' proxy takes the usual header for itself, so Ray reads a second one too.
+            headers["Authorization"] = headers["X-Ray-Authorization"] = f"Bearer {self._token}"
         request = urllib.request.Request(f"{self.url}/api/{path}", body, headers, method=method)
+        timeout = _TIMEOUT_SECONDS + len(body or b"") / _SLOWEST_UPLOAD_RATE  # The limit covers a whole upload.
         try:
-            # The limit covers a whole upload, so allow for a line of 100 kB/s.
-            with self._opener.open(request, timeout=_TIMEOUT_SECONDS + len(body or b"") / 1e5) as response:
+            with self._opener.open(request, timeout=timeout) as response:
                 answer = response.read()
         except urllib.error.HTTPError as error:
             with error:
                 if error.code == 404 and method == "GET":
                     return None
-                raise self._explained(error) from None
+                raise self._explain(error) from None
         except (OSError, http.client.HTTPException) as error:
             cause = "it does not speak HTTP" if type(error) is http.client.BadStatusLine else error
             raise UnreachableError(
                 f"Cannot reach Ray's job server at {self.url}: {getattr(cause, 'reason', cause)}. Check that the "
-                f"cluster is up, and --server. {_WHERE}, and may need a tunnel or a forwarded port."
+                f"cluster is up, and --server. {_ADDRESS_HINT}, and may need a tunnel or a forwarded port."
             ) from None
         with contextlib.suppress(ValueError):
             return json.loads(answer)
         return None
 
-    def _explained(self, error: urllib.error.HTTPError) -> RefusedError:
+    def _explain(self, error: urllib.error.HTTPError) -> RefusedError:
+        """The error for an HTTP status, with its remedy."""
         remedy = "Set RAY_AUTH_TOKEN to the cluster's token"
         if error.code in (401, 403) and not self._token:
             return RefusedError(f"The cluster at {self.url} wants a token. {remedy}.")
@@ -120,45 +135,48 @@ class JobServer:
             # A cluster with no token of its own answers 401 to any.
             otherwise = ", or RAY_AUTH_MODE=disabled if it has none" if error.code == 401 else ""
             return RefusedError(
-                f"The cluster at {self.url} does not accept the token in {self._token_place}. {remedy}{otherwise}."
+                f"The cluster at {self.url} does not accept the token in {self._token_origin}. {remedy}{otherwise}."
             )
         if error.code < 400:
             return RefusedError(f"{self.url} redirects elsewhere. Give --server the final address.")
-        last = error.read().decode(errors="replace").strip().rpartition("\n")[2]
-        last = (last.replace(self._token, "...") if self._token else last)[:300]  # A token cut in two would show.
-        kind = UnreachableError if error.code >= 500 else RefusedError
-        return kind(f"{self.url} answered {error.code} {error.reason}: {last.rstrip('.')}. Check the cluster's head.")
+        last_line = error.read().decode(errors="replace").strip().rpartition("\n")[2]
+        if self._token:  # Before the line is shortened, since a token cut in two would show.
+            last_line = last_line.replace(self._token, "...")
+        excerpt = last_line[:300].rstrip(".")
+        error_type = UnreachableError if error.code >= 500 else RefusedError
+        return error_type(f"{self.url} answered {error.code} {error.reason}: {excerpt}. Check the cluster's head.")
 
 
-def _checked(url: str | None) -> str:
-    """Never quotes a bad address, which may hold a password."""
+def _validate_url(url: str | None) -> str:
+    """The server's URL with a scheme, and no slash at its end. It never quotes a bad one, which may hold a password."""
     if not url:
-        raise RefusedError(f"Give --server, or set {SERVER_VARIABLE}. {_WHERE}.")
+        raise RefusedError(f"Give --server, or set {SERVER_VARIABLE}. {_ADDRESS_HINT}.")
     url = (url if "://" in url else f"http://{url}").rstrip("/")
     with contextlib.suppress(ValueError):
         parts = urlsplit(url)
-        plain = url.isascii() and url.isprintable() and not set(url) & set("@?# ")
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and plain:
+        is_plain = url.isascii() and url.isprintable() and not set(url) & set("@?# ")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_plain:
             return url
     raise RefusedError(
-        f"--server takes an http:// or https:// address with no password or query. {_WHERE}. "
+        f"--server takes an http:// or https:// address with no password or query. {_ADDRESS_HINT}. "
         "The token goes in RAY_AUTH_TOKEN."
     )
 
 
 def _find_token() -> tuple[str, str]:
-    """The token and its place, looked for as Ray does."""
+    """The cluster's token, looked for as Ray does, and the variable or file that it came from. It may be empty."""
     if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
         return "", ""
-    token, place = os.environ.get("RAY_AUTH_TOKEN", "").strip(), "RAY_AUTH_TOKEN"
+    origin = "RAY_AUTH_TOKEN"
+    token = os.environ.get(origin, "").strip()
     if not token:
-        given = os.environ.get("RAY_AUTH_TOKEN_PATH")
-        place = given or os.path.expanduser("~/.ray/auth_token")
+        explicit_path = os.environ.get("RAY_AUTH_TOKEN_PATH")
+        origin = explicit_path or os.path.expanduser("~/.ray/auth_token")
         try:
-            token = Path(place).read_text(errors="replace").strip()
+            token = Path(origin).read_text(errors="replace").strip()
         except OSError as error:
-            if given:
-                raise RefusedError(f"Cannot read RAY_AUTH_TOKEN_PATH, {given}: {error.strerror}.") from None
+            if explicit_path:
+                raise RefusedError(f"Cannot read RAY_AUTH_TOKEN_PATH, {explicit_path}: {error.strerror}.") from None
     if not (token.isascii() and token.isprintable()):  # http.client's own complaint would quote it.
-        raise RefusedError(f"The token in {place} is not one line of plain text. Copy it again.")
-    return token, place
+        raise RefusedError(f"The token in {origin} is not one line of plain text. Copy it again.")
+    return token, origin

@@ -11,19 +11,23 @@ import sys
 from pathlib import Path
 from typing import Any
 
-MANIFEST, PAYLOAD = "tilewright.json", "tilewright.pickle"
+# The files that come with this program.
+MANIFEST = "tilewright.json"  # The job's name and action, and the versions that it needs.
+PAYLOAD = "tilewright.pickle"  # What the action works on.
 
 
-def marker(name: str) -> str:
-    """Starts the lines of a job's log that are meant for the client."""
+def message_prefix(name: str) -> str:
+    """What starts the lines of this job's log that are messages for the client."""
     return f"::{name}:: "
 
 
 def tell(name: str, **message: Any) -> None:
-    print("\n" + marker(name) + json.dumps(message), file=sys.stderr, flush=True)
+    """Sends the client a message, as a line of JSON in the log of the job of this name."""
+    print("\n" + message_prefix(name) + json.dumps(message), file=sys.stderr, flush=True)
 
 
-def _mismatch(manifest: Any) -> str:
+def _version_problem(manifest: Any) -> str:
+    """Why this Python cannot run the job, or an empty string if it can."""
     if importlib.util.find_spec("tilewright") is None:
         return (
             f"The cluster's Python, {sys.executable}, has no Tilewright. Install it on every node, "
@@ -39,7 +43,7 @@ def _mismatch(manifest: Any) -> str:
             "Install the same version on both."
         )
     python = "{}.{}".format(*sys.version_info)
-    if manifest["python"] not in (None, python):
+    if manifest["python"] not in (None, python):  # It is None for a job that brings no code.
         return (
             f"The cluster runs Python {python}, but this machine runs {manifest['python']}, and your own tasks "
             f"travel as compiled code. Submit from Python {python}."
@@ -48,9 +52,10 @@ def _mismatch(manifest: Any) -> str:
 
 
 def main() -> None:
+    """Runs the job, or refuses it if the cluster's versions are not the client's."""
     folder = Path(__file__).parent
     manifest = json.loads((folder / MANIFEST).read_text())
-    if problem := _mismatch(manifest):
+    if problem := _version_problem(manifest):
         tell(manifest["name"], result={"state": "refused", "error": problem})
         print("tilewright:", problem, file=sys.stderr)
         sys.exit(2)

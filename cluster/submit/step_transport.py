@@ -1,4 +1,4 @@
-"""Carries steps to a cluster's head in such a way that they make the same job there as here."""
+"""Makes steps portable to a cluster's head, in such a way that they make the same job there as here."""
 
 import contextlib
 import sys
@@ -19,89 +19,102 @@ from tilewright.tasks.usercode.user_code import declares_a_task, is_library_file
 
 
 @dataclass(frozen=True)
-class Travelling:
-    """A step with the files that its Path parameters name."""
+class _Fingerprints:
+    """The fingerprints of a task's code, as the sender computed them."""
 
-    kind: StepType | str  # A built-in one goes by name.
-    values: dict[str, Any]
-    # The head has only a copy of the code, without the user's files and modules, and might describe it otherwise.
-    code: "_Code | None" = None
-    package: str | None = None  # The user's own, even if it is installed.
-
-    @property
-    def has_code(self) -> bool:
-        """A built-in step may be given a model."""
-        return not isinstance(self.kind, str) or callable(self.values.get("model"))
-
-    def arrive(self) -> Step:
-        if self.package:
-            declares_a_task(self.package)
-        kind = BUILTINS[self.kind] if isinstance(self.kind, str) else self.kind
-        values = swapped(self.values, ShippedPath, ShippedPath.unpack)
-        return _Described(kind, values, self.code) if self.code else Step(kind, values)
+    digests: dict[str, str]
+    format_1_digests: dict[str, str]  # As checkpoint format 1 computed them.
+    format_1_files: dict[str, str | None]  # The digest of each file that format 1 included, unless it is shipped.
 
 
 @dataclass(frozen=True)
-class _Code:
-    """A task's code, as the sender describes it."""
+class PortableStep:
+    """A step that can be pickled for another machine, with the files that its Path parameters name."""
 
-    digests: dict[str, str]
-    format_1_digests: dict[str, str]
-    format_1_files: dict[str, str | None]  # The content of the files that those include.
+    kind: StepType | str  # A built-in step goes by its name.
+    values: dict[str, Any]  # Its parameters, with a ShippedPath for each Path.
+    # The head has only a copy of the code, without the user's files and modules, so its own fingerprints might differ.
+    fingerprints: _Fingerprints | None = None
+    user_module: str | None = None  # The task's module, if it is the user's own, even an installed one.
+
+    @property
+    def has_code(self) -> bool:
+        """Whether it carries the user's code: a task, or a model that was given to a built-in step."""
+        return not isinstance(self.kind, str) or callable(self.values.get("model"))
+
+    def arrive(self) -> Step:
+        """Makes the step again on the head, and unpacks its files there."""
+        if self.user_module:
+            declares_a_task(self.user_module)
+        kind = BUILTINS[self.kind] if isinstance(self.kind, str) else self.kind
+        values = swapped(self.values, ShippedPath, ShippedPath.unpack)
+        return _FingerprintedStep(kind, values, self.fingerprints) if self.fingerprints else Step(kind, values)
 
 
 @dataclass(frozen=True, eq=False)
-class _Described(Step):
-    code: _Code
+class _FingerprintedStep(Step):
+    """A step whose identity has the sender's fingerprints of its code, in place of the head's."""
+
+    fingerprints: _Fingerprints
 
     def resolve(self, setting: Setting) -> ResolvedStep:
-        resolved, code = super().resolve(setting), self.code
+        resolved = super().resolve(setting)
+        fingerprints = self.fingerprints
         if resolved.identity["code"] is None:  # The task has a version instead.
             return resolved
         if not format_1.is_identifying():
-            return replace(resolved, identity={**resolved.identity, "code": code.digests})
-        # Workers read the cluster's files. If those were not the sender's, the head described the code itself.
-        if all(format_1.named_content(name) == content for name, content in code.format_1_files.items()):
-            return replace(resolved, identity={**resolved.identity, "code": code.format_1_digests})
+            return replace(resolved, identity={**resolved.identity, "code": fingerprints.digests})
+        # Workers read the cluster's files. If those are not the sender's, the head's own fingerprints stand.
+        if all(format_1.named_content(name) == digest for name, digest in fingerprints.format_1_files.items()):
+            return replace(resolved, identity={**resolved.identity, "code": fingerprints.format_1_digests})
         return resolved
 
 
-def depart(steps: Sequence[Step | StepType], inputs: Collection[str]) -> list[Travelling]:
-    return [_depart(as_step(step), inputs) for step in steps]
+def to_portable(steps: Sequence[Step | StepType], inputs: Collection[str]) -> list[PortableStep]:
+    """Prepares steps to be sent. `inputs` names the parameters that the job's further input arrays fill."""
+    return [_portable_step(as_step(step), inputs) for step in steps]
 
 
-def _depart(step: Step, inputs: Collection[str]) -> Travelling:
-    kind, shipped = step.type, set()
+def _portable_step(step: Step, inputs: Collection[str]) -> PortableStep:
+    kind = step.type
+    shipped_paths: set[Path] = set()
 
-    def read(path: Path) -> ShippedPath:
-        shipped.add(path)
+    def ship(path: Path) -> ShippedPath:
+        shipped_paths.add(path)
         return ShippedPath.read(path)
 
     if BUILTINS.get(kind.name) is kind:
-        return Travelling(kind.name, swapped(step.values, Path, read))
-    # A default may name a file here, or have an annotation that only the user's whole module can evaluate.
-    given = {*step.values, *inputs}
-    defaults = {name: p.default for name, p in kind.parameters.items() if p.default is not p.empty}
-    filled = kind.step({name: value for name, value in defaults.items() if name not in given}).values
-    values = swapped({**filled, **step.values}, Path, read)
+        return PortableStep(kind.name, swapped(step.values, Path, ship))
+    # Defaults are filled in before sending. One may name a file here, or have an annotation that only the user's whole
+    # module can evaluate.
+    supplied = {*step.values, *inputs}
+    defaults = {
+        name: parameter.default
+        for name, parameter in kind.parameters.items()
+        if parameter.default is not parameter.empty
+    }
+    used_defaults = kind.step({name: value for name, value in defaults.items() if name not in supplied}).values
+    values = swapped({**used_defaults, **step.values}, Path, ship)
     if not isinstance(kind, Task):
-        return Travelling(kind, values)
+        return PortableStep(kind, values)
     # A default that names a file is either shipped or overridden, so workers never look for it.
-    swapped(kind.step(defaults).values, Path, shipped.add)
-    code = None
-    with contextlib.suppress(RefusedError):  # The head says the same, unless the task has a version.
-        code = None if _has_own_binaries() else _describe(kind, shipped)
-    return Travelling(kind, values, code, None if is_library_module(kind.__module__) else kind.__module__)
+    swapped(kind.step(defaults).values, Path, shipped_paths.add)
+    fingerprints = None
+    with contextlib.suppress(RefusedError):  # The head refuses likewise, unless the task has a version.
+        if not _user_has_extension_modules():
+            fingerprints = _compute_fingerprints(kind, shipped_paths)
+    user_module = None if is_library_module(kind.__module__) else kind.__module__
+    return PortableStep(kind, values, fingerprints, user_module)
 
 
-def _describe(task: Task, shipped: Collection[Path]) -> _Code:
-    with format_1.identifying() as contents:
-        earlier = describe_code(task.__wrapped__)
-    files = {name: content for name, content in contents.items() if Path(name) not in shipped}
-    return _Code(describe_code(task.__wrapped__), earlier, files)
+def _compute_fingerprints(task: Task, shipped_paths: Collection[Path]) -> _Fingerprints:
+    with format_1.identifying() as file_digests:
+        format_1_digests = describe_code(task.__wrapped__)
+    unshipped_files = {name: digest for name, digest in file_digests.items() if Path(name) not in shipped_paths}
+    return _Fingerprints(describe_code(task.__wrapped__), format_1_digests, unshipped_files)
 
 
-def _has_own_binaries() -> bool:
-    """Compiled modules of the user's are not shipped, and the cluster's may differ."""
+def _user_has_extension_modules() -> bool:
+    """Whether a compiled module of the user's is imported. Those are not shipped, and the cluster's may differ."""
     files = (str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values()))
     return any(file.endswith(tuple(EXTENSION_SUFFIXES)) and not is_library_file(file) for file in files)

@@ -16,18 +16,21 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.cluster.ray.connection import QUIET
-from tilewright.cluster.submit import start as _start
-from tilewright.cluster.submit.job_server import ENDED, Details, JobServer, UnreachableError
+from tilewright.cluster.submit import start
+from tilewright.cluster.submit.job_server import FINAL_STATUSES, JobDetails, JobServer, UnreachableError
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
 from tilewright.core.version import installed_version
 
-LABEL = "tilewright"  # Marks our jobs among the cluster's, and says what each does: run, plan or doctor.
-_PROGRAM = "tilewright_start.py"
+# The label that marks our jobs among the cluster's. Its value is what the job does: run, plan or doctor.
+ACTION_LABEL = "tilewright"
+_PROGRAM = "tilewright_start.py"  # The name of the `bootstrap` module's copy among a job's files.
 _ENTRYPOINT = f'exec "$(command -v python || echo python3)" {_PROGRAM}'
-_PATIENCE_SECONDS = 120.0  # For a server that has stopped answering.
-_STOPPING_SECONDS = 10  # Beyond the grace period, before Ray kills a job that was told to stop.
-_RAYS_OWN_LINE = re.compile(r"Runtime env is setting up\.$|^Running entrypoint for job ")
-_STATES = {
+_COMMAND_NOT_FOUND = 127  # The shell's exit status.
+_UNREACHABLE_TIMEOUT_SECONDS = 120.0  # How long to keep asking a server that has stopped answering.
+_KILL_DELAY_SECONDS = 10  # How long after the grace period Ray kills a job that was told to stop.
+_RAY_LOG_LINE = re.compile(r"Runtime env is setting up\.$|^Running entrypoint for job ")  # These are not shown.
+_STATE_BY_RAY_STATUS = {"PENDING": "submitted", "RUNNING": "running", "STOPPED": "suspended"}
+_STATE_BY_EXIT_STATUS = {
     FailedError.exit_status: "failed",
     RefusedError.exit_status: "refused",
     SuspendedError.exit_status: "suspended",
@@ -36,78 +39,91 @@ _STATES = {
 
 @dataclass
 class Submission:
+    """A submitted job, with its state and its log as of the last `refresh`."""
+
     server: JobServer
     name: str
-    details: Details = field(default_factory=dict)
-    told: dict[str, Any] = field(default_factory=dict)  # What the job has said to its client.
-    lines: list[str] = field(default_factory=list)  # The rest of its log.
-    _read: int = 0
+    details: JobDetails = field(default_factory=dict)
+    # What the job has sent to its client through the log, by key: "accepted", "result" or a doctor's "findings".
+    messages: dict[str, Any] = field(default_factory=dict)
+    lines: list[str] = field(default_factory=list)  # The log, without those messages and Ray's own lines.
+    _log_offset: int = 0  # How many characters of the log have been read.
 
     @classmethod
-    def start(
+    def create(
         cls, server: JobServer, payload: bytes, labels: dict[str, str], *, has_code: bool = False, grace: float = 0
     ) -> "Submission":
+        """Submits a pickled payload as a new job. One that has code needs this version of Python on the head."""
         name = f"tw-{secrets.token_hex(4)}"
         python = "{}.{}".format(*sys.version_info) if has_code else None
-        manifest = {"name": name, "version": installed_version(), "python": python, "action": labels[LABEL]}
+        manifest = {"name": name, "version": installed_version(), "python": python, "action": labels[ACTION_LABEL]}
         package = io.BytesIO()
-        with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as files:
-            files.writestr(_PROGRAM, Path(_start.__file__).read_bytes())
-            files.writestr(_start.MANIFEST, json.dumps(manifest))
-            files.writestr(_start.PAYLOAD, payload)
+        with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            archive.writestr(_PROGRAM, Path(start.__file__).read_bytes())
+            archive.writestr(start.MANIFEST, json.dumps(manifest))
+            archive.writestr(start.PAYLOAD, payload)
         # By default Ray's stop kills a job 3 s after its SIGTERM, which would cut a suspension short.
-        stopping = {
+        stop_settings = {
             "RAY_JOB_STOP_SIGNAL": "SIGTERM",
-            "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(grace) + _STOPPING_SECONDS),
+            "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(grace) + _KILL_DELAY_SECONDS),
         }
-        server.submit(name, _ENTRYPOINT, package.getvalue(), QUIET | stopping, labels)
+        server.submit(name, _ENTRYPOINT, package.getvalue(), QUIET | stop_settings, labels)
         return cls(server, name)
 
     @classmethod
     def find(cls, server: JobServer, name: str) -> "Submission":
-        server.ray_version()
+        """The run or dry run that was submitted under this name."""
+        server.ray_version()  # Refuses an address that is not a job server's.
         details = server.job(name)
-        if not details or not _is_ours(details):
+        if not details or not _is_run_or_plan(details):
             raise RefusedError(f"{server.url} has no Tilewright job '{name}'. `tilewright jobs` lists them.")
         return cls(server, details["submission_id"], details)
 
     @property
     def ended(self) -> bool:
-        return self.details.get("status") in ENDED
+        """Whether the job has ended, in any way."""
+        return self.details.get("status") in FINAL_STATUSES
 
     def refresh(self) -> list[str]:
-        """Returns the log's new lines, up to the result. What comes after only repeats that in words."""
+        """Fetches the job's state and its log.
+
+        Returns the log's new lines, up to the result. What comes after only repeats that in words.
+        """
         # The state comes first, so that the log of a job that has ended is whole.
-        if (details := self.server.job(self.name)) is None:
+        details = self.server.job(self.name)
+        if details is None:
             raise SuspendedError(f"The cluster has forgotten {self.name}, as after a restart. Submit it again.")
         text = self.server.log(self.name)
         self.details = details
-        end = len(text) if self.ended else text.rfind("\n") + 1
-        fresh, marker = [], _start.marker(self.name)
-        for line in filter(None, text[self._read : end].split("\n")):
-            if line.startswith(marker):
-                with contextlib.suppress(ValueError):  # It may have been killed half-way through.
-                    self.told |= json.loads(line.removeprefix(marker))
-            elif not _RAYS_OWN_LINE.search(line):
+        end = len(text) if self.ended else text.rfind("\n") + 1  # A running job's last line may be unfinished.
+        prefix = start.message_prefix(self.name)
+        new_lines = []
+        for line in text[self._log_offset : end].split("\n"):
+            if line.startswith(prefix):
+                with contextlib.suppress(ValueError):  # The job may have been killed half-way through the line.
+                    self.messages |= json.loads(line.removeprefix(prefix))
+            elif line and not _RAY_LOG_LINE.search(line):
                 self.lines.append(line)
-                fresh += [line] * ("result" not in self.told)
-        self._read = max(end, self._read)
-        return fresh
+                if "result" not in self.messages:
+                    new_lines.append(line)
+        self._log_offset = max(end, self._log_offset)
+        return new_lines
 
-    def follow(self, show: Callable[[str], None], enough: Callable[[], bool] = lambda: False) -> None:
-        """Passes the log on until the job ends, or there is `enough`."""
-        began = answered = time.monotonic()
+    def follow(self, show: Callable[[str], None], until: Callable[[], bool] = lambda: False) -> None:
+        """Passes each new line of the log to `show`, until the job ends or `until` returns true."""
+        began = last_answer = time.monotonic()
         while True:
             try:
                 for line in self.refresh():
                     show(line)
-                answered = time.monotonic()
+                last_answer = time.monotonic()
             except UnreachableError as error:
-                if time.monotonic() - answered > _PATIENCE_SECONDS:
+                if time.monotonic() - last_answer > _UNREACHABLE_TIMEOUT_SECONDS:
                     raise SuspendedError(f"{error} The job {self.name} may still be running.") from None
-            if self.ended or enough():
+            if self.ended or until():
                 return
-            time.sleep(min(0.2 + (time.monotonic() - began) / 100, 3))  # Each look fetches the whole log.
+            # Each poll fetches the whole log, so they grow rarer.
+            time.sleep(min(0.2 + (time.monotonic() - began) / 100, 3))
 
     def stop(self) -> None:
         """Suspends the job, and waits for that."""
@@ -115,41 +131,53 @@ class Submission:
             self.server.stop(self.name)
             self.follow(lambda line: None)
 
-    def silent_end(self) -> TilewrightError:
-        """For a job that ended and gave no result."""
+    def missing_result_error(self) -> TilewrightError:
+        """The error for a job that ended without sending a result. Unless it was cancelled, it has the log's end."""
         if self.details["status"] == "STOPPED":
             return SuspendedError(f"The job {self.name} was cancelled. Submit it again to continue.")
         code = self.details.get("driver_exit_code")
         cause = f"exit status {code}" if code is not None else str(self.details.get("message")).partition("\n")[0]
-        remedy = "Start Ray with Tilewright's Python on the PATH" if code == 127 else "Submit it again to continue"
-        head = f"The job {self.name} ended without a result ({cause.rstrip('.')}). {remedy}."
-        return FailedError("\n".join([head, *self.lines[-10:]]))
+        if code == _COMMAND_NOT_FOUND:
+            remedy = "Start Ray with Tilewright's Python on the PATH"
+        else:
+            remedy = "Submit it again to continue"
+        summary = f"The job {self.name} ended without a result ({cause.rstrip('.')}). {remedy}."
+        return FailedError("\n".join([summary, *self.lines[-10:]]))
 
 
-def _is_ours(details: Details) -> bool:
-    return (details.get("metadata") or {}).get(LABEL) in ("run", "plan") and bool(details.get("submission_id"))
+def listing(server: JobServer) -> list[dict[str, Any]]:
+    """What `jobs --json` prints: the runs and dry runs that a server knows, the oldest first."""
+    server.ray_version()  # Refuses an address that is not a job server's.
+    jobs = sorted(filter(_is_run_or_plan, server.jobs()), key=lambda details: details["start_time"])
+    return [describe(details) for details in jobs]
 
 
-def describe(details: Details) -> dict[str, Any]:
+def describe(details: JobDetails) -> dict[str, Any]:
     """What `jobs --json` prints of one job."""
-    labels, status = details["metadata"], details["status"]
-    state = {
-        "PENDING": "submitted",
-        "RUNNING": "running",
-        "STOPPED": "suspended",
-        "SUCCEEDED": "complete" if labels[LABEL] == "run" else "planned",
-    }.get(status) or _STATES.get(details.get("driver_exit_code") or 0, "interrupted")
-    start, end = details["start_time"] / 1000, (details.get("end_time") or 1000 * time.time()) / 1000
+    labels = details["metadata"]
+    started = details["start_time"] / 1000  # Ray's times are in milliseconds.
+    ended = details["end_time"] / 1000 if details.get("end_time") else time.time()
     return {
         "submission": details["submission_id"],
-        "state": state,
-        "started": datetime.fromtimestamp(start, UTC).isoformat(timespec="seconds"),
-        "seconds": round(max(end - start, 0), 3),
+        "state": _job_state(details),
+        "started": datetime.fromtimestamp(started, UTC).isoformat(timespec="seconds"),
+        "seconds": round(max(ended - started, 0), 3),
         "steps": labels.get("steps", ""),
         "output": labels.get("output", ""),
     }
 
 
-def listing(server: JobServer) -> list[dict[str, Any]]:
-    server.ray_version()
-    return [describe(job) for job in sorted(filter(_is_ours, server.jobs()), key=lambda job: job["start_time"])]
+def _job_state(details: JobDetails) -> str:
+    """A job's state in the terms of a `Result`, from Ray's status and the driver's exit status."""
+    status = details["status"]
+    if status == "SUCCEEDED":
+        return "complete" if details["metadata"][ACTION_LABEL] == "run" else "planned"
+    if status in _STATE_BY_RAY_STATUS:
+        return _STATE_BY_RAY_STATUS[status]
+    return _STATE_BY_EXIT_STATUS.get(details.get("driver_exit_code") or 0, "interrupted")
+
+
+def _is_run_or_plan(details: JobDetails) -> bool:
+    """Whether a job is a submitted run or dry run of Tilewright's, and not `doctor`'s or someone else's."""
+    labels = details.get("metadata") or {}
+    return labels.get(ACTION_LABEL) in ("run", "plan") and bool(details.get("submission_id"))

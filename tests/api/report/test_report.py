@@ -20,9 +20,8 @@ from support import noise, recorded, run, snapshot, wait_until, write
 from support.commands import invoke, invoke_json
 
 import tilewright as tw
-from tilewright._report import page as _report
 from tilewright._report import slices
-from tilewright._terminal.chunk_map import chunk_map
+from tilewright._terminal.chunk_map import MapSize, build_chunk_map
 from tilewright.cluster.engine.history import History, history_of
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.core.grid import Box
@@ -90,7 +89,7 @@ def fail_one_tile(source="in.zarr", output="out.zarr", message="too bright", **o
         run(source, output, fragile(message=message), tile=4)
 
 
-def test_slices_are_the_cells_that_the_captions_name(tmp_path):
+def test_slices_are_the_pixels_that_the_captions_name(tmp_path):
     write("in.zarr", data := noise((16, 12, 20), "bool").astype("uint8"), 8, dimension_names=list("zyx"))
     run("in.zarr", "out.zarr", tw.ops.maximum(size=2))
     before = snapshot("out.zarr")
@@ -119,7 +118,7 @@ def double(tile):
 
 
 def places(page):
-    """For each pair of slices, the cells that its caption names: the result's, then the source's."""
+    """For each pair of slices, the pixels that its caption names: the result's, then the source's."""
     for caption in (line for line in page.text.splitlines() if "Stored values" in line):
         boxes = [[list(map(int, word.split(":"))) for word in each.split(", ")] for each in BOX.findall(caption)]
         yield [tuple(slice(*ends) if len(ends) > 1 else ends[0] for ends in box) for box in boxes]
@@ -163,15 +162,15 @@ def test_paired_slices_overlap_and_keep_to_their_budgets(seed):
             replace(base, shape=n, chunks=tuple(random.integers(1, 99, 3).tolist())) for n in (shape, grown)
         )
         at = tuple(int(random.choice([random.integers(n), n - 1])) for n in grown)
-        window = slices.window(at, (1, 2), 768, result)
-        under, over = slices.paired(window, at, (1, 2), 768, source, regrid)
+        window = slices.window_around(at, (1, 2), 768, result)
+        under, over = slices.pair_windows(window, at, (1, 2), 768, source, regrid)
         assert over.overlap(Box.cell(at)) == Box.cell(at) and over.overlap(window) == over
         assert under.overlap(regrid.under(over, shape)) == under
         for box, layout in ((under, source), (over, result)):
             assert (
                 box.shape[0] == 1 and 0 < min(box.shape) <= max(box.shape) <= 768 and box.clipped(layout.shape) == box
             )
-            assert box.covering(layout.chunks).size <= slices.MOST_CHUNKS
+            assert box.covering(layout.chunks).size <= slices.MAX_CHUNKS
 
 
 def test_users_text_stays_text_and_nothing_is_fetched():
@@ -283,7 +282,7 @@ def test_reads_are_bounded_and_find_the_one_place_with_data(monkeypatch):
     asked, read = [], Source.read
     monkeypatch.setattr(Source, "read", lambda self, chunks, *rest: asked.extend(chunks) or read(self, chunks, *rest))
     page = report()
-    assert 0 < len(asked) <= 2 * slices.MOST_CHUNKS and f"from {len(asked)} chunks" in page.text
+    assert 0 < len(asked) <= 2 * slices.MAX_CHUNKS and f"from {len(asked)} chunks" in page.text
     assert [where(picture, 255).sum() for picture in page.pictures("slice")] == [9, 9]
 
 
@@ -321,7 +320,7 @@ def test_several_arrays_each_have_a_row_and_the_unfinished_come_first(monkeypatc
         write(f"in/{name}.zarr", np.ones((4, 8), "uint8"), 4)
     fail_one_tile("in/c.zarr", "all/c.zarr")
     run(["in/a.zarr", "in/b.zarr"], "all/{name}.zarr", fragile)
-    monkeypatch.setattr(_report, "_SECTIONS", 2)
+    monkeypatch.setattr("tilewright._report.page._MAX_SECTIONS", 2)
     page = report("all/{name}.zarr")
     assert "2 of 3 arrays complete" in page.text and [name for name, _ in page.tags].count("tr") == 4
     assert Path("all-report.html").exists() and invoke("status", "all/{name}.zarr", status=1).output.count("XX") == 1
@@ -346,10 +345,10 @@ def test_history_lasts_as_long_as_its_job():
 
 
 def test_a_long_history_is_small_and_true():
-    tally = RunStats()
-    kept = History(held := SimpleNamespace(previous=None, status=RunStatus()), "job", tally)
+    stats = RunStats()
+    kept = History(held := SimpleNamespace(previous=None, status=RunStatus()), "job", stats)
     for second in range(1, 20_001):
-        tally.working, tally.processed = second, tally.processed + (10 if second <= 5000 else 1)
+        stats.working, stats.processed = second, stats.processed + (10 if second <= 5000 else 1)
         kept.sample()
     seconds, totals = np.array(held.status.history["points"]).T
     assert len(seconds) <= 128 and np.diff(seconds).min() > 0 and np.diff(seconds).max() < 20_000 / 25
@@ -360,7 +359,7 @@ def test_a_long_history_is_small_and_true():
 def test_a_map_counts_every_chunk_in_its_own_cell(grid):
     done, last = noise(grid, "bool"), tuple(n - 1 for n in grid)
     done[last] = False
-    chart = chunk_map(done, np.zeros(grid, bool), [Box.cell(last)], (2, 4, 6))
+    chart = build_chunk_map(done, np.zeros(grid, bool), [Box.cell(last)], MapSize(2, 4, 6))
     for cell in np.ndindex(chart.done.shape):
         part = [slice(None)] * len(grid)
         for axis, edges, i in zip(chart.axes, chart.edges, cell, strict=True):

@@ -4,7 +4,7 @@ import pytest
 from support import cli_json, noise, snapshot, write
 from support.commands import invoke, invoke_json
 
-from tilewright.cluster.doctor import checks as _checks
+from tilewright.cluster.doctor import checks
 
 
 @pytest.fixture(autouse=True)
@@ -30,13 +30,13 @@ def test_each_missing_part_comes_with_its_remedy(driver, monkeypatch):
     driver("470.82")
     assert "Install 525 or later" in invoke("doctor", status=1).stdout
     driver("550.54")
-    monkeypatch.setattr(_checks, "_CUPY", "import cupy_of_another_name")
+    monkeypatch.setattr(checks, "_CUPY_PROBE", "import cupy_of_another_name")
     _, cupy = invoke_json("doctor", status=1)["checks"]
     assert (cupy["check"], cupy["state"]) == ("CuPy", "failed")
     assert "No module named" in cupy["detail"]
     assert 'pip install ".[cuda12]"' in cupy["remedy"]
-    monkeypatch.setattr(_checks, "_CUPY", "print('It works')")
-    monkeypatch.setattr(_checks, "_NVCOMP", "import os; os._exit(139)")
+    monkeypatch.setattr(checks, "_CUPY_PROBE", "print('It works')")
+    monkeypatch.setattr(checks, "_NVCOMP_PROBE", "import os; os._exit(139)")
     assert "warning nvCOMP    It crashed with status 139" in invoke("doctor").stdout
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "Unset CUDA_VISIBLE_DEVICES" in invoke("doctor").stdout
@@ -63,5 +63,5 @@ def test_the_cluster_that_submit_would_use_is_checked_instead(closed_address, mo
 
 @pytest.mark.gpu
 def test_a_real_gpu_passes():
-    checks = cli_json("doctor")["checks"]
-    assert [(c["check"], c["state"]) for c in checks] == [("driver", "ok"), ("CuPy", "ok"), ("nvCOMP", "ok")]
+    findings = cli_json("doctor")["checks"]
+    assert [(c["check"], c["state"]) for c in findings] == [("driver", "ok"), ("CuPy", "ok"), ("nvCOMP", "ok")]

@@ -13,6 +13,6 @@ def test_no_part_of_the_token_shows_in_a_shortened_answer(before, monkeypatch):
     monkeypatch.delenv("RAY_AUTH_MODE", raising=False)
     monkeypatch.setenv("RAY_AUTH_TOKEN", token := "hunter2" * 4)
     answer = io.BytesIO(f"Traceback\n{'x' * before}{token} is odd\n".encode())
-    said = str(JobServer("http://127.0.0.1:1")._explained(HTTPError("", 500, "Error", {}, answer)))
+    said = str(JobServer("http://127.0.0.1:1")._explain(HTTPError("", 500, "Error", {}, answer)))
     assert "answered 500" in said
     assert "hunter2" not in said and "Traceback" not in said

@@ -1,4 +1,4 @@
-"""Steps that have travelled to another process make the job that they would have made at home."""
+"""Steps that are sent to another process make the same job there as in their sender."""
 
 import os
 import subprocess
@@ -34,17 +34,17 @@ def versioned(tile):
 def looked_up(tile):
     return tile + np.load(TABLE)
 """
-DEPART = """
+SENDER = """
 import sys, pathlib, tilewright as tw
 from lab import steps
-from tilewright.cluster.submit.step_transport import depart
+from tilewright.cluster.submit.step_transport import to_portable
 from tilewright.tasks.usercode.shipping import pack
 
 chain = [getattr(steps, name) for name in sys.argv[1:]]
-pathlib.Path("../packed").write_bytes(pack(depart(chain, ())))
+pathlib.Path("../packed").write_bytes(pack(to_portable(chain, ())))
 tw.run("../in.zarr", "../out.zarr", *chain, inline=True, device="cpu")
 """
-ARRIVE = """
+RECEIVER = """
 import pathlib, tilewright as tw
 from tilewright.tasks.usercode.shipping import unpack
 
@@ -59,8 +59,11 @@ except tw.RefusedError as error:
 
 
 @pytest.fixture
-def travel(tmp_path):
-    """The tasks are in an installed package, which only the sender has."""
+def send_and_rerun(tmp_path):
+    """Runs tasks in one process, and again in another that was sent them.
+
+    The tasks are in an installed package, which only the sender has.
+    """
     (package := tmp_path / "desk" / "site-packages" / "lab").mkdir(parents=True)
     (package / "__init__.py").touch()
     (package / "steps.py").write_text(STEPS)
@@ -68,21 +71,21 @@ def travel(tmp_path):
     np.save(tmp_path / "desk/weights.npy", [1.5, 0, 0])
     np.save(tmp_path / "desk/table.npy", np.uint16(1))
 
-    def travel(*names):
+    def send_and_rerun(*names):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(package.parent), *sys.path])}
-        subprocess.run([sys.executable, "-c", DEPART, *names], cwd=tmp_path / "desk", env=environment, check=True)
-        return subprocess.check_output([sys.executable, "-c", ARRIVE], cwd=tmp_path, text=True)
+        subprocess.run([sys.executable, "-c", SENDER, *names], cwd=tmp_path / "desk", env=environment, check=True)
+        return subprocess.check_output([sys.executable, "-c", RECEIVER], cwd=tmp_path, text=True)
 
-    return travel
+    return send_and_rerun
 
 
-def test_defaults_versions_and_installed_tasks_keep_their_identity(travel, source, output):
+def test_defaults_versions_and_installed_tasks_keep_their_identity(send_and_rerun, source, output):
     write(source, data := noise(4), 1)
-    assert travel("Model", "versioned") == "1 3\n"
+    assert send_and_rerun("Model", "versioned") == "1 3\n"
     assert_same(read(output), data * 3.0 + 1)
 
 
-def test_a_file_that_the_code_names_counts_as_the_cluster_has_it(travel, source, tmp_path):
+def test_a_file_that_the_code_names_counts_as_the_cluster_has_it(send_and_rerun, source, tmp_path):
     write(source, noise(4), 1)
     np.save(tmp_path / "table.npy", np.uint16(2))
-    assert "the file table.npy changed" in travel("looked_up")
+    assert "the file table.npy changed" in send_and_rerun("looked_up")
