@@ -11,7 +11,7 @@ from tilewright.core.errors import (
     TilewrightError,
     refusing_unreadable,
 )
-from tilewright.core.formatting import format_some
+from tilewright.core.formatting import format_first_few
 from tilewright.core.result import Result
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.marks import INTENT, JOB, read_record
@@ -127,5 +127,5 @@ def verify(output: Location) -> Result:
 
 def _findings(kind: str, found: dict[str, list[str]], remedy: str) -> list[str]:
     """A line for each output that has keys of this kind, with the remedy after the last."""
-    lines = [f"{kind} in {path}: {format_some(keys, len(keys))}." for path, keys in found.items() if keys]
+    lines = [f"{kind} in {path}: {format_first_few(keys, len(keys))}." for path, keys in found.items() if keys]
     return [*lines[:-1], f"{lines[-1]} {remedy}"] if lines else []

@@ -97,7 +97,7 @@ class Chaos:
         store, seen = store_at(self.output), set()
         while not ended.wait(0.02):
             if (record := read_record(store)) and record.job_id != earlier:
-                ledger = Ledger(store, record.job_id, 0, Layout.described(record.stages[0]["layout"]).grid)
+                ledger = Ledger(store, record.job_id, 0, Layout.from_description(record.stages[0]["layout"]).grid)
                 new = set(ledger.names()) - seen
                 seen |= new
                 for records in ledger.read(new):

@@ -19,7 +19,7 @@ from tilewright.cluster.engine.progress import Progress
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.core.result import Result
 from tilewright.tasks.planning.array_jobs import array_jobs
 from tilewright.tasks.planning.options import with_defaults
@@ -63,7 +63,7 @@ def ours(pool: Pool, source: Path, output: Path, step: Any, repeats: int = 3, **
         job, _ = Planner([step], with_defaults({})).plan(*array_jobs(source, output), {})
         settings = EngineSettings(**options)
         planned = [PlannedJob(str(output), job, settings.tile)]
-        result, tally = run_jobs(planned, pool, settings, Control(), Progress(), began)
+        result, tally = run_jobs(planned, pool, settings, SuspendControl(), Progress(), began)
         seconds.append(time.monotonic() - began)
     return Timed(seconds, result, tally)
 

@@ -23,7 +23,7 @@ from tilewright.cluster.engine.progress import Progress
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.tasks.planning.array_request import ArrayRequest
 from tilewright.tasks.planning.options import with_defaults
 
@@ -32,7 +32,7 @@ RANDOM = np.random.default_rng(0)
 
 def timed(pool: Pool, sources: Path, options: EngineSettings) -> tuple[float, RunStats]:
     """From the glob to the last "complete"."""
-    began, control = time.monotonic(), Control()
+    began, control = time.monotonic(), SuspendControl()
     output, steps = f"{sources.parent}-out/{{name}}.zarr", [tw.ops.gaussian(sigma=2)]
     request = ArrayRequest(sources=[sources], output=output, steps=steps, options=with_defaults({}))
     _, stats = run_jobs(request.plan(control.check), pool, options, control, Progress(), began)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from tilewright.core.errors import SuspendedError
 
 # Called now and then during long work. It raises if the work is to stop.
-Interrupt = Callable[[], None]
+InterruptCheck = Callable[[], None]
 
 
-class Control:
+class SuspendControl:
     """The request that a run suspend, if there is one. Safe to set in a signal handler, since it takes no lock."""
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ Spans = tuple[Integers, Integers]
 _BATCH_ELEMENTS = 1 << 20  # `box_sums` works on about this many hashes at a time, to spare memory.
 
 
-def mix(*columns: ArrayLike) -> Hashes:
+def hash_rows(*columns: ArrayLike) -> Hashes:
     """A 64-bit hash of each row of integers, by rounds of the SplitMix64 finaliser."""
     state: Any = np.zeros(1, np.uint64)
     for column in columns:
@@ -32,7 +32,7 @@ def mix(*columns: ArrayLike) -> Hashes:
 def source_hashes(source: int, numbers: ArrayLike, sizes: ArrayLike, stamps: ArrayLike) -> Hashes:
     """The hash of each stored object of the stage's input number `source`. An absent one's is zero."""
     present = np.asarray(sizes) >= 0
-    return mix(source, numbers, sizes, stamps) * present
+    return hash_rows(source, numbers, sizes, stamps) * present
 
 
 def content_hashes(source: int, chunks: Integers, checksums: ArrayLike) -> Hashes:
@@ -40,10 +40,10 @@ def content_hashes(source: int, chunks: Integers, checksums: ArrayLike) -> Hashe
 
     `chunks` has a row for each. The array's shape plays no part. An absent chunk's checksum and hash are zero.
     """
-    return np.where(np.asarray(checksums) == 0, np.uint64(0), mix(source, *chunks.T, checksums))
+    return np.where(np.asarray(checksums) == 0, np.uint64(0), hash_rows(source, *chunks.T, checksums))
 
 
-def object_spans(elements: Spans, length: int, step: int) -> Spans:
+def stored_object_spans(elements: Spans, length: int, step: int) -> Spans:
     """Converts spans of elements, on an axis of `length`, to spans of its stored objects, of `step` elements each."""
     count = -(-length // step)
 

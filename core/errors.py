@@ -69,7 +69,7 @@ def refusing_unreadable() -> Iterator[None]:
         raise UnreadableError(f"Cannot read {error.filename or 'a store'}: {error.strerror or error}.") from error
 
 
-def if_sound(read: Callable[[], T]) -> T | None:
+def none_if_invalid(read: Callable[[], T]) -> T | None:
     """Calls `read`, and returns None if what it reads is missing or damaged.
 
     An outage or a newer format is neither, and is raised.
@@ -90,7 +90,7 @@ def install_command(extra: str) -> str:
     return f'`pip install ".[{extra}]"` in Tilewright\'s folder'
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest_name(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them all."""
     names = sorted(known)
     if nearest := get_close_matches(word, names, n=1):

@@ -24,7 +24,7 @@ def format_devices(devices: Sequence[str]) -> str:
     return ", ".join(f"{count} x {name}" for name, count in Counter(devices).items())
 
 
-def format_some(names: Sequence[str], total: int, most: int = 20) -> str:
+def format_first_few(names: Sequence[str], total: int, most: int = 20) -> str:
     """The first few names, and how many more of the `total` there are."""
     listed = ", ".join(names[:most])
     return f"{listed} and {total - most:,} more" if total > most else listed

@@ -25,7 +25,7 @@ class Box(NamedTuple):
         return cls((0,) * len(shape), shape)
 
     @classmethod
-    def cell(cls, index: Index) -> "Box":
+    def single(cls, index: Index) -> "Box":
         """The box that holds just this index."""
         return cls(index, tuple(i + 1 for i in index))
 
@@ -68,7 +68,7 @@ class Box(NamedTuple):
 
     def covering(self, chunk: Shape) -> "Box":
         """Converts a box of elements to the box of the indices of the chunks that it touches."""
-        return Box(tuple(a // c for a, c in zip(self.start, chunk, strict=True)), count(self.stop, chunk))
+        return Box(tuple(a // c for a, c in zip(self.start, chunk, strict=True)), count_chunks(self.stop, chunk))
 
     def indices(self) -> Iterator[Index]:
         """Every index in the box, in C order."""
@@ -76,7 +76,7 @@ class Box(NamedTuple):
 
     def cut(self, axis: int, at: int) -> tuple["Box", "Box"]:
         """The two parts of this box before and from position `at` of an axis."""
-        return Box(self.start, replaced(self.stop, axis, at)), Box(replaced(self.start, axis, at), self.stop)
+        return Box(self.start, replace_axis(self.stop, axis, at)), Box(replace_axis(self.start, axis, at), self.stop)
 
     def halves(self, axes: Iterable[int] | None = None) -> tuple["Box", "Box"]:
         """The two halves of this box, cut across the longest of these axes, or of all."""
@@ -85,18 +85,18 @@ class Box(NamedTuple):
 
     def tiles(self, tile: Shape) -> Iterator["Box"]:
         """The parts into which the array's grid of `tile` cuts this box."""
-        return (Box.cell(index).scaled(tile).overlap(self) for index in self.covering(tile).indices())
+        return (Box.single(index).scaled(tile).overlap(self) for index in self.covering(tile).indices())
 
     def __str__(self) -> str:
         return "[" + ", ".join(f"{a}:{b}" for a, b in zip(self.start, self.stop, strict=True)) + "]"
 
 
-def count(shape: Shape, chunk: Shape) -> Shape:
+def count_chunks(shape: Shape, chunk: Shape) -> Shape:
     """How many chunks cover `shape` along each axis."""
     return tuple(-(-n // c) for n, c in zip(shape, chunk, strict=True))
 
 
-def replaced(values: Shape, axis: int, value: int) -> Shape:
+def replace_axis(values: Shape, axis: int, value: int) -> Shape:
     """A copy of a shape or an index with another value for one axis."""
     return (*values[:axis], value, *values[axis + 1 :])
 
@@ -114,15 +114,15 @@ def unravel(number: int | np.integer[Any], grid: Shape) -> Index:
     return tuple(int(i) for i in np.unravel_index(number, grid))
 
 
-def numbers_within(box: Box, mask: Mask, grid: Shape) -> NDArray[np.int64]:
+def numbers_in_mask(box: Box, mask: Mask, grid: Shape) -> NDArray[np.int64]:
     """The numbers in a grid of the true elements of `mask`, which spans `box`."""
     return np.asarray(np.ravel_multi_index(tuple((np.argwhere(mask) + box.start).T), grid))
 
 
-def full_boxes(mask: Mask, box: Box) -> Iterator[Box]:
+def mask_to_boxes(mask: Mask, box: Box) -> Iterator[Box]:
     """Disjoint boxes that cover just the true elements of `mask`, which spans `box`."""
     if mask.all():
         yield box
     elif mask.any():
         for half in box.halves():
-            yield from full_boxes(mask[half.slices(box)], half)
+            yield from mask_to_boxes(mask[half.slices(box)], half)

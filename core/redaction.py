@@ -46,7 +46,7 @@ def is_secret(name: str, value: object) -> bool:
     return isinstance(value, str) or (type(value) is int and not _HARMLESS_VALUE.fullmatch(str(value)))
 
 
-def conceal(name: str, value: str) -> None:
+def register_secret(name: str, value: str) -> None:
     """Has this process blank a parameter's value from now on, wherever it shows."""
     _registered.add((name, value))
 
@@ -57,10 +57,10 @@ def redact(text: str) -> str:
         for spelling in {secret, repr(secret)[1:-1]}:
             if spelling in text:
                 text = re.sub(rf"(?<![^\W_]){re.escape(spelling)}(?![^\W_])", HIDDEN, text)
-    return redact_by_form(text)
+    return redact_patterns(text)
 
 
-def redact_by_form(text: str) -> str:
+def redact_patterns(text: str) -> str:
     """Blanks the secrets that patterns find. Unlike `redact`, it gives the same result in every process."""
     for pattern in _SECRETS_IN_TEXT:
         text = pattern.sub(rf"\1{HIDDEN}", text)
@@ -73,7 +73,7 @@ def redact_by_form(text: str) -> str:
 def redact_word(word: str) -> str:
     """Blanks the secrets in one word of a command, or in a location. The rest stays as typed, so that it runs again."""
     typed_value = word.partition("=")[2]
-    word = cover_url(_PASSWORD_WITH_SLASH.sub(rf"\1{HIDDEN}", word), lambda secret: HIDDEN)
+    word = replace_url_secrets(_PASSWORD_WITH_SLASH.sub(rf"\1{HIDDEN}", word), lambda secret: HIDDEN)
     name, _, value = word.partition("=")
     parameter = name.replace("-", "_")
     if not value or name.startswith("-") or not parameter.isidentifier():
@@ -81,16 +81,16 @@ def redact_word(word: str) -> str:
     secret_by_name = is_secret_name(name) and not _HARMLESS_VALUE.fullmatch(value)
     if secret_by_name or (parameter, typed_value) in _registered:
         return f"{name}={HIDDEN}"
-    return f"{name}={redact_by_form(value)}"
+    return f"{name}={redact_patterns(value)}"
 
 
-def has_blanked_part(text: str) -> bool:
+def has_redacted_part(text: str) -> bool:
     """Whether a text has stars just where a secret would be blanked, as when it is copied from `status`."""
     restored = text.replace(HIDDEN, "a-long-secret")
-    return restored != text and redact_by_form(restored) == text
+    return restored != text and redact_patterns(restored) == text
 
 
-def cover_url(text: str, replacement: Callable[[str], str]) -> str:
+def replace_url_secrets(text: str, replacement: Callable[[str], str]) -> str:
     """Replaces the login and the query of a text that holds one URL."""
     for pattern in _URL_QUERY_AND_LOGIN:
         text = pattern.sub(lambda match: match[1] + replacement(match[2]), text)
@@ -103,16 +103,16 @@ def salted_hash(secret: str, salt: str) -> str:
     return HIDDEN + hashlib.scrypt(ascii(secret).encode(), salt=salt.encode(), n=1 << 14, r=8, p=1, dklen=12).hex()
 
 
-def map_text(value: Any, change: Callable[[str], str]) -> Any:
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """A copy of a JSON value with `change` applied to each string in it, keys aside."""
     if isinstance(value, dict):
-        return {key: map_text(item, change) for key, item in value.items()}
+        return {key: map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [map_text(item, change) for item in value]
+        return [map_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
-def printable(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Escapes the characters that a terminal would obey. Tabs and line breaks stay."""
     return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
 

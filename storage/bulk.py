@@ -16,10 +16,10 @@ import xxhash
 from tilewright.core import native
 from tilewright.core.errors import FencedError
 from tilewright.core.grid import Index
-from tilewright.storage.arrays.source import Source, Stored
+from tilewright.storage.arrays.source import Source, StoredChunk
 from tilewright.storage.checkpoint.sink import ObjectWriter
 from tilewright.storage.stores import disk
-from tilewright.storage.stores.folder import Folder
+from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.folder_staging import FolderStaging
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import ABSENT, Version
@@ -34,25 +34,25 @@ def library() -> Any:
     return native.load("storage._bulk")
 
 
-def read(source: Source, chunks: Sequence[Index], buffer: memoryview) -> list[Stored | None]:
+def read(source: Source, chunks: Sequence[Index], buffer: memoryview) -> list[StoredChunk | None]:
     """Reads chunks into `buffer`, each at the next multiple of 16 bytes. One that was not served gives None."""
-    if not library() or not isinstance(source.store, Folder) or source.layout.shards or source.by_checksum:
+    if not library() or not isinstance(source.store, FolderStore) or source.layout.shards or source.by_checksum:
         return [None] * len(chunks)
     paths = [source.store.path(source.layout.key(chunk)) for chunk in chunks]
-    results: list[Stored | None] = []
+    results: list[StoredChunk | None] = []
     offset = 0
     for state, size, stamp in _call("read_files", len(paths), paths, buffer, ctypes.c_size_t(len(buffer))):
         if state == _DONE:
-            results.append(Stored(buffer[offset : offset + size], Version(size, stamp)))
+            results.append(StoredChunk(buffer[offset : offset + size], Version(size, stamp)))
             offset += -(-size // _ALIGNMENT) * _ALIGNMENT
         elif state == _ABSENT:
-            results.append(Stored(None, ABSENT))
+            results.append(StoredChunk(None, ABSENT))
         else:
             results.append(None)
     return results
 
 
-def commit(staging: Staging, writers: Sequence[ObjectWriter], lengths: Sequence[int], data: disk.Data) -> None:
+def commit(staging: Staging, writers: Sequence[ObjectWriter], lengths: Sequence[int], data: disk.BytesLike) -> None:
     """Commits whole chunks that lie end to end in `data`. A writer whose `stored` stays None was not served."""
     if not isinstance(staging, FolderStaging):
         return

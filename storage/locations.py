@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.core.errors import RefusedError, refusing_unreadable
 from tilewright.storage.formats.detect import detect_format
-from tilewright.storage.stores.folder import Folder
+from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.remote.stores import remote_store
 from tilewright.storage.stores.store import Store
 
@@ -24,7 +24,7 @@ def store_at(location: Location) -> Store:
         raise RefusedError(f"A URL begins {one_slash[1]}://, with two slashes. In Python, give it as a str.")
     if "://" in text and not text.startswith("file://"):
         return remote_store(text)
-    return Folder.named(text)
+    return FolderStore.named(text)
 
 
 def source_at(location: Location) -> Store:

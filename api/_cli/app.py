@@ -27,7 +27,7 @@ from tilewright.cluster.submit.client import outcome
 from tilewright.cluster.submit.job_server import SERVER_VARIABLE, JobServer
 from tilewright.core.errors import SuspendedError
 from tilewright.core.formatting import format_shape
-from tilewright.core.redaction import printable
+from tilewright.core.redaction import escape_controls
 from tilewright.core.result import Result
 from tilewright.core.version import installed_version
 from tilewright.tasks.analysis.statistics import BINS, PERCENTILES
@@ -229,7 +229,7 @@ def jobs(server: Server = None, as_json: Json = False) -> None:
     """List the jobs that were submitted to a cluster."""
     with exiting_on_error(as_json):
         found = submission.listing(JobServer(server))
-    print(json.dumps({"jobs": found}) if as_json else printable("\n".join(_text.job_lines(found))))
+    print(json.dumps({"jobs": found}) if as_json else escape_controls("\n".join(_text.job_lines(found))))
 
 
 @app.command()
@@ -242,10 +242,10 @@ def logs(
     with exiting_on_error(False), detaching():
         found = submission.Submission.find(JobServer(server), job)
         if follow:
-            outcome(found, lambda line: print(printable(line), flush=True))
+            outcome(found, lambda line: print(escape_controls(line), flush=True))
         else:
             found.refresh()
-            print(printable("\n".join(found.lines)))
+            print(escape_controls("\n".join(found.lines)))
 
 
 @app.command()

@@ -11,7 +11,7 @@ import typer
 
 from tilewright._terminal.text import error_text
 from tilewright.core.errors import HeldError, TilewrightError
-from tilewright.core.redaction import printable, redact_word
+from tilewright.core.redaction import escape_controls, redact_word
 from tilewright.core.result import Result, error_result
 
 
@@ -64,5 +64,5 @@ def printed(action: Callable[[], Result], as_json: bool, lines: Callable[[Result
         result = action()
     output_lines = [json.dumps(result.to_dict())] if as_json else lines(result)
     for line in output_lines:
-        print(printable(line))
+        print(escape_controls(line))
     return result

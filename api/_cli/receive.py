@@ -11,15 +11,15 @@ import numpy as np
 from tilewright._terminal.handler import showing_messages
 from tilewright._terminal.progress import ProgressDisplay
 from tilewright.cluster.driver.signals import suspending
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError, refusing_unreadable
-from tilewright.core.formatting import format_some
+from tilewright.core.formatting import format_first_few
 from tilewright.core.result import Counts, OutputResult, Result, StageResult
-from tilewright.core.values import positive
+from tilewright.core.validation import require_positive
 from tilewright.storage.checkpoint.lease import Lease
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import store_at
-from tilewright.storage.stores.retry import unwritable
+from tilewright.storage.stores.retry import fatal_write_message
 from tilewright.storage.stores.store import Store
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.listener import Listener
@@ -41,7 +41,7 @@ def receive(url: str, output: str, timeout: float | None, overwrite: bool, quiet
     began = time.monotonic()
     address = Address.parse(url, listening=True)
     store = store_at(output)
-    positive("--timeout", timeout)
+    require_positive("--timeout", timeout)
     if store.remote:
         raise RefusedError(f"`receive` writes to a folder, and {store} is none.")
     with refusing_unreadable():
@@ -64,7 +64,9 @@ def receive(url: str, output: str, timeout: float | None, overwrite: bool, quiet
         except TilewrightError as error:
             problem = error
         except OSError as error:
-            problem = FailedError(unwritable(error, store.root) or f"A storage error stopped the receiver: {error}.")
+            problem = FailedError(
+                fatal_write_message(error, store.root) or f"A storage error stopped the receiver: {error}."
+            )
         display.end()
         for reason, count in receiver.ignored.items():
             log.info(f"Ignored {count:,} times: {reason}.")
@@ -85,7 +87,7 @@ def _raise_open_file_limit() -> None:
 
 
 def _wait_until_complete(
-    listener: Listener, receiver: Receiver, timeout: float | None, control: Control, display: ProgressDisplay
+    listener: Listener, receiver: Receiver, timeout: float | None, control: SuspendControl, display: ProgressDisplay
 ) -> None:
     """Records and shows what the listener's threads receive, until the array is complete or the stream has failed."""
     shown = None  # The number of stored objects on the display, once it has begun.
@@ -126,7 +128,7 @@ def _close_replica(
     missing_count = len(missing_numbers)
     keys = [replica.key(number) for number in missing_numbers[:_MAX_MISSING_KEYS].tolist()]
     if problem and keys:
-        listed = format_some(keys, missing_count)
+        listed = format_first_few(keys, missing_count)
         message = f"{problem} Missing {missing_count:,} of {total:,} {replica.layout.noun}s: {listed}."
         if isinstance(problem, FailedError):
             message += f" {_REMEDY}"

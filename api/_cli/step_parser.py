@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from inspect import Parameter
 from typing import Any, NamedTuple
 
-from tilewright.core.errors import RefusedError, suggest
+from tilewright.core.errors import RefusedError, suggest_name
 from tilewright.tasks.planning.patterns import NEEDS_PATTERN, is_pattern
 from tilewright.tasks.steps.builtin import BUILTINS
 from tilewright.tasks.steps.step import Step, StepType
@@ -32,7 +32,7 @@ def step_type(word: str) -> StepType:
     if word.endswith(".py") or os.sep in word:
         raise RefusedError(f"{word} is not a step. For a task in a file, write FILE.py:NAME.")
     if word not in BUILTINS:
-        hint = suggest(word, BUILTINS) if word[:1].isalpha() else "Write parameters as name=value, with no spaces."
+        hint = suggest_name(word, BUILTINS) if word[:1].isalpha() else "Write parameters as name=value, with no spaces."
         raise RefusedError(f"There is no step '{word}'. {hint}")
     return BUILTINS[word]
 

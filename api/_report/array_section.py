@@ -11,7 +11,7 @@ from tilewright._report.times import format_duration
 from tilewright._terminal.chunk_map import MapSize, axis_labels, build_chunk_map, failed_boxes
 from tilewright.cluster.driver.summary import PHASES
 from tilewright.cluster.engine.history import history_of
-from tilewright.core.formatting import format_bytes, format_rate, format_some, plural
+from tilewright.core.formatting import format_bytes, format_first_few, format_rate, plural
 from tilewright.core.result import Counts, OutputResult, TileFailure, failed_tile, group_by_error, total_counts
 from tilewright.storage.arrays.target import recorded_target
 from tilewright.storage.checkpoint import lease
@@ -109,7 +109,7 @@ def _failed_tiles(failures: Sequence[TileFailure]) -> Iterator[Html]:
     if groups:
         yield tag("h3", "Failed tiles")
     for number, group in enumerate(groups[:_MAX_ERRORS]):
-        tiles = format_some([str(failed_tile(failure)) for failure in group], len(group), _MAX_TILES_PER_ERROR)
+        tiles = format_first_few([str(failed_tile(failure)) for failure in group], len(group), _MAX_TILES_PER_ERROR)
         children = [tag("summary", group[0].error), note(tiles)]
         if group[0].traceback:
             children.append(tag("pre", group[0].traceback))

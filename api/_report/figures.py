@@ -147,7 +147,7 @@ def map_figure(chunk_map: ChunkMap, layout: Layout, labels: Sequence[str]) -> Ht
             pixels[:, cell_side - 1 :: cell_side] = _MAP_GRID_LINE
         title = ""
         if panel_axis is not None:
-            start, stop = chunk_map.edges[0][number : number + 2] * layout.objects[panel_axis]
+            start, stop = chunk_map.edges[0][number : number + 2] * layout.stored_object_shape[panel_axis]
             title = f"{labels[panel_axis]} {start}:{min(stop, layout.shape[panel_axis])}"
         alt = f"{chunk_map.done[number].sum():,} of {chunk_map.total[number].sum():,} {layout.noun}s done"
         panels.append(tag("figure", _inline_image(pixels, _MAP_PALETTE, alt=alt, title=alt), tag("figcaption", title)))

@@ -51,7 +51,7 @@ def _rows(
         title = "Command" if output.state in ("complete", "running") else "Resume with"
         yield title, output.command
     if record.main:
-        result = open_result(store, Layout.described(record.main["layout"]))
+        result = open_result(store, Layout.from_description(record.main["layout"]))
         if isinstance(result, OpenArray):
             attributes = result.metadata.attributes
             lines = [f"{key}: {_format_value(value)}" for key, value in attributes.items() if key != ATTRIBUTE]
@@ -74,7 +74,7 @@ def _format_array(path: str, described_layout: Mapping[str, Any] | None) -> str:
     """An array's path. If the job recorded its layout, a second line has its shape, type, size and chunks."""
     if not described_layout:
         return path
-    layout = Layout.described(dict(described_layout))
+    layout = Layout.from_description(dict(described_layout))
     shape = format_shape(described_layout["shape"]) or "one"
     size = format_bytes(math.prod(layout.shape) * layout.dtype.itemsize)
     shards = f" in shards of {format_shape(layout.shards)}" if layout.shards else ""

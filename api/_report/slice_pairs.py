@@ -48,7 +48,7 @@ def slice_pairs(record: JobRecord, state: StageState, labels: list[str], *, only
     )
     if isinstance(source, OpenArray):
         regrid = _recorded_regrid(record, source.metadata.layout, layout)
-        is_spatial = regrid.carry(_spatial_flags(source), lambda axis: False)
+        is_spatial = regrid.map_axes(_spatial_flags(source), lambda axis: False)
     elif isinstance(result, OpenArray):
         is_spatial = _spatial_flags(result)
     else:
@@ -96,7 +96,7 @@ def _open_source(record: JobRecord, output: Store, layout: Layout) -> OpenArray 
     paths = [location["path"]]
     if not output.remote and "://" not in location["relative"]:
         paths.append(os.path.normpath(os.path.join(output.root, location["relative"])))
-    expected = Layout.described(record.identity["inputs"][SOURCE]) if "axes" in (record.main or {}) else layout
+    expected = Layout.from_description(record.identity["inputs"][SOURCE]) if "axes" in (record.main or {}) else layout
     problems = []
     for path in paths:
         try:
@@ -122,7 +122,7 @@ def _recorded_regrid(record: JobRecord, source: Layout, result: Layout) -> Regri
     """How the result's axes relate to the source's."""
     encoded = (record.main or {}).get("axes")
     rank = len(source.shape)
-    return Regrid.decode(encoded, rank, result.shape) if encoded else Regrid.none(rank)
+    return Regrid.decode(encoded, rank, result.shape) if encoded else Regrid.identity(rank)
 
 
 def _spatial_flags(array: OpenArray) -> tuple[bool, ...]:

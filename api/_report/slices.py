@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.grid import Box, Index, Mask, ravel, replaced, unravel
+from tilewright.core.grid import Box, Index, Mask, ravel, replace_axis, unravel
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.regrid import Regrid
@@ -52,7 +52,7 @@ class StageState:
 def choose_focus(state: StageState) -> Index:
     """The element that the slices pass through. It is in a finished stored object if there is one."""
     layout = state.layout
-    box = Box.cell(_choose_stored_object(state)).scaled(layout.objects).clipped(layout.shape)
+    box = Box.single(_choose_stored_object(state)).scaled(layout.stored_object_shape).clipped(layout.shape)
     focus = []
     for start, stop, length in zip(box.start, box.stop, layout.shape, strict=True):
         # The array's own middle if it is in there, since that is where people look first.
@@ -97,11 +97,11 @@ def choose_planes(shape: Sequence[int], is_spatial: Sequence[bool]) -> list[tupl
 
 def window_around(focus: Index, axes: tuple[int, ...], side: int, layout: Layout) -> Box:
     """A box around `focus` that is within the budget: up to `side` long along `axes`, and 1 along the others."""
-    box = Box.cell(focus)
+    box = Box.single(focus)
     for axis in axes:
         length = layout.shape[axis]
         start = max(min(focus[axis] - side // 2, length - side), 0)
-        box = Box(replaced(box.start, axis, start), replaced(box.stop, axis, min(start + side, length)))
+        box = Box(replace_axis(box.start, axis, start), replace_axis(box.stop, axis, min(start + side, length)))
     max_chunks = max(min(MAX_CHUNKS, _MAX_BYTES // layout.chunk_bytes), 1)
     while (chunks := box.covering(layout.chunks)).size > max_chunks:
         # Drop one layer of chunks from the axis that has most, at the end that is further from the focus.
@@ -120,14 +120,14 @@ def pair_windows(
     window: Box, focus: Index, axes: tuple[int, ...], side: int, source: Layout, regrid: Regrid
 ) -> tuple[Box, Box]:
     """The source's box that matches a window of the result, and as much of the window as the source's budget allows."""
-    under_focus = regrid.under(Box.cell(focus), source.shape)
+    under_focus = regrid.input_box(Box.single(focus), source.shape)
     source_focus = tuple((start + stop) // 2 for start, stop in zip(under_focus.start, under_focus.stop, strict=True))
-    source_axes = tuple(axis for axis, result_axis in enumerate(regrid.followers) if result_axis in axes)
-    source_box = window_around(source_focus, source_axes, side, source).overlap(regrid.under(window, source.shape))
+    source_axes = tuple(axis for axis, result_axis in enumerate(regrid.result_axes) if result_axis in axes)
+    source_box = window_around(source_focus, source_axes, side, source).overlap(regrid.input_box(window, source.shape))
     result_box = regrid.box(source_box).overlap(window)
     # The result may reach beyond the source's end, and the focus lie out there. So the box grows to hold it.
     start = tuple(map(min, result_box.start, focus))
-    stop = tuple(map(max, result_box.stop, Box.cell(focus).stop))
+    stop = tuple(map(max, result_box.stop, Box.single(focus).stop))
     return source_box, Box(start, stop)
 
 
@@ -136,13 +136,13 @@ def result_kinds(box: Box, state: StageState) -> NDArray[np.uint8]:
     layout = state.layout
     kinds = np.full(box.shape, TO_DO, np.uint8)
     for failed in state.failed:
-        part = failed.scaled(layout.objects).overlap(box)
+        part = failed.scaled(layout.stored_object_shape).overlap(box)
         if min(part.shape) > 0:
             kinds[part.slices(box)] = FAILED
-    for index in box.covering(layout.objects).indices():
+    for index in box.covering(layout.stored_object_shape).indices():
         number = ravel(index, layout.grid)
         if state.done[number]:
-            part = Box.cell(index).scaled(layout.objects).overlap(box)
+            part = Box.single(index).scaled(layout.stored_object_shape).overlap(box)
             kinds[part.slices(box)] = NOT_SELECTED if state.outside[number] else VALUE
     return kinds
 
@@ -153,11 +153,11 @@ def read_slice(source: Source, nodata: float | None, box: Box, kinds: NDArray[np
     codec = CpuCodec(layout)
     kinds = np.full(box.shape, VALUE, np.uint8) if kinds is None else kinds.copy()
     values = np.full(box.shape, layout.fill_value)
-    chunk_boxes = {index: Box.cell(index).scaled(layout.chunks) for index in box.covering(layout.chunks).indices()}
+    chunk_boxes = {index: Box.single(index).scaled(layout.chunks) for index in box.covering(layout.chunks).indices()}
     by_stored_object: dict[Index, list[Index]] = defaultdict(list)
     for index, chunk_box in chunk_boxes.items():
         if (kinds[chunk_box.overlap(box).slices(box)] == VALUE).any():
-            by_stored_object[layout.owner(index)].append(index)
+            by_stored_object[layout.stored_object_of(index)].append(index)
     groups = list(by_stored_object.values())
 
     for indices, chunks_or_error in zip(groups, source.read_each(groups), strict=True):

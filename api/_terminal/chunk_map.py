@@ -91,7 +91,7 @@ def axis_labels(store: Store, rank: int) -> list[str]:
 def failed_boxes(failures: Sequence[TileFailure], stage: str, layout: Layout) -> list[Box]:
     """The failed tiles of one stage, as boxes on its grid of stored objects."""
     tiles = (failed_tile(failure) for failure in failures if failure.stage == stage)
-    return [tile.covering(layout.objects) for tile in tiles if len(tile.start) == len(layout.shape)]
+    return [tile.covering(layout.stored_object_shape) for tile in tiles if len(tile.start) == len(layout.shape)]
 
 
 def build_chunk_map(done: Mask, outside: Mask, failed: Sequence[Box], max_size: MapSize) -> ChunkMap:

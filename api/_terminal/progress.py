@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tilewright.cluster.engine.progress import Progress
 from tilewright.core.formatting import format_rate
-from tilewright.core.redaction import printable
+from tilewright.core.redaction import escape_controls
 
 _BAR_INTERVAL_SECONDS = 0.1
 _LINE_INTERVAL_SECONDS = 5.0
@@ -35,7 +35,7 @@ class ProgressDisplay(Progress):
 
     def write(self, text: str) -> None:
         """Prints a line, above the bar if there is one."""
-        text = printable(text)
+        text = escape_controls(text)
         if self._bar:
             self._bar.console.print(text, markup=False, highlight=False, soft_wrap=True)
         elif not self._quiet:

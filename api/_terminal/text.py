@@ -6,8 +6,8 @@ from typing import Any
 
 from tilewright.cluster.driver.summary import version_lines
 from tilewright.core.errors import TilewrightError
-from tilewright.core.formatting import format_bytes, format_shape, format_some, plural
-from tilewright.core.redaction import printable
+from tilewright.core.formatting import format_bytes, format_first_few, format_shape, plural
+from tilewright.core.redaction import escape_controls
 from tilewright.core.result import OutputResult, Result, TileFailure, failed_tile, group_by_error
 
 _MAX_ERRORS = 50
@@ -28,7 +28,7 @@ def error_text(error: TilewrightError) -> str:
         is_from_verify = bool(output.damaged or output.edited)
         if output.failures and not is_from_verify:
             lines = [str(error).partition("\n")[0], *failure_lines(output.failures)]
-    return printable("tilewright: " + "\n".join(lines))
+    return escape_controls("tilewright: " + "\n".join(lines))
 
 
 def failure_lines(failures: list[TileFailure]) -> list[str]:
@@ -38,7 +38,7 @@ def failure_lines(failures: list[TileFailure]) -> list[str]:
     shown_stacks = set()
     for group in groups[:_MAX_ERRORS]:
         boxes = [str(failed_tile(failure)) for failure in group[:_MAX_TILES_PER_ERROR]]
-        tiles = format_some(boxes, len(group), _MAX_TILES_PER_ERROR)
+        tiles = format_first_few(boxes, len(group), _MAX_TILES_PER_ERROR)
         first = group[0]
         lines.append(f"{plural(len(group), 'Tile')} {tiles}: {first.error}")
         if first.traceback:
@@ -170,7 +170,7 @@ def plan_lines(result: Result) -> list[str]:
         workers = f"each of {plan['workers']} workers"
 
     lines = [
-        f"Plan for {format_some(paths, len(paths), 1)} (nothing was written)",
+        f"Plan for {format_first_few(paths, len(paths), 1)} (nothing was written)",
         f"  Output   {format_shape(plan['shape'])} {plan['dtype']}, {size}",
         f"  Storage  Zarr {plan['zarr_format']}, {chunks}, {plan['compressor']}",
         f"  Tiles    {plan['tiles']:,} of {format_shape(plan['tile'])}, on the {plan['device'].upper()}",

@@ -13,8 +13,8 @@ from tilewright.core.errors import TilewrightError
 from tilewright.core.formatting import format_shape, plural
 from tilewright.core.grid import unravel
 from tilewright.core.redaction import redact_word
+from tilewright.storage.arrays.listing import scan
 from tilewright.storage.arrays.metadata import read_metadata
-from tilewright.storage.arrays.source import scan
 from tilewright.storage.locations import source_at, store_at
 
 _OLDEST_DRIVER = 525  # The oldest NVIDIA driver that CUDA 12 runs on.

@@ -17,7 +17,7 @@ from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.engine.stage_runner import SetupError
 from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.pools.sharing import Lender, Loan
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError, refusing_unreadable
 from tilewright.core.logs import job_logger, naming_output
 from tilewright.core.result import Result
@@ -39,7 +39,7 @@ class Batch:
         planned_jobs: Sequence[PlannedJob],
         pool: Pool,
         settings: EngineSettings,
-        control: Control,
+        control: SuspendControl,
         progress: Progress,
     ) -> None:
         self._planned, self._settings, self._control, self._progress = planned_jobs, settings, control, progress

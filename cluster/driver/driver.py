@@ -22,10 +22,10 @@ from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.pools.preemption import WARNING_SECONDS, Preemption
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.core.errors import RefusedError, TilewrightError, refusing_unreadable
 from tilewright.core.result import Result
-from tilewright.core.values import choice, parse_size, positive
+from tilewright.core.validation import parse_choice, parse_size, require_positive
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.tasks.planning.limits import require_gpu_codecs, require_streamable
 from tilewright.tasks.planning.option_values import parse_stream
@@ -43,8 +43,8 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
     began, options = time.monotonic(), request.options
     _require_workers(options)
     settings = _engine_settings(options)
-    positive("--gpu-fraction", options["gpu_fraction"])
-    cloud = choice("--preemption", options["preemption"] or None, WARNING_SECONDS)
+    require_positive("--gpu-fraction", options["gpu_fraction"])
+    cloud = parse_choice("--preemption", options["preemption"] or None, WARNING_SECONDS)
     preemption = Preemption.of(cloud) if cloud else None
 
     with suspending() as control, refusing_unreadable(), contextlib.ExitStack() as stack:
@@ -90,7 +90,7 @@ def run_jobs(
     planned: Sequence[PlannedJob],
     pool: Pool,
     settings: EngineSettings,
-    control: Control,
+    control: SuspendControl,
     progress: Progress,
     began: float,
     command: str | None = None,
@@ -130,8 +130,8 @@ def run_jobs(
 
 def _require_workers(options: RunOptions) -> None:
     """Checks --device and --workers."""
-    choice("--device", options["device"], get_args(DeviceChoice))
-    workers = positive("--workers", options["workers"])
+    parse_choice("--device", options["device"], get_args(DeviceChoice))
+    workers = require_positive("--workers", options["workers"])
     if workers and not isinstance(workers, int | np.integer):
         raise RefusedError(f"--workers must be a whole number, but is {workers!r}.")
 
@@ -140,9 +140,9 @@ def _engine_settings(options: RunOptions) -> EngineSettings:
     """Parses the options that the engine acts on."""
     return EngineSettings(
         memory=parse_size("--memory", options["memory"]),
-        codec_device=choice("--codec-device", options["codec_device"], get_args(DeviceChoice)),
-        tile_timeout=positive("--tile-timeout", options["tile_timeout"]),
-        grace=positive("--grace", options["grace"]),
+        codec_device=parse_choice("--codec-device", options["codec_device"], get_args(DeviceChoice)),
+        tile_timeout=require_positive("--tile-timeout", options["tile_timeout"]),
+        grace=require_positive("--grace", options["grace"]),
         check=options["check"],
         stream=parse_stream(options["emit"], options["emit_rate"], options["emit_mtu"]),
     )

@@ -13,7 +13,7 @@ from tilewright.cluster.engine.review import Review
 from tilewright.cluster.engine.run_stats import RunStats, StageStats
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.core.errors import RefusedError
 from tilewright.core.result import Result
 from tilewright.tasks.compute.job import Job
@@ -23,7 +23,7 @@ from tilewright.tasks.planning.request import PlannedJob
 def dry_run(
     planned_jobs: Sequence[PlannedJob],
     settings: EngineSettings,
-    control: Control,
+    control: SuspendControl,
     command: str | None,
     pool: Pool,
     memory: MemoryPlan,
@@ -57,7 +57,7 @@ def dry_run(
     return Result(state="planned", outputs=outputs, plan=plan)
 
 
-def _audited(job: Job, pool: Pool, control: Control) -> tuple[RunStats, int]:
+def _audited(job: Job, pool: Pool, control: SuspendControl) -> tuple[RunStats, int]:
     """What a run would find done, and how many more objects it would compare by content. It refuses as a run would."""
     review = Review(job, job.output.inspect(), pool, control.check)
     resumes = review.resumes and not review.afresh

@@ -143,7 +143,7 @@ def _cause(need: Need) -> str:
         name = max(stage.arrays, key=lambda n: chunks_needed(stage, n, need.tile) * stage.arrays[n].layout.chunk_bytes)
         count, layout = chunks_needed(stage, name, need.tile), stage.arrays[name].layout
         whose = "the source" if name == SOURCE else f"the input {name}"
-        if stage.arrays[name].made:
+        if stage.arrays[name].is_intermediate:
             whose = "its input"
         reading = f"for reading {count:,} {plural(count, 'chunk')} of {format_shape(layout.chunks)} from {whose}"
         sizes[reading] = bytes_needed(stage, need.tile) + parts.decoding

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.core.errors import RefusedError
-from tilewright.core.formatting import format_some
+from tilewright.core.formatting import format_first_few
 from tilewright.core.result import Counts, OutputResult, Result, StageResult
 from tilewright.tasks.chunkio.meter import bottleneck
 from tilewright.tasks.planning.request import PlannedJob
@@ -61,7 +61,7 @@ def problem_text(problems: Sequence[OutputResult], unfinished: int, total: int) 
         paths.setdefault(str(output.error), []).append(output.path)
     lines = [f"{unfinished:,} of {total:,} outputs are not complete."]
     for error, each in list(paths.items())[:_MOST_PROBLEMS]:
-        where = format_some(each, len(each), 1)
+        where = format_first_few(each, len(each), 1)
         lines.append(error if error.startswith(f"{where} ") else f"{where}: {error}")
     if len(paths) > _MOST_PROBLEMS:
         lines.append("--json lists the rest.")

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from types import FrameType
 
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 
-_LISTENING: ContextVar[Control | None] = ContextVar("listening", default=None)
+_LISTENING: ContextVar[SuspendControl | None] = ContextVar("listening", default=None)
 
 
 @contextlib.contextmanager
-def suspending(*, exiting: bool = False) -> Iterator[Control]:
+def suspending(*, exiting: bool = False) -> Iterator[SuspendControl]:
     """Gives a control that SIGTERM, SIGINT and SIGUSR1 suspend. Nested uses share one.
 
     Only the main thread receives signals, so on another no handler is set. A signal that came too late to suspend
@@ -23,7 +23,7 @@ def suspending(*, exiting: bool = False) -> Iterator[Control]:
     if outer := _LISTENING.get():
         yield outer
         return
-    control = Control()
+    control = SuspendControl()
 
     def handle(number: int, frame: FrameType | None) -> None:
         control.urgent |= number == signal.SIGINT and control.reason == "SIGINT"

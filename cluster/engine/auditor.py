@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.core.control import Interrupt
+from tilewright.core.control import InterruptCheck
 from tilewright.core.digest import Hashes, source_hashes
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.core.grid import Box, Mask
+from tilewright.storage.arrays.listing import VERSION_DTYPE, Versions, scan_in_batches
 from tilewright.storage.arrays.metadata import read_metadata
-from tilewright.storage.arrays.source import VERSION, Source, Versions, versions
+from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.audit import Audit, Expectation, deletions_are_edits
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.marks import is_unfinished
@@ -28,7 +29,7 @@ class StageAudit(NamedTuple):
 class Auditor:
     """Audits a job's stages. It lists each source once, and uses that listing until `forget_sources`."""
 
-    def __init__(self, job: Job, record: JobRecord, interrupt: Interrupt) -> None:
+    def __init__(self, job: Job, record: JobRecord, interrupt: InterruptCheck) -> None:
         self._job = job
         self.record = record
         self.interrupt = interrupt
@@ -46,10 +47,10 @@ class Auditor:
 
     def listing(self, source: Source) -> Versions:
         """The stored objects of an input. Those of an earlier stage's result come from that stage's audit."""
-        if source.made:
+        if source.is_intermediate:
             return self._result_listings[source.store]
         if source.store not in self._listings:
-            listing = np.concatenate([np.zeros(0, VERSION), *versions(source, self.interrupt)])
+            listing = np.concatenate([np.zeros(0, VERSION_DTYPE), *scan_in_batches(source, self.interrupt)])
             _require_unchanged(source)  # Before anything is concluded from a source that is briefly away.
             self._listings[source.store] = listing
         return self._listings[source.store]
@@ -74,7 +75,7 @@ class Auditor:
         # A later stage that reads this one's result takes its listing from this audit.
         result_store = output.store.child(stage.target.folder)
         for reader in (source for later in self._job.stages for source in later.inputs.values()):
-            if reader.made and reader.store == result_store:
+            if reader.is_intermediate and reader.store == result_store:
                 self._result_listings[result_store] = _as_listing(audit, by_checksum=reader.by_checksum)
                 break
         return StageAudit(audit, ctimes)
@@ -116,7 +117,7 @@ def _as_listing(audit: Audit, *, by_checksum: bool) -> Versions:
     """A stage's result in the form of a source's listing, made from the records that its audit kept."""
     records = np.concatenate([*audit.records, audit.suspects])
     records = records[records["size"] >= 0]
-    listing = np.zeros(len(records), VERSION)
+    listing = np.zeros(len(records), VERSION_DTYPE)
     listing["number"], listing["size"] = records["number"], records["size"]
     listing["stamp"] = records["checksum" if by_checksum else "stamp"]
     return listing

@@ -15,7 +15,7 @@ from tilewright.cluster.engine.settings import tiling_for as tiling_for
 from tilewright.cluster.engine.stage_loop import StageLoop
 from tilewright.cluster.engine.streaming import end_stream
 from tilewright.cluster.pools.pool import Pool
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, UnreadableError
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.checkpoint import lease
@@ -35,7 +35,9 @@ from tilewright.tasks.worker.source_comparison import same_content
 class Engine:
     """Runs one job on a pool. `stats` says what was done, however the run ends."""
 
-    def __init__(self, job: Job, pool: Pool, settings: EngineSettings, control: Control, progress: Progress) -> None:
+    def __init__(
+        self, job: Job, pool: Pool, settings: EngineSettings, control: SuspendControl, progress: Progress
+    ) -> None:
         self._job = job
         self._pool = pool
         self._settings = settings

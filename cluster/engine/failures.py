@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.cluster.engine.run_stats import Failure
 from tilewright.core.errors import FailedError
-from tilewright.storage.stores.retry import unwritable
+from tilewright.storage.stores.retry import fatal_write_message
 from tilewright.tasks.compute.job import Job
 
 
@@ -12,9 +12,9 @@ def storage_failure(job: Job, error: OSError) -> FailedError:
     """The error for a fault of the source's or the output's store."""
     general = f"A storage error stopped the run: {error}. Run the same command again; finished chunks are kept."
     source_stores = (source.store for stage in job.stages for source in stage.inputs.values())
-    if error.filename and any(store.holds(str(error.filename)) for store in source_stores):
+    if error.filename and any(store.contains_path(str(error.filename)) for store in source_stores):
         return FailedError(general)
-    return FailedError(unwritable(error, job.output.store.root) or general)
+    return FailedError(fatal_write_message(error, job.output.store.root) or general)
 
 
 def comparison_failure(first: Failure) -> FailedError:

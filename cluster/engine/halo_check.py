@@ -7,10 +7,10 @@ import numpy as np
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.engine.stage_runner import setup_limit
 from tilewright.cluster.pools.pool import Pool, WorkerDied
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.core.errors import RefusedError
 from tilewright.core.logs import job_logger
-from tilewright.storage.arrays.source import Versions
+from tilewright.storage.arrays.listing import Versions
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.worker import messages as m
@@ -29,7 +29,7 @@ class HaloCheck:
     Only a halo that is shown to be too small stops a job. Any other trouble is left for the run to meet.
     """
 
-    def __init__(self, pool: Pool, settings: EngineSettings, control: Control) -> None:
+    def __init__(self, pool: Pool, settings: EngineSettings, control: SuspendControl) -> None:
         self._pool = pool
         self._settings = settings
         self._control = control

@@ -7,7 +7,7 @@ from tilewright.cluster.engine.review import Review
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.cluster.engine.status_reporter import StatusReporter
 from tilewright.cluster.pools.pool import Pool
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.core.logs import job_logger
 from tilewright.storage.checkpoint.code_changes import dependency_change
@@ -31,7 +31,9 @@ class RestartJob(Exception):
 class LeasedRun:
     """A run that holds its output's lease. It keeps the job's record, and notices a pause or a takeover."""
 
-    def __init__(self, job: Job, lease: Lease, review: Review, pool: Pool, control: Control, stats: RunStats) -> None:
+    def __init__(
+        self, job: Job, lease: Lease, review: Review, pool: Pool, control: SuspendControl, stats: RunStats
+    ) -> None:
         self.lease = lease
         self.review = review  # `open_output` replaces it if the output has changed since.
         self.stats = stats

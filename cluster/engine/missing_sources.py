@@ -125,7 +125,7 @@ class MissingSources:
 
     def _describe(self, source: Source, gone: Mask, reason: str) -> str:
         layout = source.layout
-        keys = Target(layout).examples(np.flatnonzero(gone))
+        keys = Target(layout).example_keys(np.flatnonzero(gone))
         return f"{source.store} lacks {gone.sum():,} of the {layout.noun}s {reason} ({keys})"
 
     def _stakes(self, at_stake: Mapping[int, Mask]) -> str:

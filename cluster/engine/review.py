@@ -9,7 +9,7 @@ import xxhash
 from tilewright.cluster.engine.auditor import Auditor, StageAudit
 from tilewright.cluster.engine.missing_sources import MissingSources
 from tilewright.cluster.pools.pool import Pool
-from tilewright.core.control import Interrupt
+from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
 from tilewright.storage.checkpoint.audit import Audit
 from tilewright.storage.checkpoint.code_changes import dependency_change
@@ -38,7 +38,7 @@ class Review:
     audits: dict[int, StageAudit]  # By stage. The run uses each once, and drops those that may be out of date.
     missing_sources: MissingSources
 
-    def __init__(self, job: Job, stored_record: JobRecord | None, pool: Pool, interrupt: Interrupt) -> None:
+    def __init__(self, job: Job, stored_record: JobRecord | None, pool: Pool, interrupt: InterruptCheck) -> None:
         """`stored_record` is the record of this job in the output, if it has one."""
         self._job = job
         self._interrupt = interrupt
@@ -171,7 +171,7 @@ def edit_change(job: Job, audits: Mapping[int, Audit]) -> Change | None:
             target = job.stages[number].target
             numbers = np.flatnonzero(audit.edited)
             verb = "rewritten" if audit.stored[numbers].all() else "rewritten or erased"
-            what = f"{len(numbers):,} of the {target.layout.noun}s ({target.examples(numbers)})"
+            what = f"{len(numbers):,} of the {target.layout.noun}s ({target.example_keys(numbers)})"
             descriptions.append(f"another program has {verb} {what}")
             digests.append((number, xxhash.xxh3_128_hexdigest(audit.edited_versions.tobytes())))
     if not descriptions:

@@ -15,7 +15,7 @@ from tilewright.cluster.engine.settings import EngineSettings, tiling_for
 from tilewright.cluster.engine.stage_runner import StageRunner
 from tilewright.cluster.engine.streaming import job_stream
 from tilewright.cluster.pools.pool import Pool
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.core.errors import FailedError
 from tilewright.core.grid import Mask
 from tilewright.core.logs import job_logger
@@ -44,7 +44,7 @@ class StageLoop:
         run: LeasedRun,
         pool: Pool,
         settings: EngineSettings,
-        control: Control,
+        control: SuspendControl,
         progress: Progress,
     ) -> None:
         self._job = job
@@ -229,7 +229,7 @@ def _log_recomputations(stage: Stage, audit: Audit) -> None:
     reasons = {"their source changed": stale, "they are missing": audit.missing, "they are damaged": audit.damaged}
     for reason, mask in reasons.items():
         if count := int(mask.sum()):
-            examples = stage.target.examples(np.flatnonzero(mask))
+            examples = stage.target.example_keys(np.flatnonzero(mask))
             log.info(f"Recomputing {count:,} of the {layout.noun}s, as {reason}: {examples}")
 
 

@@ -19,10 +19,10 @@ from tilewright.cluster.engine.run_stats import Failure, RunStats, StageStats
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.metrics_sample import MetricsSample
 from tilewright.cluster.pools.pool import NodeDraining, Pool, WorkerDied, WorkerEvent
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.core.digest import Integers
 from tilewright.core.errors import FailedError, FencedError
-from tilewright.core.grid import Box, numbers_within
+from tilewright.core.grid import Box, numbers_in_mask
 from tilewright.core.logs import job_logger
 from tilewright.storage.checkpoint.ledger import rewriting_notes
 from tilewright.storage.stores.staging import Staging
@@ -109,7 +109,7 @@ class StageRunner:
         self._objects_done = int(stage.done.sum()) - stage.outside
         self._rate_samples = deque([(0.0, stats.processed)], maxlen=_RATE_UPDATES + 1)  # Seconds, and bytes by then.
 
-    def run(self, control: Control, housekeep: Callable[[], None]) -> None:
+    def run(self, control: SuspendControl, housekeep: Callable[[], None]) -> None:
         """Runs the pass until it is finished, halted or suspended. No worker can write once this has returned.
 
         `housekeep` is called often. It may raise, or ask `control` to suspend.
@@ -126,7 +126,7 @@ class StageRunner:
                 self._pool.release(0, idle=())
                 self._publish_metrics()
 
-    def _dispatch(self, control: Control, housekeep: Callable[[], None]) -> None:
+    def _dispatch(self, control: SuspendControl, housekeep: Callable[[], None]) -> None:
         """The main loop: starts new workers on the stage, lets the scheduler's time pass, and polls."""
         last_tick = 0.0
         last_update = 0.0
@@ -194,7 +194,7 @@ class StageRunner:
         self._increments = Counter()
         self._pool.publish(sample)
 
-    def _suspend(self, control: Control) -> None:
+    def _suspend(self, control: SuspendControl) -> None:
         """Has the workers commit what they have computed, and waits for that while the grace period allows."""
         log.info(f"Suspending ({control.reason}): committing what is computed.")
         self._suspending = True
@@ -340,7 +340,7 @@ class StageRunner:
     def _wanted_numbers(self, index: int) -> Integers:
         """The numbers of a unit's stored objects that are not done."""
         objects = self._objects(index)
-        return numbers_within(objects, ~self._done[objects.slices()], self._done.shape)
+        return numbers_in_mask(objects, ~self._done[objects.slices()], self._done.shape)
 
     def _note_rewriting(self, index: int) -> None:
         """Notes in the ledger that a unit which may have a record will be written again.

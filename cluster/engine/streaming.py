@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.cluster.engine.failures import storage_failure
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.cluster.engine.settings import EngineSettings
-from tilewright.core.control import Interrupt
+from tilewright.core.control import InterruptCheck
 from tilewright.core.logs import job_logger
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.record import JobRecord
@@ -24,7 +24,9 @@ def job_stream(job: Job, record: JobRecord, settings: EngineSettings) -> Stream 
     return settings.stream.of(record.job_id, job.output.metadata)
 
 
-def end_stream(job: Job, record: JobRecord, settings: EngineSettings, stats: RunStats, interrupt: Interrupt) -> None:
+def end_stream(
+    job: Job, record: JobRecord, settings: EngineSettings, stats: RunStats, interrupt: InterruptCheck
+) -> None:
     """Tells the receiver, if there is one, what the complete result holds. Over TCP it then gets what it lacks."""
     stream = job_stream(job, record, settings)
     if stream is None:

@@ -15,7 +15,7 @@ from tilewright.cluster.submit.submission import ACTION_LABEL, Submission
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError
 from tilewright.core.redaction import redact_word
 from tilewright.core.result import Result, error_result, result_from_dict
-from tilewright.core.values import positive
+from tilewright.core.validation import require_positive
 from tilewright.tasks.planning.options import LocalOptions, declared
 from tilewright.tasks.planning.patterns import anchored_glob
 from tilewright.tasks.planning.request import Request
@@ -46,7 +46,7 @@ def submit_request(request: Request, server: str | None, *, wait: bool, command:
     require_no_local_options([name for name, value in options.items() if value])
     if request.output is None:
         raise RefusedError("A submitted job needs --to, a file in a place that every node of the cluster sees.")
-    grace = positive("--grace", options["grace"])
+    grace = require_positive("--grace", options["grace"])
 
     request = request.with_inputs_at(absolute)
     sources = [absolute(anchored_glob(source)) for source in request.sources]

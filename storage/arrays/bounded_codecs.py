@@ -10,7 +10,7 @@ from zarr.abc.codec import BytesBytesCodec
 from zarr.registry import register_codec
 
 from tilewright.storage.arrays.decompress import BOUNDED_COMPRESSORS, decompress
-from tilewright.storage.arrays.metadata import Document
+from tilewright.storage.arrays.documents import Document
 
 _NAME = "tilewright.bounded"
 

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from tilewright.storage.arrays.decompress import decompress
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import open_in_memory
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.disk import BytesLike
 
 Bytes = NDArray[np.uint8]
 
 
 def max_chunk_bytes(layout: Layout) -> int:
     """The most bytes that a chunk may take at any stage of decoding. A filter may widen values, or add an index."""
-    return (16 if layout.general else 2) * layout.chunk_bytes + (16 << 20)
+    return (16 if layout.fallback_metadata else 2) * layout.chunk_bytes + (16 << 20)
 
 
 class CpuCodec:
@@ -30,17 +30,19 @@ class CpuCodec:
         numcodecs.blosc.use_threads = False
         self._layout = layout
         self._name = layout.compressor.name
-        if layout.general:
+        if layout.fallback_metadata:
             from tilewright.storage.arrays.bounded_codecs import with_bounded_codecs
 
-            self._bounded_metadata = with_bounded_codecs(layout.general, layout.chunk_bytes, max_chunk_bytes(layout))
+            self._bounded_metadata = with_bounded_codecs(
+                layout.fallback_metadata, layout.chunk_bytes, max_chunk_bytes(layout)
+            )
             warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr version 3")
         elif self._name != "none":
             known_settings = ("level", "checksum", "cname", "clevel", "shuffle", "blocksize")
             settings = {key: value for key, value in layout.compressor.settings.items() if key in known_settings}
             self._codec = numcodecs.get_codec({"id": self._name, **settings})
 
-    def decode(self, data: Data) -> Bytes:
+    def decode(self, data: BytesLike) -> Bytes:
         """The bytes of a chunk's values, in C order. Raises if the data is not exactly one chunk."""
         size = self._layout.chunk_bytes
         plain = np.frombuffer(self._decompress(data, size), np.uint8)
@@ -48,7 +50,7 @@ class CpuCodec:
             raise ValueError(f"it holds {plain.size} bytes where the metadata implies {size}")
         return plain
 
-    def accepts(self, data: Data) -> bool:
+    def accepts(self, data: BytesLike) -> bool:
         """Whether these bytes decode to one chunk."""
         try:
             self.decode(data)
@@ -58,12 +60,12 @@ class CpuCodec:
             return False
         return True
 
-    def values(self, data: Data) -> NDArray[Any]:
+    def values(self, data: BytesLike) -> NDArray[Any]:
         """Decodes a chunk to an array of its shape and type."""
         return self.decode(data).view(self._layout.dtype).reshape(self._layout.chunks)
 
-    def _decompress(self, data: Data, size: int) -> Any:
-        if self._layout.general:  # zarr-python reads it as the only chunk of an array.
+    def _decompress(self, data: BytesLike, size: int) -> Any:
+        if self._layout.fallback_metadata:  # zarr-python reads it as the only chunk of an array.
             key = ".".join("0" * len(self._bounded_metadata["shape"])) or "0"
             values = open_in_memory(self._bounded_metadata, {key: bytes(data)})[...]
             return np.ascontiguousarray(values, self._layout.dtype).reshape(-1).view(np.uint8)
@@ -71,7 +73,7 @@ class CpuCodec:
             return data
         return decompress(self._name, {}, data, size, size)
 
-    def encode(self, plain: Bytes) -> Data:
+    def encode(self, plain: Bytes) -> BytesLike:
         """Compresses the bytes of a chunk's values."""
         if self._name == "none":
             return plain.data

@@ -9,13 +9,13 @@ from typing import Any
 import numcodecs
 
 from tilewright.storage.arrays import frames
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.disk import BytesLike
 
 BOUNDED_COMPRESSORS = ("gzip", "zlib", "bz2", "lzma", "zstd", "lz4", "blosc")
 _ZLIB_OR_GZIP = 47  # The `wbits` with which zlib accepts either header.
 
 
-def decompress(name: str, settings: dict[str, Any], data: Data, size: int, limit: int) -> Any:
+def decompress(name: str, settings: dict[str, Any], data: BytesLike, size: int, limit: int) -> Any:
     """Decompresses data that should give `size` bytes. Raises rather than make many more than `limit`."""
     if name in ("gzip", "zlib"):
         return _decompress_streams(lambda: zlib.decompressobj(wbits=_ZLIB_OR_GZIP), data, limit)
@@ -46,7 +46,7 @@ def _require_within_limit(stated_size: int, size: int, limit: int) -> None:
         raise ValueError(f"it holds {stated_size} bytes where the metadata implies {size}")
 
 
-def _decompress_streams(new_decompressor: Callable[[], Any], data: Data, limit: int) -> bytes:
+def _decompress_streams(new_decompressor: Callable[[], Any], data: BytesLike, limit: int) -> bytes:
     """Decompresses every stream in `data`, one after the other."""
     parts = []
     room = limit

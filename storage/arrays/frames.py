@@ -6,7 +6,7 @@ A ValueError means "not for the GPU". The CPU codec then decodes the chunk or na
 import struct
 from typing import NamedTuple
 
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.disk import BytesLike
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 ZSTD_MAX_BLOCK = 128 << 10
@@ -25,7 +25,7 @@ BLOSC_LZ4, BLOSC_ZSTD = 1, 4  # The numbers of Blosc's inner codecs.
 _read_length = struct.Struct("<I").unpack_from
 
 
-def _zstd_header(frame: Data) -> tuple[int, int | None]:
+def _zstd_header(frame: BytesLike) -> tuple[int, int | None]:
     """The header's length, and the content size if it is stated."""
     if len(frame) < 6 or frame[:4] != _ZSTD_MAGIC:
         raise ValueError("it does not begin with a zstd frame")
@@ -37,7 +37,7 @@ def _zstd_header(frame: Data) -> tuple[int, int | None]:
     return start + width, stated if width else None
 
 
-def zstd_bound(data: Data) -> tuple[int, bool]:
+def zstd_bound(data: BytesLike) -> tuple[int, bool]:
     """The most bytes that all the frames can hold, and whether each states its size."""
     view = memoryview(data)
     most = 0
@@ -64,7 +64,7 @@ def zstd_bound(data: Data) -> tuple[int, bool]:
     return most, all_stated
 
 
-def check_zstd(frame: Data, size: int) -> None:
+def check_zstd(frame: BytesLike, size: int) -> None:
     """Requires one whole frame of `size` bytes, with no dictionary and no checksum."""
     offset, stated = _zstd_header(frame)
     if frame[4] & 0b1111:  # nvCOMP would not verify a checksum.
@@ -107,7 +107,7 @@ class BloscHeader(NamedTuple):
         return 1 if self.flags & UNSPLIT or small else self.typesize
 
 
-def blosc_header(frame: Data, size: int) -> BloscHeader:
+def blosc_header(frame: BytesLike, size: int) -> BloscHeader:
     """Reads the header of a Blosc frame, and requires that the frame is whole and holds `size` bytes."""
     if len(frame) < BLOSC_HEADER_BYTES:
         raise ValueError("it is shorter than a Blosc header")
@@ -121,7 +121,7 @@ def blosc_header(frame: Data, size: int) -> BloscHeader:
     return BloscHeader(flags, typesize, blocksize)
 
 
-def blosc_streams(frame: Data, size: int) -> tuple[BloscHeader, list[int]]:
+def blosc_streams(frame: BytesLike, size: int) -> tuple[BloscHeader, list[int]]:
     """The header, and four numbers for each stream: its offset and length, then its content's.
 
     A stream as long as its content is stored uncompressed.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.grid import Box, Index, Shape, count
+from tilewright.core.grid import Box, Index, Shape, count_chunks
 
 
 @dataclass(frozen=True)
@@ -38,25 +38,25 @@ class Layout:
     separator: str  # What lies between the indices in a key.
     # Set if chunks are more than little-endian C-order values under `compressor`:
     # the metadata of a one-chunk array with the same codecs, for zarr-python to decode.
-    general: dict[str, Any] | None = None
+    fallback_metadata: dict[str, Any] | None = None
     index_first: bool = False  # Whether a shard's index is at its start, and not at its end.
     index_checksum: bool = True  # Whether a CRC32C follows a shard's index.
     scalar: bool = False
 
     @cached_property
-    def objects(self) -> Shape:
+    def stored_object_shape(self) -> Shape:
         """The shape of one stored object: a shard, or else a chunk."""
         return self.shards or self.chunks
 
     @cached_property
     def grid(self) -> Shape:
         """The number of stored objects along each axis. They are numbered over this grid in C order."""
-        return count(self.shape, self.objects)
+        return count_chunks(self.shape, self.stored_object_shape)
 
     @cached_property
-    def per_object(self) -> Shape:
+    def chunks_per_object(self) -> Shape:
         """The number of chunks along each axis of one stored object."""
-        return count(self.objects, self.chunks)
+        return count_chunks(self.stored_object_shape, self.chunks)
 
     @cached_property
     def chunk_bytes(self) -> int:
@@ -78,15 +78,15 @@ class Layout:
         """The value of the elements of an absent chunk, as a NumPy scalar."""
         return np.frombuffer(self.fill or bytes(self.dtype.itemsize), self.dtype)[0]
 
-    def owner(self, chunk: Index) -> Index:
+    def stored_object_of(self, chunk: Index) -> Index:
         """The index of the stored object that holds a chunk."""
         if self.shards is None:
             return chunk
-        return tuple(map(operator.floordiv, chunk, self.per_object))
+        return tuple(map(operator.floordiv, chunk, self.chunks_per_object))
 
     def chunks_in(self, index: Index) -> Box:
         """The indices of those chunks of a stored object that lie within the array."""
-        return Box.cell(index).scaled(self.per_object).clipped(count(self.shape, self.chunks))
+        return Box.single(index).scaled(self.chunks_per_object).clipped(count_chunks(self.shape, self.chunks))
 
     def key(self, index: Index) -> str:
         """The key of the stored object at this index."""
@@ -138,7 +138,7 @@ class Layout:
         return cls(shape, dtype, chunks, None, fill, zarr_format, Compressor("none"), key_prefix, separator)
 
     @classmethod
-    def described(cls, description: dict[str, Any]) -> "Layout":
+    def from_description(cls, description: dict[str, Any]) -> "Layout":
         """An output's layout, from `describe`. It locates stored objects, but lacks the compressor's settings."""
         version = description["zarr_format"]
         return cls(
@@ -160,7 +160,7 @@ class Layout:
 
     def describe(self) -> dict[str, Any]:
         """All that decides how stored bytes are read, for the job record."""
-        document = self.general or {}
+        document = self.fallback_metadata or {}
         codecs = {k: document[k] for k in ("codecs", "compressor", "filters", "order", "dtype") if k in document}
         return {
             "shape": [] if self.scalar else list(self.shape),

@@ -11,19 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.errors import RefusedError, UnreadableError, suggest
+from tilewright.core.errors import RefusedError, suggest_name
+from tilewright.storage.arrays.documents import Document, read_document
 from tilewright.storage.arrays.layout import Compressor, Layout
 from tilewright.storage.stores.store import Store
 
-Document = dict[str, Any]  # The content of a JSON file.
-Names = tuple[str | None, ...]  # A name for each axis, or None where it has none.
+AxisNames = tuple[str | None, ...]  # A name for each axis, or None where it has none.
 
 _PLAIN_COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "bz2")  # Those that need no zarr-python to decode.
 BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")  # Zarr 3's names for numcodecs' 0, 1 and 2.
 BYTES_CODEC = {"name": "bytes", "configuration": {"endian": "little"}}
 _WARNINGS_LOCK = threading.Lock()  # The filters of warnings are global.
 XARRAY_NAMES = "_ARRAY_DIMENSIONS"  # The attribute in which xarray names the axes of a Zarr 2 array.
-_MAX_DOCUMENT_BYTES = 64 << 20
 _MAX_AXES = 32
 
 
@@ -32,32 +31,12 @@ class Metadata:
     """What an array's metadata files say."""
 
     layout: Layout
-    names: Names | None  # The names of the axes, if it has any.
+    names: AxisNames | None  # The names of the axes, if it has any.
     attributes: Document
 
 
 # An array with no elements.
-EMPTY = Metadata(Layout.plain((0,), np.dtype("u1"), (1,), b"\0"), None, {})
-
-
-def read_document(store: Store, key: str) -> Document | None:
-    """Reads a JSON file, or returns None if it is absent. Refuses one that is too large, or holds no JSON object."""
-    try:
-        size = 0 if store.remote else store.version(key).size  # A second request would double the wait.
-        data = store.get(key) if size <= _MAX_DOCUMENT_BYTES else None
-        size = max(size, len(data or b""))
-        document = None if data is None or size > _MAX_DOCUMENT_BYTES else json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise RefusedError(f"{store.path(key)} is not valid JSON ({error}). Restore that file.") from None
-    except OSError as error:
-        raise UnreadableError(f"Cannot read {store.path(key)}: {error.strerror}.") from error
-    if size > _MAX_DOCUMENT_BYTES:
-        raise RefusedError(
-            f"{store.path(key)} has {size:,} bytes, and the limit for metadata is {_MAX_DOCUMENT_BYTES:,}."
-        )
-    if data is not None and not isinstance(document, dict):
-        raise RefusedError(f"{store.path(key)} is not a JSON object. Restore that file.")
-    return document
+EMPTY_METADATA = Metadata(Layout.plain((0,), np.dtype("u1"), (1,), b"\0"), None, {})
 
 
 def read_metadata(store: Store) -> Metadata:
@@ -95,7 +74,7 @@ def _why_no_array(store: Store) -> str:
         above, name = store.split()
         hint = ""
         with contextlib.suppress(OSError):
-            hint = suggest(name, above.names())
+            hint = suggest_name(name, above.names())
         return f"{store} does not exist. {hint if hint.startswith('Did') else 'Check the path.'}"
     names = store.names()
     if "zarr.json" not in names and ".zgroup" not in names:
@@ -166,7 +145,7 @@ def _parse_v2(document: Document) -> dict[str, Any]:
         "compressor": Compressor(name, settings),
         "key_prefix": "",
         "separator": document.get("dimension_separator") or ".",
-        "general": None if plain else {**document, "shape": document["chunks"], "dimension_separator": "."},
+        "fallback_metadata": None if plain else {**document, "shape": document["chunks"], "dimension_separator": "."},
     }
 
 
@@ -204,7 +183,7 @@ def _parse_v3(document: Document, dtype: np.dtype[Any]) -> dict[str, Any]:
     plain_names = ["bytes"] if name == "none" else ["bytes", name]
     plain = codec_names == plain_names and (dtype.itemsize == 1 or chain[0][1].get("endian", "little") == "little")
     if not plain:
-        fields["general"] = {
+        fields["fallback_metadata"] = {
             **{key: document[key] for key in ("zarr_format", "node_type", "data_type", "fill_value")},
             "shape": fields["chunks"],
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": fields["chunks"]}},
@@ -221,76 +200,3 @@ def _name_and_settings(entry: str | Document) -> tuple[str, Document]:
     if isinstance(entry, str):
         return entry, {}
     return entry["name"], entry.get("configuration") or {}
-
-
-def documents(metadata: Metadata) -> dict[str, bytes]:
-    """The metadata files of an output, by key. The one that makes it an array comes last."""
-    return _zarr2_files(metadata) if metadata.layout.zarr_format == 2 else _zarr3_files(metadata)
-
-
-def _zarr2_files(metadata: Metadata) -> dict[str, bytes]:
-    layout = metadata.layout
-    attributes = dict(metadata.attributes)
-    if metadata.names is not None and None not in metadata.names:
-        attributes[XARRAY_NAMES] = list(metadata.names)
-    compressor = layout.compressor
-    array = {
-        "zarr_format": 2,
-        "shape": [] if layout.scalar else list(layout.shape),
-        "chunks": [] if layout.scalar else list(layout.chunks),
-        "dtype": layout.dtype.str,
-        "fill_value": None if layout.fill is None else _json_number(layout.fill_value),
-        "order": "C",
-        "filters": None,
-        "compressor": None if compressor.name == "none" else {"id": compressor.name, **compressor.settings},
-        "dimension_separator": layout.separator,
-    }
-    return {".zattrs": dump(attributes), ".zarray": dump(array)}
-
-
-def _zarr3_files(metadata: Metadata) -> dict[str, bytes]:
-    layout = metadata.layout
-    chunks = [] if layout.scalar else list(layout.chunks)
-    name, settings = layout.compressor.name, layout.compressor.settings
-    if name == "blosc":
-        settings = {**settings, "shuffle": BLOSC_SHUFFLES[settings["shuffle"]], "typesize": layout.dtype.itemsize}
-    elif name == "zstd":
-        settings = {"checksum": False, **settings}
-    codecs: list[Any] = [BYTES_CODEC]
-    if name != "none":
-        codecs.append({"name": name, "configuration": settings})
-    if layout.shards:
-        index = {"index_codecs": [BYTES_CODEC, {"name": "crc32c"}], "index_location": "end"}
-        sharding = {"chunk_shape": chunks, "codecs": codecs, **index}
-        codecs = [{"name": "sharding_indexed", "configuration": sharding}]
-        chunks = list(layout.shards)  # To Zarr 3, a shard is a chunk of the array's grid.
-    array = {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": [] if layout.scalar else list(layout.shape),
-        "data_type": layout.dtype.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": layout.separator}},
-        "fill_value": None if layout.fill is None else _json_number(layout.fill_value),
-        "codecs": codecs,
-        "attributes": dict(metadata.attributes),
-    }
-    if metadata.names:
-        array["dimension_names"] = list(metadata.names)
-    return {"zarr.json": dump(array)}
-
-
-def dump(document: Any) -> bytes:
-    """The bytes of a JSON file with this content."""
-    return json.dumps(document, indent=2).encode()
-
-
-def _json_number(value: Any) -> Any:
-    """A NumPy scalar as Zarr's metadata spells a fill value."""
-    if value.dtype.kind == "c":
-        return [_json_number(value.real), _json_number(value.imag)]
-    if np.isfinite(value):
-        return value.item()
-    if np.isnan(value):
-        return "NaN"
-    return "Infinity" if value > 0 else "-Infinity"

@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
-from tilewright.core.grid import Shape, count
+from tilewright.core.grid import Shape, count_chunks
 from tilewright.storage.arrays.layout import Compressor, Layout
 
 # The compressors that an output may have, with their default settings.
@@ -35,7 +35,7 @@ def derive_layout(
     if shards is None and zarr_format == 3:
         shards = source.shards
     if shards and any(shard % chunk for shard, chunk in zip(shards, chunks, strict=True)):
-        fitting = (n * chunk for n, chunk in zip(count(shards, chunks), chunks, strict=True))
+        fitting = (n * chunk for n, chunk in zip(count_chunks(shards, chunks), chunks, strict=True))
         raise RefusedError(
             f"Shards of {format_shape(shards)} do not hold whole chunks of {format_shape(chunks)}. "
             f"Use --shards {format_shape(fitting)}, or --shards none."

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
-from tilewright.core.grid import Box, Shape, count
+from tilewright.core.grid import Box, Shape, count_chunks
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.metadata import Document, Metadata
+from tilewright.storage.arrays.metadata import Metadata
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ class Regrid:
     axes: tuple[Axis, ...]  # The result's axes.
 
     @classmethod
-    def none(cls, rank: int) -> "Regrid":
+    def identity(cls, rank: int) -> "Regrid":
         """The regrid that changes nothing."""
         return cls(rank, tuple(map(Axis, range(rank))))
 
@@ -50,10 +51,10 @@ class Regrid:
     @property
     def changes(self) -> bool:
         """Whether any axis is rescaled, dropped or added."""
-        return self != Regrid.none(self.rank)
+        return self != Regrid.identity(self.rank)
 
     @property
-    def followers(self) -> tuple[int | None, ...]:
+    def result_axes(self) -> tuple[int | None, ...]:
         """For each axis of the input, the result's axis that it becomes, or None if it is dropped."""
         places = {axis.origin: place for place, axis in enumerate(self.axes)}
         return tuple(map(places.get, range(self.rank)))
@@ -71,20 +72,20 @@ class Regrid:
 
         return Regrid(self.rank, tuple(map(joined, other.axes))) if other else self
 
-    def carry(self, values: Sequence[T], new: Callable[[Axis], T]) -> tuple[T, ...]:
+    def map_axes(self, values: Sequence[T], new: Callable[[Axis], T]) -> tuple[T, ...]:
         """Converts a value for each axis of the input to one for each of the result. `new` gives a new axis's."""
         return tuple(new(axis) if axis.origin is None else values[axis.origin] for axis in self.axes)
 
     def box(self, box: Box) -> Box:
         """The elements of the result that overlap this box of the input."""
-        starts = self.carry(box.start, lambda axis: 0)
-        stops = self.carry(box.stop, lambda axis: axis.length)
+        starts = self.map_axes(box.start, lambda axis: 0)
+        stops = self.map_axes(box.stop, lambda axis: axis.length)
         return Box(
             tuple(math.floor(start * axis.scale) for start, axis in zip(starts, self.axes, strict=True)),
             tuple(math.ceil(stop * axis.scale) for stop, axis in zip(stops, self.axes, strict=True)),
         )
 
-    def under(self, box: Box, shape: Shape) -> Box:
+    def input_box(self, box: Box, shape: Shape) -> Box:
         """The elements of an input of this shape that overlap this box of the result. There is always at least one."""
         spans = [(0, length) for length in shape]
         for axis, start, stop in zip(self.axes, *box, strict=True):
@@ -123,10 +124,10 @@ def regridded(source: Metadata, regrid: Regrid, shape: Shape, itemsize: int) -> 
     if not regrid.changes and shape == source.layout.shape:
         return source
     source_names = source.names or (None,) * regrid.rank
-    names = regrid.carry(source_names, lambda axis: axis.name)
+    names = regrid.map_axes(source_names, lambda axis: axis.name)
     scales = {source_names[axis.origin]: axis.scale for axis in regrid.axes if axis.origin is not None}
     attributes = dict(source.attributes)
-    if any(scale != 1 for scale in scales.values()) or None in regrid.followers:
+    if any(scale != 1 for scale in scales.values()) or None in regrid.result_axes:
         attributes = _rescaled_attributes(attributes, scales)
     layout = _regridded_layout(source.layout, regrid, shape, itemsize)
     return Metadata(layout, names if any(names) else None, attributes)
@@ -134,14 +135,16 @@ def regridded(source: Metadata, regrid: Regrid, shape: Shape, itemsize: int) -> 
 
 def _regridded_layout(source: Layout, regrid: Regrid, shape: Shape, itemsize: int) -> Layout:
     """The source's layout on the result's grid. No chunk needs more than two of the source's along an axis."""
-    source_chunks = regrid.carry(source.chunks, lambda axis: 1)
+    source_chunks = regrid.map_axes(source.chunks, lambda axis: 1)
     chunks = tuple(_chunk_length(*along) for along in zip(regrid.axes, source_chunks, shape, strict=True))
     whole = tuple(n if axis.origin is None else c for axis, c, n in zip(regrid.axes, chunks, shape, strict=True))
     if math.prod(whole) * itemsize <= _WHOLE_AXIS_BYTES:
         chunks = whole
     shards = None
     if source.shards:
-        per_shard = map(min, regrid.carry(source.per_object, lambda axis: axis.length), count(shape, chunks))
+        per_shard = map(
+            min, regrid.map_axes(source.chunks_per_object, lambda axis: axis.length), count_chunks(shape, chunks)
+        )
         shards = tuple(max(n, 1) * chunk for n, chunk in zip(per_shard, chunks, strict=True))
     return replace(source, shape=shape, chunks=chunks, shards=shards, scalar=False)
 

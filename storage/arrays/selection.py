@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.core.control import Interrupt
+from tilewright.core.control import InterruptCheck
 from tilewright.core.digest import Spans, box_sums
 from tilewright.core.grid import Box, Index, Mask, unravel
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.source import Source, scan
+from tilewright.storage.arrays.listing import scan
+from tilewright.storage.arrays.source import Source
 
 
 class MaskAxis(NamedTuple):
@@ -33,11 +34,11 @@ class Selection:
     # What `_touched` has returned, by a hash of the mask's versions.
     _cache: dict[int, Mask] = field(default_factory=dict, compare=False)
 
-    def outside(self, layout: Layout, interrupt: Interrupt) -> Mask:
+    def outside(self, layout: Layout, interrupt: InterruptCheck) -> Mask:
         """For each stored object of the output, by number, whether it lies outside the selection."""
         inside = np.zeros(layout.grid, bool)
         region = self.region or Box.whole(layout.shape)
-        inside[region.covering(layout.objects).slices()] = True
+        inside[region.covering(layout.stored_object_shape).slices()] = True
         if self.mask:
             listing = sorted(scan(self.mask.store, self.mask.layout, interrupt))
             key = hash(tuple(listing))
@@ -48,7 +49,7 @@ class Selection:
             inside &= self._cache[key].reshape([n if axis in mask_axes else 1 for axis, n in enumerate(layout.grid)])
         return ~inside.ravel()
 
-    def _touched(self, mask: Source, stored: list[int], layout: Layout, interrupt: Interrupt) -> Mask:
+    def _touched(self, mask: Source, stored: list[int], layout: Layout, interrupt: InterruptCheck) -> Mask:
         """Which of the output's stored objects lie over a set element, on a grid that has just the mask's axes.
 
         `stored` has the numbers of the mask's own stored objects that are present.
@@ -66,7 +67,7 @@ class Selection:
                     values = mask_layout.fill_value if data is None else codec.values(data)
                 except Exception as error:  # Each codec has its own kinds of error.
                     raise mask.corrupt(chunk, error) from None
-                box = Box.cell(chunk).scaled(mask_layout.chunks).clipped(mask_layout.shape)
+                box = Box.single(chunk).scaled(mask_layout.chunks).clipped(mask_layout.shape)
                 _mark(touched, spans, box, np.broadcast_to(_is_set(values), mask_layout.chunks)[box.slices(box)])
 
         with ThreadPoolExecutor(8) as threads:
@@ -88,7 +89,7 @@ def _mask_spans(axis: MaskAxis, layout: Layout, mask_length: int) -> Spans:
     length = axis.source_length
     numerator, denominator = axis.scale.as_integer_ratio()
     # Each stored object's span in the source.
-    edges = np.arange(layout.grid[axis.output_axis] + 1) * layout.objects[axis.output_axis] * denominator
+    edges = np.arange(layout.grid[axis.output_axis] + 1) * layout.stored_object_shape[axis.output_axis] * denominator
     source_start = edges[:-1] // numerator
     source_stop = np.minimum(-(-edges[1:] // numerator), length)
     # Its span in a mask that was stretched.

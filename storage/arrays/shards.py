@@ -20,12 +20,12 @@ _CHECKSUM_BYTES = 4
 
 def empty_index(layout: Layout) -> ShardIndex:
     """The index of a shard that holds no chunk."""
-    return np.full((*layout.per_object, 2), NO_CHUNK, "<u8")
+    return np.full((*layout.chunks_per_object, 2), NO_CHUNK, "<u8")
 
 
 def position(layout: Layout, chunk: Index) -> Index:
     """A chunk's index within its shard, from its index in the array."""
-    return tuple(map(operator.mod, chunk, layout.per_object))
+    return tuple(map(operator.mod, chunk, layout.chunks_per_object))
 
 
 def encode_index(index: ShardIndex) -> bytes:
@@ -54,11 +54,11 @@ def read_index(reader: Reader, layout: Layout) -> ShardIndex:
     table_bytes = _table_bytes(layout)
     if layout.index_checksum and _crc(data[:table_bytes]) != data[table_bytes:]:
         raise ValueError("its index fails its checksum")
-    return np.frombuffer(data, "<u8", table_bytes // 8).reshape(*layout.per_object, 2)
+    return np.frombuffer(data, "<u8", table_bytes // 8).reshape(*layout.chunks_per_object, 2)
 
 
 def _table_bytes(layout: Layout) -> int:
-    return _ENTRY_BYTES * math.prod(layout.per_object)
+    return _ENTRY_BYTES * math.prod(layout.chunks_per_object)
 
 
 def _crc(data: bytes) -> bytes:

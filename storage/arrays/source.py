@@ -1,17 +1,13 @@
 """An array to read: its stored chunks, and the versions that they came from."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
-from tilewright.core.control import Interrupt
 from tilewright.core.errors import CorruptChunkError
-from tilewright.core.grid import Box, Index
+from tilewright.core.grid import Index
 from tilewright.storage.arrays import shards
 from tilewright.storage.arrays.codecs import CpuCodec, max_chunk_bytes
 from tilewright.storage.arrays.layout import Layout
@@ -22,12 +18,8 @@ from tilewright.storage.stores.store import ABSENT, Extent, Reader, Store, Versi
 # Offers a buffer of the given size to read a chunk into, or None if it has no room.
 Reserve = Callable[[int], memoryview | None]
 
-# The number and the `Version` of a stored object, as a row of a table.
-VERSION = np.dtype([("number", "i8"), ("size", "i8"), ("stamp", "u8"), ("ctime", "u8")])
-Versions = NDArray[Any]  # A table with such a row for each stored object.
 
-
-class Stored(NamedTuple):
+class StoredChunk(NamedTuple):
     """A chunk's encoded bytes, or None if it is all fill, and the version of the stored object that holds it."""
 
     data: memoryview | None
@@ -40,7 +32,7 @@ class Source:
 
     store: Store
     layout: Layout
-    made: bool = False  # Whether an earlier stage of the job wrote it.
+    is_intermediate: bool = False  # Whether an earlier stage of the job wrote it.
 
     @property
     def by_checksum(self) -> bool:
@@ -48,15 +40,15 @@ class Source:
 
         Checksums survive copying, but a shard is read only in part.
         """
-        return self.made and not self.layout.shards
+        return self.is_intermediate and not self.layout.shards
 
-    def read(self, chunks: Sequence[Index], reserve: Reserve | None = None) -> list[Stored]:
+    def read(self, chunks: Sequence[Index], reserve: Reserve | None = None) -> list[StoredChunk]:
         """Reads chunks of one stored object, into buffers from `reserve` where that has room."""
         return retrying(lambda: self._read(chunks, reserve))
 
     def read_each(
         self, objects: Sequence[Sequence[Index]], reserve: Reserve | None = None
-    ) -> Iterator[list[Stored] | OSError | CorruptChunkError]:
+    ) -> Iterator[list[StoredChunk] | OSError | CorruptChunkError]:
         """Reads the chunks of several stored objects, in parallel if they are remote.
 
         It yields the chunks of each, or the error that it met, which does not stop the others.
@@ -64,7 +56,7 @@ class Source:
         remote = self.store.remote
         outage: list[OSError] = []
 
-        def attempt(chunks: Sequence[Index]) -> list[Stored] | OSError | CorruptChunkError:
+        def attempt(chunks: Sequence[Index]) -> list[StoredChunk] | OSError | CorruptChunkError:
             if outage:  # Or each request in turn would wait for the server as long again.
                 return outage[0]
             try:
@@ -76,15 +68,15 @@ class Source:
 
         for result in self.store.map(attempt, objects):
             if remote and reserve and isinstance(result, list):  # On this thread, since `reserve` is not thread-safe.
-                result = [Stored(_copy_to_reserved(data, reserve), version) for data, version in result]
+                result = [StoredChunk(_copy_to_reserved(data, reserve), version) for data, version in result]
             yield result
 
-    def _read(self, chunks: Sequence[Index], reserve: Reserve | None) -> list[Stored]:
+    def _read(self, chunks: Sequence[Index], reserve: Reserve | None) -> list[StoredChunk]:
         layout = self.layout
         first = shards.index_extent(layout) if layout.shards else None
-        reader = self.store.open(layout.key(layout.owner(chunks[0])), first)
+        reader = self.store.open(layout.key(layout.stored_object_of(chunks[0])), first)
         if reader is None:
-            return [Stored(None, ABSENT)] * len(chunks)
+            return [StoredChunk(None, ABSENT)] * len(chunks)
         encoded: list[memoryview | None] = [None] * len(chunks)
         reserved = {}  # The buffer and offset of each chunk that has a buffer, by its place in `chunks`.
         limit = self._max_stored_bytes
@@ -102,7 +94,7 @@ class Source:
             lengths = reader.read_parts(list(reserved.values()))
             for (place, (buffer, _)), length in zip(reserved.items(), lengths, strict=True):
                 encoded[place] = buffer[:length]
-        return [Stored(data, self._version(data, reader.version)) for data in encoded]
+        return [StoredChunk(data, self._version(data, reader.version)) for data in encoded]
 
     @property
     def _max_stored_bytes(self) -> float:
@@ -114,7 +106,7 @@ class Source:
             return Version(len(data), xxhash.xxh3_64_intdigest(data))
         return stored
 
-    def checksum(self, stored: Stored) -> int:
+    def checksum(self, stored: StoredChunk) -> int:
         """The checksum of a chunk's stored bytes, or 0 if it has none."""
         if stored.data is None:
             return 0
@@ -153,8 +145,8 @@ class Source:
 
     def corrupt(self, chunk: Index, cause: object) -> CorruptChunkError:
         """The error to raise for a corrupt chunk, which names its stored object and the remedy."""
-        path = self.store.path(self.layout.key(self.layout.owner(chunk)))
-        if self.made:
+        path = self.store.path(self.layout.key(self.layout.stored_object_of(chunk)))
+        if self.is_intermediate:
             return CorruptChunkError(f"{path} is corrupt: {cause}. Run `tilewright verify`, and then the job again.")
         return CorruptChunkError(f"The source {self.layout.noun} {path} is corrupt: {cause}. Restore it and run again.")
 
@@ -168,41 +160,3 @@ def _copy_to_reserved(data: memoryview | None, reserve: Reserve) -> memoryview |
         return data
     space[:] = data
     return space
-
-
-def scan(store: Store, layout: Layout, interrupt: Interrupt) -> Iterator[tuple[int, Version]]:
-    """The number and version of every stored object of an array. `interrupt` is called now and then."""
-    number_of = layout.numbering()
-    listing = store.walk(*_chunk_folder(layout)) if store.listable else _probe_every_key(store, layout)
-    for seen, (key, version) in enumerate(listing):
-        if seen % 64 == 0:
-            interrupt()
-        if version.size >= 0 and (number := number_of(key)) is not None:
-            yield number, version
-
-
-def versions(source: Source, interrupt: Interrupt) -> Iterator[Versions]:
-    """The numbers and versions that `scan` gives, in tables of up to 65,536 rows."""
-    rows = ((number, *version) for number, version in scan(source.store, source.layout, interrupt))
-    while len(table := np.fromiter(itertools.islice(rows, 1 << 16), VERSION)):
-        yield table
-
-
-def presence(store: Store, layout: Layout) -> NDArray[np.bool_]:
-    """For each stored object of an array, whether it exists. It takes listings only, so is quicker than `scan`."""
-    numbers = map(layout.numbering(), store.keys(*_chunk_folder(layout)))
-    present = np.zeros(layout.total, bool)
-    present[np.fromiter((number for number in numbers if number is not None), np.int64)] = True
-    return present
-
-
-def _chunk_folder(layout: Layout) -> tuple[str, int]:
-    """The folder that holds the stored objects, and how many levels below it they lie."""
-    if layout.scalar or layout.separator != "/":
-        return "", 1
-    return layout.key_prefix.rstrip("/"), len(layout.shape)
-
-
-def _probe_every_key(store: Store, layout: Layout) -> Iterator[tuple[str, Version]]:
-    """Asks for the version of every possible stored object, for a store that cannot be listed."""
-    return store.map(lambda key: (key, store.version(key)), map(layout.key, Box.whole(layout.grid).indices()))

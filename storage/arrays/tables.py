@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from tilewright.core.grid import Index, Shape
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.source import Source, Stored
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.arrays.source import Source, StoredChunk
+from tilewright.storage.stores.disk import BytesLike
 
 Table = dict[str, NDArray[Any]]  # Columns by name.
 
@@ -41,7 +41,7 @@ class TableGrid(Layout):
 class TableSource(Source):
     """The tables of an earlier stage, to read."""
 
-    def table(self, index: Index, stored: Stored) -> Table:
+    def table(self, index: Index, stored: StoredChunk) -> Table:
         """Decodes the table that was read at this index."""
         try:
             return decode_table(stored.data)
@@ -67,7 +67,7 @@ def encode_table(table: Table) -> bytes:
     return _MAGIC + bytes(_zstd().encode(plain))
 
 
-def decode_table(data: Data | None) -> Table:
+def decode_table(data: BytesLike | None) -> Table:
     """The inverse of `encode_table`. An absent table is empty."""
     if data is None:
         return {}

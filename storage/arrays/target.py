@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tilewright.core.digest import Integers
 from tilewright.core.grid import Index, unravel
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.metadata import Document
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import TableGrid, TableSource
 from tilewright.storage.stores.store import Store
@@ -26,21 +26,21 @@ class Target:
         """The keys, within the output, of the stored objects with these numbers."""
         return [self.key(unravel(number, self.layout.grid)) for number in numbers]
 
-    def examples(self, numbers: Integers) -> str:
+    def example_keys(self, numbers: Integers) -> str:
         """The keys of the first few of these stored objects, for a message."""
         keys = self.keys(numbers[:3])
         return ", ".join([*keys, "..."] if len(numbers) > 3 else keys)
 
     def source(self, output: Store) -> Source:
         """What this target holds in a job's output, for a later stage to read."""
-        return Source(output.child(self.folder), self.layout, made=True)
+        return Source(output.child(self.folder), self.layout, is_intermediate=True)
 
 
 class TableTarget(Target):
     """A grid of tables that a stage writes, in a folder of the checkpoint."""
 
     def source(self, output: Store) -> TableSource:
-        return TableSource(output.child(self.folder), self.layout, made=True)
+        return TableSource(output.child(self.folder), self.layout, is_intermediate=True)
 
 
 def recorded_target(stage: Document) -> Target:
@@ -48,4 +48,4 @@ def recorded_target(stage: Document) -> Target:
     layout, folder = stage["layout"], stage["folder"]
     if layout["compressor"] == TableGrid.RECORDED_AS:
         return TableTarget(TableGrid.of(tuple(layout["shape"])), folder)
-    return Target(Layout.described(layout), folder)
+    return Target(Layout.from_description(layout), folder)

@@ -17,15 +17,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.core.control import Interrupt
-from tilewright.core.digest import Hashes, mix, source_hashes
+from tilewright.core.control import InterruptCheck
+from tilewright.core.digest import Hashes, hash_rows, source_hashes
 from tilewright.core.grid import Mask, unravel
+from tilewright.storage.arrays.listing import scan_in_batches
 from tilewright.storage.arrays.metadata import Metadata
-from tilewright.storage.arrays.source import versions
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.ledger import BLANK, OUTSIDE, RECORD, REWRITING, Ledger, Records, rewriting_notes
 from tilewright.storage.conventions.attributes import CATEGORICAL
-from tilewright.storage.stores.staging import CHECKPOINT, Staging, checksum
+from tilewright.storage.stores.staging import CHECKPOINT, Staging, read_checksum
 
 _LOCAL_READ_THREADS = 8
 _REMOTE_READ_THREADS = 32
@@ -56,7 +56,7 @@ class Audit:
         target: Target,
         ledger: Ledger,
         expectation: Expectation | None,
-        interrupt: Interrupt,
+        interrupt: InterruptCheck,
         *,
         erasable: bool = False,
     ) -> None:
@@ -70,7 +70,7 @@ class Audit:
         self._restamped = False  # Whether a record was given its stored object's new stamp.
 
         stored_versions = np.zeros(ledger.total, np.uint64)  # A hash of each size and stamp, and 0 for what is absent.
-        for listing in versions(self._array, interrupt):
+        for listing in scan_in_batches(self._array, interrupt):
             stored_versions[listing["number"]] = _version_hashes(listing)
         self.stored: Mask = stored_versions != 0
 
@@ -96,7 +96,7 @@ class Audit:
         if not target.folder.startswith(CHECKPOINT):  # Nobody edits a job's intermediate results.
             self._find_edits(erasable)
         # A hash for each edit, so that a consent covers these very edits and no later ones.
-        self.edited_versions = mix(np.flatnonzero(self.edited), stored_versions[self.edited])
+        self.edited_versions = hash_rows(np.flatnonzero(self.edited), stored_versions[self.edited])
 
         # What needs no record is done if it is absent, and must be removed if it is not.
         self.done |= self._needs_no_record & ~self.stored
@@ -201,7 +201,7 @@ class Audit:
 
         def matches(row: int) -> bool:
             key = self._target.key(unravel(records["number"][row], self._ledger.grid))
-            stored = checksum(self._ledger.store, key)
+            stored = read_checksum(self._ledger.store, key)
             if stored is None:
                 return False
             version, stored_checksum = stored

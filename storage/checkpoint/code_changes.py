@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from tilewright.core.errors import if_sound
+from tilewright.core.errors import none_if_invalid
 from tilewright.storage.checkpoint.consent import Change, digest_of
 from tilewright.storage.checkpoint.dependencies import WRITTEN, DependencyNotes, describe_conflicts
 from tilewright.storage.checkpoint.job_identity import hash_secrets
@@ -34,7 +34,7 @@ def _written_dependencies(output: Store) -> Iterator[str]:
     paths = listed_arrays(output)
     arrays = [output.child(path) for path in paths] if paths else [output]
     for array in arrays:
-        if record := if_sound(functools.partial(read_record, array)):
+        if record := none_if_invalid(functools.partial(read_record, array)):
             dependencies = DependencyNotes(array, record.job_id).read()
             yield from (name for name, values in dependencies.values.items() if WRITTEN in values)
 

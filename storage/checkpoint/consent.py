@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
-from tilewright.core.errors import RefusedError, suggest
+from tilewright.core.errors import RefusedError, suggest_name
 from tilewright.storage.checkpoint.record import Consent, JobRecord, json_digest
 
 Kind = Literal["missing-source", "lost-edits", "new-code"]
@@ -84,7 +84,7 @@ class Accepted:
         for word in words:
             kind, colon, change_id = word.partition(":")
             if kind not in _KINDS:
-                raise RefusedError(f"--accept cannot be {kind!r}. {suggest(kind, _KINDS)}")
+                raise RefusedError(f"--accept cannot be {kind!r}. {suggest_name(kind, _KINDS)}")
             if colon and not re.fullmatch("[0-9a-f]{8}", change_id):
                 raise RefusedError(f"--accept {word} has no valid ID. Copy it from the refusal.")
         return cls(words)

@@ -9,8 +9,16 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tilewright.core.redaction import HIDDEN, conceal, cover_url, is_secret, map_text, redact_by_form, salted_hash
-from tilewright.storage.arrays.metadata import Document
+from tilewright.core.redaction import (
+    HIDDEN,
+    is_secret,
+    map_strings,
+    redact_patterns,
+    register_secret,
+    replace_url_secrets,
+    salted_hash,
+)
+from tilewright.storage.arrays.documents import Document
 
 _NAMED_SECTIONS = ("steps", "inputs")  # Messages call an entry of these by its own name alone.
 _URL_HASH = re.compile(r"\*\*\*[0-9a-f]{16}\b")
@@ -23,7 +31,7 @@ def hash_urls(identity: Document) -> Document:
     def plain_hash(secret: str) -> str:
         return HIDDEN + hashlib.sha256(ascii(secret).encode()).hexdigest()[:16]
 
-    hashed: Document = map_text(identity, lambda text: cover_url(text, plain_hash))
+    hashed: Document = map_strings(identity, lambda text: replace_url_secrets(text, plain_hash))
     return hashed
 
 
@@ -36,13 +44,13 @@ def hash_secrets(identity: Document, salt: str) -> Document:
     def hash_parameter(step: Document, name: str, value: Any) -> Any:
         if isinstance(value, list):
             return [hash_parameter(step, name, item) for item in value]
-        salted = map_text(value, with_urls_salted)
+        salted = map_strings(value, with_urls_salted)
         shown = without_hashes(salted)
-        holds_secret = isinstance(shown, str) and redact_by_form(shown) != shown
+        holds_secret = isinstance(shown, str) and redact_patterns(shown) != shown
         already_hidden = shown == HIDDEN
         if already_hidden or not (holds_secret or is_secret(name, value)):
             return salted
-        conceal(name, str(value))  # A secret from a record of format 1 may be in that job's other notes too.
+        register_secret(name, str(value))  # A secret from a record of format 1 may be in that job's other notes too.
         return salted_hash(str(value), salt)
 
     return _map_parameters(identity, hash_parameter)
@@ -50,7 +58,7 @@ def hash_secrets(identity: Document, salt: str) -> Document:
 
 def without_hashes(value: Any) -> Any:
     """A JSON value with *** alone in place of each secret's hash."""
-    return map_text(value, lambda text: _SALTED_HASH.sub(HIDDEN, text))
+    return map_strings(value, lambda text: _SALTED_HASH.sub(HIDDEN, text))
 
 
 def without_code(identity: Document) -> Document:

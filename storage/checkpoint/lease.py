@@ -23,8 +23,8 @@ from tilewright.core.logs import job_logger
 from tilewright.core.redaction import redact
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.stores.staging import CHECKPOINT, STAGING
+from tilewright.storage.stores.staging_factory import staging_for
 from tilewright.storage.stores.store import ABSENT, Store
-from tilewright.storage.stores.writing import staging_for
 
 log = job_logger(__name__)
 

@@ -3,9 +3,9 @@
 The mark is the Zarr attribute `tilewright`. An array's has its state and job id, and a group's lists the job's arrays.
 """
 
-from tilewright.core.errors import if_sound
-from tilewright.storage.arrays.documents import attributes_of, is_inner_path
-from tilewright.storage.arrays.metadata import Document, Metadata, read_metadata
+from tilewright.core.errors import none_if_invalid
+from tilewright.storage.arrays.documents import Document, attributes_of, is_inner_path
+from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.stores.staging import CHECKPOINT
@@ -28,7 +28,7 @@ def read_record(store: Store) -> JobRecord | None:
 
 def has_record(store: Store) -> bool:
     """Whether a folder has a job record, sound or damaged. Refuses one of a newer format."""
-    is_absent = if_sound(lambda: read_record(store) is None)  # None if the record is damaged.
+    is_absent = none_if_invalid(lambda: read_record(store) is None)  # None if the record is damaged.
     return not is_absent
 
 
@@ -40,7 +40,7 @@ def mark_of(store: Store) -> Document:
 
 def is_marked_complete(store: Store, record: JobRecord) -> bool:
     """Whether an array says that this job has completed it."""
-    mark = if_sound(lambda: read_metadata(store).attributes.get(ATTRIBUTE))
+    mark = none_if_invalid(lambda: read_metadata(store).attributes.get(ATTRIBUTE))
     return bool(mark == {"state": "complete", "job_id": record.job_id})
 
 

@@ -3,14 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.errors import if_sound
+from tilewright.core.errors import none_if_invalid
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.attributes import ATTRIBUTE
-from tilewright.storage.stores.store import BESIDE, Store
+from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 
 
 def missing_chunks(store: Store, present: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -36,17 +36,17 @@ def _find_ledger(store: Store) -> Ledger | None:
         stage_folder = ""
     else:  # A pyramid's level is recorded in the checkpoint of the full resolution, which lies beside it.
         candidates = [parent.child(sibling) for sibling in parent.names()]
-        stage_folder = BESIDE + name
+        stage_folder = SIBLING_PREFIX + name
     grid = metadata.layout.grid
     for candidate in candidates:
         record = _sound_record(candidate)
         if record and record.job_id == mark.get("job_id"):
             for number, stage in enumerate(record.stages):
-                if stage["folder"] == stage_folder and Layout.described(stage["layout"]).grid == grid:
+                if stage["folder"] == stage_folder and Layout.from_description(stage["layout"]).grid == grid:
                     return Ledger(candidate, record.job_id, number, grid)
     return None
 
 
 def _sound_record(store: Store) -> JobRecord | None:
     """An array's job record, or None if that is absent or damaged."""
-    return if_sound(lambda: read_record(store))
+    return none_if_invalid(lambda: read_record(store))

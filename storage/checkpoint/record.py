@@ -8,9 +8,9 @@ from typing import Any
 import xxhash
 
 from tilewright.core.errors import NewerFormatError, RefusedError
-from tilewright.storage.arrays.metadata import Document, dump, read_document
+from tilewright.storage.arrays.documents import Document, dump_json, read_document
 from tilewright.storage.checkpoint.job_identity import compare, hash_secrets, hash_urls, without_code
-from tilewright.storage.stores.store import BESIDE, Store
+from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 
 FORMAT_VERSION = 2
 _FORMAT_1_FIELDS = ("job_id", "sources", "identity", "stages")
@@ -81,8 +81,8 @@ class JobRecord:
     @property
     def levels(self) -> dict[str, Document]:
         """The stages that fill pyramid levels beside the output's own array, by those levels' names."""
-        beside = (stage for stage in self.stages if stage["folder"].startswith(BESIDE))
-        return {stage["folder"].removeprefix(BESIDE): stage for stage in beside}
+        beside = (stage for stage in self.stages if stage["folder"].startswith(SIBLING_PREFIX))
+        return {stage["folder"].removeprefix(SIBLING_PREFIX): stage for stage in beside}
 
     @property
     def code_changes(self) -> list[str]:
@@ -92,7 +92,7 @@ class JobRecord:
     def encode(self) -> bytes:
         """The record as it is stored: in the newest format, with its secrets hashed and a fingerprint."""
         document = asdict(self) | {"identity": hash_secrets(self.identity, self.salt), "format_version": FORMAT_VERSION}
-        return dump({**document, "fingerprint": json_digest(document)})
+        return dump_json({**document, "fingerprint": json_digest(document)})
 
     def differences(self, wanted: "JobRecord") -> list[str]:
         """What makes `wanted` another job, in words. New code does not: see `code_differences`."""

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypedDict
 
 from tilewright.core.result import TileFailure
-from tilewright.storage.arrays.metadata import Document
+from tilewright.storage.arrays.documents import Document
 
 
 class RunStart(TypedDict):

@@ -9,7 +9,7 @@ from tilewright.core.grid import Index, ravel
 from tilewright.storage.arrays import shards
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.ledger import Ledger, Record
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.disk import BytesLike
 from tilewright.storage.stores.staging import Draft, Staging
 from tilewright.storage.stores.store import ABSENT, Version
 
@@ -17,7 +17,7 @@ from tilewright.storage.stores.store import ABSENT, Version
 class Sender(Protocol):
     """Passes stored objects on to a receiver, for `--emit`."""
 
-    def send(self, number: int, transfer: int, offset: int, data: Data, *, last: bool) -> None:
+    def send(self, number: int, transfer: int, offset: int, data: BytesLike, *, last: bool) -> None:
         """Sends a part of one stored object."""
 
     def close(self) -> None:
@@ -38,7 +38,7 @@ class ObjectWriter:
         self.key = target.key(index)
         self.number = ravel(index, self._layout.grid)
 
-    def add(self, chunks: Sequence[Index], lengths: Sequence[int], data: Data) -> None:
+    def add(self, chunks: Sequence[Index], lengths: Sequence[int], data: BytesLike) -> None:
         """Appends chunks that lie end to end in `data`. Those never added read as the fill value."""
         if self._draft is None:
             self._draft = self._staging.draft(self.key)
@@ -63,7 +63,7 @@ class ObjectWriter:
                 self._draft.append(encoded_index)
             self.stored = self._draft.commit()
 
-    def _emit(self, data: Data, *, last: bool) -> None:
+    def _emit(self, data: BytesLike, *, last: bool) -> None:
         """Sends a part to the receiver, if there is one.
 
         This comes before the commit, so that nothing is recorded that a receiver over TCP has not acknowledged.

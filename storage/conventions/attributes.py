@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.errors import RefusedError
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.metadata import Document, Metadata, Names
+from tilewright.storage.arrays.metadata import AxisNames, Metadata
 from tilewright.storage.conventions.axes import enclosing_image, is_image_level
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE, NODATA_ATTRIBUTES, masked_value
@@ -42,7 +43,7 @@ def is_categorical(store: Store, metadata: Metadata) -> bool:
     return metadata.attributes.get(CATEGORICAL) is True or "image-label" in enclosing_image(store).ome
 
 
-def as_meant(store: Store, metadata: Metadata, image_axes: Names | None) -> Metadata:
+def as_meant(store: Store, metadata: Metadata, image_axes: AxisNames | None) -> Metadata:
     """A source's metadata, changed so that xarray's rule for no-data does not apply to an OME-Zarr image.
 
     By that rule, the fill value of a Zarr 2 array with named axes means missing. But an image's fill value is a dark

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.storage.arrays.documents import group_attributes
-from tilewright.storage.arrays.metadata import Document, Metadata, Names
+from tilewright.storage.arrays.documents import Document, group_attributes
+from tilewright.storage.arrays.metadata import AxisNames, Metadata
 from tilewright.storage.stores.store import Store
 
 _CHANNEL_NAMES = ("c", "ch", "channel", "channels", "band", "bands", "rgb")
@@ -71,7 +71,7 @@ def multiscale_axes(multiscale: Document) -> list[Document]:
     return [{"name": axis["name"], **axis} for axis in typed]  # An axis with no name raises KeyError.
 
 
-def axis_names(store: Store, metadata: Metadata) -> Names:
+def axis_names(store: Store, metadata: Metadata) -> AxisNames:
     """The names of an array's axes: its own, or else those of the image around it. An unnamed axis has None."""
     return metadata.names or tuple(axis.get("name") for axis in _image_axes(store, len(metadata.layout.shape)))
 
@@ -84,7 +84,7 @@ def axis_type(name: str | None) -> str:
     return "channel" if word in _CHANNEL_NAMES else "space"
 
 
-def axis_types(store: Store, names: Names) -> tuple[str, ...]:
+def axis_types(store: Store, names: AxisNames) -> tuple[str, ...]:
     """The type of each axis: time, channel or space. A type that the image around it states outranks a name."""
     axes = _image_axes(store, len(names))
     return tuple(str(axis.get("type") or axis_type(name)) for axis, name in zip(axes, names, strict=True))

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.storage.arrays.documents import Document, dump_json
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.metadata import XARRAY_NAMES, Document, Metadata, documents, dump, read_metadata
+from tilewright.storage.arrays.metadata import XARRAY_NAMES, Metadata, read_metadata
+from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.arrays.output_layout import derive_layout
 from tilewright.storage.arrays.regrid import without_grid
 from tilewright.storage.conventions.attributes import ATTRIBUTE, inherit, is_statistic, json_safe
@@ -43,7 +45,7 @@ class ArrayFiles(NamedTuple):
 def build_coordinate(name: str, values: NDArray[np.float64], attributes: Document, zarr_format: int) -> ArrayFiles:
     """A coordinate along the dimension `name`, as one uncompressed chunk."""
     layout = Layout.plain(values.shape, values.dtype, values.shape, np.float64(np.nan).tobytes(), zarr_format)
-    return ArrayFiles(documents(Metadata(layout, (name,), attributes)), {layout.key((0,)): values.tobytes()})
+    return ArrayFiles(encode_metadata(Metadata(layout, (name,), attributes)), {layout.key((0,)): values.tobytes()})
 
 
 def regrid_coordinate(array: RawArray, changes: DimensionChanges) -> RawArray | None:
@@ -95,10 +97,10 @@ def add_coordinate(contents: GroupContents, name: str, array: RawArray, zarr_for
         contents.add_array(name, files.documents, files.chunks)
         return
     if zarr_format == 3:
-        contents.documents[f"{name}/zarr.json"] = dump(array.document | {"attributes": attributes})
+        contents.documents[f"{name}/zarr.json"] = dump_json(array.document | {"attributes": attributes})
     else:
-        contents.documents[f"{name}/.zattrs"] = dump(attributes)
-        contents.documents[f"{name}/.zarray"] = dump(array.document)
+        contents.documents[f"{name}/.zattrs"] = dump_json(attributes)
+        contents.documents[f"{name}/.zarray"] = dump_json(array.document)
     for key in array.chunk_keys():
         contents.chunks[f"{name}/{key}"] = functools.partial(array.read_chunk, key)
 
@@ -114,7 +116,7 @@ def _convert_format(array: RawArray, attributes: Document, zarr_format: int) -> 
         return build_coordinate(array.dimensions[0], source[...], attributes, zarr_format)
     memory_store: dict[str, Any] = {}
     if source.dtype.kind in "biufc":
-        for key, data in documents(_converted_metadata(array, zarr_format)).items():
+        for key, data in encode_metadata(_converted_metadata(array, zarr_format)).items():
             memory_store[key] = cpu.Buffer.from_bytes(data)
         target = zarr.open_array(memory_store, mode="r+")
     else:  # Dates or text, whose metadata only zarr-python can write.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from xml.etree import ElementTree
 
 from tilewright.core.errors import RefusedError
-from tilewright.storage.arrays.documents import group_attributes, is_inner_path
-from tilewright.storage.arrays.metadata import Document, Metadata, read_metadata
+from tilewright.storage.arrays.documents import Document, group_attributes, is_inner_path
+from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.arrays.regrid import Regrid, without_grid
 from tilewright.storage.conventions.attributes import ATTRIBUTE, is_statistic, json_safe
 from tilewright.storage.conventions.axes import is_image_level

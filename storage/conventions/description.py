@@ -47,7 +47,7 @@ class ArrayDescription:
     @property
     def from_source(self) -> Regrid:
         """How these axes derive from the source's."""
-        return self.regrid or Regrid.none(len(self.shape))
+        return self.regrid or Regrid.identity(len(self.shape))
 
     def regridded(self, regrid: Regrid | None) -> "ArrayDescription":
         """The description of the same values on the grid that `regrid` leads to."""
@@ -56,8 +56,8 @@ class ArrayDescription:
         return replace(
             self,
             shape=regrid.shape(self.shape),
-            axes=regrid.carry(self.axes, lambda axis: axis.name),
-            types=regrid.carry(self.types, lambda axis: axis_type(axis.name)),
+            axes=regrid.map_axes(self.axes, lambda axis: axis.name),
+            types=regrid.map_axes(self.types, lambda axis: axis_type(axis.name)),
             regrid=self.from_source.then(regrid),
         )
 

@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tilewright.storage.arrays.metadata import Document, Metadata, documents, dump
+from tilewright.storage.arrays.documents import Document, dump_json
+from tilewright.storage.arrays.metadata import Metadata
+from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.conventions.raw_array import RawArray
 from tilewright.storage.stores.store import Store
 
@@ -28,7 +30,7 @@ class GroupContents:
 
     def consolidate(self, name: str, result: Metadata) -> None:
         """Lists as consolidated metadata the documents so far, and those of the job's own array at `name`."""
-        self.consolidated = self.documents | {f"{name}/{key}": data for key, data in documents(result).items()}
+        self.consolidated = self.documents | {f"{name}/{key}": data for key, data in encode_metadata(result).items()}
 
     def arrays(self, store: Store) -> dict[str, RawArray]:
         """A dataset's variable and coordinates as they will be in `store`, by name. An image has none."""
@@ -47,5 +49,5 @@ def group_documents(path: str, attributes: Document, zarr_format: int) -> dict[s
     """The metadata files of a Zarr group at `path`, by key. The one that makes it a group comes last."""
     prefix = f"{path}/" if path else ""
     if zarr_format == 2:
-        return {f"{prefix}.zattrs": dump(attributes), f"{prefix}.zgroup": dump({"zarr_format": 2})}
-    return {f"{prefix}zarr.json": dump({"zarr_format": 3, "node_type": "group", "attributes": attributes})}
+        return {f"{prefix}.zattrs": dump_json(attributes), f"{prefix}.zgroup": dump_json({"zarr_format": 2})}
+    return {f"{prefix}zarr.json": dump_json({"zarr_format": 3, "node_type": "group", "attributes": attributes})}

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewright.core.errors import RefusedError
-from tilewright.storage.arrays.documents import group_attributes, is_inner_path
-from tilewright.storage.arrays.metadata import Document
+from tilewright.storage.arrays.documents import Document, group_attributes, is_inner_path
 from tilewright.storage.conventions.attributes import ATTRIBUTE, json_safe
 from tilewright.storage.conventions.axes import ImageLevel, multiscale_axes
 from tilewright.storage.conventions.group_contents import GroupContents, group_documents

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.storage.arrays.metadata import Document
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.axes import multiscale_axes
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.placement import Placement
@@ -41,7 +41,7 @@ def image_attributes(source: Document, output: OutputDescription) -> Document:
         attributes.setdefault("image-label", {})
 
     regrid = array.from_source
-    drops_axes = None in regrid.followers
+    drops_axes = None in regrid.result_axes
     adds_axes = any(axis.origin is None for axis in regrid.axes)
     if drops_axes or adds_axes:
         attributes.pop("omero", None)  # It has the display settings of the channels, which may now be others.

@@ -7,7 +7,8 @@ from typing import Any
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Shape
-from tilewright.storage.arrays.metadata import Document, Metadata
+from tilewright.storage.arrays.documents import Document
+from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.regrid import Regrid, is_number
 from tilewright.storage.conventions.axes import ImageLevel, axis_type, find_image_level
 from tilewright.storage.stores.store import Store
@@ -67,7 +68,9 @@ class Transform:
 
     def on_result_axes(self, regrid: Regrid) -> "Transform":
         """The same values for the axes that a result keeps, and the identity for its new ones."""
-        return Transform(regrid.carry(self.scale, lambda axis: 1.0), regrid.carry(self.translation, lambda axis: 0.0))
+        return Transform(
+            regrid.map_axes(self.scale, lambda axis: 1.0), regrid.map_axes(self.translation, lambda axis: 0.0)
+        )
 
     def regridded(self, regrid: Regrid) -> "Transform":
         """The transform of a result's grid. The first voxel's corner stays where it was, so its centre moves."""
@@ -125,7 +128,7 @@ class Placement:
 
     def regridded(self, regrid: Regrid) -> "Placement":
         """The placement of the result that `regrid` leads to."""
-        axes = regrid.carry(self.axes, lambda axis: {"name": axis.name})
+        axes = regrid.map_axes(self.axes, lambda axis: {"name": axis.name})
         image_transform = self.image_transform.on_result_axes(regrid) if self.image_transform else None
         return Placement(axes, self.level_transform.regridded(regrid), image_transform)
 

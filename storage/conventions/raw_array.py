@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core.errors import if_sound
-from tilewright.core.grid import count
-from tilewright.storage.arrays.documents import is_inner_path
-from tilewright.storage.arrays.metadata import XARRAY_NAMES, Document, open_in_memory, read_document
+from tilewright.core.errors import none_if_invalid
+from tilewright.core.grid import count_chunks
+from tilewright.storage.arrays.documents import Document, is_inner_path, read_document
+from tilewright.storage.arrays.metadata import XARRAY_NAMES, open_in_memory
 from tilewright.storage.stores.store import Store
 
 # The attributes by which, in the CF conventions, an array names others in its group.
@@ -51,7 +51,7 @@ class RawArray:
     def chunk_keys(self) -> list[str]:
         """The keys of all its chunks, or shards if it has those, whether they are stored or not."""
         array = open_in_memory(self.document, {})
-        grid = count(array.shape, tuple(max(length, 1) for length in array.shards or array.chunks))
+        grid = count_chunks(array.shape, tuple(max(length, 1) for length in array.shards or array.chunks))
         return [array.metadata.encode_chunk_key(index) for index in itertools.product(*map(range, grid))]
 
     def read_chunk(self, key: str) -> bytes | None:
@@ -66,7 +66,7 @@ class RawArray:
 
 def sound_array(store: Store) -> RawArray | None:
     """The array at a path, or None if there is none or its metadata is damaged."""
-    return if_sound(functools.partial(RawArray.read, store))
+    return none_if_invalid(functools.partial(RawArray.read, store))
 
 
 def referenced(attributes: Document) -> list[str]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError, install_command
 from tilewright.core.grid import Box, Shape
-from tilewright.storage.arrays.metadata import Document
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.stores.folder import version_of
 
 CHUNK_BYTES = 4 << 20  # The size that chunks grow to, unless the file decodes more than that at once.
@@ -69,7 +69,7 @@ class ArrayFile(ABC):
         return False
 
     @staticmethod
-    def consists_of(source: str, path: str) -> bool:
+    def is_backed_by(source: str, path: str) -> bool:
         """Whether the source at one path is read from the file at another."""
         return path == source
 

@@ -10,9 +10,9 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.formats import registry
 from tilewright.storage.formats.array_file import ArrayFile
 from tilewright.storage.formats.virtual_zarr import VirtualZarr
-from tilewright.storage.stores.folder import Folder
+from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.store import METADATA_FILES, Store
-from tilewright.storage.stores.zipped import Zipped
+from tilewright.storage.stores.zipped import ZipStore
 
 _ZIP_SUFFIXES = (".zip", ".ozx")
 _ZIP_SIGNATURE = b"PK\3\4"
@@ -25,7 +25,7 @@ SUFFIXES = (*_ZIP_SUFFIXES, *(suffix for reader in registry.READERS for suffix i
 
 def detect_format(store: Store) -> Store:
     """The store through which to read what lies at this one's path. For plain Zarr that is the same store."""
-    if not isinstance(store, Folder):
+    if not isinstance(store, FolderStore):
         _refuse_remote_file(store)
         return store
     path = store.root
@@ -55,8 +55,8 @@ def _file_store(location: str, path: str) -> Store:
     """The store for the file at `path`. `location` is that path, with or without an inner path after it."""
     inner_path = location[len(path) + 1 :]
     reader = _match_suffix(path) or _match_signature(path)
-    if reader is not None and issubclass(reader, Zipped):
-        return Zipped(location, path)
+    if reader is not None and issubclass(reader, ZipStore):
+        return ZipStore(location, path)
     if inner_path and (reader is None or not reader.takes_inner_path):
         raise RefusedError(f"{path} is a file, so there is no {inner_path} in it. Check the path.")
     if reader is None:
@@ -67,15 +67,15 @@ def _file_store(location: str, path: str) -> Store:
     return VirtualZarr.from_file(reader, path, inner_path)
 
 
-def _match_suffix(path: str) -> type[ArrayFile] | type[Zipped] | None:
+def _match_suffix(path: str) -> type[ArrayFile] | type[ZipStore] | None:
     """The class that reads a file, going by its name."""
     name = os.path.basename(path).lstrip(".").lower()  # The dot that hides a file begins no suffix.
     if name.endswith(_ZIP_SUFFIXES):
-        return Zipped
+        return ZipStore
     return next((reader for reader in registry.READERS if name.endswith(reader.suffixes)), None)
 
 
-def _match_signature(path: str) -> type[ArrayFile] | type[Zipped] | None:
+def _match_signature(path: str) -> type[ArrayFile] | type[ZipStore] | None:
     """The class that reads a file, going by its first bytes.
 
     This is for a file whose name says nothing, such as the target of a link into a cache.
@@ -84,7 +84,7 @@ def _match_signature(path: str) -> type[ArrayFile] | type[Zipped] | None:
         header = file.read(_HEADER_BYTES)
     for offset in _SIGNATURE_OFFSETS:
         if header.startswith(_ZIP_SIGNATURE, offset):
-            return Zipped
+            return ZipStore
         for reader in registry.READERS:
             if header.startswith(reader.signatures, offset):
                 return reader

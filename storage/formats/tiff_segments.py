@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.grid import Box, Shape, count, ravel
+from tilewright.core.grid import Box, Shape, count_chunks, ravel
 from tilewright.storage.stores.folder import FileReader
 
 
@@ -40,7 +40,7 @@ class SegmentReader:
             self._segment_shape = (1, keyframe.tiledepth, keyframe.tilelength, keyframe.tilewidth, samples)
         else:
             self._segment_shape = (1, 1, keyframe.rowsperstrip, columns, samples)
-        self._segment_grid = count(self._page_shape, self._segment_shape)
+        self._segment_grid = count_chunks(self._page_shape, self._segment_shape)
 
         # An axis of length 1 may belong to the image alone or to the page alone, so only the longer ones are matched,
         # from the end. Each of a page's five axes gets an axis of the image, or None. The rest run across the pages.
@@ -88,7 +88,7 @@ class SegmentReader:
         """Fills `out` with a region of one page."""
         for index in region.covering(self._segment_shape).indices():
             number = ravel(index, self._segment_grid)
-            segment_box = Box.cell(index).scaled(self._segment_shape)
+            segment_box = Box.single(index).scaled(self._segment_shape)
             overlap = segment_box.overlap(region)
             offset, size = page.extents[number].tolist()
             if offset == size == 0:

@@ -69,7 +69,7 @@ class TiffStack(ArrayFile):
         return bool(_slice_names(path))
 
     @staticmethod
-    def consists_of(source: str, path: str) -> bool:
+    def is_backed_by(source: str, path: str) -> bool:
         return os.path.dirname(path) == source and path.lower().endswith(TiffImage.suffixes)
 
     def is_current(self) -> bool:

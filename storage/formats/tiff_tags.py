@@ -3,7 +3,7 @@
 from typing import Any
 from xml.etree import ElementTree
 
-from tilewright.storage.arrays.metadata import Document
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.regrid import is_number
 from tilewright.storage.conventions.nodata import holds
 

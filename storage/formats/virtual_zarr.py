@@ -15,10 +15,11 @@ import xxhash
 from tilewright.core.errors import CorruptChunkError, FailedError, RefusedError
 from tilewright.core.grid import Box, Index, unravel
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.metadata import Metadata, documents
+from tilewright.storage.arrays.metadata import Metadata
+from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.formats.array_file import ArrayFile
 from tilewright.storage.stores.folder import version_of
-from tilewright.storage.stores.readonly import ReadOnly
+from tilewright.storage.stores.readonly import ReadOnlyStore
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Version
 
 _METADATA_KEY = "zarr.json"
@@ -39,7 +40,7 @@ class _LazyReader(Reader):
 
 
 @dataclass(frozen=True)
-class VirtualZarr(ReadOnly):
+class VirtualZarr(ReadOnlyStore):
     """A read-only store whose `zarr.json` and chunks are made on demand from an `ArrayFile`.
 
     Every chunk is present, so a file that is missing or damaged is an error, and never fill.
@@ -51,7 +52,7 @@ class VirtualZarr(ReadOnly):
     inner_path: str  # Which array of the file it is. It may be empty.
     layout: Layout  # The layout that the job was planned with.
 
-    decoded: ClassVar[bool] = True
+    is_virtual: ClassVar[bool] = True
 
     @classmethod
     def from_file(cls, reader_class: type[ArrayFile], path: str, inner_path: str = "") -> "VirtualZarr":
@@ -77,8 +78,8 @@ class VirtualZarr(ReadOnly):
         reader = self.open(key)
         return ABSENT if reader is None else reader.version
 
-    def consists_of(self, path: str) -> bool:
-        return self.reader_class.consists_of(self.file, path)
+    def is_backed_by(self, path: str) -> bool:
+        return self.reader_class.is_backed_by(self.file, path)
 
     def exists(self) -> bool:
         return os.path.exists(self.file)
@@ -103,7 +104,9 @@ class VirtualZarr(ReadOnly):
             return None
         except RefusedError as error:  # Such as a worker without the library, which does see the file.
             raise FailedError(f"On {os.uname().nodename}: {error}") from None
-        text = documents(Metadata(_zarr_layout(array_file), array_file.names, array_file.attributes))[_METADATA_KEY]
+        text = encode_metadata(Metadata(_zarr_layout(array_file), array_file.names, array_file.attributes))[
+            _METADATA_KEY
+        ]
         return _LazyReader(Version(len(text), xxhash.xxh3_64_intdigest(text)), lambda: memoryview(text))
 
     def _open_as_planned(self, *, revalidate: bool = False) -> ArrayFile:
@@ -125,7 +128,7 @@ class VirtualZarr(ReadOnly):
     def _read_chunk(self, array_file: ArrayFile, index: Index) -> memoryview:
         """A chunk's bytes as Zarr would store them, padded to the full size at the array's edge."""
         layout = self.layout
-        box = Box.cell(index).scaled(layout.chunks).clipped(layout.shape)
+        box = Box.single(index).scaled(layout.chunks).clipped(layout.shape)
         try:
             values = array_file.read(box)
             if values.shape != box.shape:

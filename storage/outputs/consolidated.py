@@ -12,11 +12,10 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from tilewright.storage.arrays.documents import group_attributes, sound_document
-from tilewright.storage.arrays.metadata import Document, dump
+from tilewright.storage.arrays.documents import Document, dump_json, group_attributes, read_document_or_empty
 from tilewright.storage.conventions.attributes import ATTRIBUTE
 from tilewright.storage.stores.staging import Staging
-from tilewright.storage.stores.store import BESIDE, Store
+from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 
 ZARR2_LISTING = ".zmetadata"
 Files = Mapping[str, Document]  # An array's metadata files, by name.
@@ -108,7 +107,7 @@ def refresh(staging: Staging) -> None:
             return
         for path in {own_path, *listing.outputs_beside(own_path)}:
             array = listing.group.child(path)
-            files = {name: sound_document(array, name) for name in _ARRAY_FILES[listing.zarr_format]}
+            files = {name: read_document_or_empty(array, name) for name in _ARRAY_FILES[listing.zarr_format]}
             if all(files.values()):
                 listing.set(path, files)
 
@@ -123,9 +122,9 @@ def _edit_listings(staging: Staging, edit: Callable[[_Listing], None]) -> bool:
     for read in _listing_readers(staging.store):
         with _EDIT_LOCK:
             listing = read()
-            before = dump(listing.document)
+            before = dump_json(listing.document)
             edit(listing)
-            after = dump(listing.document)
+            after = dump_json(listing.document)
             if after == before:
                 continue
             try:
@@ -149,7 +148,7 @@ def _listing_readers(store: Store) -> Iterator[Callable[[], _Listing]]:
         if attributes is None:
             return
         group = parent
-        prefix += BESIDE
+        prefix += SIBLING_PREFIX
         for zarr_format, name in ((3, "zarr.json"), (2, ZARR2_LISTING)):
             read = functools.partial(_read_listing, group, prefix, name, zarr_format, ATTRIBUTE in attributes)
             if read().entries:
@@ -157,7 +156,7 @@ def _listing_readers(store: Store) -> Iterator[Callable[[], _Listing]]:
 
 
 def _read_listing(group: Store, prefix: str, name: str, zarr_format: int, is_output: bool) -> _Listing:
-    return _Listing(group, prefix + name, sound_document(group, name), zarr_format, is_output)
+    return _Listing(group, prefix + name, read_document_or_empty(group, name), zarr_format, is_output)
 
 
 def _mark_in(files: Files) -> Document:

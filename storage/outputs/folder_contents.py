@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewright.storage.stores.remote.stores import Bucket
+from tilewright.storage.stores.remote.stores import BucketStore
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import Store
 
@@ -54,7 +54,7 @@ def has_zarr3_array(store: Store) -> bool:
 
 def folders_and_files(store: Store) -> tuple[list[str], list[str]]:
     """The names of the folders and of the files directly within a folder. A symbolic link counts as a file."""
-    if isinstance(store, Bucket):
+    if isinstance(store, BucketStore):
         return store.entries()
     try:
         with os.scandir(store.root) as entries:
@@ -68,7 +68,7 @@ def folders_and_files(store: Store) -> tuple[list[str], list[str]]:
 
 def file_keys(store: Store, folder: str = "") -> Iterator[str]:
     """The key of every file within a folder, at any depth, but for those of its own checkpoint."""
-    if isinstance(store, Bucket):  # One listing, rather than one for each folder of chunks.
+    if isinstance(store, BucketStore):  # One listing, rather than one for each folder of chunks.
         yield from (key for key, _ in store.objects() if not key.startswith(f"{CHECKPOINT}/"))
         return
     folders, files = folders_and_files(store.child(folder))

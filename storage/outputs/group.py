@@ -12,8 +12,8 @@ from typing import NamedTuple
 import xxhash
 
 from tilewright.core.errors import FencedError, RefusedError
-from tilewright.storage.arrays.documents import attributes_of, sound_document
-from tilewright.storage.arrays.metadata import Document, documents, dump
+from tilewright.storage.arrays.documents import Document, attributes_of, dump_json, read_document_or_empty
+from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.checkpoint.dependencies import Dependencies, DependencyNotes
 from tilewright.storage.checkpoint.lease import LEASES, Lease, require_vacant
 from tilewright.storage.checkpoint.marks import has_record, listed_arrays, mark_of
@@ -63,7 +63,7 @@ class Group:
         self._contents = contents
         self._first = next(iter(arrays.values()))
         self._format = self._first.metadata.layout.zarr_format
-        digest = xxhash.xxh3_64(dump([list(arrays), contents.attributes]))
+        digest = xxhash.xxh3_64(dump_json([list(arrays), contents.attributes]))
         for key, data in {**contents.documents, **(contents.consolidated or {})}.items():
             digest.update(key.encode() + data)
         self._digest = digest.hexdigest()  # Of all the metadata that the group should have.
@@ -95,7 +95,7 @@ class Group:
         store = self.store
         store.require_writable()
         comparison = self._compare()
-        interrupted = sound_document(store, REPLACING)
+        interrupted = read_document_or_empty(store, REPLACING)
         is_interrupted = "names" in interrupted
         if not comparison.problems and not is_interrupted:
             return None
@@ -113,7 +113,7 @@ class Group:
             replacement = self._check_kept(replacement)
         if comparison.problems and not self._first.overwrite:
             raise needs_overwrite_error(comparison.problems[0], replacement)
-        other_sources = [path for path in sources if not self._source.holds(path)]
+        other_sources = [path for path in sources if not self._source.contains_path(path)]
         require_no_link([self._source.root, *other_sources], store)
         return _Plan(comparison.reused, replacement)
 
@@ -249,7 +249,7 @@ class Group:
         for path in dict.fromkeys([*deleted_within, *self._arrays]):
             if path not in plan.reused:
                 require_vacant(store.child(path), interrupt)
-        staging.put(REPLACING, dump({"names": store.names(), "deleted": deleted, "kept": kept}))
+        staging.put(REPLACING, dump_json({"names": store.names(), "deleted": deleted, "kept": kept}))
         mark_incomplete(staging, [store.child(path) for path in deleted])
         # First what makes them groups and arrays: no reader may meet one that is half deleted.
         array_files = (f"{path}/{name}" for path in deleted_within for name in ARRAY_FILES)
@@ -310,22 +310,22 @@ class Group:
         for path, output in self._arrays.items():  # Each is incomplete now, and lists its own state from then on.
             unfinished = with_missing_fill(output.metadata)
             unfinished = replace(unfinished, attributes=unfinished.attributes | {ATTRIBUTE: {"state": "incomplete"}})
-            entries |= {f"{path}/{key}": json.loads(data) for key, data in documents(unfinished).items()}
+            entries |= {f"{path}/{key}": json.loads(data) for key, data in encode_metadata(unfinished).items()}
         if self._format == 2:
-            return files | {ZARR2_LISTING: dump(self._zarr2_listing(entries, attributes))}
+            return files | {ZARR2_LISTING: dump_json(self._zarr2_listing(entries, attributes))}
         root = json.loads(files["zarr.json"]) | {"consolidated_metadata": self._zarr3_listing(entries)}
-        return {"zarr.json": dump(root)}
+        return {"zarr.json": dump_json(root)}
 
     def _zarr2_listing(self, entries: dict[str, Document], attributes: Document) -> Document:
         """The stored consolidated metadata of Zarr 2, updated with these files and the group's own attributes."""
-        listed = sound_document(self.store, ZARR2_LISTING).get("metadata") or {}
+        listed = read_document_or_empty(self.store, ZARR2_LISTING).get("metadata") or {}
         without_mark = {key: value for key, value in attributes.items() if key != ATTRIBUTE}
         listed = listed | entries | {".zgroup": {"zarr_format": 2}, ".zattrs": without_mark}
         return {"zarr_consolidated_format": 1, "metadata": listed}
 
     def _zarr3_listing(self, entries: dict[str, Document]) -> Document:
         """The stored consolidated metadata of Zarr 3, updated with these files."""
-        stored = sound_document(self.store, "zarr.json").get("consolidated_metadata") or {}
+        stored = read_document_or_empty(self.store, "zarr.json").get("consolidated_metadata") or {}
         nodes = stored.get("metadata") or {}
         nodes |= {key.removesuffix("/zarr.json"): entry for key, entry in entries.items()}
         return {"kind": "inline", "must_understand": False, "metadata": nodes}
@@ -336,7 +336,7 @@ def _metadata_within(store: Store, paths: Collection[str], zarr_format: int) -> 
     names = ("zarr.json",) if zarr_format == 3 else (".zarray", ".zgroup", ".zattrs")
     nodes = (posixpath.join(path, node.path) for path in paths for node in nodes_in(store.child(path)))
     keys = (posixpath.join(node, name) for node in nodes for name in names)
-    files = {key: sound_document(store, key) for key in keys}
+    files = {key: read_document_or_empty(store, key) for key in keys}
     return {key: document for key, document in files.items() if document}
 
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tilewright.core.errors import NewerFormatError, RefusedError, UnreadableError, if_sound
-from tilewright.storage.arrays.documents import group_attributes, sound_document
-from tilewright.storage.arrays.metadata import Metadata, documents, read_metadata
+from tilewright.core.errors import NewerFormatError, RefusedError, UnreadableError, none_if_invalid
+from tilewright.storage.arrays.documents import group_attributes, read_document_or_empty
+from tilewright.storage.arrays.metadata import Metadata, read_metadata
+from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.checkpoint.code_changes import Siblings, code_change
 from tilewright.storage.checkpoint.consent import Accepted, Change, format_refusal
 from tilewright.storage.checkpoint.lease import LEASES, Holder, require_vacant, wait_for_vacancy
@@ -27,7 +28,7 @@ from tilewright.storage.outputs.overwrite_guard import (
 from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
 from tilewright.storage.outputs.unfinished_fill import with_missing_fill, with_true_fill
 from tilewright.storage.stores.staging import CHECKPOINT, STAGING, Staging
-from tilewright.storage.stores.store import ARRAY_FILES, BESIDE, METADATA_FILES, Store
+from tilewright.storage.stores.store import ARRAY_FILES, METADATA_FILES, SIBLING_PREFIX, Store
 
 _MAX_LISTED = 6  # Differences that one message spells out.
 
@@ -45,9 +46,9 @@ def clear_checkpoint(staging: Staging, intent: str) -> None:
 
 def _has_zarr_metadata(store: Store) -> bool:
     """Whether a folder is a group or an array of any kind, even one that Tilewright cannot read."""
-    if sound_document(store, ".zgroup"):
+    if read_document_or_empty(store, ".zgroup"):
         return True
-    return any("zarr_format" in sound_document(store, key) for key in ARRAY_FILES)
+    return any("zarr_format" in read_document_or_empty(store, key) for key in ARRAY_FILES)
 
 
 class Occupancy(NamedTuple):
@@ -188,8 +189,8 @@ class Output:
     def _level_problem(self) -> str | None:
         """The problem, in words, if something that this job did not write is where a pyramid level would go."""
         for name, level in self.levels.items():
-            store = self.store.child(BESIDE + name)
-            if stored := self._stored_with_true_fill(BESIDE + name):
+            store = self.store.child(SIBLING_PREFIX + name)
+            if stored := self._stored_with_true_fill(SIBLING_PREFIX + name):
                 is_own = ATTRIBUTE in stored.attributes and stored.layout.reads_like(level.layout)
                 is_foreign = not is_own
             else:  # It may still be a group, or an array of text or dates.
@@ -213,12 +214,12 @@ class Output:
 
     def _stored_metadata(self, folder: str) -> Metadata | None:
         """The metadata of the array or one of its levels just as it is stored. None if it is absent or damaged."""
-        return if_sound(lambda: read_metadata(self.store.child(folder)))
+        return none_if_invalid(lambda: read_metadata(self.store.child(folder)))
 
     @property
     def _planned(self) -> dict[str, Metadata]:
         """The planned metadata of the array and its levels, by their folders."""
-        return {"": self.metadata} | {BESIDE + name: level for name, level in self.levels.items()}
+        return {"": self.metadata} | {SIBLING_PREFIX + name: level for name, level in self.levels.items()}
 
     def prepare(self, interrupt: Callable[[], None]) -> None:
         """Does what must come before the array's lease.
@@ -287,14 +288,14 @@ class Output:
         announced = {}
         for folder, metadata in to_write.items():
             as_incomplete = replace(metadata, attributes=metadata.attributes | {ATTRIBUTE: incomplete})
-            announced[self.store.child(folder)] = documents(as_incomplete)
+            announced[self.store.child(folder)] = encode_metadata(as_incomplete)
         if announced:
             consolidated.announce(staging, announced)
 
         writes = [
             (posixpath.join(folder, key), data)
             for folder, metadata in to_write.items()
-            for key, data in documents(metadata).items()
+            for key, data in encode_metadata(metadata).items()
         ]
         # Zarr 2 has the state and the fill value in two files. In this order, "complete" always has the true fill.
         if complete:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from tilewright.core.errors import RefusedError, if_sound
+from tilewright.core.errors import RefusedError, none_if_invalid
 from tilewright.storage.arrays.documents import attributes_of, group_attributes
 from tilewright.storage.checkpoint.marks import INTENT, has_record, mark_of, read_record
 from tilewright.storage.conventions.attributes import ATTRIBUTE
@@ -152,7 +152,7 @@ def _is_level(store: Store, path: str, listed: Sequence[str]) -> bool:
     if holds_nodes(level) and ATTRIBUTE not in attributes_of(level):
         return False
     full_resolution = next((store.child(array) for array in listed if posixpath.dirname(array) == folder), None)
-    record = if_sound(lambda: read_record(full_resolution)) if full_resolution else None
+    record = none_if_invalid(lambda: read_record(full_resolution)) if full_resolution else None
     if record:
         return name in record.levels
     return image_of_level(level) is not None

@@ -13,7 +13,7 @@ from tilewright.storage.arrays.documents import group_attributes, is_inner_path
 from tilewright.storage.checkpoint.marks import listed_arrays, mark_of, read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.raw_array import referenced, with_coordinates
-from tilewright.storage.stores.folder import Folder
+from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.store import Store
 
 GROUP_SIDECARS = (".zmetadata", "pam.aux.xml")  # Files in a group that describe its arrays.
@@ -38,7 +38,7 @@ def require_unrelated(sources: Iterable[Store], target: Store) -> None:
     """Refuses to replace a part of a source, or what a source was made from."""
     for path, role in protected(sources, target):
         target_is_within = f"{target.root}/".startswith(f"{path}/")
-        if target.holds(path) or target_is_within:
+        if target.contains_path(path) or target_is_within:
             raise RefusedError(f"{path} is {role}, so {target} will not be overwritten. Choose another output.")
 
 
@@ -101,7 +101,7 @@ def require_no_link(sources: Iterable[str], store: Store) -> None:
         return
     for source in sources:
         for link, target in links_in(source):
-            if store.holds(target):
+            if store.contains_path(target):
                 raise RefusedError(f"{link} is a link into {store}, so overwriting would destroy the source.")
 
 
@@ -122,7 +122,7 @@ def _parts(array: Store, owner: str) -> Iterator[Protected]:
     `owner` is what a message calls the array.
     """
     group, name = array.split()
-    if array.decoded or not array.listable:
+    if array.is_virtual or not array.listable:
         return
     attributes = group_attributes(group, optional=True)
     if attributes is None:
@@ -140,7 +140,7 @@ def _parts(array: Store, owner: str) -> Iterator[Protected]:
 
 def _records(store: Store) -> Iterator[tuple[Store, JobRecord]]:
     """The records of the job that wrote an array, a pyramid's level or a group, each with the array that has it."""
-    if store.decoded or not store.listable:
+    if store.is_virtual or not store.listable:
         return
     if record := read_record(store):
         yield store, record
@@ -162,7 +162,7 @@ def _reachable(path: str, known: Iterable[Store]) -> Store | None:
     A record is only data, so it sends no request to a bucket that is not in use.
     """
     if "://" not in path:
-        return Folder(path) if os.path.isdir(path) else None
+        return FolderStore(path) if os.path.isdir(path) else None
     for store in known:
         if _scheme_and_bucket(store.root) == _scheme_and_bucket(path):
             return replace(store, root=path)

@@ -10,8 +10,8 @@ import xxhash
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.storage.checkpoint.consent import Change, digest_of
 from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
-from tilewright.storage.stores.staging import CHECKPOINT, Staging, checksum
-from tilewright.storage.stores.store import ABSENT, BESIDE, Store
+from tilewright.storage.stores.staging import CHECKPOINT, Staging, read_checksum
+from tilewright.storage.stores.store import ABSENT, SIBLING_PREFIX, Store
 
 CHECKPOINT_SUFFIX = ".checkpoint"
 # The checksum of each file that the job has written or may replace, a line each, the latest last.
@@ -50,7 +50,7 @@ class ResultFile:
         """
         if not self.place.remote and os.path.isdir(self.place.root):
             raise RefusedError(f"{self.place} is a folder. Give --to the name of a file.")
-        if any(source.holds(self.place.root) for source in sources):
+        if any(source.contains_path(self.place.root) for source in sources):
             raise RefusedError(f"{self.place} is the source itself. Give --to a new file.")
         if self._is_foreign() and not (resumes and self._own_checksums()):
             require_unrelated(sources, self.place)
@@ -60,7 +60,7 @@ class ResultFile:
 
     def write(self, staging: Staging, parts: Iterable[bytes], *, overwrite: bool) -> None:
         """Writes the file atomically and durably. Fails if another program has written it meanwhile."""
-        key = BESIDE + self.name
+        key = SIBLING_PREFIX + self.name
         digest = xxhash.xxh3_64()
         with contextlib.closing(staging.draft(key)) as draft:
             for part in parts:
@@ -106,7 +106,7 @@ class ResultFile:
     def _checksum(self) -> int | None:
         """The checksum of what the file holds now, or None if it is absent."""
         folder, name = self.place.split()
-        stored = checksum(folder, name)
+        stored = read_checksum(folder, name)
         if stored is None:
             return None
         _, file_checksum = stored

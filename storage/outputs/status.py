@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tilewright.core.formatting import format_some
-from tilewright.core.redaction import map_text, redact
+from tilewright.core.formatting import format_first_few
+from tilewright.core.redaction import map_strings, redact
 from tilewright.core.result import Counts, OutputResult, StageResult
-from tilewright.storage.arrays.source import presence
+from tilewright.storage.arrays.listing import presence_mask
 from tilewright.storage.arrays.target import Target, recorded_target
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.ledger import OUTSIDE, Ledger
@@ -15,7 +15,7 @@ from tilewright.storage.checkpoint.marks import is_marked_complete, read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.outputs.result_file import ResultFile
-from tilewright.storage.stores.store import BESIDE, Store
+from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 
 _MAX_MISSING_KEYS = 10_000  # A result lists no more, though its message counts them all.
 
@@ -31,7 +31,7 @@ def last_run(holder: lease.Holder | None, record: JobRecord | None) -> RunStatus
     """What the latest run has said about itself."""
     status = holder.status if holder else RunStatus()
     if record and record.format_version == 1:  # Those runs did not keep secrets out of it.
-        return RunStatus.decode(map_text(status.encode(), redact))
+        return RunStatus.decode(map_strings(status.encode(), redact))
     return status
 
 
@@ -48,7 +48,7 @@ def output_status(store: Store) -> tuple[OutputResult, RunStatus]:
     for name, target, ledger in recorded_stages(store, record) if record else ():
         done = ledger.recorded()
         if not is_live:  # A live run has just looked, and may be removing what is outdated.
-            present = presence(store.child(target.folder), target.layout)
+            present = presence_mask(store.child(target.folder), target.layout)
             missing = np.flatnonzero(done & ~present & ~ledger.known_absent())
             done[missing] = False
             missing_count += len(missing)
@@ -64,14 +64,14 @@ def output_status(store: Store) -> tuple[OutputResult, RunStatus]:
         file = ResultFile.written_by(store)
         if file and file.is_gone():
             missing_count = 1
-            missing_keys = [BESIDE + file.name]
+            missing_keys = [SIBLING_PREFIX + file.name]
 
     error = None
     if is_live:
         state = "running"
     elif says_complete and missing_count:
         state = "failed"
-        error = f"Missing, though recorded as written: {format_some(missing_keys, missing_count, 3)}."
+        error = f"Missing, though recorded as written: {format_first_few(missing_keys, missing_count, 3)}."
     elif says_complete and all_done:
         state = "complete"
     elif run.state == "failed":

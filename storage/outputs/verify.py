@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, UnreadableError
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.metadata import Document, Metadata, read_metadata
+from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.checkpoint.audit import Audit, deletions_are_edits
 from tilewright.storage.checkpoint.lease import Lease
 from tilewright.storage.checkpoint.marks import is_unfinished, read_record
@@ -17,9 +18,9 @@ from tilewright.storage.outputs.output import Output
 from tilewright.storage.outputs.result_file import ResultFile
 from tilewright.storage.outputs.status import last_run, recorded_stages
 from tilewright.storage.outputs.unfinished_fill import with_true_fill
-from tilewright.storage.stores.retry import unwritable
+from tilewright.storage.stores.retry import fatal_write_message
 from tilewright.storage.stores.staging import Staging
-from tilewright.storage.stores.store import BESIDE, Store
+from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 
 
 class Damage(NamedTuple):
@@ -39,7 +40,7 @@ def find_damage(store: Store, record: JobRecord) -> Damage:
     try:
         lease = Lease(store, RunStatus(), lambda: None)
     except OSError as error:
-        if not unwritable(error, store.root):
+        if not fatal_write_message(error, store.root):
             raise
         return _audit(store, record, metadata, staging=None)
 
@@ -78,7 +79,7 @@ def _audit(store: Store, record: JobRecord, metadata: Metadata, staging: Staging
     if not unfinished:
         file = ResultFile.written_by(store)
         if file and not file.is_intact():
-            damage.damaged.append(BESIDE + file.name)
+            damage.damaged.append(SIBLING_PREFIX + file.name)
     return damage
 
 
@@ -92,7 +93,7 @@ def _checked_metadata(store: Store, stage: Document | None) -> Metadata:
         raise FailedError(f"{error} Run the job again to restore its metadata.") from None
     if not stage:  # The job's result is a table.
         return metadata
-    metadata = with_true_fill(metadata, Layout.described(stage["layout"]))
+    metadata = with_true_fill(metadata, Layout.from_description(stage["layout"]))
     if metadata.layout.describe() != stage["layout"]:
         raise FailedError(f"The Zarr metadata of {store} no longer describes its chunks. Run the job with --overwrite.")
     return metadata

@@ -7,7 +7,7 @@ import os
 import shutil
 from typing import TypeAlias
 
-Data: TypeAlias = bytes | bytearray | memoryview
+BytesLike: TypeAlias = bytes | bytearray | memoryview
 
 
 def create(path: str) -> int:
@@ -15,7 +15,7 @@ def create(path: str) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
 
-def write(descriptor: int, data: Data) -> None:
+def write(descriptor: int, data: BytesLike) -> None:
     """Writes all of the data, in as many calls as that takes."""
     done = os.write(descriptor, data)
     while done < len(data):

@@ -61,11 +61,11 @@ class FileReader(Reader):
         os.close(self._descriptor)
 
 
-class Folder(Store):
+class FolderStore(Store):
     """A local folder as a store, whose keys are the paths of its files."""
 
     @classmethod
-    def named(cls, path: str) -> "Folder":
+    def named(cls, path: str) -> "FolderStore":
         """The store at a path or file:// URL that a user gave. A metadata file stands for its folder."""
         if path.startswith("file://"):
             path = unquote(urlsplit(path).path)
@@ -76,7 +76,7 @@ class Folder(Store):
 
     def split(self) -> tuple[Store, str]:
         folder, name = os.path.split(self.root)
-        return Folder(folder), name
+        return FolderStore(folder), name
 
     def path_from(self, other: Store) -> str:
         return self.root if other.remote else os.path.relpath(self.root, other.root)

@@ -65,7 +65,7 @@ class FolderStaging(Staging):
     def draft(self, key: str) -> "StagedFile":
         return StagedFile(self, key)
 
-    def put(self, key: str, data: disk.Data) -> None:
+    def put(self, key: str, data: disk.BytesLike) -> None:
         def attempt() -> None:
             with contextlib.closing(StagedFile(self, key)) as file:
                 file.append(data)
@@ -157,7 +157,7 @@ class StagedFile:
         self._placed = False
         self.size = 0
 
-    def append(self, data: disk.Data) -> None:
+    def append(self, data: disk.BytesLike) -> None:
         """Adds bytes to the file's end."""
         assert self._descriptor is not None
         self._hash.update(data)

@@ -44,7 +44,7 @@ def retrying(attempt: Callable[[], T]) -> T:
     return attempt()
 
 
-def unwritable(error: BaseException, output: str) -> str | None:
+def fatal_write_message(error: BaseException, output: str) -> str | None:
     """The message for a write error that every other tile would meet too, or None for any other error."""
     if isinstance(error, StreamError):
         return f"{error} Mend that, then run the same command again; finished chunks are kept."

@@ -7,7 +7,7 @@ from typing import Protocol
 import xxhash
 
 from tilewright.core.errors import FencedError
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.disk import BytesLike
 from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.store import Store, Version
 
@@ -20,7 +20,7 @@ class Draft(Protocol):
 
     size: int  # The bytes appended so far.
 
-    def append(self, data: Data) -> None:
+    def append(self, data: BytesLike) -> None:
         """Adds bytes to the object's end."""
 
     def commit(self) -> tuple[Version, int]:
@@ -79,10 +79,10 @@ class Staging(ABC):
         """Begins an object that is written piece by piece."""
 
     @abstractmethod
-    def put(self, key: str, data: Data) -> None:
+    def put(self, key: str, data: BytesLike) -> None:
         """Replaces one object, atomically and durably."""
 
-    def add(self, key: str, data: Data) -> None:
+    def add(self, key: str, data: BytesLike) -> None:
         """Stores an object like `put`, but is quicker in a bucket if the key is new."""
         self.put(key, data)
 
@@ -107,7 +107,7 @@ class Staging(ABC):
         """Makes the placing or removal of these objects durable, with any new folders above them."""
 
 
-def checksum(store: Store, key: str) -> tuple[Version, int] | None:
+def read_checksum(store: Store, key: str) -> tuple[Version, int] | None:
     """The version and checksum of an object as it is now, or None if it is absent."""
     step = 4 << 20
 

@@ -11,7 +11,7 @@ R = TypeVar("R")
 
 ARRAY_FILES = ("zarr.json", ".zarray")  # Without one of them, no reader sees an array.
 METADATA_FILES = (*ARRAY_FILES, ".zgroup", ".zattrs")
-BESIDE = "../"  # Begins the key of what lies next to a store, such as a pyramid's next level.
+SIBLING_PREFIX = "../"  # Begins the key of what lies next to a store, such as a pyramid's next level.
 Extent = tuple[int, int]  # The offset and size of a range of bytes.
 
 
@@ -69,29 +69,29 @@ class Store(ABC):
 
     remote: ClassVar[bool] = False  # Whether a request takes so long that many must be in flight.
     listable: ClassVar[bool] = True  # Whether `names` and `walk` work.
-    decoded: ClassVar[bool] = False  # Whether its chunks are made from a file of another format.
+    is_virtual: ClassVar[bool] = False  # Whether its chunks are made from a file of another format.
 
     def path(self, key: str) -> str:
         """The path or URL of a key. The empty key gives the root."""
-        if key.startswith(BESIDE):
-            return self.split()[0].path(key.removeprefix(BESIDE))
+        if key.startswith(SIBLING_PREFIX):
+            return self.split()[0].path(key.removeprefix(SIBLING_PREFIX))
         return f"{self.root}/{key}" if key else self.root
 
     def child(self, key: str) -> Self:
         """The store whose root is at this key."""
         return replace(self, root=self.path(key))
 
-    def holds(self, path: str) -> bool:
+    def contains_path(self, path: str) -> bool:
         """Whether a path or URL is the store's root, or lies below it."""
         return f"{path}/".startswith(self.root.rstrip("/") + "/")
 
-    def consists_of(self, path: str) -> bool:
+    def is_backed_by(self, path: str) -> bool:
         """Whether a local file is one of those that the store is read from."""
-        return self.holds(path)
+        return self.contains_path(path)
 
     def contains(self, other: "Store") -> bool:
         """Whether another store is this one, or lies within it."""
-        return self.holds(other.root)
+        return self.contains_path(other.root)
 
     @abstractmethod
     def split(self) -> "tuple[Store, str]":
@@ -150,4 +150,4 @@ class Store(ABC):
 def is_in_stores(path: str, stores: Iterable[Store]) -> bool:
     """Whether a local file, or the one that it links to, is part of any of these stores."""
     spellings = {os.path.abspath(path), os.path.realpath(path)}
-    return any(store.consists_of(spelling) for store in stores for spelling in spellings)
+    return any(store.is_backed_by(spelling) for store in stores for spelling in spellings)

@@ -16,7 +16,7 @@ from typing import IO
 import xxhash
 
 from tilewright.storage.stores.folder import FileReader, version_of
-from tilewright.storage.stores.readonly import ReadOnly
+from tilewright.storage.stores.readonly import ReadOnlyStore
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Store, Version
 
 # A member's data follows its local header: 30 bytes that end with two lengths, then a name and an extra field.
@@ -102,7 +102,7 @@ class _MemberReader(Reader):
 
 
 @dataclass(frozen=True)
-class Zipped(ReadOnly):
+class ZipStore(ReadOnlyStore):
     """A zip file, or a folder within one, as a store."""
 
     file: str  # The zip itself, with which `root` begins.
@@ -116,9 +116,9 @@ class Zipped(ReadOnly):
         above, name = super().split()
         if self.root == self.file:
             return above, name
-        return Zipped(above.root, self.file), name
+        return ZipStore(above.root, self.file), name
 
-    def consists_of(self, path: str) -> bool:
+    def is_backed_by(self, path: str) -> bool:
         return path == self.file
 
     def exists(self) -> bool:

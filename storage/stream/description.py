@@ -5,8 +5,10 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.layout import Compressor, Layout
-from tilewright.storage.arrays.metadata import Document, Metadata, Names, documents, layout_of
+from tilewright.storage.arrays.metadata import AxisNames, Metadata, layout_of
+from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.arrays.output_layout import COMPRESSORS
 from tilewright.storage.conventions.attributes import json_safe
 from tilewright.storage.stream.wire import MOST_OBJECTS
@@ -32,7 +34,7 @@ def decode_description(data: bytes) -> Metadata:
     """
     try:
         fields = json.loads(data)
-        layout = Layout.described(fields)
+        layout = Layout.from_description(fields)
         names = tuple(fields["axes"] or ())
         if _is_acceptable(fields, layout, names):
             layout = replace(layout, compressor=Compressor(layout.compressor.name, dict(fields["settings"])))
@@ -44,9 +46,9 @@ def decode_description(data: bytes) -> Metadata:
     raise ValueError("an unsound description")
 
 
-def _is_acceptable(fields: Document, layout: Layout, names: Names) -> bool:
+def _is_acceptable(fields: Document, layout: Layout, names: AxisNames) -> bool:
     """Whether a description has values of the right types, and is of an array that a receiver can hold."""
-    lengths = (*layout.shape, *layout.chunks, *layout.objects)
+    lengths = (*layout.shape, *layout.chunks, *layout.stored_object_shape)
     return (
         _json_depth(fields) <= _MAX_JSON_DEPTH
         and all(type(length) is int and 0 <= length < 1 << 62 for length in lengths)
@@ -56,13 +58,13 @@ def _is_acceptable(fields: Document, layout: Layout, names: Names) -> bool:
         and layout.compressor.name in (*COMPRESSORS, "zlib", "bz2")
         and layout.chunk_bytes < 1 << 31
         and layout.total <= MOST_OBJECTS
-        and math.prod(layout.per_object) <= MOST_OBJECTS
+        and math.prod(layout.chunks_per_object) <= MOST_OBJECTS
     )
 
 
 def _survives_round_trip(metadata: Metadata) -> bool:
     """Whether the metadata file that would be written is read back as the same layout."""
-    *_, array_document = documents(metadata).values()
+    *_, array_document = encode_metadata(metadata).values()
     return layout_of(json.loads(array_document)).reads_like(metadata.layout)
 
 

@@ -17,7 +17,7 @@ from tilewright.core.grid import unravel
 from tilewright.core.logs import job_logger
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.disk import BytesLike
 from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.store import Store
 from tilewright.storage.stream import wire
@@ -108,7 +108,7 @@ class Emitter:
         self._last_cancel_check_time = 0.0
         self._next_send_time = 0.0  # When the limit on the rate allows the next frame.
 
-    def send(self, number: int, transfer: int, offset: int, data: Data, *, last: bool) -> None:
+    def send(self, number: int, transfer: int, offset: int, data: BytesLike, *, last: bool) -> None:
         """Sends a part of one stored object. `transfer` is a number for this attempt at it.
 
         A stored object with no data at all is all fill.

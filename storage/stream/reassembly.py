@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.disk import BytesLike
 from tilewright.storage.stream.wire import Frame
 
 FRAME_OVERHEAD_BYTES = 512  # The memory that it takes to hold a frame, besides its payload.
@@ -19,7 +19,7 @@ FRAME_OVERHEAD_BYTES = 512  # The memory that it takes to hold a frame, besides 
 class Destination(Protocol):
     """Where the bytes of one transfer go, in order."""
 
-    def append(self, data: Data) -> None:
+    def append(self, data: BytesLike) -> None:
         """Adds the next bytes, which may be none."""
 
     def close(self) -> None:
@@ -34,7 +34,7 @@ class _Fragment(NamedTuple):
 
     offset: int
     last: bool
-    payload: Data
+    payload: BytesLike
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class _Transfer(Generic[D]):
         heapq.heappush(self.early, _Fragment(frame.offset, frame.last, bytes(frame.payload)))
         self.early_bytes += len(frame.payload) + FRAME_OVERHEAD_BYTES
 
-    def _contiguous_fragments(self, frame: Frame) -> Iterator[tuple[int, bool, Data]]:
+    def _contiguous_fragments(self, frame: Frame) -> Iterator[tuple[int, bool, BytesLike]]:
         """The frame's own fragment, and then each early one for as long as `size` has reached it."""
         yield frame.offset, frame.last, frame.payload
         while self.early and self.early[0].offset <= self.size:

@@ -9,7 +9,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.logs import job_logger
 from tilewright.storage.checkpoint.lease import Lease
 from tilewright.storage.outputs.output import Output
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.disk import BytesLike
 from tilewright.storage.stores.store import Store
 from tilewright.storage.stream.description import MAX_DESCRIPTION_BYTES, decode_description
 from tilewright.storage.stream.reassembly import FRAME_OVERHEAD_BYTES, Reassembler
@@ -30,7 +30,7 @@ class _DescriptionBuffer:
     def __init__(self) -> None:
         self.data = bytearray()
 
-    def append(self, data: Data) -> None:
+    def append(self, data: BytesLike) -> None:
         self.data.extend(data)
 
     def close(self) -> None:

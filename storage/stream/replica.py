@@ -12,8 +12,8 @@ import numpy as np
 from tilewright.core.digest import Hashes
 from tilewright.core.errors import FailedError, FencedError, RefusedError
 from tilewright.core.grid import Mask, unravel
-from tilewright.storage.arrays.metadata import EMPTY, Metadata
-from tilewright.storage.arrays.source import scan
+from tilewright.storage.arrays.listing import scan
+from tilewright.storage.arrays.metadata import EMPTY_METADATA, Metadata
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.audit import Audit, Expectation
 from tilewright.storage.checkpoint.lease import Lease
@@ -21,8 +21,8 @@ from tilewright.storage.checkpoint.ledger import Ledger, Record, rewriting_notes
 from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.outputs.output import Output
-from tilewright.storage.stores.disk import Data
-from tilewright.storage.stores.staging import Draft, Staging, checksum
+from tilewright.storage.stores.disk import BytesLike
+from tilewright.storage.stores.staging import Draft, Staging, read_checksum
 from tilewright.storage.stores.store import ABSENT, Store
 from tilewright.storage.stream.reassembly import Reassembler
 from tilewright.storage.stream.wire import Frame, list_digest
@@ -56,7 +56,7 @@ def require_usable(store: Store, overwrite: bool) -> None:
         record = read_record(store)
         if record and list(record.identity["steps"]) == [STAGE]:
             return
-    _replica_output(store, bytes(16), EMPTY, overwrite).inspect()
+    _replica_output(store, bytes(16), EMPTY_METADATA, overwrite).inspect()
 
 
 class _IncomingFile:
@@ -67,7 +67,7 @@ class _IncomingFile:
         self._key = key
         self.draft: Draft | None = None
 
-    def append(self, data: Data) -> None:
+    def append(self, data: BytesLike) -> None:
         if not len(data):
             return
         if self.draft is None:
@@ -106,7 +106,7 @@ class Replica:
         self._listed = np.zeros(total, bool)  # Whether a LIST frame has covered it.
         self.arrived = np.zeros(total, bool)  # Whether this run has received it.
 
-        chunks_per_object = math.prod(self.layout.per_object)
+        chunks_per_object = math.prod(self.layout.chunks_per_object)
         self.object_bytes = chunks_per_object * self.layout.chunk_bytes  # The size of a stored object's values.
         self._max_stored_bytes = 2 * self.object_bytes + 1024 * chunks_per_object  # Codecs may expand.
         self._reassembler = Reassembler(
@@ -201,7 +201,7 @@ class Replica:
         for number, _ in scan(self._output.store, self.layout, check_cancelled):
             if self._known[number]:
                 continue
-            if version_and_digest := checksum(self._output.store, self.key(number)):
+            if version_and_digest := read_checksum(self._output.store, self.key(number)):
                 version, digest = version_and_digest
                 self._add_record(Record(number, version.size, version.stamp, digest))
 

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from tilewright.core.digest import Hashes
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.disk import BytesLike
 
 MOST_PAYLOAD = 4 << 20
 MOST_OBJECTS = 1 << 24  # The most stored objects in a streamed array, and the most chunks in one of its shards.
@@ -41,7 +41,7 @@ class Frame(NamedTuple):
 
     kind: Kind
     job: bytes  # The job's id.
-    payload: Data = b""
+    payload: BytesLike = b""
     chunk: int = 0  # The number of the stored object, or in a LIST that of the first.
     offset: int = 0  # The payload's offset within the stored object or the description.
     transfer: int = 0  # A random number that is the same throughout one sending of a stored object.
@@ -55,7 +55,7 @@ class Frame(NamedTuple):
         return fields + zlib.crc32(self.payload, zlib.crc32(fields)).to_bytes(4, "little")
 
     @classmethod
-    def parse(cls, header: Data, body: Data) -> "Frame":
+    def parse(cls, header: BytesLike, body: BytesLike) -> "Frame":
         """The frame with this header. Raises ValueError unless it is valid. Bytes after its payload are padding."""
         length = payload_length(header)
         payload = body[:length]
@@ -73,7 +73,7 @@ class Frame(NamedTuple):
         return np.frombuffer(self.payload, UINT64, len(self.payload) // UINT64.itemsize)
 
 
-def payload_length(header: Data) -> int:
+def payload_length(header: BytesLike) -> int:
     """The length of the payload that follows a header. Raises ValueError if it is not a frame's header."""
     if len(header) == HEADER and header[:4] == _MAGIC:
         length: int = _HEADER_FIELDS.unpack_from(header)[-1]
@@ -113,11 +113,11 @@ class Connection:
 
         self._transfer_all(HEADER + len(payload), send_from)
 
-    def read_header(self) -> Data:
+    def read_header(self) -> BytesLike:
         """Waits for the next frame's header. Call `read_frame` next."""
         return self._read(HEADER)
 
-    def read_frame(self, header: Data) -> Frame:
+    def read_frame(self, header: BytesLike) -> Frame:
         """Reads the rest of the frame that this header begins. Raises ValueError unless it is valid."""
         return Frame.parse(header, self._read(payload_length(header)))
 

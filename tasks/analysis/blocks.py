@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.digest import Spans
-from tilewright.core.grid import Box, Index, Shape, count
+from tilewright.core.grid import Box, Index, Shape, count_chunks
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table, TableGrid
 from tilewright.storage.arrays.target import TableTarget
@@ -35,11 +35,11 @@ class Blocks:
     @cached_property
     def grid(self) -> Shape:
         """The number of blocks along each axis."""
-        return count(self.shape, self.block)
+        return count_chunks(self.shape, self.block)
 
     def box(self, index: Index) -> Box:
         """The elements of one block."""
-        return Box.cell(index).scaled(self.block).clipped(self.shape)
+        return Box.single(index).scaled(self.block).clipped(self.shape)
 
     def working_bytes(self, itemsizes: Iterable[int]) -> int:
         """An estimate of the memory for analysing a block of arrays with these item sizes."""

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilewright.core.grid import Box, Shape, count
-from tilewright.core.values import whole_numbers
+from tilewright.core.grid import Box, Shape, count_chunks
+from tilewright.core.validation import whole_numbers
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import Array, DType, convert, extreme_value, module_of
@@ -124,7 +124,7 @@ class Downsample(Operation):
         Elements that do not count must be as large as can be, so that they sort last.
         """
         xp = module_of(tile)
-        shape = count(tile.shape, self.factors)
+        shape = count_chunks(tile.shape, self.factors)
         factors = tuple(map(min, self.factors, tile.shape))
         largest = extreme_value(self.dtype, largest=True)
         padded = xp.full(Box.whole(shape).scaled(factors).shape, largest, _sortable(self.dtype))

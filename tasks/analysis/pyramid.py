@@ -6,7 +6,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.pyramid import Level
-from tilewright.storage.stores.store import BESIDE, Store
+from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 from tilewright.tasks.analysis.downsampling import Method, default_method, downsampling
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE
@@ -29,7 +29,7 @@ def level_stages(
     previous = full
     for number, level in enumerate(levels, 1):
         chain = Chain(array, (downsampling(array.dtype, level.factors, method, array.nodata),))
-        target = Target(level.metadata.layout, BESIDE + level.name)
+        target = Target(level.metadata.layout, SIBLING_PREFIX + level.name)
         stage = Stage(f"level {number}", {SOURCE: previous.target.source(output)}, chain, target)
         stages.append(stage)
         previous = stage

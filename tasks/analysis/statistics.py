@@ -18,7 +18,7 @@ import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Box, Index
-from tilewright.core.values import whole_number
+from tilewright.core.validation import whole_number
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.conventions.description import ArrayDescription

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from tilewright.storage import bulk
 from tilewright.storage.arrays.codecs import CpuCodec
-from tilewright.storage.arrays.source import Source, Stored
+from tilewright.storage.arrays.source import Source, StoredChunk
 from tilewright.tasks.chunkio.cache import Entry
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
@@ -63,7 +63,7 @@ def group_for_threads(source: Source, entries: Sequence[Entry], threads: int) ->
     """Cuts entries into groups for the I/O threads. The chunks of a shard stay next to each other."""
     layout = source.layout
     if layout.shards:
-        entries = sorted(entries, key=lambda entry: layout.owner(entry.chunk))
+        entries = sorted(entries, key=lambda entry: layout.stored_object_of(entry.chunk))
     return split_for_threads(entries, threads, GROUP_BYTES // layout.chunk_bytes)
 
 
@@ -84,7 +84,7 @@ def read(source: Source, entries: Sequence[Entry], meter: Meter, buffer: memoryv
         used += -(-size // 16) * 16
         return space
 
-    def fill_in(entry: Entry, stored: Stored) -> None:
+    def fill_in(entry: Entry, stored: StoredChunk) -> None:
         entry.version = stored.version
         entry.present = stored.data is not None
         entry.checksum = source.checksum(stored)
@@ -98,7 +98,10 @@ def read(source: Source, entries: Sequence[Entry], meter: Meter, buffer: memoryv
             if stored is not None:
                 fill_in(entry, stored)
                 reserve(len(stored.data or b""))  # The library has used this much of the buffer.
-    objects = [list(group) for _, group in itertools.groupby(entries, lambda entry: source.layout.owner(entry.chunk))]
+    objects = [
+        list(group)
+        for _, group in itertools.groupby(entries, lambda entry: source.layout.stored_object_of(entry.chunk))
+    ]
     outcomes = source.read_each([[entry.chunk for entry in same_object] for same_object in objects], reserve)
     for same_object, outcome in zip(objects, outcomes, strict=True):
         if isinstance(outcome, Exception):

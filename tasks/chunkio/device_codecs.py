@@ -25,7 +25,7 @@ def gpu_decodes(layout: Layout) -> bool:
     """Whether a GPU can decode this layout's chunks. nvCOMP neither verifies nor writes zstd's checksums."""
     name = layout.compressor.name
     settings = layout.compressor.settings
-    if layout.general or layout.chunk_bytes > _MAX_CHUNK_BYTES:
+    if layout.fallback_metadata or layout.chunk_bytes > _MAX_CHUNK_BYTES:
         return False
     if name == "blosc":
         return settings.get("cname") in ("lz4", "lz4hc", "zstd")

@@ -8,7 +8,7 @@ from typing import Protocol
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.target import TableTarget, Target
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.disk import BytesLike
 from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
 from tilewright.tasks.compute.device import Device, Row
 
@@ -26,7 +26,7 @@ class Encoder(Protocol):
     def encode(self, rows: Sequence[Row]) -> list[int]:
         """Encodes a batch, and returns the length of each chunk."""
 
-    def fetch(self, start: int, stop: int) -> AbstractContextManager[Data]:
+    def fetch(self, start: int, stop: int) -> AbstractContextManager[BytesLike]:
         """Lends the encoded chunks from `start` to `stop`, end to end, on the host. Any thread may call it."""
 
 
@@ -39,13 +39,13 @@ class CpuEncoder:
         self._device = device
         self._codec = CpuCodec(layout)
         self._chunk_bytes = layout.chunk_bytes
-        self._encoded: list[Data] = []
+        self._encoded: list[BytesLike] = []
 
     def cost(self, count: int) -> int:
         return count * self._chunk_bytes
 
     def encode(self, rows: Sequence[Row]) -> list[int]:
-        def encode_row(row: Row) -> Data:
+        def encode_row(row: Row) -> BytesLike:
             with self._device.get(row, self._chunk_bytes) as plain:
                 data = self._codec.encode(plain)
                 return bytes(data) if self._device.gpu else data  # The pinned buffer goes back.
@@ -57,7 +57,7 @@ class CpuEncoder:
         return [len(data) for data in self._encoded]
 
     @contextlib.contextmanager
-    def fetch(self, start: int, stop: int) -> Iterator[Data]:
+    def fetch(self, start: int, stop: int) -> Iterator[BytesLike]:
         yield self._encoded[start] if stop == start + 1 else b"".join(self._encoded[start:stop])
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from tilewright.core.digest import Spans, object_spans
+from tilewright.core.digest import Spans, stored_object_spans
 from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.conventions.description import ArrayDescription
@@ -138,14 +138,14 @@ class Chain(Computation):
 
     def regrid(self, first: int = 0) -> Regrid:
         """How the result's axes relate to those of the array that the operation at depth `first` is given."""
-        combined = Regrid.none(len(self.infos[first].shape))
+        combined = Regrid.identity(len(self.infos[first].shape))
         for operation in self.operations[first:]:
             combined = combined.then(operation.regrid)
         return combined
 
     def followers(self, name: str) -> tuple[int | None, ...] | None:
         changes_grid = any(operation.regrid for operation in self.operations)
-        return self.regrid(self.first_use(name)).followers if changes_grid else None
+        return self.regrid(self.first_use(name)).result_axes if changes_grid else None
 
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
         start, stop = spans
@@ -283,5 +283,5 @@ def _regridded_reach(operation: Operation, axis: int, spans: Spans, result_lengt
 def _whole_tiles(spans: Spans, length: int, tile: int) -> Spans:
     """Widens spans to the edges of the tiles that they touch, on an axis that they may wrap around."""
     tiles = -(-length // tile)
-    start, stop = (edge // tiles * length + edge % tiles * tile for edge in object_spans(spans, length, tile))
+    start, stop = (edge // tiles * length + edge % tiles * tile for edge in stored_object_spans(spans, length, tile))
     return start, stop

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import psutil
 
-from tilewright.core.grid import Box, count
+from tilewright.core.grid import Box, count_chunks
 from tilewright.core.memory import available_memory
 from tilewright.storage.arrays.codecs import Bytes
 from tilewright.storage.arrays.layout import Layout
@@ -122,7 +122,7 @@ class Device:
         """Assembles a box from the chunks that cover it, in C order. None stands for a chunk that is all fill."""
         values = np.empty(box.shape, layout.dtype)
         for index, row in zip(box.covering(layout.chunks).indices(), rows, strict=True):
-            chunk = Box.cell(index).scaled(layout.chunks)
+            chunk = Box.single(index).scaled(layout.chunks)
             part = chunk.overlap(box)
             values[part.slices(box)] = _as_chunk(row, layout)[part.slices(chunk)] if row else layout.fill_value
         return values
@@ -132,7 +132,7 @@ class Device:
 
         Wait for the lane before going through them.
         """
-        block = self.allocate(math.prod(count(values.shape, layout.chunks)), layout)
+        block = self.allocate(math.prod(count_chunks(values.shape, layout.chunks)), layout)
         # Elements are compared with the fill by their bits, so that -0.0 is not 0.0, and NaN is itself.
         word_type = np.dtype(f"u{min(layout.dtype.itemsize, 8)}")
         fill_words = np.array([layout.fill_value]).view(word_type)

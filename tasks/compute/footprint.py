@@ -3,7 +3,7 @@
 import math
 from dataclasses import astuple, dataclass
 
-from tilewright.core.grid import Box, Shape, count
+from tilewright.core.grid import Box, Shape, count_chunks
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import bytes_needed, working_bytes
 
@@ -32,7 +32,7 @@ def footprint(stage: Stage, tile: Shape) -> Footprint:
     layout = stage.target.layout
     cached = bytes_needed(stage, tile)
     result_bytes = math.prod(tile) * layout.dtype.itemsize
-    tiles_behind = min(math.prod(count(layout.shape, tile)) - 1, _TILES_BEHIND)
+    tiles_behind = min(math.prod(count_chunks(layout.shape, tile)) - 1, _TILES_BEHIND)
     working = working_bytes(stage, largest_piece(stage, tile, (cached + result_bytes) // 8))
     decoding = 2 * max((source.layout.chunk_bytes for source in stage.arrays.values()), default=0)
     if all(cached == source.layout.chunk_bytes for source in stage.arrays.values()):

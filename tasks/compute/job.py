@@ -9,8 +9,8 @@ from typing import Protocol
 
 import numpy as np
 
-from tilewright.core.digest import Hashes, Spans, box_sums, object_spans
-from tilewright.core.grid import Box, Index, Shape, count
+from tilewright.core.digest import Hashes, Spans, box_sums, stored_object_spans
+from tilewright.core.grid import Box, Index, Shape, count_chunks
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import TableSource
@@ -82,12 +82,14 @@ class Stage:
                 starts = np.arange(box.start[axis], box.stop[axis], step[axis])
                 stops = np.minimum(starts + step[axis], result_shape[axis])
                 elements = self.computation.reach(name, axis, (starts, stops))
-            spans.append(object_spans(elements, length, block_length))
+            spans.append(stored_object_spans(elements, length, block_length))
         return spans
 
     def object_spans(self, name: str, box: Box) -> list[Spans]:
         """For each stored object of the result in `box`, the stored objects of an input that it depends on."""
-        return self.spans(name, box, self.target.layout.objects, self.inputs[name].layout.objects)
+        return self.spans(
+            name, box, self.target.layout.stored_object_shape, self.inputs[name].layout.stored_object_shape
+        )
 
     def needs(self, name: str, box: Box, source_step: Shape) -> Box:
         """The blocks of an input, of the shape `source_step`, that `box` needs. Indices outside their grid wrap."""
@@ -98,7 +100,7 @@ class Stage:
         """The chunks of an input that `box` needs."""
         layout = self.inputs[name].layout
         needed = self.needs(name, box, layout.chunks)
-        grid = count(layout.shape, layout.chunks)
+        grid = count_chunks(layout.shape, layout.chunks)
         indices_by_axis = (
             [index % length for index in range(start, stop)]
             for start, stop, length in zip(needed.start, needed.stop, grid, strict=True)
@@ -119,7 +121,7 @@ class Stage:
 
 def sources_of(stages: Sequence[Stage]) -> dict[str, Source]:
     """The arrays that these stages read and do not make, by name. A mask is among them."""
-    sources = {name: source for stage in stages for name, source in stage.inputs.items() if not source.made}
+    sources = {name: source for stage in stages for name, source in stage.inputs.items() if not source.is_intermediate}
     selection = stages[0].selection
     if selection and selection.mask:
         sources[MASK] = selection.mask

@@ -91,7 +91,7 @@ def input_box(operation: Operation, box: Box, shape: Shape) -> Box:
     """The tile of an input of this shape that an operation is given in order to compute `box`."""
     if operation.regrid:
         starts, stops = [], []
-        for axis, length in zip(operation.regrid.followers, shape, strict=True):
+        for axis, length in zip(operation.regrid.result_axes, shape, strict=True):
             if axis is None:
                 starts.append(0)
                 stops.append(length)

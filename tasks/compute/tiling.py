@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
-from tilewright.core.grid import Box, Shape, count, replaced
+from tilewright.core.grid import Box, Shape, count_chunks, replace_axis
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.compute.job import Stage
 
@@ -44,12 +44,12 @@ class Tiling:
     @cached_property
     def unit(self) -> Shape:
         """A unit's shape, in stored objects."""
-        return count(self.tile, self.layout.objects)
+        return count_chunks(self.tile, self.layout.stored_object_shape)
 
     @cached_property
     def grid(self) -> Shape:
         """The number of units along each axis."""
-        return count(self.layout.grid, self.unit)
+        return count_chunks(self.layout.grid, self.unit)
 
     @property
     def total(self) -> int:
@@ -74,11 +74,11 @@ class Tiling:
 
     def objects(self, number: int) -> Box:
         """The box of stored objects that make up a unit."""
-        return Box.cell(tuple(map(int, self.position(number)))).scaled(self.unit).clipped(self.layout.grid)
+        return Box.single(tuple(map(int, self.position(number)))).scaled(self.unit).clipped(self.layout.grid)
 
     def cells(self, stored_objects: Box) -> Box:
         """The elements that a box of stored objects holds."""
-        return stored_objects.scaled(self.layout.objects).clipped(self.layout.shape)
+        return stored_objects.scaled(self.layout.stored_object_shape).clipped(self.layout.shape)
 
     def pending(self, done: NDArray[np.bool_]) -> range | NDArray[np.int64]:
         """The numbers of the units with a stored object that is not done."""
@@ -98,7 +98,7 @@ def check_tile(tile: Shape, layout: Layout) -> None:
     """Refuses a tile whose edge would fall inside a chunk of the output."""
     lengths = zip(tile, layout.chunks, layout.shape, strict=True)
     if any(length % chunk and length < array_length for length, chunk, array_length in lengths):
-        aligned = Box.whole(count(tile, layout.chunks)).scaled(layout.chunks).shape
+        aligned = Box.whole(count_chunks(tile, layout.chunks)).scaled(layout.chunks).shape
         raise RefusedError(
             f"A tile of {format_shape(tile)} does not align with the output's chunks of {format_shape(layout.chunks)}, "
             f"so two tiles would write one chunk. Use a multiple, such as --tile {format_shape(aligned)}."
@@ -120,8 +120,8 @@ def bytes_needed(stage: Stage, shape: Shape) -> int:
 def working_bytes(stage: Stage, shape: Shape) -> int:
     """The memory that evaluating a box of this shape takes in the middle of the array, where its halo is largest."""
     array_shape = stage.target.layout.shape
-    middle = tuple((boxes - 1) // 2 for boxes in count(array_shape, shape))
-    box = Box.cell(middle).scaled(shape).clipped(array_shape)
+    middle = tuple((boxes - 1) // 2 for boxes in count_chunks(array_shape, shape))
+    box = Box.single(middle).scaled(shape).clipped(array_shape)
     itemsizes = {name: source.layout.dtype.itemsize for name, source in stage.arrays.items()}
     return stage.computation.working_bytes(box, itemsizes)
 
@@ -129,7 +129,7 @@ def working_bytes(stage: Stage, shape: Shape) -> int:
 def _aligned(tile: Shape, layout: Layout) -> Shape:
     """A tile cut down to the array's shape, and then rounded up to whole chunks."""
     clipped = tuple(map(min, tile, layout.shape))
-    return Box.whole(count(clipped, layout.chunks)).scaled(layout.chunks).shape
+    return Box.whole(count_chunks(clipped, layout.chunks)).scaled(layout.chunks).shape
 
 
 def smallest_tile(stage: Stage, tile: Shape | None) -> Shape:
@@ -156,23 +156,23 @@ def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> 
         target_bytes = min(_GPU_TILE_BYTES if gpu else _CPU_TILE_BYTES, memory // _TILES_IN_BUDGET)
         tile = _widened(stage, _choose_tile(stage, target_bytes, memory), memory)
     tile = _aligned(tuple(map(max, tile, smallest_tile(stage, tile))), layout)
-    grid = count(layout.grid, count(tile, layout.objects))
+    grid = count_chunks(layout.grid, count_chunks(tile, layout.stored_object_shape))
     order = tuple(sorted(range(rank), key=lambda axis: -grid[axis]))
     # Begin with the whole grid as one panel, and halve its widest side until a layer fits well in the cache.
     tiling = Tiling(layout, tile, grid, order)
     while True:
-        layer_units = replaced(tiling.panel, order[0], 1)
+        layer_units = replace_axis(tiling.panel, order[0], 1)
         widest = max(layer_units)
         if widest <= 1 or bytes_needed(stage, layer(tiling)) <= 0.75 * CACHE_SHARE * memory:
             return tiling
-        panel = replaced(tiling.panel, layer_units.index(widest), -(-widest // 2))
+        panel = replace_axis(tiling.panel, layer_units.index(widest), -(-widest // 2))
         tiling = Tiling(layout, tile, panel, order)
 
 
 def layer(tiling: Tiling) -> Shape:
     """The shape, in elements, of one layer of a panel."""
-    units = Box.whole(replaced(tiling.panel, tiling.order[0], 1))
-    return units.scaled(tiling.unit).scaled(tiling.layout.objects).shape
+    units = Box.whole(replace_axis(tiling.panel, tiling.order[0], 1))
+    return units.scaled(tiling.unit).scaled(tiling.layout.stored_object_shape).shape
 
 
 def _choose_tile(stage: Stage, target_bytes: int, memory: int) -> Shape:
@@ -195,7 +195,7 @@ def _choose_tile(stage: Stage, target_bytes: int, memory: int) -> Shape:
             shape
             for shape in doubled
             if math.prod(shape) <= max_size
-            and math.prod(count(layout.shape, shape)) >= _MIN_UNITS
+            and math.prod(count_chunks(layout.shape, shape)) >= _MIN_UNITS
             and bytes_needed(stage, shape) <= max(CACHE_SHARE * memory / 2, bytes_needed(stage, tile))
         ]
         if not candidates:
@@ -212,7 +212,7 @@ def _widened(stage: Stage, tile: Shape, memory: int) -> Shape:
         furthest_from_goal = min(short_axes, key=lambda axis: tile[axis] / goals[axis])
         larger = _doubled(tile, furthest_from_goal, layout)
         if (
-            math.prod(count(larger, layout.chunks)) > _MAX_TILE_CHUNKS
+            math.prod(count_chunks(larger, layout.chunks)) > _MAX_TILE_CHUNKS
             or bytes_needed(stage, larger) > CACHE_SHARE * memory
             or working_bytes(stage, larger) > COMPUTE_SHARE * memory
         ):
@@ -235,7 +235,7 @@ def choose_block(layout: Layout) -> Shape:
         candidates = [
             shape
             for shape in doubled
-            if math.prod(shape) <= max_size and math.prod(count(layout.shape, shape)) >= _MIN_UNITS
+            if math.prod(shape) <= max_size and math.prod(count_chunks(layout.shape, shape)) >= _MIN_UNITS
         ]
         if not candidates:
             return block
@@ -244,7 +244,7 @@ def choose_block(layout: Layout) -> Shape:
 
 def _doubled(tile: Shape, axis: int, layout: Layout) -> Shape:
     """A tile about twice as long along one axis, stopping at a shard's length on the way, and at the array's."""
-    chunk, shard = layout.chunks[axis], layout.objects[axis]
+    chunk, shard = layout.chunks[axis], layout.stored_object_shape[axis]
     length = min(2 * tile[axis], shard) if tile[axis] < shard else 2 * tile[axis]
     step = shard if length > shard else chunk
-    return replaced(tile, axis, min(length, -(-layout.shape[axis] // step) * step))
+    return replace_axis(tile, axis, min(length, -(-layout.shape[axis] // step) * step))

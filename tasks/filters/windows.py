@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tilewright.core import native
 from tilewright.core.digest import Integers
-from tilewright.core.grid import Box, Shape, replaced
+from tilewright.core.grid import Box, Shape, replace_axis
 from tilewright.tasks.compute.arrays import Array, DType, along, backend, module_of, on_gpu, to_device_of
 
 Weights = NDArray[np.float64]
@@ -87,7 +87,7 @@ def correlate(values: Array, weights: Weights) -> Array:
 
 def correlate_axis(values: Array, weights: Weights, axis: int) -> Array:
     """The weighted sum of each whole window along one axis, with one-dimensional weights."""
-    return correlate(values, weights.reshape(replaced((1,) * values.ndim, axis, len(weights))))
+    return correlate(values, weights.reshape(replace_axis((1,) * values.ndim, axis, len(weights))))
 
 
 def _correlate_flat(values: NDArray[Any], weights: Weights) -> NDArray[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
-from tilewright.core.grid import Box, Shape, count
+from tilewright.core.grid import Box, Shape, count_chunks
 from tilewright.storage.arrays.codecs import Bytes
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.chunkio.decoding import Decoder
@@ -136,7 +136,7 @@ class GpuDevice(Device):
         return values
 
     def split(self, values: Array, layout: Layout) -> Iterable[Row | None]:
-        grid = Box.whole(count(values.shape, layout.chunks))
+        grid = Box.whole(count_chunks(values.shape, layout.chunks))
         block = self.allocate(grid.size, layout)
         has_data = cp.zeros(grid.size, np.int32)
         region = grid.scaled(layout.chunks)

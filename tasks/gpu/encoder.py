@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.core.digest import Integers
 from tilewright.storage.arrays import frames
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.disk import BytesLike
 from tilewright.tasks.compute.device import Device, Row
 from tilewright.tasks.cuda import streams as cuda_streams
 from tilewright.tasks.gpu import byte_kernels
@@ -69,7 +69,7 @@ class RawEncoder:
         return totals
 
     @contextlib.contextmanager
-    def fetch(self, start: int, stop: int) -> Iterator[Data]:
+    def fetch(self, start: int, stop: int) -> Iterator[BytesLike]:
         """Lends the encoded chunks from `start` to `stop`, end to end, in pinned memory. Any thread may call it."""
         size = self._packed_addresses[stop] - self._packed_addresses[start]
         with self._ring.slot(size) as slot:

@@ -120,7 +120,7 @@ def array_jobs(source: Location, output: Location, *, as_image: bool = False) ->
         return list(group.members)
     variable: Variable | None = None
     if not store.contains(target):
-        variable = find_raster(store) if store.decoded else find_variable(store)
+        variable = find_raster(store) if store.is_virtual else find_variable(store)
     # A variable's result gets a dataset of its own, unless it goes into a group of the user's.
     if variable and (listed_arrays(target) or group_attributes(target.split()[0], optional=True) is None):
         group = OutputGroup(variable, target)

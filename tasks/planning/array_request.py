@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from tilewright.core.control import Interrupt
+from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
 from tilewright.storage.locations import Location
 from tilewright.tasks.compute.computation import SOURCE
@@ -26,7 +26,7 @@ class ArrayRequest(Request):
     def title(self) -> str:
         return " ".join(as_step(step).type.name for step in self.steps)
 
-    def plan(self, interrupt: Interrupt) -> list[PlannedJob]:
+    def plan(self, interrupt: InterruptCheck) -> list[PlannedJob]:
         planner, mask = Planner(self.steps, self.options), self.options["mask"]
         inputs, sources = self._inputs(), named_sources(self.sources, self.output)
         planner.outputs += [with_name(self.output, name) for name in sources]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from tilewright.storage.arrays.metadata import Document
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.checkpoint.job_identity import hash_urls
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.tasks.compute.job import Job

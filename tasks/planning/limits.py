@@ -19,7 +19,7 @@ def require_limits(layout: Layout, array: str = "The output") -> None:
     """Refuses a layout whose chunks are too large, or too many, for one process to hold and keep count of."""
     sizes = {
         "bytes in a chunk": (layout.chunk_bytes, (1 << 31) - 1, "smaller chunks"),
-        "chunks in a shard": (math.prod(layout.per_object), 1 << 24, "smaller shards"),
+        "chunks in a shard": (math.prod(layout.chunks_per_object), 1 << 24, "smaller shards"),
         f"{layout.noun}s": (layout.total, 1 << 28, "larger chunks, or shards"),
     }
     for what, (size, limit, remedy) in sizes.items():

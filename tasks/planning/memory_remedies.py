@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
-from tilewright.core.grid import Shape, count, replaced
+from tilewright.core.grid import Shape, count_chunks, replace_axis
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
@@ -97,7 +97,7 @@ def layout_remedy(job: Job, replan: Callable[[Alternative], Sequence[Stage]], us
 def _smaller_outputs(layout: Layout, tile: Shape | None) -> Iterator[Alternative]:
     """Ever smaller tiles if the tiling is part of the job, and then ever smaller chunks."""
     if tile:
-        for chunks in _halvings(count(tuple(map(min, tile, layout.shape)), layout.chunks), least=1):
+        for chunks in _halvings(count_chunks(tuple(map(min, tile, layout.shape)), layout.chunks), least=1):
             yield Alternative(tile=tuple(n * chunk for n, chunk in zip(chunks, layout.chunks, strict=True)))
     for chunks in _halvings(layout.chunks):
         yield Alternative(chunks, chunks if tile else None)
@@ -127,7 +127,7 @@ def _narrower_chunks(stage: Stage, name: str, budget: int) -> Iterator[Shape]:
     for chunks in _halvings(tuple(map(min, layout.chunks, layout.shape)), kept, least=1 if whole else None):
         for axis in whole:
             while chunks[axis] < layout.shape[axis] and math.prod(chunks) * layout.dtype.itemsize < _GOOD_CHUNK_BYTES:
-                longer = replaced(chunks, axis, min(2 * chunks[axis], layout.shape[axis]))
+                longer = replace_axis(chunks, axis, min(2 * chunks[axis], layout.shape[axis]))
                 if _copying_bytes(source, longer) > _COPY_SHARE * budget:
                     break
                 chunks = longer
@@ -138,7 +138,7 @@ def _halvings(shape: Shape, axes: Sequence[int] | None = None, least: int | None
     """Halves the longest of these axes, or of all, again and again, while `least` elements remain."""
     axes = range(len(shape)) if axes is None else axes
     while axes and shape[axis := max(axes, key=shape.__getitem__)] > 1:
-        shape = replaced(shape, axis, -(-shape[axis] // 2))
+        shape = replace_axis(shape, axis, -(-shape[axis] // 2))
         if math.prod(shape) < (least or _LEAST_CHUNK_SIZE):
             return
         yield shape

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Shape
-from tilewright.core.values import ShapeLike, choice, parse_shape, parse_size, whole_number
+from tilewright.core.validation import ShapeLike, parse_choice, parse_shape, parse_size, whole_number
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.output_layout import COMPRESSORS, derive_layout
 from tilewright.storage.conventions.nodata import holds
@@ -99,8 +99,8 @@ class Format:
             dtype,
             chunks=parse_shape("--chunks", self.chunks, rank),
             shards=() if str(self.shards) == "none" else parse_shape("--shards", self.shards, rank),
-            compressor=choice("--compressor", self.compressor, COMPRESSORS),
-            zarr_format=choice("--zarr-format", self.zarr_format, (2, 3)),
+            compressor=parse_choice("--compressor", self.compressor, COMPRESSORS),
+            zarr_format=parse_choice("--zarr-format", self.zarr_format, (2, 3)),
         )
 
 
@@ -120,4 +120,4 @@ class Pyramid:
             return None
         levels = int(levels) if isinstance(levels, str) and levels.isdecimal() else levels
         count = None if levels is True or levels == "auto" else whole_number("--pyramid", levels, least=1)
-        return cls(count, choice("--pyramid-method", method, get_args(Method)))
+        return cls(count, parse_choice("--pyramid-method", method, get_args(Method)))

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
 
-from tilewright.core.errors import RefusedError, suggest
-from tilewright.core.values import ShapeLike
+from tilewright.core.errors import RefusedError, suggest_name
+from tilewright.core.validation import ShapeLike
 from tilewright.storage.locations import Location
 
 DeviceChoice = Literal["auto", "gpu", "cpu"]
@@ -126,5 +126,5 @@ def with_defaults(given: Mapping[str, Any], allowed: type = RunOptions) -> RunOp
     names = declared(allowed)
     for name in given:
         if name not in names:
-            raise RefusedError(f"There is no option '{name}'. {suggest(name, names)}")
+            raise RefusedError(f"There is no option '{name}'. {suggest_name(name, names)}")
     return cast(RunOptions, {name: given.get(name, option.default) for name, option in declared(RunOptions).items()})

@@ -25,7 +25,7 @@ def plan_output(
     if pyramid or (array_job.axes and regrid.changes):
         placement = array_job.placement or Placement.of_array(source.source.store, source.metadata)
         placement = placement.regridded(regrid).as_image()
-    if source.source.store.decoded:  # Such a source has no compressor to pass on.
+    if source.source.store.is_virtual:  # Such a source has no compressor to pass on.
         wanted = replace(wanted, compressor=wanted.compressor or "zstd")
     layout = wanted.layout(template.layout, result.dtype)
     require_limits(layout)

@@ -109,7 +109,9 @@ def _require_unrelated(jobs: Sequence[tuple[Location, Sequence[Location]]], owne
         for path, role in needed:
             for other in {owners[folder] for folder in (path, *_parents(path)) if folder in owners} - {number}:
                 target, source = store_at(jobs[other][0]), store_at(jobs[other][1][0])
-                if target.exists() and not any(map(source.holds, made_from(target))):  # Else this command wrote it.
+                if target.exists() and not any(
+                    map(source.contains_path, made_from(target))
+                ):  # Else this command wrote it.
                     raise RefusedError(
                         f"{path} is {role}, so {target} will not be overwritten. Choose another pattern."
                     )

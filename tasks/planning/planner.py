@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
-from tilewright.core.values import parse_lengths, parse_shape
+from tilewright.core.validation import parse_lengths, parse_shape
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.code_changes import Siblings

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from tilewright.core.control import Interrupt
+from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError, TilewrightError, refusing_unreadable
 from tilewright.core.grid import Shape
 from tilewright.core.result import OutputResult
@@ -54,7 +54,7 @@ class Request(ABC):
         """What it does, as `tilewright jobs` lists it."""
 
     @abstractmethod
-    def plan(self, interrupt: Interrupt) -> list[PlannedJob]:
+    def plan(self, interrupt: InterruptCheck) -> list[PlannedJob]:
         """A job for each output. It writes nothing. A job that is refused has its error set, and stops no other."""
 
     @abstractmethod

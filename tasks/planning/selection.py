@@ -16,9 +16,9 @@ def plan_selection(
         return None
     regrid, mask_axes = result.from_source, _mask_axes(mask.layout.shape, source) if mask else ()
     cut_axes = [axis for axis, length in enumerate(region.shape) if length < source.shape[axis]] if region else []
-    if lost := [axis for axis in (*cut_axes, *mask_axes) if regrid.followers[axis] is None]:
+    if lost := [axis for axis in (*cut_axes, *mask_axes) if regrid.result_axes[axis] is None]:
         raise RefusedError(f"A step needs all of axis {lost[0]}, so --region and --mask cannot select along it.")
-    places = {axis: regrid.followers[axis] or 0 for axis in mask_axes}
+    places = {axis: regrid.result_axes[axis] or 0 for axis in mask_axes}
     return Selection(
         region and regrid.box(region).overlap(Box.whole(result.shape)),
         mask,

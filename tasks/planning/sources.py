@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.core.errors import RefusedError
-from tilewright.storage.arrays.metadata import Metadata, Names, read_metadata
+from tilewright.storage.arrays.metadata import AxisNames, Metadata, read_metadata
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.conventions.attributes import as_meant, is_categorical
@@ -45,7 +45,7 @@ def open_source(location: Location, output: Store) -> tuple[Source, Metadata]:
 
 
 def open_array(
-    location: Location, output: Store, image_axes: Names | None = None, missing: float | str | None = None
+    location: Location, output: Store, image_axes: AxisNames | None = None, missing: float | str | None = None
 ) -> OpenedArray:
     """Opens an array to read, and describes its axes and values. `missing` is what --nodata says."""
     source, stored = open_source(location, output)

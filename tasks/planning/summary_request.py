@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import xxhash
 
-from tilewright.core.control import Interrupt
+from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
 from tilewright.core.result import OutputResult
-from tilewright.storage.arrays.metadata import EMPTY, dump
+from tilewright.storage.arrays.documents import dump_json
+from tilewright.storage.arrays.metadata import EMPTY_METADATA
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.checkpoint.consent import Accepted
 from tilewright.storage.locations import Location, store_at
@@ -39,7 +40,7 @@ from tilewright.tasks.usercode.fingerprint import describe_value
 class _SummaryRequest(Request):
     """Reduces each source to tables, and makes a file of those. `output` is --to."""
 
-    def plan(self, interrupt: Interrupt) -> list[PlannedJob]:
+    def plan(self, interrupt: InterruptCheck) -> list[PlannedJob]:
         output, many = self.output, is_many(self.sources)
         if many and output is None:
             output = self._default_pattern
@@ -85,7 +86,7 @@ class _SummaryRequest(Request):
         overwrite = self.options["overwrite"] or not file  # A hidden checkpoint is nobody's to keep.
         identity = {"steps": {self.title: {"version": 1, "parameters": parameters}}}
         # A checkpoint is kept in an array, whose attributes say whether its job is complete.
-        job = assemble(checkpoint, EMPTY, stages, identity, overwrite, Accepted.parse(self.options["accept"]))
+        job = assemble(checkpoint, EMPTY_METADATA, stages, identity, overwrite, Accepted.parse(self.options["accept"]))
         found = job.output.inspect()
         if file:
             sources = [source.store for stage in stages for source in stage.inputs.values()]
@@ -176,7 +177,7 @@ class StatsRequest(_SummaryRequest):
 
         def content(tables: list[Table]) -> Iterable[bytes]:
             statistics.extend(counting.describe(*tables))
-            return [dump(statistics)]
+            return [dump_json(statistics)]
 
         def conclude(result: OutputResult) -> OutputResult:
             return replace(result, source=array.source.store.root, statistics=statistics)

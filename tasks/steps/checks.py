@@ -4,8 +4,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from tilewright.core.errors import RefusedError, suggest
-from tilewright.core.values import Real, per_axis
+from tilewright.core.errors import RefusedError, suggest_name
+from tilewright.core.validation import Real, per_axis
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import DType, limits
 from tilewright.tasks.compute.operation import Mode
@@ -49,7 +49,7 @@ def require_real(array: ArrayDescription) -> None:
 def check_edge(mode: Any, cval: Any, dtype: DType) -> None:
     """Refuses an edge rule that cannot pad an array of `dtype`."""
     if mode not in get_args(Mode):
-        raise RefusedError(f"there is no mode {mode!r}. {suggest(str(mode), get_args(Mode))}")
+        raise RefusedError(f"there is no mode {mode!r}. {suggest_name(str(mode), get_args(Mode))}")
     if not isinstance(cval, Real):
         raise RefusedError(f"cval must be a number, but is {cval!r}.")
     if mode == "constant" and dtype.kind in "biu":
@@ -65,4 +65,4 @@ def check_edge(mode: Any, cval: Any, dtype: DType) -> None:
 def require_choice(name: str, value: Any, allowed: Any) -> None:
     """Refuses a parameter's value unless the `Literal` type `allowed` lists it."""
     if value not in get_args(allowed):
-        raise RefusedError(f"{name} cannot be {value!r}. {suggest(str(value), get_args(allowed))}")
+        raise RefusedError(f"{name} cannot be {value!r}. {suggest_name(str(value), get_args(allowed))}")

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec
 import numpy as np
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.values import Real, whole_numbers
+from tilewright.core.validation import Real, whole_numbers
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters import masking

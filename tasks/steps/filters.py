@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import Shape, replaced
-from tilewright.core.values import Real, per_axis, whole_number
+from tilewright.core.grid import Shape, replace_axis
+from tilewright.core.validation import Real, per_axis, whole_number
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import limits, work_type
 from tilewright.tasks.compute.operation import Mode
@@ -148,7 +148,7 @@ def gradient_magnitude(
     rank = len(array.shape)
     work = work_type(array.dtype, dtype)
     parts = tuple(
-        _gaussian_operation(array, sigma, replaced((0,) * rank, axis, 1), truncate, work, mode=mode, cval=cval)
+        _gaussian_operation(array, sigma, replace_axis((0,) * rank, axis, 1), truncate, work, mode=mode, cval=cval)
         for axis in np.flatnonzero(np.greater(sigma, _NEGLIGIBLE_SIGMA)).tolist()
     )
     if not parts:

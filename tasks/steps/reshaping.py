@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.values import Real, whole_number
+from tilewright.core.validation import Real, whole_number
 from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.steps.checks import axis_number, per_spatial_axis

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.core.errors import RefusedError, suggest
+from tilewright.core.errors import RefusedError, suggest_name
 from tilewright.core.grid import Shape
 from tilewright.core.redaction import redact, redact_word
-from tilewright.storage.arrays.metadata import Document
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
@@ -105,7 +105,7 @@ class StepType:
             return self.parameters[name].annotation
         if self.takes_any_keyword:
             return Any
-        raise RefusedError(f"{self.name} has no parameter '{name}'. {suggest(name, self.parameters)}")
+        raise RefusedError(f"{self.name} has no parameter '{name}'. {suggest_name(name, self.parameters)}")
 
     def with_defaults(self, values: Mapping[str, Any], *, optional: tuple[str, ...] = ()) -> dict[str, Any]:
         """The values with defaults filled in. The parameters named in `optional` need no value."""

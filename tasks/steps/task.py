@@ -13,9 +13,9 @@ import numpy as np
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
-from tilewright.core.redaction import HIDDEN, has_blanked_part, is_secret_name
-from tilewright.core.values import Real, per_axis, whole_numbers
-from tilewright.storage.arrays.metadata import Document
+from tilewright.core.redaction import HIDDEN, has_redacted_part, is_secret_name
+from tilewright.core.validation import Real, per_axis, whole_numbers
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import Array, module_of, on_gpu
 from tilewright.tasks.compute.context import Context
@@ -207,7 +207,7 @@ def _refuse_redacted_values(values: dict[str, Any]) -> None:
     """Refuses a value that holds the placeholder for a secret, as one copied from a stored command does."""
     for name, value in values.items():
         is_secret = isinstance(value, Secret) or is_secret_name(name)
-        if isinstance(value, str) and ((is_secret and value == HIDDEN) or has_blanked_part(value)):
+        if isinstance(value, str) and ((is_secret and value == HIDDEN) or has_redacted_part(value)):
             raise RefusedError(f"the {HIDDEN} given for {name} stands for a secret that was not kept. Put it back.")
 
 

@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from tilewright.core.errors import RefusedError, suggest
+from tilewright.core.errors import RefusedError, suggest_name
 from tilewright.core.redaction import redact
 from tilewright.tasks.usercode.user_code import LOADED_BY_PATH, is_library_file, is_tilewright
 
@@ -48,7 +48,7 @@ def load_object(reference: str) -> object:
         if not hasattr(value, part):
             public = (attribute for attribute in dir(value) if not attribute.startswith("_"))
             known = [attribute for attribute in public if callable(getattr(value, attribute, None))]
-            raise RefusedError(f"{location} has no '{name}'. {suggest(part, known)}")
+            raise RefusedError(f"{location} has no '{name}'. {suggest_name(part, known)}")
         value = getattr(value, part)
     return value
 
@@ -83,7 +83,7 @@ def _load_file(location: str) -> ModuleType:
     if not os.path.isfile(path):
         if not os.path.isdir(path.parent):
             raise RefusedError(f"Cannot load {location}: there is no folder {path.parent}.")
-        nearby = suggest(path.name, (file.name for file in path.parent.glob("*.py")))
+        nearby = suggest_name(path.name, (file.name for file in path.parent.glob("*.py")))
         raise RefusedError(f"Cannot load {location}: there is no such file in {path.parent}. {nearby}")
     with _explaining_errors(location):
         for module in (_loaded_files.get(path), sys.modules.get(path.stem)):
@@ -120,7 +120,7 @@ def _load_module(name: str) -> ModuleType:
     parent, _, last = missing.rpartition(".")
     folders = getattr(sys.modules.get(parent), "__path__", []) if parent else [os.getcwd()]
     where = f"in {parent}" if parent else "installed or in the current directory"
-    nearby = suggest(last, (module.name for module in pkgutil.iter_modules(folders)))
+    nearby = suggest_name(last, (module.name for module in pkgutil.iter_modules(folders)))
     raise RefusedError(f"Cannot load {name}: there is no module '{last}' {where}. {nearby}")
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilewright.core.redaction import HIDDEN, conceal, is_secret
+from tilewright.core.redaction import HIDDEN, is_secret, register_secret
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -35,7 +35,7 @@ class Secret(str):
 def conceal_secrets(value: Any, name: str = "") -> None:
     """Registers for redaction each `Secret` within a value, and each text that goes by a secret's name."""
     if isinstance(value, Secret) or is_secret(name, value):
-        conceal(name, str(value))
+        register_secret(name, str(value))
     elif isinstance(value, dict):
         for key, item in value.items():
             conceal_secrets(item, str(key))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from tilewright.core.grid import Box, Shape, count, replaced
+from tilewright.core.grid import Box, Shape, count_chunks, replace_axis
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.footprint import Footprint, footprint, largest_piece
@@ -104,10 +104,10 @@ def divide_memory(
 
     # Enough tiles must be in flight, on either side of the computer, to give every lane a whole batch.
     source_chunks = sum(_total_chunks(source) for source in sources.values())
-    loads_per_tile = max(-(-source_chunks // math.prod(count(layout.shape, tile))), 1)
+    loads_per_tile = max(-(-source_chunks // math.prod(count_chunks(layout.shape, tile))), 1)
     tiles_ahead = min(2 + -(-device.load_lanes * load_batch // loads_per_tile), device.most_in_flight)
-    tiles_behind = 1 + -(-(store_lanes + 1) * store_batch // math.prod(count(tile, layout.chunks)))
-    tiles_per_unit = math.prod(count(Box.whole(tiling.unit).scaled(layout.objects).shape, tile))
+    tiles_behind = 1 + -(-(store_lanes + 1) * store_batch // math.prod(count_chunks(tile, layout.chunks)))
+    tiles_per_unit = math.prod(count_chunks(Box.whole(tiling.unit).scaled(layout.stored_object_shape).shape, tile))
     window = min(2 + -(-(tiles_ahead + tiles_behind) // tiles_per_unit), device.most_in_flight)
 
     cache_slots = _cache_slots(stage, tiling, tile, tiles_ahead, CACHE_SHARE * shareable)
@@ -153,7 +153,7 @@ def _shareable_memory(memory: int, least: Footprint) -> int:
 
 
 def _total_chunks(layout: Layout) -> int:
-    return math.prod(count(layout.shape, layout.chunks))
+    return math.prod(count_chunks(layout.shape, layout.chunks))
 
 
 def _batch_size(layout: Layout, batch_bytes: int, cost: BatchCost, allowed_bytes: float) -> int:
@@ -168,12 +168,12 @@ def _fit_tile(stage: Stage, tile: Shape, element_bytes: int, shareable: int) -> 
     """Halves a tile, by whole chunks, until its source chunks fit the cache and it takes at most two pieces."""
     chunk_shape = stage.target.layout.chunks
     while stage.computation.splittable:
-        chunks = count(tile, chunk_shape)
+        chunks = count_chunks(tile, chunk_shape)
         axis = max(stage.divisible, key=chunks.__getitem__)
         fits_computer = math.prod(tile) * element_bytes <= 2 * COMPUTE_SHARE * shareable
         if chunks[axis] == 1 or (fits_computer and bytes_needed(stage, tile) <= CACHE_SHARE * shareable):
             break
-        tile = Box.whole(replaced(chunks, axis, -(-chunks[axis] // 2))).scaled(chunk_shape).shape
+        tile = Box.whole(replace_axis(chunks, axis, -(-chunks[axis] // 2))).scaled(chunk_shape).shape
     return tile
 
 

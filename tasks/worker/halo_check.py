@@ -77,7 +77,7 @@ class _TaskCheck:
         """Computes a sample whole, and again with a seam across each axis. The seams meet at this source element."""
         name, tolerance = self._task.name, self._task.tolerance
         axes = [axis for axis, result_axis in enumerate(self._alone.regrid().axes) if result_axis.origin is not None]
-        centre = self._to_result.box(Box.cell(point)).start
+        centre = self._to_result.box(Box.single(point)).start
         sample = _sample_box(centre, self._alone.infos[-1].shape, axes, _SAMPLE_ELEMENTS / self._alone.expansion)
         whole = self._compute(sample)
         for axis in (axis for axis in axes if sample.shape[axis] > 1):
@@ -177,7 +177,7 @@ def _points_with_data(source: Source, candidates: Sequence[int]) -> Iterator[Ind
         picks = np.random.default_rng(0).permutation(chunks.size)[:_MAX_CHUNKS_SEARCHED]
         for pick in picks:
             index = tuple(np.add(unravel(pick, chunks.shape), chunks.start).tolist())
-            region = Box.cell(index).scaled(layout.chunks).clipped(layout.shape)
+            region = Box.single(index).scaled(layout.chunks).clipped(layout.shape)
             data = source.read([index])[0].data
             if data is None or not codec.accepts(data):
                 continue
@@ -224,6 +224,6 @@ def _read_box(source: Source, box: Box, proceed: Callable[[], None]) -> NDArray[
                 decoded = codec.values(data)
             except Exception as error:
                 raise source.corrupt(index, error) from None
-            chunk = Box.cell(index).scaled(layout.chunks)
+            chunk = Box.single(index).scaled(layout.chunks)
             values[chunk.overlap(box).slices(box)] = decoded[chunk.overlap(box).slices(chunk)]
     return values

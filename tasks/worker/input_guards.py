@@ -48,8 +48,8 @@ class SourceGuard:
     def check_absent(self, name: str, chunk: Index) -> None:
         """Checks a chunk whose stored object is absent. Raises InputChanged if an audit has seen that one."""
         source = self._stage.inputs[name]
-        seen = None if source.made else self._seen.get(name)
-        if seen and seen.has(ravel(source.layout.owner(chunk), source.layout.grid)):
+        seen = None if source.is_intermediate else self._seen.get(name)
+        if seen and seen.has(ravel(source.layout.stored_object_of(chunk), source.layout.grid)):
             raise InputChanged
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from tilewright.core.errors import FencedError
-from tilewright.core.grid import count
+from tilewright.core.grid import count_chunks
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.checkpoint.sink import Sink
-from tilewright.storage.stores.retry import unwritable
+from tilewright.storage.stores.retry import fatal_write_message
 from tilewright.storage.stream.emit import Emitter
 from tilewright.tasks.chunkio.decoding import CpuDecoder
 from tilewright.tasks.chunkio.device_codecs import DeviceCodecs
@@ -121,7 +121,7 @@ class Pipeline:
         )
         if encoder and encoder.cost(1) <= MAX_ENCODE_SHARE * memory:
             budget = budget_for(encoder.cost)
-            min_batch = min(encoder.min_batch, math.prod(count(layout.shape, layout.chunks)))
+            min_batch = min(encoder.min_batch, math.prod(count_chunks(layout.shape, layout.chunks)))
             if begin.codec_device == "gpu" or budget.store_lanes * budget.store_batch >= min_batch:
                 return budget, encoder
         return budget_for(host_encoder(self._device, self._stage.target).cost), None
@@ -273,7 +273,7 @@ class Pipeline:
         """Ends a unit that the writer has recorded, or has failed to."""
         if error is None:
             self._end_unit(unit, Done(unit.number))
-        elif cause := unwritable(error, self._sink.staging.store.root):
+        elif cause := fatal_write_message(error, self._sink.staging.store.root):
             self._end_unit(unit, Broken(Fault(cause), fatal=True))
         elif isinstance(error, FencedError):
             self._end_unit(unit, Broken(Fault.of(error)))
@@ -311,6 +311,6 @@ class Pipeline:
 def _describe_codec(layout: Layout, device_codec: object) -> str:
     """Where a codec runs and which it is, such as "GPU (zstd)"."""
     name = "uncompressed" if layout.compressor.name == "none" else layout.compressor.name
-    if layout.general:
+    if layout.fallback_metadata:
         name = "other codecs"
     return f"GPU ({name})" if device_codec else f"CPU ({name})"

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tilewright.core.control import Interrupt
+from tilewright.core.control import InterruptCheck
 from tilewright.core.digest import Integers
 from tilewright.core.errors import CorruptChunkError
-from tilewright.core.grid import Box, Index, full_boxes, numbers_within
+from tilewright.core.grid import Box, Index, mask_to_boxes, numbers_in_mask
 from tilewright.storage.checkpoint.ledger import REWRITING, Ledger, Records, rewriting_notes
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import ABSENT
@@ -50,7 +50,9 @@ class SourceComparer:
         wanted[positions] = True
         readings = SourceReadings(self._stage, objects)
         for name in self._stage.inputs:
-            boxes = (box.scaled(layout.objects).clipped(layout.shape) for box in full_boxes(wanted, objects))
+            boxes = (
+                box.scaled(layout.stored_object_shape).clipped(layout.shape) for box in mask_to_boxes(wanted, objects)
+            )
             chunks = {chunk for box in boxes for chunk in self._stage.chunks(name, box)}
             for chunk, reading in self._read(name, chunks).items():
                 readings.add(name, chunk, reading)
@@ -66,7 +68,7 @@ class SourceComparer:
         """The readings of these chunks of an input: from the cache, or else from the store, on several threads."""
         layout = self._stage.inputs[name].layout
         readings = {chunk: self._cache[name, chunk] for chunk in chunks if (name, chunk) in self._cache}
-        unread = sorted(chunks - readings.keys(), key=layout.owner)
+        unread = sorted(chunks - readings.keys(), key=layout.stored_object_of)
         portion_size = max(min(GROUP_BYTES // layout.chunk_bytes, len(unread) // _THREADS), 1)
         portions = [unread[start : start + portion_size] for start in range(0, len(unread), portion_size)]
         with ThreadPoolExecutor(_THREADS) as threads:
@@ -81,7 +83,7 @@ class SourceComparer:
         """Reads one thread's chunks, in which those of a stored object must be next to each other."""
         source = self._stage.inputs[name]
         readings: dict[Index, ChunkReading] = {}
-        objects = [list(same_object) for _, same_object in itertools.groupby(chunks, source.layout.owner)]
+        objects = [list(same_object) for _, same_object in itertools.groupby(chunks, source.layout.stored_object_of)]
         for same_object, outcome in zip(objects, source.read_each(objects), strict=True):
             if isinstance(outcome, CorruptChunkError):  # It has changed, and computing will name the fault.
                 readings |= dict.fromkeys(same_object, _CORRUPT)
@@ -95,7 +97,9 @@ class SourceComparer:
         return readings
 
 
-def same_content(stage: Stage, tiling: Tiling, ledger: Ledger, suspects: Records, interrupt: Interrupt) -> Integers:
+def same_content(
+    stage: Stage, tiling: Tiling, ledger: Ledger, suspects: Records, interrupt: InterruptCheck
+) -> Integers:
     """The numbers of the suspects whose sources have the same content. It compares here, and writes nothing."""
     is_suspect = np.zeros(ledger.total, bool)
     is_suspect[suspects["number"]] = True
@@ -105,7 +109,7 @@ def same_content(stage: Stage, tiling: Tiling, ledger: Ledger, suspects: Records
     for unit in units:
         interrupt()
         objects = tiling.objects(int(unit))
-        numbers = numbers_within(objects, is_suspect.reshape(ledger.grid)[objects.slices()], ledger.grid)
+        numbers = numbers_in_mask(objects, is_suspect.reshape(ledger.grid)[objects.slices()], ledger.grid)
         entries = comparer.compare(objects, suspects[np.searchsorted(suspects["number"], numbers)])
         same.append(entries["number"][entries["size"] != REWRITING])
     return np.concatenate(same)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.core.digest import Hashes, Integers, content_hashes, source_hashes
-from tilewright.core.grid import Box, Index, Shape, count
+from tilewright.core.grid import Box, Index, Shape, count_chunks
 from tilewright.storage.stores.store import Version
 from tilewright.tasks.compute.job import Stage
 
@@ -31,7 +31,7 @@ class SourceReadings:
         layout = stage.target.layout
         self._stage = stage
         self._objects = objects
-        self._region = objects.scaled(layout.objects).clipped(layout.shape)  # The same box, in elements.
+        self._region = objects.scaled(layout.stored_object_shape).clipped(layout.shape)  # The same box, in elements.
         self._readings: dict[str, dict[Index, ChunkReading]] = {name: {} for name in stage.inputs}
 
     def add(self, name: str, chunk: Index, reading: ChunkReading) -> None:
@@ -49,7 +49,7 @@ class SourceReadings:
             readings = self._readings[name]
             chunks = np.array(list(readings))
             sizes, stamps, checksums = zip(*readings.values(), strict=True)
-            owners = chunks // layout.per_object
+            owners = chunks // layout.chunks_per_object
             numbers = np.ravel_multi_index(tuple(owners.T), layout.grid)
             versions = source_hashes(position, numbers, sizes, np.array(stamps, np.uint64))
             contents = content_hashes(position, chunks, np.array(checksums, np.uint64))
@@ -57,20 +57,20 @@ class SourceReadings:
                 total += self._sum_over_reach(name, layout.chunks, chunks, np.stack([versions, contents], axis=-1))
             else:
                 versions = _randomise_changed_shards(numbers, versions)
-                total[..., :1] += self._sum_over_reach(name, layout.objects, owners, versions[:, None])
+                total[..., :1] += self._sum_over_reach(name, layout.stored_object_shape, owners, versions[:, None])
                 total[..., 1:] += self._sum_over_reach(name, layout.chunks, chunks, contents[:, None])
         return total
 
     def _sum_over_reach(self, name: str, step: Shape, indices: Integers, hashes: Hashes) -> Hashes:
         """Sums the hashes of an input's chunks or shards, of shape `step`, over each stored object's reach."""
         stage = self._stage
-        grid = count(stage.inputs[name].layout.shape, step)
+        grid = count_chunks(stage.inputs[name].layout.shape, step)
         needed = stage.needs(name, self._region, step)
         # Lays the hashes out in the needed box, whose indices may wrap around the input's edges.
         placed = np.zeros((*needed.shape, hashes.shape[-1]), np.uint64)
         placed[tuple(((indices - needed.start) % grid).T)] = hashes
         spans = []
-        reach = stage.spans(name, self._region, stage.target.layout.objects, step)
+        reach = stage.spans(name, self._region, stage.target.layout.stored_object_shape, step)
         for (start, stop), origin, length in zip(reach, needed.start, grid, strict=True):
             first = (start - origin) % length
             spans.append((first, first + stop - start))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tilewright.core.grid import Box, Index, Shape, full_boxes
+from tilewright.core.grid import Box, Index, Shape, mask_to_boxes
 from tilewright.storage.checkpoint.partials import Partials
 from tilewright.storage.checkpoint.sink import ObjectWriter, Sink
 from tilewright.tasks.chunkio.cache import Entry
@@ -58,7 +58,7 @@ class Unit:
         self.readings = SourceReadings(stage, self._objects)
         self.pending: dict[Index, PendingWrite] = {}  # The wanted stored objects, by index.
         for index in itertools.compress(self._objects.indices(), self._wanted.flat):
-            chunks = tiling.cells(Box.cell(index)).covering(layout.chunks).size if layout.shards else 1
+            chunks = tiling.cells(Box.single(index)).covering(layout.chunks).size if layout.shards else 1
             self.pending[index] = PendingWrite(sink.writer(index), chunks, chunks)
         self.uncommitted = len(self.pending)  # How many of its stored objects are still to be committed.
         self.partials: list[Partials] = []  # Saved states of its tiles, to discard once it is recorded.
@@ -69,7 +69,7 @@ class Unit:
     def tiles(self, shape: Shape) -> Iterator[Tile]:
         """Cuts the wanted part of the unit into tiles of this shape."""
         stage = self._stage
-        wanted_boxes = full_boxes(self._wanted, self._objects) if stage.computation.splittable else [self._objects]
+        wanted_boxes = mask_to_boxes(self._wanted, self._objects) if stage.computation.splittable else [self._objects]
         for objects in wanted_boxes:
             for box in self._tiling.cells(objects).tiles(shape):
                 yield Tile(self, box, {name: stage.chunks(name, box) for name in stage.arrays})

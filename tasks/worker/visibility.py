@@ -24,7 +24,7 @@ Samples = dict[str, dict[str, Version]]  # The versions of some stored objects, 
 
 def sample_sources(stage: Stage) -> Samples:
     """Samples the versions in each source that the job does not make itself. For the driver."""
-    return {name: _sample_versions(source) for name, source in stage.inputs.items() if not source.made}
+    return {name: _sample_versions(source) for name, source in stage.inputs.items() if not source.is_intermediate}
 
 
 def describe_sources(samples: Samples, staging: Staging) -> None:

@@ -62,7 +62,7 @@ class Writer:
 
     def add(self, unit: Unit, rows: Iterable[tuple[Index, Row | None]]) -> None:
         """Queues the chunks of a result that the unit wants. Waits while the queue is full."""
-        owner = self._layout.owner
+        owner = self._layout.stored_object_of
         chunks = [
             _ResultChunk(unit, unit.pending[stored_object], index, row)
             for index, row in rows

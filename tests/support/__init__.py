@@ -23,7 +23,7 @@ from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.engine.stage_runner import StageRunner
 from tilewright.cluster.pools import hardware
 from tilewright.cluster.pools.pool import InlinePool
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.storage.checkpoint.sink import Sink
 from tilewright.tasks.planning.array_jobs import array_jobs
 from tilewright.tasks.planning.options import with_defaults
@@ -118,7 +118,7 @@ def run_job(job, pool=None, control=None, check=False, **options):
         planned = [PlannedJob(job.output.store.root, job, options.pop("tile", None))]
         settings = EngineSettings(check=check, **options)
         with showing_messages(ProgressDisplay()) as progress:
-            return run_jobs(planned, pool, settings, control or Control(), progress, time.monotonic())
+            return run_jobs(planned, pool, settings, control or SuspendControl(), progress, time.monotonic())
 
 
 def cli(*words, **options):

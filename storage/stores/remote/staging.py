@@ -13,10 +13,10 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from tilewright.storage.stores.disk import Data
+from tilewright.storage.stores.disk import BytesLike
 from tilewright.storage.stores.remote.errors import Absent, Conflict, StoreError
 from tilewright.storage.stores.remote.reader import stamp_of
-from tilewright.storage.stores.remote.stores import PAGE_SIZE, Bucket
+from tilewright.storage.stores.remote.stores import PAGE_SIZE, BucketStore
 from tilewright.storage.stores.remote.upload import Upload
 from tilewright.storage.stores.staging import STAGING, Draft, Staging
 from tilewright.storage.stores.store import Version
@@ -35,9 +35,9 @@ class BucketStaging(Staging):
     A run's folder is open while it holds `open`; a worker's, while its run's is and it lacks `revoked`.
     """
 
-    store: Bucket
+    store: BucketStore
 
-    def __init__(self, store: Bucket, folder: str) -> None:
+    def __init__(self, store: BucketStore, folder: str) -> None:
         self.store = store
         self.folder = folder
         self._run_folder = "/".join(folder.split("/")[: STAGING.count("/") + 2])  # One level below STAGING.
@@ -102,7 +102,7 @@ class BucketStaging(Staging):
     def draft(self, key: str) -> Draft:
         return Upload(self, key)
 
-    def put(self, key: str, data: Data) -> None:
+    def put(self, key: str, data: BytesLike) -> None:
         if len(data) > _LARGE_BYTES:
             with contextlib.closing(self.draft(key)) as draft:
                 draft.append(data)
@@ -110,17 +110,17 @@ class BucketStaging(Staging):
         else:
             self._replace(key, data)
 
-    def add(self, key: str, data: Data) -> None:
+    def add(self, key: str, data: BytesLike) -> None:
         self.write(key, data)
 
-    def write(self, key: str, data: Data) -> Version:
+    def write(self, key: str, data: BytesLike) -> Version:
         """Stores a whole object, and returns its version. It takes one request if the key is new, as nearly all are."""
         try:
             return self._send(key, data, "create")
         except Conflict:
             return self._replace(key, data)
 
-    def _replace(self, key: str, data: Data) -> Version:
+    def _replace(self, key: str, data: BytesLike) -> Version:
         """Stores an object on condition that it has not changed since just before the fence was checked."""
         conflicts = 0
         while True:
@@ -137,7 +137,7 @@ class BucketStaging(Staging):
                     raise
             time.sleep(0.01 * conflicts)
 
-    def _send(self, key: str, data: Data, mode: Any, *, fenced: bool = True) -> Version:
+    def _send(self, key: str, data: BytesLike, mode: Any, *, fenced: bool = True) -> Version:
         """Makes one conditional write. `mode` is "create", or the ETag and version that the object must have."""
         path = self.store.locate(key)
 

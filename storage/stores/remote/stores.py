@@ -25,7 +25,7 @@ _PARALLEL_LISTINGS = 16  # Folders that are listed at a time. Each listing is he
 def remote_store(url: str) -> "RemoteStore":
     """The store at a URL. No request is made yet."""
     origin, path = urls.parse(url)
-    kind = Website if origin.scheme in urls.WEB_SCHEMES else Bucket
+    kind = WebStore if origin.scheme in urls.WEB_SCHEMES else BucketStore
     return kind(f"{origin}/{path}".rstrip("/"), Connection(origin))
 
 
@@ -81,7 +81,7 @@ class RemoteStore(Store):
         return parallel_map(request, items)
 
 
-class Bucket(RemoteStore):
+class BucketStore(RemoteStore):
     """A prefix in an S3, Google Cloud or Azure bucket."""
 
     def entries(self, folder: str = "") -> tuple[list[str], list[str]]:
@@ -135,7 +135,7 @@ class Bucket(RemoteStore):
         pass
 
 
-class Website(RemoteStore):
+class WebStore(RemoteStore):
     """A folder on a web server, which can be neither listed nor written."""
 
     listable = False

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import xxhash
 
-from tilewright.storage.stores.disk import Data
-from tilewright.storage.stores.remote.stores import Bucket
+from tilewright.storage.stores.disk import BytesLike
+from tilewright.storage.stores.remote.stores import BucketStore
 from tilewright.storage.stores.store import Version
 
 MAX_BUFFERED_BYTES = 32 << 20  # A larger object is sent in parts.
@@ -21,12 +21,12 @@ _PARTS_IN_FLIGHT = 4
 class Destination(Protocol):
     """What an upload needs of a bucket's staging."""
 
-    store: Bucket
+    store: BucketStore
 
     def check(self) -> None:
         """Raises FencedError if the writer has lost its right to write."""
 
-    def write(self, key: str, data: Data) -> Version:
+    def write(self, key: str, data: BytesLike) -> Version:
         """Stores a whole object."""
 
     def version(self, size: int, receipt: dict[str, Any]) -> Version:
@@ -44,7 +44,7 @@ class Upload:
         self._multipart: _MultipartUpload | None = None
         self.size = 0
 
-    def append(self, data: Data) -> None:
+    def append(self, data: BytesLike) -> None:
         """Adds bytes to the object's end. Once it is large, they are sent at once."""
         self._hash.update(data)
         self.size += len(data)

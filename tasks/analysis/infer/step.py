@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.values import whole_number, whole_numbers
+from tilewright.core.validation import whole_number, whole_numbers
 from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.analysis.infer.inference import Activation, Blend, Infer

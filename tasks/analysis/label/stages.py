@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.core.digest import Integers, Spans
 from tilewright.core.errors import FailedError, RefusedError
-from tilewright.core.grid import Box, Index, ravel, replaced
+from tilewright.core.grid import Box, Index, ravel, replace_axis
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
@@ -177,7 +177,7 @@ class _NumberComponents(GlobalComputation):
                     links.append(np.stack([neighbour_face, lower_face.astype(np.int64) + offset]))
                 upper_face = table.get(Plane(axis, upper=True).name, empty)
                 if len(upper_face):
-                    next_block = replaced(index, axis, index[axis] + 1)
+                    next_block = replace_axis(index, axis, index[axis] + 1)
                     upper_faces[next_block, axis] = upper_face.astype(np.int64) + offset
             if table:
                 firsts.append(table["first"])

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.values import whole_number
+from tilewright.core.validation import whole_number
 from tilewright.storage.arrays.output_layout import derive_layout
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.conventions.description import ArrayDescription

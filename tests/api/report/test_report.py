@@ -164,8 +164,8 @@ def test_paired_slices_overlap_and_keep_to_their_budgets(seed):
         at = tuple(int(random.choice([random.integers(n), n - 1])) for n in grown)
         window = slices.window_around(at, (1, 2), 768, result)
         under, over = slices.pair_windows(window, at, (1, 2), 768, source, regrid)
-        assert over.overlap(Box.cell(at)) == Box.cell(at) and over.overlap(window) == over
-        assert under.overlap(regrid.under(over, shape)) == under
+        assert over.overlap(Box.single(at)) == Box.single(at) and over.overlap(window) == over
+        assert under.overlap(regrid.input_box(over, shape)) == under
         for box, layout in ((under, source), (over, result)):
             assert (
                 box.shape[0] == 1 and 0 < min(box.shape) <= max(box.shape) <= 768 and box.clipped(layout.shape) == box
@@ -359,7 +359,7 @@ def test_a_long_history_is_small_and_true():
 def test_a_map_counts_every_chunk_in_its_own_cell(grid):
     done, last = noise(grid, "bool"), tuple(n - 1 for n in grid)
     done[last] = False
-    chart = build_chunk_map(done, np.zeros(grid, bool), [Box.cell(last)], MapSize(2, 4, 6))
+    chart = build_chunk_map(done, np.zeros(grid, bool), [Box.single(last)], MapSize(2, 4, 6))
     for cell in np.ndindex(chart.done.shape):
         part = [slice(None)] * len(grid)
         for axis, edges, i in zip(chart.axes, chart.edges, cell, strict=True):

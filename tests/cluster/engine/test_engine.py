@@ -14,7 +14,7 @@ from scipy import ndimage
 from support import assert_same, job_of, lines, noise, read, recorded, run, run_job, wait_until, write
 
 import tilewright as tw
-from tilewright.core.control import Control
+from tilewright.core.control import SuspendControl
 from tilewright.core.grid import Box
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
@@ -41,7 +41,7 @@ def two_stages(source, output):
     plain = job_of(source, output, tw.ops.minimum(size=3))
     (erode,), folder = plain.stages, ".tilewright/eroded"
     layout, store = erode.target.layout, plain.output.store
-    inputs = {**erode.inputs, "eroded": Source(store.child(folder), layout, made=True)}
+    inputs = {**erode.inputs, "eroded": Source(store.child(folder), layout, is_intermediate=True)}
     stages = (
         replace(erode, target=Target(layout, folder)),
         Stage("merge", inputs, BelowPeak(layout.shape), erode.target),
@@ -119,7 +119,7 @@ def count_up(tile, context, *, folder: str, flag: bool):
 
 
 def suspend_when(condition, job, **options):
-    control = Control()
+    control = SuspendControl()
     with ThreadPoolExecutor(1) as threads:
         running = threads.submit(run_job, job, control=control, **options)
         wait_until(lambda: condition() or running.done())

@@ -19,7 +19,7 @@ import tilewright as tw
 from tilewright.storage.arrays.tables import encode_table
 from tilewright.storage.checkpoint.partials import Partials
 from tilewright.storage.locations import store_at
-from tilewright.storage.stores.writing import staging_for
+from tilewright.storage.stores.staging_factory import staging_for
 
 
 def unsealed(path, header):

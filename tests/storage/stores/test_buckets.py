@@ -26,7 +26,7 @@ from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.job_identity import hash_urls
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores.remote import connection, credentials, parallel, staging, stores, upload
-from tilewright.storage.stores.writing import staging_for
+from tilewright.storage.stores.staging_factory import staging_for
 from tilewright.tasks.chunkio import decoding
 from tilewright.tasks.chunkio.cache import Entry
 from tilewright.tasks.chunkio.meter import Meter

@@ -21,7 +21,7 @@ from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores.remote import staging as bucket_staging
 from tilewright.storage.stores.remote import upload
-from tilewright.storage.stores.staging import checksum
+from tilewright.storage.stores.staging import read_checksum
 from tilewright.storage.stores.store import ABSENT
 
 ERODE = tw.ops.minimum(size=3)
@@ -65,7 +65,7 @@ def test_objects_are_read_listed_and_versioned(place):
             for offsets, expected in (((3, 7, 1), [b"34", b"78", b"12"]), ((7, 9, 0), [b"78", b"9", b"01"])):
                 parts = [(memoryview(bytearray(2)), offset) for offset in offsets]
                 assert [part[0][:n] for part, n in zip(parts, reader.read_parts(parts), strict=True)] == expected
-    assert checksum(store, "c/0/1")[1] == xxhash.xxh3_64_intdigest(b"")
+    assert read_checksum(store, "c/0/1")[1] == xxhash.xxh3_64_intdigest(b"")
     before = store.version("c/0/0")
     time.sleep(0.01)
     here["c/0/0"] = b"9876543210"
@@ -85,7 +85,7 @@ def test_a_draft_appears_whole_or_not_at_all(size, held, monkeypatch):
             assert store.get("c/0") == b"old"
             stored = commit and draft.commit()
     version = stored[0]._replace(ctime=store.version("c/0").ctime)  # Putting a file in place changes that.
-    assert (version, stored[1]) == checksum(store, "c/0") == (store.version("c/0"), xxhash.xxh3_64_intdigest(data))
+    assert (version, stored[1]) == read_checksum(store, "c/0") == (store.version("c/0"), xxhash.xxh3_64_intdigest(data))
     assert dict(store.walk("c", 1)) == {"c/0": version}
 
 

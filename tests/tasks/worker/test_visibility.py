@@ -10,7 +10,7 @@ from support import assert_same, noise, read, run, write
 from support.servers import Place
 
 import tilewright as tw
-from tilewright.storage.stores.writing import staging_for
+from tilewright.storage.stores.staging_factory import staging_for
 from tilewright.tasks.worker import session
 from tilewright.tasks.worker.visibility import require_visible
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilewright.core.errors import RefusedError, suggest
+from tilewright.core.errors import RefusedError, suggest_name
 from tilewright.core.grid import Shape
 
 T = TypeVar("T")
@@ -37,13 +37,13 @@ def whole_numbers(name: str, values: tuple[Any, ...], least: int) -> Shape:
     return tuple(whole_number(name, value, least) for value in values)
 
 
-def choice(option: str, value: T, allowed: Collection[Any]) -> T:
+def parse_choice(option: str, value: T, allowed: Collection[Any]) -> T:
     """The allowed value that is spelled like this one. None stays None."""
     if value is None:
         return value
     choices: dict[str, T] = {str(candidate): candidate for candidate in allowed}
     if str(value) not in choices:
-        raise RefusedError(f"{option} cannot be {value!r}. {suggest(str(value), choices)}")
+        raise RefusedError(f"{option} cannot be {value!r}. {suggest_name(str(value), choices)}")
     return choices[str(value)]
 
 
@@ -81,7 +81,7 @@ def parse_size(option: str, value: int | str | None) -> int | None:
     return max(int(float(match["number"]) * base**power), 1)
 
 
-def positive(option: str, value: T) -> T:
+def require_positive(option: str, value: T) -> T:
     """Returns the value, but refuses all except None and a finite number above 0."""
     is_positive = isinstance(value, int | float | np.number) and math.isfinite(value) and value > 0
     if value is not None and not is_positive:
