@@ -20,8 +20,8 @@ from volumes import GIB, volume
 import tilewright as tw
 from tilewright.cluster.driver.open_pool import open_pool
 from tilewright.storage.stream.address import Address
-from tilewright.storage.stream.emit import Stream
-from tilewright.storage.stream.wire import HEADER, MOST_PAYLOAD, Frame, Kind, payload_length
+from tilewright.storage.stream.emit import StreamSettings
+from tilewright.storage.stream.wire import HEADER_BYTES, MAX_PAYLOAD_BYTES, Frame, FrameKind, payload_length
 
 SIZE = 8  # GiB.
 
@@ -31,16 +31,16 @@ def discard(pipe: Connection) -> None:
     server, counts = socket.create_server(("127.0.0.1", 0)), list[int]()
 
     def serve(opened: socket.socket) -> None:
-        buffer = memoryview(bytearray(MOST_PAYLOAD))
+        buffer = memoryview(bytearray(MAX_PAYLOAD_BYTES))
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with opened:
             if opened.recv(1, socket.MSG_PEEK) == b"\0":  # A plain sender.
                 while length := opened.recv_into(buffer, 0, socket.MSG_WAITALL):
                     counts.append(length)
-            while header := opened.recv(HEADER, socket.MSG_WAITALL):
+            while header := opened.recv(HEADER_BYTES, socket.MSG_WAITALL):
                 counts.append(opened.recv_into(buffer[: payload_length(header)], 0, socket.MSG_WAITALL))
                 chunk, offset = (int.from_bytes(header[at : at + 8], "little") for at in (24, 32))
-                opened.sendall(Frame(Kind.ACK, header[8:24], b"", chunk, offset).header())
+                opened.sendall(Frame(FrameKind.ACK, header[8:24], b"", chunk, offset).header())
 
     def accept() -> None:
         while True:
@@ -58,12 +58,12 @@ def plain(port: int, sockets: int) -> float:
 
     def send(_: int) -> None:
         with socket.create_connection(("127.0.0.1", port)) as opened:
-            for _ in range(SIZE * GIB // MOST_PAYLOAD // sockets):
+            for _ in range(SIZE * GIB // MAX_PAYLOAD_BYTES // sockets):
                 opened.sendall(buffer)
             opened.shutdown(socket.SHUT_WR)
             opened.recv(1)
 
-    buffer, began = b"\0" * MOST_PAYLOAD, time.monotonic()
+    buffer, began = b"\0" * MAX_PAYLOAD_BYTES, time.monotonic()
     with ThreadPoolExecutor(sockets) as threads:
         list(threads.map(send, range(sockets)))
     return time.monotonic() - began
@@ -78,7 +78,7 @@ def main(place: str = "/dev/shm") -> None:
         job = pool, volume(Path(folder), "none", SIZE), Path(folder, "out.zarr"), tw.ops.copy
         ours(*job, repeats=1)
         found = {"without --emit": ours(*job).rate(SIZE)}
-        found["with --emit"] = ours(*job, stream=Stream(Address("tcp", "127.0.0.1", port))).rate(SIZE)
+        found["with --emit"] = ours(*job, stream=StreamSettings(Address("tcp", "127.0.0.1", port))).rate(SIZE)
         pipe.send(True)
         if (arrived := pipe.recv()) < 3 * SIZE * GIB:
             raise AssertionError(f"Only {arrived:,} bytes arrived.")

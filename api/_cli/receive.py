@@ -24,7 +24,7 @@ from tilewright.storage.stores.store import Store
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.listener import Listener
 from tilewright.storage.stream.receiver import Receiver
-from tilewright.storage.stream.replica import STAGE, Replica, require_usable
+from tilewright.storage.stream.replica import RECEIVE_STAGE, Replica, require_receivable
 from tilewright.tasks.planning.option_values import require_zarr_name
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def receive(url: str, output: str, timeout: float | None, overwrite: bool, quiet
     if store.remote:
         raise RefusedError(f"`receive` writes to a folder, and {store} is none.")
     with refusing_unreadable():
-        require_usable(store, overwrite)
+        require_receivable(store, overwrite)
     require_zarr_name(store)
     _raise_open_file_limit()
     with suspending() as control, showing_messages(ProgressDisplay(quiet=quiet)) as display:
@@ -100,19 +100,19 @@ def _wait_until_complete(
         if listener.failure:
             raise listener.failure
         control.check()
-        silent_seconds = time.monotonic() - receiver.heard
-        if replica and receiver.end and not listener.address.reliable and silent_seconds > _LINGER_SECONDS:
-            if not replica.conclude(receiver.end, control.check):
+        silent_seconds = time.monotonic() - receiver.last_frame_time
+        if replica and receiver.end_digest and not listener.address.reliable and silent_seconds > _LINGER_SECONDS:
+            if not replica.try_complete(receiver.end_digest, control.check):
                 raise FailedError("The stream has ended, but not all of it arrived.")
         elif timeout and silent_seconds > timeout:
             raise SuspendedError(f"Nothing arrived for {timeout:g} s.")
         if replica and replica.layout.total and time.monotonic() - last_recorded > _RECORD_INTERVAL_SECONDS:
-            replica.record()
+            replica.flush_ledger()
             last_recorded = time.monotonic()
             arrived_count = int(replica.arrived.sum())
             if shown is None:
                 shown = arrived_count
-                display.begin(STAGE, shown, replica.layout.total, replica.object_bytes, replica.layout.noun)
+                display.begin(RECEIVE_STAGE, shown, replica.layout.total, replica.object_bytes, replica.layout.noun)
             display.advance(arrived_count - shown)
             shown = arrived_count
             if replica.lease.pause_requested:
@@ -136,5 +136,5 @@ def _close_replica(
     replica.close(result.state, str(problem) if problem else None)
     done = total - missing_count
     received = int((replica.arrived & ~replica.missing).sum())
-    stage = StageResult(STAGE, Counts(total=total, done=done, computed=received, reused=done - received))
+    stage = StageResult(RECEIVE_STAGE, Counts(total=total, done=done, computed=received, reused=done - received))
     return replace(result, outputs=[OutputResult(store.root, result.state, [stage], missing=keys)]), problem

@@ -14,7 +14,7 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.checkpoint.job_identity import without_hashes
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.run_status import ThroughputHistory
-from tilewright.storage.conventions.attributes import ATTRIBUTE
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.computation import SOURCE
 
@@ -54,7 +54,9 @@ def _rows(
         result = open_result(store, Layout.from_description(record.main["layout"]))
         if isinstance(result, OpenArray):
             attributes = result.metadata.attributes
-            lines = [f"{key}: {_format_value(value)}" for key, value in attributes.items() if key != ATTRIBUTE]
+            lines = [
+                f"{key}: {_format_value(value)}" for key, value in attributes.items() if key != TILEWRIGHT_ATTRIBUTE
+            ]
             yield "Attributes", "\n".join(lines) or "none"
 
 

@@ -54,7 +54,7 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
         if settings.stream:
             require_streamable(jobs[0], len(planned))
             if not options["dry_run"]:
-                settings.stream.require_open(control.check)
+                settings.stream.require_reachable(control.check)
 
         pool = open_pool(
             control.check,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tilewright.core.grid import Shape
-from tilewright.storage.stream.emit import Stream
+from tilewright.storage.stream.emit import StreamSettings
 from tilewright.tasks.compute.device import DEFAULT_MEMORY
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import Tiling, plan_tiling
@@ -21,7 +21,7 @@ class EngineSettings:
     check: bool | None = None  # Whether to check halos. None checks those of tasks that have made no chunk yet.
     checked_tasks: set[str] = field(default_factory=set)  # The tasks whose halos this run has checked, for any array.
     tracing: bool = False  # Whether workers report the span of each phase, for a timeline.
-    stream: Stream | None = None  # Where `--emit` sends the result.
+    stream: StreamSettings | None = None  # Where `--emit` sends the result.
 
 
 def tiling_for(stage: Stage, settings: EngineSettings, *, gpu: bool) -> Tiling:

@@ -11,17 +11,17 @@ from tilewright.core.control import InterruptCheck
 from tilewright.core.logs import job_logger
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.record import JobRecord
-from tilewright.storage.stream.emit import Emitter, Stream
+from tilewright.storage.stream.emit import Emitter, StreamSettings
 from tilewright.tasks.compute.job import Job
 
 log = job_logger(__name__)
 
 
-def job_stream(job: Job, record: JobRecord, settings: EngineSettings) -> Stream | None:
+def job_stream(job: Job, record: JobRecord, settings: EngineSettings) -> StreamSettings | None:
     """The stream of this job's result, or None if the run sends none."""
     if settings.stream is None:
         return None
-    return settings.stream.of(record.job_id, job.output.metadata)
+    return settings.stream.for_job(record.job_id, job.output.metadata)
 
 
 def end_stream(
@@ -40,6 +40,6 @@ def end_stream(
         log.info(f"{reused:,} {layout.noun}s were finished before this run, and only tcp:// sends those again.")
     try:
         with contextlib.closing(Emitter(stream, interrupt)) as emitter:
-            emitter.conclude(store, layout, checksums)
+            emitter.finish(store, layout, checksums)
     except OSError as error:
         raise storage_failure(job, error) from error

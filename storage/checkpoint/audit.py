@@ -24,7 +24,7 @@ from tilewright.storage.arrays.listing import scan_in_batches
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.ledger import BLANK, OUTSIDE, RECORD, REWRITING, Ledger, Records, rewriting_notes
-from tilewright.storage.conventions.attributes import CATEGORICAL
+from tilewright.storage.conventions.attributes import CATEGORICAL_ATTRIBUTE
 from tilewright.storage.stores.staging import CHECKPOINT, Staging, read_checksum
 
 _LOCAL_READ_THREADS = 8
@@ -252,7 +252,7 @@ def deletions_are_edits(result: Metadata, was_complete: bool) -> bool:
 
     It does in finished labels: erasing the last labelled object from a chunk makes zarr-python delete that chunk.
     """
-    return was_complete and result.attributes.get(CATEGORICAL) is True
+    return was_complete and result.attributes.get(CATEGORICAL_ATTRIBUTE) is True
 
 
 def _omissions(expectation: Expectation) -> Mask:

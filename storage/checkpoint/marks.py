@@ -7,7 +7,7 @@ from tilewright.core.errors import none_if_invalid
 from tilewright.storage.arrays.documents import Document, attributes_of, is_inner_path
 from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.checkpoint.record import JobRecord
-from tilewright.storage.conventions.attributes import ATTRIBUTE
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import Store
 
@@ -17,7 +17,7 @@ INTENT = f"{CHECKPOINT}/intent.json"  # The record of a job that is still cleari
 
 def is_unfinished(metadata: Metadata) -> bool:
     """Whether an array is the output of a job that is not complete."""
-    mark = metadata.attributes.get(ATTRIBUTE)
+    mark = metadata.attributes.get(TILEWRIGHT_ATTRIBUTE)
     return isinstance(mark, dict) and mark.get("state") != "complete"
 
 
@@ -34,13 +34,13 @@ def has_record(store: Store) -> bool:
 
 def mark_of(store: Store) -> Document:
     """The `tilewright` attribute of an array or a group, which is empty if it has none."""
-    mark = attributes_of(store).get(ATTRIBUTE)
+    mark = attributes_of(store).get(TILEWRIGHT_ATTRIBUTE)
     return mark if isinstance(mark, dict) else {}
 
 
 def is_marked_complete(store: Store, record: JobRecord) -> bool:
     """Whether an array says that this job has completed it."""
-    mark = none_if_invalid(lambda: read_metadata(store).attributes.get(ATTRIBUTE))
+    mark = none_if_invalid(lambda: read_metadata(store).attributes.get(TILEWRIGHT_ATTRIBUTE))
     return bool(mark == {"state": "complete", "job_id": record.job_id})
 
 

@@ -9,7 +9,7 @@ from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.checkpoint.record import JobRecord
-from tilewright.storage.conventions.attributes import ATTRIBUTE
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 
 
@@ -27,7 +27,7 @@ def missing_chunks(store: Store, present: NDArray[np.bool_]) -> NDArray[np.bool_
 def _find_ledger(store: Store) -> Ledger | None:
     """The ledger of the stage that filled an array, if a job made it."""
     metadata = read_metadata(store)
-    mark = metadata.attributes.get(ATTRIBUTE)
+    mark = metadata.attributes.get(TILEWRIGHT_ATTRIBUTE)
     if not isinstance(mark, dict):
         return None
     parent, name = store.split()

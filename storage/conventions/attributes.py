@@ -20,9 +20,9 @@ from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE, NODATA_A
 from tilewright.storage.stores.store import Store
 
 # The attribute that marks an array or a group as Tilewright's output, and holds its state.
-ATTRIBUTE = "tilewright"
+TILEWRIGHT_ATTRIBUTE = "tilewright"
 # The attribute that says that the values name classes or labelled objects, so they must not be averaged.
-CATEGORICAL = "categorical"
+CATEGORICAL_ATTRIBUTE = "categorical"
 
 # The attributes that say what stored values stand for.
 _DECODING_ATTRIBUTES = (*NODATA_ATTRIBUTES, "scale_factor", "add_offset", "units", "calendar")
@@ -40,10 +40,10 @@ def is_categorical(store: Store, metadata: Metadata) -> bool:
     """Whether an array holds labels: integers that are marked so, or that are part of an OME-Zarr label image."""
     if metadata.layout.dtype.kind not in "iu":
         return False
-    return metadata.attributes.get(CATEGORICAL) is True or "image-label" in enclosing_image(store).ome
+    return metadata.attributes.get(CATEGORICAL_ATTRIBUTE) is True or "image-label" in enclosing_image(store).ome
 
 
-def as_meant(store: Store, metadata: Metadata, image_axes: AxisNames | None) -> Metadata:
+def apply_image_conventions(store: Store, metadata: Metadata, image_axes: AxisNames | None) -> Metadata:
     """A source's metadata, changed so that xarray's rule for no-data does not apply to an OME-Zarr image.
 
     By that rule, the fill value of a Zarr 2 array with named axes means missing. But an image's fill value is a dark
@@ -61,15 +61,15 @@ def as_meant(store: Store, metadata: Metadata, image_axes: AxisNames | None) -> 
     return metadata
 
 
-def inherit(source: Metadata, layout: Layout, result: ArrayDescription) -> Metadata:
+def inherit_metadata(source: Metadata, layout: Layout, result: ArrayDescription) -> Metadata:
     """An output's metadata: its layout, and those of the source's attributes that still hold.
 
     The no-data value is stated such that readers take the same elements for missing as in the source, or none.
     """
     attributes = {key: value for key, value in source.attributes.items() if _still_holds(key, result)}
-    attributes.pop(CATEGORICAL, None)
+    attributes.pop(CATEGORICAL_ATTRIBUTE, None)
     if result.categorical:
-        attributes[CATEGORICAL] = True
+        attributes[CATEGORICAL_ATTRIBUTE] = True
 
     if result.source_units:
         nodata = masked_value(source)
@@ -140,11 +140,11 @@ def _non_finite_as_text(value: Any) -> Any:
     return value
 
 
-def placing(metadata: Metadata) -> Document:
+def spatial_attributes(metadata: Metadata) -> Document:
     """The attributes that say where the pixels are, such as the CRS and the pixel size."""
     return {name: value for name, value in metadata.attributes.items() if _SPATIAL_ATTRIBUTE.fullmatch(name)}
 
 
-def decoding(metadata: Metadata) -> Document:
+def decoding_attributes(metadata: Metadata) -> Document:
     """The attributes that say what stored values stand for, such as the scale and the no-data value."""
     return {name: metadata.attributes[name] for name in _DECODING_ATTRIBUTES if name in metadata.attributes}

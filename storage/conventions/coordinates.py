@@ -15,7 +15,7 @@ from tilewright.storage.arrays.metadata import XARRAY_NAMES, Metadata, read_meta
 from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.arrays.output_layout import derive_layout
 from tilewright.storage.arrays.regrid import without_grid
-from tilewright.storage.conventions.attributes import ATTRIBUTE, inherit, is_statistic, json_safe
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, inherit_metadata, is_statistic, json_safe
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.raw_array import RawArray
@@ -62,7 +62,7 @@ def regrid_coordinate(array: RawArray, changes: DimensionChanges) -> RawArray | 
     if len(array.dimensions) > 1 or resampling is None:
         return None
     with warnings.catch_warnings(action="ignore"):
-        values = array.opened()[...]
+        values = array.load()[...]
     resampled = _resample(values, resampling)
     if resampled is None:
         return None
@@ -91,7 +91,7 @@ def _resample(values: NDArray[Any], resampling: Resampling) -> NDArray[np.float6
 
 def add_coordinate(contents: GroupContents, name: str, array: RawArray, zarr_format: int) -> None:
     """Adds a copy of an array to an output group. If the format stays, its chunks are read only when needed."""
-    attributes = json_safe({key: value for key, value in array.attributes.items() if key != ATTRIBUTE})
+    attributes = json_safe({key: value for key, value in array.attributes.items() if key != TILEWRIGHT_ATTRIBUTE})
     if array.document["zarr_format"] != zarr_format:
         files = _convert_format(array, attributes, zarr_format)
         contents.add_array(name, files.documents, files.chunks)
@@ -110,7 +110,7 @@ def _convert_format(array: RawArray, attributes: Document, zarr_format: int) -> 
     import zarr
     from zarr.core.buffer import cpu
 
-    source = array.opened()
+    source = array.load()
     attributes = {key: value for key, value in attributes.items() if key != XARRAY_NAMES}
     if array.files_in_memory:  # `regrid_coordinate` made it.
         return build_coordinate(array.dimensions[0], source[...], attributes, zarr_format)
@@ -144,4 +144,6 @@ def _converted_metadata(array: RawArray, zarr_format: int) -> Metadata:
     source = replace(read_metadata(array.store), names=tuple(array.dimensions))
     layout = derive_layout(source.layout, source.layout.dtype, shards=(), compressor="none", zarr_format=zarr_format)
     rank = len(layout.shape)
-    return inherit(source, layout, ArrayDescription(layout.shape, layout.dtype, (None,) * rank, ("space",) * rank))
+    return inherit_metadata(
+        source, layout, ArrayDescription(layout.shape, layout.dtype, (None,) * rank, ("space",) * rank)
+    )

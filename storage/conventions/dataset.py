@@ -8,12 +8,12 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.documents import Document, group_attributes, is_inner_path
 from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.arrays.regrid import Regrid, without_grid
-from tilewright.storage.conventions.attributes import ATTRIBUTE, is_statistic, json_safe
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, is_statistic, json_safe
 from tilewright.storage.conventions.axes import is_image_level
 from tilewright.storage.conventions.coordinates import DimensionChanges, Resampling, add_coordinate, regrid_coordinate
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.output_description import OutputDescription
-from tilewright.storage.conventions.raw_array import REFERENCE_ATTRIBUTES, RawArray, referenced
+from tilewright.storage.conventions.raw_array import REFERENCE_ATTRIBUTES, RawArray, referenced_arrays
 from tilewright.storage.stores.store import Store
 
 _GDAL_SIDECAR = "pam.aux.xml"
@@ -26,12 +26,12 @@ class Variable:
     store: Store  # The group's store.
     name: str  # The array's name in the group.
 
-    def fitted(self, result: Metadata, regrid: Regrid) -> Metadata:
+    def drop_stale_references(self, result: Metadata, regrid: Regrid) -> Metadata:
         """A result's metadata without references to coordinates that a change of axes has left behind."""
         available = self._coordinates(result, [], regrid)
         attributes = dict(result.attributes)
         for key in REFERENCE_ATTRIBUTES:
-            if any(name not in available for name in referenced({key: attributes.get(key)})):
+            if any(name not in available for name in referenced_arrays({key: attributes.get(key)})):
                 del attributes[key]
         # Unlike the other references, the list of coordinates may be kept in part.
         listed = str(result.attributes.get("coordinates", "")).split()
@@ -39,7 +39,7 @@ class Variable:
             attributes["coordinates"] = " ".join(kept)
         return replace(result, attributes=attributes)
 
-    def contents(self, output: OutputDescription) -> GroupContents:
+    def group_contents(self, output: OutputDescription) -> GroupContents:
         """The attributes and coordinates of a group that has this output as its one variable."""
         result = output.metadata
         regrid = output.array.from_source
@@ -70,7 +70,7 @@ class Variable:
         return {
             key: value
             for key, value in (group_attributes(self.store) or {}).items()
-            if key not in (ATTRIBUTE, "multiscales")
+            if key not in (TILEWRIGHT_ATTRIBUTE, "multiscales")
             and not key.lower().startswith("_nczarr")
             and (keep_statistics or not is_statistic(key))
         }
@@ -82,7 +82,7 @@ class Variable:
         that lie along its dimensions.
         """
         changes = self._dimension_changes(result, regrid)
-        own_references = [*map(str, result.names or ()), *referenced(result.attributes)]
+        own_references = [*map(str, result.names or ()), *referenced_arrays(result.attributes)]
         coordinates: dict[str, RawArray] = {}
         queue = [*own_references, *group_coordinates]
         seen = {self.name}
@@ -102,7 +102,7 @@ class Variable:
                 if array is None:
                     continue
             coordinates[name] = array
-            queue += [*map(str, array.dimensions), *referenced(array.attributes)]
+            queue += [*map(str, array.dimensions), *referenced_arrays(array.attributes)]
         return coordinates
 
     def _dimension_changes(self, result: Metadata, regrid: Regrid) -> DimensionChanges:
@@ -136,7 +136,7 @@ class Variable:
 
 def _require_finished(coordinate: RawArray) -> None:
     """Refuses a coordinate that another job has yet to finish."""
-    mark = coordinate.attributes.get(ATTRIBUTE)
+    mark = coordinate.attributes.get(TILEWRIGHT_ATTRIBUTE)
     if isinstance(mark, dict) and mark.get("state") != "complete":
         raise RefusedError(f"{coordinate.store} is the unfinished output of another job. Finish that job first.")
 
@@ -152,7 +152,7 @@ def find_variable(store: Store) -> Variable | None:
     return None if is_image_level(store, len(array.dimensions)) else Variable(group, name)
 
 
-def require_same_grid(store: Store, result: Metadata) -> None:
+def require_matching_coordinates(store: Store, result: Metadata) -> None:
     """Refuses an output within a group if a coordinate there has another length than the result along it.
 
     One such variable stops xarray from opening the whole group.

@@ -19,11 +19,11 @@ _VARIABLE_NAME = "band_data"
 class Raster(Variable):
     """A GeoTIFF as a variable, whose coordinates are computed from its transform. Its `store` is the file's own."""
 
-    def fitted(self, result: Metadata, regrid: Regrid) -> Metadata:
+    def drop_stale_references(self, result: Metadata, regrid: Regrid) -> Metadata:
         """The metadata as it is, since a GeoTIFF refers to no other arrays."""
         return result
 
-    def contents(self, output: OutputDescription) -> GroupContents:
+    def group_contents(self, output: OutputDescription) -> GroupContents:
         """A group's contents with the coordinates `y` and `x`, which locate the centres of the output's pixels."""
         result = output.metadata
         lengths = dict(zip(result.names or (), result.layout.shape, strict=True))

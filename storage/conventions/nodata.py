@@ -43,7 +43,7 @@ def nodata_of(metadata: Metadata) -> float | None:
     if fill != fill:  # It is NaN.
         candidates.append(math.nan)
     for value in candidates:
-        if isinstance(value, int | float) and holds(metadata.layout.dtype, value):
+        if isinstance(value, int | float) and can_represent(metadata.layout.dtype, value):
             return value
     return None
 
@@ -59,7 +59,7 @@ def with_nodata(metadata: Metadata, value: float | None) -> Metadata:
     return Metadata(layout, metadata.names, attributes)
 
 
-def holds(dtype: np.dtype[Any], value: float) -> bool:
+def can_represent(dtype: np.dtype[Any], value: float) -> bool:
     """Whether an integer type has exactly this value, or a floating-point type something near it."""
     if dtype.kind == "f":
         return not math.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)

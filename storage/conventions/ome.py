@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.documents import Document, group_attributes, is_inner_path
-from tilewright.storage.conventions.attributes import ATTRIBUTE, json_safe
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, json_safe
 from tilewright.storage.conventions.axes import ImageLevel, multiscale_axes
 from tilewright.storage.conventions.group_contents import GroupContents, group_documents
 from tilewright.storage.conventions.ome_output import COLLECTION_KEY, image_attributes, retype_ome_xml, with_ome_version
@@ -19,15 +19,15 @@ _OME_XML_PATH = "OME/METADATA.ome.xml"
 
 
 @dataclass(frozen=True)
-class Images:
+class OmeHierarchy:
     """An OME-Zarr hierarchy and the images in it. Paths are within `store`, and that of its root is empty."""
 
     store: Store
     groups: dict[str, Document]  # The attributes of each group by its path, parents first, as version 0.4 has them.
-    levels: dict[str, str]  # For each image's path, the path of its full resolution.
+    full_resolutions: dict[str, str]  # For each image's path, the path of its full resolution.
 
     @classmethod
-    def around(cls, store: Store, path: str) -> "Images":
+    def wrapping_array(cls, store: Store, path: str) -> "OmeHierarchy":
         """A hierarchy of one image, for an array that is no image yet. Its output's placement will give the axes."""
         return cls(store, {"": {"multiscales": [{"axes": [], "datasets": [{"path": path}]}]}}, {"": path})
 
@@ -40,13 +40,13 @@ class Images:
         """The names of the axes of the image at this path."""
         return tuple(axis["name"] for axis in multiscale_axes(self.groups[image]["multiscales"][0]))
 
-    def contents(self, outputs: Mapping[str, OutputDescription]) -> GroupContents:
+    def group_contents(self, outputs: Mapping[str, OutputDescription]) -> GroupContents:
         """The metadata of a copy of the hierarchy that has these outputs, by path, as its full resolutions."""
         zarr_format = next(iter(outputs.values())).metadata.layout.zarr_format
         output_groups = {}
         for path, attributes in self.groups.items():
-            if path in self.levels:
-                attributes = image_attributes(attributes, outputs[self.levels[path]])
+            if path in self.full_resolutions:
+                attributes = image_attributes(attributes, outputs[self.full_resolutions[path]])
             output_groups[path] = json_safe(with_ome_version(attributes, zarr_format))
         contents = GroupContents(output_groups.pop(""))
         for path, attributes in output_groups.items():
@@ -63,16 +63,16 @@ class Images:
         xml = self.store.get(_OME_XML_PATH)
         if not xml:
             return None
-        dtypes = [outputs[path].metadata.layout.dtype.name for path in self.levels.values()]
+        dtypes = [outputs[path].metadata.layout.dtype.name for path in self.full_resolutions.values()]
         return retype_ome_xml(xml, dtypes, keeps_units=all(output.array.source_units for output in outputs.values()))
 
 
-def find_images(store: Store) -> Images | None:
+def find_images(store: Store) -> OmeHierarchy | None:
     """The hierarchy at a store, or None unless it is an OME-Zarr image or a group of them."""
     root = _read_group(store)
     if not root or not {"multiscales", "plate", "well", COLLECTION_KEY} & set(root):
         return None
-    images = Images(store, {"": root}, {})
+    images = OmeHierarchy(store, {"": root}, {})
     try:
         _collect_images(images, "")
     except (LookupError, TypeError, AttributeError) as error:
@@ -80,7 +80,7 @@ def find_images(store: Store) -> Images | None:
             f"The OME-Zarr metadata of {store} is not that of version 0.4 or 0.5 ({error!r}). "
             "Give the path of one of its arrays."
         ) from None
-    if not images.levels:
+    if not images.full_resolutions:
         raise RefusedError(f"{store} is an OME-Zarr group with no image in it.")
     return images
 
@@ -93,17 +93,17 @@ def _read_group(store: Store) -> Document | None:
     ome = attributes.get("ome")
     if isinstance(ome, dict):
         attributes = attributes | {key: value for key, value in ome.items() if key != "version"}
-    return {key: value for key, value in attributes.items() if key not in ("ome", ATTRIBUTE)}
+    return {key: value for key, value in attributes.items() if key not in ("ome", TILEWRIGHT_ATTRIBUTE)}
 
 
-def _collect_images(images: Images, path: str) -> None:
+def _collect_images(images: OmeHierarchy, path: str) -> None:
     """Adds to `images` all that lies below the group at `path`, whose own attributes it has already."""
     store = images.store
     attributes = images.groups[path]
     if "multiscales" in attributes:
         multiscale = attributes["multiscales"][0]
         multiscale_axes(multiscale)  # Raises if they are malformed.
-        images.levels[path] = _add_parent_groups(images, path, multiscale["datasets"][0]["path"])
+        images.full_resolutions[path] = _add_parent_groups(images, path, multiscale["datasets"][0]["path"])
         return
     child_paths = [_add_parent_groups(images, path, name) for name in _child_names(images, path)]
     children = store.map(lambda child_path: _read_group(store.child(child_path)), child_paths)
@@ -116,7 +116,7 @@ def _collect_images(images: Images, path: str) -> None:
         _collect_images(images, child_path)
 
 
-def _child_names(images: Images, path: str) -> list[str]:
+def _child_names(images: OmeHierarchy, path: str) -> list[str]:
     """The relative paths of a plate's wells, or of a well's or a collection's images.
 
     A collection may list its images in a group named OME, which is then added to `images`.
@@ -141,7 +141,7 @@ def _child_names(images: Images, path: str) -> list[str]:
     return list(itertools.takewhile(lambda name: _read_group(store.child(posixpath.join(path, name))), numbers))
 
 
-def _add_parent_groups(images: Images, parent: str, name: str) -> str:
+def _add_parent_groups(images: OmeHierarchy, parent: str, name: str) -> str:
     """Adds the groups between a group and a path in it, such as a plate's rows, and returns the whole path."""
     name = name.removeprefix("./").rstrip("/")
     if not is_inner_path(name):

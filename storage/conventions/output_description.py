@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.placement import Placement
-from tilewright.storage.conventions.pyramid import Level
+from tilewright.storage.conventions.pyramid import PyramidLevel
 
 
 @dataclass(frozen=True)
@@ -16,5 +16,5 @@ class OutputDescription:
     array: ArrayDescription
     metadata: Metadata
     placement: Placement | None = None  # Where an output image's voxels lie. None if the source's placement holds.
-    levels: Sequence[Level] = ()  # The lower resolutions of its pyramid.
+    levels: Sequence[PyramidLevel] = ()  # The lower resolutions of its pyramid.
     method: str | None = None  # The method by which the levels are downsampled.

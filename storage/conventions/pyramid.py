@@ -10,7 +10,7 @@ from tilewright.storage.conventions.placement import Placement
 
 
 @dataclass(frozen=True)
-class Level:
+class PyramidLevel:
     """One lower resolution of an output image."""
 
     name: str  # The name of its array, which lies beside the full resolution.
@@ -19,7 +19,7 @@ class Level:
     placement: Placement
 
 
-def plan_levels(name: str, metadata: Metadata, placement: Placement, level_count: int | None) -> list[Level]:
+def plan_levels(name: str, metadata: Metadata, placement: Placement, level_count: int | None) -> list[PyramidLevel]:
     """The lower resolutions of the array `name`, finest first.
 
     Without a `level_count` there is at least one, and enough that the last is no longer than a chunk.
@@ -27,7 +27,7 @@ def plan_levels(name: str, metadata: Metadata, placement: Placement, level_count
     """
     spatial_axes = [position for position, axis in enumerate(placement.axes) if axis["type"] == "space"]
     chunk_side = max(metadata.layout.chunks[axis] for axis in spatial_axes)
-    levels: list[Level] = []
+    levels: list[PyramidLevel] = []
     while len(levels) != level_count:
         layout = metadata.layout
         factors = placement.downsampling_factors(layout.shape)
@@ -38,7 +38,7 @@ def plan_levels(name: str, metadata: Metadata, placement: Placement, level_count
         regrid = Regrid.shrinking(factors)
         metadata = regridded(metadata, regrid, regrid.shape(layout.shape), layout.dtype.itemsize)
         placement = placement.regridded(regrid)
-        levels.append(Level(_level_name(name, len(levels) + 1), factors, metadata, placement))
+        levels.append(PyramidLevel(_level_name(name, len(levels) + 1), factors, metadata, placement))
     return levels
 
 

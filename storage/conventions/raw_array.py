@@ -58,24 +58,24 @@ class RawArray:
         """The stored bytes of a chunk or shard, or None if it is absent."""
         return self.store.get(key) if self.files_in_memory is None else self.files_in_memory.get(key)
 
-    def opened(self) -> Any:
+    def load(self) -> Any:
         """Reads all its chunks into memory, and opens them as a zarr-python array."""
         chunks = {key: self.read_chunk(key) for key in self.chunk_keys()}
         return open_in_memory(self.document, {key: data for key, data in chunks.items() if data is not None})
 
 
-def sound_array(store: Store) -> RawArray | None:
+def read_array_if_valid(store: Store) -> RawArray | None:
     """The array at a path, or None if there is none or its metadata is damaged."""
     return none_if_invalid(functools.partial(RawArray.read, store))
 
 
-def referenced(attributes: Document) -> list[str]:
+def referenced_arrays(attributes: Document) -> list[str]:
     """The names of the arrays that CF attributes refer to. Some have the form "crs: x y"."""
     values = (attributes.get(key) for key in REFERENCE_ATTRIBUTES)
     return [word.rstrip(":") for value in values if isinstance(value, str) for word in value.split()]
 
 
-def with_coordinates(group: Store, names: Iterable[str]) -> dict[str, RawArray]:
+def read_with_coordinates(group: Store, names: Iterable[str]) -> dict[str, RawArray]:
     """These arrays of a group, with the coordinates, bounds and grid mappings that they refer to, by name."""
     arrays: dict[str, RawArray] = {}
     queue = list(names)
@@ -84,7 +84,7 @@ def with_coordinates(group: Store, names: Iterable[str]) -> dict[str, RawArray]:
         if name in seen or "/" in name or not is_inner_path(name):
             continue
         seen.add(name)
-        if array := sound_array(group.child(name)):
+        if array := read_array_if_valid(group.child(name)):
             arrays[name] = array
-            queue += [*map(str, array.dimensions), *referenced(array.attributes)]
+            queue += [*map(str, array.dimensions), *referenced_arrays(array.attributes)]
     return arrays

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.regrid import is_number
-from tilewright.storage.conventions.nodata import holds
+from tilewright.storage.conventions.nodata import can_represent
 
 # The numbers of GeoTIFF's and GDAL's tags.
 _PIXEL_SCALE_TAG = 33550
@@ -61,7 +61,7 @@ def read_attributes(file: Any, series: Any) -> Document:
     attributes = _gdal_scaling(tags.valueof(_GDAL_METADATA_TAG))
     if text := tags.valueof(_GDAL_NODATA_TAG):
         nodata = float(text.replace(",", "."))
-        if holds(series.dtype, nodata):
+        if can_represent(series.dtype, nodata):
             if series.dtype.kind != "f":
                 nodata = int(text if text.isdecimal() else nodata)  # A float would round a long integer.
             attributes["_FillValue"] = nodata

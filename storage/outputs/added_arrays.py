@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 
 from tilewright.storage.arrays.documents import attributes_of
-from tilewright.storage.conventions.attributes import ATTRIBUTE
-from tilewright.storage.conventions.raw_array import RawArray, with_coordinates
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
+from tilewright.storage.conventions.raw_array import RawArray, read_with_coordinates
 from tilewright.storage.outputs.overwrite_guard import Replacement, cannot_keep_error, parent_groups
 from tilewright.storage.stores.store import Store
 
@@ -55,12 +55,12 @@ def with_needed_coordinates(store: Store, replacement: Replacement, new: Mapping
     lengths = {name: length for array in new.values() for name, length in _dimension_lengths(array)}
     needed: set[str] = set()
     for path in replacement.kept:
-        for name, array in with_coordinates(store, [path]).items():
+        for name, array in read_with_coordinates(store, [path]).items():
             for dimension, length in _dimension_lengths(array):
                 if lengths.get(dimension, length) != length:
                     reason = f"the length of its dimension {dimension} would go from {length} to {lengths[dimension]}"
                     raise cannot_keep_error(store, path, reason)
-            is_copied_coordinate = name in replacement.deleted and ATTRIBUTE not in array.attributes
+            is_copied_coordinate = name in replacement.deleted and TILEWRIGHT_ATTRIBUTE not in array.attributes
             if is_copied_coordinate:
                 if name not in new:
                     needed.add(name)
@@ -81,7 +81,7 @@ def _same_coordinate(old: RawArray, new: RawArray) -> bool:
         return False
     try:
         with warnings.catch_warnings(action="ignore"):
-            before, after = (np.asarray(array.opened()[...]) for array in (old, new))
+            before, after = (np.asarray(array.load()[...]) for array in (old, new))
     except OSError:
         raise
     except Exception:  # zarr-python raises many kinds for a damaged chunk.

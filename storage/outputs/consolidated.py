@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from tilewright.storage.arrays.documents import Document, dump_json, group_attributes, read_document_or_empty
-from tilewright.storage.conventions.attributes import ATTRIBUTE
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 
@@ -150,7 +150,9 @@ def _listing_readers(store: Store) -> Iterator[Callable[[], _Listing]]:
         group = parent
         prefix += SIBLING_PREFIX
         for zarr_format, name in ((3, "zarr.json"), (2, ZARR2_LISTING)):
-            read = functools.partial(_read_listing, group, prefix, name, zarr_format, ATTRIBUTE in attributes)
+            read = functools.partial(
+                _read_listing, group, prefix, name, zarr_format, TILEWRIGHT_ATTRIBUTE in attributes
+            )
             if read().entries:
                 yield read
 
@@ -162,5 +164,5 @@ def _read_listing(group: Store, prefix: str, name: str, zarr_format: int, is_out
 def _mark_in(files: Files) -> Document:
     """The `tilewright` attribute in an array's files, which is empty if it has none. It is not a copy."""
     attributes = files["zarr.json"].get("attributes") if "zarr.json" in files else files.get(".zattrs")
-    mark = attributes.get(ATTRIBUTE) if isinstance(attributes, dict) else None
+    mark = attributes.get(TILEWRIGHT_ATTRIBUTE) if isinstance(attributes, dict) else None
     return mark if isinstance(mark, dict) else {}

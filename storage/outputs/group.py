@@ -18,7 +18,7 @@ from tilewright.storage.checkpoint.dependencies import Dependencies, DependencyN
 from tilewright.storage.checkpoint.lease import LEASES, Lease, require_vacant
 from tilewright.storage.checkpoint.marks import has_record, listed_arrays, mark_of
 from tilewright.storage.checkpoint.run_status import RunStatus
-from tilewright.storage.conventions.attributes import ATTRIBUTE
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.conventions.group_contents import GroupContents, group_documents
 from tilewright.storage.outputs.added_arrays import require_room, require_same_format, with_needed_coordinates
 from tilewright.storage.outputs.consolidated import ZARR2_LISTING, mark_incomplete
@@ -300,7 +300,7 @@ class Group:
 
         Consolidated metadata lists the arrays and groups in `kept` afresh.
         """
-        attributes = {**attributes_of(self.store), **self._contents.attributes, ATTRIBUTE: mark}
+        attributes = {**attributes_of(self.store), **self._contents.attributes, TILEWRIGHT_ATTRIBUTE: mark}
         files = group_documents("", attributes, self._format)
         if self._contents.consolidated is None:
             return files
@@ -309,7 +309,9 @@ class Group:
         entries |= {key: json.loads(data) for key, data in self._contents.consolidated.items()}
         for path, output in self._arrays.items():  # Each is incomplete now, and lists its own state from then on.
             unfinished = with_missing_fill(output.metadata)
-            unfinished = replace(unfinished, attributes=unfinished.attributes | {ATTRIBUTE: {"state": "incomplete"}})
+            unfinished = replace(
+                unfinished, attributes=unfinished.attributes | {TILEWRIGHT_ATTRIBUTE: {"state": "incomplete"}}
+            )
             entries |= {f"{path}/{key}": json.loads(data) for key, data in encode_metadata(unfinished).items()}
         if self._format == 2:
             return files | {ZARR2_LISTING: dump_json(self._zarr2_listing(entries, attributes))}
@@ -319,7 +321,7 @@ class Group:
     def _zarr2_listing(self, entries: dict[str, Document], attributes: Document) -> Document:
         """The stored consolidated metadata of Zarr 2, updated with these files and the group's own attributes."""
         listed = read_document_or_empty(self.store, ZARR2_LISTING).get("metadata") or {}
-        without_mark = {key: value for key, value in attributes.items() if key != ATTRIBUTE}
+        without_mark = {key: value for key, value in attributes.items() if key != TILEWRIGHT_ATTRIBUTE}
         listed = listed | entries | {".zgroup": {"zarr_format": 2}, ".zattrs": without_mark}
         return {"zarr_consolidated_format": 1, "metadata": listed}
 

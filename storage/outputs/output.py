@@ -15,7 +15,7 @@ from tilewright.storage.checkpoint.consent import Accepted, Change, format_refus
 from tilewright.storage.checkpoint.lease import LEASES, Holder, require_vacant, wait_for_vacancy
 from tilewright.storage.checkpoint.marks import INTENT, JOB, has_record, listed_arrays, read_record
 from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
-from tilewright.storage.conventions.attributes import ATTRIBUTE, placing
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, spatial_attributes
 from tilewright.storage.outputs import consolidated
 from tilewright.storage.outputs.enclosing_group import EnclosingGroup
 from tilewright.storage.outputs.overwrite_guard import (
@@ -166,7 +166,7 @@ class Output:
         if stored is None:
             if not occupants(store):
                 return Occupancy(problem=self._level_problem())
-            if ATTRIBUTE in (group_attributes(store, optional=True) or {}):
+            if TILEWRIGHT_ATTRIBUTE in (group_attributes(store, optional=True) or {}):
                 return Occupancy(problem=f"{store} holds a different job, whose output is a group.")
             return Occupancy(problem=f"{store} already exists, and is not the output of a Tilewright job.")
         differences = stored.differences(self.wanted(stored))
@@ -191,7 +191,7 @@ class Output:
         for name, level in self.levels.items():
             store = self.store.child(SIBLING_PREFIX + name)
             if stored := self._stored_with_true_fill(SIBLING_PREFIX + name):
-                is_own = ATTRIBUTE in stored.attributes and stored.layout.reads_like(level.layout)
+                is_own = TILEWRIGHT_ATTRIBUTE in stored.attributes and stored.layout.reads_like(level.layout)
                 is_foreign = not is_own
             else:  # It may still be a group, or an array of text or dates.
                 is_foreign = _has_zarr_metadata(store)
@@ -254,7 +254,7 @@ class Output:
             staging.remove(INTENT)
             staging.sync([INTENT])
         stored = self._stored_with_true_fill()
-        if stored is None or ATTRIBUTE not in stored.attributes:
+        if stored is None or TILEWRIGHT_ATTRIBUTE not in stored.attributes:
             self.mark(staging, record, complete=False)
         return record
 
@@ -287,7 +287,7 @@ class Output:
         # so that a listing left by a crash gives a complete array's values.
         announced = {}
         for folder, metadata in to_write.items():
-            as_incomplete = replace(metadata, attributes=metadata.attributes | {ATTRIBUTE: incomplete})
+            as_incomplete = replace(metadata, attributes=metadata.attributes | {TILEWRIGHT_ATTRIBUTE: incomplete})
             announced[self.store.child(folder)] = encode_metadata(as_incomplete)
         if announced:
             consolidated.announce(staging, announced)
@@ -312,13 +312,13 @@ class Output:
         planned = self._planned[folder]
         stored = self._stored_metadata(folder)
         layout = planned.layout if mark["state"] == "complete" else with_missing_fill(planned).layout
-        own_attributes = {**placing(planned), ATTRIBUTE: mark}
+        own_attributes = {**spatial_attributes(planned), TILEWRIGHT_ATTRIBUTE: mark}
         base = planned
         if stored and with_true_fill(stored, planned.layout, planned).layout.reads_like(planned.layout):
             has_own_attributes = own_attributes.items() <= stored.attributes.items()
             if has_own_attributes and stored.layout.fill == layout.fill:
                 return None
-            stored_mark = stored.attributes.get(ATTRIBUTE)
+            stored_mark = stored.attributes.get(TILEWRIGHT_ATTRIBUTE)
             # A write by the job that this one replaced can arrive late.
             is_other_jobs = isinstance(stored_mark, dict) and stored_mark.get("job_id") != mark["job_id"]
             if not is_other_jobs:

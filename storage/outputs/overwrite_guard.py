@@ -9,8 +9,8 @@ from typing import NamedTuple
 from tilewright.core.errors import RefusedError, none_if_invalid
 from tilewright.storage.arrays.documents import attributes_of, group_attributes
 from tilewright.storage.checkpoint.marks import INTENT, has_record, mark_of, read_record
-from tilewright.storage.conventions.attributes import ATTRIBUTE
-from tilewright.storage.conventions.raw_array import referenced, sound_array, with_coordinates
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
+from tilewright.storage.conventions.raw_array import read_array_if_valid, read_with_coordinates, referenced_arrays
 from tilewright.storage.outputs.folder_contents import (
     file_keys,
     folders_and_files,
@@ -149,7 +149,7 @@ def _is_level(store: Store, path: str, listed: Sequence[str]) -> bool:
     """Whether an array is a pyramid level that the group's job wrote."""
     level = store.child(path)
     folder, name = posixpath.split(path)
-    if holds_nodes(level) and ATTRIBUTE not in attributes_of(level):
+    if holds_nodes(level) and TILEWRIGHT_ATTRIBUTE not in attributes_of(level):
         return False
     full_resolution = next((store.child(array) for array in listed if posixpath.dirname(array) == folder), None)
     record = none_if_invalid(lambda: read_record(full_resolution)) if full_resolution else None
@@ -164,7 +164,7 @@ def _copied_coordinates(store: Store, listed: Sequence[str]) -> list[str]:
     if isinstance(recorded, list):
         return [name for name in recorded if isinstance(name, str)]
     # Earlier releases did not record them, but copied just those that the variable refers to.
-    return list(with_coordinates(store, [*listed, *referenced(attributes_of(store))]))
+    return list(read_with_coordinates(store, [*listed, *referenced_arrays(attributes_of(store))]))
 
 
 def _require_standalone(store: Store) -> None:
@@ -175,7 +175,7 @@ def _require_standalone(store: Store) -> None:
     is_in_group = group_attributes(parent, optional=True) is not None
     if image := image_of_level(store):
         role = f"a level of the image {image.group}"
-    elif (array := sound_array(store)) and array.dimensions == [name] and is_in_group:
+    elif (array := read_array_if_valid(store)) and array.dimensions == [name] and is_in_group:
         role = f"a coordinate of {parent}"
     else:
         return

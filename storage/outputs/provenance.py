@@ -12,7 +12,7 @@ from tilewright.core.errors import RefusedError, UnreadableError
 from tilewright.storage.arrays.documents import group_attributes, is_inner_path
 from tilewright.storage.checkpoint.marks import listed_arrays, mark_of, read_record
 from tilewright.storage.checkpoint.record import JobRecord
-from tilewright.storage.conventions.raw_array import referenced, with_coordinates
+from tilewright.storage.conventions.raw_array import read_with_coordinates, referenced_arrays
 from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.store import Store
 
@@ -131,7 +131,7 @@ def _parts(array: Store, owner: str) -> Iterator[Protected]:
         for level in image.levels:
             if level != array:
                 yield Protected(_resolved(level.root), f"a level of the same image as {owner}")
-    for other in with_coordinates(group, [name, *referenced(attributes)]):
+    for other in read_with_coordinates(group, [name, *referenced_arrays(attributes)]):
         if other != name:
             yield Protected(_resolved(group.path(other)), f"a coordinate, bounds or grid mapping of {owner}")
     for sidecar in GROUP_SIDECARS:

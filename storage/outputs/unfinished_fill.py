@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.checkpoint.marks import is_unfinished
-from tilewright.storage.conventions.attributes import ATTRIBUTE
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.conventions.nodata import nodata_of
 
 
@@ -36,7 +36,7 @@ def with_true_fill(stored: Metadata, layout: Layout, planned: Metadata | None = 
     Any other fill value stays, as does a complete output's, so that another program's change still shows.
     `planned` is the job's own metadata, in case a user has since edited the no-data value in the stored one.
     """
-    is_complete = ATTRIBUTE in stored.attributes and not is_unfinished(stored)
+    is_complete = TILEWRIGHT_ATTRIBUTE in stored.attributes and not is_unfinished(stored)
     if is_complete or stored.layout.dtype != layout.dtype:
         return stored
     restored = replace(stored, layout=replace(stored.layout, fill=layout.fill))

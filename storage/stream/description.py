@@ -11,7 +11,7 @@ from tilewright.storage.arrays.metadata import AxisNames, Metadata, layout_of
 from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.arrays.output_layout import COMPRESSORS
 from tilewright.storage.conventions.attributes import json_safe
-from tilewright.storage.stream.wire import MOST_OBJECTS
+from tilewright.storage.stream.wire import MAX_STORED_OBJECTS
 
 MAX_DESCRIPTION_BYTES = 64 << 10
 _MAX_JSON_DEPTH = 32
@@ -57,8 +57,8 @@ def _is_acceptable(fields: Document, layout: Layout, names: AxisNames) -> bool:
         and layout.dtype.kind in "biufc"
         and layout.compressor.name in (*COMPRESSORS, "zlib", "bz2")
         and layout.chunk_bytes < 1 << 31
-        and layout.total <= MOST_OBJECTS
-        and math.prod(layout.chunks_per_object) <= MOST_OBJECTS
+        and layout.total <= MAX_STORED_OBJECTS
+        and math.prod(layout.chunks_per_object) <= MAX_STORED_OBJECTS
     )
 
 

@@ -23,11 +23,11 @@ from tilewright.storage.stores.store import Store
 from tilewright.storage.stream import wire
 from tilewright.storage.stream.address import Address, DatagramSender
 from tilewright.storage.stream.description import encode_description
-from tilewright.storage.stream.wire import Connection, Frame, Kind
+from tilewright.storage.stream.wire import Connection, Frame, FrameKind
 
 log = job_logger(__name__)
 
-LEAST_MTU = 256
+MIN_MTU = 256
 _PROBE_SECONDS = 3.0  # How long to wait for a TCP connection, and for a receiver that is still starting.
 _DESCRIPTION_INTERVAL_SECONDS = 1.0  # The description is repeated so that a receiver of datagrams may start late.
 _CANCEL_CHECK_SECONDS = 0.2
@@ -41,7 +41,7 @@ _RESEND_THREADS = 8
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamSettings:
     """Where and how to send a job's output. The driver passes it on to the workers."""
 
     address: Address
@@ -53,7 +53,7 @@ class Stream:
     description: bytes = b""  # The payload of ARRAY frames.
     stored_object_count: int = 0
 
-    def of(self, job_id: str, metadata: Metadata) -> "Stream":
+    def for_job(self, job_id: str, metadata: Metadata) -> "StreamSettings":
         """These settings for one job, whose output has this metadata."""
         return replace(
             self,
@@ -62,7 +62,7 @@ class Stream:
             stored_object_count=metadata.layout.total,
         )
 
-    def require_open(self, check_cancelled: Callable[[], None]) -> None:
+    def require_reachable(self, check_cancelled: Callable[[], None]) -> None:
         """Refuses an address that cannot be sent to. It sends nothing, and waits for a receiver that is starting."""
         address = self.address
         deadline = time.monotonic() + _PROBE_SECONDS
@@ -91,7 +91,7 @@ class Emitter:
     Over TCP, a call returns once the receiver has acknowledged all that it sent.
     """
 
-    def __init__(self, stream: Stream, check_cancelled: Callable[[], None]) -> None:
+    def __init__(self, stream: StreamSettings, check_cancelled: Callable[[], None]) -> None:
         """`check_cancelled` is called a few times a second while it sends or waits, and may raise."""
         self._stream = stream
         self._address = stream.address
@@ -100,7 +100,7 @@ class Emitter:
         self._description_lock = threading.Lock()
         self._idle_connections: list[Connection] = []
         self._datagram_sender: DatagramSender | None = None
-        self._max_payload = wire.MOST_PAYLOAD  # For datagrams it is lowered once their socket is open.
+        self._max_payload = wire.MAX_PAYLOAD_BYTES  # For datagrams it is lowered once their socket is open.
         self._failure: str | None = None  # Why sending was given up.
 
         # Times on the monotonic clock.
@@ -113,7 +113,7 @@ class Emitter:
 
         A stored object with no data at all is all fill.
         """
-        for frame in self._split(Frame(Kind.CHUNK, self._stream.job, data, number, offset, transfer, last)):
+        for frame in self._split(Frame(FrameKind.CHUNK, self._stream.job, data, number, offset, transfer, last)):
             requested = self._deliver(frame)
             if len(requested):
                 raise OSError(
@@ -122,7 +122,7 @@ class Emitter:
                     "It was restarted, or it has too many open: raise its limit on files, or use a smaller --tile",
                 )
 
-    def conclude(self, store: Store, layout: Layout, checksums: Hashes) -> None:
+    def finish(self, store: Store, layout: Layout, checksums: Hashes) -> None:
         """Ends the stream with the checksums of all the array's stored objects.
 
         Whatever a receiver over TCP then asks for is sent from the store.
@@ -137,14 +137,14 @@ class Emitter:
             self._last_description_time = 0.0  # So that each round of datagrams begins with the description.
             for first in range(0, len(checksums), list_length):
                 payload = checksums[first : first + list_length].astype(wire.UINT64).tobytes()
-                requested = self._deliver(Frame(Kind.LIST, self._stream.job, payload, first))
+                requested = self._deliver(Frame(FrameKind.LIST, self._stream.job, payload, first))
                 if len(requested) and not has_logged:
                     log.info(f"Sending the {layout.noun}s that the receiver lacks, from the output.")
                     has_logged = True
                 numbers = requested[requested < layout.total].tolist()
                 with ThreadPoolExecutor(_RESEND_THREADS) as threads:
                     list(threads.map(partial(self._resend, store, layout), numbers))
-            requested = self._deliver(Frame(Kind.END, self._stream.job, wire.list_digest(checksums)))
+            requested = self._deliver(Frame(FrameKind.END, self._stream.job, wire.list_digest(checksums)))
             if reliable and not len(requested):
                 return
         if reliable:
@@ -164,7 +164,7 @@ class Emitter:
 
         def attempt() -> None:
             transfer = secrets.randbits(64)
-            piece_bytes = wire.MOST_PAYLOAD
+            piece_bytes = wire.MAX_PAYLOAD_BYTES
             reader = store.open(layout.key(unravel(number, layout.grid)), (0, piece_bytes))
             if reader is None:
                 self.send(number, transfer, 0, b"", last=True)
@@ -184,7 +184,7 @@ class Emitter:
                 self._datagram_sender = self._address.open_datagram_sender(self._stream.mtu)
             except OSError as error:
                 raise self._give_up(self._address.explain(error)) from None
-            payload_bytes = self._datagram_sender.max_datagram_bytes - wire.HEADER
+            payload_bytes = self._datagram_sender.max_datagram_bytes - wire.HEADER_BYTES
             self._max_payload = payload_bytes // 8 * 8  # No value straddles two frames.
 
     def _split(self, whole: Frame) -> Iterator[Frame]:
@@ -197,7 +197,7 @@ class Emitter:
             yield whole._replace(payload=data[start : start + step], offset=whole.offset + start, last=last)
 
     def _description_frames(self) -> Iterator[Frame]:
-        return self._split(Frame(Kind.ARRAY, self._stream.job, self._stream.description))
+        return self._split(Frame(FrameKind.ARRAY, self._stream.job, self._stream.description))
 
     def _deliver(self, frame: Frame) -> Hashes:
         """Sends a frame, trying again until the timeout. Returns the numbers of the stored objects asked for."""
@@ -231,7 +231,7 @@ class Emitter:
             return
         with self._lock:
             start = max(self._next_send_time, time.monotonic() - _BURST_SECONDS)
-            self._next_send_time = start + (wire.HEADER + len(frame.payload)) / rate
+            self._next_send_time = start + (wire.HEADER_BYTES + len(frame.payload)) / rate
         while (wait := start - time.monotonic()) > 0:
             time.sleep(min(wait, 0.25))
             self._poll_cancelled()
@@ -240,14 +240,14 @@ class Emitter:
         """Sends a frame, after the description if that is due. No answer comes, so it returns an empty ACK."""
         sender = self._datagram_sender
         assert sender is not None
-        if frame.kind != Kind.ARRAY:
+        if frame.kind != FrameKind.ARRAY:
             with self._description_lock:  # No thread's chunk goes before the description.
                 if time.monotonic() - self._last_description_time > _DESCRIPTION_INTERVAL_SECONDS:
                     for part in self._description_frames():
                         self._deliver(part)
                     self._last_description_time = time.monotonic()
         sender.sock.sendmsg([frame.header(), frame.payload], [], 0, sender.destination)
-        return Frame(Kind.ACK, frame.job)
+        return Frame(FrameKind.ACK, frame.job)
 
     def _send_over_tcp(self, frame: Frame) -> Frame:
         """Sends a frame on an idle connection or a new one, and returns its ACK. A connection that fails is closed."""
@@ -271,11 +271,11 @@ class Emitter:
         """Writes a frame and reads the answer, which must be its ACK."""
         connection.write(frame)
         answer = connection.read_frame(connection.read_header())
-        if answer.kind == Kind.REFUSAL:
+        if answer.kind == FrameKind.REFUSAL:
             reason = bytes(answer.payload[:1000]).decode(errors="replace")
             raise self._give_up("it says: " + "".join(filter(str.isprintable, reason)).rstrip("."))
         is_for_this_frame = (answer.job, answer.chunk, answer.offset) == (frame.job, frame.chunk, frame.offset)
-        if answer.kind != Kind.ACK or not is_for_this_frame:
+        if answer.kind != FrameKind.ACK or not is_for_this_frame:
             raise ValueError("not the acknowledgement of what was sent")
         return answer
 

@@ -13,7 +13,7 @@ from functools import partial
 
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.receiver import Receiver
-from tilewright.storage.stream.wire import HEADER, Connection, Frame
+from tilewright.storage.stream.wire import HEADER_BYTES, Connection, Frame
 
 _MAX_CONNECTIONS = 512  # Further connections wait for a turn.
 _MAX_FRAMES_IN_MEMORY = 32  # How many frames may be read from connections at once.
@@ -109,7 +109,7 @@ class Listener:
                         return
                     except OSError:
                         return
-                    answer = self._receiver.take(frame, reliable=True)
+                    answer = self._receiver.handle(frame, reliable=True)
                     del frame  # Its payload is freed before its slot is.
                 try:
                     outgoing.write(answer)
@@ -124,7 +124,7 @@ class Listener:
             with contextlib.suppress(OSError):  # Nothing came, or the interface is down for now.
                 length = self._socket.recv_into(buffer)
                 if self._enqueued_bytes - self._dequeued_bytes < _MAX_QUEUED_BYTES:
-                    self._enqueued_bytes += length + HEADER  # So that even an empty one counts.
+                    self._enqueued_bytes += length + HEADER_BYTES  # So that even an empty one counts.
                     self._datagrams.put(bytes(buffer[:length]))
 
     def _handle_datagrams(self) -> None:
@@ -135,10 +135,10 @@ class Listener:
                 datagram = memoryview(self._datagrams.get(timeout=_POLL_SECONDS))
             except queue.Empty:
                 continue
-            self._dequeued_bytes += len(datagram) + HEADER
+            self._dequeued_bytes += len(datagram) + HEADER_BYTES
             try:
-                frame = Frame.parse(datagram[:HEADER], datagram[HEADER:])
+                frame = Frame.parse(datagram[:HEADER_BYTES], datagram[HEADER_BYTES:])
             except ValueError as error:
                 self._receiver.count_ignored(error)
             else:
-                self._receiver.take(frame, reliable=False)
+                self._receiver.handle(frame, reliable=False)

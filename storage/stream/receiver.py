@@ -14,7 +14,7 @@ from tilewright.storage.stores.store import Store
 from tilewright.storage.stream.description import MAX_DESCRIPTION_BYTES, decode_description
 from tilewright.storage.stream.reassembly import FRAME_OVERHEAD_BYTES, Reassembler
 from tilewright.storage.stream.replica import Replica
-from tilewright.storage.stream.wire import UINT64, Frame, Kind
+from tilewright.storage.stream.wire import UINT64, Frame, FrameKind
 
 log = job_logger(__name__)
 
@@ -64,21 +64,21 @@ class Receiver:
         self._early_bytes = 0
 
         self.replica: Replica | None = None  # The array that it writes, once a job has described one.
-        self.heard = time.monotonic()  # When the latest frame of its job came, or until then, when it began.
-        self.end: bytes | None = None  # The digest in the latest END frame.
+        self.last_frame_time = time.monotonic()  # When the latest frame of its job came, or until then, when it began.
+        self.end_digest: bytes | None = None  # The digest in the latest END frame.
         self.ignored: Counter[str] = Counter()  # How many frames were dropped for each reason.
 
-    def take(self, frame: Frame, *, reliable: bool) -> Frame:
+    def handle(self, frame: Frame, *, reliable: bool) -> Frame:
         """Applies a frame, and returns the answer: an ACK, or a REFUSAL. `reliable` says that it came over TCP."""
         try:
             with self._lock:
                 if self.replica is None:
                     self._handle_before_description(frame, reliable)
-                    return _answer(frame, Kind.ACK, b"")
-            return _answer(frame, Kind.ACK, self._apply(frame, self.replica))
+                    return _answer(frame, FrameKind.ACK, b"")
+            return _answer(frame, FrameKind.ACK, self._apply(frame, self.replica))
         except ValueError as error:  # A RefusedError is one too.
             self.count_ignored(error)
-            return _answer(frame, Kind.REFUSAL, str(error).encode(errors="replace"))
+            return _answer(frame, FrameKind.REFUSAL, str(error).encode(errors="replace"))
 
     def count_ignored(self, cause: ValueError) -> None:
         """Counts a frame that was dropped. The first that is another job's also gets a warning."""
@@ -91,7 +91,7 @@ class Receiver:
 
     def _handle_before_description(self, frame: Frame, reliable: bool) -> None:
         """Gathers a description and opens the replica for it. Other datagrams are kept, and applied then."""
-        if frame.kind != Kind.ARRAY:
+        if frame.kind != FrameKind.ARRAY:
             if reliable:
                 raise ValueError("a frame of an array that was not described")
             self._keep_for_later(frame)
@@ -104,9 +104,9 @@ class Receiver:
         metadata = decode_description(bytes(description.data))
         self.replica = Replica(self._store, frame.job, metadata, self._overwrite, self._claim_output)
         self.replica.open(self._check_cancelled)
-        self.heard = time.monotonic()
+        self.last_frame_time = time.monotonic()
         while self._early_frames:
-            self.take(self._early_frames.popleft(), reliable=False)
+            self.handle(self._early_frames.popleft(), reliable=False)
 
     def _keep_for_later(self, frame: Frame) -> None:
         """Holds a copy of a frame until a description comes. Beyond the limit, the oldest are dropped."""
@@ -124,21 +124,21 @@ class Receiver:
         """Applies a frame to the replica. Returns the ACK's payload: the numbers of the stored objects to ask for."""
         if frame.job != replica.job:
             raise RefusedError(f"{self._store} is taking another job's stream. Start a receiver for each job.")
-        self.heard = time.monotonic()
-        if frame.kind == Kind.CHUNK:
+        self.last_frame_time = time.monotonic()
+        if frame.kind == FrameKind.CHUNK:
             in_order = replica.add_frame(frame)
             return b"" if in_order else frame.chunk.to_bytes(8, "little")
-        if frame.kind == Kind.LIST:
+        if frame.kind == FrameKind.LIST:
             return replica.compare_checksums(frame.chunk, frame.numbers).astype(UINT64).tobytes()
-        if frame.kind == Kind.END and len(frame.payload) == _END_PAYLOAD_BYTES:
-            self.end = bytes(frame.payload)
-            is_complete = replica.conclude(self.end, self._check_cancelled)
+        if frame.kind == FrameKind.END and len(frame.payload) == _END_PAYLOAD_BYTES:
+            self.end_digest = bytes(frame.payload)
+            is_complete = replica.try_complete(self.end_digest, self._check_cancelled)
             return b"" if is_complete else _ASK_FOR_LIST_AGAIN
-        if frame.kind == Kind.ARRAY:  # A repeat.
+        if frame.kind == FrameKind.ARRAY:  # A repeat.
             return b""
         raise ValueError("a frame that is not for a receiver")
 
 
-def _answer(frame: Frame, kind: Kind, payload: bytes) -> Frame:
+def _answer(frame: Frame, kind: FrameKind, payload: bytes) -> Frame:
     """An answer to a frame, which has the same job, chunk and offset."""
     return frame._replace(kind=kind, payload=payload, last=True)

@@ -27,7 +27,7 @@ from tilewright.storage.stores.store import ABSENT, Store
 from tilewright.storage.stream.reassembly import Reassembler
 from tilewright.storage.stream.wire import Frame, list_digest
 
-STAGE = "receive"  # The name of the one step and the one stage in a replica's job record.
+RECEIVE_STAGE = "receive"  # The name of the one step and the one stage in a replica's job record.
 _MAX_EARLY_BYTES = 128 << 20  # The memory for frames that wait for those before them.
 _RESERVED_DESCRIPTORS = 768  # File descriptors that are left for connections and all else.
 _COMMIT_LOCKS = 64
@@ -41,12 +41,12 @@ def _max_open_transfers() -> int:
 
 def _replica_output(store: Store, job: bytes, metadata: Metadata, overwrite: bool) -> Output:
     """The output of a job that has no source, and whose one step is to receive the sender's job."""
-    stage = {"name": STAGE, "folder": "", "layout": metadata.layout.describe()}
-    identity = {"steps": {STAGE: {"parameters": {"job": job.hex()}}}}
+    stage = {"name": RECEIVE_STAGE, "folder": "", "layout": metadata.layout.describe()}
+    identity = {"steps": {RECEIVE_STAGE: {"parameters": {"job": job.hex()}}}}
     return Output(store, metadata, JobRecord(job.hex(), {}, identity, [stage]), overwrite)
 
 
-def require_usable(store: Store, overwrite: bool) -> None:
+def require_receivable(store: Store, overwrite: bool) -> None:
     """Refuses a store that no job could be received into, before any job is known.
 
     A store that holds a replica passes, since its job may come again.
@@ -54,7 +54,7 @@ def require_usable(store: Store, overwrite: bool) -> None:
     store.require_writable()
     if not overwrite:
         record = read_record(store)
-        if record and list(record.identity["steps"]) == [STAGE]:
+        if record and list(record.identity["steps"]) == [RECEIVE_STAGE]:
             return
     _replica_output(store, bytes(16), EMPTY_METADATA, overwrite).inspect()
 
@@ -153,7 +153,7 @@ class Replica:
         self._listed[part] = True
         return (first + np.flatnonzero(self._checksums[part] != checksums)).astype(np.uint64)
 
-    def conclude(self, digest: bytes, check_cancelled: Callable[[], None] = lambda: None) -> bool:
+    def try_complete(self, digest: bytes, check_cancelled: Callable[[], None] = lambda: None) -> bool:
         """Marks the array complete if the digest of its checksums is the sender's. Returns whether it is complete."""
         with contextlib.ExitStack() as locks:
             for lock in self._commit_locks:
@@ -171,7 +171,7 @@ class Replica:
             return np.zeros(self.layout.total, bool)
         return np.where(self._listed, self._checksums != self._sender_checksums, ~self._known)
 
-    def record(self) -> None:
+    def flush_ledger(self) -> None:
         """Writes the pending records to the ledger."""
         with self._ledger_lock:
             records = self._pending_records[:]
@@ -183,13 +183,13 @@ class Replica:
         """Drops unfinished stored objects, and releases the lease with the state and error that the run ended in."""
         self._reassembler.close()
         with contextlib.suppress(OSError, FencedError):  # The next receiver finds the files anyway.
-            self.record()
+            self.flush_ledger()
         self.lease.status = replace(self.lease.status, error=error)
         self.lease.release(state)
 
     def _audit_files(self, check_cancelled: Callable[[], None]) -> None:
         """Finds the checksums of the files that are there now, whoever left or changed them."""
-        self.record()
+        self.flush_ledger()
         no_sources = Expectation(np.zeros(self.layout.total, np.uint64))
         audit = Audit(Target(self.layout), self._ledger, no_sources, check_cancelled)
         if audit.edited.any():  # A replica is whatever its sender holds, so edits are not protected.
@@ -225,7 +225,7 @@ class Replica:
         """Removes the files that the sender does not have, brings the checkpoint up to date, and marks the array."""
         for number in np.flatnonzero(self._surplus).tolist():
             self._commit(number, None)
-        self.record()
+        self.flush_ledger()
         outside_selection = np.zeros_like(self._known)  # A replica has no selection.
         blank = self._checksums == 0
         self._ledger.omit(self._staging, np.stack([outside_selection, blank]))

@@ -14,18 +14,18 @@ import xxhash
 from tilewright.core.digest import Hashes
 from tilewright.storage.stores.disk import BytesLike
 
-MOST_PAYLOAD = 4 << 20
-MOST_OBJECTS = 1 << 24  # The most stored objects in a streamed array, and the most chunks in one of its shards.
+MAX_PAYLOAD_BYTES = 4 << 20
+MAX_STORED_OBJECTS = 1 << 24  # The most stored objects in a streamed array, and the most chunks in one of its shards.
 UINT64 = np.dtype("<u8")  # The type of the checksums and chunk numbers in payloads.
 TIMEOUT_SECONDS = 30.0  # For how long a peer may be silent or away.
 
 _MAGIC = b"TWS1"
 _HEADER_FIELDS = struct.Struct("<4sBBxx16sQQQI")  # Magic, kind, last, job, chunk, offset, transfer, length.
-HEADER = _HEADER_FIELDS.size + 4  # The checksum comes last.
+HEADER_BYTES = _HEADER_FIELDS.size + 4  # The checksum comes last.
 _SOCKET_TIMEOUT = struct.pack("ll", 0, 250_000)  # A quarter of a second, as a `struct timeval`.
 
 
-class Kind(enum.IntEnum):
+class FrameKind(enum.IntEnum):
     """What a frame carries."""
 
     ARRAY = 1  # Part of the array's description.
@@ -39,7 +39,7 @@ class Kind(enum.IntEnum):
 class Frame(NamedTuple):
     """One message of a stream."""
 
-    kind: Kind
+    kind: FrameKind
     job: bytes  # The job's id.
     payload: BytesLike = b""
     chunk: int = 0  # The number of the stored object, or in a LIST that of the first.
@@ -63,9 +63,9 @@ class Frame(NamedTuple):
         checksum = zlib.crc32(payload, zlib.crc32(header[: _HEADER_FIELDS.size]))
         if len(payload) != length or checksum != int.from_bytes(header[_HEADER_FIELDS.size :], "little"):
             raise ValueError("a damaged frame")
-        if not min(Kind) <= kind <= max(Kind):
+        if not min(FrameKind) <= kind <= max(FrameKind):
             raise ValueError("a frame of an unknown kind")
-        return cls(Kind(kind), job, payload, chunk, offset, transfer, bool(last))
+        return cls(FrameKind(kind), job, payload, chunk, offset, transfer, bool(last))
 
     @property
     def numbers(self) -> Hashes:
@@ -75,9 +75,9 @@ class Frame(NamedTuple):
 
 def payload_length(header: BytesLike) -> int:
     """The length of the payload that follows a header. Raises ValueError if it is not a frame's header."""
-    if len(header) == HEADER and header[:4] == _MAGIC:
+    if len(header) == HEADER_BYTES and header[:4] == _MAGIC:
         length: int = _HEADER_FIELDS.unpack_from(header)[-1]
-        if length <= MOST_PAYLOAD:
+        if length <= MAX_PAYLOAD_BYTES:
             return length
     raise ValueError("no frame of Tilewright's")
 
@@ -109,13 +109,13 @@ class Connection:
         payload = memoryview(frame.payload)
 
         def send_from(position: int) -> int:
-            return self._socket.sendmsg([header[position:], payload[max(position - HEADER, 0) :]])
+            return self._socket.sendmsg([header[position:], payload[max(position - HEADER_BYTES, 0) :]])
 
-        self._transfer_all(HEADER + len(payload), send_from)
+        self._transfer_all(HEADER_BYTES + len(payload), send_from)
 
     def read_header(self) -> BytesLike:
         """Waits for the next frame's header. Call `read_frame` next."""
-        return self._read(HEADER)
+        return self._read(HEADER_BYTES)
 
     def read_frame(self, header: BytesLike) -> Frame:
         """Reads the rest of the frame that this header begins. Raises ValueError unless it is valid."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.pyramid import Level
+from tilewright.storage.conventions.pyramid import PyramidLevel
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 from tilewright.tasks.analysis.downsampling import Method, default_method, downsampling
 from tilewright.tasks.compute.chain import Chain
@@ -22,7 +22,7 @@ def pyramid_method(array: ArrayDescription, asked: Method | None) -> Method:
 
 
 def level_stages(
-    full: Stage, array: ArrayDescription, output: Store, levels: Sequence[Level], method: Method
+    full: Stage, array: ArrayDescription, output: Store, levels: Sequence[PyramidLevel], method: Method
 ) -> list[Stage]:
     """A stage for each level, made from the level before. `full` makes the full resolution, which `array` describes."""
     stages = []

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.grid import Box
-from tilewright.storage.conventions.nodata import holds
+from tilewright.storage.conventions.nodata import can_represent
 from tilewright.tasks.compute.arrays import Array, DType, convert, extreme_value, limits, module_of
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Operation
@@ -21,7 +21,7 @@ def marker(nodata: float, dtype: DType, *, keeps_meaning: bool) -> float | None:
     """The no-data value of a step's result of `dtype`, given its input's. With None, missing elements become 0."""
     if dtype.kind == "f" and not keeps_meaning:
         return math.nan
-    return nodata if holds(dtype, nodata) else None
+    return nodata if can_represent(dtype, nodata) else None
 
 
 def is_missing(tile: Array, nodata: float) -> Array:

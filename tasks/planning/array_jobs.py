@@ -14,7 +14,7 @@ from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.checkpoint.marks import listed_arrays
 from tilewright.storage.conventions.dataset import Variable, find_variable
 from tilewright.storage.conventions.geotiff import find_raster
-from tilewright.storage.conventions.ome import Images, find_images
+from tilewright.storage.conventions.ome import OmeHierarchy, find_images
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.locations import Location, source_at, store_at
@@ -39,28 +39,30 @@ class ArrayJob:
     def axes(self) -> tuple[str, ...] | None:
         """The names of its axes, if it belongs to an OME-Zarr image."""
         origin = self.group.origin if self.group else None
-        return origin.axes(self.image) if isinstance(origin, Images) and self.image is not None else None
+        return origin.axes(self.image) if isinstance(origin, OmeHierarchy) and self.image is not None else None
 
     @property
     def placement(self) -> Placement | None:
         """Its scale and translation, if it belongs to an OME-Zarr image."""
         origin = self.group.origin if self.group else None
-        return origin.placement(self.image) if isinstance(origin, Images) and self.image is not None else None
+        return origin.placement(self.image) if isinstance(origin, OmeHierarchy) and self.image is not None else None
 
-    def fitted(self, result: Metadata, regrid: Regrid) -> Metadata:
+    def drop_stale_references(self, result: Metadata, regrid: Regrid) -> Metadata:
         """The result's metadata, without references to coordinates that its group will lack."""
         origin = self.group.origin if self.group else None
-        return origin.fitted(result, regrid) if isinstance(origin, Variable) and regrid.changes else result
+        return (
+            origin.drop_stale_references(result, regrid) if isinstance(origin, Variable) and regrid.changes else result
+        )
 
 
 @dataclass(eq=False)
 class OutputGroup:
     """The array jobs whose results make one Zarr group: an image, a plate, or a dataset with its coordinates."""
 
-    origin: Images | Variable  # What the source is.
+    origin: OmeHierarchy | Variable  # What the source is.
     output: Store
     members: list[ArrayJob] = field(default_factory=list)
-    _inputs: dict[str, Images | None] = field(default_factory=dict)
+    _inputs: dict[str, OmeHierarchy | None] = field(default_factory=dict)
     _planned: dict[str, tuple[Job, Shape | None]] | RefusedError | None = None
 
     def plan(
@@ -91,10 +93,14 @@ class OutputGroup:
         """The group to write around the planned outputs."""
         results = {path: description for path, (_, description) in planned.items()}
         origin = self.origin
-        contents = origin.contents(results) if isinstance(origin, Images) else origin.contents(results[origin.name])
+        contents = (
+            origin.group_contents(results)
+            if isinstance(origin, OmeHierarchy)
+            else origin.group_contents(results[origin.name])
+        )
         return Group(self.output, origin.store, {path: output for path, (output, _) in planned.items()}, contents)
 
-    def images_at(self, store: Store) -> Images | None:
+    def images_at(self, store: Store) -> OmeHierarchy | None:
         """The OME-Zarr images in a further input. They are looked for once, however many members ask."""
         if store.root not in self._inputs:
             self._inputs[store.root] = find_images(store)
@@ -111,11 +117,11 @@ def array_jobs(source: Location, output: Location, *, as_image: bool = False) ->
     require_zarr_name(target)
     if images := find_images(store):
         group = OutputGroup(images, target)
-        for image, path in images.levels.items():
+        for image, path in images.full_resolutions.items():
             group.members.append(ArrayJob(_within(source, path), _within(output, path), group, path, image))
         return list(group.members)
     if as_image:
-        group = OutputGroup(Images.around(store, "0"), target)
+        group = OutputGroup(OmeHierarchy.wrapping_array(store, "0"), target)
         group.members.append(ArrayJob(source, _within(output, "0"), group, "0"))
         return list(group.members)
     variable: Variable | None = None
@@ -134,14 +140,14 @@ def input_for(array_job: ArrayJob, location: Location) -> Location:
     store = source_at(location)
     if (images := array_job.group.images_at(store) if array_job.group else find_images(store)) is None:
         return location
-    if len(images.levels) == 1 and ("" in images.levels or not array_job.image):
-        return _within(location, *images.levels.values())
-    if array_job.image is None or array_job.image not in images.levels:
+    if len(images.full_resolutions) == 1 and ("" in images.full_resolutions or not array_job.image):
+        return _within(location, *images.full_resolutions.values())
+    if array_job.image is None or array_job.image not in images.full_resolutions:
         raise RefusedError(
             f"The input {store} has no image that matches {array_job.image or 'the source'}. "
-            f"Add the path of one, such as {next(iter(images.levels))}."
+            f"Add the path of one, such as {next(iter(images.full_resolutions))}."
         )
-    return _within(location, images.levels[array_job.image])
+    return _within(location, images.full_resolutions[array_job.image])
 
 
 def outputs_in(store: Store) -> list[Store]:

@@ -8,7 +8,7 @@ from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.checkpoint.consent import Accepted
 from tilewright.storage.checkpoint.record import JobRecord
-from tilewright.storage.conventions.pyramid import Level
+from tilewright.storage.conventions.pyramid import PyramidLevel
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.store import Store, is_in_stores
 from tilewright.tasks.compute.job import Job, Stage, sources_of
@@ -22,7 +22,7 @@ def assemble(
     identity: dict[str, Any],
     overwrite: bool,
     accepted: Accepted,
-    levels: Sequence[Level] = (),
+    levels: Sequence[PyramidLevel] = (),
     regrid: Regrid | None = None,
 ) -> Job:
     """The job that runs these stages and writes to `store`.

@@ -6,7 +6,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_bytes
 from tilewright.core.memory import available_memory
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.stream.wire import MOST_OBJECTS
+from tilewright.storage.stream.wire import MAX_STORED_OBJECTS
 from tilewright.tasks.chunkio.device_codecs import gpu_decodes, gpu_encodes
 from tilewright.tasks.compute.job import Job
 
@@ -37,9 +37,9 @@ def require_streamable(job: Job, arrays: int) -> None:
     """Refuses a job that --emit cannot send. `arrays` is the number of outputs in the run."""
     if arrays > 1:
         raise RefusedError(f"--emit sends one array, and this run has {arrays:,}. Run it for each in turn.")
-    if (layout := job.output.metadata.layout).total > MOST_OBJECTS:
+    if (layout := job.output.metadata.layout).total > MAX_STORED_OBJECTS:
         raise RefusedError(
-            f"The output has {layout.total:,} {layout.noun}s, and the limit for --emit is {MOST_OBJECTS:,}. "
+            f"The output has {layout.total:,} {layout.noun}s, and the limit for --emit is {MAX_STORED_OBJECTS:,}. "
             "Use larger chunks, or shards."
         )
 

@@ -14,16 +14,29 @@ from tilewright.core.grid import Box, Shape
 from tilewright.core.validation import ShapeLike, parse_choice, parse_shape, parse_size, whole_number
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.output_layout import COMPRESSORS, derive_layout
-from tilewright.storage.conventions.nodata import holds
-from tilewright.storage.formats.detect import SUFFIXES
+from tilewright.storage.conventions.nodata import can_represent
+from tilewright.storage.formats.detect import SOURCE_SUFFIXES
 from tilewright.storage.stores.store import Store
 from tilewright.storage.stream.address import Address
-from tilewright.storage.stream.emit import LEAST_MTU, Stream
+from tilewright.storage.stream.emit import MIN_MTU, StreamSettings
 from tilewright.tasks.analysis.downsampling import Method
 from tilewright.tasks.compute.arrays import DType
 from tilewright.tasks.planning.options import Region, RunOptions
 
-_OTHER_FORMATS = (*SUFFIXES, ".csv", ".h5", ".hdf5", ".jpg", ".mrc", ".n5", ".nc", ".nii", ".npz", ".parquet", ".png")
+_OTHER_FORMATS = (
+    *SOURCE_SUFFIXES,
+    ".csv",
+    ".h5",
+    ".hdf5",
+    ".jpg",
+    ".mrc",
+    ".n5",
+    ".nc",
+    ".nii",
+    ".npz",
+    ".parquet",
+    ".png",
+)
 
 
 def parse_region(value: Region | None, whole: Shape) -> Box | None:
@@ -52,12 +65,12 @@ def parse_nodata(value: float | str, dtype: np.dtype[Any]) -> float | None:
         return None
     with contextlib.suppress(ValueError, TypeError):
         number = int(value) if re.fullmatch(r"-?\d+", str(value)) else float(value)
-        if holds(dtype, number):
+        if can_represent(dtype, number):
             return number
     raise RefusedError(f"--nodata takes `none` or a value of {dtype}, the source's type, not {value!r}.")
 
 
-def parse_stream(url: str | None, rate: int | str | None, mtu: int | None) -> Stream | None:
+def parse_stream(url: str | None, rate: int | str | None, mtu: int | None) -> StreamSettings | None:
     """The stream that --emit, --emit-rate and --emit-mtu ask for, if any."""
     if url is None:
         if rate is not None or mtu is not None:
@@ -67,7 +80,7 @@ def parse_stream(url: str | None, rate: int | str | None, mtu: int | None) -> St
     if mtu is not None and address.reliable:
         raise RefusedError("--emit-mtu is for udp:// and eth://. TCP finds its own.")
     per_second = parse_size("--emit-rate", rate.removesuffix("/s") if isinstance(rate, str) else rate)
-    return Stream(address, per_second, None if mtu is None else whole_number("--emit-mtu", mtu, LEAST_MTU))
+    return StreamSettings(address, per_second, None if mtu is None else whole_number("--emit-mtu", mtu, MIN_MTU))
 
 
 def require_zarr_name(output: Store) -> None:

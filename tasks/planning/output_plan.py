@@ -4,7 +4,7 @@ import posixpath
 from dataclasses import replace
 
 from tilewright.storage.arrays.regrid import regridded
-from tilewright.storage.conventions.attributes import ATTRIBUTE, inherit
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, inherit_metadata
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.placement import Placement
@@ -38,12 +38,12 @@ def plan_output(
     elif layout.zarr_format == 2 and template.names and template.names != source.metadata.names:
         names = tuple(name or f"dim_{axis}" for axis, name in enumerate(template.names))  # Zarr 2 names all or none.
         template = replace(template, names=names)
-    metadata = inherit(template, layout, result)
+    metadata = inherit_metadata(template, layout, result)
     if image_axes and layout.zarr_format == 3:
         metadata = replace(metadata, names=image_axes)
-    metadata.attributes.pop(ATTRIBUTE, None)
+    metadata.attributes.pop(TILEWRIGHT_ATTRIBUTE, None)
 
-    output = OutputDescription(result, array_job.fitted(metadata, regrid), placement)
+    output = OutputDescription(result, array_job.drop_stale_references(metadata, regrid), placement)
     if not (pyramid and placement):
         return output
     levels = plan_levels(posixpath.basename(array_job.path), metadata, placement, pyramid.levels)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tilewright.core.errors import RefusedError
 from tilewright.core.redaction import redact_word
 from tilewright.storage.checkpoint.marks import has_record
-from tilewright.storage.formats.detect import SUFFIXES
+from tilewright.storage.formats.detect import SOURCE_SUFFIXES
 from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.outputs.provenance import Protected, links_in, made_from, protected
 from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
@@ -24,7 +24,7 @@ NAME = "{name}"
 NEEDS_PATTERN = "Many sources need an output pattern with {name} in it, such as 'out/{name}.zarr'."
 Sources = Location | Iterable[Location]
 
-_SUFFIX = "|".join(map(re.escape, (".zarr", ".n5", *SUFFIXES)))
+_SUFFIX = "|".join(map(re.escape, (".zarr", ".n5", *SOURCE_SUFFIXES)))
 _ENDINGS = re.compile(rf"(?<=[^/])(\.ome)?({_SUFFIX})(?=/|$)", re.IGNORECASE)
 
 

@@ -13,8 +13,8 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.code_changes import Siblings
 from tilewright.storage.checkpoint.consent import Accepted
-from tilewright.storage.conventions.attributes import decoding
-from tilewright.storage.conventions.dataset import require_same_grid
+from tilewright.storage.conventions.attributes import decoding_attributes
+from tilewright.storage.conventions.dataset import require_matching_coordinates
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.stores.store import Store
@@ -88,7 +88,7 @@ class Planner:
 
         output = plan_output(array_job, main, result, self._format, self.pyramid)
         if not array_job.group:
-            require_same_grid(store, output.metadata)
+            require_matching_coordinates(store, output.metadata)
         if tile := parse_shape("--tile", self._tile, len(output.metadata.layout.shape)):
             check_tile(tile, output.metadata.layout)
         region = parse_region(self._options["region"], main.description.shape)
@@ -98,7 +98,7 @@ class Planner:
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
         stages = last.stages(JobChain(names, {SOURCE: main.source, **further}, chain, store, target, selection))
         identity: dict[str, Any] = {"steps": {name: step.identity for name, step in steps.items()}}
-        identity["attribute"] = decoding(output.metadata)
+        identity["attribute"] = decoding_attributes(output.metadata)
         if self.pyramid:
             method = pyramid_method(result, self.pyramid.method)
             stages += level_stages(stages[-1], result, store, output.levels, method)

@@ -7,7 +7,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.metadata import AxisNames, Metadata, read_metadata
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.marks import is_unfinished
-from tilewright.storage.conventions.attributes import as_meant, is_categorical
+from tilewright.storage.conventions.attributes import apply_image_conventions, is_categorical
 from tilewright.storage.conventions.axes import axis_names, axis_types
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import nodata_of, with_nodata
@@ -50,7 +50,7 @@ def open_array(
     """Opens an array to read, and describes its axes and values. `missing` is what --nodata says."""
     source, stored = open_source(location, output)
     store, layout = source.store, source.layout
-    metadata = as_meant(store, stored, image_axes)
+    metadata = apply_image_conventions(store, stored, image_axes)
     axes = image_axes or axis_names(store, metadata)
     labels = is_categorical(store, metadata)
     description = ArrayDescription(

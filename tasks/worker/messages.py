@@ -13,7 +13,7 @@ from tilewright.storage.checkpoint.ledger import Ledger, Records
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store
-from tilewright.storage.stream.emit import Stream
+from tilewright.storage.stream.emit import StreamSettings
 from tilewright.tasks.chunkio.meter import Span
 from tilewright.tasks.compute.tiling import Tiling
 
@@ -30,7 +30,7 @@ class Begin:
     memory: int | None  # The budget in bytes, or None for the device's default.
     codec_device: str  # "auto", "cpu" or "gpu".
     tracing: bool = False  # Whether replies carry a span for each phase.
-    stream: Stream | None = None  # Where chunks are sent, for --emit.
+    stream: StreamSettings | None = None  # Where chunks are sent, for --emit.
     comparing: bool = False  # Compute nothing, and compare the content of the sources with what records say.
 
 

@@ -142,7 +142,7 @@ def taking(path, overwrite=False):
 
     def give(*datagrams):
         for data in datagrams:
-            receiver.take(wire.Frame.parse(data[:HEADER], data[HEADER:]), reliable=False)
+            receiver.handle(wire.Frame.parse(data[:HEADER], data[HEADER:]), reliable=False)
 
     try:
         yield receiver, give

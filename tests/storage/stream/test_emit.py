@@ -27,7 +27,7 @@ from support.streams import ACK, ARRAY, CHUNK, END, LIST, captured, instrument, 
 import tilewright as tw
 from tilewright.storage.stream import wire
 from tilewright.storage.stream.address import Address
-from tilewright.storage.stream.emit import Emitter, Stream
+from tilewright.storage.stream.emit import Emitter, StreamSettings
 from tilewright.tasks.chunkio.encoding import CpuEncoder
 
 
@@ -112,7 +112,7 @@ def test_waiting_for_the_rate_uses_up_none_of_the_timeout(monkeypatch):
 
     monkeypatch.setattr(wire, "TIMEOUT_SECONDS", 0.3)
     with instrument(answer) as (url, frames):
-        emitter = Emitter(Stream(Address.parse(url), rate=1000), lambda: None)
+        emitter = Emitter(StreamSettings(Address.parse(url), rate=1000), lambda: None)
         for number in range(2):
             emitter.send(number, number, 0, bytes(500), last=True)
         emitter.close()

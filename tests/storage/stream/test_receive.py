@@ -62,7 +62,7 @@ def test_any_order_and_repeats_do_no_harm(seed, source, output, copy):
     shuffler.shuffle(datagrams)
     with taking(copy) as (receiver, give):
         give(*datagrams)
-        assert receiver.replica.conclude(receiver.end)
+        assert receiver.replica.try_complete(receiver.end_digest)
     assert_same(read(copy), data)
 
 
@@ -73,7 +73,7 @@ def test_an_older_chunk_is_never_called_complete(source, output, copy):
     newer = captured(source, output, accept="missing-source")
     with taking(copy) as (receiver, give):
         give(*older, *(data for data in newer if parsed(data).kind in (ARRAY, END)))
-        assert not receiver.replica.conclude(receiver.end)
+        assert not receiver.replica.try_complete(receiver.end_digest)
         give(*(data for data in newer if parsed(data).kind != CHUNK))
         assert receiver.replica.missing.tolist() == [False, True, True]
         give(*newer)
