@@ -36,7 +36,7 @@ def _outputs(output: Location) -> list[Store]:
     if is_pattern(output):  # The files of `measure` and `stats` have their checkpoints beside them.
         places = matching_outputs(f"{os.fspath(output)}{CHECKPOINT_SUFFIX}") or matching_outputs(output)
     found = [array for place in places for array in outputs_in(place)]
-    begun = {array for array in found if read_record(array) or lease.holder(array)}
+    begun = {array for array in found if read_record(array) or lease.latest_holder(array)}
     if not begun:
         problem = "is not the output of a Tilewright job" if store.exists() else "does not exist"
         many = ", with {name} in place of a wildcard" * ("*" in store.root)
@@ -77,7 +77,7 @@ def pause(output: Location) -> Result:
 
 def _ask_to_pause(store: Store, runs: set[str]) -> lease.Holder | None:
     """Asks an output's live holder to pause, and returns it. If `runs` names any, it must be one of those."""
-    holder = lease.holder(store)
+    holder = lease.latest_holder(store)
     if not (holder and holder.seems_live) or (runs and str(holder) not in runs):
         return None
     try:

@@ -98,7 +98,7 @@ class Chaos:
         while not ended.wait(0.02):
             if (record := read_record(store)) and record.job_id != earlier:
                 ledger = Ledger(store, record.job_id, 0, Layout.from_description(record.stages[0]["layout"]).grid)
-                new = set(ledger.names()) - seen
+                new = set(ledger.batch_names()) - seen
                 seen |= new
                 for records in ledger.read(new):
                     np.minimum.at(self.recorded_at, records["number"], time.monotonic())

@@ -247,7 +247,7 @@ def compaction_cost(batches: int = 2000) -> float:
         for number in range(batches):
             ledger.publish(begin.staging, [Record(number, 1, 1, 1, 1)])
         began = time.process_time()
-        ledger.compact(begin.staging, ledger.names())
+        ledger.compact(begin.staging, ledger.batch_names())
         spent.append((time.process_time() - began) / batches)
         raise Enough
 

@@ -38,10 +38,10 @@ def array_section(output: OutputResult, title: str, *, only_array: bool) -> Html
     record = read_record(store)
     if record is None:
         return join_html([*parts, note("No run has begun this array yet.")])
-    holder = lease.holder(store)
+    holder = lease.latest_holder(store)
     history = history_of(holder, record.job_id)
     devices = holder.status.devices if holder else []
-    noun = recorded_target(record.main or record.stages[0]).layout.noun
+    noun = recorded_target(record.main_stage or record.stages[0]).layout.noun
 
     parts.append(_summary_cards(total_counts(output.stages), noun, history))
     if output.error:
@@ -71,7 +71,7 @@ def _slices_and_maps(
     store: Store, record: JobRecord, failures: Sequence[TileFailure], *, only_array: bool
 ) -> list[Html]:
     """The slices of the main stage's result and of its source, then the chunk map of every stage."""
-    pictures = note("The array is empty." if record.main else "The result is a table.")
+    pictures = note("The array is empty." if record.main_stage else "The result is a table.")
     maps = []
     for number, stage in enumerate(record.stages):
         layout = recorded_target(stage).layout
@@ -87,7 +87,7 @@ def _slices_and_maps(
         if len(record.stages) > 1:
             heading += f" of {stage['name']}"
         maps += [tag("h3", heading), figures.map_figure(chunk_map, layout, labels)]
-        if stage is record.main:
+        if stage is record.main_stage:
             state = StageState(ledger, layout, done, outside, failed)
             pictures = join_html(slice_pairs(record, state, labels, only_array=only_array))
     return [tag("h3", "Source and result"), pictures, *maps]

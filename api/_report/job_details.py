@@ -36,7 +36,7 @@ def _rows(
     for name, location in record.sources.items():
         described_layout = record.identity.get("inputs", {}).get(name)
         yield _INPUT_TITLES.get(name, f"Input {name}"), _format_array(location["path"], described_layout)
-    yield "Output", _format_array(store.root, record.main["layout"] if record.main else None)
+    yield "Output", _format_array(store.root, record.main_stage["layout"] if record.main_stage else None)
     steps = without_hashes(record.identity["steps"])
     yield "Steps", "\n".join(_format_step(name, step["parameters"]) for name, step in steps.items())
     if record.code_changes:
@@ -50,8 +50,8 @@ def _rows(
     if output.command:
         title = "Command" if output.state in ("complete", "running") else "Resume with"
         yield title, output.command
-    if record.main:
-        result = open_result(store, Layout.from_description(record.main["layout"]))
+    if record.main_stage:
+        result = open_result(store, Layout.from_description(record.main_stage["layout"]))
         if isinstance(result, OpenArray):
             attributes = result.metadata.attributes
             lines = [

@@ -96,7 +96,9 @@ def _open_source(record: JobRecord, output: Store, layout: Layout) -> OpenArray 
     paths = [location["path"]]
     if not output.remote and "://" not in location["relative"]:
         paths.append(os.path.normpath(os.path.join(output.root, location["relative"])))
-    expected = Layout.from_description(record.identity["inputs"][SOURCE]) if "axes" in (record.main or {}) else layout
+    expected = (
+        Layout.from_description(record.identity["inputs"][SOURCE]) if "axes" in (record.main_stage or {}) else layout
+    )
     problems = []
     for path in paths:
         try:
@@ -120,7 +122,7 @@ def _read(array: OpenArray | str, box: Box, kinds: NDArray[np.uint8] | None) -> 
 
 def _recorded_regrid(record: JobRecord, source: Layout, result: Layout) -> Regrid:
     """How the result's axes relate to the source's."""
-    encoded = (record.main or {}).get("axes")
+    encoded = (record.main_stage or {}).get("axes")
     rank = len(source.shape)
     return Regrid.decode(encoded, rank, result.shape) if encoded else Regrid.identity(rank)
 

@@ -19,7 +19,7 @@ from tilewright.core.control import SuspendControl
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, UnreadableError
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.checkpoint import lease
-from tilewright.storage.checkpoint.consent import acted_on
+from tilewright.storage.checkpoint.consent import with_consents_applied
 from tilewright.storage.checkpoint.dependencies import DependencyNotes
 from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.checkpoint.partials import PARTIALS
@@ -57,7 +57,7 @@ class Engine:
         stored_record = output.inspect()
         packed_stages = [pack(stage) for stage in self._job.stages]
         try:
-            last_holder = output.last_holder(interrupt)
+            last_holder = output.wait_for_last_holder(interrupt)
             if stored_record is None:
                 self._pool.prepare()
             review = self._review(stored_record, last_holder)
@@ -68,7 +68,7 @@ class Engine:
 
         try:
             output.prepare(interrupt)
-            held_lease = lease.Lease(output.store, status, interrupt, outwaited=last_holder)
+            held_lease = lease.Lease(output.store, status, interrupt, waited_for=last_holder)
         except OSError as error:
             if stored_record and self._is_already_complete(review):
                 end_stream(self._job, stored_record, self._settings, self.stats, interrupt)
@@ -85,8 +85,10 @@ class Engine:
         try:
             return Review(self._job, stored_record, self._pool, self._control.check)
         except RefusedError:
-            if lease.holder(output.store) != last_holder:  # What it saw may be the work of a run begun meanwhile.
-                output.last_holder(self._control.check)
+            if (
+                lease.latest_holder(output.store) != last_holder
+            ):  # What it saw may be the work of a run begun meanwhile.
+                output.wait_for_last_holder(self._control.check)
             raise
 
     def _check_halos(self, review: Review, packed_stage: bytes) -> None:
@@ -99,7 +101,7 @@ class Engine:
         """Whether an output that cannot be written does not need to be. Suspects are compared in this process."""
         output = self._job.output
         with contextlib.suppress(OSError, RefusedError):
-            if review.changes or not review.resumes or (output.group and not output.group.is_settled()):
+            if review.changes or not review.resumes or (output.group and not output.group.is_up_to_date()):
                 return False
             for number, (audit, _) in review.audits.items():
                 stage = self._job.stages[number]
@@ -157,5 +159,5 @@ class Engine:
         if job.finish:
             job.finish(staging)
         end_stream(job, run.record, self._settings, self.stats, run.check_cancelled)
-        run.save_record(replace(acted_on(run.record, "new-code"), completed=True))
+        run.save_record(replace(with_consents_applied(run.record, "new-code"), completed=True))
         job.output.mark(staging, run.record, complete=True)

@@ -11,7 +11,7 @@ from tilewright.core.control import SuspendControl
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.core.logs import job_logger
 from tilewright.storage.checkpoint.code_changes import dependency_change
-from tilewright.storage.checkpoint.consent import Change, acted_on
+from tilewright.storage.checkpoint.consent import DetectedChange, with_consents_applied
 from tilewright.storage.checkpoint.dependencies import WRITTEN, Dependencies, DependencyNotes
 from tilewright.storage.checkpoint.lease import Holder, Lease
 from tilewright.storage.checkpoint.marks import JOB
@@ -96,7 +96,7 @@ class LeasedRun:
         output = self._job.output
         record = self.record
         # A file that the run's own tasks write is no dependency.
-        if written_by_tasks := output.siblings.written(afresh=True).intersection(conflicts):
+        if written_by_tasks := output.run_outputs.written_dependencies(afresh=True).intersection(conflicts):
             written = Dependencies({name: {WRITTEN} for name in written_by_tasks})
             DependencyNotes(output.store, record.job_id).publish(self.lease.staging, written)
             return
@@ -107,9 +107,9 @@ class LeasedRun:
                 raise RestartJob
             raise self.refusal(change)
         self.lease.staging.remove_folder(PARTIALS)
-        self.save_record(output.accepted.noted([change], record))
+        self.save_record(output.accepted.with_pending_consents([change], record))
 
-    def refusal(self, change: Change) -> RefusedError | FailedError:
+    def refusal(self, change: DetectedChange) -> RefusedError | FailedError:
         """The error for a change without consent that came to light after the run began."""
         text = self._job.output.explain([change], self.record)
         return FailedError(f"The run has stopped. {text}") if self._has_computed else RefusedError(text)
@@ -122,7 +122,9 @@ class LeasedRun:
         self._check_lease()
         self.reporter.sample_history()
         if self._has_computed and any(consent.pending for consent in self.record.consents):
-            self.save_record(acted_on(self.record, "new-code"))  # Whatever changes from now on is a later change.
+            self.save_record(
+                with_consents_applied(self.record, "new-code")
+            )  # Whatever changes from now on is a later change.
         self.reporter.report_if_changed()
 
     def interrupt(self) -> None:

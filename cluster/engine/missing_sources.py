@@ -10,9 +10,9 @@ from tilewright.core.grid import Mask
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.audit import Audit
-from tilewright.storage.checkpoint.consent import Change, digest_of
+from tilewright.storage.checkpoint.consent import DetectedChange, change_digest
 from tilewright.storage.checkpoint.missing_chunks import missing_chunks
-from tilewright.storage.checkpoint.seen_sources import Seen, read_seen, write_seen
+from tilewright.storage.checkpoint.seen_sources import SeenObjects, read_seen, write_seen
 from tilewright.storage.stores.staging import Staging
 from tilewright.tasks.compute.job import MASK, Job, sources_of
 
@@ -40,7 +40,7 @@ class MissingSources:
             present = self._auditor.present(source)
             seen = self._seen.get(name)
             if seen:
-                expected, excused = seen.present, seen.excused
+                expected, excused = seen.present, seen.accepted_absent
             else:
                 expected = excused = np.zeros(source.layout.total, bool)
             if seen is None and self._may_have_lost(name, ~present, audits):
@@ -52,7 +52,7 @@ class MissingSources:
                 if promised.any():
                     expected = expected | promised
                     self._reasons[name] = "that the job which made it should have left"
-            self._seen[name] = Seen.of(source.layout.grid, expected, excused)
+            self._seen[name] = SeenObjects.of(source.layout.grid, expected, excused)
 
     def _may_have_lost(self, name: str, absent: Mask, audits: Sequence[Audit]) -> bool:
         """For a job with no list: whether a stored chunk that no longer fits its source depends on an absent one."""
@@ -71,7 +71,7 @@ class MissingSources:
                 return True
         return False
 
-    def change(self, names: Collection[str] | None = None, copied: Sequence[str] = ()) -> Change | None:
+    def change(self, names: Collection[str] | None = None, copied: Sequence[str] = ()) -> DetectedChange | None:
         """The change to consent to, if these sources, or any, lack something that a selected chunk depends on.
 
         `copied` are absent chunks that the output has copies of, such as those of coordinates.
@@ -96,7 +96,7 @@ class MissingSources:
         if not descriptions:
             return None
         text = "; ".join(sorted(descriptions))
-        return Change("missing-source", text, self._stakes(at_stake), digest_of(sorted(digests), copied))
+        return DetectedChange("missing-source", text, self._stakes(at_stake), change_digest(sorted(digests), copied))
 
     def _known(self, names: Collection[str] | None) -> Collection[str]:
         """Those of these names that are the job's sources, or all of them for None."""
@@ -143,14 +143,14 @@ class MissingSources:
         for name, source in self._sources.items():
             seen = self._seen[name]
             present = self._auditor.present(source)
-            self._seen[name] = Seen.of(seen.grid, present, (seen.present | seen.excused) & ~present)
+            self._seen[name] = SeenObjects.of(seen.grid, present, (seen.present | seen.accepted_absent) & ~present)
 
     def save(self, staging: Staging, names: Collection[str] | None = None) -> None:
         """Adds what is there now of these sources, or of all, to the checkpoint's lists."""
         for name in self._known(names):
             seen = self._seen[name]
             present = self._auditor.present(self._sources[name])
-            self._seen[name] = Seen.of(seen.grid, seen.present | present, seen.excused & ~present)
+            self._seen[name] = SeenObjects.of(seen.grid, seen.present | present, seen.accepted_absent & ~present)
         stored = self._stored
         if any(name not in stored or (seen.bits != stored[name].bits).any() for name, seen in self._seen.items()):
             write_seen(staging, self._auditor.record.job_id, self._seen)

@@ -13,7 +13,7 @@ from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
 from tilewright.storage.checkpoint.audit import Audit
 from tilewright.storage.checkpoint.code_changes import dependency_change
-from tilewright.storage.checkpoint.consent import Change, acted_on, digest_of
+from tilewright.storage.checkpoint.consent import DetectedChange, change_digest, with_consents_applied
 from tilewright.storage.checkpoint.dependencies import Dependencies, DependencyNotes
 from tilewright.storage.checkpoint.ledger import rewriting_notes
 from tilewright.storage.checkpoint.marks import INTENT, JOB, is_marked_complete
@@ -33,7 +33,7 @@ class Review:
 
     resumes: bool  # Whether the output holds work of this job to go on from.
     afresh: bool  # The output is this job's, but --overwrite is to replace it.
-    changes: list[Change]  # All of them have consent.
+    changes: list[DetectedChange]  # All of them have consent.
     auditor: Auditor
     audits: dict[int, StageAudit]  # By stage. The run uses each once, and drops those that may be out of date.
     missing_sources: MissingSources
@@ -43,7 +43,7 @@ class Review:
         self._job = job
         self._interrupt = interrupt
         output = job.output
-        with output.undisturbed():
+        with output.group_lock():
             # New code under --overwrite: that replaces what can be made again, and no more.
             if stored_record is None and (replaced := output.compare(code=False).record):
                 self._find_changes(replaced, is_stored=True)
@@ -100,7 +100,7 @@ class Review:
         audits = [audited.audit for audited in self.audits.values()]
         return bool(audits) and all(_left_to_compute(audit) == 0 for audit in audits)
 
-    def _library_change(self, record: JobRecord, pool: Pool) -> Change | None:
+    def _library_change(self, record: JobRecord, pool: Pool) -> DetectedChange | None:
         """The change in the versions of the libraries that the tasks use, as this machine has them.
 
         Workers on other machines have libraries of their own, and compare those themselves.
@@ -127,12 +127,12 @@ class Review:
         if record.format_version < FORMAT_VERSION:
             # The old identity covered these files, and the new one will not.
             named_files = Dependencies()
-            named_files.look_at_files(output.wanted(record).named_files)
+            named_files.add_file_checksums(output.comparable_record(record).named_files)
             if named_files.values:
                 DependencyNotes(output.store, record.job_id).publish(staging, named_files)
         if record.format_version < FORMAT_VERSION or record.code_differences(output.record):
             record = replace(record, identity=output.record.identity, named_files=output.record.named_files)
-        record = replace(output.accepted.noted(self.changes, record), format_version=FORMAT_VERSION)
+        record = replace(output.accepted.with_pending_consents(self.changes, record), format_version=FORMAT_VERSION)
         kinds = {change.kind for change in self.changes}
         if "new-code" in kinds:
             staging.remove_folder(PARTIALS)  # The old code's states would make chunks that neither version gives.
@@ -148,7 +148,7 @@ class Review:
                 self.auditor.ledger(number).publish(staging, rewriting_notes(np.flatnonzero(audit.edited)))
         if self._job.file and "lost-edits" in kinds:
             self._job.file.give_up_edit(staging)
-        final_record = acted_on(record, "missing-source", "lost-edits")
+        final_record = with_consents_applied(record, "missing-source", "lost-edits")
         if final_record != record:
             staging.put(JOB, final_record.encode())
         if "lost-edits" in kinds or opened.format_version < FORMAT_VERSION:
@@ -162,7 +162,7 @@ def _left_to_compute(audit: Audit) -> int:
     return len(audit.done) - int((audit.done | audit.unwanted).sum()) - len(audit.suspects)
 
 
-def edit_change(job: Job, audits: Mapping[int, Audit]) -> Change | None:
+def edit_change(job: Job, audits: Mapping[int, Audit]) -> DetectedChange | None:
     """The change to consent to, if another program has edited chunks of these stages."""
     descriptions = []
     digests = []
@@ -176,4 +176,4 @@ def edit_change(job: Job, audits: Mapping[int, Audit]) -> Change | None:
             digests.append((number, xxhash.xxh3_128_hexdigest(audit.edited_versions.tobytes())))
     if not descriptions:
         return None
-    return Change("lost-edits", "; ".join(descriptions), "Going on would undo that.", digest_of(digests))
+    return DetectedChange("lost-edits", "; ".join(descriptions), "Going on would undo that.", change_digest(digests))

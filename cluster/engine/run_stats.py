@@ -46,7 +46,7 @@ class StageStats:
         """Takes over what an audit has found done. What is newly blank, or is to be removed, counts as computed."""
         self.done = audit.done
         self.outside = int((audit.outside & audit.done).sum())
-        self.computed[audit.settled | audit.unwanted] = True
+        self.computed[audit.newly_blank | audit.unwanted] = True
         self.computed[audit.outside] = False
 
 

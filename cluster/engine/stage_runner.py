@@ -320,7 +320,7 @@ class StageRunner:
             self._begin.staging.revoke(staging)
         if in_flight := self.scheduler.in_flight(worker):
             ledger = self._begin.ledger
-            batches = [records["number"] for records in ledger.read(ledger.names(staging))]
+            batches = [records["number"] for records in ledger.read(ledger.batch_names(staging))]
             recorded = np.concatenate([[-1], *batches])  # No stored object is -1, and there may be no batch.
             for index in in_flight:
                 if np.isin(self._wanted_numbers(index), recorded).all():
@@ -417,7 +417,7 @@ def _compacting(begin: m.Begin) -> Iterator[None]:
         while not ended.wait(_COMPACT_SECONDS):
             with contextlib.suppress(OSError, FencedError):
                 begin.ledger.compact(begin.staging, older)
-                older = begin.ledger.names()
+                older = begin.ledger.batch_names()
 
     thread = threading.Thread(target=compact, name="compact", daemon=True)
     thread.start()

@@ -64,7 +64,7 @@ class Audit:
         self._ledger = ledger
         self._interrupt = interrupt
         self._array = target.source(ledger.store)
-        self._batch_names = ledger.names()
+        self._batch_names = ledger.batch_names()
         self._omitted_before = ledger.omissions()
         self._entry_count = 0  # Of the records and notes in those batches.
         self._restamped = False  # Whether a record was given its stored object's new stamp.
@@ -109,7 +109,7 @@ class Audit:
         self.suspects = _take_one_record_each(suspects, taken=self.done | self._rewriting)
 
     @property
-    def settled(self) -> Mask:
+    def newly_blank(self) -> Mask:
         """The unrecorded stored objects that this audit is the first to find blank."""
         newly_omitted: Mask = self._omitted[BLANK] & ~self._omitted_before[BLANK]
         return newly_omitted & ~self.recorded
@@ -146,7 +146,7 @@ class Audit:
         A stored object loses its record here before the job rewrites it, so the job's work never looks like an edit.
         """
         if not np.array_equal(self._omitted, self._omitted_before):
-            self._ledger.omit(staging, self._omitted)
+            self._ledger.write_omissions(staging, self._omitted)
         # A note outlasts the records that it explains, should deleting them be interrupted.
         notes = rewriting_notes(np.flatnonzero(self._rewriting & ~self.done))
         kept = [*self.records, self.suspects, *self._edited_records, notes]

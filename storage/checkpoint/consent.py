@@ -24,7 +24,7 @@ _REMEDIES: dict[Kind, str] = {
 
 
 @dataclass(frozen=True)
-class Change:
+class DetectedChange:
     """Something that has happened since the last run, and that needs consent."""
 
     kind: Kind
@@ -41,15 +41,17 @@ class Change:
     def kind_and_id(self, record: JobRecord) -> str:
         """This change as KIND:ID. The same change has a new ID each time that it comes back."""
         times_accepted = sum(consent.digest == self.digest and not consent.pending for consent in record.consents)
-        return f"{self.kind}:{digest_of(self.digest, times_accepted)[:8]}"
+        return f"{self.kind}:{change_digest(self.digest, times_accepted)[:8]}"
 
 
-def digest_of(*parts: Any) -> str:
+def change_digest(*parts: Any) -> str:
     """The digest of a change, from any JSON values that tell it from others."""
     return json_digest(parts)
 
 
-def format_refusal(output: object, changes: Sequence[Change], record: JobRecord, restart_advice: str = "") -> str:
+def format_refusal(
+    output: object, changes: Sequence[DetectedChange], record: JobRecord, restart_advice: str = ""
+) -> str:
     """The message that refuses changes with no consent. `restart_advice` says how to start afresh with new code."""
     lines = []
     for change in changes:
@@ -65,13 +67,13 @@ def format_refusal(output: object, changes: Sequence[Change], record: JobRecord,
 
 
 @dataclass(frozen=True)
-class Accepted:
+class AcceptOption:
     """The values of --accept in a command."""
 
     words: frozenset[str] = frozenset()  # Each is KIND, or KIND:ID.
 
     @classmethod
-    def parse(cls, option: str | Iterable[str] | None) -> "Accepted":
+    def parse(cls, option: str | Iterable[str] | None) -> "AcceptOption":
         """Parses one comma-separated list, or several. Refuses an unknown kind or a malformed ID."""
         texts: Iterable[str]
         if option is None:
@@ -93,7 +95,7 @@ class Accepted:
         """Whether the command names this kind, with an ID or without."""
         return any(word.partition(":")[0] == kind for word in self.words)
 
-    def covers(self, change: Change, record: JobRecord) -> bool:
+    def covers(self, change: DetectedChange, record: JobRecord) -> bool:
         """Whether a change has consent.
 
         A pending consent covers its change whatever the command says, so that a killed run can resume.
@@ -102,7 +104,7 @@ class Accepted:
             return True
         return change.accept_value(record) in self.words or change.kind_and_id(record) in self.words
 
-    def noted(self, changes: Sequence[Change], record: JobRecord) -> JobRecord:
+    def with_pending_consents(self, changes: Sequence[DetectedChange], record: JobRecord) -> JobRecord:
         """The record with a pending consent for each change. A KIND with nothing to cover is used up all the same."""
         now = round(time.time())
         consents = list(record.consents)
@@ -117,7 +119,7 @@ class Accepted:
         return replace(record, consents=consents)
 
 
-def acted_on(record: JobRecord, *kinds: Kind) -> JobRecord:
+def with_consents_applied(record: JobRecord, *kinds: Kind) -> JobRecord:
     """The record with its consents of these kinds no longer pending, since the job has acted on them."""
     consents = [replace(consent, pending=False) if consent.kind in kinds else consent for consent in record.consents]
     return replace(record, consents=consents)

@@ -62,10 +62,10 @@ class Dependencies:
             return None
         return self.checksums[path][1]
 
-    def look_at_files(self, paths: Iterable[str] | None = None) -> None:
+    def add_file_checksums(self, paths: Iterable[str] | None = None) -> None:
         """Adds the present checksums of these files, or by default of all the noted files that are inputs."""
         if paths is None:
-            inputs = (name for name, values in self.values.items() if name.startswith(FILE) and is_lasting(values))
+            inputs = (name for name, values in self.values.items() if name.startswith(FILE) and is_task_input(values))
             paths = [name.removeprefix(FILE) for name in inputs]
         for path in paths:
             if checksum := self.checksum(path):
@@ -76,7 +76,7 @@ class Dependencies:
         conflicts = {}
         for name, values in sorted(self.values.items()):
             distinct = {value.removeprefix(FRESH) for value in values}
-            if len(distinct) > 1 and is_lasting(values):
+            if len(distinct) > 1 and is_task_input(values):
                 accepted = {value for consent in record.consents for value in consent.values.get(name, ())}
                 if not distinct <= accepted:
                     conflicts[name] = sorted(distinct)
@@ -93,7 +93,7 @@ def _file_checksum(path: str, version: Version) -> str:
     return digest.hexdigest()
 
 
-def is_lasting(values: set[str]) -> bool:
+def is_task_input(values: set[str]) -> bool:
     """Whether a dependency with these values is something that the task is given, and does not make itself."""
     return WRITTEN not in values and not all(value.startswith(FRESH) for value in values)
 

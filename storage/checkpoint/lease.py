@@ -73,7 +73,7 @@ class Holder:
         return self.status.state != "running"
 
     @property
-    def gone(self) -> bool:
+    def has_ended(self) -> bool:
         """Whether the run is known for certain to have ended."""
         if self.released:
             return True
@@ -90,13 +90,13 @@ class Holder:
 
         This is a guess for display. It compares two machines' clocks, which a takeover never does.
         """
-        return not self.gone and time.time() - self.time < TAKEOVER_SECONDS
+        return not self.has_ended and time.time() - self.time < TAKEOVER_SECONDS
 
     def __str__(self) -> str:
         return f"process {self.process.pid} on {self.process.host}" if self.process else "process ? on an unknown host"
 
 
-def holder(store: Store) -> Holder | None:
+def latest_holder(store: Store) -> Holder | None:
     """The run with the highest epoch, live or not. None if the store has no lease file."""
     while True:
         epochs = [int(name) for name in store.names(LEASES) if name.isdecimal()]
@@ -125,15 +125,15 @@ class Lease:
         store: Store,
         status: RunStatus,
         interrupt: Callable[[], None],
-        outwaited: Holder | None = None,
+        waited_for: Holder | None = None,
     ) -> None:
         """Takes the lease, or raises HeldError if another run is live.
 
-        `outwaited` is what `wait_for_vacancy` has returned to this run, so that it need not wait twice.
+        `waited_for` is what `wait_for_vacancy` has returned to this run, so that it need not wait twice.
         """
         self._store = store
-        is_vacant = outwaited is not None and holder(store) == outwaited
-        self.previous = outwaited if is_vacant else wait_for_vacancy(store, interrupt)
+        is_vacant = waited_for is not None and latest_holder(store) == waited_for
+        self.previous = waited_for if is_vacant else wait_for_vacancy(store, interrupt)
         self.epoch = self.previous.epoch + 1 if self.previous else 1
         # The token keeps a frozen writer out even if the output was deleted and its epochs began again.
         self.staging = staging_for(store, f"{STAGING}/{self.epoch}-{secrets.token_hex(4)}")
@@ -155,7 +155,7 @@ class Lease:
         try:
             created = self.staging.claim(self._key, self._encode())
             # Old lease files are deleted, so creating one proves nothing to a run that was frozen meanwhile.
-            latest = holder(store)
+            latest = latest_holder(store)
             if not created or latest is None or latest.epoch != self.epoch:
                 raise _held_error(store, latest)
         except BaseException:
@@ -220,8 +220,8 @@ def require_vacant(store: Store, interrupt: Callable[[], None]) -> None:
 
     Raises HeldError if its holder is live. A silent one is fenced.
     """
-    latest = holder(store)
-    if latest and not latest.gone:
+    latest = latest_holder(store)
+    if latest and not latest.has_ended:
         Lease(store, RunStatus(), interrupt).release("interrupted")
 
 
@@ -232,10 +232,10 @@ def _beat_seconds(store: Store) -> float:
 
 def wait_for_vacancy(store: Store, interrupt: Callable[[], None]) -> Holder | None:
     """Returns the last holder once it has ended, or has been silent for long. Raises HeldError if it lives."""
-    watched = holder(store)
+    watched = latest_holder(store)
     began = time.monotonic()
     warned = False
-    while watched and not watched.gone:
+    while watched and not watched.has_ended:
         waited = time.monotonic() - began
         if waited >= TAKEOVER_SECONDS:
             break
@@ -244,8 +244,8 @@ def wait_for_vacancy(store: Store, interrupt: Callable[[], None]) -> Holder | No
             warned = True
         time.sleep(_beat_seconds(store) / 10)
         interrupt()
-        latest = holder(store)
-        if latest and latest != watched and not latest.gone:  # A heartbeat, or a new run.
+        latest = latest_holder(store)
+        if latest and latest != watched and not latest.has_ended:  # A heartbeat, or a new run.
             raise _held_error(store, latest)
         watched = latest
     return watched

@@ -82,7 +82,7 @@ class Ledger:
     def _format_1_header(self) -> bytes:
         return b"TWLEDG01" + bytes.fromhex(self.job_id) + struct.pack("<q", self.stage)
 
-    def names(self, writer: Staging | None = None) -> list[str]:
+    def batch_names(self, writer: Staging | None = None) -> list[str]:
         """The names of all the batches, or of those that one writer published."""
         prefix = f"{writer.name}." if writer else ""
         return [name for name in self.store.names(self._folder) if name.startswith(prefix)]
@@ -122,7 +122,7 @@ class Ledger:
         vanished = True
         while vanished:  # A compaction moved records into a batch that was not listed yet.
             vanished = False
-            names = set(self.names()) - seen
+            names = set(self.batch_names()) - seen
             seen |= names
             for records in self.store.map(self.load, names):
                 if records is None:
@@ -139,7 +139,7 @@ class Ledger:
         bits = np.unpackbits(np.frombuffer(zlib.decompress(body), np.uint8), count=2 * self.total)
         return bits.view(bool).reshape(2, self.total)
 
-    def omit(self, staging: Staging, omissions: NDArray[np.bool_]) -> None:
+    def write_omissions(self, staging: Staging, omissions: NDArray[np.bool_]) -> None:
         """Replaces the omissions, atomically and durably."""
         staging.put(f"{OMISSIONS}/{self.stage}", seal(self._header, zlib.compress(np.packbits(omissions).data)))
 

@@ -19,7 +19,7 @@ _COUNTS = struct.Struct("<qq")  # The number of iterations done, and the number 
 
 
 @dataclass(frozen=True)
-class Partials:
+class PartialResults:
     """The saved states of one tile's loops. A state counts only for this job, and the sources it was made from."""
 
     staging: Staging

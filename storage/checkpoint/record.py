@@ -74,7 +74,7 @@ class JobRecord:
         return cls(**document)
 
     @property
-    def main(self) -> Document | None:
+    def main_stage(self) -> Document | None:
         """The stage that fills the output's own array. A job whose result is a table has none."""
         return next((stage for stage in self.stages if not stage["folder"]), None)
 
@@ -104,8 +104,8 @@ class JobRecord:
                 differences.append(f"{name} was {was['path']}, now {now['path']}")
         own_identity, wanted_identity = self._hashed_identities(wanted)
         differences += compare("", without_code(own_identity), without_code(wanted_identity))
-        if not differences and self.main and wanted.main:  # The other stages' layouts follow from this one.
-            differences += compare(self.main["name"], self.main["layout"], wanted.main["layout"])
+        if not differences and self.main_stage and wanted.main_stage:  # The other stages' layouts follow from this one.
+            differences += compare(self.main_stage["name"], self.main_stage["layout"], wanted.main_stage["layout"])
         if not differences:
             differences += compare("", self._layouts(), wanted._layouts())
         return differences

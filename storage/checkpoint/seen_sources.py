@@ -19,16 +19,16 @@ _PRESENT_ROW = 0
 _ACCEPTED_ABSENT_ROW = 1
 
 
-class Seen(NamedTuple):
+class SeenObjects(NamedTuple):
     """What a job knows of one source's stored objects: which must be there, and which may be absent."""
 
     grid: Shape
     bits: NDArray[np.uint8]  # A row for each set, packed with a byte's most significant bit first.
 
     @classmethod
-    def of(cls, grid: Shape, present: NDArray[np.bool_], excused: NDArray[np.bool_]) -> "Seen":
+    def of(cls, grid: Shape, present: NDArray[np.bool_], accepted_absent: NDArray[np.bool_]) -> "SeenObjects":
         """Packs the two masks."""
-        return cls(grid, np.stack([np.packbits(present), np.packbits(excused)]))
+        return cls(grid, np.stack([np.packbits(present), np.packbits(accepted_absent)]))
 
     @property
     def present(self) -> NDArray[np.bool_]:
@@ -36,7 +36,7 @@ class Seen(NamedTuple):
         return self._row(_PRESENT_ROW)
 
     @property
-    def excused(self) -> NDArray[np.bool_]:
+    def accepted_absent(self) -> NDArray[np.bool_]:
         """The stored objects whose absence the user has accepted."""
         return self._row(_ACCEPTED_ABSENT_ROW)
 
@@ -49,7 +49,7 @@ class Seen(NamedTuple):
         return np.unpackbits(self.bits[row], count=math.prod(self.grid)).view(bool)
 
 
-def read_seen(store: Store, job_id: str) -> dict[str, Seen]:
+def read_seen(store: Store, job_id: str) -> dict[str, SeenObjects]:
     """What a job has seen of each source, by name. Empty if the job has no sound list, as in format 1."""
     content = unseal(_header(job_id), store.get(SEEN))
     if content is None:
@@ -60,12 +60,12 @@ def read_seen(store: Store, job_id: str) -> dict[str, Seen]:
     for name, grid in json.loads(grids_line).items():
         row_bytes = (math.prod(grid) + 7) // 8
         bits = np.frombuffer(packed, np.uint8, 2 * row_bytes, offset).reshape(2, row_bytes)
-        sources[name] = Seen(tuple(grid), bits)
+        sources[name] = SeenObjects(tuple(grid), bits)
         offset += bits.nbytes
     return sources
 
 
-def write_seen(staging: Staging, job_id: str, sources: Mapping[str, Seen]) -> None:
+def write_seen(staging: Staging, job_id: str, sources: Mapping[str, SeenObjects]) -> None:
     """Replaces the list of what a job has seen, atomically and durably."""
     grids_line = json.dumps({name: seen.grid for name, seen in sources.items()}).encode() + b"\n"
     content = b"".join([grids_line, *(seen.bits.tobytes() for seen in sources.values())])

@@ -25,7 +25,7 @@ class EnclosingGroup(Protocol):
     def inspect(self) -> Replacement | None:
         """Returns what must be replaced, if anything. Refuses what may not be, and writes nothing."""
 
-    def is_settled(self) -> bool:
+    def is_up_to_date(self) -> bool:
         """Whether the group's own files are already what this run would write."""
 
     def prepare(self, interrupt: Callable[[], None]) -> None:

@@ -194,7 +194,7 @@ class Group:
     def prepare(self, interrupt: Callable[[], None]) -> None:
         """Makes the folder this job's, and its files right. A rerun finishes whatever a crash interrupted."""
         with self.lock:
-            if not self._prepared and not self.is_settled():
+            if not self._prepared and not self.is_up_to_date():
                 lease = Lease(self.store, RunStatus(), interrupt)
                 try:
                     self._update(lease.staging, interrupt)
@@ -209,7 +209,7 @@ class Group:
         if self._first.compare(code=False).record is None:
             raise FencedError(f"Another job has taken over {self.store}, so this one has stopped.")
 
-    def is_settled(self) -> bool:
+    def is_up_to_date(self) -> bool:
         """Whether the group's own files are already what this run would write."""
         if CHECKPOINT in self.store.names() or self._plan() is not None or self._first.compare().record is None:
             return False

@@ -10,8 +10,8 @@ from tilewright.core.errors import NewerFormatError, RefusedError, UnreadableErr
 from tilewright.storage.arrays.documents import group_attributes, read_document_or_empty
 from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
-from tilewright.storage.checkpoint.code_changes import Siblings, code_change
-from tilewright.storage.checkpoint.consent import Accepted, Change, format_refusal
+from tilewright.storage.checkpoint.code_changes import RunOutputs, code_change
+from tilewright.storage.checkpoint.consent import AcceptOption, DetectedChange, format_refusal
 from tilewright.storage.checkpoint.lease import LEASES, Holder, require_vacant, wait_for_vacancy
 from tilewright.storage.checkpoint.marks import INTENT, JOB, has_record, listed_arrays, read_record
 from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
@@ -72,8 +72,8 @@ class Output:
     group: EnclosingGroup | None = None  # The group that the job writes around this array, if any.
     levels: Mapping[str, Metadata] = field(default_factory=dict)  # The pyramid levels beside this array, by name.
     sources: Sequence[Store] = ()  # All that the job reads.
-    accepted: Accepted = field(default_factory=Accepted)
-    siblings: Siblings = field(default_factory=Siblings)
+    accepted: AcceptOption = field(default_factory=AcceptOption)
+    run_outputs: RunOutputs = field(default_factory=RunOutputs)
     in_format_1: Callable[[], JobRecord] | None = None  # Gives `record` as format 1 had it, if that may differ.
 
     def inspect(self) -> JobRecord | None:
@@ -127,29 +127,29 @@ class Output:
         """Whether this is the only array of its output, pyramid levels aside."""
         return self.group is None or self.group.size == 1
 
-    def explain(self, changes: Sequence[Change], record: JobRecord) -> str:
+    def explain(self, changes: Sequence[DetectedChange], record: JobRecord) -> str:
         """The message that refuses changes with no consent."""
         advice = "--overwrite alone starts afresh." if self._stands_alone else "To start afresh, delete the output."
         return format_refusal(self.store, changes, record, advice)
 
-    def undisturbed(self) -> contextlib.AbstractContextManager[object]:
+    def group_lock(self) -> contextlib.AbstractContextManager[object]:
         """A context in which this run's other arrays cannot write the group around this one."""
         return self.group.lock if self.group else contextlib.nullcontext()
 
-    def last_holder(self, interrupt: Callable[[], None]) -> Holder | None:
+    def wait_for_last_holder(self, interrupt: Callable[[], None]) -> Holder | None:
         """Returns the run that held the array last, once that has ended. Raises HeldError if it is live."""
-        with self.undisturbed():  # Writing a group takes an array's lease.
+        with self.group_lock():  # Writing a group takes an array's lease.
             return wait_for_vacancy(self.store, interrupt)
 
-    def wanted(self, stored: JobRecord) -> JobRecord:
+    def comparable_record(self, stored: JobRecord) -> JobRecord:
         """This job's record, in the form in which it can be compared with a stored one."""
         if self.in_format_1 and stored.format_version == 1:
             return self.in_format_1()
         return self.record
 
-    def code_change(self, stored: JobRecord) -> Change | None:
+    def code_change(self, stored: JobRecord) -> DetectedChange | None:
         """How the tasks of this job, and their files, differ from those that made the output."""
-        return code_change(self.store, stored, self.wanted(stored), self.siblings)
+        return code_change(self.store, stored, self.comparable_record(stored), self.run_outputs)
 
     def compare(self, *, code: bool = True) -> Occupancy:
         """Finds whether the folder is free, is this job's, or holds something else. Writes nothing.
@@ -169,7 +169,7 @@ class Output:
             if TILEWRIGHT_ATTRIBUTE in (group_attributes(store, optional=True) or {}):
                 return Occupancy(problem=f"{store} holds a different job, whose output is a group.")
             return Occupancy(problem=f"{store} already exists, and is not the output of a Tilewright job.")
-        differences = stored.differences(self.wanted(stored))
+        differences = stored.differences(self.comparable_record(stored))
         if not differences and self._layout_was_changed():
             differences = ["its Zarr metadata was changed by another program"]
         if differences:

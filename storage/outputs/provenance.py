@@ -20,7 +20,7 @@ GROUP_SIDECARS = (".zmetadata", "pam.aux.xml")  # Files in a group that describe
 _LEVEL_DEPTH = 3  # A level may lie in a subgroup of its image, as "scale0/image" does.
 
 
-class Protected(NamedTuple):
+class ProtectedPath(NamedTuple):
     """A store or file that a source needs, or needed."""
 
     path: str
@@ -36,36 +36,36 @@ class Image(NamedTuple):
 
 def require_unrelated(sources: Iterable[Store], target: Store) -> None:
     """Refuses to replace a part of a source, or what a source was made from."""
-    for path, role in protected(sources, target):
+    for path, role in protected_paths(sources, target):
         target_is_within = f"{target.root}/".startswith(f"{path}/")
         if target.contains_path(path) or target_is_within:
             raise RefusedError(f"{path} is {role}, so {target} will not be overwritten. Choose another output.")
 
 
-def protected(sources: Iterable[Store], output: Store) -> Iterator[Protected]:
+def protected_paths(sources: Iterable[Store], output: Store) -> Iterator[ProtectedPath]:
     """All that a job which reads these sources must not delete: their parts, and what they were made from."""
     for source in sources:
         yield from _parts(source, f"the source {source}")
         yield from _origins(source, output)
 
 
-def _origins(source: Store, output: Store) -> Iterator[Protected]:
+def _origins(source: Store, output: Store) -> Iterator[ProtectedPath]:
     """All that a source was made from, through any chain of job records, with the parts of each."""
     queue = [source]
     seen = {source.root}
     for store in queue:  # It grows as the loop goes.
-        for path in made_from(store):
+        for path in recorded_source_paths(store):
             if path in seen:
                 continue
             seen.add(path)
-            yield Protected(path, f"what the source {source} was made from (are the two swapped?)")
+            yield ProtectedPath(path, f"what the source {source} was made from (are the two swapped?)")
             if origin := _reachable(path, [source, output]):
                 queue.append(origin)
                 with _skipping_unreadable():
                     yield from _parts(origin, f"{origin}, from which the source {source} was made")
 
 
-def made_from(store: Store) -> list[str]:
+def recorded_source_paths(store: Store) -> list[str]:
     """The paths of an output's sources: where they were, and where they are if they have moved with it."""
     paths = []
     with _skipping_unreadable():
@@ -116,7 +116,7 @@ def links_in(path: str) -> Iterator[tuple[str, str]]:
                     yield from links_in(entry.path)
 
 
-def _parts(array: Store, owner: str) -> Iterator[Protected]:
+def _parts(array: Store, owner: str) -> Iterator[ProtectedPath]:
     """What belongs with an array: the other levels of its image, its coordinates, and its group's sidecar files.
 
     `owner` is what a message calls the array.
@@ -130,12 +130,12 @@ def _parts(array: Store, owner: str) -> Iterator[Protected]:
     if image := image_of_level(array):
         for level in image.levels:
             if level != array:
-                yield Protected(_resolved(level.root), f"a level of the same image as {owner}")
+                yield ProtectedPath(_resolved(level.root), f"a level of the same image as {owner}")
     for other in read_with_coordinates(group, [name, *referenced_arrays(attributes)]):
         if other != name:
-            yield Protected(_resolved(group.path(other)), f"a coordinate, bounds or grid mapping of {owner}")
+            yield ProtectedPath(_resolved(group.path(other)), f"a coordinate, bounds or grid mapping of {owner}")
     for sidecar in GROUP_SIDECARS:
-        yield Protected(_resolved(group.path(sidecar)), f"metadata of {owner}")
+        yield ProtectedPath(_resolved(group.path(sidecar)), f"metadata of {owner}")
 
 
 def _records(store: Store) -> Iterator[tuple[Store, JobRecord]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import xxhash
 
 from tilewright.core.errors import FailedError, RefusedError
-from tilewright.storage.checkpoint.consent import Change, digest_of
+from tilewright.storage.checkpoint.consent import DetectedChange, change_digest
 from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
 from tilewright.storage.stores.staging import CHECKPOINT, Staging, read_checksum
 from tilewright.storage.stores.store import ABSENT, SIBLING_PREFIX, Store
@@ -22,7 +22,7 @@ _WRITTEN = f"{CHECKPOINT}/written"
 class ResultFile:
     """A job's result file. The checksums in its checkpoint tell the job's own writes from another program's."""
 
-    place: Store  # Its root is the path of the file itself.
+    location: Store  # Its root is the path of the file itself.
 
     @classmethod
     def written_by(cls, checkpoint: Store) -> "ResultFile | None":
@@ -36,27 +36,27 @@ class ResultFile:
     @property
     def name(self) -> str:
         """The file's name within its folder."""
-        return self.place.split()[1]
+        return self.location.split()[1]
 
     @property
     def checkpoint(self) -> Store:
         """The folder beside the file that holds its job's checkpoint."""
-        return self.place.split()[0].child(self.name + CHECKPOINT_SUFFIX)
+        return self.location.split()[0].child(self.name + CHECKPOINT_SUFFIX)
 
     def require_free(self, sources: Sequence[Store], *, overwrite: bool, resumes: bool) -> None:
         """Refuses unless the job may write the file.
 
         `resumes` says that the checkpoint is this job's. An edit of what it wrote is then left to `edit`.
         """
-        if not self.place.remote and os.path.isdir(self.place.root):
-            raise RefusedError(f"{self.place} is a folder. Give --to the name of a file.")
-        if any(source.contains_path(self.place.root) for source in sources):
-            raise RefusedError(f"{self.place} is the source itself. Give --to a new file.")
+        if not self.location.remote and os.path.isdir(self.location.root):
+            raise RefusedError(f"{self.location} is a folder. Give --to the name of a file.")
+        if any(source.contains_path(self.location.root) for source in sources):
+            raise RefusedError(f"{self.location} is the source itself. Give --to a new file.")
         if self._is_foreign() and not (resumes and self._own_checksums()):
-            require_unrelated(sources, self.place)
+            require_unrelated(sources, self.location)
             if not overwrite:
-                raise RefusedError(f"{self.place} already exists. Choose another with --to, or add --overwrite.")
-            require_no_link([source.root for source in sources], self.place)
+                raise RefusedError(f"{self.location} already exists. Choose another with --to, or add --overwrite.")
+            require_no_link([source.root for source in sources], self.location)
 
     def write(self, staging: Staging, parts: Iterable[bytes], *, overwrite: bool) -> None:
         """Writes the file atomically and durably. Fails if another program has written it meanwhile."""
@@ -69,18 +69,18 @@ class ResultFile:
             if overwrite and not self._own_checksums():
                 self.give_up_edit(staging)
             if self._is_foreign():
-                raise FailedError(f"{self.place} was written by something else meanwhile. Move it, and run again.")
+                raise FailedError(f"{self.location} was written by something else meanwhile. Move it, and run again.")
             # The checksum comes before the file, so that a kill between the two leaves nothing that looks foreign.
             self._save_checksums(staging, [*self._own_checksums(), digest.intdigest()])
             draft.commit()
         staging.sync([key])
 
-    def edit(self) -> Change | None:
+    def edit(self) -> DetectedChange | None:
         """The change that needs consent if another program has rewritten the job's file, and otherwise None."""
         if not (self._own_checksums() and self._is_foreign()):
             return None
         text = f"another program has rewritten {self.name}"
-        return Change("lost-edits", text, "Going on would undo that.", digest_of(self._checksum()))
+        return DetectedChange("lost-edits", text, "Going on would undo that.", change_digest(self._checksum()))
 
     def give_up_edit(self, staging: Staging) -> None:
         """Lets the job replace what the file holds now."""
@@ -92,7 +92,7 @@ class ResultFile:
 
     def is_gone(self) -> bool:
         """Whether the file is absent."""
-        folder, name = self.place.split()
+        folder, name = self.location.split()
         return folder.version(name) == ABSENT
 
     def is_intact(self) -> bool:
@@ -105,7 +105,7 @@ class ResultFile:
 
     def _checksum(self) -> int | None:
         """The checksum of what the file holds now, or None if it is absent."""
-        folder, name = self.place.split()
+        folder, name = self.location.split()
         stored = read_checksum(folder, name)
         if stored is None:
             return None

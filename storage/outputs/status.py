@@ -38,7 +38,7 @@ def last_run(holder: lease.Holder | None, record: JobRecord | None) -> RunStatus
 def output_status(store: Store) -> tuple[OutputResult, RunStatus]:
     """The state of an output array, and the status of its latest run."""
     record = read_record(store)
-    holder = lease.holder(store)
+    holder = lease.latest_holder(store)
     run = last_run(holder, record)
     is_live = holder is not None and holder.seems_live
 

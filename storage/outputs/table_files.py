@@ -19,7 +19,7 @@ def require_format(name: str) -> None:
         raise RefusedError(f"Parquet needs pyarrow. Run {install_command('parquet')}, or write a .csv file.")
 
 
-def encoded(name: str, table: Table) -> Iterator[bytes]:
+def encode_file(name: str, table: Table) -> Iterator[bytes]:
     """The bytes of a table's file, in parts. The suffix of `name` chooses the format."""
     row_count = len(next(iter(table.values())))
     starts = range(0, max(row_count, 1), _ROWS_PER_PART)  # An empty table has one part too, for its header.

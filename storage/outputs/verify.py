@@ -35,7 +35,7 @@ def find_damage(store: Store, record: JobRecord) -> Damage:
 
     Unless the store is read-only, damaged ones lose their records, so that the next run computes them again.
     """
-    metadata = _checked_metadata(store, record.main)
+    metadata = _checked_metadata(store, record.main_stage)
     levels = {name: _checked_metadata(store.child(stage["folder"]), stage) for name, stage in record.levels.items()}
     try:
         lease = Lease(store, RunStatus(), lambda: None)

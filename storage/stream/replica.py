@@ -228,7 +228,7 @@ class Replica:
         self.flush_ledger()
         outside_selection = np.zeros_like(self._known)  # A replica has no selection.
         blank = self._checksums == 0
-        self._ledger.omit(self._staging, np.stack([outside_selection, blank]))
+        self._ledger.write_omissions(self._staging, np.stack([outside_selection, blank]))
         self._output.mark(self._staging, self._output.record, complete=True)
         self.complete = True
 

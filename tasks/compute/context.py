@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tilewright.core.grid import Box, Index, Shape
-from tilewright.storage.checkpoint.partials import Partials
+from tilewright.storage.checkpoint.partials import PartialResults
 from tilewright.tasks.compute.arrays import Array, to_host
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.padding import Indices
@@ -61,7 +61,7 @@ class TileRun:
 
     device: Device
     stop: Stop
-    partials: Callable[[], Partials | None] = lambda: None  # Gives the place where iterations are saved, if any.
+    partials: Callable[[], PartialResults | None] = lambda: None  # Gives the place where iterations are saved, if any.
     predictions: PredictionCache = field(default_factory=PredictionCache)
     # Called before each step. It raises if the tile is no longer needed.
     proceed: Callable[[], None] = lambda: None

@@ -15,7 +15,7 @@ from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import TableSource
 from tilewright.storage.arrays.target import TableTarget, Target
-from tilewright.storage.checkpoint.consent import Change
+from tilewright.storage.checkpoint.consent import DetectedChange
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.staging import Staging
 from tilewright.tasks.compute.computation import Computation
@@ -131,7 +131,7 @@ def sources_of(stages: Sequence[Stage]) -> dict[str, Source]:
 class JobFile(Protocol):
     """A file that a job writes when it is complete."""
 
-    def edit(self) -> Change | None:
+    def edit(self) -> DetectedChange | None:
         """How another program has changed the file since the job wrote it, if one has."""
 
     def give_up_edit(self, staging: Staging) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.regrid import Regrid
-from tilewright.storage.checkpoint.consent import Accepted
+from tilewright.storage.checkpoint.consent import AcceptOption
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.pyramid import PyramidLevel
 from tilewright.storage.outputs.output import Output
@@ -21,7 +21,7 @@ def assemble(
     stages: Sequence[Stage],
     identity: dict[str, Any],
     overwrite: bool,
-    accepted: Accepted,
+    accepted: AcceptOption,
     levels: Sequence[PyramidLevel] = (),
     regrid: Regrid | None = None,
 ) -> Job:

@@ -13,7 +13,7 @@ from tilewright.core.redaction import redact_word
 from tilewright.storage.checkpoint.marks import has_record
 from tilewright.storage.formats.detect import SOURCE_SUFFIXES
 from tilewright.storage.locations import Location, source_at, store_at
-from tilewright.storage.outputs.provenance import Protected, links_in, made_from, protected
+from tilewright.storage.outputs.provenance import ProtectedPath, links_in, protected_paths, recorded_source_paths
 from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import METADATA_FILES, Store
@@ -103,14 +103,14 @@ def require_apart(jobs: Sequence[tuple[Location, Sequence[Location]]], *, overwr
 def _require_unrelated(jobs: Sequence[tuple[Location, Sequence[Location]]], owners: Mapping[str, int]) -> None:
     """Refuses to overwrite a part of another job's source, or what that was made from. Each job checks its own."""
     for number, (output, reads) in enumerate(jobs):
-        needed: list[Protected] = []
+        needed: list[ProtectedPath] = []
         with contextlib.suppress(RefusedError, OSError):  # That job is refused when it is planned, and the rest go on.
-            needed += protected(map(source_at, reads), store_at(output))
+            needed += protected_paths(map(source_at, reads), store_at(output))
         for path, role in needed:
             for other in {owners[folder] for folder in (path, *_parents(path)) if folder in owners} - {number}:
                 target, source = store_at(jobs[other][0]), store_at(jobs[other][1][0])
                 if target.exists() and not any(
-                    map(source.contains_path, made_from(target))
+                    map(source.contains_path, recorded_source_paths(target))
                 ):  # Else this command wrote it.
                     raise RefusedError(
                         f"{path} is {role}, so {target} will not be overwritten. Choose another pattern."

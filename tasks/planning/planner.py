@@ -11,8 +11,8 @@ from tilewright.core.grid import Shape
 from tilewright.core.validation import parse_lengths, parse_shape
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
-from tilewright.storage.checkpoint.code_changes import Siblings
-from tilewright.storage.checkpoint.consent import Accepted
+from tilewright.storage.checkpoint.code_changes import RunOutputs
+from tilewright.storage.checkpoint.consent import AcceptOption
 from tilewright.storage.conventions.attributes import decoding_attributes
 from tilewright.storage.conventions.dataset import require_matching_coordinates
 from tilewright.storage.conventions.output_description import OutputDescription
@@ -41,7 +41,7 @@ class Planner:
     def __init__(self, steps: Sequence[Step | StepType], options: RunOptions) -> None:
         self._options, self._format = options, Format.of(options)
         self.pyramid = Pyramid.parse(options["pyramid"], options["pyramid_method"])
-        self._accepted = Accepted.parse(options["accept"])
+        self._accepted = AcceptOption.parse(options["accept"])
         self._steps = _checked(steps)
         self._tile = parse_lengths("--tile", options["tile"])
         self._alternative = Alternative()
@@ -49,7 +49,7 @@ class Planner:
         self._shared: dict[Any, Any] = {}
         self._planned: dict[str, tuple[ArrayJob, Mapping[str, Location], Location | None]] = {}  # By output.
         self.outputs: list[Location] = []  # Of the whole run, as far as they are known.
-        self._siblings = Siblings(lambda: map(store_at, self.outputs))
+        self._run_outputs = RunOutputs(lambda: map(store_at, self.outputs))
         self._format_1 = Format1Steps(lambda setting: _resolve(self._steps, setting))
 
     def plan(
@@ -107,7 +107,7 @@ class Planner:
         job = assemble(
             store, output.metadata, stages, identity, overwrite, self._accepted, output.levels, result.from_source
         )
-        job = replace(job, output=replace(job.output, siblings=self._siblings))
+        job = replace(job, output=replace(job.output, run_outputs=self._run_outputs))
         return self._format_1.recognising(job, setting), tile, output
 
     def _open(

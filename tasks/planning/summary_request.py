@@ -15,7 +15,7 @@ from tilewright.core.result import OutputResult
 from tilewright.storage.arrays.documents import dump_json
 from tilewright.storage.arrays.metadata import EMPTY_METADATA
 from tilewright.storage.arrays.tables import Table
-from tilewright.storage.checkpoint.consent import Accepted
+from tilewright.storage.checkpoint.consent import AcceptOption
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.outputs import table_files
 from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
@@ -86,7 +86,9 @@ class _SummaryRequest(Request):
         overwrite = self.options["overwrite"] or not file  # A hidden checkpoint is nobody's to keep.
         identity = {"steps": {self.title: {"version": 1, "parameters": parameters}}}
         # A checkpoint is kept in an array, whose attributes say whether its job is complete.
-        job = assemble(checkpoint, EMPTY_METADATA, stages, identity, overwrite, Accepted.parse(self.options["accept"]))
+        job = assemble(
+            checkpoint, EMPTY_METADATA, stages, identity, overwrite, AcceptOption.parse(self.options["accept"])
+        )
         found = job.output.inspect()
         if file:
             sources = [source.store for stage in stages for source in stage.inputs.values()]
@@ -134,12 +136,12 @@ class MeasureRequest(_SummaryRequest):
         measuring = plan_measuring(arrays[SOURCE].description, arrays[IMAGE].description if IMAGE in arrays else None)
         stages = measuring.stages({key: array.source for key, array in arrays.items()}, file.checkpoint)
         parameters = {f"{key} nodata": describe_value(array.description.nodata) for key, array in arrays.items()}
-        table: dict[str, Any] = {"path": file.place.root}
+        table: dict[str, Any] = {"path": file.location.root}
 
         def content(tables: list[Table]) -> Iterable[bytes]:
             columns = measuring.columns(*tables)
             table["rows"] = len(columns["label"])
-            return table_files.encoded(file.name, columns)
+            return table_files.encode_file(file.name, columns)
 
         def conclude(result: OutputResult) -> OutputResult:
             return replace(result, source=arrays[SOURCE].source.store.root, table=table)

@@ -9,7 +9,7 @@ import xxhash
 
 from tilewright.core.grid import Box, Index
 from tilewright.storage.arrays.tables import Table, TableSource, encode_table
-from tilewright.storage.checkpoint.partials import Partials
+from tilewright.storage.checkpoint.partials import PartialResults
 from tilewright.storage.checkpoint.sink import Sink
 from tilewright.storage.stores.store import ABSENT
 from tilewright.tasks.chunkio.meter import Meter
@@ -185,11 +185,11 @@ class Computer:
                 values[box.slices(tile.box)] = self._evaluate(box, read, run)
         return values
 
-    def _open_partials(self, tile: Tile) -> Partials:
+    def _open_partials(self, tile: Tile) -> PartialResults:
         """The saved states of the tile's loops, tied to the content and versions of its source chunks."""
         entries = list(tile.all_entries())
         content = [(name, chunk, entry.checksum) for name, chunk, entry in entries]
         stamps = [(name, chunk, (entry.version.size, entry.version.stamp)) for name, chunk, entry in entries]
         digests = (xxhash.xxh3_64_intdigest(repr(sources).encode()) for sources in (content, stamps))
         ledger = self._sink.ledger
-        return Partials(self._sink.staging, ledger.job_id, f"{ledger.stage} {tile.box}", *digests)
+        return PartialResults(self._sink.staging, ledger.job_id, f"{ledger.stage} {tile.box}", *digests)

@@ -9,9 +9,9 @@ from functools import cached_property
 
 from tilewright.core.errors import FencedError
 from tilewright.core.grid import Index, ravel
-from tilewright.storage.checkpoint.dependencies import FILE, GONE, WRITTEN, Dependencies, DependencyNotes, is_lasting
+from tilewright.storage.checkpoint.dependencies import FILE, GONE, WRITTEN, Dependencies, DependencyNotes, is_task_input
 from tilewright.storage.checkpoint.record import JobRecord
-from tilewright.storage.checkpoint.seen_sources import Seen, read_seen
+from tilewright.storage.checkpoint.seen_sources import SeenObjects, read_seen
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store, is_in_stores
 from tilewright.tasks.compute.job import Stage
@@ -41,7 +41,7 @@ class SourceGuard:
         self._job_id = job_id
 
     @cached_property
-    def _seen(self) -> dict[str, Seen]:
+    def _seen(self) -> dict[str, SeenObjects]:
         """The stored objects of each source that the job's audits have seen."""
         return read_seen(self._output, self._job_id)
 
@@ -145,7 +145,7 @@ class DependencyGuard(PassiveFileListener):
 
     def _may_count(self, name: str) -> bool:
         """Whether a file may be an input of the task: it is not known to be one that the task makes."""
-        return name not in self._noted.values or is_lasting(self._noted.values[name])
+        return name not in self._noted.values or is_task_input(self._noted.values[name])
 
     def _take_imported_libraries(self) -> Iterable[tuple[str, str]]:
         """The names and versions of the awaited libraries that were imported since the last call."""
@@ -159,7 +159,7 @@ class DependencyGuard(PassiveFileListener):
         for name, value in observations:
             noted = self._noted.values.get(name, set())
             # A file that the task writes does not count. Nor does a missing one, unless the task was once given it.
-            counts = WRITTEN not in noted and (value != GONE or is_lasting(noted))
+            counts = WRITTEN not in noted and (value != GONE or is_task_input(noted))
             if counts and value not in noted:
                 new_values.add(name, value)
         return new_values

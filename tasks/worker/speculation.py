@@ -26,7 +26,7 @@ class Speculation:
         duplicate = self._duplicates.get(unit.number)
         if duplicate is None:
             return False
-        new_batches = set(self._ledger.names(duplicate.staging)) - self._batches_read
+        new_batches = set(self._ledger.batch_names(duplicate.staging)) - self._batches_read
         for records in self._ledger.read(new_batches):
             self._recorded.update(records["number"].tolist())
         self._batches_read |= new_batches

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilewright.core.grid import Box, Index, Shape, mask_to_boxes
-from tilewright.storage.checkpoint.partials import Partials
+from tilewright.storage.checkpoint.partials import PartialResults
 from tilewright.storage.checkpoint.sink import ObjectWriter, Sink
 from tilewright.tasks.chunkio.cache import Entry
 from tilewright.tasks.compute.job import Stage
@@ -61,7 +61,7 @@ class Unit:
             chunks = tiling.cells(Box.single(index)).covering(layout.chunks).size if layout.shards else 1
             self.pending[index] = PendingWrite(sink.writer(index), chunks, chunks)
         self.uncommitted = len(self.pending)  # How many of its stored objects are still to be committed.
-        self.partials: list[Partials] = []  # Saved states of its tiles, to discard once it is recorded.
+        self.partials: list[PartialResults] = []  # Saved states of its tiles, to discard once it is recorded.
         self.tiles_computing = 0
         self.dropped = False  # The driver has withdrawn it. It ends once no tile of it is being computed.
         self.ended = False  # It has left the pipeline, and nothing more of it may be written.

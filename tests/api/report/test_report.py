@@ -66,7 +66,7 @@ def where(picture, colour):
 
 def history(output="out.zarr"):
     store = store_at(output)
-    return history_of(lease.holder(store), read_record(store).job_id)
+    return history_of(lease.latest_holder(store), read_record(store).job_id)
 
 
 @tw.task(halo=0)

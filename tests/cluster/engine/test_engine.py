@@ -18,7 +18,7 @@ from tilewright.core.control import SuspendControl
 from tilewright.core.grid import Box
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
-from tilewright.storage.checkpoint.consent import Accepted
+from tilewright.storage.checkpoint.consent import AcceptOption
 from tilewright.tasks.compute.computation import Computation
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.planning.assemble import assemble
@@ -46,7 +46,7 @@ def two_stages(source, output):
         replace(erode, target=Target(layout, folder)),
         Stage("merge", inputs, BelowPeak(layout.shape), erode.target),
     )
-    return assemble(store, plain.output.metadata, stages, {"steps": {}}, False, Accepted())
+    return assemble(store, plain.output.metadata, stages, {"steps": {}}, False, AcceptOption())
 
 
 def test_a_two_stage_job_recomputes_just_what_an_edit_reaches(source, output, fresh):

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 import tilewright as tw
 from tilewright.storage.arrays.tables import encode_table
-from tilewright.storage.checkpoint.partials import Partials
+from tilewright.storage.checkpoint.partials import PartialResults
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores.staging_factory import staging_for
 
@@ -100,7 +100,7 @@ def test_a_table():
 
 def test_a_partial_result(output):
     (staging := staging_for(store_at(output), ".tilewright/tmp/1-a")).open()
-    Partials(staging, "ab" * 16, "a tile", 77, 78).save("a loop", 9, [np.arange(3)])
+    PartialResults(staging, "ab" * 16, "a tile", 77, 78).save("a loop", 9, [np.arange(3)])
     (path,) = output.glob(".tilewright/partial/*/*")
     content = unsealed(path, b"TWPART02" + b"\xab" * 16 + struct.pack("<QQQ", 77, 9, 1))
     assert np.load(io.BytesIO(content)).tolist() == [0, 1, 2]

@@ -67,7 +67,7 @@ def test_a_power_cut_at_any_operation_resumes_to_the_clean_result(
         assert not native
     # A run that has returned is complete whatever happens next.
     restore(recorder.durable(), root)
-    monkeypatch.setattr(lease.Holder, "gone", True)
+    monkeypatch.setattr(lease.Holder, "has_ended", True)
     assert says_complete(output)
     assert run(source, output, step, **options).objects.computed == 0
 
@@ -109,7 +109,7 @@ def test_a_task_that_is_cut_off_while_recomputing_needs_no_consent(source, tmp_p
         os.utime(source / "c/2")
         assert run(source, output, step, **options).objects.computed == 2
     assert 15 < recomputing < len(recorder.pictures) - 10
-    monkeypatch.setattr(lease.Holder, "gone", True)
+    monkeypatch.setattr(lease.Holder, "has_ended", True)
     for picture in recorder.pictures:
         restore(picture, root)
         assert run(source, output, step, **options).outputs[0].code_changes == []
@@ -135,7 +135,7 @@ def test_a_power_cut_never_shows_xarray_a_wrong_complete(history, zarr_format, s
     with recording(root) as recorder:
         run(given, output, tw.ops.copy, **options)
     assert len(recorder.pictures) > 15
-    monkeypatch.setattr(lease.Holder, "gone", True)
+    monkeypatch.setattr(lease.Holder, "has_ended", True)
     # The test above covers the checkpoint's own states, so one picture will do for each that a reader can tell apart.
     visible = {
         frozenset((key, data) for key, (data, _) in picture.items() if ".tilewright" not in key): picture

@@ -43,7 +43,7 @@ def test_the_heartbeat_outlasts_an_unexpected_error_and_warns_once(output, monke
     monkeypatch.setattr(lease.log, "warning", warnings.append)
     monkeypatch.setattr(RunStatus, "encode", encode)
     wait_until(lambda: not faults, seconds=10)
-    lease.request_pause(store_at(output), lease.holder(store_at(output)))
+    lease.request_pause(store_at(output), lease.latest_holder(store_at(output)))
     wait_until(lambda: held.pause_requested, seconds=10)
     held.release("suspended")
     assert len(warnings) == 1

@@ -372,7 +372,7 @@ def test_the_same_command_mends_a_kill_at_any_change_to_the_group(history, sourc
         patch.setattr(lease, "_BEAT_SECONDS", 60)
         planned(output).output.prepare(lambda: None)
     assert len(pictures) > 3
-    monkeypatch.setattr(lease.Holder, "gone", True)
+    monkeypatch.setattr(lease.Holder, "has_ended", True)
     for picture in pictures:
         assert not is_complete(picture) or contents(picture) == earlier
         planned(picture).output.prepare(lambda: None)

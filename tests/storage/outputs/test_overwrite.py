@@ -284,7 +284,7 @@ def test_a_kill_at_any_change_keeps_an_added_variable(source, output, fresh, mon
         patch.setattr(lease, "_BEAT_SECONDS", 60)
         job_of(variable, output, DOUBLE, overwrite=True).output.prepare(lambda: None)
     assert len(pictures) > 10
-    monkeypatch.setattr(lease.Holder, "gone", True)
+    monkeypatch.setattr(lease.Holder, "has_ended", True)
     expected = xarray.Dataset({"a": ("x", [2, 4]), "mine": ("x", [7, 8])}, {"x": [5, 6]})
     for picture in pictures:
         run(variable, picture, DOUBLE, overwrite=True)
@@ -308,7 +308,7 @@ def test_a_kill_at_any_change_in_a_bucket_keeps_added_labels(s3, source, output,
     s3.hook = take_picture
     tw.run(source, there, DOUBLE, pyramid=1, overwrite=True, inline=True)
     s3.reset()
-    monkeypatch.setattr(lease.Holder, "gone", True)
+    monkeypatch.setattr(lease.Holder, "has_ended", True)
     replacing = [picture for picture in pictures.values() if ".tilewright/replacing.json" in picture]
     assert len(replacing) > 3
     for number, picture in enumerate(replacing):

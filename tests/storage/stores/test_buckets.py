@@ -312,7 +312,7 @@ def test_a_kill_at_any_write_of_an_overwrite_resumes_to_the_clean_result(s3, buc
     run(source, output, tw.ops.copy, overwrite=True)
     s3.reset()
     assert len(pictures) > 8
-    monkeypatch.setattr(lease.Holder, "gone", True)
+    monkeypatch.setattr(lease.Holder, "has_ended", True)
     monkeypatch.setattr(staging, "TRUSTED_SECONDS", 0.05)
     for number, picture in enumerate(pictures.values()):
         left = Place(f"{bucket}/{number}")

@@ -109,7 +109,7 @@ def test_a_fenced_writer_changes_nothing(place, monkeypatch):
                 change()
 
     assert_fenced(revoked)
-    monkeypatch.setattr(lease.Holder, "gone", True)
+    monkeypatch.setattr(lease.Holder, "has_ended", True)
     second = take(here)
     assert_fenced(other)
     assert_fenced(first.staging)
@@ -117,7 +117,7 @@ def test_a_fenced_writer_changes_nothing(place, monkeypatch):
     first.release("failed")
     second.release("complete")
     assert here.keys() == [".tilewright/lease/2", "kept/0", "kept/1"]
-    assert (here["kept/0"], lease.holder(store_at(here)).status.state) == (b"kept", "complete")
+    assert (here["kept/0"], lease.latest_holder(store_at(here)).status.state) == (b"kept", "complete")
 
 
 def test_of_many_contenders_one_wins(place):
