@@ -103,7 +103,7 @@ def usage_lines(kind: StepType, *, detailed: bool) -> list[str]:
     lines += textwrap.wrap(kind.summary, 100, initial_indent="    ", subsequent_indent="    ")
     if detailed:
         for name, parameter in kind.parameters.items():
-            lines.append(f"    {name}: {parameters.describe(parameter.annotation)}")
+            lines.append(f"    {name}: {parameters.describe_annotation(parameter.annotation)}")
     return lines
 
 
@@ -124,7 +124,7 @@ def usage(kind: StepType) -> dict[str, Any]:
         descriptions.append(
             {
                 "name": name,
-                "takes": parameters.describe(parameter.annotation),
+                "takes": parameters.describe_annotation(parameter.annotation),
                 "required": required,
                 "default": None if required else parameter.default,
             }

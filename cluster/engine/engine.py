@@ -27,7 +27,7 @@ from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job
-from tilewright.tasks.usercode.packed_task import uses_of
+from tilewright.tasks.usercode.packed_task import code_uses_of
 from tilewright.tasks.usercode.shipping import pack
 from tilewright.tasks.worker.source_comparison import same_content
 
@@ -150,7 +150,7 @@ class Engine:
         """Tidies the checkpoint, writes what follows the stages, and last of all marks the output complete."""
         job = self._job
         staging = run.lease.staging
-        if uses_of(job.stages):
+        if code_uses_of(job.stages):
             notes = DependencyNotes(staging.store, run.record.job_id)
             if conflicts := notes.read().conflicts(run.record):  # Two workers saw two values at the same moment.
                 run.accept_dependencies(conflicts)

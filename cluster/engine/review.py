@@ -22,7 +22,7 @@ from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
 from tilewright.storage.stores.staging import Staging
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.usercode.code_survey import library_versions
-from tilewright.tasks.usercode.packed_task import uses_of
+from tilewright.tasks.usercode.packed_task import code_uses_of
 
 
 class Review:
@@ -105,7 +105,7 @@ class Review:
 
         Workers on other machines have libraries of their own, and compare those themselves.
         """
-        names = {name for uses in uses_of(self._job.stages) for name in uses.libraries_on(gpu=pool.gpu)}
+        names = {name for uses in code_uses_of(self._job.stages) for name in uses.libraries_on(gpu=pool.gpu)}
         if not (names and pool.local_workers) or self._is_finished:
             return None
         output = self._job.output

@@ -16,7 +16,7 @@ from tilewright.cluster.ray import compat
 from tilewright.core.logs import PACKAGE_LOGGER
 from tilewright.core.redaction import redact
 from tilewright.core.version import installed_version
-from tilewright.tasks.usercode.shipped_files import SCRATCH
+from tilewright.tasks.usercode.shipped_files import SCRATCH_VARIABLE
 from tilewright.tasks.worker.messages import Command, Reply
 from tilewright.tasks.worker.worker import Worker
 
@@ -67,7 +67,7 @@ class Actor:
                 "Install the same on every node."
             )
         if not environment:  # A private Ray has a folder for all its workers.
-            os.environ[SCRATCH] = _scratch_folder()
+            os.environ[SCRATCH_VARIABLE] = _scratch_folder()
         signal.signal(signal.SIGUSR1, lambda *_: None)  # The driver suspends the job; workers must outlast it.
         self._printed: list[str] = []
         sys.stdout = _Tee(sys.stdout, self._printed)
@@ -93,7 +93,7 @@ def _scratch_folder() -> str:
 
     Actors end by being killed, so another process deletes it when this one is gone.
     """
-    folder = tempfile.mkdtemp(prefix="tilewright-", dir=os.environ.get(SCRATCH))
+    folder = tempfile.mkdtemp(prefix="tilewright-", dir=os.environ.get(SCRATCH_VARIABLE))
     read_end, _write_end = os.pipe()  # The write end stays open until this process dies.
     # In the background and in its own session, since Ray also kills an actor's children and process group.
     script = 'exec 3<&0; (read _ <&3; rm -rf -- "$0") >/dev/null 2>&1 &'

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 from tilewright.cluster.ray import compat
 from tilewright.core.errors import FailedError, RefusedError
-from tilewright.tasks.usercode.shipped_files import SCRATCH
+from tilewright.tasks.usercode.shipped_files import SCRATCH_VARIABLE
 
 # The environment in which Ray reports no usage statistics and uploads nothing.
 QUIET = {
@@ -154,7 +154,7 @@ class PrivateRay:
         supervisor_environment = {
             "HOME": folder,
             "PYTHONUSERBASE": site.getuserbase(),
-            SCRATCH: folder,
+            SCRATCH_VARIABLE: folder,
             # Ray would kill workers for other programs' use of memory, and they would be taken for crashes.
             "RAY_memory_monitor_refresh_ms": "0",
         }

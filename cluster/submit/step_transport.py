@@ -14,8 +14,9 @@ from tilewright.tasks.steps.step import ResolvedStep, Setting, Step, StepType, a
 from tilewright.tasks.steps.task import Task
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.fingerprint import describe_code
-from tilewright.tasks.usercode.shipped_files import ShippedPath, swapped
-from tilewright.tasks.usercode.user_code import declares_a_task, is_library_file, is_library_module
+from tilewright.tasks.usercode.parameters import map_instances
+from tilewright.tasks.usercode.shipped_files import ShippedPath
+from tilewright.tasks.usercode.user_code import is_library_file, is_library_module, register_task_package
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ class PortableStep:
     def arrive(self) -> Step:
         """Makes the step again on the head, and unpacks its files there."""
         if self.user_module:
-            declares_a_task(self.user_module)
+            register_task_package(self.user_module)
         kind = BUILTINS[self.kind] if isinstance(self.kind, str) else self.kind
-        values = swapped(self.values, ShippedPath, ShippedPath.unpack)
+        values = map_instances(self.values, ShippedPath, ShippedPath.unpack)
         return _FingerprintedStep(kind, values, self.fingerprints) if self.fingerprints else Step(kind, values)
 
 
@@ -62,10 +63,10 @@ class _FingerprintedStep(Step):
         fingerprints = self.fingerprints
         if resolved.identity["code"] is None:  # The task has a version instead.
             return resolved
-        if not format_1.is_identifying():
+        if not format_1.is_active():
             return replace(resolved, identity={**resolved.identity, "code": fingerprints.digests})
         # Workers read the cluster's files. If those are not the sender's, the head's own fingerprints stand.
-        if all(format_1.named_content(name) == digest for name, digest in fingerprints.format_1_files.items()):
+        if all(format_1.named_file_digest(name) == digest for name, digest in fingerprints.format_1_files.items()):
             return replace(resolved, identity={**resolved.identity, "code": fingerprints.format_1_digests})
         return resolved
 
@@ -84,7 +85,7 @@ def _portable_step(step: Step, inputs: Collection[str]) -> PortableStep:
         return ShippedPath.read(path)
 
     if BUILTINS.get(kind.name) is kind:
-        return PortableStep(kind.name, swapped(step.values, Path, ship))
+        return PortableStep(kind.name, map_instances(step.values, Path, ship))
     # Defaults are filled in before sending. One may name a file here, or have an annotation that only the user's whole
     # module can evaluate.
     supplied = {*step.values, *inputs}
@@ -94,11 +95,11 @@ def _portable_step(step: Step, inputs: Collection[str]) -> PortableStep:
         if parameter.default is not parameter.empty
     }
     used_defaults = kind.step({name: value for name, value in defaults.items() if name not in supplied}).values
-    values = swapped({**used_defaults, **step.values}, Path, ship)
+    values = map_instances({**used_defaults, **step.values}, Path, ship)
     if not isinstance(kind, Task):
         return PortableStep(kind, values)
     # A default that names a file is either shipped or overridden, so workers never look for it.
-    swapped(kind.step(defaults).values, Path, shipped_paths.add)
+    map_instances(kind.step(defaults).values, Path, shipped_paths.add)
     fingerprints = None
     with contextlib.suppress(RefusedError):  # The head refuses likewise, unless the task has a version.
         if not _user_has_extension_modules():
@@ -108,7 +109,7 @@ def _portable_step(step: Step, inputs: Collection[str]) -> PortableStep:
 
 
 def _compute_fingerprints(task: Task, shipped_paths: Collection[Path]) -> _Fingerprints:
-    with format_1.identifying() as file_digests:
+    with format_1.activated() as file_digests:
         format_1_digests = describe_code(task.__wrapped__)
     unshipped_files = {name: digest for name, digest in file_digests.items() if Path(name) not in shipped_paths}
     return _Fingerprints(describe_code(task.__wrapped__), format_1_digests, unshipped_files)

@@ -29,7 +29,7 @@ from tilewright.tasks.compute.arrays import Array, along, module_of, to_host
 from tilewright.tasks.compute.computation import SOURCE, Read
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
-from tilewright.tasks.steps.checks import axis_number
+from tilewright.tasks.steps.checks import axis_index
 
 BINS = 256
 PERCENTILES = (1.0, 5.0, 25.0, 50.0, 75.0, 95.0, 99.0)
@@ -309,4 +309,4 @@ def _channel_axis(array: ArrayDescription, option: int | str | None) -> int | No
         return None
     if isinstance(option, str) and option.lstrip("-").isdecimal():
         option = int(option)
-    return axis_number("--channel-axis", option, array)
+    return axis_index("--channel-axis", option, array)

@@ -12,7 +12,7 @@ from tilewright.storage.conventions.pyramid import PyramidLevel
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.store import Store, is_in_stores
 from tilewright.tasks.compute.job import Job, Stage, sources_of
-from tilewright.tasks.usercode.packed_task import uses_of
+from tilewright.tasks.usercode.packed_task import code_uses_of
 
 
 def assemble(
@@ -45,7 +45,7 @@ def assemble(
     )
     beside = {level.name: level.metadata for level in levels}
     read = [source.store for source in sources.values()]
-    named = {file for uses in uses_of(stages) for file in uses.files if not is_in_stores(file, [store, *read])}
+    named = {file for uses in code_uses_of(stages) for file in uses.files if not is_in_stores(file, [store, *read])}
     record = replace(record, named_files=sorted(named))
     return Job(
         Output(store, metadata, record, overwrite, levels=beside, sources=read, accepted=accepted), tuple(stages)

@@ -10,7 +10,7 @@ from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.steps.step import ResolvedStep, Setting
 from tilewright.tasks.usercode import format_1
-from tilewright.tasks.usercode.packed_task import uses_of
+from tilewright.tasks.usercode.packed_task import code_uses_of
 
 
 class Format1Steps:
@@ -28,12 +28,12 @@ class Format1Steps:
             steps, files = self._identities(setting)
             return replace(record, identity=record.identity | hash_urls({"steps": steps}), named_files=files)
 
-        return replace(job, output=replace(job.output, in_format_1=in_format_1)) if uses_of(job.stages) else job
+        return replace(job, output=replace(job.output, in_format_1=in_format_1)) if code_uses_of(job.stages) else job
 
     def _identities(self, setting: Setting) -> tuple[Document, list[str]]:
         """Each step's identity in format 1, and the files whose content those include."""
         if (key := repr(setting)) not in self._found:
-            with format_1.identifying() as contents:
+            with format_1.activated() as contents:
                 resolved = self._resolve(replace(setting, shared={}))
             files = [os.path.normpath(os.path.expanduser(name)) for name, content in contents.items() if content]
             self._found[key] = {name: step.identity for name, step in resolved.items()}, files

@@ -18,7 +18,7 @@ P = ParamSpec("P")
 # Annotations of parameters, by which command-line words are parsed.
 Numbers = float | tuple[float, ...]
 Sizes = int | tuple[int, ...]
-Type = DType | type | str
+DTypeLike = DType | type | str
 
 BUILTINS: dict[str, StepType] = {}  # By name. `tilewright.ops` imports every module that adds to it.
 

@@ -29,7 +29,7 @@ def per_spatial_axis(name: str, value: Any, array: ArrayDescription, neutral: in
     return tuple(value if spatial else neutral for spatial in array.spatial)
 
 
-def axis_number(name: str, value: Any, array: ArrayDescription) -> int:
+def axis_index(name: str, value: Any, array: ArrayDescription) -> int:
     """The index of an axis that the parameter `name` gives by name, or by its place from the front or the back."""
     rank = len(array.axes)
     if isinstance(value, str) and value in array.axes:

@@ -18,7 +18,7 @@ from tilewright.tasks.compute.arrays import limits, work_type
 from tilewright.tasks.compute.operation import Mode
 from tilewright.tasks.filters import operations as op
 from tilewright.tasks.filters.windows import Weights
-from tilewright.tasks.steps.builtin import Numbers, Sizes, Type
+from tilewright.tasks.steps.builtin import DTypeLike, Numbers, Sizes
 from tilewright.tasks.steps.checks import require_real
 from tilewright.tasks.steps.filter_step import Operations, filter_step
 
@@ -50,7 +50,7 @@ def copy(array: ArrayDescription) -> Operations:
 
 
 @filter_step(keeps_values=True)
-def cast(array: ArrayDescription, dtype: Type) -> Operations:
+def cast(array: ArrayDescription, dtype: DTypeLike) -> Operations:
     """Rounds and clips to another type."""
     return [op.Cast(**_operation_fields(array, dtype))]
 
@@ -63,7 +63,7 @@ def rescale(
     offset: float = 0.0,
     in_range: tuple[float, float] | None = None,
     out_range: tuple[float, float] | None = None,
-    dtype: Type | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Operations:
     """x * scale + offset. Or maps in_range onto out_range, by default the type's range, and clips."""
     fields = _operation_fields(array, dtype)
@@ -126,7 +126,7 @@ def gaussian(
     truncate: float = 4.0,
     mode: Mode = "reflect",
     cval: float = 0.0,
-    dtype: Type | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Operations:
     """Gaussian blur, or with order its derivatives."""
     return [_gaussian_operation(array, sigma, order, truncate, dtype, mode=mode, cval=cval)]
@@ -140,7 +140,7 @@ def gradient_magnitude(
     truncate: float = 4.0,
     mode: Mode = "reflect",
     cval: float = 0.0,
-    dtype: Type | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Operations:
     """The length of the Gaussian gradient, over the axes whose sigma is not 0."""
     require_real(array)
@@ -158,7 +158,12 @@ def gradient_magnitude(
 
 @filter_step()
 def uniform(
-    array: ArrayDescription, size: Sizes = 3, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+    array: ArrayDescription,
+    size: Sizes = 3,
+    *,
+    mode: Mode = "reflect",
+    cval: float = 0.0,
+    dtype: DTypeLike | None = None,
 ) -> Operations:
     """The mean over a box."""
     fields = _operation_fields(array, dtype, per_axis("size", size, len(array.shape)))
@@ -174,7 +179,7 @@ def _rank_filter_fields(array: ArrayDescription, size: Any, dtype: Any, mode: Mo
 
 @filter_step()
 def median(
-    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> Operations:
     """The median over a box."""
     fields = _rank_filter_fields(array, size, dtype, mode, cval)
@@ -186,7 +191,7 @@ def median(
 
 @filter_step()
 def minimum(
-    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> Operations:
     """The minimum over a box."""
     return [op.Extremum(**_rank_filter_fields(array, size, dtype, mode, cval), largest=False)]
@@ -194,7 +199,7 @@ def minimum(
 
 @filter_step()
 def maximum(
-    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> Operations:
     """The maximum over a box."""
     return [op.Extremum(**_rank_filter_fields(array, size, dtype, mode, cval), largest=True)]
@@ -210,7 +215,7 @@ def _morphology(fields: dict[str, Any], *, dilate_first: bool) -> Operations:
 
 @filter_step()
 def opening(
-    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> Operations:
     """Grey opening by a box: removes small bright spots."""
     return _morphology(_rank_filter_fields(array, size, dtype, mode, cval), dilate_first=False)
@@ -218,7 +223,7 @@ def opening(
 
 @filter_step()
 def closing(
-    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+    array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> Operations:
     """Grey closing by a box: fills small dark holes."""
     return _morphology(_rank_filter_fields(array, size, dtype, mode, cval), dilate_first=True)
@@ -226,7 +231,7 @@ def closing(
 
 @filter_step(keeps_units=False)
 def laplace(
-    array: ArrayDescription, *, mode: Mode = "reflect", cval: float = 0.0, dtype: Type | None = None
+    array: ArrayDescription, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> Operations:
     """The sum of second differences over the spatial axes."""
     weights = np.zeros([3 if spatial else 1 for spatial in array.spatial])
@@ -244,7 +249,7 @@ def convolve(
     *,
     mode: Mode = "reflect",
     cval: float = 0.0,
-    dtype: Type | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Operations:
     """Convolution with weights that have the array's axes, or its spatial ones."""
     fields = _operation_fields(array, _dtype_or_float(array, dtype), weights.shape)
@@ -253,7 +258,7 @@ def convolve(
 
 @filter_step()
 def diffuse(
-    array: ArrayDescription, *, iterations: int, kappa: float, rate: float | None = None, dtype: Type | None = None
+    array: ArrayDescription, *, iterations: int, kappa: float, rate: float | None = None, dtype: DTypeLike | None = None
 ) -> Operations:
     """Perona-Malik diffusion: smooths differences below kappa and keeps edges. Resumes within a tile."""
     require_real(array)

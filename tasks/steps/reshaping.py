@@ -10,7 +10,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.validation import Real, whole_number
 from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.tasks.steps.checks import axis_number, per_spatial_axis
+from tilewright.tasks.steps.checks import axis_index, per_spatial_axis
 
 _MAX_RATIO_TERM = 1024  # The largest numerator or denominator of a scale.
 
@@ -21,7 +21,7 @@ def declared_regrid(array: ArrayDescription, scale: Any, drop_axes: Any, add_axe
     scales = per_spatial_axis("scale", scale, array, neutral=1)
     if not isinstance(drop_axes, tuple | list):
         drop_axes = (drop_axes,)
-    dropped = {axis_number("drop_axes", axis, array) for axis in drop_axes}
+    dropped = {axis_index("drop_axes", axis, array) for axis in drop_axes}
     axes = [Axis(origin, _ratio(scales[origin])) for origin in range(rank) if origin not in dropped]
     if not axes:
         raise RefusedError("drop_axes leaves no axis to tile along. For a summary of an array, see `tilewright stats`.")

@@ -27,9 +27,9 @@ from tilewright.tasks.steps.step import ResolvedStep, Setting, StepType
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
 from tilewright.tasks.usercode.packed_task import PackedTask
-from tilewright.tasks.usercode.parameters import Secret, parameters_of
-from tilewright.tasks.usercode.shipped_files import ShippedPath, swapped
-from tilewright.tasks.usercode.user_code import declares_a_task
+from tilewright.tasks.usercode.parameters import Secret, map_instances, parameters_of
+from tilewright.tasks.usercode.shipped_files import ShippedPath
+from tilewright.tasks.usercode.user_code import register_task_package
 
 _REQUIRED: Any = object()  # The default of `halo`, for which None has a meaning.
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -68,7 +68,7 @@ def task(
             "halo=N if on cells up to N away, or halo=None if on the whole tile."
         )
     if version is None:
-        declares_a_task(sys._getframe(1).f_globals.get("__name__", "__main__"))
+        register_task_package(sys._getframe(1).f_globals.get("__name__", "__main__"))
     declared = {
         "halo": halo,
         "dtype": dtype,
@@ -161,7 +161,7 @@ class Task(StepType):
         if not (isinstance(tolerance, Real) and 0 <= tolerance <= 1):
             raise RefusedError(f"tolerance is a fraction of the result's range, from 0 to 1, not {tolerance!r}.")
 
-        shipped = swapped(values, Path, ShippedPath.read)
+        shipped = map_instances(values, Path, ShippedPath.read)
         # The task never opens a default Path itself: it gets a copy of that file, or is given another.
         defaults = (parameter.default for parameter in self.parameters.values())
         default_paths = [str(default) for default in defaults if isinstance(default, Path)]
@@ -214,14 +214,14 @@ def _refuse_redacted_values(values: dict[str, Any]) -> None:
 def _describe_parameter(value: Any) -> Any:
     """A parameter's identity, which includes the content of each file that is shipped with it."""
     # A secret is no part of the identity, except in format 1.
-    value = swapped(value, Secret, str if format_1.is_identifying() else lambda _: HIDDEN)
+    value = map_instances(value, Secret, str if format_1.is_active() else lambda _: HIDDEN)
     if type(value) in (tuple, list):
         return [_describe_parameter(item) for item in value]
     if isinstance(value, ShippedPath):
         return value.describe()
-    if content := format_1.named_content(value):
+    if content := format_1.named_file_digest(value):
         return {"name": value, "content": content}
-    return describe_value(swapped(value, ShippedPath, ShippedPath.describe))
+    return describe_value(map_instances(value, ShippedPath, ShippedPath.describe))
 
 
 def _evaluate_declaration(name: str, declared: Any, values: dict[str, Any]) -> Any:
@@ -251,7 +251,7 @@ class UserOperation(Operation):
     trims: bool = False
 
     def start(self, device: Device) -> Kernel:
-        function = self.packed_task.opened(device.built)
+        function = self.packed_task.load(device.built)
 
         def kernel(tile: Array, inputs: Mapping[str, Array], context: Context) -> Array:
             xp = module_of(tile)

@@ -1,6 +1,7 @@
 """Reads bytecode in a form that does not depend on where lines break."""
 
 import dis
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -28,3 +29,11 @@ def instructions(code: CodeType) -> list[Instruction]:
                 argument = code.co_consts[raw.arg]
             result.append(Instruction(raw.opname, argument, raw.offset, is_jump=raw.opcode in dis.hasjrel))
     return result
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yields a code object, and those of the functions, classes and comprehensions within it at any depth."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)

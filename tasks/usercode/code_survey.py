@@ -15,7 +15,7 @@ import psutil
 from tilewright.storage.checkpoint.dependencies import LIBRARY
 from tilewright.tasks.compute.arrays import backend
 from tilewright.tasks.usercode import user_code
-from tilewright.tasks.usercode.bytecode import instructions
+from tilewright.tasks.usercode.bytecode import instructions, nested_code
 from tilewright.tasks.usercode.environment_files import is_environment_file
 from tilewright.tasks.usercode.shipping import Pickler
 
@@ -147,7 +147,7 @@ class _Surveyor(Pickler):
     def _note_code(self, outermost: CodeType) -> None:
         """Notes the literal texts and the imports in a function's body."""
         self.source_files.add(outermost.co_filename)
-        for code in user_code.nested_code(outermost):
+        for code in nested_code(outermost):
             if "backend" in code.co_names:
                 self.uses_backend = True
             for instruction in instructions(code):

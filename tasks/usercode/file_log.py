@@ -61,7 +61,7 @@ class FileListener(Protocol):
 
 
 # The listener for the tasks that this thread calls. Without one, nothing is logged.
-WITNESS: ContextVar[FileListener | None] = ContextVar("file listener", default=None)
+FILE_LISTENER: ContextVar[FileListener | None] = ContextVar("file listener", default=None)
 _active_logs: dict[int, "FileLog"] = {}  # By thread: the log of the task that it is in.
 _inside_hook = threading.local()  # Keeps the hook from seeing the files that it opens itself.
 
@@ -94,7 +94,7 @@ class FileLog:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Logs the files that are used within the block, which is the task's set-up or one call of it."""
-        listener = WITNESS.get()
+        listener = FILE_LISTENER.get()
         if listener is None:  # The driver is trying a model out.
             yield
             return
@@ -116,7 +116,7 @@ class FileLog:
             for path in opened | self._held_open:  # It may have changed while the task was reading it.
                 self._log_checksum(path)
 
-    def look_at_named(self, paths: Iterable[str]) -> None:
+    def check_named_files(self, paths: Iterable[str]) -> None:
         """Logs the content of those of these files that the task names, since compiled code may open them unseen."""
         last_check = self._named_files_checked_at
         self._named_files_checked_at = _file_clock()

@@ -22,7 +22,7 @@ import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.tasks.usercode import user_code
-from tilewright.tasks.usercode.format_1 import named_content
+from tilewright.tasks.usercode.format_1 import named_file_digest
 from tilewright.tasks.usercode.object_state import (
     SCALARS,
     UnidentifiableError,
@@ -233,7 +233,7 @@ class _Fingerprinter:
 
     def form(self, value: Any) -> object:
         """Plain data that stands for any value: a scalar's text, or else the digest of the value's parts."""
-        if file_digest := named_content(value):
+        if file_digest := named_file_digest(value):
             return "file", file_digest
         if type(value) in SCALARS:
             return hex(value) if type(value) is int else ascii(value)  # Python limits the length of decimals.

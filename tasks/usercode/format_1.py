@@ -19,7 +19,7 @@ _digests: ContextVar[dict[str, str | None] | None] = ContextVar("format 1", defa
 
 
 @contextlib.contextmanager
-def identifying() -> Iterator[dict[str, str | None]]:
+def activated() -> Iterator[dict[str, str | None]]:
     """Gives steps the identities of format 1 within the block. Yields the digests of the files that get looked up."""
     digests: dict[str, str | None] = {}
     token = _digests.set(digests)
@@ -29,12 +29,12 @@ def identifying() -> Iterator[dict[str, str | None]]:
         _digests.reset(token)
 
 
-def is_identifying() -> bool:
+def is_active() -> bool:
     """Whether steps now get the identities of format 1."""
     return _digests.get() is not None
 
 
-def named_content(value: object) -> str | None:
+def named_file_digest(value: object) -> str | None:
     """The digest of the file that a value stood for in format 1. Always None unless format 1 is active."""
     digests = _digests.get()
     if digests is None or not isinstance(value, str | PurePath) or not str(value).lower().endswith(_SUFFIXES):

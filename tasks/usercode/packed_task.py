@@ -9,8 +9,8 @@ from typing import Any
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.usercode.code_survey import CodeUses, survey_code
 from tilewright.tasks.usercode.file_log import FileLog
-from tilewright.tasks.usercode.parameters import Secret, conceal_secrets
-from tilewright.tasks.usercode.shipped_files import ShippedPath, swapped
+from tilewright.tasks.usercode.parameters import Secret, conceal_secrets, map_instances
+from tilewright.tasks.usercode.shipped_files import ShippedPath
 from tilewright.tasks.usercode.shipping import pack, unpack
 
 
@@ -45,9 +45,9 @@ class PackedTask:
         secret_texts: list[str] = []
         texts: list[str] = []
         # Shipped files and secrets are replaced by None, which `append` returns, so that the survey skips them.
-        values = swapped(self._values, ShippedPath, lambda _: None)
-        values = swapped(values, Secret, secret_texts.append)
-        swapped(values, str, texts.append)
+        values = map_instances(self._values, ShippedPath, lambda _: None)
+        values = map_instances(values, Secret, secret_texts.append)
+        map_instances(values, str, texts.append)
         uses = survey_code((self._target, values), texts, self._unused_paths, secret_texts)
         return replace(uses, libraries=uses.libraries.union(self._libraries))
 
@@ -55,7 +55,7 @@ class PackedTask:
         """A copy gets the values of the cached properties, in place of the live objects."""
         return {"token": self.token, "_packed": self._packed, "uses": self.uses}
 
-    def opened(self, cache: MutableMapping[str, Any]) -> Callable[..., Any]:
+    def load(self, cache: MutableMapping[str, Any]) -> Callable[..., Any]:
         """The task as a function of a tile. It is set up unless `cache` has it from the worker's last stage."""
         function = cache.get(self.token)
         if function is None:
@@ -68,8 +68,8 @@ class PackedTask:
         conceal_secrets(values)
         log = FileLog(self.uses)
         with log.watching():
-            values = swapped(values, ShippedPath, ShippedPath.unpack)
-            values = swapped(values, Secret, str)
+            values = map_instances(values, ShippedPath, ShippedPath.unpack)
+            values = map_instances(values, Secret, str)
             function = target(**values) if isinstance(target, type) else functools.partial(target, **values)
 
         def watched(*arguments: Any, **keywords: Any) -> Any:
@@ -79,7 +79,7 @@ class PackedTask:
         return watched
 
 
-def uses_of(stages: Sequence[Stage]) -> list[CodeUses]:
+def code_uses_of(stages: Sequence[Stage]) -> list[CodeUses]:
     """The files and libraries that each task and model of these stages names."""
     operations = (operation for stage in stages for operation in getattr(stage.computation, "operations", ()))
     return [operation.packed_task.uses for operation in operations if hasattr(operation, "packed_task")]

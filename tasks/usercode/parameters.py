@@ -90,7 +90,7 @@ def parse(text: str, annotation: Any) -> Any:
             continue
     if "," in text:  # Several values of the annotated type, such as one for each axis.
         return tuple(parse(item, annotation) for item in _split_items(text))
-    raise ValueError(f"expected {describe(annotation)}")
+    raise ValueError(f"expected {describe_annotation(annotation)}")
 
 
 def _split_items(text: str) -> list[str]:
@@ -166,7 +166,7 @@ def coerce(value: Any, annotation: Any) -> Any:
     return value
 
 
-def describe(annotation: Any) -> str:
+def describe_annotation(annotation: Any) -> str:
     """Says in words what may be typed for a parameter with this annotation."""
     return " or ".join(dict.fromkeys(map(_describe_alternative, _alternatives(annotation))))
 
@@ -194,3 +194,14 @@ def _describe_alternative(annotation: Any) -> str:
         np.ndarray: "numbers separated by commas, nested [[lists]] or a .npy file",
     }
     return words.get(origin, "any value")
+
+
+def map_instances(value: Any, cls: type, function: Callable[[Any], Any]) -> Any:
+    """`value` with each instance of `cls` replaced by `function(instance)`, within tuples, lists and dicts too."""
+    if isinstance(value, cls):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)(map_instances(item, cls, function) for item in value)
+    if type(value) is dict:
+        return {key: map_instances(item, cls, function) for key, item in value.items()}
+    return value

@@ -11,13 +11,12 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from tilewright.core.errors import RefusedError
-from tilewright.tasks.usercode.bytecode import Instruction, instructions
+from tilewright.tasks.usercode.bytecode import Instruction, instructions, nested_code
 from tilewright.tasks.usercode.user_code import (
     LOADED_BY_PATH,
     is_automatic_global,
     is_user_module,
     is_user_package,
-    nested_code,
     shipped_modules,
 )
 

@@ -4,17 +4,15 @@ import atexit
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
 from tilewright.core.errors import RefusedError
 
 # The environment variable that names a folder which is deleted even if its workers are killed.
-SCRATCH = "TILEWRIGHT_SCRATCH"
+SCRATCH_VARIABLE = "TILEWRIGHT_SCRATCH"
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class ShippedPath:
 
     def unpack(self) -> Path:
         """Writes a temporary copy, which is deleted at exit, and returns its path."""
-        folder = tempfile.mkdtemp(prefix="tilewright-", dir=os.environ.get(SCRATCH))
+        folder = tempfile.mkdtemp(prefix="tilewright-", dir=os.environ.get(SCRATCH_VARIABLE))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         root = Path(folder, self.name)
         if "." not in self.files:
@@ -56,14 +54,3 @@ class ShippedPath:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(data)
         return root
-
-
-def swapped(value: Any, cls: type, function: Callable[[Any], Any]) -> Any:
-    """`value` with each instance of `cls` replaced by `function(instance)`, within tuples, lists and dicts too."""
-    if isinstance(value, cls):
-        return function(value)
-    if type(value) in (tuple, list):
-        return type(value)(swapped(item, cls, function) for item in value)
-    if type(value) is dict:
-        return {key: swapped(item, cls, function) for key, item in value.items()}
-    return value

@@ -46,7 +46,7 @@ def pack(obj: object) -> bytes:
     return user_code.repeat_until_no_imports(lambda: _dump(obj, Pickler))
 
 
-def packed_objects(obj: object, opaque: type) -> list[Any]:
+def reachable_objects(obj: object, opaque: type) -> list[Any]:
     """The objects, other than plain data, that `pack` meets in this one. Instances of `opaque` are passed over."""
     by_id: dict[int, Any] = {}
 

@@ -20,8 +20,8 @@ from itertools import groupby
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
-from tilewright.tasks.usercode.bytecode import Instruction, instructions
-from tilewright.tasks.usercode.user_code import is_tilewright, nested_code
+from tilewright.tasks.usercode.bytecode import Instruction, instructions, nested_code
+from tilewright.tasks.usercode.user_code import is_tilewright
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _FUTURE_ANNOTATIONS = __future__.annotations.compiler_flag

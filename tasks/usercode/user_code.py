@@ -8,12 +8,12 @@ import importlib.util
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 LOADED_BY_PATH = "__tilewright_by_path__"  # A global that marks a module as the user's, wherever its file lies.
@@ -44,7 +44,7 @@ class LibraryName(NamedTuple):
     name: str
 
 
-def declares_a_task(module: str) -> None:
+def register_task_package(module: str) -> None:
     """Makes the package of a module that declares a task count as the user's own, even if it is installed."""
     _task_packages.add(module.partition(".")[0])
 
@@ -194,11 +194,3 @@ def defined_globals(namespace: Mapping[str, Any]) -> dict[str, Any]:
 def is_automatic_global(name: str) -> bool:
     """Whether Python itself sets the global of this name."""
     return name.startswith("__") and name.strip("_") in _AUTOMATIC_GLOBALS
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """Yields a code object, and those of the functions, classes and comprehensions within it at any depth."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)

@@ -133,7 +133,7 @@ class DependencyGuard(PassiveFileListener):
         if started >= self._next_poll:
             named = [path for path in self._record.named_files if self._may_count(FILE + path)]
             for log in self._events_taken:
-                log.look_at_named(named)
+                log.check_named_files(named)
             if len(named) > _FEW_FILES:
                 self._next_poll = started + (time.monotonic() - started) / _POLLING_SHARE
         events = []

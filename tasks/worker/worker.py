@@ -11,7 +11,7 @@ from tilewright.tasks.compute.computation import Evaluate
 from tilewright.tasks.compute.context import Stop, TileRun
 from tilewright.tasks.compute.device import DEFAULT_MEMORY, USABLE_SHARE, Device
 from tilewright.tasks.compute.job import Stage
-from tilewright.tasks.usercode.file_log import WITNESS
+from tilewright.tasks.usercode.file_log import FILE_LISTENER
 from tilewright.tasks.usercode.shipping import unpack
 from tilewright.tasks.worker import messages as m
 from tilewright.tasks.worker.budget import least_memory
@@ -137,7 +137,7 @@ class Worker:
         """Checks the halos of the stage's tasks. A task that fails gives a remark, and does not stop the job."""
         stage = self._unpack(check.stage)
         self._file_listener = PassiveFileListener(stage, check.output)
-        WITNESS.set(self._file_listener)
+        FILE_LISTENER.set(self._file_listener)
         self._set_up(check.stage, stage, device)
         session.report(m.CheckBegun())
         stop = Stop(device)
@@ -156,7 +156,7 @@ class Worker:
         stage = self._unpack(begin.stage)
         session.require_visible(begin, stage)
         self._file_listener = guard = DependencyGuard(stage, begin.record, begin.staging, gpu=device.gpu)
-        WITNESS.set(guard)
+        FILE_LISTENER.set(guard)
         evaluate = self._set_up(begin.stage, stage, device)
         device.limit_memory(begin.memory)
         memory = int(USABLE_SHARE * device.free_memory())

@@ -75,7 +75,7 @@ class Infer(Operation):
 
     def start(self, device: Device) -> Kernel:
         # The device keeps the opened model for as long as the kernel holds it.
-        network = self.packed_task.opened(device.built)
+        network = self.packed_task.load(device.built)
         weights = device.xp.asarray(self._blending_weights())
         batch_values = _GPU_BATCH_VALUES if device.gpu else _CPU_BATCH_VALUES
         batch = self.batch or max(1, min(batch_values // weights.size // self.channels, _MAX_DEFAULT_BATCH))

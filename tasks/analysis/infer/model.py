@@ -100,7 +100,7 @@ class Model:
             if self._contents is None:
                 Network(self._payload).load("cpu")
             elif self._contents.may_train or not isinstance(self._payload, import_torch().nn.Module):
-                self._channels[window] = _dry_run(self.packed_task.opened({}), window, watch=True)
+                self._channels[window] = _dry_run(self.packed_task.load({}), window, watch=True)
         except TrainingModeError as error:
             raise RefusedError(str(error)) from None
         except Exception:  # Whatever the model raises without a GPU. The workers check it again.
@@ -111,7 +111,7 @@ class Model:
         """The number of channels that the model returns for a window. Found by trying it once on the CPU."""
         if window not in self._channels:
             try:
-                self._channels[window] = _dry_run(self.packed_task.opened({}), window, watch=self._contents is not None)
+                self._channels[window] = _dry_run(self.packed_task.load({}), window, watch=self._contents is not None)
             except (RefusedError, FailedError) as error:
                 raise RefusedError(str(error)) from None
             except Exception as error:  # Whatever the model raises.

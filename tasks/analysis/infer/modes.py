@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tilewright.tasks.analysis.infer.graphs import TrainingModeError, is_training, operator_call
-from tilewright.tasks.usercode.shipping import packed_objects
-from tilewright.tasks.usercode.user_code import is_user_function, nested_code
+from tilewright.tasks.usercode.bytecode import nested_code
+from tilewright.tasks.usercode.shipping import reachable_objects
+from tilewright.tasks.usercode.user_code import is_user_function
 
 # Names in a user's code that may mean an operation which stays in training mode after .eval().
 _TRAINING_NAMES = re.compile(r"\w*dropout(\dd)?_?|(batch|instance)_norm|rrelu_?|bernoulli_?|train|load|\w+_attention")
@@ -24,7 +25,7 @@ class ModelContents:
     def __init__(self, model: Any) -> None:
         import torch
 
-        packed = packed_objects(model, opaque=torch.Tensor)
+        packed = reachable_objects(model, opaque=torch.Tensor)
         self.names = _names_used(filter(is_user_function, packed))
         registered = set(map(id, model.modules())) if isinstance(model, torch.nn.Module) else set()
         # The modules that the model's own .eval(), if it has one, does not reach.

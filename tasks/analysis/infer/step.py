@@ -13,8 +13,8 @@ from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.analysis.infer.inference import Activation, Blend, Infer
 from tilewright.tasks.analysis.infer.model import Model
-from tilewright.tasks.steps.builtin import Numbers, Sizes, Type, builtin_step
-from tilewright.tasks.steps.checks import axis_number, numeric_dtype, require_choice, require_real
+from tilewright.tasks.steps.builtin import DTypeLike, Numbers, Sizes, builtin_step
+from tilewright.tasks.steps.checks import axis_index, numeric_dtype, require_choice, require_real
 from tilewright.tasks.steps.reshaping import new_axis_name
 from tilewright.tasks.steps.step import ResolvedStep, Setting
 from tilewright.tasks.usercode.fingerprint import describe_value
@@ -33,7 +33,7 @@ def infer(
     batch: int | None = None,
     channel_axis: int | str | None = None,
     channels: int | None = None,
-    dtype: Type | None = None,
+    dtype: DTypeLike | None = None,
 ) -> ResolvedStep:
     """Slides a PyTorch model over the array, and blends its windows. model is an exported or TorchScript file."""
     array = setting.array
@@ -41,7 +41,7 @@ def infer(
     require_choice("blend", blend, Blend)
     if activation is not None:
         require_choice("activation", activation, Activation)
-    channel = array.channel if channel_axis is None else axis_number("channel_axis", channel_axis, array)
+    channel = array.channel if channel_axis is None else axis_index("channel_axis", channel_axis, array)
     kept_axes = [axis for axis in range(len(array.axes)) if axis != channel]
     sizes = _window_sizes(window, [axis for axis in kept_axes if array.spatial[axis]], kept_axes)
     overlaps = _overlaps(overlap, len(sizes))

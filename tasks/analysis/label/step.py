@@ -20,14 +20,14 @@ from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.operation import Operation
-from tilewright.tasks.steps.builtin import Type, builtin_step
+from tilewright.tasks.steps.builtin import DTypeLike, builtin_step
 from tilewright.tasks.steps.checks import numeric_dtype
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Setting
 
 
 @builtin_step()
 def label(
-    setting: Setting, connectivity: int | Literal["full"] = 1, *, min_size: int = 1, dtype: Type = "uint32"
+    setting: Setting, connectivity: int | Literal["full"] = 1, *, min_size: int = 1, dtype: DTypeLike = "uint32"
 ) -> ResolvedStep:
     """Numbers the connected non-zero cells 1 to N as SciPy does, less objects below min_size. It ends a chain."""
     array = setting.array
