@@ -7,7 +7,7 @@ from tilewright._launch import run_here, run_on_cluster, run_summary
 from tilewright.cluster.submit.client import require_no_local_options
 from tilewright.core.result import Result
 from tilewright.storage.locations import Location
-from tilewright.tasks.analysis.statistics import BINS, PERCENTILES
+from tilewright.tasks.analysis.statistics import DEFAULT_BINS, DEFAULT_PERCENTILES
 from tilewright.tasks.planning.array_request import ArrayRequest
 from tilewright.tasks.planning.options import RunOptions, SubmitOptions, SummaryOptions, with_defaults
 from tilewright.tasks.planning.patterns import Sources, source_list
@@ -77,8 +77,8 @@ def stats(
     source: Sources,
     *,
     to: Location | None = None,
-    percentiles: Sequence[float] | str = PERCENTILES,
-    bins: int = BINS,
+    percentiles: Sequence[float] | str = DEFAULT_PERCENTILES,
+    bins: int = DEFAULT_BINS,
     channel_axis: int | str | None = None,
     submit: bool = False,
     server: str | None = None,

@@ -30,7 +30,7 @@ from tilewright.core.formatting import format_shape
 from tilewright.core.redaction import escape_controls
 from tilewright.core.result import Result
 from tilewright.core.version import installed_version
-from tilewright.tasks.analysis.statistics import BINS, PERCENTILES
+from tilewright.tasks.analysis.statistics import DEFAULT_BINS, DEFAULT_PERCENTILES
 from tilewright.tasks.planning.array_request import ArrayRequest
 from tilewright.tasks.planning.options import CommonOptions, declared, with_defaults
 from tilewright.tasks.planning.patterns import is_many, is_pattern
@@ -159,8 +159,8 @@ def stats(
     to: Annotated[
         str | None, _option("FILE", "Write them as JSON too, with the checkpoint beside it. For many, use {name}.")
     ] = None,
-    percentiles: Annotated[str, _option("A,B,C", "By default 1,5,25,50,75,95,99.")] = format_shape(PERCENTILES),
-    bins: Annotated[int, _option("N", f"Of the histogram. By default {BINS}.")] = BINS,
+    percentiles: Annotated[str, _option("A,B,C", "By default 1,5,25,50,75,95,99.")] = format_shape(DEFAULT_PERCENTILES),
+    bins: Annotated[int, _option("N", f"Of the histogram. By default {DEFAULT_BINS}.")] = DEFAULT_BINS,
     channel_axis: Annotated[str | None, _option("AXIS|none", "By number or name, if not the metadata's.")] = None,
     submit: Submit = False,
     server: Server = None,

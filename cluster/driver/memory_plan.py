@@ -10,9 +10,9 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_bytes, format_shape, plural
 from tilewright.core.memory import available_memory
 from tilewright.tasks.compute.computation import SOURCE
-from tilewright.tasks.compute.device import DEFAULT_MEMORY, USABLE_SHARE
+from tilewright.tasks.compute.device import USABLE_SHARE, default_memory
 from tilewright.tasks.compute.job import Job
-from tilewright.tasks.compute.tiling import bytes_needed, chunks_needed
+from tilewright.tasks.compute.tiling import chunk_bytes_needed, chunks_needed
 from tilewright.tasks.planning.memory_remedies import Need, largest_need, layout_remedy
 from tilewright.tasks.planning.request import PlannedJob, Replan
 
@@ -75,7 +75,7 @@ class _Limits:
         if self.asked and self.capacity.assumed:
             return self.asked
         usable = int(USABLE_SHARE * self.capacity.whole * share)
-        return min(self.asked or (usable if self.capacity.gpu else DEFAULT_MEMORY[False]), usable)
+        return min(self.asked or (usable if self.capacity.gpu else default_memory(gpu=False)), usable)
 
     @property
     def place(self) -> str:
@@ -139,14 +139,17 @@ def _cause(need: Need) -> str:
     if stage.target.folder and not stage.makes_tables:
         subject = f"The smallest tile of {stage.name}, {format_shape(need.tile)},"
     sizes = {"to compute": parts.working, "for results on their way to the output": parts.results}
-    if stage.arrays:
-        name = max(stage.arrays, key=lambda n: chunks_needed(stage, n, need.tile) * stage.arrays[n].layout.chunk_bytes)
-        count, layout = chunks_needed(stage, name, need.tile), stage.arrays[name].layout
+    if stage.input_arrays:
+        name = max(
+            stage.input_arrays,
+            key=lambda n: chunks_needed(stage, n, need.tile) * stage.input_arrays[n].layout.chunk_bytes,
+        )
+        count, layout = chunks_needed(stage, name, need.tile), stage.input_arrays[name].layout
         whose = "the source" if name == SOURCE else f"the input {name}"
-        if stage.arrays[name].is_intermediate:
+        if stage.input_arrays[name].is_intermediate:
             whose = "its input"
         reading = f"for reading {count:,} {plural(count, 'chunk')} of {format_shape(layout.chunks)} from {whose}"
-        sizes[reading] = bytes_needed(stage, need.tile) + parts.decoding
+        sizes[reading] = chunk_bytes_needed(stage, need.tile) + parts.decoding
     return f"{subject} needs about {format_bytes(need.total)}, chiefly {max(sizes, key=sizes.__getitem__)}"
 
 

@@ -69,7 +69,9 @@ class Auditor:
         # Records of format 1 know no ctimes.
         ctimes = None if record.ignores_ctime or record.format_version == 1 else self._digests(stage, "ctime")
         exact = all(source.by_checksum for source in stage.inputs.values())
-        expectation = Expectation(self._digests(stage, "stamp"), ctimes, self.outside(stage), stage.keeps_blanks, exact)
+        expectation = Expectation(
+            self._digests(stage, "stamp"), ctimes, self.outside(stage), stage.preserves_fill, exact
+        )
         erasable = deletions_are_edits(output.metadata, record.completed)
         audit = Audit(stage.target, self.ledger(number), expectation, self.interrupt, erasable=erasable)
         # A later stage that reads this one's result takes its listing from this audit.
@@ -110,7 +112,7 @@ def sums_within_reach(stage: Stage, name: str, values: Hashes) -> Hashes:
     if not layout.total:
         return np.zeros(0, np.uint64)
     spans = stage.object_spans(name, Box.whole(layout.shape))
-    return stage.sums(name, values.reshape(stage.inputs[name].layout.grid), spans, layout.grid).reshape(-1)
+    return stage.digest_terms(name, values.reshape(stage.inputs[name].layout.grid), spans, layout.grid).reshape(-1)
 
 
 def _as_listing(audit: Audit, *, by_checksum: bool) -> Versions:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tilewright.core.grid import Shape
 from tilewright.storage.stream.emit import StreamSettings
-from tilewright.tasks.compute.device import DEFAULT_MEMORY
+from tilewright.tasks.compute.device import default_memory
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import Tiling, plan_tiling
 
@@ -26,4 +26,4 @@ class EngineSettings:
 
 def tiling_for(stage: Stage, settings: EngineSettings, *, gpu: bool) -> Tiling:
     """How a run with these settings cuts a stage into units."""
-    return plan_tiling(stage, settings.tile, settings.memory or DEFAULT_MEMORY[gpu], gpu=gpu)
+    return plan_tiling(stage, settings.tile, settings.memory or default_memory(gpu=gpu), gpu=gpu)

@@ -335,7 +335,7 @@ class StageRunner:
 
     def _objects(self, index: int) -> Box:
         """A unit's box in the grid of stored objects."""
-        return self.tiling.objects(self._unit_at(index))
+        return self.tiling.unit_box(self._unit_at(index))
 
     def _wanted_numbers(self, index: int) -> Integers:
         """The numbers of a unit's stored objects that are not done."""
@@ -401,7 +401,7 @@ class StageRunner:
         """Counts a unit as failed."""
         objects = self._objects(index)
         undone = ~self._done[objects.slices()]
-        box = self.tiling.cells(objects)
+        box = self.tiling.element_box(objects)
         self._stats.failures.append(Failure(self._stage.name, box, int(undone.sum()), fault))
         if len(self._stats.failures) <= _LOGGED_FAILURES:
             log.warning(f"Tile {box} is set aside: {fault.summary}")

@@ -52,7 +52,7 @@ class Blocks:
 
 
 @dataclass(frozen=True)
-class PerBlock(Computation):
+class BlockComputation(Computation):
     """A computation that makes one table from each block of its input."""
 
     blocks: Blocks
@@ -89,7 +89,7 @@ class GlobalComputation(Computation):
     def splittable(self) -> bool:
         return False
 
-    def followers(self, name: str) -> tuple[int | None, ...]:
+    def result_axes(self, name: str) -> tuple[int | None, ...]:
         return (None,) * len(self.grid)
 
 

@@ -10,7 +10,7 @@ from tilewright.core.grid import Box, Shape, count_chunks
 from tilewright.core.validation import whole_numbers
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.tasks.compute.arrays import Array, DType, convert, extreme_value, module_of
+from tilewright.tasks.compute.arrays import Array, DType, array_module, convert, extreme_value
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters.masking import is_missing, mark_missing
@@ -19,15 +19,15 @@ from tilewright.tasks.steps.builtin import Sizes, builtin_step
 from tilewright.tasks.steps.checks import per_spatial_axis, require_choice, require_real
 from tilewright.tasks.steps.step import ResolvedStep, Setting
 
-Method = Literal["mean", "max", "mode"]
+DownsampleMethod = Literal["mean", "max", "mode"]
 
 _MAX_FLOAT32_BOX = 32  # A float32 mean of so many 16-bit values rounds as the exact one does.
 
 
-def downsampling(dtype: DType, factors: Shape, method: Method, nodata: float | None) -> "Downsample":
+def downsampling(dtype: DType, factors: Shape, method: DownsampleMethod, nodata: float | None) -> "Downsample":
     """The operation that shrinks an array of `dtype` by these factors."""
     return Downsample(
-        takes=dtype,
+        input_dtype=dtype,
         dtype=dtype,
         halo=(0,) * len(factors),
         nodata=nodata,
@@ -42,10 +42,10 @@ class Downsample(Operation):
     """Reduces each box of the shape `factors` to its mean, maximum or mode. Missing elements do not count."""
 
     factors: Shape
-    method: Method
-    trims: bool = False
+    method: DownsampleMethod
+    trims_halo: bool = False
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         if self.nodata is not None and is_missing(np.asarray(value), self.nodata):
             return self.dtype.type(self.nodata)
         exact = self.method != "mean" or (self.dtype.kind in "biu" and self.dtype.itemsize < 8)
@@ -57,7 +57,7 @@ class Downsample(Operation):
         return input_size * (mask_bytes + work_bytes) + 16 * result_size
 
     def apply(self, tile: Array, context: Context) -> Array:
-        xp = module_of(tile)
+        xp = array_module(tile)
         missing = None
         if self.nodata is not None:
             missing = is_missing(tile, self.nodata)
@@ -92,7 +92,7 @@ class Downsample(Operation):
 
     def _box_sizes(self, tile: Array) -> Array:
         """The number of elements in each box, as an array that broadcasts to the result's shape."""
-        xp = module_of(tile)
+        xp = array_module(tile)
         sizes = None
         for axis, (length, factor) in enumerate(zip(tile.shape, self.factors, strict=True)):
             sides = np.minimum(length - np.arange(0, length, factor), factor)
@@ -123,7 +123,7 @@ class Downsample(Operation):
 
         Elements that do not count must be as large as can be, so that they sort last.
         """
-        xp = module_of(tile)
+        xp = array_module(tile)
         shape = count_chunks(tile.shape, self.factors)
         factors = tuple(map(min, self.factors, tile.shape))
         largest = extreme_value(self.dtype, largest=True)
@@ -159,17 +159,17 @@ def _sortable(dtype: DType) -> DType:
     return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
-def default_method(array: ArrayDescription) -> Method:
+def default_method(array: ArrayDescription) -> DownsampleMethod:
     """The mode for labels and other categories, which must not be averaged, and otherwise the mean."""
     return "mode" if array.categorical else "mean"
 
 
 @builtin_step()
-def downsample(setting: Setting, factor: Sizes = 2, *, method: Method | None = None) -> ResolvedStep:
+def downsample(setting: Setting, factor: Sizes = 2, *, method: DownsampleMethod | None = None) -> ResolvedStep:
     """One cell for each box of factor cells: their mean, max or mode. By default the mode of labels, else the mean."""
     array = setting.array
     method = method or default_method(array)
-    require_choice("method", method, Method)
+    require_choice("method", method, DownsampleMethod)
     if method != "mean":
         require_real(array)
     factors = whole_numbers("factor", per_spatial_axis("factor", factor, array, neutral=1), least=1)

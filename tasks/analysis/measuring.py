@@ -12,9 +12,9 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.blocks import Blocks, PerBlock, group_by, merge_stage, table_stage
+from tilewright.tasks.analysis.blocks import BlockComputation, Blocks, group_by, merge_stage, table_stage
 from tilewright.tasks.analysis.label.components import foreground, run_lengths
-from tilewright.tasks.compute.arrays import Array, module_of, to_host
+from tilewright.tasks.compute.arrays import Array, array_module, to_host
 from tilewright.tasks.compute.computation import SOURCE, Read
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
@@ -89,7 +89,7 @@ def _run_table(labels: Any, start: Any, length: Any, channel_count: int) -> Tabl
 def _run_numbers(lengths: Array) -> Array:
     """For runs of these lengths, laid end to end, the number of the run that each element is in."""
     ends = lengths.cumsum()
-    steps = module_of(lengths).zeros(int(ends[-1]), np.int64)
+    steps = array_module(lengths).zeros(int(ends[-1]), np.int64)
     steps[ends[:-1]] = 1
     return steps.cumsum()
 
@@ -99,25 +99,25 @@ def _inserted(values: Shape, axis: int, value: int) -> Shape:
 
 
 @dataclass(frozen=True)
-class _BlockSums(PerBlock):
+class _BlockSums(BlockComputation):
     """Makes each block's table, with a row for each label in it."""
 
     plan: MeasurePlan
 
-    def followers(self, name: str) -> tuple[int | None, ...] | None:
+    def result_axes(self, name: str) -> tuple[int | None, ...] | None:
         channel = self.plan.channel
         if name == SOURCE or channel is None:
             return None
         axes = tuple(range(len(self.blocks.shape)))
         return (*axes[:channel], None, *axes[channel:])
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         return None if foreground(np.asarray(value), self.plan.labels.nodata) else np.uint8(0)
 
     def table(self, index: Index, read: Read) -> Table:
         box = self.blocks.box(index)
         labels = read(SOURCE, box)
-        xp = module_of(labels)
+        xp = array_module(labels)
         mask = foreground(labels, self.plan.labels.nodata)
         flat_starts, lengths = run_lengths(labels, mask)
         if not len(flat_starts):
@@ -145,7 +145,7 @@ class _BlockSums(PerBlock):
         return values.astype(np.float64), valid
 
 
-def plan_measuring(labels: ArrayDescription, image: ArrayDescription | None) -> MeasurePlan:
+def plan_measure(labels: ArrayDescription, image: ArrayDescription | None) -> MeasurePlan:
     """Checks that the labels and the image go together, and finds the image's channel axis."""
     if labels.dtype.kind == "f":
         raise RefusedError(f"Labels must be integers, but these are {labels.dtype}. Run `label` or `cast` first.")

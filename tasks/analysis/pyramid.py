@@ -7,13 +7,13 @@ from tilewright.storage.arrays.target import Target
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.pyramid import PyramidLevel
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
-from tilewright.tasks.analysis.downsampling import Method, default_method, downsampling
+from tilewright.tasks.analysis.downsampling import DownsampleMethod, default_method, downsampling
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Stage
 
 
-def pyramid_method(array: ArrayDescription, asked: Method | None) -> Method:
+def pyramid_method(array: ArrayDescription, asked: DownsampleMethod | None) -> DownsampleMethod:
     """How the levels of this array are downsampled."""
     method = asked or default_method(array)
     if array.dtype.kind == "c" and method != "mean":
@@ -22,7 +22,7 @@ def pyramid_method(array: ArrayDescription, asked: Method | None) -> Method:
 
 
 def level_stages(
-    full: Stage, array: ArrayDescription, output: Store, levels: Sequence[PyramidLevel], method: Method
+    full: Stage, array: ArrayDescription, output: Store, levels: Sequence[PyramidLevel], method: DownsampleMethod
 ) -> list[Stage]:
     """A stage for each level, made from the level before. `full` makes the full resolution, which `array` describes."""
     stages = []
@@ -33,5 +33,5 @@ def level_stages(
         stage = Stage(f"level {number}", {SOURCE: previous.target.source(output)}, chain, target)
         stages.append(stage)
         previous = stage
-        array = chain.infos[-1]
+        array = chain.descriptions[-1]
     return stages

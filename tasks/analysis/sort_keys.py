@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.tasks.compute.arrays import Array, DType, module_of
+from tilewright.tasks.compute.arrays import Array, DType, array_module
 
 
 def to_keys(values: Array) -> Array:
@@ -14,7 +14,7 @@ def to_keys(values: Array) -> Array:
     unsigned = np.dtype(f"u{values.dtype.itemsize}")
     bits, sign = values.view(unsigned), _sign_bit(unsigned)
     if values.dtype.kind == "f":  # Negative floats sort backwards, so all their bits are flipped.
-        bits = module_of(values).where(bits >= sign, ~bits, bits | sign)
+        bits = array_module(values).where(bits >= sign, ~bits, bits | sign)
     elif values.dtype.kind == "i":
         bits = bits ^ sign
     return (bits >> np.uint64(32)).astype(np.uint32) if unsigned.itemsize == 8 else bits

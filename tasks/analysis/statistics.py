@@ -23,16 +23,16 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.blocks import TABLES, Blocks, PerBlock, group_by, merge_stage, table_stage
+from tilewright.tasks.analysis.blocks import TABLES, BlockComputation, Blocks, group_by, merge_stage, table_stage
 from tilewright.tasks.analysis.sort_keys import from_keys, to_keys
-from tilewright.tasks.compute.arrays import Array, along, module_of, to_host
+from tilewright.tasks.compute.arrays import Array, array_module, slice_along, to_host
 from tilewright.tasks.compute.computation import SOURCE, Read
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
 from tilewright.tasks.steps.checks import axis_index
 
-BINS = 256
-PERCENTILES = (1.0, 5.0, 25.0, 50.0, 75.0, 95.0, 99.0)
+DEFAULT_BINS = 256
+DEFAULT_PERCENTILES = (1.0, 5.0, 25.0, 50.0, 75.0, 95.0, 99.0)
 
 _PASS_BITS = 16  # The bits of a key that one pass counts.
 _BIN_BITS = 32  # The bits below its channel in which a histogram's bin is stored.
@@ -59,7 +59,7 @@ class StatsPlan:
     percentiles: tuple[float, ...]
 
     @property
-    def wide(self) -> bool:
+    def needs_second_pass(self) -> bool:
         """Whether the values have more than 16 bits, so that a second pass is needed."""
         return self.array.dtype.itemsize > 2
 
@@ -68,7 +68,7 @@ class StatsPlan:
         blocks = Blocks(self.array.shape, choose_block(source.layout))
         count = table_stage("count", {SOURCE: source}, _CountPass(blocks, self), blocks.grid)
         merge_count = merge_stage("merge count", count, blocks.grid, _reduce_counts, output)
-        if not self.wide:
+        if not self.needs_second_pass:
             return [count, merge_count]
         inputs = {SOURCE: source, TABLES: merge_count.target.source(output)}
         refine = table_stage("refine", inputs, _RefinePass(blocks, self), blocks.grid)
@@ -104,7 +104,7 @@ class StatsPlan:
             if rank == count - 1:
                 return high
             key, rank_within_key = _find_rank(keys, tallies, rank)
-            if self.wide:
+            if self.needs_second_pass:
                 lower_keys, lower_tallies = _keys_with_prefix(refined, "key", (channel << _PASS_BITS) | key)
                 lower_key, _ = _find_rank(lower_keys, lower_tallies, rank_within_key)
                 key = (key << _PASS_BITS) | lower_key
@@ -115,7 +115,7 @@ class StatsPlan:
         for percent, rank in zip(self.percentiles, self.percentile_ranks(count), strict=True):
             below, above = value_at(rank.below), value_at(rank.above)
             percentiles[f"{percent:.15g}"] = float(below + (above - below) * rank.fraction)
-        if self.wide:
+        if self.needs_second_pass:
             bins, heights = _keys_with_prefix(refined, "bar", channel, bits=_BIN_BITS)
             histogram = np.zeros(self.bins, np.int64)
             histogram[bins] = heights
@@ -164,7 +164,7 @@ def _find_rank(keys: Any, tallies: Any, rank: int) -> tuple[int, int]:
 
 def _tally(keys: Array) -> tuple[Any, Any]:
     """Each key that occurs, and how often, on the host. The keys must be small."""
-    tallies = to_host(module_of(keys).bincount(keys.astype(np.int32))) if keys.size else np.zeros(0, np.int64)
+    tallies = to_host(array_module(keys).bincount(keys.astype(np.int32))) if keys.size else np.zeros(0, np.int64)
     return np.flatnonzero(tallies), tallies[tallies > 0].astype(np.int64)
 
 
@@ -176,13 +176,13 @@ def _join_channels(channels: list[dict[str, Any]]) -> Table:
 
 
 @dataclass(frozen=True)
-class _Pass(PerBlock):
+class _Pass(BlockComputation):
     """The base of both passes over the array."""
 
     plan: StatsPlan
 
     def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
-        float64_copies = 2 if self.plan.wide else 0
+        float64_copies = 2 if self.plan.needs_second_pass else 0
         return super().working_bytes(box, itemsizes) + 8 * float64_copies * math.prod(self.blocks.block)
 
     def valid_values(self, index: Index, read: Read) -> Iterator[tuple[int, Array]]:
@@ -190,11 +190,11 @@ class _Pass(PerBlock):
         axis, nodata = self.plan.channel, self.plan.array.nodata
         box = self.blocks.box(index)
         block = read(SOURCE, box)
-        xp = module_of(block)
+        xp = array_module(block)
         first_channel = 0 if axis is None else box.start[axis]
         channel_count = 1 if axis is None else box.shape[axis]
         for offset in range(channel_count):
-            values = (block if axis is None else block[along(axis, offset, offset + 1)]).ravel()
+            values = (block if axis is None else block[slice_along(axis, offset, offset + 1)]).ravel()
             if values.dtype.kind == "f":
                 values = values[xp.isfinite(values)]
             if nodata is not None:
@@ -210,7 +210,7 @@ class _CountPass(_Pass):
     def table(self, index: Index, read: Read) -> Table:
         channels = []
         for channel, values in self.valid_values(index, read):
-            if self.plan.wide:
+            if self.plan.needs_second_pass:
                 keys, tallies = _tally(to_keys(values) >> np.uint32(_PASS_BITS))
                 low, high = to_host(values.min()), to_host(values.max())
                 deviations = values.astype(np.float64)
@@ -244,14 +244,14 @@ def _reduce_counts(table: Table) -> Table:
 class _RefinePass(_Pass):
     """The second pass. It counts the lower bits of the keys among which a percentile lies, and the histogram."""
 
-    def followers(self, name: str) -> tuple[int | None, ...] | None:
+    def result_axes(self, name: str) -> tuple[int | None, ...] | None:
         return (None,) if name == TABLES else None
 
     def table(self, index: Index, read: Read) -> Table:
         (counts,) = read(TABLES, Box.whole((1,)))
         channels = []
         for channel, values in self.valid_values(index, read):
-            xp = module_of(values)
+            xp = array_module(values)
             (row,) = np.flatnonzero(counts["channel"] == channel)
             keys = to_keys(values)
             upper_keys = keys >> np.uint32(_PASS_BITS)
@@ -287,7 +287,7 @@ def _reduce_refinements(table: Table) -> Table:
     return group_by(table, "key", {"key tally": np.add}) | group_by(table, "bar", {"bar tally": np.add})
 
 
-def plan_counting(array: ArrayDescription, channel_axis: int | str | None, bins: int, percentiles: Any) -> StatsPlan:
+def plan_stats(array: ArrayDescription, channel_axis: int | str | None, bins: int, percentiles: Any) -> StatsPlan:
     """Checks the options of `stats` against an array."""
     channel = _channel_axis(array, channel_axis)
     if channel is not None and array.shape[channel] > _MAX_CHANNELS:

@@ -14,7 +14,7 @@ def on_gpu(array: Array) -> bool:
     return hasattr(array, "__cuda_array_interface__")
 
 
-def module_of(array: Array) -> Any:
+def array_module(array: Array) -> Any:
     """The module that an array belongs to: CuPy or NumPy."""
     if on_gpu(array):
         import cupy
@@ -29,27 +29,27 @@ def backend(tile: Array) -> tuple[Any, Any]:
         from cupyx.scipy import ndimage
     else:
         from scipy import ndimage
-    return module_of(tile), ndimage
+    return array_module(tile), ndimage
 
 
-def along(axis: int, start: int | None, stop: int | None) -> tuple[slice, ...]:
+def slice_along(axis: int, start: int | None, stop: int | None) -> tuple[slice, ...]:
     """An index that slices one axis, and takes all of the others."""
     return (*(slice(None),) * axis, slice(start, stop))
 
 
-def work_type(*dtypes: DType) -> DType:
+def work_dtype_for(*dtypes: DType) -> DType:
     """The narrowest floating type, from float32 up, that is wide enough for all of these."""
     return np.result_type(np.float32, *dtypes)
 
 
-def limits(dtype: DType) -> tuple[int, int]:
+def integer_range(dtype: DType) -> tuple[int, int]:
     """The smallest and the largest value of an integer or boolean type."""
     return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def extreme_value(dtype: DType, *, largest: bool) -> Any:
     """The largest or the smallest value of a real type. For a floating type that is an infinity."""
-    low, high = (-np.inf, np.inf) if dtype.kind == "f" else limits(dtype)
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else integer_range(dtype)
     return dtype.type(high if largest else low)
 
 
@@ -89,7 +89,7 @@ def argmax_channel(scores: Array) -> Array:
     """NumPy's argmax over the first axis of float32 scores. CuPy's own is slow over a short axis."""
     if not on_gpu(scores):
         return scores.argmax(axis=0)
-    best = module_of(scores).empty(scores.shape[1:], np.min_scalar_type(len(scores) - 1))
+    best = array_module(scores).empty(scores.shape[1:], np.min_scalar_type(len(scores) - 1))
     return _argmax_kernel()(scores.ravel(), len(scores), best)
 
 
@@ -111,15 +111,15 @@ def _argmax_kernel() -> Any:
 
 def convert(values: Array, dtype: DType) -> Array:
     """Converts values to `dtype`. For an integer type it rounds half to even, clips, and turns NaN into 0."""
-    xp = module_of(values)
+    xp = array_module(values)
     if values.dtype == dtype or dtype.kind in "fc" or values.dtype.kind == "b":
         return values.astype(dtype, copy=False)
-    low, high = limits(dtype)
+    low, high = integer_range(dtype)
     if values.dtype.kind != "f":
-        input_low, input_high = limits(values.dtype)
+        input_low, input_high = integer_range(values.dtype)
         scalar = values.dtype.type
         return xp.clip(values, scalar(max(low, input_low)), scalar(min(high, input_high))).astype(dtype)
-    values = xp.rint(values.astype(work_type(values.dtype, dtype), copy=False))
+    values = xp.rint(values.astype(work_dtype_for(values.dtype, dtype), copy=False))
     xp.copyto(values, 0.0, where=xp.isnan(values))
     if dtype.itemsize < 8:
         return xp.clip(values, low, high, out=values).astype(dtype)

@@ -21,7 +21,7 @@ from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.operation import Kernel, Operation, input_box
 from tilewright.tasks.compute.padding import Padding, box_product, merge_intervals
 
-MOST_STEPS = 1000  # In one job.
+MAX_STEPS = 1000  # In one job.
 
 
 @runtime_checkable
@@ -40,14 +40,14 @@ class Chain(Computation):
     last operation, and the array's edge is padded anew before each one.
     """
 
-    info: ArrayDescription
+    source_description: ArrayDescription
     operations: tuple[Operation, ...]
 
     @cached_property
-    def infos(self) -> list[ArrayDescription]:
+    def descriptions(self) -> list[ArrayDescription]:
         """The axes and shape of each operation's input, followed by those of the result."""
         regrids = (operation.regrid for operation in self.operations)
-        return list(itertools.accumulate(regrids, ArrayDescription.regridded, initial=self.info))
+        return list(itertools.accumulate(regrids, ArrayDescription.regridded, initial=self.source_description))
 
     @property
     def splittable(self) -> bool:
@@ -55,7 +55,7 @@ class Chain(Computation):
 
     @cached_property
     def expansion(self) -> float:
-        sizes = [max(math.prod(array.shape), 1) for array in self.infos]
+        sizes = [max(math.prod(array.shape), 1) for array in self.descriptions]
         working_sizes = (operation.expansion * size for operation, size in zip(self.operations, sizes[1:], strict=True))
         return max([*sizes, *working_sizes]) / sizes[-1]
 
@@ -70,12 +70,12 @@ class Chain(Computation):
     @cached_property
     def total_halo(self) -> Shape:
         on_result_grid = itertools.takewhile(lambda operation: not operation.regrid, reversed(self.operations))
-        halos = [operation.halo for operation in on_result_grid if operation.trims]
+        halos = [operation.halo for operation in on_result_grid if operation.trims_halo]
         return tuple(map(sum, zip(*halos, strict=True)))
 
     def input_tile(self, depth: int, box: Box) -> Padding:
         """The tile that the operation at `depth` is given in order to compute `box`, and how it is padded."""
-        operation, shape = self.operations[depth], self.infos[depth].shape
+        operation, shape = self.operations[depth], self.descriptions[depth].shape
         return Padding(input_box(operation, box, shape), shape, operation.mode, operation.cval)
 
     def call_boxes(self, depth: int, box: Box) -> list[Box]:
@@ -83,7 +83,7 @@ class Chain(Computation):
         tile = self.operations[depth].tile
         if tile is None:
             return [box]
-        return list(box.covering(tile).scaled(tile).clipped(self.infos[depth + 1].shape).tiles(tile))
+        return list(box.covering(tile).scaled(tile).clipped(self.descriptions[depth + 1].shape).tiles(tile))
 
     def needed_boxes(self, count: int, box: Box) -> list[tuple[int, list[Box]]]:
         """What a box of the result of the first `count` operations needs: each one's depth, and boxes of its result.
@@ -113,8 +113,10 @@ class Chain(Computation):
             largest_call = max(calls, key=lambda call: call.size)
             padding = self.input_tile(depth, largest_call)
             input_size = math.prod(padding.read_shape) if _left_unpadded(operation, padding) else padding.box.size
-            output_size = largest_call.size if operation.trims else _untrimmed_box(operation, padding.box).size
-            input_bytes = input_size * (operation.takes.itemsize + sum(itemsizes[name] for name in operation.inputs))
+            output_size = largest_call.size if operation.trims_halo else _untrimmed_box(operation, padding.box).size
+            input_bytes = input_size * (
+                operation.input_dtype.itemsize + sum(itemsizes[name] for name in operation.inputs)
+            )
             # Padding copies the tiles. That much is also allowed for a task's temporary arrays, which are unknown.
             temporary_bytes = max(input_bytes, operation.scratch_bytes(input_size, output_size))
             peak = input_bytes + temporary_bytes + output_size * operation.dtype.itemsize
@@ -138,12 +140,12 @@ class Chain(Computation):
 
     def regrid(self, first: int = 0) -> Regrid:
         """How the result's axes relate to those of the array that the operation at depth `first` is given."""
-        combined = Regrid.identity(len(self.infos[first].shape))
+        combined = Regrid.identity(len(self.descriptions[first].shape))
         for operation in self.operations[first:]:
             combined = combined.then(operation.regrid)
         return combined
 
-    def followers(self, name: str) -> tuple[int | None, ...] | None:
+    def result_axes(self, name: str) -> tuple[int | None, ...] | None:
         changes_grid = any(operation.regrid for operation in self.operations)
         return self.regrid(self.first_use(name)).result_axes if changes_grid else None
 
@@ -151,7 +153,7 @@ class Chain(Computation):
         start, stop = spans
         for depth in reversed(range(self.first_use(name), len(self.operations))):
             operation = self.operations[depth]
-            length = self.infos[depth + 1].shape[axis]
+            length = self.descriptions[depth + 1].shape[axis]
             if operation.tile:
                 start, stop = _whole_tiles((start, stop), length, operation.tile[axis])
             # A span that wraps around the array is left sticking out of it. Any other is clipped.
@@ -159,7 +161,7 @@ class Chain(Computation):
             if operation.regrid:
                 input_axis = operation.regrid.axes[axis].origin
                 assert input_axis is not None
-                input_length = self.infos[depth].shape[input_axis]
+                input_length = self.descriptions[depth].shape[input_axis]
                 start, stop = _regridded_reach(operation, axis, (start, stop), length, input_length)
                 axis, length = input_axis, input_length
             else:
@@ -168,11 +170,11 @@ class Chain(Computation):
             stop = np.where(wraps, stop, stop.clip(max=length))
         return start, stop
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         for operation in self.operations:
             if value is None or (operation.mode == "constant" and operation.cval != value):
                 return None
-            value = operation.constant(value)
+            value = operation.constant_result(value)
         return value
 
     def start(self, device: Device) -> Evaluate:
@@ -227,7 +229,7 @@ class _Evaluation:
             else:
                 tile = tile.copy()
         inputs = {name: padding.padded(functools.partial(self.read, name)) for name in operation.inputs}
-        array = self.chain.infos[depth]
+        array = self.chain.descriptions[depth]
         context = Context(
             origin=padding.box.start,
             shape=array.shape,
@@ -239,10 +241,10 @@ class _Evaluation:
             _result_box=box,
             _pad_indices=pad_indices,
         )
-        self.run.proceed()
+        self.run.check_cancelled()
         values = self.kernels[depth](tile, inputs, context)
-        self.run.check()
-        return values if operation.trims else values[box.slices(_untrimmed_box(operation, padding.box))]
+        self.run.raise_if_cut_short()
+        return values if operation.trims_halo else values[box.slices(_untrimmed_box(operation, padding.box))]
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class Computation:
         """An estimate of the most memory that evaluating a box takes. `itemsizes` are those of the input arrays."""
         return 0
 
-    def followers(self, name: str) -> tuple[int | None, ...] | None:
+    def result_axes(self, name: str) -> tuple[int | None, ...] | None:
         """For each axis of the named input, the axis of the result that runs along it.
 
         An entry is None if all of that axis is needed. There is no tuple at all if the two have the same axes.
@@ -63,7 +63,7 @@ class Computation:
         """For spans of the result along an axis, the spans of the named input that they depend on."""
         return spans
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         """The result wherever all that is read has this value, if that is known. Otherwise None."""
         return None
 

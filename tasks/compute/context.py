@@ -22,7 +22,7 @@ class Interrupted(BaseException):
     """Unwinds a tile that will not be committed. Not an Exception, so that a task does not swallow it."""
 
 
-class Stop:
+class StopSignal:
     """A worker's request that its task return early. Python code sees it as `requested`, and a kernel as `flag`."""
 
     def __init__(self, device: Device) -> None:
@@ -38,7 +38,7 @@ class Stop:
                 self.requested = True  # First, so that a kernel never sees a flag that `cut_short` does not.
                 self._host_flag[0] = 1
 
-    def retire(self) -> None:
+    def close(self) -> None:
         """Clears the flag for good. A task that kept it would otherwise skip the work of a later run."""
         with self._lock:
             self.requested = True
@@ -60,16 +60,16 @@ class TileRun:
     """The state that all the steps of one tile share while it is computed."""
 
     device: Device
-    stop: Stop
+    stop: StopSignal
     partials: Callable[[], PartialResults | None] = lambda: None  # Gives the place where iterations are saved, if any.
     predictions: PredictionCache = field(default_factory=PredictionCache)
     # Called before each step. It raises if the tile is no longer needed.
-    proceed: Callable[[], None] = lambda: None
+    check_cancelled: Callable[[], None] = lambda: None
     # Called before a state is saved. It raises if a dependency of the task has changed.
-    vouch: Callable[[], None] = lambda: None
+    check_dependencies: Callable[[], None] = lambda: None
     has_partials: bool = False  # A state of this tile was saved or loaded, and is to be discarded with its commit.
 
-    def check(self) -> None:
+    def raise_if_cut_short(self) -> None:
         """Raises Interrupted if a kernel may have returned early.
 
         Called after each step, so that no later one builds on, or saves, what was cut short.
@@ -138,7 +138,7 @@ class Context:
         def save(state: State) -> None:
             nonlocal saved
             if partials and done > saved:
-                run.vouch()
+                run.check_dependencies()
                 partials.save(name, done, [to_host(array) for array in _arrays_of(state)])
                 saved = done
                 run.has_partials = True

@@ -16,9 +16,14 @@ from tilewright.storage.arrays.codecs import Bytes
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.compute.arrays import Array
 
-# The budget that tiles are planned for, on a GPU and not. A GPU worker then divides what its card has free.
-DEFAULT_MEMORY = {True: 24 << 30, False: 2 << 30}
+DEFAULT_GPU_MEMORY = 24 << 30
+DEFAULT_CPU_MEMORY = 2 << 30
 USABLE_SHARE = 0.6  # The part of a worker's free memory that its budget may take. A task's own needs are unknown.
+
+
+def default_memory(*, gpu: bool) -> int:
+    """The budget that tiles are planned for without --memory. A GPU worker then divides what its card has free."""
+    return DEFAULT_GPU_MEMORY if gpu else DEFAULT_CPU_MEMORY
 
 
 class Row(NamedTuple):
@@ -43,13 +48,13 @@ class Device:
     # The same for an output with shards. With one lane, a shard's chunks are always stored in the same order.
     shard_lanes = 1
     batch_bytes = 8 << 20  # The size to aim for in a batch of chunks that is decoded or encoded at once.
-    most_in_flight = 16  # The most units that a worker holds at once.
+    max_units_in_flight = 16  # The most units that a worker holds at once.
 
     def __init__(self, share: float = 1.0, threads: int = 4) -> None:
         """`share` is this worker's part of the device, and `threads` the size of each I/O pool."""
         self.share, self.threads = share, threads
         # Unpacked tasks by their tokens, for as long as a stage holds them.
-        self.built: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        self.opened_tasks: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._process = psutil.Process()
         self.readers = ThreadPoolExecutor(threads, "read")
         self.writers = ThreadPoolExecutor(threads, "write")
@@ -74,11 +79,11 @@ class Device:
         """The bytes that this worker holds, by kind of memory."""
         return {"resident": self._process.memory_info().rss}
 
-    def out_of_memory(self, error: BaseException) -> bool:
+    def is_out_of_memory(self, error: BaseException) -> bool:
         """Whether an error says that the device has run out of memory."""
         return isinstance(error, MemoryError)
 
-    def poisoned(self) -> bool:
+    def is_unusable(self) -> bool:
         """Whether an error has left the device unusable for this process."""
         return False
 
@@ -93,7 +98,7 @@ class Device:
     def sync(self) -> None:
         """Waits until all the work of this thread's lane is done."""
 
-    def mark(self) -> Callable[[], None]:
+    def record_event(self) -> Callable[[], None]:
         """Returns a function that waits for the work that this thread's lane has been given so far.
 
         That function must be called, on any thread.

@@ -35,7 +35,7 @@ class Stage:
     tile_multiple: Shape | None = None  # If set, tiles are multiples of this shape, whatever the user asked for.
 
     @cached_property
-    def arrays(self) -> dict[str, Source]:
+    def input_arrays(self) -> dict[str, Source]:
         """The inputs that are arrays, whose chunks a worker caches. Tables are read as they are needed."""
         return {name: source for name, source in self.inputs.items() if not isinstance(source, TableSource)}
 
@@ -47,25 +47,25 @@ class Stage:
     @property
     def input_bytes(self) -> int:
         """The decoded size of its first input array, or 0 if it reads only tables."""
-        first = next((source.layout for source in self.arrays.values()), None)
+        first = next((source.layout for source in self.input_arrays.values()), None)
         return math.prod(first.shape) * first.dtype.itemsize if first else 0
 
     @cached_property
-    def divisible(self) -> tuple[int, ...]:
+    def divisible_axes(self) -> tuple[int, ...]:
         """The axes along which a smaller box is less work. A new axis is computed whole."""
         from_inputs = {axis for name in self.inputs for axis in self._result_axes(name) if axis is not None}
         return tuple(sorted(from_inputs or range(len(self.target.layout.shape))))
 
     @property
-    def keeps_blanks(self) -> bool:
+    def preserves_fill(self) -> bool:
         """Whether absent source chunks are sure to give chunks of fill, which need not be computed."""
-        fills = [source.layout.fill_value for source in self.arrays.values()]
-        result = self.computation.constant(fills[0]) if len(fills) == 1 else None
+        fills = [source.layout.fill_value for source in self.input_arrays.values()]
+        result = self.computation.constant_result(fills[0]) if len(fills) == 1 else None
         return result is not None and bool(result.tobytes() == self.target.layout.fill)
 
     def _result_axes(self, name: str) -> tuple[int | None, ...]:
         """For each axis of an input, the axis of the result that runs along it, or None if all of it is needed."""
-        return self.computation.followers(name) or tuple(range(len(self.target.layout.shape)))
+        return self.computation.result_axes(name) or tuple(range(len(self.target.layout.shape)))
 
     def spans(self, name: str, box: Box, step: Shape, source_step: Shape) -> list[Spans]:
         """What each part of a box of the result needs of an input, along each axis of that input.
@@ -91,15 +91,15 @@ class Stage:
             name, box, self.target.layout.stored_object_shape, self.inputs[name].layout.stored_object_shape
         )
 
-    def needs(self, name: str, box: Box, source_step: Shape) -> Box:
+    def needed_blocks(self, name: str, box: Box, source_step: Shape) -> Box:
         """The blocks of an input, of the shape `source_step`, that `box` needs. Indices outside their grid wrap."""
         spans = self.spans(name, box, box.shape, source_step)
         return Box(tuple(int(start[0]) for start, _ in spans), tuple(int(stop[0]) for _, stop in spans))
 
-    def chunks(self, name: str, box: Box) -> list[Index]:
+    def needed_chunks(self, name: str, box: Box) -> list[Index]:
         """The chunks of an input that `box` needs."""
         layout = self.inputs[name].layout
-        needed = self.needs(name, box, layout.chunks)
+        needed = self.needed_blocks(name, box, layout.chunks)
         grid = count_chunks(layout.shape, layout.chunks)
         indices_by_axis = (
             [index % length for index in range(start, stop)]
@@ -107,7 +107,7 @@ class Stage:
         )
         return list(itertools.product(*indices_by_axis))
 
-    def sums(self, name: str, hashes: Hashes, spans: list[Spans], box_shape: Shape) -> Hashes:
+    def digest_terms(self, name: str, hashes: Hashes, spans: list[Spans], box_shape: Shape) -> Hashes:
         """An input's term in the digest of each stored object in a box of the result: its `hashes` summed over `spans`.
 
         `box_shape` counts stored objects. Any axes that `hashes` has beyond the input's own are kept.

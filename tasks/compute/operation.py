@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.core.digest import Spans
 from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.regrid import Regrid
-from tilewright.tasks.compute.arrays import Array, DType, work_type
+from tilewright.tasks.compute.arrays import Array, DType, work_dtype_for
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.device import Device
 
@@ -25,14 +25,14 @@ class Operation:
     With a `mode` the halo is padded at the array's edge; without one it stops there.
     """
 
-    takes: DType
+    input_dtype: DType
     dtype: DType  # The result's type.
     halo: Shape  # How far it reads to either side, along each axis.
     mode: Mode | None = None
     cval: Any = 0  # The value that the mode "constant" pads with.
     inputs: tuple[str, ...] = ()  # The names of further arrays, which are given with the same extent as the tile.
     tile: Shape | None = None  # The shape of its tiles. Set only if the result depends on the tiling.
-    trims: bool = True  # The result has no halo. Otherwise it has the extent of the tile.
+    trims_halo: bool = True  # The result has no halo. Otherwise it has the extent of the tile.
     position: int = 0  # Its step's position in the job.
     nodata: float | None = None  # The input's no-data value.
     regrid: Regrid | None = None  # Set if the result has other axes or lengths, or if `input_spans` is overridden.
@@ -68,14 +68,14 @@ class Operation:
         """Computes the result for one tile. An operation overrides either this or `start`."""
         raise NotImplementedError
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         """The result where every element has this value, if that is sure to the bit on every device. Otherwise None."""
         return None
 
     @property
-    def work(self) -> DType:
+    def work_dtype(self) -> DType:
         """The floating type that it computes in."""
-        return work_type(self.takes, self.dtype)
+        return work_dtype_for(self.input_dtype, self.dtype)
 
     @property
     def pads_itself(self) -> bool:

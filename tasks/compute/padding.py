@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.core.digest import Integers
 from tilewright.core.grid import Box, Shape
-from tilewright.tasks.compute.arrays import Array, module_of, to_device_of
+from tilewright.tasks.compute.arrays import Array, array_module, to_device_of
 
 Interval = tuple[int, int]  # A start and a stop along one axis.
 # For each axis of a tile that was left unpadded, the index in it of each position of the padded tile.
@@ -76,13 +76,13 @@ class Padding:
         for part, place in zip(parts, places, strict=True):
             part_values = get(part)
             if values is None:
-                values = module_of(part_values).empty(self.read_shape, part_values.dtype)
+                values = array_module(part_values).empty(self.read_shape, part_values.dtype)
             values[place.slices()] = part_values
         return values
 
     def _bordered(self, values: Array, box: Box) -> Array:
         """The values of a box: these where it lies within the array, and `cval` around them."""
-        bordered = module_of(values).full(box.shape, self.cval, values.dtype)
+        bordered = array_module(values).full(box.shape, self.cval, values.dtype)
         bordered[box.clipped(self.shape).slices(box)] = values
         return bordered
 

@@ -72,11 +72,11 @@ class Tiling:
             position[axis] = position[axis] + offset
         return position
 
-    def objects(self, number: int) -> Box:
+    def unit_box(self, number: int) -> Box:
         """The box of stored objects that make up a unit."""
         return Box.single(tuple(map(int, self.position(number)))).scaled(self.unit).clipped(self.layout.grid)
 
-    def cells(self, stored_objects: Box) -> Box:
+    def element_box(self, stored_objects: Box) -> Box:
         """The elements that a box of stored objects holds."""
         return stored_objects.scaled(self.layout.stored_object_shape).clipped(self.layout.shape)
 
@@ -112,9 +112,11 @@ def chunks_needed(stage: Stage, name: str, shape: Shape) -> int:
     return math.prod(int((stop - start).max()) for start, stop in spans)
 
 
-def bytes_needed(stage: Stage, shape: Shape) -> int:
+def chunk_bytes_needed(stage: Stage, shape: Shape) -> int:
     """The decoded size of the most chunks, of all the input arrays, that a box of this shape can need."""
-    return sum(chunks_needed(stage, name, shape) * source.layout.chunk_bytes for name, source in stage.arrays.items())
+    return sum(
+        chunks_needed(stage, name, shape) * source.layout.chunk_bytes for name, source in stage.input_arrays.items()
+    )
 
 
 def working_bytes(stage: Stage, shape: Shape) -> int:
@@ -122,7 +124,7 @@ def working_bytes(stage: Stage, shape: Shape) -> int:
     array_shape = stage.target.layout.shape
     middle = tuple((boxes - 1) // 2 for boxes in count_chunks(array_shape, shape))
     box = Box.single(middle).scaled(shape).clipped(array_shape)
-    itemsizes = {name: source.layout.dtype.itemsize for name, source in stage.arrays.items()}
+    itemsizes = {name: source.layout.dtype.itemsize for name, source in stage.input_arrays.items()}
     return stage.computation.working_bytes(box, itemsizes)
 
 
@@ -142,7 +144,9 @@ def smallest_tile(stage: Stage, tile: Shape | None) -> Shape:
         return _aligned(stage.tile_multiple, layout)
     if tile and not stage.computation.splittable:
         return _aligned(tile, layout)
-    smallest = (layout.chunks[axis] if axis in stage.divisible else length for axis, length in enumerate(layout.shape))
+    smallest = (
+        layout.chunks[axis] if axis in stage.divisible_axes else length for axis, length in enumerate(layout.shape)
+    )
     return _aligned(tuple(smallest), layout)
 
 
@@ -163,13 +167,13 @@ def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> 
     while True:
         layer_units = replace_axis(tiling.panel, order[0], 1)
         widest = max(layer_units)
-        if widest <= 1 or bytes_needed(stage, layer(tiling)) <= 0.75 * CACHE_SHARE * memory:
+        if widest <= 1 or chunk_bytes_needed(stage, panel_layer(tiling)) <= 0.75 * CACHE_SHARE * memory:
             return tiling
         panel = replace_axis(tiling.panel, layer_units.index(widest), -(-widest // 2))
         tiling = Tiling(layout, tile, panel, order)
 
 
-def layer(tiling: Tiling) -> Shape:
+def panel_layer(tiling: Tiling) -> Shape:
     """The shape, in elements, of one layer of a panel."""
     units = Box.whole(replace_axis(tiling.panel, tiling.order[0], 1))
     return units.scaled(tiling.unit).scaled(tiling.layout.stored_object_shape).shape
@@ -178,7 +182,7 @@ def layer(tiling: Tiling) -> Shape:
 def _choose_tile(stage: Stage, target_bytes: int, memory: int) -> Shape:
     """Doubles a chunk, each time along the axis that most lowers the cost of halos and partly used chunks."""
     layout = stage.target.layout
-    input_itemsizes = [source.layout.dtype.itemsize for source in stage.arrays.values()]
+    input_itemsizes = [source.layout.dtype.itemsize for source in stage.input_arrays.values()]
     itemsize = max([layout.dtype.itemsize, *input_itemsizes])
     max_size = min(target_bytes / itemsize / stage.computation.expansion, _MAX_TILE_CHUNKS * math.prod(layout.chunks))
     tile = smallest_tile(stage, None)
@@ -186,7 +190,7 @@ def _choose_tile(stage: Stage, target_bytes: int, memory: int) -> Shape:
     def cost(shape: Shape) -> tuple[float, int]:
         """The bytes read for each element of the result. The longest side breaks a tie."""
         size = math.prod(map(min, shape, layout.shape))
-        return bytes_needed(stage, shape) / size, max(shape)
+        return chunk_bytes_needed(stage, shape) / size, max(shape)
 
     while True:
         growable_axes = [axis for axis in reversed(range(len(tile))) if tile[axis] < layout.shape[axis]]
@@ -196,7 +200,7 @@ def _choose_tile(stage: Stage, target_bytes: int, memory: int) -> Shape:
             for shape in doubled
             if math.prod(shape) <= max_size
             and math.prod(count_chunks(layout.shape, shape)) >= _MIN_UNITS
-            and bytes_needed(stage, shape) <= max(CACHE_SHARE * memory / 2, bytes_needed(stage, tile))
+            and chunk_bytes_needed(stage, shape) <= max(CACHE_SHARE * memory / 2, chunk_bytes_needed(stage, tile))
         ]
         if not candidates:
             return tile
@@ -213,7 +217,7 @@ def _widened(stage: Stage, tile: Shape, memory: int) -> Shape:
         larger = _doubled(tile, furthest_from_goal, layout)
         if (
             math.prod(count_chunks(larger, layout.chunks)) > _MAX_TILE_CHUNKS
-            or bytes_needed(stage, larger) > CACHE_SHARE * memory
+            or chunk_bytes_needed(stage, larger) > CACHE_SHARE * memory
             or working_bytes(stage, larger) > COMPUTE_SHARE * memory
         ):
             break

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from tilewright.core.digest import Integers
 from tilewright.core.grid import Box, Shape
-from tilewright.tasks.compute.arrays import Array, module_of, to_host
+from tilewright.tasks.compute.arrays import Array, array_module, to_host
 from tilewright.tasks.compute.padding import Indices
-from tilewright.tasks.filters.windows import shrunk
+from tilewright.tasks.filters.windows import filtered_shape
 
 _BLOCK_SIZE = 1 << 14  # The results that are computed at a time. The work for each grows with the root of this.
 # The size of a table of windows by candidates, up to which bisecting it further costs more than it saves.
@@ -26,10 +26,10 @@ def large_median(values: Array, indices: Indices, window: Shape, missing: Array 
 
     It is computed on the host: a GPU would wait for a decision after each of many small kernels.
     """
-    xp = module_of(values)
+    xp = array_module(values)
     values = to_host(values)
     valid = np.ones(values.shape, bool) if missing is None else ~to_host(missing)
-    result = np.empty(shrunk(tuple(map(len, indices)), window), values.dtype)
+    result = np.empty(filtered_shape(tuple(map(len, indices)), window), values.dtype)
     blocks = [Box.whole(result.shape)]
     while blocks:
         block = blocks.pop()

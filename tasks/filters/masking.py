@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.core.grid import Box
 from tilewright.storage.conventions.nodata import can_represent
-from tilewright.tasks.compute.arrays import Array, DType, convert, extreme_value, limits, module_of
+from tilewright.tasks.compute.arrays import Array, DType, array_module, convert, extreme_value, integer_range
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters import operations as op
@@ -17,7 +17,7 @@ from tilewright.tasks.filters import windows
 _SORT_BATCH_ELEMENTS = 1 << 22  # The most elements of a median's windows that are sorted at once.
 
 
-def marker(nodata: float, dtype: DType, *, keeps_meaning: bool) -> float | None:
+def result_nodata(nodata: float, dtype: DType, *, keeps_meaning: bool) -> float | None:
     """The no-data value of a step's result of `dtype`, given its input's. With None, missing elements become 0."""
     if dtype.kind == "f" and not keeps_meaning:
         return math.nan
@@ -32,10 +32,10 @@ def is_missing(tile: Array, nodata: float) -> Array:
 
 def mark_missing(values: Array, missing: Array, nodata: float | None) -> Array:
     """The values, with `nodata` in place of the missing ones, or 0 if that is None."""
-    xp, scalar = module_of(values), values.dtype.type
+    xp, scalar = array_module(values), values.dtype.type
     mark = scalar(nodata or 0)
     if nodata is not None and values.dtype.kind != "f":  # A valid result must not read as missing, so it moves by one.
-        nudge = 1 if mark < limits(values.dtype)[1] else -1
+        nudge = 1 if mark < integer_range(values.dtype)[1] else -1
         values = xp.where(values == mark, scalar(int(mark) + nudge), values)
     return xp.where(missing, mark, values)
 
@@ -46,18 +46,18 @@ def masked(operation: Operation, nodata: float, output_nodata: float | None) -> 
     wrapper: type[Masked]
     if isinstance(parts[0], op.Linear):
         wrapper = _MaskedLinear
-        value_filters = [replace(part, takes=operation.work, dtype=operation.work) for part in parts]
+        value_filters = [replace(part, input_dtype=operation.work_dtype, dtype=operation.work_dtype) for part in parts]
         parts = tuple(part for value_filter in value_filters for part in (value_filter, _mask_filter(value_filter)))
     else:
         wrappers = {op.Extremum: _MaskedExtremum, op.Median: _MaskedMedian, op.Diffusion: _MaskedDiffusion}
         wrapper = wrappers.get(type(operation), Masked)
     return wrapper(
-        takes=operation.takes,
+        input_dtype=operation.input_dtype,
         dtype=operation.dtype,
         halo=operation.halo,
         mode=operation.mode,
         cval=operation.cval,
-        trims=operation.trims,
+        trims_halo=operation.trims_halo,
         nodata=nodata,
         output_nodata=output_nodata,
         original=operation,
@@ -87,19 +87,19 @@ class Masked(op.Composite):
         values = self._apply_to_valid(tile, missing if missing.any() else None, context)
         return mark_missing(values, self._centres(missing, context), self.output_nodata)
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         if is_missing(np.asarray(value), self.nodata):
             return self.dtype.type(self.output_nodata or 0)
-        result = self.original.constant(value)
+        result = self.original.constant_result(value)
         return None if result == self.output_nodata else result
 
     def scratch_bytes(self, input_size: int, result_size: int) -> int:
-        return super().scratch_bytes(input_size, result_size) + input_size * (3 + 2 * self.work.itemsize)
+        return super().scratch_bytes(input_size, result_size) + input_size * (3 + 2 * self.work_dtype.itemsize)
 
     def _centres(self, tile: Array, context: Context) -> Array:
         """The part of the tile that lies under the result."""
         if context._pad_indices is None:
-            growth = tuple(-halo if self.trims else 0 for halo in self.halo)
+            growth = tuple(-halo if self.trims_halo else 0 for halo in self.halo)
             return tile[Box.whole(tile.shape).grown(growth).slices()]
         axes = zip(context._pad_indices, self.halo, strict=True)
         return tile[tuple(slice(int(index[halo]), int(index[-1 - halo]) + 1) for index, halo in axes)]
@@ -119,7 +119,9 @@ class _MaskedExtremum(Masked):
     def _apply_to_valid(self, tile: Array, missing: Array | None, context: Context) -> Array:
         assert isinstance(self.original, op.Extremum)
         if missing is not None:
-            tile = module_of(tile).where(missing, extreme_value(self.takes, largest=not self.original.largest), tile)
+            tile = array_module(tile).where(
+                missing, extreme_value(self.input_dtype, largest=not self.original.largest), tile
+            )
         return self.parts[0].apply(tile, context)
 
 
@@ -128,7 +130,7 @@ class _MaskedMedian(Masked):
     """Takes the ordinary median, and then sorts again only the windows that hold a missing element."""
 
     def _apply_to_valid(self, tile: Array, missing: Array | None, context: Context) -> Array:
-        xp = module_of(tile)
+        xp = array_module(tile)
         median = self.original
         assert isinstance(median, op.Median)
         if median.is_large:
@@ -136,9 +138,9 @@ class _MaskedMedian(Masked):
         values = self.parts[0].apply(tile, context)
         if missing is None:
             return values
-        holes = xp.ascontiguousarray(median.used(missing))
+        holes = xp.ascontiguousarray(median.crop_to_windows(missing))
         # Missing elements become as large as can be, so that they sort last.
-        elements = xp.where(holes, extreme_value(self.takes, largest=True), median.used(tile)).ravel()
+        elements = xp.where(holes, extreme_value(self.input_dtype, largest=True), median.crop_to_windows(tile)).ravel()
         if elements.dtype == np.float16:
             elements = elements.astype(np.float32)
         # The results to redo: those whose window has a hole, but whose centre is valid.
@@ -175,10 +177,10 @@ class _MaskedLinear(Masked):
     """
 
     def _apply_to_valid(self, tile: Array, missing: Array | None, context: Context) -> Array:
-        xp = module_of(tile)
-        values = tile.astype(self.work)
+        xp = array_module(tile)
+        values = tile.astype(self.work_dtype)
         if missing is not None:
-            values = xp.where(missing, self.work.type(0), values)
+            values = xp.where(missing, self.work_dtype.type(0), values)
         results = [
             self._corrected(value_filter.apply(values, context), mask_filter, values, missing, context)
             for value_filter, mask_filter in zip(self.parts[::2], self.parts[1::2], strict=True)
@@ -193,15 +195,15 @@ class _MaskedLinear(Masked):
         """Corrects the weighted sums of `values` wherever a window holds a missing element."""
         if missing is None:
             return sums
-        xp = module_of(sums)
+        xp = array_module(sums)
         centres = self._centres(values, context)
         original = self.original
         if not isinstance(original, op.Linear) or (gain := original.gain) is None:
             # Differences: a missing neighbour counts as equal to the centre.
-            missing_weight = mask_filter.apply(missing.astype(self.work), context)
+            missing_weight = mask_filter.apply(missing.astype(self.work_dtype), context)
             return xp.where(missing_weight == 0, sums, sums + centres * missing_weight)
         # Averages: the valid neighbours share all the weight.
-        valid_weight = mask_filter.apply((~missing).astype(self.work), context)
-        total_weight = self.work.type(gain)
+        valid_weight = mask_filter.apply((~missing).astype(self.work_dtype), context)
+        total_weight = self.work_dtype.type(gain)
         has_missing = original.extremum(missing, context, largest=True)
         return xp.where(has_missing, xp.where(valid_weight > 0, sums / valid_weight, centres) * total_weight, sums)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.grid import Shape
-from tilewright.tasks.compute.arrays import Array, along, convert, limits, module_of
+from tilewright.tasks.compute.arrays import Array, array_module, convert, integer_range, slice_along
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.compute.padding import Indices
@@ -31,7 +31,7 @@ class Composite(Operation):
 
     def scratch_bytes(self, input_size: int, result_size: int) -> int:
         largest_part = max(part.scratch_bytes(input_size, result_size) for part in self.parts)
-        return largest_part + 3 * result_size * self.work.itemsize
+        return largest_part + 3 * result_size * self.work_dtype.itemsize
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,9 +39,9 @@ class Pointwise(Operation):
     """An operation that works element by element, and needs no context."""
 
     def scratch_bytes(self, input_size: int, result_size: int) -> int:
-        return 2 * input_size * self.work.itemsize
+        return 2 * input_size * self.work_dtype.itemsize
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         with np.errstate(all="ignore"):
             return self.apply(np.full(1, value), None)[0]
 
@@ -67,15 +67,15 @@ class Rescale(Pointwise):
     bounds: tuple[float, float] | None
 
     def scratch_bytes(self, input_size: int, result_size: int) -> int:
-        return 2 * input_size * np.result_type(np.float64, self.takes).itemsize
+        return 2 * input_size * np.result_type(np.float64, self.input_dtype).itemsize
 
     def apply(self, tile: Array, context: Context | None) -> Array:
-        values = tile.astype(np.result_type(np.float64, self.takes))
+        values = tile.astype(np.result_type(np.float64, self.input_dtype))
         values -= self.origin
         values *= self.scale
         values += self.offset
         if self.bounds:
-            values = module_of(tile).clip(values, *self.bounds, out=values)
+            values = array_module(tile).clip(values, *self.bounds, out=values)
         return convert(values, self.dtype)
 
 
@@ -88,17 +88,17 @@ class Threshold(Pointwise):
     @property
     def floor(self) -> Any:
         """The largest value of the input's type that is not above the level, or None if all are."""
-        if self.takes.kind == "f":
+        if self.input_dtype.kind == "f":
             with np.errstate(over="ignore"):
-                nearest = self.takes.type(self.level)
-            return nearest if float(nearest) <= self.level else np.nextafter(nearest, self.takes.type(-np.inf))
-        low, high = limits(self.takes)
-        return None if self.level < low else self.takes.type(math.floor(min(self.level, high)))
+                nearest = self.input_dtype.type(self.level)
+            return nearest if float(nearest) <= self.level else np.nextafter(nearest, self.input_dtype.type(-np.inf))
+        low, high = integer_range(self.input_dtype)
+        return None if self.level < low else self.input_dtype.type(math.floor(min(self.level, high)))
 
     def apply(self, tile: Array, context: Context | None) -> Array:
         floor = self.floor
         if floor is None:
-            return module_of(tile).ones(tile.shape, self.dtype)
+            return array_module(tile).ones(tile.shape, self.dtype)
         return (tile > floor).astype(self.dtype)
 
 
@@ -112,7 +112,7 @@ class Windowed(Operation):
     window: Shape
     flipped: bool = False
 
-    def used(self, tile: Array) -> Array:
+    def crop_to_windows(self, tile: Array) -> Array:
         """The part of a padded tile that the windows cover."""
         return tile[self._covered_slices]
 
@@ -129,13 +129,13 @@ class Windowed(Operation):
     def extremum(self, tile: Array, context: Context, *, largest: bool) -> Array:
         """The largest or the smallest value in each window."""
         if context._pad_indices is None:
-            return windows.extremum(self.used(tile), self.window, largest=largest)
+            return windows.extremum(self.crop_to_windows(tile), self.window, largest=largest)
         return windows.extremum_unpadded(tile, self.crop_indices(context._pad_indices), self.window, largest=largest)
 
     def scratch_bytes(self, input_size: int, result_size: int) -> int:
-        return 2 * input_size * self.takes.itemsize + 2 * result_size * self.work.itemsize
+        return 2 * input_size * self.input_dtype.itemsize + 2 * result_size * self.work_dtype.itemsize
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         return convert(np.full(1, value), self.dtype)[0]
 
 
@@ -149,10 +149,10 @@ class Linear(Windowed):
         raise NotImplementedError
 
     def scratch_bytes(self, input_size: int, result_size: int) -> int:
-        return (2 * input_size + 2 * result_size) * self.work.itemsize
+        return (2 * input_size + 2 * result_size) * self.work_dtype.itemsize
 
-    def constant(self, value: Any) -> Any:
-        return super().constant(value) if is_positive_zero(value) else None
+    def constant_result(self, value: Any) -> Any:
+        return super().constant_result(value) if is_positive_zero(value) else None
 
 
 def is_positive_zero(value: Any) -> bool:
@@ -177,13 +177,13 @@ class Separable(Linear):
         gains = [_gain(weights) for weights in self.weights if weights is not None]
         return None if None in gains else math.prod(gain or 0 for gain in gains)
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         # Rounding restores an integer that was averaged, unless the sums' errors could reach a half.
-        integers = self.takes.kind in "iu" and self.dtype.kind in "iu"
+        integers = self.input_dtype.kind in "iu" and self.dtype.kind in "iu"
         averages_integers = integers and abs((self.gain or 0) - 1) < 1e-12
-        if averages_integers and abs(int(value)) * sum(self.window) * np.finfo(self.work).eps < 0.4:
-            return Windowed.constant(self, value)
-        return super().constant(value)
+        if averages_integers and abs(int(value)) * sum(self.window) * np.finfo(self.work_dtype).eps < 0.4:
+            return Windowed.constant_result(self, value)
+        return super().constant_result(value)
 
     @property
     def pads_itself(self) -> bool:
@@ -192,7 +192,7 @@ class Separable(Linear):
     def apply(self, tile: Array, context: Context) -> Array:
         if context._pad_indices is not None:
             return self._unpadded_passes(context, tile, self.crop_indices(context._pad_indices))
-        values = self.used(tile).astype(self.work)
+        values = self.crop_to_windows(tile).astype(self.work_dtype)
         if self.pads_each_pass:
             return self._passes(context, values)
         return windows.apply_by_slabs(functools.partial(self._passes, context), values, self.window, self.dtype)
@@ -209,15 +209,15 @@ class Separable(Linear):
         for axis, weights in enumerate(self.weights):
             if weights is not None:
                 one_pass = functools.partial(self._pass, context, axis, weights, 0)
-                values = windows.apply_by_lines(one_pass, values, axis, indices[axis], len(weights), self.work)
+                values = windows.apply_by_lines(one_pass, values, axis, indices[axis], len(weights), self.work_dtype)
         return convert(values, self.dtype)
 
     def _pass(self, context: Context, axis: int, weights: Weights, place: int, values: Array) -> Array:
         """Filters along the array's `axis`, which is at `place` among the axes of `values`."""
         if self.pads_each_pass:
             origin = context.origin[axis]
-            values[along(place, None, max(-origin, 0))] = self.cval
-            values[along(place, context.shape[axis] - origin, None)] = self.cval
+            values[slice_along(place, None, max(-origin, 0))] = self.cval
+            values[slice_along(place, context.shape[axis] - origin, None)] = self.cval
         return windows.correlate_axis(values, weights, place)
 
 
@@ -225,7 +225,7 @@ class Separable(Linear):
 class Magnitude(Composite):
     """The root of the sum of the squares of its parts' results."""
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         return self.dtype.type(0) if is_positive_zero(value) else None
 
     def apply(self, tile: Array, context: Context) -> Array:
@@ -233,7 +233,7 @@ class Magnitude(Composite):
         for part in self.parts:
             values = part.apply(tile, context)
             total = total + values * values
-        return convert(module_of(tile).sqrt(total), self.dtype)
+        return convert(array_module(tile).sqrt(total), self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -250,7 +250,7 @@ class Correlation(Linear):
         return super().scratch_bytes(input_size, result_size) + 96 * self.weights.size  # For grouping the weights.
 
     def apply(self, tile: Array, context: Context) -> Array:
-        return convert(windows.correlate(self.used(tile).astype(self.work), self.weights), self.dtype)
+        return convert(windows.correlate(self.crop_to_windows(tile).astype(self.work_dtype), self.weights), self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -286,7 +286,7 @@ class Median(Windowed):
     def apply(self, tile: Array, context: Context, missing: Array | None = None) -> Array:
         """Filters a tile. Only a large window takes `missing`, which it leaves out of the ranking."""
         if not self.is_large:
-            return convert(windows.median(self.used(tile), self.window), self.dtype)
+            return convert(windows.median(self.crop_to_windows(tile), self.window), self.dtype)
         # A tile that is padded already takes each of its own indices once.
         indices = self.crop_indices(context._pad_indices or tuple(map(np.arange, tile.shape)))
         return convert(large_median(tile, indices, self.window, missing), self.dtype)
@@ -299,12 +299,12 @@ class Diffusion(Operation):
     iterations: int
     kappa: float  # The difference between neighbours at which the conductance falls to a half.
     rate: float  # The time step of one iteration.
-    trims: bool = False
+    trims_halo: bool = False
 
     def scratch_bytes(self, input_size: int, result_size: int) -> int:
-        return 9 * input_size * self.work.itemsize
+        return 9 * input_size * self.work_dtype.itemsize
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         return self.dtype.type(0) if is_positive_zero(value) else None
 
     def apply(self, tile: Array, context: Context, missing: Array | None = None) -> Array:
@@ -313,7 +313,7 @@ class Diffusion(Operation):
         def step(values: Array) -> Array:
             result = values.copy()
             for axis in np.flatnonzero(self.halo).tolist():
-                before, after = along(axis, None, -1), along(axis, 1, None)
+                before, after = slice_along(axis, None, -1), slice_along(axis, 1, None)
                 difference = values[after] - values[before]
                 ratio = difference / self.kappa
                 flux = self.rate * difference / (1 + ratio * ratio)
@@ -323,4 +323,4 @@ class Diffusion(Operation):
                 result[after] -= flux
             return result
 
-        return convert(context.iterate(step, tile.astype(self.work), self.iterations), self.dtype)
+        return convert(context.iterate(step, tile.astype(self.work_dtype), self.iterations), self.dtype)

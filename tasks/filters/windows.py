@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from tilewright.core import native
 from tilewright.core.digest import Integers
 from tilewright.core.grid import Box, Shape, replace_axis
-from tilewright.tasks.compute.arrays import Array, DType, along, backend, module_of, on_gpu, to_device_of
+from tilewright.tasks.compute.arrays import Array, DType, array_module, backend, on_gpu, slice_along, to_device_of
 
 Weights = NDArray[np.float64]
 
@@ -29,14 +29,14 @@ _VECTOR_LENGTH = 48  # The results that correlate.c computes at once, or a multi
 _CALL_COST = 200_000  # The cost of a call to correlate.c, in additions.
 
 
-def shrunk(shape: Shape, window: Sequence[int]) -> Shape:
+def filtered_shape(shape: Shape, window: Sequence[int]) -> Shape:
     """The shape of a filter's result, which has one value for each whole window in an array of `shape`."""
     return tuple(length - size + 1 for length, size in zip(shape, window, strict=True))
 
 
 def _whole_windows(filtered: Array, window: Shape) -> Array:
     """Crops a result that has its input's shape, as cupyx gives it, to the values of whole windows."""
-    shape = shrunk(filtered.shape, window)
+    shape = filtered_shape(filtered.shape, window)
     return filtered[tuple(slice(size // 2, size // 2 + length) for size, length in zip(window, shape, strict=True))]
 
 
@@ -44,7 +44,7 @@ def apply_by_slabs(function: Callable[[Array], Array], values: Array, window: Sh
     """Applies a filter of several passes. On a CPU it takes a few planes at a time, which stay in the cache."""
     if on_gpu(values) or values.nbytes <= _SLAB_BYTES:
         return function(values)
-    result = np.empty(shrunk(values.shape, window), dtype)
+    result = np.empty(filtered_shape(values.shape, window), dtype)
     planes = max(_SLAB_BYTES // values[0].nbytes, 1)
     for start in range(0, len(result), planes):
         result[start : start + planes] = function(values[start : start + planes + window[0] - 1])
@@ -58,7 +58,7 @@ def apply_by_lines(
 
     `function` is given the lines as the columns of a new array of `dtype`.
     """
-    xp = module_of(values)
+    xp = array_module(values)
     values = xp.moveaxis(values, axis, 0)
     lines = values.reshape(len(values), -1)
     length = len(indices) - window + 1
@@ -75,7 +75,7 @@ def apply_by_lines(
 def correlate(values: Array, weights: Weights) -> Array:
     """The weighted sum of each whole window. It takes floating or complex values, and real weights of the same rank."""
     if values.dtype.kind == "c":
-        result = module_of(values).empty(shrunk(values.shape, weights.shape), values.dtype)
+        result = array_module(values).empty(filtered_shape(values.shape, weights.shape), values.dtype)
         result.real, result.imag = correlate(values.real, weights), correlate(values.imag, weights)
         return result
     weights = weights.astype(values.dtype)
@@ -99,7 +99,7 @@ def _correlate_flat(values: NDArray[Any], weights: Weights) -> NDArray[Any]:
     # In elements. NumPy's stride along an axis of length 1 is arbitrary, so 0 stands for it.
     strides = np.array(values.strides) // values.itemsize * (np.array(values.shape) > 1)
     taps = _group_taps(weights, strides)
-    shape = shrunk(values.shape, weights.shape)
+    shape = filtered_shape(values.shape, weights.shape)
     result = np.empty((shape[0], *values.shape[1:]), values.dtype)
     last_offset = int((np.array(weights.shape) - 1) @ strides)
     length = max(values.size - last_offset, 0)
@@ -172,13 +172,13 @@ def _sums_in_numpy(flat: NDArray[Any], taps: _Taps, result: NDArray[Any]) -> Non
 
 def extremum(values: Array, window: Shape, *, largest: bool) -> Array:
     """The largest or the smallest value of each whole window, exact in every dtype. A NaN in the window gives NaN."""
-    xp = module_of(values)
+    xp = array_module(values)
     pick = xp.maximum if largest else xp.minimum
     for axis, size in enumerate(window):
         covered = 1
         while covered < size:  # Each pass doubles the run that a value stands for.
             shift = min(covered, size - covered)
-            values = pick(values[along(axis, None, -shift)], values[along(axis, shift, None)])
+            values = pick(values[slice_along(axis, None, -shift)], values[slice_along(axis, shift, None)])
             covered += shift
     return values
 

@@ -48,7 +48,7 @@ class GpuDevice(Device):
     store_lanes = 4
     shard_lanes = 8  # One thread writes a shard, while its lane waits.
     batch_bytes = 512 << 20
-    most_in_flight = 256
+    max_units_in_flight = 256
 
     def __init__(self, share: float = 1.0) -> None:
         cores = len(os.sched_getaffinity(0))
@@ -80,11 +80,11 @@ class GpuDevice(Device):
     def memory_held(self) -> dict[str, int]:
         return {**super().memory_held(), "gpu": self._pool.total_bytes(), "pinned": self.ring.bytes_held}
 
-    def out_of_memory(self, error: BaseException) -> bool:
+    def is_out_of_memory(self, error: BaseException) -> bool:
         # PyTorch's error, and CUDA's own, are no MemoryError.
-        return super().out_of_memory(error) or (isinstance(error, RuntimeError) and "out of memory" in str(error))
+        return super().is_out_of_memory(error) or (isinstance(error, RuntimeError) and "out of memory" in str(error))
 
-    def poisoned(self) -> bool:
+    def is_unusable(self) -> bool:
         try:
             self.sync()
             cp.zeros(1).get()
@@ -110,7 +110,7 @@ class GpuDevice(Device):
     def sync(self) -> None:
         streams.sync()
 
-    def mark(self) -> Callable[[], None]:
+    def record_event(self) -> Callable[[], None]:
         return streams.mark()
 
     def shared_flag(self) -> tuple[Any, Array]:

@@ -13,7 +13,7 @@ import cupy as cp
 import numpy as np
 
 from tilewright.core.grid import Shape
-from tilewright.tasks.compute.arrays import Array, DType, limits
+from tilewright.tasks.compute.arrays import Array, DType, integer_range
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.cuda.compiler import blocks, kernel
@@ -43,26 +43,28 @@ def fuse(operations: Sequence[Operation]) -> tuple[Operation, ...]:
         if isinstance(operation, Composite):
             # Each part is fused by itself. One that fusing would remove is kept as it is.
             fused.append(replace(operation, parts=tuple((*fuse([part]), part)[0] for part in operation.parts)))
-        elif isinstance(operation, Cast) and operation.takes == operation.dtype:
+        elif isinstance(operation, Cast) and operation.input_dtype == operation.dtype:
             continue
         elif _is_pointwise(operation) and previous:
             fused[-1] = replace(previous, dtype=operation.dtype, after=(*previous.after, operation))
         elif _is_pointwise(operation):
-            fused.append(Fused(takes=operation.takes, dtype=operation.dtype, halo=operation.halo, after=(operation,)))
+            fused.append(
+                Fused(input_dtype=operation.input_dtype, dtype=operation.dtype, halo=operation.halo, after=(operation,))
+            )
         elif _has_kernel(operation):
             assert isinstance(operation, Separable | Median)
             # A constant is padded before the kernel runs, so earlier steps must not be applied to it.
             before = previous.after if previous and previous.core is None and operation.mode != "constant" else ()
             padding = {"halo": operation.halo, "mode": operation.mode, "cval": operation.cval}
-            takes = fused.pop().takes if before else operation.takes
-            fused.append(Fused(takes=takes, dtype=operation.dtype, before=before, core=operation, **padding))
+            takes = fused.pop().input_dtype if before else operation.input_dtype
+            fused.append(Fused(input_dtype=takes, dtype=operation.dtype, before=before, core=operation, **padding))
         else:
             fused.append(operation)
     return tuple(fused)
 
 
 def _has_supported_types(operation: Operation) -> bool:
-    return operation.takes.name in _C_TYPES and operation.dtype.name in _C_TYPES
+    return operation.input_dtype.name in _C_TYPES and operation.dtype.name in _C_TYPES
 
 
 def _is_pointwise(operation: Operation) -> bool:
@@ -78,10 +80,10 @@ def _has_kernel(operation: Operation) -> bool:
     if len(window) < 2 or math.prod(window[:-3]) > 1:
         return False
     if isinstance(operation, Median):
-        return math.prod(window) <= _MAX_MEDIAN_WINDOW and operation.takes.itemsize <= 4
+        return math.prod(window) <= _MAX_MEDIAN_WINDOW and operation.input_dtype.itemsize <= 4
     leading = operation.weights[:-3]
     is_plain = not operation.pads_each_pass and all(weights is None for weights in leading)
-    return is_plain and operation.work == np.float32 and max(window) <= _MAX_SEPARABLE_WINDOW
+    return is_plain and operation.work_dtype == np.float32 and max(window) <= _MAX_SEPARABLE_WINDOW
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -95,8 +97,8 @@ class Fused(Operation):
     def apply(self, tile: Array, context: Context) -> Array:
         core = self.core
         launch = kernel("filters.cu", "filter", self._prelude)
-        tile = cp.ascontiguousarray(core.used(tile) if core else tile)
-        result = cp.empty(windows.shrunk(tile.shape, core.window) if core else tile.shape, self.dtype)
+        tile = cp.ascontiguousarray(core.crop_to_windows(tile) if core else tile)
+        result = cp.empty(windows.filtered_shape(tile.shape, core.window) if core else tile.shape, self.dtype)
         if core is None:
             launch((min(blocks(tile.size, 1024), 1 << 16),), (256,), (tile, result, np.int64(tile.size)))
             return result
@@ -122,15 +124,15 @@ class Fused(Operation):
     def _prelude(self) -> str:
         """The types, constants and functions that filters.cu needs to become this kernel."""
         core = self.core
-        value_type = core.takes if core else self.takes
+        value_type = core.input_dtype if core else self.input_dtype
         filtered_type = np.dtype(np.float32) if isinstance(core, Separable) else value_type
-        final_cast = [Cast(takes=filtered_type, dtype=core.dtype, halo=core.halo)] if core else []
+        final_cast = [Cast(input_dtype=filtered_type, dtype=core.dtype, halo=core.halo)] if core else []
         lines = [
             f"#define {type(core).__name__.upper() if core else 'POINTWISE'}",
-            f"typedef {_C_TYPES[self.takes.name]} In;",
+            f"typedef {_C_TYPES[self.input_dtype.name]} In;",
             f"typedef {_C_TYPES[value_type.name]} Value;",
             f"typedef {_C_TYPES[self.dtype.name]} Out;",
-            _pointwise_source("before", self.takes, self.before),
+            _pointwise_source("before", self.input_dtype, self.before),
             _pointwise_source("after", filtered_type, [*final_cast, *self.after]),
         ]
         if core:
@@ -147,7 +149,7 @@ def _pointwise_source(name: str, takes: DType, operations: Sequence[Operation]) 
     """The CUDA source of a function that applies these pointwise operations in turn."""
     body = []
     for i, operation in enumerate(operations):
-        value, dtype = f"v{i}", operation.takes
+        value, dtype = f"v{i}", operation.input_dtype
         if isinstance(operation, Threshold):
             value = (
                 "1"
@@ -171,7 +173,7 @@ def _pointwise_source(name: str, takes: DType, operations: Sequence[Operation]) 
 def _convert_source(value: str, takes: DType, dtype: DType) -> str:
     """A CUDA expression that converts as `arrays.convert` does. To integers it rounds and clips, and NaN is 0."""
     if dtype.kind != "f" and takes != dtype:
-        low, high = limits(dtype)
+        low, high = integer_range(dtype)
         if takes.kind != "f":
             value = _clip_source(f"(long long){value}", f"{low}LL", f"{high}LL")
         elif takes == np.float32 and dtype.itemsize < 4:

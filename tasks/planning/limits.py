@@ -49,7 +49,7 @@ def require_gpu_codecs(job: Job, *, gpu: bool) -> None:
     if not gpu:
         raise RefusedError("--codec-device gpu needs workers on a GPU. Use --codec-device auto.")
     for stage in job.stages:
-        unable = [f"decode {source.store}" for source in stage.arrays.values() if not gpu_decodes(source.layout)]
+        unable = [f"decode {source.store}" for source in stage.input_arrays.values() if not gpu_decodes(source.layout)]
         if not stage.target.folder and not gpu_encodes(stage.target.layout):
             unable.append("encode the output")
         if unable:

@@ -87,7 +87,7 @@ def layout_remedy(job: Job, replan: Callable[[Alternative], Sequence[Stage]], us
 
     if output and (alternative := best(_smaller_outputs(output.target.layout, tile))):
         return f"Use {_options(alternative, output.target.layout)}."
-    names = list(first.arrays)
+    names = list(first.input_arrays)
     for some in [[name] for name in names] + ([names] if len(names) > 1 else []):
         if alternative := best(_rechunked_sources(first, some, output, tile, usual, most)):
             return _copy_first(alternative, first, output)
@@ -109,10 +109,10 @@ def _rechunked_sources(
     """Ever smaller chunks for these inputs, each of which `copy` can make within `most` bytes."""
     for shapes in zip(*(_narrower_chunks(stage, name, usual) for name in names), strict=False):
         chosen = dict(zip(names, shapes, strict=True))
-        if all(_copying_bytes(stage.arrays[name], chunks) <= most for name, chunks in chosen.items()):
+        if all(_copying_bytes(stage.input_arrays[name], chunks) <= most for name, chunks in chosen.items()):
             yield Alternative(source_chunks=chosen)
             if output and SOURCE in chosen:  # For output chunks or a tile that were given, and are too large as well.
-                followers = stage.computation.followers(SOURCE) or range(len(chosen[SOURCE]))
+                followers = stage.computation.result_axes(SOURCE) or range(len(chosen[SOURCE]))
                 along = dict(zip(followers, chosen[SOURCE], strict=True))
                 chunks = tuple(min(n, along.get(axis, n)) for axis, n in enumerate(output.target.layout.chunks))
                 yield Alternative(chunks, chunks if tile else None, chosen)
@@ -120,8 +120,8 @@ def _rechunked_sources(
 
 def _narrower_chunks(stage: Stage, name: str, budget: int) -> Iterator[Shape]:
     """Chunks of an input that shrink along the result's axes. They grow along the axes that a tile needs whole."""
-    source = stage.arrays[name]
-    layout, followers = source.layout, stage.computation.followers(name) or ()
+    source = stage.input_arrays[name]
+    layout, followers = source.layout, stage.computation.result_axes(name) or ()
     whole = [axis for axis, follower in enumerate(followers) if follower is None]
     kept = [axis for axis in range(len(layout.shape)) if axis not in whole]
     for chunks in _halvings(tuple(map(min, layout.chunks, layout.shape)), kept, least=1 if whole else None):
@@ -152,7 +152,7 @@ def _copying_bytes(source: Source, chunks: Shape) -> float:
     except RefusedError:
         return math.inf
     info = ArrayDescription(layout.shape, layout.dtype, (None,) * rank, ("space",) * rank)
-    copy = Chain(info, (Cast(takes=layout.dtype, dtype=layout.dtype, halo=(0,) * rank),))
+    copy = Chain(info, (Cast(input_dtype=layout.dtype, dtype=layout.dtype, halo=(0,) * rank),))
     return footprint(Stage("copy", {SOURCE: source}, copy, Target(layout)), chunks).total
 
 
@@ -170,7 +170,7 @@ def _copy_first(alternative: Alternative, stage: Stage, output: Stage | None) ->
     """The sentence that tells how to rechunk the inputs with `copy`."""
     copies = []
     for name, chunks in alternative.source_chunks.items():
-        options = _options(Alternative(chunks), stage.arrays[name].layout)
+        options = _options(Alternative(chunks), stage.input_arrays[name].layout)
         what = "the source" if name == SOURCE else f"the input {name}"
         copies.append(f"{what} with `tilewright run {name.upper()} COPY copy {options}`")
     further = f", with {_options(alternative, output.target.layout)}" if output and alternative.chunks else ""

@@ -19,7 +19,7 @@ from tilewright.storage.formats.detect import SOURCE_SUFFIXES
 from tilewright.storage.stores.store import Store
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.emit import MIN_MTU, StreamSettings
-from tilewright.tasks.analysis.downsampling import Method
+from tilewright.tasks.analysis.downsampling import DownsampleMethod
 from tilewright.tasks.compute.arrays import DType
 from tilewright.tasks.planning.options import Region, RunOptions
 
@@ -122,10 +122,10 @@ class Pyramid:
     """What --pyramid and --pyramid-method ask for."""
 
     levels: int | None  # Below the full resolution. None is as many as it takes to fit a chunk.
-    method: Method | None
+    method: DownsampleMethod | None
 
     @classmethod
-    def parse(cls, levels: bool | int | str | None, method: Method | None) -> "Pyramid | None":
+    def parse(cls, levels: bool | int | str | None, method: DownsampleMethod | None) -> "Pyramid | None":
         """Checks the two options. Returns None if no pyramid is asked for."""
         if levels is None or levels is False:
             if method:
@@ -133,4 +133,4 @@ class Pyramid:
             return None
         levels = int(levels) if isinstance(levels, str) and levels.isdecimal() else levels
         count = None if levels is True or levels == "auto" else whole_number("--pyramid", levels, least=1)
-        return cls(count, parse_choice("--pyramid-method", method, get_args(Method)))
+        return cls(count, parse_choice("--pyramid-method", method, get_args(DownsampleMethod)))

@@ -19,7 +19,7 @@ from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.pyramid import level_stages, pyramid_method
-from tilewright.tasks.compute.chain import MOST_STEPS, Chain
+from tilewright.tasks.compute.chain import MAX_STEPS, Chain
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.compute.tiling import check_tile
@@ -82,7 +82,9 @@ class Planner:
         last = list(steps.values())[-1]
         chain = Chain(main.description, tuple(operation for step in steps.values() for operation in step.operations))
         _require_fitting(chain, further)
-        result = replace(last.result, shape=chain.infos[-1].shape)  # The steps may be resolved for another array.
+        result = replace(
+            last.result, shape=chain.descriptions[-1].shape
+        )  # The steps may be resolved for another array.
         if mask is not None or self._options["region"] is not None:  # The rest becomes fill.
             result = replace(result, source_values=False)
 
@@ -158,24 +160,26 @@ def _require_fitting(chain: Chain, inputs: Mapping[str, Source]) -> None:
     """Refuses an input that no step takes, or that has another shape than what its step is given."""
     if unused := set(inputs).difference(*(operation.inputs for operation in chain.operations)):
         raise RefusedError(f"No step has a parameter named {min(unused)}, so that input would go unused.")
-    for operation, given in zip(chain.operations, chain.infos, strict=False):
+    for operation, given in zip(chain.operations, chain.descriptions, strict=False):
         for name in operation.inputs:
             if (shape := inputs[name].layout.shape) != given.shape:
                 raise RefusedError(
                     f"The input {name} has shape {format_shape(shape)}, but its step is given an array of "
                     f"{format_shape(given.shape)}. They need the same shape."
                 )
-    if 0 in chain.info.shape and 0 not in chain.infos[-1].shape:
-        raise RefusedError(f"The source, of shape {format_shape(chain.info.shape)}, has no cell to make a result from.")
+    if 0 in chain.source_description.shape and 0 not in chain.descriptions[-1].shape:
+        raise RefusedError(
+            f"The source, of shape {format_shape(chain.source_description.shape)}, has no cell to make a result from."
+        )
 
 
 def _checked(steps: Sequence[Step | StepType]) -> list[Step]:
     """The steps, of which there must be some, but not too many."""
     if not steps:
         raise RefusedError("Name at least one step, such as `copy` or `gaussian sigma=2`. `tilewright ops` lists them.")
-    if len(steps) > MOST_STEPS:
+    if len(steps) > MAX_STEPS:
         raise RefusedError(
-            f"The job has {len(steps):,} steps, and the limit is {MOST_STEPS:,}. "
+            f"The job has {len(steps):,} steps, and the limit is {MAX_STEPS:,}. "
             "Run the rest as a second job on this one's output."
         )
     return [as_step(given) for given in steps]

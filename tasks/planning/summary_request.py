@@ -21,9 +21,9 @@ from tilewright.storage.outputs import table_files
 from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.blocks import Blocks, PerBlock, merged_tables, table_stage
-from tilewright.tasks.analysis.measuring import IMAGE, plan_measuring
-from tilewright.tasks.analysis.statistics import BINS, PERCENTILES, plan_counting
+from tilewright.tasks.analysis.blocks import BlockComputation, Blocks, merged_tables, table_stage
+from tilewright.tasks.analysis.measuring import IMAGE, plan_measure
+from tilewright.tasks.analysis.statistics import DEFAULT_BINS, DEFAULT_PERCENTILES, plan_stats
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.compute.tiling import choose_block
@@ -133,7 +133,7 @@ class MeasureRequest(_SummaryRequest):
         arrays = {SOURCE: _open(source, file.checkpoint, None)}
         if self.image is not None:
             arrays[IMAGE] = _open(with_name(self.image, name), file.checkpoint, nodata)
-        measuring = plan_measuring(arrays[SOURCE].description, arrays[IMAGE].description if IMAGE in arrays else None)
+        measuring = plan_measure(arrays[SOURCE].description, arrays[IMAGE].description if IMAGE in arrays else None)
         stages = measuring.stages({key: array.source for key, array in arrays.items()}, file.checkpoint)
         parameters = {f"{key} nodata": describe_value(array.description.nodata) for key, array in arrays.items()}
         table: dict[str, Any] = {"path": file.location.root}
@@ -154,8 +154,8 @@ class MeasureRequest(_SummaryRequest):
 class StatsRequest(_SummaryRequest):
     """Finds the statistics of each source. Without a file, its checkpoint is hidden, and deleted in the end."""
 
-    percentiles: Sequence[float] | str = PERCENTILES
-    bins: int = BINS
+    percentiles: Sequence[float] | str = DEFAULT_PERCENTILES
+    bins: int = DEFAULT_BINS
     channel_axis: int | str | None = None
 
     @property
@@ -171,9 +171,9 @@ class StatsRequest(_SummaryRequest):
             raise RefusedError(f"Statistics are written as JSON, but --to is {file.name}. Give a .json file.")
         checkpoint = file.checkpoint if file else self._hidden_checkpoint(source)
         array = _open(source, checkpoint, self.options["nodata"])
-        counting = plan_counting(array.description, self.channel_axis, self.bins, self.percentiles)
+        counting = plan_stats(array.description, self.channel_axis, self.bins, self.percentiles)
         parameters = {"channel_axis": counting.channel, "nodata": describe_value(array.description.nodata)}
-        if counting.wide:  # Of a narrower type, the counts answer any such question.
+        if counting.needs_second_pass:  # Of a narrower type, the counts answer any such question.
             parameters |= {"bins": counting.bins, "percentiles": list(counting.percentiles)}
         statistics: list[dict[str, Any]] = []
 
@@ -216,7 +216,7 @@ def _replan(job: Job, alternative: Alternative) -> list[Stage]:
     """The job's stages that read arrays, with other chunks of those."""
     stages = []
     for stage in job.stages:
-        if isinstance(stage.computation, PerBlock):
+        if isinstance(stage.computation, BlockComputation):
             inputs = {name: alternative.rechunked(name, source) for name, source in stage.inputs.items()}
             blocks = Blocks(inputs[SOURCE].layout.shape, choose_block(inputs[SOURCE].layout))
             stages.append(table_stage(stage.name, inputs, replace(stage.computation, blocks=blocks), blocks.grid))

@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.core.errors import RefusedError, suggest_name
 from tilewright.core.validation import Real, per_axis
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.tasks.compute.arrays import DType, limits
+from tilewright.tasks.compute.arrays import DType, integer_range
 from tilewright.tasks.compute.operation import Mode
 
 
@@ -53,7 +53,7 @@ def check_edge(mode: Any, cval: Any, dtype: DType) -> None:
     if not isinstance(cval, Real):
         raise RefusedError(f"cval must be a number, but is {cval!r}.")
     if mode == "constant" and dtype.kind in "biu":
-        low, high = limits(dtype)
+        low, high = integer_range(dtype)
         if not low <= cval <= high or cval % 1:
             shown = "NaN" if np.isnan(cval) else cval
             raise RefusedError(

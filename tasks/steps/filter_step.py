@@ -59,7 +59,7 @@ class FilterStep(Builtin[P]):
         # A cast that loses nothing carries the no-data value along as it does any other.
         is_lossless_cast = keeps_units and isinstance(first, op.Cast)
         if array.nodata is not None and not is_lossless_cast:
-            nodata = None if binary else masking.marker(array.nodata, dtype, keeps_meaning=keeps_units)
+            nodata = None if binary else masking.result_nodata(array.nodata, dtype, keeps_meaning=keeps_units)
             operations = [masking.masked(operation, array.nodata, array.nodata) for operation in operations[:-1]]
             operations.append(masking.masked(last, array.nodata, nodata))
             identity["nodata"] = describe_value(array.nodata)

@@ -14,7 +14,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Shape, replace_axis
 from tilewright.core.validation import Real, per_axis, whole_number
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.tasks.compute.arrays import limits, work_type
+from tilewright.tasks.compute.arrays import integer_range, work_dtype_for
 from tilewright.tasks.compute.operation import Mode
 from tilewright.tasks.filters import operations as op
 from tilewright.tasks.filters.windows import Weights
@@ -32,7 +32,7 @@ def _operation_fields(array: ArrayDescription, dtype: Any, window: Shape | None 
     if window and max(window) > _MAX_WINDOW_LENGTH:
         raise RefusedError(f"its window is {max(window)} cells long, and the limit is {_MAX_WINDOW_LENGTH}.")
     halo = tuple(size // 2 for size in window) if window else (0,) * len(array.shape)
-    fields = {"takes": array.dtype, "dtype": array.dtype if dtype is None else dtype, "halo": halo}
+    fields = {"input_dtype": array.dtype, "dtype": array.dtype if dtype is None else dtype, "halo": halo}
     if window:
         fields["window"] = window
     return fields
@@ -40,7 +40,7 @@ def _operation_fields(array: ArrayDescription, dtype: Any, window: Shape | None 
 
 def _dtype_or_float(array: ArrayDescription, dtype: Any) -> Any:
     """The dtype that was asked for, or by default the floating-point type that the array is computed in."""
-    return work_type(array.dtype) if dtype is None else dtype
+    return work_dtype_for(array.dtype) if dtype is None else dtype
 
 
 @filter_step(keeps_values=True)
@@ -72,7 +72,7 @@ def rescale(
     require_real(array)
     if in_range is None or in_range[0] == in_range[1] or (scale, offset) != (1, 0):
         raise RefusedError("give either scale and offset, or an in_range of two different numbers.")
-    default_range = limits(fields["dtype"]) if fields["dtype"].kind in "biu" else (0, 1)
+    default_range = integer_range(fields["dtype"]) if fields["dtype"].kind in "biu" else (0, 1)
     low, high = map(float, out_range or default_range)
     if out_range and dtype is None and array.dtype.kind in "iu" and abs(high - low) <= 2:
         raise RefusedError(
@@ -146,14 +146,14 @@ def gradient_magnitude(
     require_real(array)
     dtype = _dtype_or_float(array, dtype)
     rank = len(array.shape)
-    work = work_type(array.dtype, dtype)
+    work = work_dtype_for(array.dtype, dtype)
     parts = tuple(
         _gaussian_operation(array, sigma, replace_axis((0,) * rank, axis, 1), truncate, work, mode=mode, cval=cval)
         for axis in np.flatnonzero(np.greater(sigma, _NEGLIGIBLE_SIGMA)).tolist()
     )
     if not parts:
         raise RefusedError("sigma must be above 0 on at least one axis.")
-    return [op.Magnitude(takes=array.dtype, dtype=dtype, halo=parts[0].halo, mode=mode, cval=cval, parts=parts)]
+    return [op.Magnitude(input_dtype=array.dtype, dtype=dtype, halo=parts[0].halo, mode=mode, cval=cval, parts=parts)]
 
 
 @filter_step()
@@ -210,7 +210,7 @@ def _morphology(fields: dict[str, Any], *, dilate_first: bool) -> Operations:
     erode = op.Extremum(**fields, largest=False)
     dilate = op.Extremum(**fields, largest=True, flipped=True)
     first, second = (dilate, erode) if dilate_first else (erode, dilate)
-    return [replace(first, dtype=first.takes), second]
+    return [replace(first, dtype=first.input_dtype), second]
 
 
 @filter_step()

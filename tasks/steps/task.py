@@ -17,7 +17,7 @@ from tilewright.core.redaction import HIDDEN, has_redacted_part, is_secret_name
 from tilewright.core.validation import Real, per_axis, whole_numbers
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.tasks.compute.arrays import Array, module_of, on_gpu
+from tilewright.tasks.compute.arrays import Array, array_module, on_gpu
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.operation import Kernel, Operation
@@ -166,7 +166,7 @@ class Task(StepType):
         defaults = (parameter.default for parameter in self.parameters.values())
         default_paths = [str(default) for default in defaults if isinstance(default, Path)]
         operation = UserOperation(
-            takes=array.dtype,
+            input_dtype=array.dtype,
             dtype=array.dtype if dtype is None else numeric_dtype(dtype),
             halo=whole_numbers("halo", per_axis("halo", 0 if halo is None else halo, len(array.axes)), least=0),
             mode=mode,
@@ -248,13 +248,13 @@ class UserOperation(Operation):
     wants_context: bool  # The task has a `context` parameter.
     tolerance: float = 0.0  # How far tilings may differ in the halo check, as a fraction of the result's range.
     hints: tuple[str, ...] = ()  # Notes that are added to the task's errors.
-    trims: bool = False
+    trims_halo: bool = False
 
     def start(self, device: Device) -> Kernel:
-        function = self.packed_task.load(device.built)
+        function = self.packed_task.load(device.opened_tasks)
 
         def kernel(tile: Array, inputs: Mapping[str, Array], context: Context) -> Array:
-            xp = module_of(tile)
+            xp = array_module(tile)
             shape = tile.shape
             # A RawKernel sees memory, not strides.
             keywords = {name: xp.ascontiguousarray(array) for name, array in inputs.items()}
@@ -266,7 +266,7 @@ class UserOperation(Operation):
                 for hint in self.hints:
                     error.add_note(hint)
                 raise
-            context._run.check()
+            context._run.raise_if_cut_short()
             return self._checked_result(result, xp, shape)
 
         return kernel

@@ -13,9 +13,9 @@ from tilewright.tasks.compute.tiling import (
     CACHE_SHARE,
     COMPUTE_SHARE,
     Tiling,
-    bytes_needed,
+    chunk_bytes_needed,
     chunks_needed,
-    layer,
+    panel_layer,
     smallest_tile,
 )
 
@@ -64,7 +64,7 @@ def divide_memory(
 ) -> Budget:
     """Sizes the buffers to fit in `memory` bytes, or to fit one tile if that needs more."""
     layout = stage.target.layout
-    sources = {name: source.layout for name, source in stage.arrays.items()}
+    sources = {name: source.layout for name, source in stage.input_arrays.items()}
     least = footprint(stage, smallest_tile(stage, tiling.tile))
     # An estimate of the working memory for each element of the result.
     widest = max(array.dtype.itemsize for array in (layout, *sources.values()))
@@ -105,10 +105,10 @@ def divide_memory(
     # Enough tiles must be in flight, on either side of the computer, to give every lane a whole batch.
     source_chunks = sum(_total_chunks(source) for source in sources.values())
     loads_per_tile = max(-(-source_chunks // math.prod(count_chunks(layout.shape, tile))), 1)
-    tiles_ahead = min(2 + -(-device.load_lanes * load_batch // loads_per_tile), device.most_in_flight)
+    tiles_ahead = min(2 + -(-device.load_lanes * load_batch // loads_per_tile), device.max_units_in_flight)
     tiles_behind = 1 + -(-(store_lanes + 1) * store_batch // math.prod(count_chunks(tile, layout.chunks)))
     tiles_per_unit = math.prod(count_chunks(Box.whole(tiling.unit).scaled(layout.stored_object_shape).shape, tile))
-    window = min(2 + -(-(tiles_ahead + tiles_behind) // tiles_per_unit), device.most_in_flight)
+    window = min(2 + -(-(tiles_ahead + tiles_behind) // tiles_per_unit), device.max_units_in_flight)
 
     cache_slots = _cache_slots(stage, tiling, tile, tiles_ahead, CACHE_SHARE * shareable)
 
@@ -169,9 +169,9 @@ def _fit_tile(stage: Stage, tile: Shape, element_bytes: int, shareable: int) -> 
     chunk_shape = stage.target.layout.chunks
     while stage.computation.splittable:
         chunks = count_chunks(tile, chunk_shape)
-        axis = max(stage.divisible, key=chunks.__getitem__)
+        axis = max(stage.divisible_axes, key=chunks.__getitem__)
         fits_computer = math.prod(tile) * element_bytes <= 2 * COMPUTE_SHARE * shareable
-        if chunks[axis] == 1 or (fits_computer and bytes_needed(stage, tile) <= CACHE_SHARE * shareable):
+        if chunks[axis] == 1 or (fits_computer and chunk_bytes_needed(stage, tile) <= CACHE_SHARE * shareable):
             break
         tile = Box.whole(replace_axis(chunks, axis, -(-chunks[axis] // 2))).scaled(chunk_shape).shape
     return tile
@@ -179,12 +179,12 @@ def _fit_tile(stage: Stage, tile: Shape, element_bytes: int, shareable: int) -> 
 
 def _cache_slots(stage: Stage, tiling: Tiling, tile: Shape, tiles_ahead: int, allowed_bytes: float) -> dict[str, int]:
     """How many chunks of each input to cache: those of one tile at least, and no more than can be of use."""
-    affordable_tiles = allowed_bytes / max(bytes_needed(stage, tile), 1)
+    affordable_tiles = allowed_bytes / max(chunk_bytes_needed(stage, tile), 1)
     slots = {}
-    for name, source in stage.arrays.items():
+    for name, source in stage.input_arrays.items():
         per_tile = chunks_needed(stage, name, tile)
         # A layer of a panel, whose chunks the next layer's halo needs again, and the tiles in flight.
-        useful = chunks_needed(stage, name, layer(tiling)) * 5 // 4 + (tiles_ahead + 1) * per_tile
+        useful = chunks_needed(stage, name, panel_layer(tiling)) * 5 // 4 + (tiles_ahead + 1) * per_tile
         limit = min(int(affordable_tiles * per_tile), useful, _total_chunks(source.layout), _MAX_CACHE_SLOTS)
         slots[name] = max(per_tile, limit)
     return slots

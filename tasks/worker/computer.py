@@ -15,7 +15,7 @@ from tilewright.storage.stores.store import ABSENT
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.computation import Evaluate
-from tilewright.tasks.compute.context import Interrupted, Stop, TileRun
+from tilewright.tasks.compute.context import Interrupted, StopSignal, TileRun
 from tilewright.tasks.compute.device import Device, Row
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.prediction_cache import PredictionCache
@@ -57,7 +57,7 @@ class Computer:
         evaluate: Evaluate,
         device: Device,
         sink: Sink,
-        stop: Stop,
+        stop: StopSignal,
         meter: Meter,
         budget: Budget,
         buffers_at_minimum: bool,
@@ -78,10 +78,10 @@ class Computer:
         self._tiles_since_shrink = 0
         self._predictions = PredictionCache(budget.prediction_bytes)
 
-    def compute(self, tile: Tile, store: StoreRows, proceed: Callable[[], None]) -> ComputedTile:
+    def compute(self, tile: Tile, store: StoreRows, check_cancelled: Callable[[], None]) -> ComputedTile:
         """Queues the work of a loaded tile on the device, and returns its result.
 
-        `proceed` is called before each step, and raises if the tile is no longer needed. Tables may be too many to
+        `check_cancelled` runs before each step, and raises if the tile is no longer needed. Tables may be too many to
         hold, so all but the last go to `store` as they come.
         """
         for name, chunk, entry in tile.all_entries():
@@ -91,7 +91,9 @@ class Computer:
                 self._source_guard.check_absent(name, chunk)
             tile.unit.readings.add(name, chunk, ChunkReading.of(entry.version, entry.checksum))
         partials_of_tile = functools.cache(lambda: self._open_partials(tile))
-        run = TileRun(self._device, self._stop, partials_of_tile, self._predictions, proceed, self._check_dependencies)
+        run = TileRun(
+            self._device, self._stop, partials_of_tile, self._predictions, check_cancelled, self._check_dependencies
+        )
         if self._stage.computation.caches_predictions:
             self._predictions.begin({(name, chunk): entry.checksum for name, chunk, entry in tile.all_entries()})
         while True:
@@ -102,7 +104,7 @@ class Computer:
                     rows = self._compute_chunks(tile, run)
                 break
             except Exception as error:
-                if not self._device.out_of_memory(error):
+                if not self._device.is_out_of_memory(error):
                     raise
                 if not self._shrink_pieces(tile.box.size):
                     raise TileMemoryError(str(error)) from error
@@ -114,7 +116,7 @@ class Computer:
         if run.has_partials and (partials := run.partials()):
             tile.unit.partials.append(partials)
         self._check_dependencies()
-        return ComputedTile(self._device.mark(), rows)
+        return ComputedTile(self._device.record_event(), rows)
 
     def _shrink_pieces(self, tile_elements: int) -> bool:
         """Halves the pieces after memory ran out. Returns False if they are as small as they may be.
@@ -172,7 +174,7 @@ class Computer:
     def _compute_values(self, tile: Tile, run: TileRun) -> Array:
         """Computes a tile's values as one array, a piece at a time if the tile is too large."""
         read = functools.partial(self._read, tile)
-        axes = self._stage.divisible
+        axes = self._stage.divisible_axes
         if tile.box.size <= self._piece_elements:
             return self._evaluate(tile.box, read, run)
         values = self._device.xp.empty(tile.box.shape, self._stage.target.layout.dtype)

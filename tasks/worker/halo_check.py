@@ -11,7 +11,7 @@ from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Index, unravel
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.source import Source
-from tilewright.tasks.compute.arrays import Array, along, to_host
+from tilewright.tasks.compute.arrays import Array, slice_along, to_host
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.context import TileRun
@@ -67,10 +67,12 @@ class _TaskCheck:
         self._stage = stage
         self._task = task
         self._run = run
-        self._to_result = Chain(chain.info, chain.operations[: position + 1]).regrid()
-        self._alone = Chain(chain.infos[position], (task,))
+        self._to_result = Chain(chain.source_description, chain.operations[: position + 1]).regrid()
+        self._alone = Chain(chain.descriptions[position], (task,))
         self._evaluate = self._alone.start(run.device)
-        self._earlier_steps = Chain(chain.info, chain.operations[:position]).start(run.device) if position else None
+        self._earlier_steps = (
+            Chain(chain.source_description, chain.operations[:position]).start(run.device) if position else None
+        )
         self._inputs: dict[str, list[tuple[Box, Array]]] = {}  # What the task has been given so far, by input.
 
     def check_around(self, point: Index) -> Checked:
@@ -78,13 +80,13 @@ class _TaskCheck:
         name, tolerance = self._task.name, self._task.tolerance
         axes = [axis for axis, result_axis in enumerate(self._alone.regrid().axes) if result_axis.origin is not None]
         centre = self._to_result.box(Box.single(point)).start
-        sample = _sample_box(centre, self._alone.infos[-1].shape, axes, _SAMPLE_ELEMENTS / self._alone.expansion)
+        sample = _sample_box(centre, self._alone.descriptions[-1].shape, axes, _SAMPLE_ELEMENTS / self._alone.expansion)
         whole = self._compute(sample)
         for axis in (axis for axis in axes if sample.shape[axis] > 1):
             halves = sample.cut(axis, max(centre[axis], sample.start[axis] + 1))
             joined = np.concatenate([self._compute(half) for half in halves], axis)
             seam = halves[0].shape[axis]
-            differs = _differs(whole, joined, tolerance, along(axis, seam - 1, seam + 1))
+            differs = _differs(whole, joined, tolerance, slice_along(axis, seam - 1, seam + 1))
             if not differs.any():
                 continue
             if _differs(whole, self._compute(sample), tolerance).any():
@@ -119,7 +121,7 @@ class _TaskCheck:
         return values
 
     def _read_stored(self, name: str, box: Box) -> Array:
-        return self._run.device.xp.asarray(_read_box(self._stage.inputs[name], box, self._run.proceed))
+        return self._run.device.xp.asarray(_read_box(self._stage.inputs[name], box, self._run.check_cancelled))
 
 
 def _sample_box(centre: Index, whole: Index, axes: Sequence[int], max_elements: float) -> Box:
@@ -211,13 +213,13 @@ def _unusual_element(values: NDArray[Any]) -> Index | None:
     return tuple(positions[distances.argmin()].tolist())
 
 
-def _read_box(source: Source, box: Box, proceed: Callable[[], None]) -> NDArray[Any]:
-    """Reads and decodes a box of a source on the CPU, without the cache. `proceed` is called before each chunk."""
+def _read_box(source: Source, box: Box, check_cancelled: Callable[[], None]) -> NDArray[Any]:
+    """Reads and decodes a box of a source on the CPU, without the cache. `check_cancelled` runs before each chunk."""
     layout = source.layout
     codec = CpuCodec(layout)
     values = np.full(box.shape, layout.fill_value)
     for index in box.covering(layout.chunks).indices():
-        proceed()
+        check_cancelled()
         data = source.read([index])[0].data
         if data is not None:
             try:

@@ -26,7 +26,7 @@ class Loader:
         self._meter = meter
         self._caches = {
             name: ChunkCache(device.allocate(budget.cache_slots[name], source.layout))
-            for name, source in stage.arrays.items()
+            for name, source in stage.input_arrays.items()
         }
         self._changed = threading.Condition()  # Guards the caches, and the tiles that wait.
         self._units: deque[Iterator[Tile]] = deque()  # For each unit, its tiles that are not claimed yet.
@@ -88,7 +88,7 @@ class Loader:
 
     def run_lane(self, decoders: Mapping[str, Decoder | None]) -> None:
         """Loads batches of missing chunks until closed. `decoders` are this lane's on the device, by input."""
-        fallbacks = {name: CpuDecoder(self._device, source) for name, source in self._stage.arrays.items()}
+        fallbacks = {name: CpuDecoder(self._device, source) for name, source in self._stage.input_arrays.items()}
         input_name = operator.itemgetter(0)
         while batch := self._missing.take(self._budget.load_batch):
             for name, items in itertools.groupby(sorted(batch, key=input_name), input_name):

@@ -17,7 +17,7 @@ from tilewright.tasks.chunkio.device_codecs import DeviceCodecs
 from tilewright.tasks.chunkio.encoding import Encoder, host_encoder
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.compute.computation import Evaluate
-from tilewright.tasks.compute.context import Interrupted, Stop
+from tilewright.tasks.compute.context import Interrupted, StopSignal
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.worker.budget import MAX_ENCODE_SHARE, BatchCost, Budget, divide_memory, least_memory
@@ -78,22 +78,24 @@ class Pipeline:
         layout = stage.target.layout
         codecs = device if isinstance(device, DeviceCodecs) and begin.codec_device != "cpu" else None
         self._decoders = [
-            {name: codecs.decoder(source.layout) if codecs else None for name, source in stage.arrays.items()}
+            {name: codecs.decoder(source.layout) if codecs else None for name, source in stage.input_arrays.items()}
             for _ in range(device.load_lanes)
         ]
         decoders = self._decoders[0]
         encoder = codecs.encoder(layout) if codecs and not stage.makes_tables else None
-        costs = {name: (decoders[name] or CpuDecoder(device, source)).cost for name, source in stage.arrays.items()}
+        costs = {
+            name: (decoders[name] or CpuDecoder(device, source)).cost for name, source in stage.input_arrays.items()
+        }
         budget, encoder = self._choose_budget_and_encoder(begin, memory, costs, encoder)
         self._encoders = [codecs.encoder(layout) if codecs and encoder else None for _ in range(budget.store_lanes)]
 
-        decoding = (_describe_codec(source.layout, decoders[name]) for name, source in stage.arrays.items())
+        decoding = (_describe_codec(source.layout, decoders[name]) for name, source in stage.input_arrays.items())
         encoding = "" if stage.makes_tables else _describe_codec(layout, encoder)
         self.ready = Ready(budget.window, device.name, " and ".join(dict.fromkeys(decoding)), encoding)
         meter.lanes = dict.fromkeys(("read", "decode"), device.load_lanes)
         meter.lanes |= dict.fromkeys(("encode", "write"), budget.store_lanes)
 
-        self._stop = Stop(device)
+        self._stop = StopSignal(device)
         buffers_at_minimum = memory <= max(least_memory(stage, budget.tile), _MIN_BUFFER_BYTES)
         self._loader = Loader(stage, device, budget, meter)
         self._writer = Writer(self._sink, device, budget, meter)
@@ -177,7 +179,7 @@ class Pipeline:
             pass
         finally:
             # The sections end in order, so that every tile that was computed is still written and recorded.
-            self._stop.retire()
+            self._stop.close()
             self._loader.close()
             if self._hand_over_thread:
                 self._hand_over_thread.join()
@@ -210,14 +212,14 @@ class Pipeline:
         computed = None
         failure = None
         started = time.monotonic()
-        proceed = partial(self._check_wanted, unit, may_compute)
+        check_cancelled = partial(self._check_wanted, unit, may_compute)
         with self._lock:
             unit.tiles_computing += 1
         try:
-            proceed()
+            check_cancelled()
             started = time.monotonic()
             if not self._stop.requested:
-                computed = self._computer.compute(tile, self._writer.add, proceed)
+                computed = self._computer.compute(tile, self._writer.add, check_cancelled)
         except _TileCancelled:
             self._device.sync()
         except InputChanged:
@@ -226,7 +228,7 @@ class Pipeline:
         except (Exception, SystemExit) as error:
             if self._stop.cut_short:  # A task may well trip over its own half-made result.
                 raise Interrupted from None
-            if self._device.poisoned():
+            if self._device.is_unusable():
                 raise
             self._device.sync()
             self._meter.lap("compute", started)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from tilewright.tasks.chunkio.meter import Meter
-from tilewright.tasks.compute.context import Stop
+from tilewright.tasks.compute.context import StopSignal
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.worker import messages as m
 from tilewright.tasks.worker.pipeline import Pipeline
@@ -31,7 +31,7 @@ class Session:
         self._command_lock = threading.Lock()  # So that no command is lost while a pipeline starts or ends.
         self._unfinished: dict[int, m.Work] = {}  # By unit.
         self._pipeline: Pipeline | ComparisonPipeline | None = None
-        self._check_stop: Stop | None = None  # The stop flag of a halo check. A pipeline has its own.
+        self._check_stop: StopSignal | None = None  # The stop flag of a halo check. A pipeline has its own.
         self._finishing = False
         self.announced: m.Ready | None = None  # That of the latest pipeline. Only the first is reported.
         self._last_contact = time.monotonic()
@@ -62,7 +62,7 @@ class Session:
             self.report(m.CtimesDiffer())
 
     @contextlib.contextmanager
-    def stop_on_finish(self, stop: Stop) -> Iterator[None]:
+    def stop_on_finish(self, stop: StopSignal) -> Iterator[None]:
         """Makes a Finish command raise this flag, for work outside a pipeline."""
         with self._command_lock:
             self._check_stop = stop
@@ -71,7 +71,7 @@ class Session:
         try:
             yield
         finally:
-            stop.retire()
+            stop.close()
 
     def run_pipeline(self, pipeline: Pipeline | ComparisonPipeline) -> m.Ending:
         """Gives a pipeline the unfinished units, and runs it on this thread until it ends."""

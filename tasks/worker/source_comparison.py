@@ -53,7 +53,7 @@ class SourceComparer:
             boxes = (
                 box.scaled(layout.stored_object_shape).clipped(layout.shape) for box in mask_to_boxes(wanted, objects)
             )
-            chunks = {chunk for box in boxes for chunk in self._stage.chunks(name, box)}
+            chunks = {chunk for box in boxes for chunk in self._stage.needed_chunks(name, box)}
             for chunk, reading in self._read(name, chunks).items():
                 readings.add(name, chunk, reading)
         digest, content = readings.digests()[positions].T
@@ -108,7 +108,7 @@ def same_content(
     units = tiling.pending(~is_suspect) if len(suspects) else ()
     for unit in units:
         interrupt()
-        objects = tiling.objects(int(unit))
+        objects = tiling.unit_box(int(unit))
         numbers = numbers_in_mask(objects, is_suspect.reshape(ledger.grid)[objects.slices()], ledger.grid)
         entries = comparer.compare(objects, suspects[np.searchsorted(suspects["number"], numbers)])
         same.append(entries["number"][entries["size"] != REWRITING])
@@ -149,7 +149,7 @@ class ComparisonPipeline:
             work = taken[0]
             assert work.suspects is not None
             try:
-                entries = self._comparer.compare(self._tiling.objects(work.unit), work.suspects)
+                entries = self._comparer.compare(self._tiling.unit_box(work.unit), work.suspects)
                 self._ledger.publish(self._staging, entries)
             except OSError as error:
                 self._report(m.Failed(work.unit, m.Fault.of(error)))

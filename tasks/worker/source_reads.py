@@ -65,7 +65,7 @@ class SourceReadings:
         """Sums the hashes of an input's chunks or shards, of shape `step`, over each stored object's reach."""
         stage = self._stage
         grid = count_chunks(stage.inputs[name].layout.shape, step)
-        needed = stage.needs(name, self._region, step)
+        needed = stage.needed_blocks(name, self._region, step)
         # Lays the hashes out in the needed box, whose indices may wrap around the input's edges.
         placed = np.zeros((*needed.shape, hashes.shape[-1]), np.uint64)
         placed[tuple(((indices - needed.start) % grid).T)] = hashes
@@ -74,7 +74,7 @@ class SourceReadings:
         for (start, stop), origin, length in zip(reach, needed.start, grid, strict=True):
             first = (start - origin) % length
             spans.append((first, first + stop - start))
-        return stage.sums(name, placed, spans, self._objects.shape)
+        return stage.digest_terms(name, placed, spans, self._objects.shape)
 
 
 def _randomise_changed_shards(shards: Integers, versions: Hashes) -> Hashes:

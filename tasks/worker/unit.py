@@ -52,13 +52,13 @@ class Unit:
         self.decode_on_cpu = work.decode_on_cpu
         self._stage = stage
         self._tiling = tiling
-        self._objects = tiling.objects(work.unit)
+        self._objects = tiling.unit_box(work.unit)
         self._wanted = np.ones(self._objects.shape, bool) if work.wanted is None else work.wanted
         self._ctimes = work.ctimes
         self.readings = SourceReadings(stage, self._objects)
         self.pending: dict[Index, PendingWrite] = {}  # The wanted stored objects, by index.
         for index in itertools.compress(self._objects.indices(), self._wanted.flat):
-            chunks = tiling.cells(Box.single(index)).covering(layout.chunks).size if layout.shards else 1
+            chunks = tiling.element_box(Box.single(index)).covering(layout.chunks).size if layout.shards else 1
             self.pending[index] = PendingWrite(sink.writer(index), chunks, chunks)
         self.uncommitted = len(self.pending)  # How many of its stored objects are still to be committed.
         self.partials: list[PartialResults] = []  # Saved states of its tiles, to discard once it is recorded.
@@ -71,8 +71,8 @@ class Unit:
         stage = self._stage
         wanted_boxes = mask_to_boxes(self._wanted, self._objects) if stage.computation.splittable else [self._objects]
         for objects in wanted_boxes:
-            for box in self._tiling.cells(objects).tiles(shape):
-                yield Tile(self, box, {name: stage.chunks(name, box) for name in stage.arrays})
+            for box in self._tiling.element_box(objects).tiles(shape):
+                yield Tile(self, box, {name: stage.needed_chunks(name, box) for name in stage.input_arrays})
 
     def digests(self) -> list[tuple[ObjectWriter, tuple[int, int, int]]]:
         """Each committed stored object, with a record's digests of its sources: of versions, ctimes and content."""

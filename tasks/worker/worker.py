@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tilewright.core.errors import FailedError
 from tilewright.tasks.compute.computation import Evaluate
-from tilewright.tasks.compute.context import Stop, TileRun
-from tilewright.tasks.compute.device import DEFAULT_MEMORY, USABLE_SHARE, Device
+from tilewright.tasks.compute.context import StopSignal, TileRun
+from tilewright.tasks.compute.device import USABLE_SHARE, Device, default_memory
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.usercode.file_log import FILE_LISTENER
 from tilewright.tasks.usercode.shipping import unpack
@@ -140,12 +140,14 @@ class Worker:
         FILE_LISTENER.set(self._file_listener)
         self._set_up(check.stage, stage, device)
         session.report(m.CheckBegun())
-        stop = Stop(device)
+        stop = StopSignal(device)
         try:
             with session.stop_on_finish(stop):
-                checked = check_halos(stage, check.candidates, TileRun(device, stop, proceed=stop.raise_if_requested))
+                checked = check_halos(
+                    stage, check.candidates, TileRun(device, stop, check_cancelled=stop.raise_if_requested)
+                )
         except (Exception, SystemExit) as error:
-            if device.poisoned():
+            if device.is_unusable():
                 raise
             device.sync()
             checked = m.Checked(remark=f"The halo was not checked, as that failed: {m.Fault.of(error).summary}")
@@ -161,7 +163,7 @@ class Worker:
         device.limit_memory(begin.memory)
         memory = int(USABLE_SHARE * device.free_memory())
         if begin.memory or not device.gpu:
-            memory = min(begin.memory or DEFAULT_MEMORY[device.gpu], memory)
+            memory = min(begin.memory or default_memory(gpu=device.gpu), memory)
         full_budget = memory
         least = least_memory(stage, stage.target.layout.chunks)
         while True:

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.core.digest import Spans
 from tilewright.core.errors import FailedError
 from tilewright.core.grid import Box, Shape
-from tilewright.tasks.compute.arrays import Array, add_product, argmax_channel, convert, module_of
+from tilewright.tasks.compute.arrays import Array, add_product, argmax_channel, array_module, convert
 from tilewright.tasks.compute.context import Context, Interrupted
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.operation import Kernel, Operation
@@ -75,7 +75,7 @@ class Infer(Operation):
 
     def start(self, device: Device) -> Kernel:
         # The device keeps the opened model for as long as the kernel holds it.
-        network = self.packed_task.load(device.built)
+        network = self.packed_task.load(device.opened_tasks)
         weights = device.xp.asarray(self._blending_weights())
         batch_values = _GPU_BATCH_VALUES if device.gpu else _CPU_BATCH_VALUES
         batch = self.batch or max(1, min(batch_values // weights.size // self.channels, _MAX_DEFAULT_BATCH))
@@ -106,7 +106,7 @@ class _TileInference:
         self._network = network
         self._weights = weights
         self._run = context._run
-        self._xp = xp = module_of(tile)
+        self._xp = xp = array_module(tile)
         self._data = tile[None] if infer.channel_axis is None else xp.moveaxis(tile, infer.channel_axis, 0)
 
         input_axes = [axis for axis in range(tile.ndim) if axis != infer.channel_axis]

@@ -66,7 +66,7 @@ def infer(
         position, name = _output_channel_axis(array, channel)
         result_axes.insert(position, Axis(None, length=output_channels, name=name))
     operation = Infer(
-        takes=array.dtype,
+        input_dtype=array.dtype,
         dtype=result_dtype,
         halo=(0,) * len(array.axes),
         nodata=array.nodata,

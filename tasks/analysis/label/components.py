@@ -13,7 +13,7 @@ from tilewright.core.grid import Box, Index
 from tilewright.storage.arrays.tables import Table
 from tilewright.tasks.analysis.blocks import Blocks
 from tilewright.tasks.analysis.label.mask_labelling import LabelledMask, Neighbourhood, Paint, Plane, label_mask
-from tilewright.tasks.compute.arrays import Array, module_of, on_gpu, to_host
+from tilewright.tasks.compute.arrays import Array, array_module, on_gpu, to_host
 from tilewright.tasks.filters.masking import is_missing
 
 
@@ -30,7 +30,7 @@ def run_lengths(labels: Array, mask: Array) -> tuple[Array, Array]:
 
     Only those within `mask` are listed. They are far fewer to count than elements.
     """
-    xp = module_of(mask)
+    xp = array_module(mask)
     begins, ends = mask.copy(), mask.copy()
     differs = labels[..., 1:] != labels[..., :-1]
     begins[..., 1:] &= differs

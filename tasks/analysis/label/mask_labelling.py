@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tilewright.core.digest import Integers
 from tilewright.core.grid import Shape
-from tilewright.tasks.compute.arrays import Array, along
+from tilewright.tasks.compute.arrays import Array, slice_along
 
 Part = tuple[slice, ...]  # An index that selects a box of a mask.
 # Given a number for each label, with the background's first, it makes a part of the mask with those numbers in it.
@@ -68,12 +68,12 @@ def label_mask(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane
         """The flat indices of the anchors of a part, taken by itself, and their labels."""
         is_anchor = mask[part].copy()
         for axis in np.flatnonzero(neighbourhood.connected).tolist():
-            is_anchor[along(axis, 1, None)] &= ~mask[part][along(axis, None, -1)]
+            is_anchor[slice_along(axis, 1, None)] &= ~mask[part][slice_along(axis, None, -1)]
         indices = np.flatnonzero(is_anchor)
         return indices, labels[part].ravel()[indices]
 
     anchor_indices, anchor_labels = anchors(())
     firsts = np.full(count, mask.size)
     np.minimum.at(firsts, anchor_labels - 1, anchor_indices)
-    faces = [anchors(along(axis, -1, None) if upper else along(axis, 0, 1))[1] for axis, upper in planes]
+    faces = [anchors(slice_along(axis, -1, None) if upper else slice_along(axis, 0, 1))[1] for axis, upper in planes]
     return LabelledMask(firsts, faces, lambda numbers, part: numbers.take(labels[part]))

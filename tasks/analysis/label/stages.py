@@ -18,10 +18,10 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.blocks import TABLES, Blocks, GlobalComputation, PerBlock, table_stage
+from tilewright.tasks.analysis.blocks import TABLES, BlockComputation, Blocks, GlobalComputation, table_stage
 from tilewright.tasks.analysis.label.components import Components, Labeller, foreground
 from tilewright.tasks.analysis.label.mask_labelling import Neighbourhood, Plane
-from tilewright.tasks.compute.arrays import Array, DType, limits
+from tilewright.tasks.compute.arrays import Array, DType, integer_range
 from tilewright.tasks.compute.computation import SOURCE, Computation, Evaluate, Read
 from tilewright.tasks.compute.context import TileRun
 from tilewright.tasks.compute.device import Device
@@ -66,7 +66,7 @@ def label_stages(
 
 
 @dataclass(frozen=True)
-class _FindComponents(PerBlock):
+class _FindComponents(BlockComputation):
     """The first stage. It makes the table of each block's components."""
 
     labeller: Labeller
@@ -74,7 +74,7 @@ class _FindComponents(PerBlock):
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
         return _extent_spans(self.blocks, self.labeller.neighbourhood, axis, spans)
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         return None if foreground(np.asarray(value), self.labeller.nodata) else np.uint8(0)
 
     def table(self, index: Index, read: Read) -> Table:
@@ -138,7 +138,7 @@ class _NumberComponents(GlobalComputation):
             groups = [border_runs, *(runs for runs in block_runs if runs is not None)]
             group_numbers = iter(_first_numbers(groups, total + 1))
             total += sum(int(runs.length.sum()) for runs in groups)
-            if total > limits(self.dtype)[1]:
+            if total > integer_range(self.dtype)[1]:
                 raise FailedError(f"There are more objects than {self.dtype} can number. Give label a wider dtype.")
             numbers[kept[low:high]] = next(group_numbers)
             for block, runs in enumerate(block_runs, ravel(slab.start, self.grid)):
@@ -228,7 +228,7 @@ class _WriteLabels(Computation):
             return block_spans
         return _extent_spans(blocks, self.labeller.neighbourhood, axis, block_spans)
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         return None if foreground(np.asarray(value), self.labeller.nodata) else self.dtype.type(0)
 
     def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:

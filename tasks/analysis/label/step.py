@@ -54,7 +54,7 @@ def label(
 class Foreground(Operation):
     """Gives 1 where an element is neither zero nor missing, and 0 elsewhere."""
 
-    def constant(self, value: Any) -> Any:
+    def constant_result(self, value: Any) -> Any:
         return self.apply(np.full(1, value), None)[0]
 
     def apply(self, tile: Array, context: Context | None) -> Array:
@@ -70,7 +70,7 @@ def _stages(array: ArrayDescription, parameters: LabelParameters, job: JobChain)
     mask_dtype = np.dtype(np.uint8)
     if not array.binary:
         no_halo = (0,) * len(array.shape)
-        operations += (Foreground(takes=array.dtype, dtype=mask_dtype, halo=no_halo, nodata=array.nodata),)
+        operations += (Foreground(input_dtype=array.dtype, dtype=mask_dtype, halo=no_halo, nodata=array.nodata),)
     layout = replace(derive_layout(job.target.layout, mask_dtype, compressor="blosc", zarr_format=3), fill=b"\0")
     name = " ".join(job.names[:-1]) or "select"
     chain = replace(job.chain, operations=operations)

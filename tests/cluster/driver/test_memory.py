@@ -272,7 +272,7 @@ def test_a_cluster_is_planned_by_its_nodes(source, output, fresh, monkeypatch, c
         wait_until(lambda: cluster.free("CPU") == 2)
         assert "the cluster's largest node" in refusal(tw.run, huge, output, peak, memory="100TiB", **where)
         assert not output.exists()
-        monkeypatch.setitem(device.DEFAULT_MEMORY, False, MIB)
+        monkeypatch.setattr(device, "DEFAULT_CPU_MEMORY", MIB)
         tw.run(source, output, tw.ops.copy, **where)
     assert "only as many workers as its memory holds" in capsys.readouterr().err
     assert_same(read(output), data)

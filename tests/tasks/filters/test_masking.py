@@ -133,7 +133,7 @@ def test_a_steps_result_on_fill_is_known_only_if_it_is_that(fill, nodata, source
         [tw.ops.gradient_magnitude, tw.ops.diffuse(iterations=2, kappa=1)],
     ]:
         (stage,) = job_of(source, output := fresh(), *steps).stages
-        if (value := stage.computation.constant(np.dtype(dtype).type(fill))) is not None:
+        if (value := stage.computation.constant_result(np.dtype(dtype).type(fill))) is not None:
             # The same values, but stored, so that they are really computed.
             options = {"attributes": {"nodata": fill} if nodata or np.isnan(fill) else {}, "fill_value": 1}
             write(stored := fresh(), np.full((6, 6), fill, dtype), 3, **options)

@@ -60,9 +60,9 @@ def test_units_cover_the_array_once(seed, source, output):
     )
     covered, done = np.zeros(shape, int), random.random(shape) < 0.8
     for number in range(tiling.total):
-        covered[tiling.objects(number).slices()] += 1
+        covered[tiling.unit_box(number).slices()] += 1
     assert (covered == 1).all()
-    expected = [n for n in range(tiling.total) if not done[tiling.objects(n).slices()].all()]
+    expected = [n for n in range(tiling.total) if not done[tiling.unit_box(n).slices()].all()]
     assert list(tiling.pending(done.ravel())) == expected
 
 

@@ -39,7 +39,7 @@ def copy(source, output, monkeypatch):
 
         monkeypatch.setattr(Chain, "runs_ahead", True)
         monkeypatch.setattr(Device, "split", late)
-        monkeypatch.setattr(Device, "mark", mark)
+        monkeypatch.setattr(Device, "record_event", mark)
         write(source, data := noise((8, 512, 512), "float32"), (1, 512, 512))
         with contextlib.closing(InlinePool(gpu=False)) as pool:
             tally = run_job(job_of(source, output, tw.ops.copy), pool, tile=(1, 512, 512), **options)[1]
