@@ -29,7 +29,7 @@ from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.usercode.packed_task import code_uses_of
 from tilewright.tasks.usercode.shipping import pack
-from tilewright.tasks.worker.source_comparison import same_content
+from tilewright.tasks.worker.source_comparison import find_unchanged_suspects
 
 
 class Engine:
@@ -107,7 +107,7 @@ class Engine:
                 stage = self._job.stages[number]
                 ledger = review.auditor.ledger(number)
                 tiling = tiling_for(stage, self._settings, gpu=False)
-                audit.done[same_content(stage, tiling, ledger, audit.suspects, self._control.check)] = True
+                audit.done[find_unchanged_suspects(stage, tiling, ledger, audit.suspects, self._control.check)] = True
                 self.stats.stages[number].note(audit)
             marked_complete = not is_unfinished(read_metadata(output.store))
             return marked_complete and all(stage.done.all() for stage in self.stats.stages)

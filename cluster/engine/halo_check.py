@@ -14,7 +14,7 @@ from tilewright.storage.arrays.listing import Versions
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.worker import messages as m
-from tilewright.tasks.worker.halo_check import declared_halos
+from tilewright.tasks.worker.halo_check import tasks_declaring_halos
 
 log = job_logger(__name__)
 
@@ -39,10 +39,10 @@ class HaloCheck:
 
         `listing` is that of the stage's source. Of a run's many arrays, one with data in it stands for all.
         """
-        tasks = {task.packed_task.token for task in declared_halos(stage).values()}
+        tasks = {task.packed_task.token for task in tasks_declaring_halos(stage).values()}
         if not stage.target.layout.total or tasks <= self._settings.checked_tasks:
             return
-        checked = self._check_on_worker(m.Check(packed, _candidates(listing), output))
+        checked = self._check_on_worker(m.CheckHalos(packed, _candidates(listing), output))
         if checked.problem:
             raise RefusedError(checked.problem)
         if tasks <= self._settings.checked_tasks:  # Another array has been quicker.
@@ -51,7 +51,7 @@ class HaloCheck:
             self._settings.checked_tasks.update(tasks)
         log.info(checked.remark or "Check passed: a sample gives the same result under different tilings.")
 
-    def _check_on_worker(self, check: m.Check) -> m.Checked:
+    def _check_on_worker(self, check: m.CheckHalos) -> m.HaloCheckResult:
         """Sends the check to a worker, or to another if that one's node is lost, and waits for the outcome."""
         checker: int | None = None
         deadline: float | None = None  # None until the checker has answered at all.
@@ -73,9 +73,9 @@ class HaloCheck:
                     if deadline is None:
                         deadline = time.monotonic() + setup_limit(self._settings)
                     for report in event.reports:
-                        if isinstance(report, m.CheckBegun):
+                        if isinstance(report, m.HaloCheckStarted):
                             deadline = time.monotonic() + CHECK_SECONDS
-                        elif isinstance(report, m.Checked):
+                        elif isinstance(report, m.HaloCheckResult):
                             return report
                         elif isinstance(report, m.Broken):
                             self._pool.evict(worker)
@@ -85,11 +85,11 @@ class HaloCheck:
                 warn_at = float("inf")
         assert checker is not None
         self._pool.evict(checker)
-        return m.Checked(remark="The halo was not checked, as that took too long.")
+        return m.HaloCheckResult(remark="The halo was not checked, as that took too long.")
 
 
-def _not_checked(fault: m.Fault) -> m.Checked:
-    return m.Checked(remark=f"The halo was not checked, as that failed: {fault.summary}")
+def _not_checked(fault: m.Fault) -> m.HaloCheckResult:
+    return m.HaloCheckResult(remark=f"The halo was not checked, as that failed: {fault.summary}")
 
 
 def _candidates(listing: Versions) -> list[int]:

@@ -22,7 +22,7 @@ from tilewright.core.logs import job_logger
 from tilewright.storage.checkpoint.audit import Audit
 from tilewright.tasks.compute.job import Job, Stage, sources_of
 from tilewright.tasks.worker import messages as m
-from tilewright.tasks.worker.visibility import describe_sources, sample_sources
+from tilewright.tasks.worker.visibility import publish_source_samples, sample_sources
 
 log = job_logger(__name__)
 
@@ -178,7 +178,7 @@ class StageLoop:
         stage = self._job.stages[number]
         begin = self._begin_command(number, comparing=comparing)
         samples = sample_sources(stage)
-        describe_sources(samples, self._staging)
+        publish_source_samples(samples, self._staging)
         object_bytes = self._source_bytes_per_object(stage)
         runner = StageRunner(
             begin, stage_stats, object_bytes, self._pool, self._settings, stats, self._progress, audited

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tilewright.cluster.pools.metrics_sample import MetricsSample
-from tilewright.tasks.worker.messages import Begin, Check, Command, Fault, Reply
+from tilewright.tasks.worker.messages import Begin, CheckHalos, Command, Fault, Reply
 from tilewright.tasks.worker.worker import Worker
 
 
@@ -78,7 +78,7 @@ class Mailbox:
     def put(self, command: Command) -> None:
         """Queues a command. A Begin or a Check starts a new session."""
         self._commands.append(command)
-        if isinstance(command, Begin | Check):
+        if isinstance(command, Begin | CheckHalos):
             self._session += 1
 
     def take(self) -> list[Command]:

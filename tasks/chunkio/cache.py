@@ -11,7 +11,7 @@ from tilewright.tasks.compute.device import Row
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class CacheEntry:
     """One source chunk in the cache, and the row of device memory that holds its values."""
 
     chunk: Index
@@ -33,15 +33,15 @@ class ChunkCache:
         self._block = block
         self._never_used = len(block)  # So many rows, at the start of the block, have never held a chunk.
         self._free: list[Row] = []  # The rows of entries that failed to load.
-        self._entries: dict[Index, Entry] = {}
-        self._idle: OrderedDict[Index, Entry] = OrderedDict()  # Entries that no tile holds, oldest first.
+        self._entries: dict[Index, CacheEntry] = {}
+        self._idle: OrderedDict[Index, CacheEntry] = OrderedDict()  # Entries that no tile holds, oldest first.
 
     def has_room(self, chunks: Sequence[Index]) -> bool:
         """Whether these chunks can be claimed without evicting one that a tile holds."""
         rows_needed = sum(chunk not in self._entries or chunk in self._idle for chunk in chunks)
         return rows_needed <= self._never_used + len(self._free) + len(self._idle)
 
-    def claim(self, chunks: Sequence[Index]) -> tuple[dict[Index, Entry], list[Entry]]:
+    def claim(self, chunks: Sequence[Index]) -> tuple[dict[Index, CacheEntry], list[CacheEntry]]:
         """Holds these chunks until `release`. Returns them all, and those that must now be loaded."""
         for chunk in chunks:  # First, so that none of them is evicted to make room for another.
             self._idle.pop(chunk, None)
@@ -49,13 +49,13 @@ class ChunkCache:
         for chunk in chunks:
             entry = self._entries.get(chunk)
             if entry is None:
-                entry = self._entries[chunk] = Entry(chunk, self._take_row())
+                entry = self._entries[chunk] = CacheEntry(chunk, self._take_row())
                 new.append(entry)
             entry.users += 1
             held[chunk] = entry
         return held, new
 
-    def release(self, entries: Iterable[Entry]) -> None:
+    def release(self, entries: Iterable[CacheEntry]) -> None:
         """Lets go of entries, which must be ready. One that failed is forgotten, so that a retry reads it again."""
         for entry in entries:
             entry.users -= 1

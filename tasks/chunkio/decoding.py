@@ -7,14 +7,14 @@ from typing import Protocol
 from tilewright.storage import bulk
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.source import Source, StoredChunk
-from tilewright.tasks.chunkio.cache import Entry
+from tilewright.tasks.chunkio.cache import CacheEntry
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
 from tilewright.tasks.compute.device import Device
 
 GROUP_BYTES = 16 << 20  # The most that one I/O thread takes at a time.
 
-EncodedChunks = list[tuple[Entry, memoryview]]  # Each entry with its chunk's stored bytes.
+EncodedChunks = list[tuple[CacheEntry, memoryview]]  # Each entry with its chunk's stored bytes.
 
 
 class Decoder(Protocol):
@@ -23,7 +23,7 @@ class Decoder(Protocol):
     def cost(self, count: int) -> int:
         """The bytes of buffers that a batch of this many chunks takes."""
 
-    def load(self, source: Source, entries: Sequence[Entry], meter: Meter) -> list[Entry]:
+    def load(self, source: Source, entries: Sequence[CacheEntry], meter: Meter) -> list[CacheEntry]:
         """Fills in the entries, and returns those that it leaves to the CPU's codecs."""
 
 
@@ -38,7 +38,7 @@ class CpuDecoder:
     def cost(self, count: int) -> int:
         return 2 * count * self._chunk_bytes
 
-    def load(self, source: Source, entries: Sequence[Entry], meter: Meter) -> list[Entry]:
+    def load(self, source: Source, entries: Sequence[CacheEntry], meter: Meter) -> list[CacheEntry]:
         def decode(group: EncodedChunks) -> None:
             for entry, data in group:
                 try:
@@ -53,13 +53,13 @@ class CpuDecoder:
         threads = self._device.readers
         groups = group_for_threads(source, entries, self._device.threads)
         with meter.phase("read"):
-            encoded = map_and_wait(threads, lambda group: read(source, group, meter), groups)
+            encoded = map_and_wait(threads, lambda group: read_chunks(source, group, meter), groups)
         with meter.phase("decode"):
             map_and_wait(threads, decode, encoded)
         return []
 
 
-def group_for_threads(source: Source, entries: Sequence[Entry], threads: int) -> list[Sequence[Entry]]:
+def group_for_threads(source: Source, entries: Sequence[CacheEntry], threads: int) -> list[Sequence[CacheEntry]]:
     """Cuts entries into groups for the I/O threads. The chunks of a shard stay next to each other."""
     layout = source.layout
     if layout.shards:
@@ -67,7 +67,9 @@ def group_for_threads(source: Source, entries: Sequence[Entry], threads: int) ->
     return split_for_threads(entries, threads, GROUP_BYTES // layout.chunk_bytes)
 
 
-def read(source: Source, entries: Sequence[Entry], meter: Meter, buffer: memoryview | None = None) -> EncodedChunks:
+def read_chunks(
+    source: Source, entries: Sequence[CacheEntry], meter: Meter, buffer: memoryview | None = None
+) -> EncodedChunks:
     """Reads the entries' chunks, and returns the bytes of those that are stored.
 
     Each entry gets its version and checksum, or its error. The bytes are read into `buffer`, at multiples of 16, as
@@ -84,7 +86,7 @@ def read(source: Source, entries: Sequence[Entry], meter: Meter, buffer: memoryv
         used += -(-size // 16) * 16
         return space
 
-    def fill_in(entry: Entry, stored: StoredChunk) -> None:
+    def fill_in(entry: CacheEntry, stored: StoredChunk) -> None:
         entry.version = stored.version
         entry.present = stored.data is not None
         entry.checksum = source.checksum(stored)

@@ -66,7 +66,7 @@ def to_device_of(array: Array, values: Any) -> Array:
     if on_gpu(array):
         from tilewright.tasks.cuda import streams
 
-        return streams.send(values)
+        return streams.upload(values)
     return values
 
 

@@ -11,7 +11,7 @@ import cupy as cp
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tilewright.tasks.cuda.compiler import blocks, kernel
+from tilewright.tasks.cuda.compiler import count_blocks, load_kernel
 
 
 class _LaneState(threading.local):
@@ -50,7 +50,7 @@ def mark() -> Callable[[], None]:
     return wait
 
 
-def send(values: NDArray[Any]) -> Any:
+def upload(values: NDArray[Any]) -> Any:
     """Queues a copy of a small host array to the GPU, and returns the array there."""
     host, array = _pinned_like(values), cp.empty(values.shape, values.dtype)
     host[...] = values
@@ -58,12 +58,12 @@ def send(values: NDArray[Any]) -> Any:
     return array
 
 
-def table(values: ArrayLike) -> Any:
+def upload_table(values: ArrayLike) -> Any:
     """Uploads addresses or sizes as int64, which is how the kernels take them."""
-    return send(np.asarray(values, np.int64))
+    return upload(np.asarray(values, np.int64))
 
 
-def receive(array: Any) -> NDArray[Any]:
+def download(array: Any) -> NDArray[Any]:
     """Queues a copy of a small GPU array to the host. The result has its values only after a wait for the stream."""
     host = _pinned_like(array)
     _copy(array.data.ptr, host.ctypes.data, host.nbytes)
@@ -80,4 +80,4 @@ def _pinned_like(array: Any) -> NDArray[Any]:
 def _copy(source: int, target: int, size: int) -> None:
     """Queues a kernel that copies `size` bytes between two addresses."""
     arguments = np.uint64(source), np.uint64(target), np.int64(size)
-    kernel("bytes.cu", "copy")((min(blocks(size, 4096), 64),), (256,), arguments)
+    load_kernel("bytes.cu", "copy")((min(count_blocks(size, 4096), 64),), (256,), arguments)

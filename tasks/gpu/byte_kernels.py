@@ -5,8 +5,8 @@ from numpy.typing import ArrayLike
 
 from tilewright.core.digest import Integers
 from tilewright.tasks.compute.device import Row
-from tilewright.tasks.cuda.compiler import blocks, kernel
-from tilewright.tasks.cuda.streams import table
+from tilewright.tasks.cuda.compiler import count_blocks, load_kernel
+from tilewright.tasks.cuda.streams import upload_table
 
 _THREADS = 256
 
@@ -19,9 +19,9 @@ def row_address(row: Row) -> int:
 def move(sources: Integers, targets: Integers, lengths: Integers) -> None:
     """Queues many copies within the GPU as one kernel. The arrays give the addresses and length of each."""
     if len(lengths):
-        blocks_per_move = max(1, min(blocks(int(lengths.max()), 64 << 10), blocks(8192, len(lengths))))
-        kernel("bytes.cu", "move")(
-            (len(lengths), blocks_per_move), (_THREADS,), (table(np.stack([sources, targets, lengths], 1)),)
+        blocks_per_move = max(1, min(count_blocks(int(lengths.max()), 64 << 10), count_blocks(8192, len(lengths))))
+        load_kernel("bytes.cu", "move")(
+            (len(lengths), blocks_per_move), (_THREADS,), (upload_table(np.stack([sources, targets, lengths], 1)),)
         )
 
 
@@ -30,7 +30,7 @@ def shuffle(name: str, chunks: ArrayLike, chunk_bytes: int) -> None:
 
     Each row of `chunks` is a source and a target address, a type size, a block size, and 1 for bits or 0 for bytes.
     """
-    rows = table(chunks)
-    kernel("bytes.cu", name)(
-        (len(rows), min(blocks(chunk_bytes, 16 << 10), 4096)), (_THREADS,), (rows, np.uint32(chunk_bytes))
+    rows = upload_table(chunks)
+    load_kernel("bytes.cu", name)(
+        (len(rows), min(count_blocks(chunk_bytes, 16 << 10), 4096)), (_THREADS,), (rows, np.uint32(chunk_bytes))
     )

@@ -11,11 +11,11 @@ from tilewright.storage.arrays import frames
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source
 from tilewright.tasks.chunkio import decoding
-from tilewright.tasks.chunkio.cache import Entry
+from tilewright.tasks.chunkio.cache import CacheEntry
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.chunkio.parallel import map_and_wait
 from tilewright.tasks.compute.device import Device
-from tilewright.tasks.cuda.streams import receive
+from tilewright.tasks.cuda.streams import download
 from tilewright.tasks.gpu import byte_kernels
 from tilewright.tasks.gpu.nvcomp import LZ4, ZSTD, Codec
 from tilewright.tasks.gpu.scratch import Scratch
@@ -25,7 +25,7 @@ from tilewright.tasks.gpu.transfer import PinnedRing
 class _UploadedChunk(NamedTuple):
     """A chunk whose stored bytes are on the GPU, as streams that can be decompressed independently."""
 
-    entry: Entry
+    entry: CacheEntry
     address: int  # Where its stored bytes lie on the GPU.
     streams: list[int]  # Four numbers each, as `frames.blosc_streams` gives them.
     codec: Codec | None  # None if the layout is uncompressed.
@@ -56,9 +56,9 @@ class GpuDecoder:
         workspace = codec.workspace(count * -(-size // stream_bytes), stream_bytes, count * size, "Decompress")
         return count * (self._max_stored_bytes + size) + workspace
 
-    def load(self, source: Source, entries: Sequence[Entry], meter: Meter) -> list[Entry]:
+    def load(self, source: Source, entries: Sequence[CacheEntry], meter: Meter) -> list[CacheEntry]:
         """Fills in the entries, and returns those that it leaves to the CPU's codecs."""
-        declined: list[Entry] = []
+        declined: list[CacheEntry] = []
         with meter.phase("read"):
             address = self._scratch.address("stored", len(entries) * self._max_stored_bytes)
             groups = []  # Each with the address that it is uploaded to.
@@ -74,14 +74,14 @@ class GpuDecoder:
         return declined
 
     def _upload(
-        self, source: Source, entries: Sequence[Entry], address: int, meter: Meter, declined: list[Entry]
+        self, source: Source, entries: Sequence[CacheEntry], address: int, meter: Meter, declined: list[CacheEntry]
     ) -> list[_UploadedChunk]:
         """Reads a group of chunks into pinned memory and uploads them. Adds those unfit for the GPU to `declined`."""
         room = len(entries) * self._max_stored_bytes
         used = 0
         uploaded = []
         with self._ring.slot(room) as slot:
-            for entry, data in decoding.read(source, entries, meter, slot.bytes[:room].data):
+            for entry, data in decoding.read_chunks(source, entries, meter, slot.bytes[:room].data):
                 try:
                     offset = slot.offset(data)
                     uploaded.append(self._inspect(entry, data, address + offset))
@@ -91,7 +91,7 @@ class GpuDecoder:
             slot.upload(address, used)
         return uploaded
 
-    def _inspect(self, entry: Entry, data: memoryview, address: int) -> _UploadedChunk:
+    def _inspect(self, entry: CacheEntry, data: memoryview, address: int) -> _UploadedChunk:
         """Checks a chunk's structure on the host, and finds its streams. Raises ValueError if it is not for the GPU."""
         size = self._chunk_bytes
         if self._compressor == "blosc":
@@ -109,7 +109,7 @@ class GpuDecoder:
         codec = ZSTD if self._compressor == "zstd" else None
         return _UploadedChunk(entry, address, [0, len(data), 0, size], codec, None)
 
-    def _decode(self, uploaded: list[_UploadedChunk]) -> list[Entry]:
+    def _decode(self, uploaded: list[_UploadedChunk]) -> list[CacheEntry]:
         """Decodes chunks into their rows, and waits for that. Returns the entries that did not come out whole."""
         targets = np.array([byte_kernels.row_address(chunk.entry.row) for chunk in uploaded])
         # A shuffled chunk is decompressed into scratch memory, and unshuffled from there into its row of the cache.
@@ -134,7 +134,7 @@ class GpuDecoder:
         for codec in (ZSTD, LZ4):
             of_codec = ~uncompressed & np.array([chunk.codec is codec for chunk in uploaded])[owners]
             if of_codec.any():
-                outcomes.append((owners[of_codec], receive(codec.decompress(streams[of_codec], self._scratch))))
+                outcomes.append((owners[of_codec], download(codec.decompress(streams[of_codec], self._scratch))))
         if shuffles:
             byte_kernels.shuffle("unshuffle", shuffles, self._chunk_bytes)
         self._device.sync()

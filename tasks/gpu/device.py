@@ -20,7 +20,7 @@ from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.device import Device, Row
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.cuda import streams
-from tilewright.tasks.cuda.compiler import UNSIGNED, blocks, kernel
+from tilewright.tasks.cuda.compiler import UNSIGNED_TYPES, count_blocks, load_kernel
 from tilewright.tasks.gpu import fusion, nvcomp
 from tilewright.tasks.gpu.byte_kernels import row_address
 from tilewright.tasks.gpu.decoder import GpuDecoder
@@ -30,7 +30,7 @@ from tilewright.tasks.gpu.transfer import PinnedRing, allocate_pinned
 _SEGMENT = 2048  # Must equal SEGMENT in chunks.cu.
 # The definition of Element for chunks.cu, by its size in bytes.
 _ELEMENT_TYPES = {
-    **{size: f"typedef {name} Element;" for size, name in UNSIGNED.items()},
+    **{size: f"typedef {name} Element;" for size, name in UNSIGNED_TYPES.items()},
     16: "struct alignas(16) Element { long long a, b; };\n"
     "__device__ bool operator!=(Element x, Element y) { return x.a != y.a || x.b != y.b; }",
 }
@@ -131,7 +131,7 @@ class GpuDevice(Device):
 
     def gather(self, rows: Sequence[Row | None], layout: Layout, box: Box) -> Array:
         values = cp.empty(box.shape, layout.dtype)
-        addresses = streams.table([row_address(row) if row else 0 for row in rows])
+        addresses = streams.upload_table([row_address(row) if row else 0 for row in rows])
         _launch_chunk_kernel("gather", layout, box, box.covering(layout.chunks).shape, values, addresses, values)
         return values
 
@@ -143,7 +143,7 @@ class GpuDevice(Device):
         _launch_chunk_kernel(
             "split", layout, region, grid.shape, values, block, np.int64(block.shape[1]), values, has_data
         )
-        has_data_on_host = streams.receive(has_data)
+        has_data_on_host = streams.download(has_data)
         return (Row(block, i) if layout.fill is None or has_data_on_host[i] else None for i in range(grid.size))
 
     def fuse(self, operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
@@ -184,10 +184,14 @@ def _launch_chunk_kernel(
     if dense.strides[-1] == element_bytes and not any(edge % 16 for edge in edges):
         axes[-1, in_elements] //= 16 // element_bytes
         axes[-1, -1] = element_bytes = 16
-    settings = streams.table(np.concatenate([fill, axes.ravel()]))  # Two words of fill, then the axes.
+    settings = streams.upload_table(np.concatenate([fill, axes.ravel()]))  # Two words of fill, then the axes.
     length = int(axes[-1, 0])
-    lines = math.prod(region.shape[:-1]) * blocks(length, _SEGMENT)
+    lines = math.prod(region.shape[:-1]) * count_blocks(length, _SEGMENT)
     # Each thread's set-up takes several divisions, so it should then have a good many elements.
     width = 32 if length >= 256 else 8 if length >= 32 else 1
-    launch = kernel("chunks.cu", name, f"constexpr int RANK = {len(chunk_grid)};\n{_ELEMENT_TYPES[element_bytes]}")
-    launch((blocks(lines, 256 // width),), (width, 256 // width), (settings[2:], np.int64(lines), settings, *arguments))
+    launch = load_kernel("chunks.cu", name, f"constexpr int RANK = {len(chunk_grid)};\n{_ELEMENT_TYPES[element_bytes]}")
+    launch(
+        (count_blocks(lines, 256 // width),),
+        (width, 256 // width),
+        (settings[2:], np.int64(lines), settings, *arguments),
+    )

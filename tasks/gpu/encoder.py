@@ -79,7 +79,7 @@ class RawEncoder:
         """Compresses streams into scratch memory, and waits for that. Returns the address and length of each."""
         pitch = codec.bound(int(sizes.max()))
         targets = self._scratch.address("streams", sources.size * pitch) + pitch * np.arange(sources.size)
-        lengths = cuda_streams.receive(codec.compress(sources.ravel(), sizes.ravel(), targets, self._scratch))
+        lengths = cuda_streams.download(codec.compress(sources.ravel(), sizes.ravel(), targets, self._scratch))
         self._device.sync()
         if not ((lengths > 0) & (lengths <= pitch)).all():
             raise RuntimeError("The GPU could not compress a chunk. Try --codec-device cpu.")
@@ -157,7 +157,7 @@ class BloscEncoder(RawEncoder):
         words[:, 3] = ends[:, -1]
         words[:, 4:lead_words] = (ends - lengths - 4)[:, ::splits]
         words[:, lead_words:] = lengths
-        uploaded = cuda_streams.send(words)
+        uploaded = cuda_streams.upload(words)
         word_addresses = uploaded.data.ptr + words.strides[0] * np.arange(count)[:, None]
 
         # A frame's pieces: the header with the offsets, and then each stream's length and its bytes in turn.

@@ -16,7 +16,7 @@ from tilewright.core.grid import Shape
 from tilewright.tasks.compute.arrays import Array, DType, integer_range
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Operation
-from tilewright.tasks.cuda.compiler import blocks, kernel
+from tilewright.tasks.cuda.compiler import count_blocks, load_kernel
 from tilewright.tasks.filters import windows
 from tilewright.tasks.filters.operations import Cast, Composite, Median, Pointwise, Rescale, Separable, Threshold
 
@@ -96,11 +96,11 @@ class Fused(Operation):
 
     def apply(self, tile: Array, context: Context) -> Array:
         core = self.core
-        launch = kernel("filters.cu", "filter", self._prelude)
+        launch = load_kernel("filters.cu", "filter", self._prelude)
         tile = cp.ascontiguousarray(core.crop_to_windows(tile) if core else tile)
         result = cp.empty(windows.filtered_shape(tile.shape, core.window) if core else tile.shape, self.dtype)
         if core is None:
-            launch((min(blocks(tile.size, 1024), 1 << 16),), (256,), (tile, result, np.int64(tile.size)))
+            launch((min(count_blocks(tile.size, 1024), 1 << 16),), (256,), (tile, result, np.int64(tile.size)))
             return result
         shape: Shape = (1, *result.shape)
         batch, (depth, height, width) = shape[:-3], shape[-3:]
@@ -111,7 +111,7 @@ class Fused(Operation):
         else:
             threads = (32, 8)
             dz, dy = _DEPTH, 8 * self._rows_per_thread
-        grid = math.prod(batch) * blocks(depth, dz) * blocks(height, dy) * blocks(width, 32)
+        grid = math.prod(batch) * count_blocks(depth, dz) * count_blocks(height, dy) * count_blocks(width, 32)
         launch((grid,), threads, (tile, result, *map(np.int32, (depth, height, width))))
         return result
 

@@ -6,8 +6,8 @@ import cupy as cp
 import numpy as np
 
 from tilewright.core.digest import Integers
-from tilewright.tasks.cuda.compiler import kernel
-from tilewright.tasks.cuda.streams import table
+from tilewright.tasks.cuda.compiler import load_kernel
+from tilewright.tasks.cuda.streams import upload_table
 from tilewright.tasks.gpu.scratch import Scratch
 
 _WARP = 32
@@ -27,6 +27,6 @@ class Lz4Compressor:
     def compress(self, sources: Integers, sizes: Integers, targets: Integers, scratch: Scratch) -> Any:
         """Queues a batch on the current stream, and returns the compressed lengths on the GPU."""
         lengths = cp.empty(len(sources), np.int64)
-        block_table = table(np.stack([sources, targets, sizes], 1))
-        kernel("lz4.cu", "compress")((len(sources),), (_WARP,), (block_table, lengths))
+        block_table = upload_table(np.stack([sources, targets, sizes], 1))
+        load_kernel("lz4.cu", "compress")((len(sources),), (_WARP,), (block_table, lengths))
         return lengths

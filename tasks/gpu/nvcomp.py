@@ -8,7 +8,7 @@ import cupy as cp
 import numpy as np
 
 from tilewright.core.digest import Integers
-from tilewright.tasks.cuda.streams import table
+from tilewright.tasks.cuda.streams import upload_table
 from tilewright.tasks.gpu.scratch import Scratch
 
 _Size = ctypes.c_size_t
@@ -66,7 +66,7 @@ class Codec:
         sizes = streams[:, 3]
         workspace_bytes = self.workspace(count, int(sizes.max()), int(sizes.sum()), "Decompress")
         workspace = _Address(scratch.address(self._name, workspace_bytes))
-        source_table, length_table, target_table, size_table = table(streams.T)
+        source_table, length_table, target_table, size_table = upload_table(streams.T)
         produced, status = cp.zeros(count, np.int64), cp.full(count, -1, np.int32)
         self._call(
             "DecompressAsync",
@@ -89,7 +89,7 @@ class Codec:
         longest = int(sizes.max())
         workspace_bytes = self.workspace(count, longest, int(sizes.sum()))
         workspace = _Address(scratch.address(self._name, workspace_bytes))
-        source_table, size_table, target_table = table([sources, sizes, targets])
+        source_table, size_table, target_table = upload_table([sources, sizes, targets])
         produced, status = cp.zeros(count, np.int64), cp.full(count, -1, np.int32)
         self._call(
             "CompressAsync",

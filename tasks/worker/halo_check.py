@@ -17,7 +17,7 @@ from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.context import TileRun
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.steps.task import UserOperation
-from tilewright.tasks.worker.messages import Checked
+from tilewright.tasks.worker.messages import HaloCheckResult
 
 _SAMPLE_ELEMENTS = 1 << 18
 _SHORTEST_SIDE = 2  # A sample's side must have room for a seam.
@@ -29,7 +29,7 @@ _ROUNDING = 1e-5  # As a share of a floating result's range: above an FFT's roun
 _ROUNDED_SHARE = 0.01  # The share of an integer result's elements that may differ by 1.
 
 
-def declared_halos(stage: Stage) -> dict[int, UserOperation]:
+def tasks_declaring_halos(stage: Stage) -> dict[int, UserOperation]:
     """The user's tasks in a stage that promise not to depend on the tiling, by their positions in its chain."""
     operations = stage.computation.operations if isinstance(stage.computation, Chain) else ()
     return {
@@ -39,14 +39,14 @@ def declared_halos(stage: Stage) -> dict[int, UserOperation]:
     }
 
 
-def check_halos(stage: Stage, candidates: Sequence[int], run: TileRun) -> Checked:
+def check_halos(stage: Stage, candidates: Sequence[int], run: TileRun) -> HaloCheckResult:
     """Checks each task that declares a halo, and returns the first problem, or else the last remark.
 
     `candidates` are stored objects of the source in which to look for data, the most promising first.
     """
     points = list(_points_with_data(stage.inputs[SOURCE], candidates))
-    outcome = Checked()
-    for position, task in declared_halos(stage).items():
+    outcome = HaloCheckResult()
+    for position, task in tasks_declaring_halos(stage).items():
         for point in points:
             checked = _TaskCheck(stage, position, task, run).check_around(point)
             if checked.conclusive:
@@ -75,7 +75,7 @@ class _TaskCheck:
         )
         self._inputs: dict[str, list[tuple[Box, Array]]] = {}  # What the task has been given so far, by input.
 
-    def check_around(self, point: Index) -> Checked:
+    def check_around(self, point: Index) -> HaloCheckResult:
         """Computes a sample whole, and again with a seam across each axis. The seams meet at this source element."""
         name, tolerance = self._task.name, self._task.tolerance
         axes = [axis for axis, result_axis in enumerate(self._alone.regrid().axes) if result_axis.origin is not None]
@@ -90,7 +90,7 @@ class _TaskCheck:
             if not differs.any():
                 continue
             if _differs(whole, self._compute(sample), tolerance).any():
-                return Checked(remark=f"{name} gives two answers for one input, so its halo was not checked.")
+                return HaloCheckResult(remark=f"{name} gives two answers for one input, so its halo was not checked.")
             problem = (
                 f"The result of {name} depends on the tiling: {sample} computed whole, and as {halves[0]} and "
                 f"{halves[1]}, differs in {differs.sum():,} cells, first at "
@@ -98,11 +98,11 @@ class _TaskCheck:
                 "halo=None if the task needs its whole tile. If the difference is too small to matter, declare "
                 "tolerance= as a fraction of the result's range. --no-check skips this check."
             )
-            return Checked(problem=problem)
+            return HaloCheckResult(problem=problem)
         if len(np.unique(whole)) > 1:
-            return Checked()
+            return HaloCheckResult()
         remark = f"The check of the halo of {name} shows little: the result is the same in every cell of its sample."
-        return Checked(remark=remark, conclusive=False)
+        return HaloCheckResult(remark=remark, conclusive=False)
 
     def _compute(self, box: Box) -> NDArray[Any]:
         return np.array(to_host(self._evaluate(box, self._read, self._run)))

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
 
-from tilewright.tasks.chunkio.cache import ChunkCache, Entry
+from tilewright.tasks.chunkio.cache import CacheEntry, ChunkCache
 from tilewright.tasks.chunkio.channel import Channel
 from tilewright.tasks.chunkio.decoding import CpuDecoder, Decoder
 from tilewright.tasks.chunkio.meter import Meter
@@ -32,7 +32,7 @@ class Loader:
         self._units: deque[Iterator[Tile]] = deque()  # For each unit, its tiles that are not claimed yet.
         self._blocked: Tile | None = None  # The next tile, while the cache has no room for it.
         self._claimed: deque[Tile] = deque()  # Tiles that hold their cache entries, and wait to be computed.
-        self._missing: Channel[tuple[str, Entry]] = Channel()  # Entries to load, each with its input's name.
+        self._missing: Channel[tuple[str, CacheEntry]] = Channel()  # Entries to load, each with its input's name.
         self._closed = False
 
     def add(self, unit: Unit) -> None:
@@ -98,7 +98,7 @@ class Loader:
                     entry.ready = True
                 self._changed.notify_all()
 
-    def _load(self, name: str, entries: list[Entry], decoder: Decoder | None, fallback: Decoder) -> None:
+    def _load(self, name: str, entries: list[CacheEntry], decoder: Decoder | None, fallback: Decoder) -> None:
         """Loads entries with the device's decoder, if there is one, and whatever that declines with the CPU's."""
         source = self._stage.inputs[name]
         if decoder and (for_device := [entry for entry in entries if not entry.decode_on_cpu]):

@@ -35,7 +35,7 @@ class Begin:
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckHalos:
     """Asks whether a sample of the stage's result depends on the tiling."""
 
     stage: bytes  # The packed stage.
@@ -74,7 +74,7 @@ class Finish:
     """Tells a worker to start no more tiles, commit those that are computed, and answer with Stopped."""
 
 
-Command = Begin | Check | Work | Duplicate | Drop | Finish
+Command = Begin | CheckHalos | Work | Duplicate | Drop | Finish
 # How a pipeline ended: for good, or to go on with a smaller budget ("shrink") or with the full one ("restore").
 Ending = Literal["finished", "shrink", "restore"]
 
@@ -158,12 +158,12 @@ class CtimesDiffer:
 
 
 @dataclass(frozen=True)
-class CheckBegun:
+class HaloCheckStarted:
     """The tasks are set up, and the check of their halos has started."""
 
 
 @dataclass(frozen=True)
-class Checked:
+class HaloCheckResult:
     """The result of a check of halos. With no problem and no remark, it passed."""
 
     problem: str | None = None  # Why the job must be refused.
@@ -178,14 +178,26 @@ class Notice:
     text: str
 
 
-Report = Ready | Done | Dropped | Failed | Broken | Stopped | Halted | CtimesDiffer | CheckBegun | Checked | Notice
+Report = (
+    Ready
+    | Done
+    | Dropped
+    | Failed
+    | Broken
+    | Stopped
+    | Halted
+    | CtimesDiffer
+    | HaloCheckStarted
+    | HaloCheckResult
+    | Notice
+)
 
 
 @dataclass(frozen=True)
 class Reply:
     """A worker's news since its last reply. An empty one is a heartbeat."""
 
-    session: int  # How many Begin and Check commands it has had.
+    session: int  # How many Begin and CheckHalos commands it has had.
     reports: list[Report]
     totals: dict[str, float] = field(default_factory=dict)  # Counters, and the seconds of each phase.
     spans: list[Span] = field(default_factory=list)  # Empty unless tracing.

@@ -18,7 +18,7 @@ _MAX_SILENCE_SECONDS = 3.0
 
 
 class Session:
-    """The state of one Begin or Check: its unfinished units, and the reports that wait for the driver.
+    """The state of one Begin or CheckHalos: its unfinished units, and the reports that wait for the driver.
 
     It outlives a pipeline that has to shrink, and gives the next one the units that are left.
     """

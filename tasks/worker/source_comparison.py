@@ -97,7 +97,7 @@ class SourceComparer:
         return readings
 
 
-def same_content(
+def find_unchanged_suspects(
     stage: Stage, tiling: Tiling, ledger: Ledger, suspects: Records, interrupt: InterruptCheck
 ) -> Integers:
     """The numbers of the suspects whose sources have the same content. It compares here, and writes nothing."""

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.core.grid import Box, Index, Shape, mask_to_boxes
 from tilewright.storage.checkpoint.partials import PartialResults
 from tilewright.storage.checkpoint.sink import ObjectWriter, Sink
-from tilewright.tasks.chunkio.cache import Entry
+from tilewright.tasks.chunkio.cache import CacheEntry
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import Tiling
 from tilewright.tasks.worker.messages import Work
@@ -34,9 +34,9 @@ class Tile:
     unit: "Unit"
     box: Box
     needed_chunks: dict[str, list[Index]]  # By input.
-    entries: dict[str, dict[Index, Entry]] = field(default_factory=dict)  # Their cache entries, once claimed.
+    entries: dict[str, dict[Index, CacheEntry]] = field(default_factory=dict)  # Their cache entries, once claimed.
 
-    def all_entries(self) -> Iterator[tuple[str, Index, Entry]]:
+    def all_entries(self) -> Iterator[tuple[str, Index, CacheEntry]]:
         """Each cache entry that the tile holds, after the name of its input and the index of its chunk."""
         for name, entries in self.entries.items():
             for chunk, entry in entries.items():

@@ -27,7 +27,7 @@ def sample_sources(stage: Stage) -> Samples:
     return {name: _sample_versions(source) for name, source in stage.inputs.items() if not source.is_intermediate}
 
 
-def describe_sources(samples: Samples, staging: Staging) -> None:
+def publish_source_samples(samples: Samples, staging: Staging) -> None:
     """Puts the driver's samples in its staging folder, where workers look for them."""
     staging.put(f"{staging.folder}/{_SAMPLES_FILE}", json.dumps(samples).encode())
 
@@ -57,13 +57,13 @@ def require_visible(begin: Begin, stage: Stage) -> bool:
                 raise _not_shared_error(f"does not see {output}", output)
             samples = json.loads(description)
             # A list, so that every source is checked.
-            ctimes_agree = [_require_same(stage.inputs[name], sample) for name, sample in samples.items()]
+            ctimes_agree = [_require_same_source(stage.inputs[name], sample) for name, sample in samples.items()]
             return all(ctimes_agree)
     except UnreadableError as error:
         raise FailedError(f"A worker on {os.uname().nodename} needs access of its own. {error}") from None
 
 
-def _require_same(source: Source, sample: dict[str, list[int]]) -> bool:
+def _require_same_source(source: Source, sample: dict[str, list[int]]) -> bool:
     """Raises FailedError unless a source matches the driver's sample of it. Returns whether the ctimes agree too."""
     store = source.store
     try:

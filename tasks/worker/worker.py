@@ -31,7 +31,7 @@ class _SetUpStage(NamedTuple):
 
 
 class Worker:
-    """Carries out a driver's commands on one device. Each Begin or Check starts a session, on a thread of its own."""
+    """Carries out a driver's commands on one device. Each Begin or CheckHalos starts a session on a new thread."""
 
     def __init__(self, *, gpu: bool, share: float = 1.0) -> None:
         """`share` is its part of the device. This is quick and cannot fail: the first stage opens the device."""
@@ -46,7 +46,7 @@ class Worker:
     def exchange(self, commands: Sequence[m.Command], wait: float) -> m.Reply:
         """Handles the commands, then waits up to `wait` seconds for something to report."""
         for command in commands:
-            if isinstance(command, m.Begin | m.Check):
+            if isinstance(command, m.Begin | m.CheckHalos):
                 self._session.handle(m.Finish())
                 tracing = isinstance(command, m.Begin) and command.tracing
                 self._session = Session(self._session.number + 1, tracing=tracing)
@@ -78,7 +78,9 @@ class Worker:
         closer.start()
         closer.join(0.5)
 
-    def _run_session(self, previous: threading.Thread | None, session: Session, command: m.Begin | m.Check) -> None:
+    def _run_session(
+        self, previous: threading.Thread | None, session: Session, command: m.Begin | m.CheckHalos
+    ) -> None:
         """Does a session's work, once the `previous` session's thread has ended. Any error becomes a report."""
         if previous:
             previous.join()
@@ -88,7 +90,7 @@ class Worker:
                 return
             self._device = device = self._device or self._open_device()
             with device.lane("compute"):
-                if isinstance(command, m.Check):
+                if isinstance(command, m.CheckHalos):
                     self._check_halos(session, command, device)
                 else:
                     self._run_stage(session, command, device)
@@ -133,13 +135,13 @@ class Worker:
         session.run_pipeline(ComparisonPipeline(stage, begin.tiling, begin.ledger, begin.staging, session.report))
         session.report(m.Stopped())
 
-    def _check_halos(self, session: Session, check: m.Check, device: Device) -> None:
+    def _check_halos(self, session: Session, check: m.CheckHalos, device: Device) -> None:
         """Checks the halos of the stage's tasks. A task that fails gives a remark, and does not stop the job."""
         stage = self._unpack(check.stage)
         self._file_listener = PassiveFileListener(stage, check.output)
         FILE_LISTENER.set(self._file_listener)
         self._set_up(check.stage, stage, device)
-        session.report(m.CheckBegun())
+        session.report(m.HaloCheckStarted())
         stop = StopSignal(device)
         try:
             with session.stop_on_finish(stop):
@@ -150,7 +152,7 @@ class Worker:
             if device.is_unusable():
                 raise
             device.sync()
-            checked = m.Checked(remark=f"The halo was not checked, as that failed: {m.Fault.of(error).summary}")
+            checked = m.HaloCheckResult(remark=f"The halo was not checked, as that failed: {m.Fault.of(error).summary}")
         session.report(checked)
 
     def _run_stage(self, session: Session, begin: m.Begin, device: Device) -> None:

@@ -13,7 +13,7 @@ from support import COMMAND, assert_same, chunk_files, cli, job_of, lines, noise
 import tilewright as tw
 from tilewright.storage import bulk
 from tilewright.tasks.chunkio import decoding
-from tilewright.tasks.chunkio.cache import Entry
+from tilewright.tasks.chunkio.cache import CacheEntry
 from tilewright.tasks.chunkio.meter import Meter
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -35,8 +35,8 @@ def test_reads_match_pythons(room, tmp_path, output):
     array = job_of(source, output, tw.ops.copy).stages[0].inputs["source"]
 
     def outcome(buffer):
-        entries = [Entry((i, 0), None) for i in range(8)]
-        found = {entry.chunk: bytes(data) for entry, data in decoding.read(array, entries, Meter(), buffer)}
+        entries = [CacheEntry((i, 0), None) for i in range(8)]
+        found = {entry.chunk: bytes(data) for entry, data in decoding.read_chunks(array, entries, Meter(), buffer)}
         return found, [(entry.version[:2], entry.checksum, entry.present, type(entry.error)) for entry in entries]
 
     buffer = np.zeros(room, "u1").data

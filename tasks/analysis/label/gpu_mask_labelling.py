@@ -17,7 +17,7 @@ from tilewright.core.grid import Box, Shape, ravel
 from tilewright.tasks.analysis.label.mask_labelling import LabelledMask, Neighbourhood, Part, Plane
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.cuda import streams
-from tilewright.tasks.cuda.compiler import UNSIGNED, blocks, kernel
+from tilewright.tasks.cuda.compiler import UNSIGNED_TYPES, count_blocks, load_kernel
 
 _THREADS = 256
 _ELEMENTS_PER_ENTRY = 512  # For a first guess at the length of the list of roots and anchors.
@@ -28,17 +28,17 @@ def label_mask(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane
     mask = cp.ascontiguousarray(mask)
     rank, size = mask.ndim, mask.size
     parents = cp.empty(size, np.uint32 if size < 1 << 31 else np.uint64)  # The union-find forest.
-    shape = streams.table([size, _axis_bits(np.flatnonzero(neighbourhood.connected)), *mask.shape])
+    shape = streams.upload_table([size, _axis_bits(np.flatnonzero(neighbourhood.connected)), *mask.shape])
 
     def launch(name: str, threads: int, *arguments: Any, number_bytes: int = 4) -> None:
-        types = f"typedef {UNSIGNED[parents.itemsize]} Cell; typedef {UNSIGNED[number_bytes]} Number;"
-        compiled = kernel("components.cu", name, f"constexpr int RANK = {rank}; {types}")
-        compiled((blocks(threads, _THREADS),), (_THREADS,), (shape, *arguments))
+        types = f"typedef {UNSIGNED_TYPES[parents.itemsize]} Index; typedef {UNSIGNED_TYPES[number_bytes]} Number;"
+        compiled = load_kernel("components.cu", name, f"constexpr int RANK = {rank}; {types}")
+        compiled((count_blocks(threads, _THREADS),), (_THREADS,), (shape, *arguments))
 
     launch("seed", size, mask, parents)
     neighbours = _earlier_neighbours(neighbourhood, mask.shape)
     if len(neighbours):
-        launch("merge", size, mask, parents, streams.send(neighbours), np.int32(len(neighbours)))
+        launch("merge", size, mask, parents, streams.upload(neighbours), np.int32(len(neighbours)))
 
     # List the roots and anchors. The first row gets their count, and if there was no room for all it is done again.
     lower_axes = np.int64(_axis_bits([plane.axis for plane in planes if not plane.upper]))
@@ -47,7 +47,7 @@ def label_mask(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane
     while True:
         device_entries = cp.zeros((1 + capacity, 2), np.int64)
         launch("survey", size, mask, parents, lower_axes, upper_axes, device_entries, np.int64(capacity))
-        entries = streams.receive(device_entries)
+        entries = streams.download(device_entries)
         streams.sync()
         entry_count = int(entries[0, 0])
         if entry_count <= capacity:
@@ -65,9 +65,9 @@ def label_mask(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane
     def paint(numbers: NDArray[Any], part: Part) -> Array:
         box = Box(tuple(span.start for span in part), tuple(span.stop for span in part))
         values = cp.empty(box.shape, numbers.dtype)
-        box_shape = streams.table([box.size, 0, *box.shape])
+        box_shape = streams.upload_table([box.size, 0, *box.shape])
         corner = np.int64(ravel(box.start, mask.shape))
-        lookup = streams.table(firsts), np.int64(len(firsts)), streams.send(numbers)
+        lookup = streams.upload_table(firsts), np.int64(len(firsts)), streams.upload(numbers)
         launch("paint", box.size, box_shape, corner, parents, *lookup, values, number_bytes=numbers.itemsize)
         return values
 

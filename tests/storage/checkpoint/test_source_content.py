@@ -147,12 +147,12 @@ def test_ctimes_that_move_by_themselves_are_given_up(source, output, monkeypatch
 
 def test_ctimes_that_nodes_disagree_on_are_given_up(source, output, monkeypatch, capsys):
     write(source, noise((8, 8)), 4)
-    original = visibility._require_same
+    original = visibility._require_same_source
 
     def on_another_node(array, sample):
         return original(array, {key: [size, stamp, ctime + 1] for key, (size, stamp, ctime) in sample.items()})
 
-    monkeypatch.setattr(visibility, "_require_same", on_another_node)
+    monkeypatch.setattr(visibility, "_require_same_source", on_another_node)
     run(source, output, tw.ops.copy)
     assert "nodes disagree" in capsys.readouterr().err
     keeping_times(source, lambda: None)
