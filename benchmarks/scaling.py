@@ -96,12 +96,12 @@ def ray_costs(members: int = 1000) -> tuple[float, float, float]:
     """The real pool over real Ray calls. Its members share one actor, as a machine cannot hold a thousand."""
     with contextlib.closing(open_pool(lambda: None, device="cpu", workers=1)) as pool:
         pool.prepare()
-        while not pool._entered(0.1):
+        while not pool._wait_until_ready(0.1):
             pass
         import ray
 
         actor = ray.remote(Echo).remote()
-        pool._members = {worker: ray_pool._Member(actor) for worker in range(members)}
+        pool._actors = {worker: ray_pool._ActorState(actor) for worker in range(members)}
 
         def per_call(tiles: int) -> float:
             began, calls = time.process_time(), 0
@@ -109,7 +109,7 @@ def ray_costs(members: int = 1000) -> tuple[float, float, float]:
                 for worker, unit in itertools.product(range(members), range(tiles)):
                     pool.send(worker, m.Work(unit))
                 calls += len(pool.poll(0))
-                if waiting := [member.call for member in pool._members.values() if member.call]:
+                if waiting := [member.call for member in pool._actors.values() if member.call]:
                     ray.wait(waiting, num_returns=len(waiting))
                     calls += len(pool.poll(0))
             return (time.process_time() - began) / calls
@@ -117,7 +117,7 @@ def ray_costs(members: int = 1000) -> tuple[float, float, float]:
         per_call(1)
         one, eight = (statistics.median(per_call(tiles) for _ in range(3)) for tiles in (1, 8))
         actor.stall.remote()
-        pool._patience = float("inf")  # They are meant to be silent, however long this takes.
+        pool._silence_limit = float("inf")  # They are meant to be silent, however long this takes.
         for _ in range(3):
             pool.poll(0.5)
         began = time.process_time()
@@ -211,7 +211,7 @@ class Simulated:
     def _ignore(self, *_: object) -> None:
         pass
 
-    prepare = is_taken = evict = publish = close = _ignore
+    prepare = is_busy_elsewhere = evict = publish = close = _ignore
 
 
 @contextlib.contextmanager
@@ -227,7 +227,9 @@ def simulate(workers: int, tile_seconds: float, costs: Costs) -> Simulated:
     with (
         scratch() as folder,
         mock.patch.object(stage_runner, "time", clock),
-        mock.patch.object(stage_runner.StageRunner, "_dismiss"),  # Seeing the workers off is slow, and is not measured.
+        mock.patch.object(
+            stage_runner.StageRunner, "_remove_worker"
+        ),  # Seeing the workers off is slow, and is not measured.
         contextlib.suppress(Enough),
     ):
         step = logged.copy(log=os.devnull)  # A built-in step would skip the absent chunks.

@@ -88,7 +88,9 @@ class Bench:
             "read": timed.stats.totals["bytes read"] / stored_bytes(source),
             "size": stored_bytes(self.output) / gib / (stored_bytes(theirs) / 4),
             "difference": difference,
-            "busy": {phase: timed.stats.totals[phase] / timed.stats.working for part in SECTIONS for phase in part},
+            "busy": {
+                phase: timed.stats.totals[phase] / timed.stats.working_seconds for part in SECTIONS for phase in part
+            },
             "seconds": timed.seconds,
             "dask seconds": dask,
         }

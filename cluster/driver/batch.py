@@ -16,7 +16,7 @@ from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.engine.stage_runner import SetupError
 from tilewright.cluster.pools.pool import Pool
-from tilewright.cluster.pools.sharing import Lender, Loan
+from tilewright.cluster.pools.sharing import PoolView, SharedPool
 from tilewright.core.control import SuspendControl
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError, refusing_unreadable
 from tilewright.core.logs import job_logger, naming_output
@@ -44,7 +44,7 @@ class Batch:
     ) -> None:
         self._planned, self._settings, self._control, self._progress = planned_jobs, settings, control, progress
         self._jobs = [(planned, planned.job) for planned in planned_jobs if planned.job and not planned.error]
-        self._lender = Lender(pool, len(self._jobs))
+        self._shared_pool = SharedPool(pool, len(self._jobs))
         self._lock = threading.Lock()  # For the stats, the progress and the set-up errors.
         self._running = 0
         self._setup_errors: Counter[str] = Counter()
@@ -59,7 +59,7 @@ class Batch:
         self._progress.begin(f"{len(self._planned):,} arrays", 0, max(total, 1), size / max(total, 1), "chunk")
         try:
             for planned, job in self._jobs:
-                self._wait_for(lambda: self._running < self._lender.size + _AHEAD)
+                self._wait_for(lambda: self._running < self._shared_pool.worker_count + _AHEAD)
                 if self._control.reason or self._crash or self._setup_keeps_failing:
                     break
                 self._start(planned, job, status)
@@ -83,40 +83,42 @@ class Batch:
         """Waits until the condition holds, and counts the time for which workers are busy meanwhile."""
         while True:
             since = time.monotonic()
-            with self._lender.changed:
+            with self._shared_pool.changed:
                 if condition():
                     return
-                self._lender.changed.wait(0.2)
-            if self._lender.at_work:
-                self.stats.working += time.monotonic() - since
+                self._shared_pool.changed.wait(0.2)
+            if self._shared_pool.is_working:
+                self.stats.working_seconds += time.monotonic() - since
 
     def _start(self, planned: PlannedJob, job: Job, status: RunStatus) -> None:
         """Starts a job's thread."""
-        with self._lender.changed:  # The job needs this to end, so it is counted first, and only if it has started.
-            arguments = self._work, planned, job, self._lender.open(), status
+        with (
+            self._shared_pool.changed
+        ):  # The job needs this to end, so it is counted first, and only if it has started.
+            arguments = self._work, planned, job, self._shared_pool.start_job(), status
             threading.Thread(target=contextvars.copy_context().run, args=arguments, name="job", daemon=True).start()
             self._running += 1
 
-    def _work(self, planned: PlannedJob, job: Job, loan: Loan, status: RunStatus) -> None:
+    def _work(self, planned: PlannedJob, job: Job, pool_view: PoolView, status: RunStatus) -> None:
         """The body of a job's thread. An unexpected error suspends the other jobs, and `run` raises it."""
         try:
-            with contextlib.closing(loan), naming_output(planned.path):
-                self._run_job(planned, job, loan, status)
+            with contextlib.closing(pool_view), naming_output(planned.path):
+                self._run_job(planned, job, pool_view, status)
         except BaseException as error:
             self._crash = self._crash or error
             self._control.suspend("an error")
         finally:
-            with self._lender.changed:
+            with self._shared_pool.changed:
                 self._running -= 1
-                self._lender.changed.notify_all()
+                self._shared_pool.changed.notify_all()
 
-    def _run_job(self, planned: PlannedJob, job: Job, loan: Loan, status: RunStatus) -> None:
+    def _run_job(self, planned: PlannedJob, job: Job, pool_view: PoolView, status: RunStatus) -> None:
         """Runs one array's job, and notes its outcome."""
         stats = RunStats()
         progress = _JobProgress(self._progress, self._lock, lambda: stats)
         try:
             with refusing_unreadable():
-                engine = Engine(job, loan, replace(self._settings, tile=planned.tile), self._control, progress)
+                engine = Engine(job, pool_view, replace(self._settings, tile=planned.tile), self._control, progress)
                 stats = engine.stats
                 engine.run(status)
         except TilewrightError as error:
@@ -128,7 +130,7 @@ class Batch:
         planned.outcome = outcome if planned.error else planned.conclude(outcome)
         with self._lock:
             progress.count_reused()
-            self.stats.absorb(stats)
+            self.stats.merge(stats)
             if isinstance(planned.error, SetupError):
                 self._setup_errors[str(planned.error)] += 1
 
@@ -148,7 +150,7 @@ class Batch:
                 error = FailedError(text)
             else:  # Other runs hold the rest.
                 error = SuspendedError(text)
-        del self.stats.most_workers[self._lender.most :]  # A replaced worker is not one more device.
+        del self.stats.peak_devices[self._shared_pool.peak_worker_count :]  # A replaced worker is not one more device.
         state = error.state if error else "complete"
         result = run_result(self.stats, outputs, state, seconds, str(error) if error else None)
         log.info("\n".join(closing_lines(result, self.stats, "chunk")))

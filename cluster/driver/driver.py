@@ -45,7 +45,7 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
     settings = _engine_settings(options)
     require_positive("--gpu-fraction", options["gpu_fraction"])
     cloud = parse_choice("--preemption", options["preemption"] or None, WARNING_SECONDS)
-    preemption = Preemption.of(cloud) if cloud else None
+    preemption = Preemption.for_cloud(cloud) if cloud else None
 
     with suspending() as control, refusing_unreadable(), contextlib.ExitStack() as stack:
         planned = request.plan(control.check)  # Before any remark about devices, so that a refusal stands alone.
@@ -79,7 +79,7 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
         for note in memory.notes:
             log.info(note)
         if preemption:
-            stack.enter_context(preemption.watched(lambda: control.suspend("a preemption notice")))
+            stack.enter_context(preemption.watching(lambda: control.suspend("a preemption notice")))
         result, _ = run_jobs(planned, pool, settings, control, progress, began, command)
         for each in planned:
             each.clean_up()

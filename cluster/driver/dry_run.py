@@ -8,10 +8,9 @@ from typing import Any
 from tilewright.cluster.driver.memory_plan import MemoryPlan
 from tilewright.cluster.driver.outcome import output_result, require_any_job
 from tilewright.cluster.engine.auditor import Auditor
-from tilewright.cluster.engine.engine import tiling_for
 from tilewright.cluster.engine.review import Review
 from tilewright.cluster.engine.run_stats import RunStats, StageStats
-from tilewright.cluster.engine.settings import EngineSettings
+from tilewright.cluster.engine.settings import EngineSettings, tiling_for
 from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import SuspendControl
 from tilewright.core.errors import RefusedError
@@ -66,7 +65,7 @@ def _audited(job: Job, pool: Pool, control: SuspendControl) -> tuple[RunStats, i
     for number, stage in enumerate(stats.stages):
         if not all(earlier.done.all() for earlier in stats.stages[:number]):
             break  # Whether the rest can be reused is known only once those are done.
-        stage.note(found := (review.audits[number] if resumes else auditor.audit(number)).audit)
+        stage.update_from_audit(found := (review.audits[number] if resumes else auditor.audit(number)).audit)
         if not resumes:  # Whatever is there would be deleted first.
             stage.done, stage.outside = found.done | found.unwanted, int(found.outside.sum())
         stage.computed[:] = False

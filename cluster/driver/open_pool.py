@@ -7,7 +7,7 @@ from tilewright.cluster.pools import hardware
 from tilewright.cluster.pools.pool import InlinePool, Pool
 from tilewright.cluster.pools.preemption import Preemption
 from tilewright.cluster.ray import shared_connection
-from tilewright.cluster.ray.pool import GPU_PARTS, RayPool, per_gpu
+from tilewright.cluster.ray.pool import GPU_PARTS, RayPool, workers_per_gpu
 from tilewright.core.errors import RefusedError
 
 log = logging.getLogger(__name__)
@@ -33,20 +33,22 @@ def open_pool(
         raise RefusedError("--inline runs one worker in this process. Leave out --address and --workers with it.")
     if not inline and (address not in (None, "local") or shared_connection.caller_is_connected()):
         gpu = None if device == "auto" else device == "gpu"
-        pool = RayPool.joining(address, interrupt, gpu=gpu, most=workers, fraction=fraction, preemption=preemption)
+        pool = RayPool.on_cluster(
+            address, interrupt, gpu=gpu, max_workers=workers, fraction=fraction, preemption=preemption
+        )
         if gpu is None and not pool.gpu:
             log.info("The cluster has no GPU now: running on CPUs, with NumPy and SciPy. --device gpu waits for one.")
         return pool
     gpus = _usable_gpus(device)
     if inline:
         return InlinePool(gpu=gpus > 0, share=fraction if gpus else 1.0)
-    room = gpus * per_gpu(fraction)
+    room = gpus * workers_per_gpu(fraction)
     if gpus and gpu_fraction and (workers or 0) > room:
         raise RefusedError(
             f"With --gpu-fraction {gpu_fraction} this machine has room for {room} workers, not {workers}. "
             "Lower one of the two, or leave one out."
         )
-    return RayPool.private(gpus=gpus, workers=workers or room or hardware.cpu_workers(), fraction=gpu_fraction)
+    return RayPool.private(gpus=gpus, workers=workers or room or hardware.default_cpu_workers(), fraction=gpu_fraction)
 
 
 def _usable_gpus(device: str) -> int:

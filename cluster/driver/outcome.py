@@ -17,7 +17,7 @@ def output_result(stats: RunStats, path: str, state: str, command: str | None, e
     stages = []
     for stage in stats.stages:
         done, computed = int(stage.done.sum()) - stage.outside, int((stage.done & stage.computed).sum())
-        counts = Counts(stage.total - stage.outside, done, computed, done - computed, stats.failed(stage))
+        counts = Counts(stage.total - stage.outside, done, computed, done - computed, stats.failed_objects(stage))
         stages.append(StageResult(stage.name, counts))
     failures = [failure.describe() for failure in stats.failures]
     return OutputResult(path, state, stages, failures, code_changes=stats.code_changes, command=command, error=error)
@@ -31,13 +31,13 @@ def run_result(stats: RunStats, outputs: list[OutputResult], state: str, seconds
     }
     return Result(
         state=state,
-        devices=stats.most_workers,
+        devices=stats.peak_devices,
         seconds=round(seconds, 3),
         outputs=outputs,
         error=error,
         codecs={side: place for side, place in places.items() if place},
         bottleneck=bottleneck(stats.totals),
-        absent=stats.absent,
+        absent=stats.absent_objects,
         table=outputs[0].table if len(outputs) == 1 else None,
         statistics=outputs[0].statistics if len(outputs) == 1 else None,
     )

@@ -24,10 +24,12 @@ def closing_lines(result: Result, stats: RunStats, noun: str) -> list[str]:
         f"{result.state.capitalize()}: {arrays}{counts.done:,} of {counts.total:,} {noun}s done "
         f"({counts.computed:,} computed, {counts.reused:,} reused{failed}) in {result.seconds:.1f} s."
     ]
-    if stats.absent and stats.absent == stats.source_objects:
+    if stats.absent_objects and stats.absent_objects == stats.source_objects:
         lines.append("  The source has no stored chunk, so it was read as all fill.")
-    elif stats.absent:
-        lines.append(f"  {stats.absent:,} of {stats.source_objects:,} source chunks are absent, and count as fill.")
+    elif stats.absent_objects:
+        lines.append(
+            f"  {stats.absent_objects:,} of {stats.source_objects:,} source chunks are absent, and count as fill."
+        )
     changes = dict.fromkeys(change for output in result.outputs for change in output.code_changes)
     lines += version_lines(list(changes))
     if not (counts.computed and stats.workers):
@@ -37,7 +39,7 @@ def closing_lines(result: Result, stats: RunStats, noun: str) -> list[str]:
     lines += [
         f"  Device      {format_devices(result.devices)}",
         f"  Codecs      {codecs or 'none were needed'}" + (f"; {left:,} chunks fell back to the CPU" if left else ""),
-        f"  Throughput  {format_rate(stats.processed / max(stats.working, 1e-3))} of source, once workers were up",
+        f"  Throughput  {format_rate(stats.processed_bytes / max(stats.working_seconds, 1e-3))} of source, once workers were up",
     ]
     if result.bottleneck:
         lines.append(f"  Bottleneck  {PHASES[result.bottleneck]}")

@@ -10,8 +10,7 @@ from tilewright.cluster.engine.leased_run import LeasedRun, RestartJob
 from tilewright.cluster.engine.progress import Progress
 from tilewright.cluster.engine.review import Review
 from tilewright.cluster.engine.run_stats import RunStats, StageStats
-from tilewright.cluster.engine.settings import EngineSettings
-from tilewright.cluster.engine.settings import tiling_for as tiling_for
+from tilewright.cluster.engine.settings import EngineSettings, tiling_for
 from tilewright.cluster.engine.stage_loop import StageLoop
 from tilewright.cluster.engine.streaming import end_stream
 from tilewright.cluster.pools.pool import Pool
@@ -108,7 +107,7 @@ class Engine:
                 ledger = review.auditor.ledger(number)
                 tiling = tiling_for(stage, self._settings, gpu=False)
                 audit.done[find_unchanged_suspects(stage, tiling, ledger, audit.suspects, self._control.check)] = True
-                self.stats.stages[number].note(audit)
+                self.stats.stages[number].update_from_audit(audit)
             marked_complete = not is_unfinished(read_metadata(output.store))
             return marked_complete and all(stage.done.all() for stage in self.stats.stages)
         return False

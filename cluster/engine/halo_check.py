@@ -80,7 +80,7 @@ class HaloCheck:
                         elif isinstance(report, m.Broken):
                             self._pool.evict(worker)
                             return _not_checked(report.fault)
-            if deadline is None and not self._pool.is_taken() and time.monotonic() > warn_at:
+            if deadline is None and not self._pool.is_busy_elsewhere() and time.monotonic() > warn_at:
                 log.warning(f"No worker is ready. Waiting for a free {'GPU' if self._pool.gpu else 'CPU'}.")
                 warn_at = float("inf")
         assert checker is not None

@@ -23,7 +23,7 @@ def history_of(holder: Holder | None, job_id: str) -> ThroughputHistory | None:
     return history if isinstance(history, dict) and history.get("job_id") == job_id else None
 
 
-class History:
+class ThroughputRecorder:
     """Extends a job's history with this run's work. Its clock runs while a worker is ready, so runs lie end to end."""
 
     def __init__(self, lease: Lease, job_id: str, stats: RunStats) -> None:
@@ -45,12 +45,12 @@ class History:
         A run that computes nothing leaves the history as it was.
         """
         stats = self._stats
-        is_due = last or stats.working - self._sampled_at >= _SAMPLE_SECONDS
-        if not stats.processed or not is_due:
+        is_due = last or stats.working_seconds - self._sampled_at >= _SAMPLE_SECONDS
+        if not stats.processed_bytes or not is_due:
             return
-        self._sampled_at = stats.working
-        seconds = round(self._start_seconds + max(stats.working, 1e-3), 3)
-        total_bytes = self._start_bytes + round(stats.processed)
+        self._sampled_at = stats.working_seconds
+        seconds = round(self._start_seconds + max(stats.working_seconds, 1e-3), 3)
+        total_bytes = self._start_bytes + round(stats.processed_bytes)
         points = [*self._points, [seconds, total_bytes]]
         if len(points) > _MAX_POINTS:
             points = _thinned(points)

@@ -64,7 +64,7 @@ class LeasedRun:
         self._use_record(self.review.apply(staging, opened))
         if not (last_holder and last_holder.released):  # Its workers may have gone on until the lease fenced them.
             self.review.audits.clear()
-        self.stats.absent, self.stats.source_objects = self.review.missing_sources.count()
+        self.stats.absent_objects, self.stats.source_objects = self.review.missing_sources.count()
 
     def release(self, state: str) -> None:
         """Leaves the run's final status in the lease file, and releases the lease."""

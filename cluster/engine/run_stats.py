@@ -42,7 +42,7 @@ class StageStats:
         self.done = np.zeros(self.total, bool)
         self.computed = np.zeros(self.total, bool)
 
-    def note(self, audit: Audit) -> None:
+    def update_from_audit(self, audit: Audit) -> None:
         """Takes over what an audit has found done. What is newly blank, or is to be removed, counts as computed."""
         self.done = audit.done
         self.outside = int((audit.outside & audit.done).sum())
@@ -57,30 +57,30 @@ class RunStats:
     stages: list[StageStats] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     workers: dict[int, Ready] = field(default_factory=dict)  # What each worker said of itself, by number.
-    most_workers: list[str] = field(default_factory=list)  # The workers' devices, when most were ready.
+    peak_devices: list[str] = field(default_factory=list)  # The workers' devices, when most were ready.
     totals: Counter[str] = field(default_factory=Counter)  # The sums of the workers' meters.
     memory: dict[str, int] = field(default_factory=dict)  # The most bytes of each kind that one worker held.
     spans: list[Span] = field(default_factory=list)  # The workers' phases, if the run is traced.
-    working: float = 0.0  # Seconds with a worker ready.
-    processed: float = 0.0  # Uncompressed source bytes behind what was computed.
+    working_seconds: float = 0.0  # Seconds with a worker ready.
+    processed_bytes: float = 0.0  # Uncompressed source bytes behind what was computed.
     source_objects: int = 0  # How many chunks, or shards, the sources could have.
-    absent: int = 0  # How many of the sources' chunks, or shards, are not stored.
+    absent_objects: int = 0  # How many of the sources' chunks, or shards, are not stored.
     code_changes: list[str] = field(default_factory=list)  # How the versions that made the output differ.
 
-    def absorb(self, other: "RunStats") -> None:
+    def merge(self, other: "RunStats") -> None:
         """Adds what the workers did for another array."""
         self.workers |= other.workers
-        self.most_workers = [ready.device for ready in self.workers.values()]
+        self.peak_devices = [ready.device for ready in self.workers.values()]
         self.totals.update(other.totals)
         self.record_memory(other.memory)
-        self.processed += other.processed
+        self.processed_bytes += other.processed_bytes
         self.source_objects += other.source_objects
-        self.absent += other.absent
+        self.absent_objects += other.absent_objects
 
     def record_memory(self, held: Mapping[str, int]) -> None:
         """Raises the peak of each kind of memory to what a worker now holds."""
         self.memory |= {kind: max(size, self.memory.get(kind, 0)) for kind, size in held.items()}
 
-    def failed(self, stage: StageStats) -> int:
+    def failed_objects(self, stage: StageStats) -> int:
         """How many of a stage's stored objects were set aside."""
         return sum(failure.objects for failure in self.failures if failure.stage == stage.name)

@@ -86,7 +86,7 @@ class Assign:
 
 
 @dataclass(frozen=True)
-class Warn:
+class WarnOfDuplicate:
     """Tell a worker that another has, or is about to have, its unit too."""
 
     worker: int
@@ -125,7 +125,7 @@ class SetAside:
     fault: Fault
 
 
-Instruction = Assign | Warn | Cancel | Evict | Complete | SetAside
+Instruction = Assign | WarnOfDuplicate | Cancel | Evict | Complete | SetAside
 
 
 @dataclass
@@ -323,7 +323,10 @@ class Scheduler:
             if len(state.in_flight) < state.window:
                 self._duplicated.add(unit)
                 (straggler,) = self._holders[unit]
-                self._instructions += [Warn(straggler, unit, worker), Warn(worker, unit, straggler)]
+                self._instructions += [
+                    WarnOfDuplicate(straggler, unit, worker),
+                    WarnOfDuplicate(worker, unit, straggler),
+                ]
                 self._assign(worker, unit, now)
 
     def _fill_window(self, worker: int, now: float) -> None:

@@ -113,7 +113,7 @@ class StageLoop:
             raise self._run.refusal(change)
         review.missing_sources.save(self._staging, source_names)
         audit.commit(self._staging)
-        self._stats.stages[number].note(audit)
+        self._stats.stages[number].update_from_audit(audit)
         _log_recomputations(stage, audit)
         return audited
 

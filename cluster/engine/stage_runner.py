@@ -107,7 +107,9 @@ class StageRunner:
         # The metrics.
         self._increments: Counter[str] = Counter()  # Since the last update.
         self._objects_done = int(stage.done.sum()) - stage.outside
-        self._rate_samples = deque([(0.0, stats.processed)], maxlen=_RATE_UPDATES + 1)  # Seconds, and bytes by then.
+        self._rate_samples = deque(
+            [(0.0, stats.processed_bytes)], maxlen=_RATE_UPDATES + 1
+        )  # Seconds, and bytes by then.
 
     def run(self, control: SuspendControl, housekeep: Callable[[], None]) -> None:
         """Runs the pass until it is finished, halted or suspended. No worker can write once this has returned.
@@ -122,7 +124,7 @@ class StageRunner:
             finally:
                 for worker in list(self._stagings):
                     self._pool.send(worker, m.Finish())
-                    self._dismiss(worker, evict=bool(self.scheduler.in_flight(worker)))
+                    self._remove_worker(worker, evict=bool(self.scheduler.in_flight(worker)))
                 self._pool.release(0, idle=())
                 self._publish_metrics()
 
@@ -149,7 +151,7 @@ class StageRunner:
                 last_tick = self._now
                 self._schedule(s.Tick(len(workers)))
             self._poll()
-            if self._ready or self._pool.is_taken():
+            if self._ready or self._pool.is_busy_elsewhere():
                 waiting_since = self._now
                 warned_of_wait = False
             elif not warned_of_wait and self._now - waiting_since > _WAITING_SECONDS:
@@ -177,16 +179,16 @@ class StageRunner:
         # A worker goes only once two updates in a row have found it surplus.
         for worker in self._pool.release(max(needed_before, self._workers_needed), idle):
             if worker in self._stagings:
-                self._dismiss(worker, evict=False)
+                self._remove_worker(worker, evict=False)
 
     def _publish_metrics(self) -> None:
-        self._rate_samples.append((self._now, self._stats.processed))
+        self._rate_samples.append((self._now, self._stats.processed_bytes))
         then, bytes_then = self._rate_samples[0]
-        rate = (self._stats.processed - bytes_then) / max(self._now - then, _UPDATE_SECONDS)
+        rate = (self._stats.processed_bytes - bytes_then) / max(self._now - then, _UPDATE_SECONDS)
         gauges = {
             "objects": self._stage.total - self._stage.outside,
             "done_objects": self._objects_done,
-            "failed_objects": self._stats.failed(self._stage),
+            "failed_objects": self._stats.failed_objects(self._stage),
             "workers": len(self._ready),
             "source_bytes_per_second": rate if self._ready else 0,
         }
@@ -213,7 +215,7 @@ class StageRunner:
         self._last_poll = time.monotonic()
         self._now += elapsed
         if self._ready:
-            self._stats.working += elapsed
+            self._stats.working_seconds += elapsed
         for worker, event in events:
             if worker in self._stagings:
                 self._on_event(worker, event)
@@ -258,13 +260,13 @@ class StageRunner:
         elif isinstance(report, m.Failed):
             index = self._index_of(report.unit)
             if report.written:
-                self._note_rewriting(index)
+                self._announce_rewriting(index)
             self._schedule(s.Returned(worker, index, report.fault))
         elif isinstance(report, m.Notice):
             log.info(report.text)
         elif isinstance(report, m.Halted):
             self.halted = report
-            self._dismiss(worker, evict=True)
+            self._remove_worker(worker, evict=True)
         elif isinstance(report, m.CtimesDiffer):
             self.ctimes_differ = True
         elif isinstance(report, m.Broken):
@@ -273,7 +275,7 @@ class StageRunner:
                 raise FailedError(report.fault.summary)
             self._lose_worker(worker, report.fault, report.fault.summary)
         elif isinstance(report, m.Stopped):
-            self._dismiss(worker, evict=not self._suspending)
+            self._remove_worker(worker, evict=not self._suspending)
 
     def _on_ready(self, worker: int, ready: m.Ready) -> None:
         stats = self._stats
@@ -284,8 +286,8 @@ class StageRunner:
         stats.workers[worker] = replace(
             ready, decode=before.decode or ready.decode, encode=ready.encode or before.encode
         )
-        if len(self._ready) > len(stats.most_workers):
-            stats.most_workers = [stats.workers[number].device for number in self._ready]
+        if len(self._ready) > len(stats.peak_devices):
+            stats.peak_devices = [stats.workers[number].device for number in self._ready]
         if not self._suspending and worker not in self._draining:
             self._schedule(s.Joined(worker, ready.window))
 
@@ -300,7 +302,7 @@ class StageRunner:
         """Removes a worker that has died, broken or timed out. Raises SetupError if none is able to start."""
         starting = worker not in self._ready
         self._increments["workers lost"] += 1
-        self._dismiss(worker, evict=True, fault=None if self._suspending else fault)
+        self._remove_worker(worker, evict=True, fault=None if self._suspending else fault)
         if starting and fault:
             self._setup_failures += 1
             if self._setup_failures >= _SETUP_FAILURES and not self._ready:
@@ -308,7 +310,7 @@ class StageRunner:
         if not self._suspending and (self._ready or not starting):
             log.warning(f"Lost worker {worker}: {cause.rstrip('.')}. Its tiles will be computed again.")
 
-    def _dismiss(self, worker: int, *, evict: bool, fault: m.Fault | None = None) -> None:
+    def _remove_worker(self, worker: int, *, evict: bool, fault: m.Fault | None = None) -> None:
         """Fences a worker, then credits it with whatever it recorded but did not live to report."""
         staging = self._stagings.pop(worker)
         self._ready.discard(worker)
@@ -342,7 +344,7 @@ class StageRunner:
         objects = self._objects(index)
         return numbers_in_mask(objects, ~self._done[objects.slices()], self._done.shape)
 
-    def _note_rewriting(self, index: int) -> None:
+    def _announce_rewriting(self, index: int) -> None:
         """Notes in the ledger that a unit which may have a record will be written again.
 
         Without that note, a kill could leave the second copy looking like an edit.
@@ -358,8 +360,8 @@ class StageRunner:
                 self._pool.send(instruction.worker, self._work_command(instruction))
             elif isinstance(instruction, s.Complete):
                 self._complete(instruction.unit)
-            elif isinstance(instruction, s.Warn):
-                self._note_rewriting(instruction.unit)
+            elif isinstance(instruction, s.WarnOfDuplicate):
+                self._announce_rewriting(instruction.unit)
                 # An earlier instruction may have evicted the other worker.
                 if staging := self._stagings.get(instruction.other_worker):
                     self._pool.send(instruction.worker, m.Duplicate(self._unit_at(instruction.unit), staging))
@@ -393,7 +395,7 @@ class StageRunner:
         self._computed[region] |= newly_done
         count = int(newly_done.sum())
         self._objects_done += count
-        self._stats.processed += count * self._object_bytes
+        self._stats.processed_bytes += count * self._object_bytes
         self._increments.update({"objects computed": count, "source bytes": count * self._object_bytes})
         self._progress.advance(count)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.cluster.engine.history import History
+from tilewright.cluster.engine.history import ThroughputRecorder
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.storage.checkpoint.lease import Lease
 
@@ -17,13 +17,13 @@ class StatusReporter:
     def __init__(self, lease: Lease, stats: RunStats) -> None:
         self._lease = lease
         self._stats = stats
-        self._history: History | None = None
+        self._history: ThroughputRecorder | None = None
         self._reported_failures = 0
         self._reported_devices = 0
 
     def start_history(self, job_id: str) -> None:
         """Begins to record throughput, once it is known which job the output holds."""
-        self._history = History(self._lease, job_id, self._stats)
+        self._history = ThroughputRecorder(self._lease, job_id, self._stats)
 
     def sample_history(self) -> None:
         """Adds the present throughput to the history, if a sample is due."""
@@ -33,7 +33,7 @@ class StatusReporter:
     def report_if_changed(self) -> None:
         """Reports the failures and the devices, if the number of either has changed."""
         stats = self._stats
-        if len(stats.failures) != self._reported_failures or len(stats.most_workers) != self._reported_devices:
+        if len(stats.failures) != self._reported_failures or len(stats.peak_devices) != self._reported_devices:
             self._report()
 
     def report_error(self, error: BaseException) -> None:
@@ -49,8 +49,8 @@ class StatusReporter:
     def _report(self) -> None:
         stats = self._stats
         self._reported_failures = len(stats.failures)
-        self._reported_devices = len(stats.most_workers)
+        self._reported_devices = len(stats.peak_devices)
         failures = [failure.describe() for failure in stats.failures[:_MAX_FAILURES]]
         failures[_MAX_TRACEBACKS:] = [replace(failure, traceback="") for failure in failures[_MAX_TRACEBACKS:]]
-        failed = {stage.name: stats.failed(stage) for stage in stats.stages}
-        self._lease.status = replace(self._lease.status, failures=failures, failed=failed, devices=stats.most_workers)
+        failed = {stage.name: stats.failed_objects(stage) for stage in stats.stages}
+        self._lease.status = replace(self._lease.status, failures=failures, failed=failed, devices=stats.peak_devices)

@@ -12,7 +12,7 @@ _BYTES_PER_CPU_WORKER = 1 << 30
 _FIRST_CUDA13_DRIVER = 580
 
 
-def _query(field: str) -> list[str]:
+def _query_gpus(field: str) -> list[str]:
     """The words that `nvidia-smi` prints for one field of every GPU. Empty if it is absent or fails."""
     command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
     try:
@@ -23,7 +23,7 @@ def _query(field: str) -> list[str]:
 
 def gpu_count() -> int:
     """The number of GPUs that this process may use."""
-    present = len(_query("index"))
+    present = len(_query_gpus("index"))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not present or visible is None:
         return present
@@ -37,8 +37,8 @@ def gpu_count() -> int:
 
 def free_gpu_memory() -> int | None:
     """The free bytes of the fullest GPU that this process may use, or None if `nvidia-smi` does not say."""
-    uuids = _query("uuid")
-    words = _query("memory.free")  # A number and "MiB" for each GPU that tells.
+    uuids = _query_gpus("uuid")
+    words = _query_gpus("memory.free")  # A number and "MiB" for each GPU that tells.
     sizes = [int(word) << 20 for word, unit in itertools.pairwise(words) if word.isdecimal() and unit == "MiB"]
     if len(sizes) != len(uuids):
         return None
@@ -55,7 +55,7 @@ def has_cupy() -> bool:
 
 def driver_version() -> str | None:
     """The version of NVIDIA's driver, or None if `nvidia-smi` does not say."""
-    return next((version for version in _query("driver_version") if version.partition(".")[0].isdecimal()), None)
+    return next((version for version in _query_gpus("driver_version") if version.partition(".")[0].isdecimal()), None)
 
 
 def cuda_install_command() -> str:
@@ -66,7 +66,7 @@ def cuda_install_command() -> str:
     return install_command("cuda13")
 
 
-def cpu_workers() -> int:
+def default_cpu_workers() -> int:
     """The default number of CPU workers: one for each usable core, as far as memory allows."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(cores, available_memory() // _BYTES_PER_CPU_WORKER))

@@ -37,7 +37,7 @@ class Pool(Protocol):
     def prepare(self) -> None:
         """Begins whatever is slow to start, without waiting for it."""
 
-    def is_taken(self) -> bool:
+    def is_busy_elsewhere(self) -> bool:
         """Whether the workers are at work on the run's other arrays, so that waiting for one is normal."""
 
     def workers(self, limit: int) -> list[int]:
@@ -106,7 +106,7 @@ class InlinePool:
     def prepare(self) -> None:
         pass
 
-    def is_taken(self) -> bool:
+    def is_busy_elsewhere(self) -> bool:
         return False
 
     def workers(self, limit: int) -> list[int]:

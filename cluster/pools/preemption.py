@@ -34,7 +34,7 @@ class Preemption:
     url: str  # The address of the instance metadata service.
 
     @classmethod
-    def of(cls, cloud: str, default: str = _METADATA_URL) -> "Preemption":
+    def for_cloud(cls, cloud: str, default: str = _METADATA_URL) -> "Preemption":
         """The watch for a cloud, at the address in this machine's environment, or else at `default`."""
         url = os.environ.get(URL_VARIABLE) or default
         with contextlib.suppress(ValueError):
@@ -44,7 +44,7 @@ class Preemption:
         raise RefusedError(f"{URL_VARIABLE} must have the form http://HOST:PORT. Correct it, or unset it.")
 
     @contextlib.contextmanager
-    def watched(self, on_notice: Callable[[], None]) -> Iterator[None]:
+    def watching(self, on_notice: Callable[[], None]) -> Iterator[None]:
         """Watches for the notice, as `watch` does, until the block ends."""
         ended = self.watch(on_notice)
         try:

@@ -9,7 +9,7 @@ from tilewright.cluster.pools.pool import Pool, WorkerEvent
 from tilewright.tasks.worker.messages import Command
 
 
-class Lender:
+class SharedPool:
     """Assigns a pool's workers to a known number of jobs.
 
     While there are more jobs than workers, each job gets one. The last jobs divide them all.
@@ -18,17 +18,17 @@ class Lender:
     def __init__(self, pool: Pool, jobs: int) -> None:
         self.pool = pool
         self.changed = threading.Condition()  # Guards the assignments. Notified when workers may have come free.
-        self.size = 1  # The number of workers when they were last counted.
-        self.most = 1  # The largest number of workers so far.
+        self.worker_count = 1  # The number of workers when they were last counted.
+        self.peak_worker_count = 1  # The largest number of workers so far.
         self.has_heard = False  # Whether a poll has brought an event from any worker.
         self._unstarted_jobs = jobs
-        self._wanted: dict[Loan, int] = {}  # How many workers each running job asks for, oldest job first.
+        self._wanted: dict[PoolView, int] = {}  # How many workers each running job asks for, oldest job first.
 
-    def open(self) -> "Loan":
+    def start_job(self) -> "PoolView":
         """Starts one of the jobs, and returns its view of the pool."""
         with self.changed:
             self._unstarted_jobs -= 1
-            view = Loan(self)
+            view = PoolView(self)
             self._wanted[view] = 0
         return view
 
@@ -39,19 +39,19 @@ class Lender:
             return {worker for view in self._wanted for worker in view.held}
 
     @property
-    def at_work(self) -> bool:
+    def is_working(self) -> bool:
         """Whether workers are up, and some job holds one."""
         return self.has_heard and bool(self.assigned)
 
-    def assign(self, view: "Loan", limit: int) -> None:
+    def assign(self, view: "PoolView", limit: int) -> None:
         """Gives a job free workers, up to its fair share or `limit`, and forgets those of its own that are gone."""
         with self.changed:
             self._wanted[view] = limit
             workers = self.pool.workers(self._demand())
             count = max(len(workers), 1)
-            if count != self.size:
-                self.size = count
-                self.most = max(count, self.most)
+            if count != self.worker_count:
+                self.worker_count = count
+                self.peak_worker_count = max(count, self.peak_worker_count)
                 self.changed.notify_all()
             view.held = [worker for worker in view.held if worker in workers]
 
@@ -62,7 +62,7 @@ class Lender:
             reserved = sum(1 for older in views[: views.index(view)] if self._wanted[older] and not older.held)
             view.held += self._free(workers)[reserved : reserved + shortfall]
 
-    def take_back(self, view: "Loan", workers: Sequence[int], wanted: int | None) -> None:
+    def take_back(self, view: "PoolView", workers: Sequence[int], wanted: int | None) -> None:
         """Frees some of a job's workers. `wanted` is how many it now asks for, or None from a job that has ended."""
         with self.changed:
             view.held = [worker for worker in view.held if worker not in workers]
@@ -84,10 +84,10 @@ class Lender:
         return [worker for worker in workers if worker not in assigned]
 
 
-class Loan:
+class PoolView:
     """One job's view of a shared pool: a `Pool` of just the workers that the job holds."""
 
-    def __init__(self, shared: Lender) -> None:
+    def __init__(self, shared: SharedPool) -> None:
         self._shared = shared
         self._pool = shared.pool
         self.gpu = shared.pool.gpu
@@ -98,7 +98,7 @@ class Loan:
         with self._shared.changed:
             self._pool.prepare()
 
-    def is_taken(self) -> bool:
+    def is_busy_elsewhere(self) -> bool:
         return not self.held and bool(self._shared.assigned)
 
     def workers(self, limit: int) -> list[int]:

@@ -77,7 +77,7 @@ class Actor:
         if preemption:
             node = ray.get_runtime_context().get_node_id()
             if node != driver_node:  # The driver watches its own node, and suspends the run rather than drain it.
-                on_this_node = Preemption.of(preemption.cloud, preemption.url)
+                on_this_node = Preemption.for_cloud(preemption.cloud, preemption.url)
                 on_this_node.watch(lambda: _drain_node(node, preemption.cloud), workers_per_node)
 
     def exchange(self, commands: Sequence[Command], wait: float) -> tuple[Reply, str, str]:

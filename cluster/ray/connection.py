@@ -20,7 +20,7 @@ from tilewright.core.errors import FailedError, RefusedError
 from tilewright.tasks.usercode.shipped_files import SCRATCH_VARIABLE
 
 # The environment in which Ray reports no usage statistics and uploads nothing.
-QUIET = {
+QUIET_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or under `uv run`, Ray uploads the working folder.
@@ -111,7 +111,7 @@ def to_cluster(address: str) -> Iterator[None]:
             if address != "auto":  # Ray itself would go on trying for many minutes.
                 parts = urlsplit(f"//{address}")
                 socket.create_connection((parts.hostname, parts.port or 6379), timeout=10).close()
-            stack.enter_context(_environment(QUIET))
+            stack.enter_context(_environment(QUIET_ENVIRONMENT))
             stack.enter_context(_connected(address))
         except Exception as error:
             cause = str(error).rstrip(".")
@@ -142,7 +142,7 @@ class PrivateRay:
         # Should Ray ever start its API server after all, this file in its HOME keeps that from the network.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         self._settings = {
-            **QUIET,
+            **QUIET_ENVIRONMENT,
             _MULTI_NODE_VARIABLE: "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -174,7 +174,7 @@ class PrivateRay:
     def connected(self) -> Iterator[None]:
         """Waits for Ray to come up, and connects to it until the block ends."""
         assert self._supervisor.stdout is not None
-        with _environment(QUIET):
+        with _environment(QUIET_ENVIRONMENT):
             compat.import_ray()
         with self._supervisor.stdout as answer:
             address = answer.readline().strip()

@@ -32,7 +32,7 @@ _MAX_SPARE_ACTORS = 64  # Actors that wait beyond the cluster's capacity.
 GPU_PARTS = 10_000  # Ray counts a GPU in so many parts.
 
 
-def per_gpu(fraction: float) -> int:
+def workers_per_gpu(fraction: float) -> int:
     """How many workers fit on one GPU if each takes this fraction of it."""
     return GPU_PARTS // _gpu_parts(fraction)
 
@@ -43,7 +43,7 @@ def _gpu_parts(fraction: float) -> int:
 
 
 @dataclass
-class _Member:
+class _ActorState:
     """What the pool knows of one worker's actor."""
 
     actor: Any
@@ -58,7 +58,7 @@ class _Member:
 
 
 class RayPool:
-    """A `Pool` of Ray actors for one run. Make one with `private` or `joining`.
+    """A `Pool` of Ray actors for one run. Make one with `private` or `on_cluster`.
 
     Pools on other threads may share its connection to Ray. Calls to Ray's head block while that is down, so the
     driver's own thread makes none: a background thread kills actors and lists the nodes.
@@ -93,10 +93,10 @@ class RayPool:
         self._workers_per_node = 1  # On the largest node.
 
         # The workers.
-        self._members: dict[int, _Member] = {}
+        self._actors: dict[int, _ActorState] = {}
         self._lock = threading.Lock()  # Held to add or remove a worker, or to go through them.
         self._numbers = itertools.count()
-        self._patience = SILENCE_SECONDS
+        self._silence_limit = SILENCE_SECONDS
 
     @classmethod
     def private(cls, *, gpus: int, workers: int, fraction: float | None = None) -> "RayPool":
@@ -106,13 +106,13 @@ class RayPool:
         return cls(PrivateCluster(workers, gpus), gpu=gpus > 0, max_workers=workers, fraction=fraction)
 
     @classmethod
-    def joining(
+    def on_cluster(
         cls,
         address: str | None,
         interrupt: Callable[[], None],
         *,
         gpu: bool | None,
-        most: int | None,
+        max_workers: int | None,
         fraction: float = 1.0,
         preemption: Preemption | None = None,
     ) -> "RayPool":
@@ -120,10 +120,10 @@ class RayPool:
 
         Without an address it uses the caller's connection. With `gpu=None` it uses GPUs if the cluster offers any.
         """
-        pool = cls(address, gpu=gpu, max_workers=most, fraction=fraction)
+        pool = cls(address, gpu=gpu, max_workers=max_workers, fraction=fraction)
         pool._preemption = preemption
         try:
-            while not pool._entered(0.05):
+            while not pool._wait_until_ready(0.05):
                 interrupt()
         except BaseException:
             # Or the connection would never close. A silent head must not delay the exit.
@@ -151,7 +151,7 @@ class RayPool:
         self._reserved_memory = size
         self._update_capacity()
 
-    def _entered(self, wait: float) -> bool:
+    def _wait_until_ready(self, wait: float) -> bool:
         """Waits up to `wait` seconds, and returns whether Ray can be used. Raises the error if it never will be."""
         self.prepare()
         ready = self._ready.wait(wait)
@@ -174,40 +174,40 @@ class RayPool:
             self._log_wait_at = math.inf
             log.info("Waiting for this process's other runs to end: they use another Ray, and it can join only one.")
 
-    def is_taken(self) -> bool:
+    def is_busy_elsewhere(self) -> bool:
         return False
 
     def workers(self, limit: int) -> list[int]:
         with self._lock:
-            return self._scale_up(limit) if self._entered(0) else []
+            return self._scale_up(limit) if self._wait_until_ready(0) else []
 
     def _scale_up(self, limit: int) -> list[int]:
         """Creates the actors that are lacking, and returns the workers that the engine may count on."""
-        staying = [state for state in self._members.values() if not state.draining]
+        staying = [state for state in self._actors.values() if not state.draining]
         started = sum(state.node is not None for state in staying)
         # Pending actors are what asks an autoscaler for nodes. With no cap, each answer doubles the request.
         uncapped = max(self._capacity, started + min(started, _MAX_SPARE_ACTORS), 1)
         wanted = min(limit, self._max_workers or uncapped)
         for _ in range(wanted - len(staying)):
-            self._members[next(self._numbers)] = _Member(self._create_actor())
+            self._actors[next(self._numbers)] = _ActorState(self._create_actor())
 
         # The scheduler keeps tiles back for every worker that it expects, so it hears only of those with room.
         # While none has started, it hears of one all the same.
         vacancies = max(self._capacity - started, 0 if started else 1)
-        pending = (worker for worker, state in self._members.items() if state.node is None)
+        pending = (worker for worker, state in self._actors.items() if state.node is None)
         expected = list(itertools.islice(pending, vacancies))
-        listed = [worker for worker, state in self._members.items() if state.node] + expected
+        listed = [worker for worker, state in self._actors.items() if state.node] + expected
         for worker in listed:
-            self._members[worker].listed = True
+            self._actors[worker].listed = True
         return listed
 
     def release(self, limit: int, idle: Sequence[int]) -> list[int]:
         if self._is_private:  # The run's next stage or array would have to start them again.
             return []
         # These go first, or they would take the room of the idle ones.
-        pending = [worker for worker, state in reversed(self._members.copy().items()) if state.node is None]
+        pending = [worker for worker, state in reversed(self._actors.copy().items()) if state.node is None]
         candidates = list(dict.fromkeys([*pending, *idle]))
-        surplus = candidates[: max(len(self._members) - limit, 0)]
+        surplus = candidates[: max(len(self._actors) - limit, 0)]
         for worker in surplus:
             self.evict(worker)
         return surplus
@@ -275,7 +275,7 @@ class RayPool:
     def _node_capacity(self, resources: dict[str, float]) -> int:
         """How many workers fit on a node with these resources."""
         if self.gpu:
-            workers = int(resources.get("GPU", 0)) * per_gpu(self._gpu_fraction)
+            workers = int(resources.get("GPU", 0)) * workers_per_gpu(self._gpu_fraction)
         else:
             workers = int(resources.get("CPU", 0))
         if self._reserved_memory:
@@ -308,12 +308,12 @@ class RayPool:
         )
 
     def send(self, worker: int, command: Command) -> None:
-        if state := self._members.get(worker):
+        if state := self._actors.get(worker):
             state.mailbox.put(command)
 
     def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, WorkerEvent]]:
         """Keeps one call under way to each worker, and collects those that have returned. Evicts a silent worker."""
-        polled = self._members.copy()
+        polled = self._actors.copy()
         if among is not None:
             polled = {worker: polled[worker] for worker in among if worker in polled}
         if not polled:
@@ -337,19 +337,19 @@ class RayPool:
             if state.call in returned:
                 if event := self._receive(worker, state):
                     events.append((worker, event))
-            elif state.silent_seconds > self._patience:
-                events.append((worker, WorkerDied(None, f"it did not answer for {self._patience:g} s")))
+            elif state.silent_seconds > self._silence_limit:
+                events.append((worker, WorkerDied(None, f"it did not answer for {self._silence_limit:g} s")))
                 # A task that holds Python's lock looks the same, and must get through in the end.
-                self._patience *= 1.5
+                self._silence_limit *= 1.5
                 self.evict(worker)
-            if worker in self._members and state.node in self._draining_nodes and not state.draining:
+            if worker in self._actors and state.node in self._draining_nodes and not state.draining:
                 state.draining = True
                 events.append((worker, NodeDraining()))
                 if not state.listed:  # The engine does not know of it, and so will not end it.
                     self.evict(worker)
         return events
 
-    def _receive(self, worker: int, state: _Member) -> WorkerEvent | None:
+    def _receive(self, worker: int, state: _ActorState) -> WorkerEvent | None:
         """Takes the outcome of a call, and logs what the worker printed. None for a reply of an earlier session."""
         import ray
 
@@ -366,7 +366,7 @@ class RayPool:
             log.info(f"worker {worker}: {line}")
         return reply if state.mailbox.is_current(reply) else None
 
-    def _classify_death(self, state: _Member, error: Exception) -> WorkerDied:
+    def _classify_death(self, state: _ActorState, error: Exception) -> WorkerDied:
         """Tells from Ray's error whether a worker was lost with its node, or crashed, perhaps through a tile."""
         import ray
 
@@ -382,7 +382,7 @@ class RayPool:
 
     def evict(self, worker: int) -> None:
         with self._lock:
-            state = self._members.pop(worker, None)
+            state = self._actors.pop(worker, None)
         if state:
             self._kill_queue.put(state.actor)
 
@@ -391,7 +391,7 @@ class RayPool:
         if self._closed:
             return
         self._closed = True
-        for worker in list(self._members):
+        for worker in list(self._actors):
             self.evict(worker)
         self._kill_queue.put(None)
         if self._connection:

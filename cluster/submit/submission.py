@@ -15,7 +15,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from tilewright.cluster.ray.connection import QUIET
+from tilewright.cluster.ray.connection import QUIET_ENVIRONMENT
 from tilewright.cluster.submit import start
 from tilewright.cluster.submit.job_server import FINAL_STATUSES, JobDetails, JobServer, UnreachableError
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
@@ -67,7 +67,7 @@ class Submission:
             "RAY_JOB_STOP_SIGNAL": "SIGTERM",
             "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(grace) + _KILL_DELAY_SECONDS),
         }
-        server.submit(name, _ENTRYPOINT, package.getvalue(), QUIET | stop_settings, labels)
+        server.submit(name, _ENTRYPOINT, package.getvalue(), QUIET_ENVIRONMENT | stop_settings, labels)
         return cls(server, name)
 
     @classmethod

@@ -104,4 +104,4 @@ class Fleet:
                     machine.free = max(machine.free, self.now + ROUND_TRIP_SECONDS) + seconds
                     self._at(machine.free, self._finish, order.worker, order.unit, seconds)
             else:
-                assert isinstance(order, s.Warn | s.Cancel), order
+                assert isinstance(order, s.WarnOfDuplicate | s.Cancel), order

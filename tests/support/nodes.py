@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from support.ports import reserved_port
-from tilewright.cluster.ray.connection import QUIET
+from tilewright.cluster.ray.connection import QUIET_ENVIRONMENT
 
 
 class Nodes:
@@ -98,7 +98,7 @@ def cluster(job_server=False):
     private["RAY_metrics_report_interval_ms"] = "1000"
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        stack.enter_context(mock.patch.dict(os.environ, QUIET | private))
+        stack.enter_context(mock.patch.dict(os.environ, QUIET_ENVIRONMENT | private))
         stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
         from ray._private.authentication_test_utils import reset_auth_token_state
         from ray.cluster_utils import Cluster

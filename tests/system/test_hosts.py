@@ -21,7 +21,7 @@ from support import COMMAND, assert_same, chunk_files, noise, read, run, wait_un
 from support.servers import S3, Place
 
 import tilewright as tw
-from tilewright.cluster.ray.connection import QUIET
+from tilewright.cluster.ray.connection import QUIET_ENVIRONMENT
 
 pytestmark = [
     pytest.mark.system,
@@ -53,7 +53,7 @@ class Network:
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "RAY_"))}
         private = {"HOME": str(self.folder), "RAY_TMPDIR": str(self.folder), "RAY_AUTH_TOKEN": secrets.token_hex(16)}
-        self.environment = {**inherited, **QUIET, **private, "RAY_memory_monitor_refresh_ms": "0"}
+        self.environment = {**inherited, **QUIET_ENVIRONMENT, **private, "RAY_memory_monitor_refresh_ms": "0"}
         # Ray does not give up on a node, so the worker that was cut off comes back alive, with tiles in hand.
         self.environment |= {
             "RAY_health_check_failure_threshold": "1000",

@@ -328,7 +328,9 @@ def test_the_demo_is_killed_resumes_and_draws_a_picture(tmp_path, monkeypatch):
     from PIL import Image
 
     monkeypatch.chdir(tmp_path)
-    if not GPU and hardware.cpu_workers() <= 4:  # There, a third of the volume still lasts long enough to be killed.
+    if (
+        not GPU and hardware.default_cpu_workers() <= 4
+    ):  # There, a third of the volume still lasts long enough to be killed.
         monkeypatch.setattr(demo, "_SHAPE", (64, 256, 512))
     done, _, total = invoke("demo").stdout.partition("Killed, with ")[2].split()[:3]
     assert 0 < int(done) < int(total)

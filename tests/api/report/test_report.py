@@ -22,7 +22,7 @@ from support.commands import invoke, invoke_json
 import tilewright as tw
 from tilewright._report import slices
 from tilewright._terminal.chunk_map import MapSize, build_chunk_map
-from tilewright.cluster.engine.history import History, history_of
+from tilewright.cluster.engine.history import ThroughputRecorder, history_of
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.core.grid import Box
 from tilewright.storage.arrays.metadata import read_metadata
@@ -346,9 +346,9 @@ def test_history_lasts_as_long_as_its_job():
 
 def test_a_long_history_is_small_and_true():
     stats = RunStats()
-    kept = History(held := SimpleNamespace(previous=None, status=RunStatus()), "job", stats)
+    kept = ThroughputRecorder(held := SimpleNamespace(previous=None, status=RunStatus()), "job", stats)
     for second in range(1, 20_001):
-        stats.working, stats.processed = second, stats.processed + (10 if second <= 5000 else 1)
+        stats.working_seconds, stats.processed_bytes = second, stats.processed_bytes + (10 if second <= 5000 else 1)
         kept.sample()
     seconds, totals = np.array(held.status.history["points"]).T
     assert len(seconds) <= 128 and np.diff(seconds).min() > 0 and np.diff(seconds).max() < 20_000 / 25

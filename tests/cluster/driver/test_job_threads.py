@@ -34,7 +34,7 @@ def copy_all(tmp_path):
 @pytest.mark.parametrize("kind", [MemoryError, SystemExit])
 @pytest.mark.parametrize(
     "place",
-    ["Engine.__init__", "Engine.run", "output_result", "_JobProgress.count_reused", "RunStats.absorb", "Loan.close"],
+    ["Engine.__init__", "Engine.run", "output_result", "_JobProgress.count_reused", "RunStats.merge", "PoolView.close"],
 )
 def test_an_unexpected_error_is_raised_and_the_run_resumes(place, kind, copy_all, tmp_path, monkeypatch):
     def fail(*_):

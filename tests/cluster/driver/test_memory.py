@@ -244,7 +244,7 @@ def test_a_gpu_is_planned_by_its_free_memory(source, output, machine, monkeypatc
     [("900 MiB 500 MiB", "0,1", 500), ("900 MiB 500 MiB", "GPU-a", 900), ("[N/A] [N/A]", "0", None)],
 )
 def test_free_gpu_memory_is_that_of_the_fullest_visible_card(free, visible, expected, monkeypatch):
-    monkeypatch.setattr(hardware, "_query", {"uuid": ["GPU-a1", "GPU-b2"], "memory.free": free.split()}.get)
+    monkeypatch.setattr(hardware, "_query_gpus", {"uuid": ["GPU-a1", "GPU-b2"], "memory.free": free.split()}.get)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert hardware.free_gpu_memory() == (expected and expected * MIB)
 

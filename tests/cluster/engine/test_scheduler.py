@@ -32,7 +32,7 @@ class Harness:
                     self.held[worker].append(unit)
                     self.assigned[unit] += 1
                     assert len(self.held[worker]) <= self.windows[worker]
-                case s.Warn(worker, unit, other):
+                case s.WarnOfDuplicate(worker, unit, other):
                     self.warned.add((worker, unit, other))
                 case s.Cancel(worker, unit):
                     assert unit in self.held[worker]

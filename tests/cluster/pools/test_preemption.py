@@ -22,7 +22,7 @@ def cloud(monkeypatch):
 @pytest.mark.parametrize("name", ["aws", "gcp", "azure"])
 def test_only_this_machines_notice_counts_and_an_outage_is_told_and_outlasted(name, cloud, said):
     noticed = threading.Event()
-    with Preemption.of(name).watched(noticed.set):
+    with Preemption.for_cloud(name).watching(noticed.set):
         wait_until(lambda: cloud.answered > 2)
         cloud.token = "renewed"
         wait_until(lambda: cloud.answered > 6)

@@ -236,7 +236,7 @@ from tilewright.cluster.ray.pool import RayPool
 pool = RayPool.private(gpus=2, workers=2)
 while len(pool.workers(10)) < 2:
     pool.poll(0.1)
-actors = [state.actor for state in pool._members.values()]
+actors = [state.actor for state in pool._actors.values()]
 calls = [actor.__ray_call__.remote(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]) for actor in actors]
 print(sorted(ray.get(calls)))
 pool.close()

@@ -104,14 +104,14 @@ def test_fractions_pack_onto_gpus_and_an_autoscaler_sees_what_is_missing(cluster
             assert pool.gpu
             wait_until(lambda: asks_for(1))
             cluster.add(gpus=2, cpus=0, environment={"CUDA_VISIBLE_DEVICES": "0,1"})
-            wait_until(lambda: asks_for(4) and sum(bool(state.node) for state in pool._members.values()) == 4)
+            wait_until(lambda: asks_for(4) and sum(bool(state.node) for state in pool._actors.values()) == 4)
             working = pool.workers(100)
             assert len(working) == 4
 
             def place(actor):
                 return os.environ["CUDA_VISIBLE_DEVICES"], actor._worker._share
 
-            places = ray.get([pool._members[worker].actor.__ray_call__.remote(place) for worker in working])
+            places = ray.get([pool._actors[worker].actor.__ray_call__.remote(place) for worker in working])
             assert Counter(places) == {("0", 0.4): 2, ("1", 0.4): 2}
             assert len(pool.release(1, idle=working)) == 7
             wait_until(lambda: asks_for(0, tiles=1) and cluster.free() == pytest.approx(1.6))

@@ -86,7 +86,7 @@ def test_runs_that_start_together_or_need_another_ray_all_get_their_workers(monk
     def has_worker(pool):
         pool.workers(1)
         pool.poll(0.05)
-        return any(state.node for state in pool._members.values())
+        return any(state.node for state in pool._actors.values())
 
     with contextlib.ExitStack() as stack:
         for pool in pools:

@@ -250,7 +250,7 @@ def test_a_copy_of_a_straggler_that_was_written_last_is_no_edit(data, source, ou
     original = StageRunner.run
 
     def doubling(work, *arguments):
-        work._note_rewriting(0)
+        work._announce_rewriting(0)
         original(work, *arguments)
         zarr.open_array(output)[:4, :4] = 7
         raise KeyboardInterrupt

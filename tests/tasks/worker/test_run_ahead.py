@@ -52,7 +52,7 @@ def copy(source, output, monkeypatch):
 @pytest.mark.parametrize("memory", [5 << 20, 64 << 20])
 def test_each_tile_is_waited_for_and_timed_once(memory, copy):
     tally = copy(lambda _: time.sleep(0.05), memory=memory)
-    assert 0.4 <= tally.totals["compute"] <= tally.working
+    assert 0.4 <= tally.totals["compute"] <= tally.working_seconds
 
 
 def test_a_dropped_unit_is_reported_only_when_the_device_is_done_with_it(copy, monkeypatch):

@@ -11,7 +11,7 @@ from scipy import ndimage
 from support import DATA, assert_same, cli_json, needs_data, read, run, run_accepting, write
 
 import tilewright as tw
-from tilewright.cluster.engine.engine import Engine
+from tilewright.cluster.engine.stage_loop import StageLoop
 from tilewright.core.grid import Box
 from tilewright.tasks.analysis.blocks import Blocks
 from tilewright.tasks.analysis.label import stages
@@ -118,14 +118,14 @@ def test_an_edit_never_leaves_stale_labels(source, output, fresh):
 
 def test_an_edit_between_the_stages_is_caught_up_with(source, output, monkeypatch):
     array = write(source, np.random.default_rng(0).random((12, 12)) < 0.4, 4)
-    compute, edits = Engine._compute, [np.random.default_rng(1).random((12, 12)) < 0.4]
+    compute, edits = StageLoop._compute, [np.random.default_rng(1).random((12, 12)) < 0.4]
 
     def edit_first(self, number, audited):
         if number == 2 and edits:
             array[...] = edits.pop()
         return compute(self, number, audited)
 
-    monkeypatch.setattr(Engine, "_compute", edit_first)
+    monkeypatch.setattr(StageLoop, "_compute", edit_first)
     assert run(source, output, tw.ops.label).objects.failed == 0
     assert not edits
     assert_same(read(output), expected(array[...]))
