@@ -8,15 +8,15 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from tilewright._terminal.errors import error_text
 from tilewright._terminal.handler import showing_messages
 from tilewright._terminal.progress import ProgressDisplay
-from tilewright._terminal.text import error_text
 from tilewright.cluster.doctor import doctor
 from tilewright.cluster.driver.driver import drive
 from tilewright.cluster.driver.signals import suspending
 from tilewright.cluster.ray.connection import keeping_exit_status
+from tilewright.cluster.submit.bootstrap import MANIFEST_FILE, PAYLOAD_FILE, send_to_client
 from tilewright.cluster.submit.client import Payload
-from tilewright.cluster.submit.start import MANIFEST, PAYLOAD, tell
 from tilewright.core.errors import RefusedError, TilewrightError
 from tilewright.core.result import Result, error_result
 from tilewright.tasks.usercode.parameters import conceal_secrets
@@ -32,15 +32,18 @@ class _JobLog(ProgressDisplay):
 
     def begin(self, name: str, done: int, total: int, object_bytes: float, noun: str) -> None:
         super().begin(name, done, total, object_bytes, noun)
-        tell(self._submission, accepted=True)  # By now the request has passed every check, and holds the output.
+        # By now the request has passed every check, and holds the output.
+        send_to_client(self._submission, accepted=True)
 
 
 def serve(folder: Path) -> int:
     """Does what the job's manifest asks for, and returns the exit status."""
-    manifest, pickled = json.loads((folder / MANIFEST).read_text()), (folder / PAYLOAD).read_bytes()
+    manifest, pickled = json.loads((folder / MANIFEST_FILE).read_text()), (folder / PAYLOAD_FILE).read_bytes()
     name, address = manifest["name"], os.environ["RAY_ADDRESS"]
     if manifest["action"] == "doctor":
-        tell(name, findings=[asdict(finding) for finding in doctor.cluster(address, *pickle.loads(pickled))])
+        send_to_client(
+            name, findings=[asdict(finding) for finding in doctor.check_cluster(address, *pickle.loads(pickled))]
+        )
         return 0
     with suspending(exiting=True):
         try:
@@ -50,7 +53,7 @@ def serve(folder: Path) -> int:
         described = result.to_dict()
         for output in described["outputs"]:
             output["command"] = None  # Its parameters may be secret.
-        tell(name, result=described)
+        send_to_client(name, result=described)
         with contextlib.suppress(OSError):
             print(message, file=sys.stderr)
     return status
@@ -70,7 +73,7 @@ def _unpacked(pickled: bytes) -> Payload:
 def _run(name: str, address: str, payload: Payload) -> Result:
     for variable, value in payload.environment.items():
         os.environ.setdefault(variable, value)
-    steps = [step.arrive() for step in payload.steps]
+    steps = [step.to_step() for step in payload.steps]
     for step in steps:
         conceal_secrets(step.values)
     request = replace(payload.request, steps=steps, options=payload.request.options | {"address": address})

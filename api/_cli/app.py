@@ -12,18 +12,27 @@ import typer
 
 from tilewright import _inspect
 from tilewright._cli import step_parser
-from tilewright._cli.command import command_line, detaching, exiting_on_error, printed, stdout_to_stderr
+from tilewright._cli.command import (
+    command_line,
+    detaching_on_interrupt,
+    exiting_on_error,
+    run_and_print,
+    stdout_to_stderr,
+)
 from tilewright._cli.options import RunCommand, SubmitCommand, SummaryCommand
-from tilewright._cli.receive import receive as receive_stream
+from tilewright._cli.receive import run_receiver as receive_stream
 from tilewright._launch import run_here, run_on_cluster, run_summary
-from tilewright._terminal import chunk_map
-from tilewright._terminal import text as _text
-from tilewright.cluster.doctor.doctor import examine
-from tilewright.cluster.doctor.doctor import lines as doctor_lines
+from tilewright._terminal.jobs import job_lines
+from tilewright._terminal.plan import plan_lines
+from tilewright._terminal.status import status_lines
+from tilewright._terminal.status_map import map_drawer
+from tilewright._terminal.summaries import statistics_lines, table_lines
+from tilewright.cluster.doctor.doctor import finding_lines as doctor_lines
+from tilewright.cluster.doctor.doctor import run_checks
 from tilewright.cluster.driver.signals import suspending
 from tilewright.cluster.ray.connection import keeping_exit_status
 from tilewright.cluster.submit import submission
-from tilewright.cluster.submit.client import outcome
+from tilewright.cluster.submit.client import wait_for_result
 from tilewright.cluster.submit.job_server import SERVER_VARIABLE, JobServer
 from tilewright.core.errors import SuspendedError
 from tilewright.core.formatting import format_shape
@@ -93,7 +102,7 @@ def _before_any_command(
 
 def _array_request(words: list[str], given: dict[str, Any]) -> ArrayRequest:
     """What the words and options of `run` or `submit` ask for. It imports the user's tasks."""
-    sources, output, steps = step_parser.parse_words(words)
+    sources, output, steps = step_parser.parse_run_arguments(words)
     options = with_defaults(given | {"inputs": step_parser.parse_inputs(given.get("inputs", ()))})
     return ArrayRequest(sources=sources, output=output, steps=steps, options=options)
 
@@ -113,7 +122,7 @@ def run(context: typer.Context, source: Source, output: Output, steps: Steps = N
             control.check()  # A user's file may take long to import.
             return run_here(request, command_line())
 
-    printed(action, as_json, lambda result: _text.plan_lines(result) if result.plan else [])
+    run_and_print(action, as_json, lambda result: plan_lines(result) if result.plan else [])
 
 
 def _summarise(
@@ -122,10 +131,12 @@ def _summarise(
     """Runs or submits `measure` or `stats`, and prints the `lines` of its result, or else the job's name."""
 
     def action() -> Result:
-        with detaching() if submit or server else contextlib.nullcontext():
+        with detaching_on_interrupt() if submit or server else contextlib.nullcontext():
             return run_summary(request, server, submit=submit, wait=wait, command=command_line())
 
-    printed(action, as_json, lambda result: [str(result.submission)] if result.state == "submitted" else lines(result))
+    run_and_print(
+        action, as_json, lambda result: [str(result.submission)] if result.state == "submitted" else lines(result)
+    )
 
 
 @app.command(cls=SummaryCommand)
@@ -149,7 +160,7 @@ def measure(
         context.fail(f"{image} would be the image of {labels}. If both are labels, put their glob in quotes.")
     request = MeasureRequest(sources=[labels], image=image, output=to, options=with_defaults(context.obj))
     quiet = request.options["quiet"]
-    _summarise(request, server, submit, wait, as_json, lambda result: [] if quiet else _text.table_lines(result))
+    _summarise(request, server, submit, wait, as_json, lambda result: [] if quiet else table_lines(result))
 
 
 @app.command(cls=SummaryCommand)
@@ -175,7 +186,7 @@ def stats(
     request = StatsRequest(
         sources=source, output=to, percentiles=percentiles, bins=bins, channel_axis=channel_axis, options=options
     )
-    _summarise(request, server, submit, wait, as_json, _text.statistics_lines)
+    _summarise(request, server, submit, wait, as_json, statistics_lines)
 
 
 @app.command()
@@ -190,7 +201,7 @@ def receive(
     as_json: Json = False,
 ) -> None:
     """Make a Zarr array of what `run --emit` sends. It reports what is missing. The same command resumes."""
-    printed(
+    run_and_print(
         lambda: receive_stream(url, output, timeout, overwrite, quiet, command_line()),
         as_json,
         lambda r: [] if quiet else [f"All {r.objects.total:,} stored objects are the sender's."],
@@ -213,14 +224,14 @@ def submit(
     """
 
     def action() -> Result:
-        with detaching(), stdout_to_stderr():
+        with detaching_on_interrupt(), stdout_to_stderr():
             request = _array_request([source, output, *(steps or [])], context.obj)
             return run_on_cluster(request, server, wait=wait, command=command_line())
 
-    printed(
+    run_and_print(
         action,
         as_json,
-        lambda result: _text.plan_lines(result) if result.plan else [str(result.submission)],
+        lambda result: plan_lines(result) if result.plan else [str(result.submission)],
     )
 
 
@@ -228,8 +239,8 @@ def submit(
 def jobs(server: Server = None, as_json: Json = False) -> None:
     """List the jobs that were submitted to a cluster."""
     with exiting_on_error(as_json):
-        found = submission.listing(JobServer(server))
-    print(json.dumps({"jobs": found}) if as_json else escape_controls("\n".join(_text.job_lines(found))))
+        found = submission.list_jobs(JobServer(server))
+    print(json.dumps({"jobs": found}) if as_json else escape_controls("\n".join(job_lines(found))))
 
 
 @app.command()
@@ -239,13 +250,13 @@ def logs(
     follow: Annotated[bool, _flag("--follow", "Go on to the job's end, and exit with its status.")] = False,
 ) -> None:
     """Print a submitted job's log."""
-    with exiting_on_error(False), detaching():
+    with exiting_on_error(False), detaching_on_interrupt():
         found = submission.Submission.find(JobServer(server), job)
         if follow:
-            outcome(found, lambda line: print(escape_controls(line), flush=True))
+            wait_for_result(found, lambda line: print(escape_controls(line), flush=True))
         else:
             found.refresh()
-            print(escape_controls("\n".join(found.lines)))
+            print(escape_controls("\n".join(found.log_lines)))
 
 
 @app.command()
@@ -257,7 +268,7 @@ def cancel(job: Job, server: Server = None, as_json: Json = False) -> None:
     with exiting_on_error(as_json):
         found = submission.Submission.find(JobServer(server), job)
         found.stop()
-    described = submission.describe(found.details)
+    described = submission.describe_job(found.details)
     print(json.dumps(described) if as_json else f"{found.name}: {described['state']}")
 
 
@@ -273,7 +284,7 @@ def doctor(
 ) -> None:
     """Check the GPU's software, a cluster and stores. It says how to mend each."""
     with exiting_on_error(as_json), stdout_to_stderr():
-        findings = examine(sources or [], output, server=server, address=address)
+        findings = run_checks(sources or [], output, server=server, address=address)
     failed = any(finding.state == "failed" for finding in findings)
     described = {"state": "failed" if failed else "ok", "checks": [asdict(finding) for finding in findings]}
     print(json.dumps(described) if as_json else "\n".join(doctor_lines(findings)))
@@ -283,9 +294,7 @@ def doctor(
 @app.command()
 def status(output: Output, as_json: Json = False) -> None:
     """Show how far a job has got, and the command that resumes it."""
-    result = printed(
-        lambda: _inspect.status(output), as_json, lambda r: _text.status_lines(r, chunk_map.terminal_maps(r))
-    )
+    result = run_and_print(lambda: _inspect.status(output), as_json, lambda r: status_lines(r, map_drawer(r)))
     raise typer.Exit({"complete": 0, "failed": 1}.get(result.state, SuspendedError.exit_status))
 
 
@@ -310,13 +319,15 @@ def pause(output: Output, as_json: Json = False) -> None:
 
     `cancel` suspends a submitted job by its name.
     """
-    printed(lambda: _inspect.pause(output), as_json, _text.status_lines)
+    run_and_print(lambda: _inspect.pause(output), as_json, status_lines)
 
 
 @app.command()
 def verify(output: Output, as_json: Json = False) -> None:
     """Check every chunk's checksum. The next run recomputes bad ones."""
-    printed(lambda: _inspect.verify(output), as_json, lambda r: [f"All {r.objects.total:,} stored objects are intact."])
+    run_and_print(
+        lambda: _inspect.verify(output), as_json, lambda r: [f"All {r.objects.total:,} stored objects are intact."]
+    )
 
 
 @app.command()
@@ -326,9 +337,9 @@ def ops(
 ) -> None:
     """List the built-in steps and their parameters."""
     with exiting_on_error(as_json), stdout_to_stderr():
-        kinds = [step_parser.step_type(step)] if step else [BUILTINS[name] for name in sorted(BUILTINS)]
+        kinds = [step_parser.find_step_type(step)] if step else [BUILTINS[name] for name in sorted(BUILTINS)]
     if as_json:
-        print(json.dumps({"steps": [step_parser.usage(kind) for kind in kinds]}, default=str))
+        print(json.dumps({"steps": [step_parser.describe_step_type(kind) for kind in kinds]}, default=str))
     else:
         print("\n".join(line for kind in kinds for line in step_parser.usage_lines(kind, detailed=bool(step))))
 

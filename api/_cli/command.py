@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import typer
 
-from tilewright._terminal.text import error_text
+from tilewright._terminal.errors import error_text
 from tilewright.core.errors import HeldError, TilewrightError
 from tilewright.core.redaction import escape_controls, redact_word
 from tilewright.core.result import Result, error_result
@@ -43,7 +43,7 @@ def exiting_on_error(as_json: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def detaching() -> Iterator[None]:
+def detaching_on_interrupt() -> Iterator[None]:
     """Turns Ctrl-C into an error that says the job is still running. It ends only the watching of a submitted job."""
     try:
         yield
@@ -57,7 +57,7 @@ def command_line() -> str:
     return f"cd {shlex.quote(os.getcwd())} && {shlex.join(words)}"
 
 
-def printed(action: Callable[[], Result], as_json: bool, lines: Callable[[Result], list[str]]) -> Result:
+def run_and_print(action: Callable[[], Result], as_json: bool, lines: Callable[[Result], list[str]]) -> Result:
     """Runs a command's action, and prints its result as JSON or as `lines`. On an error it prints that and exits."""
     redirection = stdout_to_stderr() if as_json else contextlib.nullcontext()
     with exiting_on_error(as_json), redirection:

@@ -36,7 +36,9 @@ _MAX_MISSING_KEYS = 10_000  # In a result.
 _REMEDY = "To fill them in, receive into the same output over tcp://, and run the job again with that --emit."
 
 
-def receive(url: str, output: str, timeout: float | None, overwrite: bool, quiet: bool, command: str | None) -> Result:
+def run_receiver(
+    url: str, output: str, timeout: float | None, overwrite: bool, quiet: bool, command: str | None
+) -> Result:
     """Receives a stream into an output. It returns only if the output then has all that its sender holds."""
     began = time.monotonic()
     address = Address.parse(url, listening=True)

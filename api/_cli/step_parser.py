@@ -22,7 +22,7 @@ class _UnparsedStep(NamedTuple):
     texts: dict[str, str]  # By parameter.
 
 
-def step_type(word: str) -> StepType:
+def find_step_type(word: str) -> StepType:
     """The built-in step of this name, or the user's task that FILE.py:NAME or MODULE:NAME stands for."""
     if ":" in word:
         loaded = load_object(word)
@@ -37,7 +37,7 @@ def step_type(word: str) -> StepType:
     return BUILTINS[word]
 
 
-def parse_words(words: Sequence[str]) -> tuple[Sequence[str], str, list[Step]]:
+def parse_run_arguments(words: Sequence[str]) -> tuple[Sequence[str], str, list[Step]]:
     """The sources, the output and the steps that the words after `run` stand for."""
     position = _output_position(words)
     return words[:position], words[position], _parse_steps(words[position + 1 :])
@@ -75,7 +75,7 @@ def _parse_steps(words: Sequence[str]) -> list[Step]:
         if not _is_parameter(word):
             if steps and word in steps[-1].kind.parameters and word not in BUILTINS:
                 raise RefusedError(f"{word} needs a value. Write {word}=VALUE, with no spaces.")
-            steps.append(_UnparsedStep(step_type(word), {}))
+            steps.append(_UnparsedStep(find_step_type(word), {}))
             continue
         if not steps:
             raise RefusedError(f"{word} comes before any step. Name the step first, as in `gaussian sigma=2`.")
@@ -116,7 +116,7 @@ def _parameter_usage(name: str, parameter: Parameter) -> str:
     return f"[{name}={parameter.default}]"
 
 
-def usage(kind: StepType) -> dict[str, Any]:
+def describe_step_type(kind: StepType) -> dict[str, Any]:
     """What `ops --json` prints of one step."""
     descriptions = []
     for name, parameter in kind.parameters.items():

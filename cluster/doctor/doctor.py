@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tilewright.cluster.doctor.checks import Finding, check_gpu, check_stores
 from tilewright.cluster.ray.node_probe import on_every_node
-from tilewright.cluster.submit.absolute_paths import absolute
+from tilewright.cluster.submit.absolute_paths import absolute_location
 from tilewright.cluster.submit.job_server import SERVER_VARIABLE, JobServer
 from tilewright.cluster.submit.submission import ACTION_LABEL, Submission
 from tilewright.core.errors import RefusedError, TilewrightError
@@ -21,15 +21,15 @@ _WHOLE_CLUSTER = "the cluster"  # The `where` of a finding that is about no sing
 _JOB_TIMEOUT_SECONDS = 240.0
 
 
-def examine(sources: Sequence[str], output: str | None, *, server: str | None, address: str | None) -> list[Finding]:
+def run_checks(sources: Sequence[str], output: str | None, *, server: str | None, address: str | None) -> list[Finding]:
     """Checks the cluster at a Ray address or behind a job server, or else this machine."""
     if server and address:
         raise RefusedError("Give --server or --address, not both.")
-    sources = [absolute(source) for source in sources]
+    sources = [absolute_location(source) for source in sources]
     if output:
-        output = absolute(output)
+        output = absolute_location(output)
     if address:
-        return cluster(address, sources, output)
+        return check_cluster(address, sources, output)
     server = server or os.environ.get(SERVER_VARIABLE)
     if server:
         return _check_through_server(server, sources, output)
@@ -67,7 +67,7 @@ def _run_doctor_job(client: JobServer, sources: Sequence[str], output: str | Non
     return [Finding(**fields) for fields in job.messages["findings"]]
 
 
-def cluster(address: str, sources: Sequence[str], output: str | None) -> list[Finding]:
+def check_cluster(address: str, sources: Sequence[str], output: str | None) -> list[Finding]:
     """Checks every node of the cluster at a Ray address, from one of its nodes."""
     try:
         nodes = on_every_node(address, functools.partial(_check_node, installed_version(), sources, output))
@@ -105,7 +105,7 @@ def _finding_from_error(check: str, error: Exception) -> Finding:
     return Finding(check, "failed", f"{detail.rstrip('.')}.", remedy or None, _WHOLE_CLUSTER)
 
 
-def lines(findings: Sequence[Finding]) -> list[str]:
+def finding_lines(findings: Sequence[Finding]) -> list[str]:
     """The findings as a table, with a heading wherever the machine changes, and each remedy under its finding."""
     rows = []
     where = None

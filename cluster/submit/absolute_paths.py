@@ -8,7 +8,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.locations import Location, location_of
 
 
-def absolute(location: Location) -> str:
+def absolute_location(location: Location) -> str:
     """A path made absolute, or a URL as it is.
 
     Links are left for the cluster to follow, since this machine's may differ.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from tilewright.cluster.pools.preemption import URL_VARIABLE
-from tilewright.cluster.submit.absolute_paths import absolute
+from tilewright.cluster.submit.absolute_paths import absolute_location
 from tilewright.cluster.submit.job_server import JobServer
 from tilewright.cluster.submit.step_transport import PortableStep, to_portable
 from tilewright.cluster.submit.submission import ACTION_LABEL, Submission
@@ -48,9 +48,9 @@ def submit_request(request: Request, server: str | None, *, wait: bool, command:
         raise RefusedError("A submitted job needs --to, a file in a place that every node of the cluster sees.")
     grace = require_positive("--grace", options["grace"])
 
-    request = request.with_inputs_at(absolute)
-    sources = [absolute(anchored_glob(source)) for source in request.sources]
-    output = absolute(request.output or "")
+    request = request.with_inputs_at(absolute_location)
+    sources = [absolute_location(anchored_glob(source)) for source in request.sources]
+    output = absolute_location(request.output or "")
     steps = to_portable(request.steps, request.options["inputs"] or {})
     environment = {URL_VARIABLE: os.environ[URL_VARIABLE]} if URL_VARIABLE in os.environ else {}
     payload = Payload(replace(request, sources=sources, output=output, steps=()), steps, command, environment)
@@ -70,7 +70,7 @@ def submit_request(request: Request, server: str | None, *, wait: bool, command:
             return False
         return "accepted" in job.messages or time.monotonic() > deadline
 
-    return outcome(job, log.info, can_detach, command)
+    return wait_for_result(job, log.info, can_detach, command)
 
 
 def require_no_local_options(option_names: Collection[str]) -> None:
@@ -80,7 +80,7 @@ def require_no_local_options(option_names: Collection[str]) -> None:
             raise RefusedError(f"A submitted job runs on the cluster of its server. Leave out {name}.")
 
 
-def outcome(
+def wait_for_result(
     job: Submission, show: Callable[[str], None], until: Callable[[], bool] = lambda: False, command: str | None = None
 ) -> Result:
     """Follows a job's log, then returns or raises as its `run` did.

@@ -17,7 +17,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_bytes
 
 SERVER_VARIABLE = "RAY_API_SERVER_ADDRESS"
-LARGEST_PACKAGE = 100 << 20  # Ray's limit on the files of a job.
+MAX_PACKAGE_BYTES = 100 << 20  # Ray's limit on the files of a job.
 FINAL_STATUSES = ("SUCCEEDED", "FAILED", "STOPPED")
 
 _TIMEOUT_SECONDS = 30.0
@@ -60,10 +60,10 @@ class JobServer:
 
         Anyone who may list jobs sees all of this but the package.
         """
-        if len(package) >= LARGEST_PACKAGE:
+        if len(package) >= MAX_PACKAGE_BYTES:
             raise RefusedError(
                 f"The tasks and their Path parameters take {format_bytes(len(package))}, and Ray's job server accepts "
-                f"{format_bytes(LARGEST_PACKAGE)}. Put large files where every node sees them, and name them in a "
+                f"{format_bytes(MAX_PACKAGE_BYTES)}. Put large files where every node sees them, and name them in a "
                 "str parameter."
             )
         file = f"_ray_pkg_{name.replace('-', '_')}.zip"

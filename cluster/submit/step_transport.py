@@ -43,7 +43,7 @@ class PortableStep:
         """Whether it carries the user's code: a task, or a model that was given to a built-in step."""
         return not isinstance(self.kind, str) or callable(self.values.get("model"))
 
-    def arrive(self) -> Step:
+    def to_step(self) -> Step:
         """Makes the step again on the head, and unpacks its files there."""
         if self.user_module:
             register_task_package(self.user_module)

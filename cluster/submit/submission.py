@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.cluster.ray.connection import QUIET_ENVIRONMENT
-from tilewright.cluster.submit import start
+from tilewright.cluster.submit import bootstrap
 from tilewright.cluster.submit.job_server import FINAL_STATUSES, JobDetails, JobServer, UnreachableError
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
 from tilewright.core.version import installed_version
@@ -46,7 +46,7 @@ class Submission:
     details: JobDetails = field(default_factory=dict)
     # What the job has sent to its client through the log, by key: "accepted", "result" or a doctor's "findings".
     messages: dict[str, Any] = field(default_factory=dict)
-    lines: list[str] = field(default_factory=list)  # The log, without those messages and Ray's own lines.
+    log_lines: list[str] = field(default_factory=list)  # The log, without those messages and Ray's own lines.
     _log_offset: int = 0  # How many characters of the log have been read.
 
     @classmethod
@@ -59,9 +59,9 @@ class Submission:
         manifest = {"name": name, "version": installed_version(), "python": python, "action": labels[ACTION_LABEL]}
         package = io.BytesIO()
         with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            archive.writestr(_PROGRAM, Path(start.__file__).read_bytes())
-            archive.writestr(start.MANIFEST, json.dumps(manifest))
-            archive.writestr(start.PAYLOAD, payload)
+            archive.writestr(_PROGRAM, Path(bootstrap.__file__).read_bytes())
+            archive.writestr(bootstrap.MANIFEST_FILE, json.dumps(manifest))
+            archive.writestr(bootstrap.PAYLOAD_FILE, payload)
         # By default Ray's stop kills a job 3 s after its SIGTERM, which would cut a suspension short.
         stop_settings = {
             "RAY_JOB_STOP_SIGNAL": "SIGTERM",
@@ -96,14 +96,14 @@ class Submission:
         text = self.server.log(self.name)
         self.details = details
         end = len(text) if self.ended else text.rfind("\n") + 1  # A running job's last line may be unfinished.
-        prefix = start.message_prefix(self.name)
+        prefix = bootstrap.message_prefix(self.name)
         new_lines = []
         for line in text[self._log_offset : end].split("\n"):
             if line.startswith(prefix):
                 with contextlib.suppress(ValueError):  # The job may have been killed half-way through the line.
                     self.messages |= json.loads(line.removeprefix(prefix))
             elif line and not _RAY_LOG_LINE.search(line):
-                self.lines.append(line)
+                self.log_lines.append(line)
                 if "result" not in self.messages:
                     new_lines.append(line)
         self._log_offset = max(end, self._log_offset)
@@ -142,17 +142,17 @@ class Submission:
         else:
             remedy = "Submit it again to continue"
         summary = f"The job {self.name} ended without a result ({cause.rstrip('.')}). {remedy}."
-        return FailedError("\n".join([summary, *self.lines[-10:]]))
+        return FailedError("\n".join([summary, *self.log_lines[-10:]]))
 
 
-def listing(server: JobServer) -> list[dict[str, Any]]:
+def list_jobs(server: JobServer) -> list[dict[str, Any]]:
     """What `jobs --json` prints: the runs and dry runs that a server knows, the oldest first."""
     server.ray_version()  # Refuses an address that is not a job server's.
     jobs = sorted(filter(_is_run_or_plan, server.jobs()), key=lambda details: details["start_time"])
-    return [describe(details) for details in jobs]
+    return [describe_job(details) for details in jobs]
 
 
-def describe(details: JobDetails) -> dict[str, Any]:
+def describe_job(details: JobDetails) -> dict[str, Any]:
     """What `jobs --json` prints of one job."""
     labels = details["metadata"]
     started = details["start_time"] / 1000  # Ray's times are in milliseconds.

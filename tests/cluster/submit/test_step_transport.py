@@ -48,7 +48,7 @@ RECEIVER = """
 import pathlib, tilewright as tw
 from tilewright.tasks.usercode.shipping import unpack
 
-steps = [step.arrive() for step in unpack(pathlib.Path("packed").read_bytes())]
+steps = [step.to_step() for step in unpack(pathlib.Path("packed").read_bytes())]
 pathlib.Path("out.zarr/c/0").unlink()
 try:
     counts = tw.run("in.zarr", "out.zarr", *steps, inline=True, device="cpu").objects

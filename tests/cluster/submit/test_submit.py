@@ -28,7 +28,7 @@ from support.commands import invoke, invoke_json
 
 import tilewright as tw
 from tilewright.cluster.submit import job_server, submission
-from tilewright.cluster.submit.absolute_paths import absolute
+from tilewright.cluster.submit.absolute_paths import absolute_location
 from tilewright.core.redaction import redact_word
 
 pytestmark = pytest.mark.ray
@@ -263,7 +263,7 @@ def test_what_cannot_be_sent_is_refused_here(cluster, tmp_path, monkeypatch):
     for options, message in (({"worker": 2}, "Did you mean 'workers'"), ({"inline": True}, "Leave out inline")):
         with pytest.raises(tw.RefusedError, match=message):
             tw.submit("in.zarr", "out.zarr", tw.ops.copy, server=cluster.server, **options)
-    monkeypatch.setattr(job_server, "LARGEST_PACKAGE", 50_000)
+    monkeypatch.setattr(job_server, "MAX_PACKAGE_BYTES", 50_000)
     with pytest.raises(tw.RefusedError, match="Put large files where every node sees them"):
         tw.submit("in.zarr", "out.zarr", tw.ops.convolve(weights=noise(10_000, "f8")), server=cluster.server)
     assert states(cluster).keys() == before.keys()
@@ -292,9 +292,9 @@ def test_a_submitted_job_needs_the_same_consents_and_keeps_its_secrets(cluster, 
 
 def test_urls_go_as_they_are_and_are_listed_without_their_secrets(tmp_path):
     urls = ["s3://b/a@2.zarr", "https://me:hunter2@host/a.zarr?sig=hunter2", "s3://key:hun/ter2@b/a", "s3:/b/a"]
-    assert [absolute(url) for url in urls] == urls
+    assert [absolute_location(url) for url in urls] == urls
     assert [redact_word(url) for url in urls[:3]] == ["s3://b/a@2.zarr", "https://***@host/a.zarr?***", "s3://***@b/a"]
-    assert absolute("link/../a.zarr") == f"{tmp_path}/link/../a.zarr"
+    assert absolute_location("link/../a.zarr") == f"{tmp_path}/link/../a.zarr"
 
 
 def test_doctor_checks_every_node_through_the_job_server(cluster, source, output):

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 # The files that come with this program.
-MANIFEST = "tilewright.json"  # The job's name and action, and the versions that it needs.
-PAYLOAD = "tilewright.pickle"  # What the action works on.
+MANIFEST_FILE = "tilewright.json"  # The job's name and action, and the versions that it needs.
+PAYLOAD_FILE = "tilewright.pickle"  # What the action works on.
 
 
 def message_prefix(name: str) -> str:
@@ -21,7 +21,7 @@ def message_prefix(name: str) -> str:
     return f"::{name}:: "
 
 
-def tell(name: str, **message: Any) -> None:
+def send_to_client(name: str, **message: Any) -> None:
     """Sends the client a message, as a line of JSON in the log of the job of this name."""
     print("\n" + message_prefix(name) + json.dumps(message), file=sys.stderr, flush=True)
 
@@ -54,9 +54,9 @@ def _version_problem(manifest: Any) -> str:
 def main() -> None:
     """Runs the job, or refuses it if the cluster's versions are not the client's."""
     folder = Path(__file__).parent
-    manifest = json.loads((folder / MANIFEST).read_text())
+    manifest = json.loads((folder / MANIFEST_FILE).read_text())
     if problem := _version_problem(manifest):
-        tell(manifest["name"], result={"state": "refused", "error": problem})
+        send_to_client(manifest["name"], result={"state": "refused", "error": problem})
         print("tilewright:", problem, file=sys.stderr)
         sys.exit(2)
     sys.argv[1:] = [str(folder)]
