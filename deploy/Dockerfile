@@ -4,7 +4,7 @@
 ARG PYTHON=3.11
 FROM python:${PYTHON}-slim-bookworm
 
-# gcc builds the two C libraries. KubeRay's probes call wget. Ray's cluster launcher needs the others, and boto3.
+# gcc builds the two C libraries. KubeRay's probes call wget. Ray's cluster launcher needs the others.
 RUN apt-get update \
  && apt-get install -y --no-install-recommends gcc libc6-dev wget openssh-client procps rsync \
  && rm -rf /var/lib/apt/lists/*
@@ -18,7 +18,7 @@ COPY tasks /src/tasks
 
 # The extra brings CUDA's libraries, so the node supplies only the driver. No venv: a login shell resets PATH.
 ARG EXTRA=cuda12
-RUN pip install --no-cache-dir "/src${EXTRA:+[$EXTRA]}" boto3 \
+RUN pip install --no-cache-dir "/src${EXTRA:+[$EXTRA]}" \
  && rm -rf /src \
  && tilewright ops > /dev/null
 

@@ -1,13 +1,20 @@
+import contextlib
+import functools
 import gc
 import itertools
 import logging
+import os
+import shutil
 import signal
 import socket
 
 import pytest
 from support import GPU
+from support.servers import KINDS
 
 from tilewright.cluster.driver.open_pool import open_pool
+
+PROGRAMS = {"az": "azurite-blob", "seaweed": "weed"}
 
 
 def pytest_configure():
@@ -76,3 +83,34 @@ def said():
     logging.getLogger("tilewright").addHandler(handler := Collecting())
     yield messages
     logging.getLogger("tilewright").removeHandler(handler)
+
+
+@pytest.fixture(scope="session")
+def running():
+    """Gives the server of a kind, starting it when first asked."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda kind: stack.enter_context(contextlib.closing(KINDS[kind]())))
+
+
+@pytest.fixture
+def use(running, monkeypatch):
+    """Points this process at a server, and at no account of the developer's."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+        monkeypatch.delenv(name)
+
+    def use(kind):
+        if kind in PROGRAMS and not shutil.which(PROGRAMS[kind]):
+            pytest.skip(f"{PROGRAMS[kind]} is not installed")
+        server = running(kind)
+        if kind not in PROGRAMS:
+            server.reset()
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        return server
+
+    return use
+
+
+@pytest.fixture
+def s3(use):
+    return use("s3")

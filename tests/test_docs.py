@@ -7,11 +7,13 @@ import runpy
 import numpy as np
 import pytest
 import zarr
-from support import ROOT, noise, write
+from support import ROOT, assert_same, noise, read, run, write
 
 import tilewright as tw
 from tilewright._cli.app import app
+from tilewright.storage.formats import registry
 from tilewright.tasks.planning.options import RunOptions, declared
+from tilewright.tasks.steps.builtin import BUILTINS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
@@ -52,3 +54,24 @@ def test_every_command_option_field_and_step_is_documented():
         assert f"| `{name}` |" in running
     for name in tw.ops.__all__:
         assert f"`{name}`" in steps
+
+
+def test_the_paths_on_the_architecture_page_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`((?:api|cluster|core|storage|tasks|tests)/[\w/.]*)`", page)
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+    tree = set(re.findall(r"(\w+)/", page.partition("## The tree")[2].split("```")[1]))
+    layers = (ROOT / name for name in ("api", "cluster", "core", "storage", "tasks"))
+    assert {file.parent.name for layer in layers for file in layer.rglob("__init__.py")} <= tree
+
+
+def test_the_new_step_and_the_new_format_of_the_architecture_page_work(tmp_path, output, monkeypatch):
+    step, reader = {"__name__": __name__}, {"__name__": __name__}
+    codes = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
+    monkeypatch.setitem(BUILTINS, "clip", None)  # So that it is taken out again.
+    for code, names in zip(codes, (step, reader), strict=True):
+        exec(code, names)
+    monkeypatch.setattr(registry, "READERS", (*registry.READERS, reader["Square"]))
+    (source := tmp_path / "image.square").write_bytes(bytes(8) + (data := noise((9, 9), "uint8")).tobytes())
+    run(source, output, step["clip"](most=100), chunks=4)
+    assert_same(read(output), data.clip(None, 100))

@@ -35,11 +35,12 @@ def closing_lines(result: Result, stats: RunStats, noun: str) -> list[str]:
     if not (counts.computed and stats.workers):
         return lines
     left = int(stats.totals["chunks left to the CPU"])
+    rate = stats.processed_bytes / max(stats.working_seconds, 1e-3)
     codecs = ", ".join(f"{side}d on the {place}" for side, place in result.codecs.items())
     lines += [
         f"  Device      {format_devices(result.devices)}",
         f"  Codecs      {codecs or 'none were needed'}" + (f"; {left:,} chunks fell back to the CPU" if left else ""),
-        f"  Throughput  {format_rate(stats.processed_bytes / max(stats.working_seconds, 1e-3))} of source, once workers were up",
+        f"  Throughput  {format_rate(rate)} of source, once workers were up",
     ]
     if result.bottleneck:
         lines.append(f"  Bottleneck  {PHASES[result.bottleneck]}")

@@ -166,6 +166,11 @@ def _has_codec_library(layout: Layout) -> bool:
     return layout.compressor.name == "none" or nvcomp.library() is not None
 
 
+def _chunks_prelude(rank: int, element_bytes: int) -> str:
+    """The definitions that chunks.cu needs."""
+    return f"constexpr int RANK = {rank};\n{_ELEMENT_TYPES[element_bytes]}"
+
+
 def _launch_chunk_kernel(
     name: str, layout: Layout, region: Box, chunk_grid: Shape, dense: Array, *arguments: Any
 ) -> None:
@@ -189,7 +194,7 @@ def _launch_chunk_kernel(
     lines = math.prod(region.shape[:-1]) * count_blocks(length, _SEGMENT)
     # Each thread's set-up takes several divisions, so it should then have a good many elements.
     width = 32 if length >= 256 else 8 if length >= 32 else 1
-    launch = load_kernel("chunks.cu", name, f"constexpr int RANK = {len(chunk_grid)};\n{_ELEMENT_TYPES[element_bytes]}")
+    launch = load_kernel("chunks.cu", name, _chunks_prelude(len(chunk_grid), element_bytes))
     launch(
         (count_blocks(lines, 256 // width),),
         (width, 256 // width),

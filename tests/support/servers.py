@@ -241,3 +241,6 @@ class Place:
             (folder / key).parent.mkdir(parents=True, exist_ok=True)
             (folder / key).write_bytes(data)
         return folder
+
+
+KINDS = {"s3": S3, "gs": Gcs, "az": Azurite, "seaweed": Seaweed}

@@ -31,8 +31,7 @@ def label_mask(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane
     shape = streams.upload_table([size, _axis_bits(np.flatnonzero(neighbourhood.connected)), *mask.shape])
 
     def launch(name: str, threads: int, *arguments: Any, number_bytes: int = 4) -> None:
-        types = f"typedef {UNSIGNED_TYPES[parents.itemsize]} Index; typedef {UNSIGNED_TYPES[number_bytes]} Number;"
-        compiled = load_kernel("components.cu", name, f"constexpr int RANK = {rank}; {types}")
+        compiled = load_kernel("components.cu", name, _prelude(rank, parents.itemsize, number_bytes))
         compiled((count_blocks(threads, _THREADS),), (_THREADS,), (shape, *arguments))
 
     launch("seed", size, mask, parents)
@@ -92,3 +91,9 @@ def _earlier_neighbours(neighbourhood: Neighbourhood, shape: Shape) -> Integers:
     back, lower, higher = -offsets @ strides, (offsets < 0) @ bits, (offsets > 0) @ bits
     in_own_row = (lower == 1 << (len(shape) - 1)) & (higher == 0)
     return np.compress(~in_own_row, np.stack([back, lower, higher], 1), axis=0)
+
+
+def _prelude(rank: int, index_bytes: int, number_bytes: int) -> str:
+    """The definitions that components.cu needs."""
+    types = f"typedef {UNSIGNED_TYPES[index_bytes]} Index; typedef {UNSIGNED_TYPES[number_bytes]} Number;"
+    return f"constexpr int RANK = {rank}; {types}"

@@ -227,7 +227,7 @@ def test_tiles_that_fail_alike_share_a_line(data):
 def test_near_misses_are_told_what_to_write(data, tmp_path):
     assert "Write sigma=VALUE" in invoke("run", "in.zarr", "out.zarr", "gaussian", "--sigma", 2, status=2).stderr
     assert "{name} in place of a wildcard" in invoke("status", "out/*.zarr", status=2).stderr
-    assert "not a glob" in invoke("stats", "*.zarr", status=2).stderr
+    assert "not a glob" in invoke("measure", "in.zarr", "*.zarr", status=2).stderr
     zipped = shutil.make_archive("all", "zip", tmp_path, "in.zarr")
     assert "all.zip/in.zarr." in invoke("run", zipped, "out.zarr", "copy", status=2).stderr
     with pytest.raises(tw.RefusedError, match="cannot reach this ndarray"):

@@ -47,7 +47,7 @@ def machine(monkeypatch):
     """Sets how much memory the machine and its GPU have free."""
 
     def with_free(size):
-        for module in ("tasks.device", "cluster.capacity", "_memory"):
+        for module in ("tasks.compute.device", "cluster.driver.capacity", "cluster.driver.memory_plan"):
             monkeypatch.setattr(f"tilewright.{module}.available_memory", lambda: size)
         monkeypatch.setattr(hardware, "free_gpu_memory", lambda: size)
 
