@@ -66,7 +66,7 @@ class Engine:
             self._check_halos(review, packed_stages[0])
 
         try:
-            output.prepare(interrupt)
+            output.prepare(interrupt)  # Writes the group around the array, if any, under the group's own lease.
             held_lease = lease.Lease(output.store, status, interrupt, waited_for=last_holder)
         except OSError as error:
             if stored_record and self._is_already_complete(review):
@@ -84,9 +84,8 @@ class Engine:
         try:
             return Review(self._job, stored_record, self._pool, self._control.check)
         except RefusedError:
-            if (
-                lease.latest_holder(output.store) != last_holder
-            ):  # What it saw may be the work of a run begun meanwhile.
+            # What the review saw may be the work of a run begun meanwhile.
+            if lease.latest_holder(output.store) != last_holder:
                 output.wait_for_last_holder(self._control.check)
             raise
 
@@ -141,19 +140,24 @@ class Engine:
         loop = StageLoop(self._job, packed_stages, run, self._pool, self._settings, self._control, self._progress)
         try:
             loop.run_until_done()
+            self._check_dependencies(run)
         except RestartJob:
             run.open_output(run.lease.previous, afresh=True)
             loop.run_until_done()
+            self._check_dependencies(run)
+
+    def _check_dependencies(self, run: LeasedRun) -> None:
+        """Raises if workers saw different files or libraries, unless that has consent. Then compacts their notes."""
+        if code_uses_of(self._job.stages):
+            notes = DependencyNotes(self._job.output.store, run.record.job_id)
+            if conflicts := notes.read().conflicts(run.record):  # Two workers saw two values at the same moment.
+                run.accept_dependencies(conflicts)
+            notes.compact(run.lease.staging)
 
     def _finish_job(self, run: LeasedRun) -> None:
         """Tidies the checkpoint, writes what follows the stages, and last of all marks the output complete."""
         job = self._job
         staging = run.lease.staging
-        if code_uses_of(job.stages):
-            notes = DependencyNotes(staging.store, run.record.job_id)
-            if conflicts := notes.read().conflicts(run.record):  # Two workers saw two values at the same moment.
-                run.accept_dependencies(conflicts)
-            notes.compact(staging)
         staging.remove_folder(PARTIALS)
         if job.finish:
             job.finish(staging)

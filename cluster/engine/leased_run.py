@@ -99,11 +99,15 @@ class LeasedRun:
         if written_by_tasks := output.run_outputs.written_dependencies(afresh=True).intersection(conflicts):
             written = Dependencies({name: {WRITTEN} for name in written_by_tasks})
             DependencyNotes(output.store, record.job_id).publish(self.lease.staging, written)
+        conflicts = {name: values for name, values in conflicts.items() if name not in written_by_tasks}
+        if not conflicts:
             return
         change = dependency_change(conflicts)
+        # Until the first tile is computed, a consent to new code also covers what workers find as they set up.
         consent_is_pending = any(consent.kind == "new-code" and consent.pending for consent in record.consents)
         if not (consent_is_pending or output.accepted.covers(change, record)):
-            if output.can_restart and record.job_id != output.record.job_id and not self._has_computed:
+            is_resumed = record.job_id != output.record.job_id  # A job that this run began has its planned id.
+            if output.can_restart and is_resumed and not self._has_computed:
                 raise RestartJob
             raise self.refusal(change)
         self.lease.staging.remove_folder(PARTIALS)
@@ -122,9 +126,8 @@ class LeasedRun:
         self._check_lease()
         self.reporter.sample_history()
         if self._has_computed and any(consent.pending for consent in self.record.consents):
-            self.save_record(
-                with_consents_applied(self.record, "new-code")
-            )  # Whatever changes from now on is a later change.
+            # Whatever changes from now on is a later change.
+            self.save_record(with_consents_applied(self.record, "new-code"))
         self.reporter.report_if_changed()
 
     def interrupt(self) -> None:
