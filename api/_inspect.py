@@ -20,7 +20,7 @@ from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
 from tilewright.storage.outputs.status import output_status
 from tilewright.storage.outputs.verify import find_damage
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.planning.array_jobs import outputs_in
+from tilewright.tasks.planning.array_pairs import outputs_in
 from tilewright.tasks.planning.patterns import is_pattern, matching_outputs
 
 _PAUSE_SECONDS = 60.0

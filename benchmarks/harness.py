@@ -21,7 +21,7 @@ from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import SuspendControl
 from tilewright.core.result import Result
-from tilewright.tasks.planning.array_jobs import array_jobs
+from tilewright.tasks.planning.array_pairs import array_pairs
 from tilewright.tasks.planning.options import with_defaults
 from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob
@@ -60,7 +60,7 @@ def ours(pool: Pool, source: Path, output: Path, step: Any, repeats: int = 3, **
     for _ in range(repeats):
         remove(output)
         began = time.monotonic()
-        job, _ = Planner([step], with_defaults({})).plan(*array_jobs(source, output), {})
+        job, _ = Planner([step], with_defaults({})).plan(*array_pairs(source, output), {})
         settings = EngineSettings(**options)
         planned = [PlannedJob(str(output), job, settings.tile)]
         result, tally = run_jobs(planned, pool, settings, SuspendControl(), Progress(), began)

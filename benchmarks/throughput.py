@@ -146,14 +146,14 @@ class Bench:
 
         from tilewright.storage.conventions.description import ArrayDescription
         from tilewright.tasks.gpu.fusion import fuse
-        from tilewright.tasks.steps.step import Setting
+        from tilewright.tasks.steps.step import StepInput
 
         found = {}
         for name, general in (("gaussian", peers.blur), ("median", peers.median)):
             halo = peers.HALOS[name]
             tile = microscope((256 + 2 * halo,) * 3).astype(cp.uint16)
             info = ArrayDescription(tile.shape, tile.dtype, (None,) * 3, ("space",) * 3)
-            (fused,) = fuse(STEPS[name].resolve(Setting(info, {}, None)).operations)
+            (fused,) = fuse(STEPS[name].resolve(StepInput(info, {}, None)).operations)
             calls = functools.partial(fused.apply, tile, None), functools.partial(general, tile, cp, ndimage)
             difference = int(cp.abs(calls[0]().astype(int) - calls[1]()[(slice(halo, -halo),) * 3]).max())
             if difference > (name == "gaussian"):

@@ -92,9 +92,8 @@ class Batch:
 
     def _start(self, planned: PlannedJob, job: Job, status: RunStatus) -> None:
         """Starts a job's thread."""
-        with (
-            self._shared_pool.changed
-        ):  # The job needs this to end, so it is counted first, and only if it has started.
+        # The job needs this to end, so it is counted first, and only if it has started.
+        with self._shared_pool.changed:
             arguments = self._work, planned, job, self._shared_pool.start_job(), status
             threading.Thread(target=contextvars.copy_context().run, args=arguments, name="job", daemon=True).start()
             self._running += 1

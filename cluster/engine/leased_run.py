@@ -58,8 +58,8 @@ class LeasedRun:
         is_other_job = opened.job_id != self.record.job_id
         another_run_intervened = self.review.resumes and self.lease.previous != last_holder
         if is_other_job or another_run_intervened:
-            self.review = Review(self._job, opened, self._pool, self.interrupt)
-        self.review.auditor.interrupt = self.interrupt
+            self.review = Review(self._job, opened, self._pool, self.housekeep_and_check)
+        self.review.auditor.interrupt = self.housekeep_and_check
         self.reporter.start_history(opened.job_id)
         self._use_record(self.review.apply(staging, opened))
         if not (last_holder and last_holder.released):  # Its workers may have gone on until the lease fenced them.
@@ -130,7 +130,7 @@ class LeasedRun:
             self.save_record(with_consents_applied(self.record, "new-code"))
         self.reporter.report_if_changed()
 
-    def interrupt(self) -> None:
+    def housekeep_and_check(self) -> None:
         """Does the housekeeping, and raises if the run must stop. Slow work, such as an audit, calls it often."""
         self.housekeep()
         self._control.check()

@@ -40,7 +40,7 @@ class MissingSources:
             present = self._auditor.present(source)
             seen = self._seen.get(name)
             if seen:
-                expected, excused = seen.present, seen.accepted_absent
+                expected, excused = seen.expected, seen.accepted_absent
             else:
                 expected = excused = np.zeros(source.layout.total, bool)
             if seen is None and self._may_have_lost(name, ~present, audits):
@@ -63,7 +63,7 @@ class MissingSources:
             if name == MASK:
                 unfit = audit.unwanted & audit.outside  # Stored, but no longer selected.
             else:
-                unfit = audit.outdated
+                unfit = audit.source_stamps_changed
                 if self._auditor.record.completed:  # Then all that is stored had a record once.
                     unfit = unfit | (audit.stored & ~audit.recorded)
                 unfit = unfit & ~audit.outside
@@ -81,7 +81,7 @@ class MissingSources:
         at_stake: dict[int, Mask] = {}
         for name in self._known(names):
             source = self._sources[name]
-            gone = self._seen[name].present & ~self._auditor.present(source)
+            gone = self._seen[name].expected & ~self._auditor.present(source)
             if not gone.any():
                 continue
             dependents = self._only_selected(name, self._dependents(name, gone))
@@ -143,14 +143,14 @@ class MissingSources:
         for name, source in self._sources.items():
             seen = self._seen[name]
             present = self._auditor.present(source)
-            self._seen[name] = SeenObjects.of(seen.grid, present, (seen.present | seen.accepted_absent) & ~present)
+            self._seen[name] = SeenObjects.of(seen.grid, present, (seen.expected | seen.accepted_absent) & ~present)
 
     def save(self, staging: Staging, names: Collection[str] | None = None) -> None:
         """Adds what is there now of these sources, or of all, to the checkpoint's lists."""
         for name in self._known(names):
             seen = self._seen[name]
             present = self._auditor.present(self._sources[name])
-            self._seen[name] = SeenObjects.of(seen.grid, seen.present | present, seen.accepted_absent & ~present)
+            self._seen[name] = SeenObjects.of(seen.grid, seen.expected | present, seen.accepted_absent & ~present)
         stored = self._stored
         if any(name not in stored or (seen.bits != stored[name].bits).any() for name, seen in self._seen.items()):
             write_seen(staging, self._auditor.record.job_id, self._seen)

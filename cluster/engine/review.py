@@ -44,7 +44,8 @@ class Review:
         self._interrupt = interrupt
         output = job.output
         with output.group_lock():
-            # New code under --overwrite: that replaces what can be made again, and no more.
+            # --overwrite is about to replace this job's output because its code has changed. Edits of that output, and
+            # chunks whose source is gone, could not be made again, so they need consent even then.
             if stored_record is None and (replaced := output.compare(code=False).record):
                 self._find_changes(replaced, is_stored=True)
                 self._require_consent()

@@ -1,5 +1,8 @@
 """Decides which worker computes which unit. A pure state machine: events and the time in, instructions out.
 
+A unit is the least work that a worker is given: a box of whole stored objects, which is one tile, or one shard that
+holds several. Here units are numbered from 0 among those that are not done.
+
 - Each worker reserves a run of consecutive units, and an idle one steals half of the longest run.
 - A unit that fails is retried, and then set aside. After a crash, each unit that the worker had is tried in isolation.
 - While nothing has succeeded, a failure makes it probe far-apart units, and it gives up if those fail too.

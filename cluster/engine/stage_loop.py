@@ -119,8 +119,8 @@ class StageLoop:
 
     def _act_on(self, number: int, audited: StageAudit, *, comparing: bool) -> FailedError | None:
         """Does the next thing that an audit calls for. Returns the error to raise if tiles failed."""
-        # A new ctime alone is no sign of an edit: a change of permissions gives one too.
-        if not comparing or audited.audit.outdated.any():
+        # The output stays marked complete if only the source's ctimes have moved, as a change of permissions does that.
+        if not comparing or audited.audit.source_stamps_changed.any():
             self._job.output.mark(self._staging, self._run.record, complete=False)
         if comparing:
             return self._compare(number, audited)
@@ -137,7 +137,7 @@ class StageLoop:
             f"Removing {len(numbers):,} of the {target.layout.noun}s, as their source is now absent or not selected."
         )
         for start in range(0, len(numbers), _REMOVAL_BATCH):
-            self._run.interrupt()
+            self._run.housekeep_and_check()
             self._staging.remove_all(target.keys(numbers[start : start + _REMOVAL_BATCH]))
 
     def _compare(self, number: int, audited: StageAudit) -> FailedError | None:
@@ -224,7 +224,7 @@ class StageLoop:
 def _log_recomputations(stage: Stage, audit: Audit) -> None:
     """Says which finished chunks will be computed again, and why."""
     layout = stage.target.layout
-    stale = audit.stale
+    stale = audit.intact_but_not_current
     stale[audit.suspects["number"]] = False  # Their content has yet to decide.
     reasons = {"their source changed": stale, "they are missing": audit.missing, "they are damaged": audit.damaged}
     for reason, mask in reasons.items():
@@ -236,7 +236,7 @@ def _log_recomputations(stage: Stage, audit: Audit) -> None:
 def _only_ctimes_moved(audited: StageAudit) -> bool:
     """Whether every record that has a ctime is in doubt, and for no other reason."""
     audit, ctimes = audited
-    if ctimes is None or audit.outdated.any():
+    if ctimes is None or audit.source_stamps_changed.any():
         return False
     done_with_ctime = audit.done & (ctimes != 0)
     return not done_with_ctime.any()

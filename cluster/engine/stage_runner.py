@@ -107,9 +107,8 @@ class StageRunner:
         # The metrics.
         self._increments: Counter[str] = Counter()  # Since the last update.
         self._objects_done = int(stage.done.sum()) - stage.outside
-        self._rate_samples = deque(
-            [(0.0, stats.processed_bytes)], maxlen=_RATE_UPDATES + 1
-        )  # Seconds, and bytes by then.
+        # Pairs of seconds, and the bytes processed by then.
+        self._rate_samples = deque([(0.0, stats.processed_bytes)], maxlen=_RATE_UPDATES + 1)
 
     def run(self, control: SuspendControl, housekeep: Callable[[], None]) -> None:
         """Runs the pass until it is finished, halted or suspended. No worker can write once this has returned.

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright.core.errors import RefusedError
 from tilewright.tasks.steps.builtin import BUILTINS
-from tilewright.tasks.steps.step import ResolvedStep, Setting, Step, StepType, as_step
+from tilewright.tasks.steps.step import ResolvedStep, Step, StepInput, StepType, as_step
 from tilewright.tasks.steps.task import Task
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.fingerprint import describe_code
@@ -58,8 +58,8 @@ class _FingerprintedStep(Step):
 
     fingerprints: _Fingerprints
 
-    def resolve(self, setting: Setting) -> ResolvedStep:
-        resolved = super().resolve(setting)
+    def resolve(self, step_input: StepInput) -> ResolvedStep:
+        resolved = super().resolve(step_input)
         fingerprints = self.fingerprints
         if resolved.identity["code"] is None:  # The task has a version instead.
             return resolved

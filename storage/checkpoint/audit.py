@@ -38,8 +38,10 @@ class Expectation(NamedTuple):
     digests: Hashes  # Of the sizes and stamps of the source objects within reach. 0 if those are all absent.
     ctimes: Hashes | None = None  # The same with ctimes for stamps. None if ctimes do not count.
     outside: Mask | None = None  # The stored objects that the region or mask leaves out.
-    blanks: bool = False  # Whether a stored object whose sources are all absent is known to be all fill.
-    exact: bool = False  # Whether the digests are of checksums, so that another digest means other content.
+    preserves_fill: bool = False  # Whether a stored object whose sources are all absent is known to be all fill.
+    digests_are_checksums: bool = (
+        False  # Whether the digests are of checksums, so that another digest means other content.
+    )
 
 
 class Audit:
@@ -101,7 +103,8 @@ class Audit:
         # What needs no record is done if it is absent, and must be removed if it is not.
         self.done |= self._needs_no_record & ~self.stored
         self.unwanted: Mask = self._needs_no_record & self.stored
-        # Until then it is not listed as omitted. An edited one stays listed, since that is what shows it to be an edit.
+        # An unwanted object is listed as omitted only once it has been removed. But an edited one stays listed, since
+        # that is what shows it to be an edit.
         self._omitted &= ~self.unwanted | self.edited
 
         # The records that are intact, but whose sources have new stamps or ctimes. The sources' content will decide.
@@ -115,12 +118,12 @@ class Audit:
         return newly_omitted & ~self.recorded
 
     @property
-    def outdated(self) -> Mask:
+    def source_stamps_changed(self) -> Mask:
         """The stored objects that are recorded, but from sources with other sizes or stamps than those now there."""
         return self.recorded & ~self._same_digest
 
     @property
-    def stale(self) -> Mask:
+    def intact_but_not_current(self) -> Mask:
         """The stored objects that are intact, but whose record is not current."""
         return self._intact & ~self.done & ~self._needs_no_record
 
@@ -192,7 +195,7 @@ class Audit:
         current = same_digest & _have_expected_ctimes(records, expectation)
         self.records.append(_take_one_record_each(records[current], taken=self.done))  # This marks them done.
 
-        if expectation and not expectation.exact:
+        if expectation and not expectation.digests_are_checksums:
             comparable = same_digest | (records["content"] != 0)  # A record of format 1 has only its digest to go by.
             self._suspect_records.append(records[~current & comparable])
 
@@ -219,7 +222,7 @@ class Audit:
         # The ledger says what these should hold. Any other may be a result whose record was never written.
         accounted_for = self.recorded | self._omitted_before[OUTSIDE] | self._omitted_before[BLANK]
         changed = accounted_for & ~self._intact & ~self._rewriting
-        # Other bytes under the same stamp are damage, and so are bytes that do not decode.
+        # Bytes that do not decode are damage. So are other bytes under the same stamp, which only `verify` sees.
         rewritten = np.flatnonzero(changed & self.stored & ~self._same_stamp)
 
         def decodes(position: int) -> bool:
@@ -260,7 +263,7 @@ def _omissions(expectation: Expectation) -> Mask:
     omitted = np.zeros((2, len(expectation.digests)), bool)
     if expectation.outside is not None:
         omitted[OUTSIDE] = expectation.outside
-    if expectation.blanks:
+    if expectation.preserves_fill:
         sources_absent = expectation.digests == 0
         omitted[BLANK] = sources_absent & ~omitted[OUTSIDE]
     return omitted

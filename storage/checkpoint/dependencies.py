@@ -23,7 +23,7 @@ LIBRARY = "library "
 # A file's value is the checksum of its content, a library's its version. A file has three other kinds of value.
 GONE = "gone"  # The task tried to open it in vain. That is noted only of a file that it once read.
 WRITTEN = "written"  # The task writes it, so it does not count.
-FRESH = "fresh "  # Before a checksum: it changed while the task ran, as when a subprocess makes it for each tile.
+FRESH = "fresh "  # Prefixes the checksum of a file that changed while the task ran, as if made for each tile.
 
 
 @dataclass

@@ -72,7 +72,9 @@ def without_code(identity: Document) -> Document:
         return value
 
     def fixed_part(step: Document, name: str, value: Any) -> Any:
-        if name == "model" and "code" not in step:  # Chunks made in training mode are wrong, and not just older.
+        # The model of `infer` may get new weights with consent. Its mode may not change, since chunks that were made
+        # in training mode are wrong, and not just older.
+        if name == "model" and "code" not in step:
             return {"mode": value.get("mode") if isinstance(value, dict) else None}
         return without_hashes(without_file_contents(value))
 

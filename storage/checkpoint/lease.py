@@ -215,7 +215,7 @@ class Lease:
                 self.staging.close()
 
 
-def require_vacant(store: Store, interrupt: Callable[[], None]) -> None:
+def fence_last_holder(store: Store, interrupt: Callable[[], None]) -> None:
     """Makes sure that no run can write an output that is about to be deleted.
 
     Raises HeldError if its holder is live. A silent one is fenced.

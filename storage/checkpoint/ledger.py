@@ -40,11 +40,11 @@ class Record(NamedTuple):
     number: int  # Its position in the stage's grid, in C order.
     size: int  # In bytes, or -1 if it is all fill and so absent.
     stamp: int  # A file's modification time, or a hash of an ETag.
-    checksum: int
+    checksum: int  # Of the stored object itself.
     # Three digests of the source within its reach.
     digest: int = 0  # Of the sizes and stamps that the worker saw.
     ctimes: int = 0  # Of the ctimes that the driver saw, before the worker read.
-    content: int = 0  # Of the bytes that were read. A record of format 1 has 0.
+    content: int = 0  # Of the source's bytes that were read. A record of format 1 has 0.
 
 
 def rewriting_notes(numbers: ArrayLike) -> Records:
@@ -161,7 +161,7 @@ class Ledger:
     def checksums(self) -> NDArray[np.uint64]:
         """The recorded checksum of each stored object, or 0 if it is absent.
 
-        This is reliable only just after an audit, which leaves no outdated records.
+        This is reliable only once an audit has found everything done, as an object may otherwise have old records.
         """
         checksums = np.zeros(self.total, np.uint64)
         for records in self.read():

@@ -28,8 +28,9 @@ def read_record(store: Store) -> JobRecord | None:
 
 def has_record(store: Store) -> bool:
     """Whether a folder has a job record, sound or damaged. Refuses one of a newer format."""
-    is_absent = none_if_invalid(lambda: read_record(store) is None)  # None if the record is damaged.
-    return not is_absent
+    is_absent = none_if_invalid(lambda: read_record(store) is None)
+    is_damaged = is_absent is None
+    return is_damaged or not is_absent
 
 
 def mark_of(store: Store) -> Document:

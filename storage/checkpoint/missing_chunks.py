@@ -1,4 +1,4 @@
-"""Finds the chunks that a finished output should have and lacks, as after a partial copy or a purge."""
+"""For a source that another job made: finds the chunks that it lacks, as after a partial copy or a purge."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -19,7 +19,7 @@ _PROCESS_SALT = secrets.token_hex(16)  # One for all the arrays of a run, since 
 
 @dataclass(frozen=True)
 class Consent:
-    """One use of `--accept`."""
+    """The user's consent, by `--accept`, to one change."""
 
     kind: str
     time: int  # Unix time.

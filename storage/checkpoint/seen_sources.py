@@ -31,7 +31,7 @@ class SeenObjects(NamedTuple):
         return cls(grid, np.stack([np.packbits(present), np.packbits(accepted_absent)]))
 
     @property
-    def present(self) -> NDArray[np.bool_]:
+    def expected(self) -> NDArray[np.bool_]:
         """The stored objects that must be there, as when an audit has found them."""
         return self._row(_PRESENT_ROW)
 

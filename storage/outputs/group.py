@@ -15,7 +15,7 @@ from tilewright.core.errors import FencedError, RefusedError
 from tilewright.storage.arrays.documents import Document, attributes_of, dump_json, read_document_or_empty
 from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.checkpoint.dependencies import Dependencies, DependencyNotes
-from tilewright.storage.checkpoint.lease import LEASES, Lease, require_vacant
+from tilewright.storage.checkpoint.lease import LEASES, Lease, fence_last_holder
 from tilewright.storage.checkpoint.marks import has_record, listed_arrays, mark_of
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
@@ -248,7 +248,7 @@ class Group:
         deleted_within = [path for path in deleted if path]
         for path in dict.fromkeys([*deleted_within, *self._arrays]):
             if path not in plan.reused:
-                require_vacant(store.child(path), interrupt)
+                fence_last_holder(store.child(path), interrupt)
         staging.put(REPLACING, dump_json({"names": store.names(), "deleted": deleted, "kept": kept}))
         mark_incomplete(staging, [store.child(path) for path in deleted])
         # First what makes them groups and arrays: no reader may meet one that is half deleted.

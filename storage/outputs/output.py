@@ -12,7 +12,7 @@ from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.checkpoint.code_changes import RunOutputs, code_change
 from tilewright.storage.checkpoint.consent import AcceptOption, DetectedChange, format_refusal
-from tilewright.storage.checkpoint.lease import LEASES, Holder, require_vacant, wait_for_vacancy
+from tilewright.storage.checkpoint.lease import LEASES, Holder, fence_last_holder, wait_for_vacancy
 from tilewright.storage.checkpoint.marks import INTENT, JOB, has_record, listed_arrays, read_record
 from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, spatial_attributes
@@ -230,7 +230,7 @@ class Output:
             self.group.prepare(interrupt)
         elif self.overwrite:
             for path in listed_arrays(self.store) or ():
-                require_vacant(self.store.child(path), interrupt)
+                fence_last_holder(self.store.child(path), interrupt)
 
     def open(self, staging: Staging, *, afresh: bool = False) -> JobRecord:
         """Makes the folder this job's, under its lease. A rerun finishes whatever a crash interrupted.

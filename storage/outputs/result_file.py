@@ -86,9 +86,8 @@ class ResultFile:
         """Lets the job replace what the file holds now."""
         present = self._checksum()
         if present not in (None, *self._own_checksums()):
-            self._save_checksums(
-                staging, [present, *self._own_checksums()]
-            )  # First, since the last is the job's latest result.
+            # First, since the last is the job's latest result.
+            self._save_checksums(staging, [present, *self._own_checksums()])
 
     def is_gone(self) -> bool:
         """Whether the file is absent."""

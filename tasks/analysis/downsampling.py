@@ -17,7 +17,7 @@ from tilewright.tasks.filters.masking import is_missing, mark_missing
 from tilewright.tasks.filters.operations import is_positive_zero
 from tilewright.tasks.steps.builtin import Sizes, builtin_step
 from tilewright.tasks.steps.checks import per_spatial_axis, require_choice, require_real
-from tilewright.tasks.steps.step import ResolvedStep, Setting
+from tilewright.tasks.steps.step import ResolvedStep, StepInput
 
 DownsampleMethod = Literal["mean", "max", "mode"]
 
@@ -165,9 +165,9 @@ def default_method(array: ArrayDescription) -> DownsampleMethod:
 
 
 @builtin_step()
-def downsample(setting: Setting, factor: Sizes = 2, *, method: DownsampleMethod | None = None) -> ResolvedStep:
+def downsample(step_input: StepInput, factor: Sizes = 2, *, method: DownsampleMethod | None = None) -> ResolvedStep:
     """One cell for each box of factor cells: their mean, max or mode. By default the mode of labels, else the mean."""
-    array = setting.array
+    array = step_input.array
     method = method or default_method(array)
     require_choice("method", method, DownsampleMethod)
     if method != "mean":

@@ -1,7 +1,7 @@
-"""Turns a request into jobs, and refuses what is wrong with it. Nothing here writes to a store.
+"""Turns a request into jobs, and refuses what is wrong with it. Planning writes to no store.
 
 `options` declares what a user may ask for, and `request` is what the driver is given. An `array_request` expands its
-globs (`patterns`), finds the arrays in each source (`array_jobs`), and has the `planner` make a job of each. That
+globs (`patterns`), finds the arrays in each source (`array_pairs`), and has the `planner` make a job of each. That
 resolves the steps, decides how the result is stored (`output_plan`), and has `assemble` add the job record.
 A `summary_request` does the same for `measure` and `stats`.
 """

@@ -26,7 +26,7 @@ from tilewright.tasks.planning.option_values import require_zarr_name
 
 
 @dataclass(frozen=True)
-class ArrayJob:
+class ArrayPair:
     """One array to process, and the place of its result. Each has a checkpoint of its own."""
 
     source: Location
@@ -57,16 +57,16 @@ class ArrayJob:
 
 @dataclass(eq=False)
 class OutputGroup:
-    """The array jobs whose results make one Zarr group: an image, a plate, or a dataset with its coordinates."""
+    """The arrays whose results make one Zarr group: an image, a plate, or a dataset with its coordinates."""
 
     origin: OmeHierarchy | Variable  # What the source is.
     output: Store
-    members: list[ArrayJob] = field(default_factory=list)
+    members: list[ArrayPair] = field(default_factory=list)
     _inputs: dict[str, OmeHierarchy | None] = field(default_factory=dict)
     _planned: dict[str, tuple[Job, Shape | None]] | RefusedError | None = None
 
     def plan(
-        self, array_job: ArrayJob, plan_array: Callable[[ArrayJob], tuple[Job, Shape | None, OutputDescription]]
+        self, pair: ArrayPair, plan_array: Callable[[ArrayPair], tuple[Job, Shape | None, OutputDescription]]
     ) -> tuple[Job, Shape | None]:
         """The job of one member, and its tile.
 
@@ -87,7 +87,7 @@ class OutputGroup:
                 }
         if isinstance(self._planned, RefusedError):
             raise self._planned
-        return self._planned[array_job.path]
+        return self._planned[pair.path]
 
     def _group(self, planned: Mapping[str, tuple[Output, OutputDescription]]) -> Group:
         """The group to write around the planned outputs."""
@@ -107,7 +107,7 @@ class OutputGroup:
         return self._inputs[store.root]
 
 
-def array_jobs(source: Location, output: Location, *, as_image: bool = False) -> list[ArrayJob]:
+def array_pairs(source: Location, output: Location, *, as_image: bool = False) -> list[ArrayPair]:
     """The arrays to process in a source: itself, or the full resolution of each of its images.
 
     With `as_image`, the result of any other array is an OME-Zarr image too.
@@ -118,11 +118,11 @@ def array_jobs(source: Location, output: Location, *, as_image: bool = False) ->
     if images := find_images(store):
         group = OutputGroup(images, target)
         for image, path in images.full_resolutions.items():
-            group.members.append(ArrayJob(_within(source, path), _within(output, path), group, path, image))
+            group.members.append(ArrayPair(_within(source, path), _within(output, path), group, path, image))
         return list(group.members)
     if as_image:
         group = OutputGroup(OmeHierarchy.wrapping_array(store, "0"), target)
-        group.members.append(ArrayJob(source, _within(output, "0"), group, "0"))
+        group.members.append(ArrayPair(source, _within(output, "0"), group, "0"))
         return list(group.members)
     variable: Variable | None = None
     if not store.contains(target):
@@ -130,24 +130,24 @@ def array_jobs(source: Location, output: Location, *, as_image: bool = False) ->
     # A variable's result gets a dataset of its own, unless it goes into a group of the user's.
     if variable and (listed_arrays(target) or group_attributes(target.split()[0], optional=True) is None):
         group = OutputGroup(variable, target)
-        group.members.append(ArrayJob(source, _within(output, variable.name), group, variable.name))
+        group.members.append(ArrayPair(source, _within(output, variable.name), group, variable.name))
         return list(group.members)
-    return [ArrayJob(source, output)]
+    return [ArrayPair(source, output)]
 
 
-def input_for(array_job: ArrayJob, location: Location) -> Location:
+def input_for(pair: ArrayPair, location: Location) -> Location:
     """The array that a further input stands for: an image's full resolution, or in a plate that of the same image."""
     store = source_at(location)
-    if (images := array_job.group.images_at(store) if array_job.group else find_images(store)) is None:
+    if (images := pair.group.images_at(store) if pair.group else find_images(store)) is None:
         return location
-    if len(images.full_resolutions) == 1 and ("" in images.full_resolutions or not array_job.image):
+    if len(images.full_resolutions) == 1 and ("" in images.full_resolutions or not pair.image):
         return _within(location, *images.full_resolutions.values())
-    if array_job.image is None or array_job.image not in images.full_resolutions:
+    if pair.image is None or pair.image not in images.full_resolutions:
         raise RefusedError(
-            f"The input {store} has no image that matches {array_job.image or 'the source'}. "
+            f"The input {store} has no image that matches {pair.image or 'the source'}. "
             f"Add the path of one, such as {next(iter(images.full_resolutions))}."
         )
-    return _within(location, images.full_resolutions[array_job.image])
+    return _within(location, images.full_resolutions[pair.image])
 
 
 def outputs_in(store: Store) -> list[Store]:

@@ -9,10 +9,10 @@ from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
 from tilewright.storage.locations import Location
 from tilewright.tasks.compute.computation import SOURCE
-from tilewright.tasks.planning.array_jobs import array_jobs
+from tilewright.tasks.planning.array_pairs import array_pairs
 from tilewright.tasks.planning.patterns import named_sources, require_apart, with_name
 from tilewright.tasks.planning.planner import Planner
-from tilewright.tasks.planning.request import PlannedJob, Request, setting_aside
+from tilewright.tasks.planning.request import PlannedJob, Request, recording_refusal
 from tilewright.tasks.steps.step import as_step
 
 
@@ -41,12 +41,12 @@ class ArrayRequest(Request):
         planned: list[PlannedJob] = []
         for name, source in sources.items():
             own_inputs = {key: with_name(location, name) for key, location in inputs.items()}
-            with setting_aside(output := with_name(self.output, name), planned):
-                for array in array_jobs(source, output, as_image=bool(planner.pyramid)):
+            with recording_refusal(output := with_name(self.output, name), planned):
+                for array in array_pairs(source, output, as_image=bool(planner.pyramid)):
                     interrupt()
-                    with setting_aside(array.output, planned):
+                    with recording_refusal(array.output, planned):
                         job, tile = planner.plan(array, own_inputs, with_name(mask, name))
-                        job.output.inspect()
+                        job.output.inspect()  # Refuses an output that holds something else.
                         planned.append(
                             PlannedJob(job.output.store.root, job, tile, functools.partial(planner.replan, job))
                         )

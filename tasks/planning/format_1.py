@@ -8,7 +8,7 @@ from tilewright.storage.arrays.documents import Document
 from tilewright.storage.checkpoint.job_identity import hash_urls
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.tasks.compute.job import Job
-from tilewright.tasks.steps.step import ResolvedStep, Setting
+from tilewright.tasks.steps.step import ResolvedStep, StepInput
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.packed_task import code_uses_of
 
@@ -16,25 +16,25 @@ from tilewright.tasks.usercode.packed_task import code_uses_of
 class Format1Steps:
     """Works out the steps' earlier identities only when such a checkpoint is met, and once for like arrays."""
 
-    def __init__(self, resolve: Callable[[Setting], Mapping[str, ResolvedStep]]) -> None:
+    def __init__(self, resolve: Callable[[StepInput], Mapping[str, ResolvedStep]]) -> None:
         self._resolve = resolve
         self._found: dict[str, tuple[Document, list[str]]] = {}
 
-    def recognising(self, job: Job, setting: Setting) -> Job:
+    def recognising(self, job: Job, step_input: StepInput) -> Job:
         """The job, made able to give its record as format 1 had it. That differs only with a task or a model."""
         record = job.output.record
 
         def in_format_1() -> JobRecord:
-            steps, files = self._identities(setting)
+            steps, files = self._identities(step_input)
             return replace(record, identity=record.identity | hash_urls({"steps": steps}), named_files=files)
 
         return replace(job, output=replace(job.output, in_format_1=in_format_1)) if code_uses_of(job.stages) else job
 
-    def _identities(self, setting: Setting) -> tuple[Document, list[str]]:
+    def _identities(self, step_input: StepInput) -> tuple[Document, list[str]]:
         """Each step's identity in format 1, and the files whose content those include."""
-        if (key := repr(setting)) not in self._found:
+        if (key := repr(step_input)) not in self._found:
             with format_1.activated() as contents:
-                resolved = self._resolve(replace(setting, shared={}))
+                resolved = self._resolve(replace(step_input, shared={}))
             files = [os.path.normpath(os.path.expanduser(name)) for name, content in contents.items() if content]
             self._found[key] = {name: step.identity for name, step in resolved.items()}, files
         return self._found[key]

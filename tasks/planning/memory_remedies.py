@@ -66,8 +66,10 @@ def largest_need(stages: Iterable[Stage], tile: Shape | None) -> Need | None:
     return max(needs, key=lambda need: need.total, default=None)
 
 
-def layout_remedy(job: Job, replan: Callable[[Alternative], Sequence[Stage]], usual: int, most: int) -> str | None:
-    """A sentence that names chunks or a tile with which the job needs at most `usual` bytes, or else `most`."""
+def layout_remedy(
+    job: Job, replan: Callable[[Alternative], Sequence[Stage]], preferred_budget: int, max_budget: int
+) -> str | None:
+    """A sentence that names chunks or a tile with which the job fits the preferred budget, or else the largest."""
     first, output = job.stages[0], next((stage for stage in job.stages if not stage.target.folder), None)
     operations = first.computation.operations if isinstance(first.computation, Chain) else ()
     tile = next((operation.tile for operation in operations if operation.tile), None)
@@ -79,9 +81,9 @@ def layout_remedy(job: Job, replan: Callable[[Alternative], Sequence[Stage]], us
                 after = largest_need(replan(alternative), alternative.tile or tile)
             except RefusedError:
                 continue
-            if after is None or after.total <= usual:
+            if after is None or after.total <= preferred_budget:
                 return alternative
-            if after.total <= most:
+            if after.total <= max_budget:
                 found = found or alternative
         return found
 
@@ -89,7 +91,7 @@ def layout_remedy(job: Job, replan: Callable[[Alternative], Sequence[Stage]], us
         return f"Use {_options(alternative, output.target.layout)}."
     names = list(first.input_arrays)
     for some in [[name] for name in names] + ([names] if len(names) > 1 else []):
-        if alternative := best(_rechunked_sources(first, some, output, tile, usual, most)):
+        if alternative := best(_rechunked_sources(first, some, output, tile, preferred_budget, max_budget)):
             return _copy_first(alternative, first, output)
     return None
 
@@ -104,12 +106,12 @@ def _smaller_outputs(layout: Layout, tile: Shape | None) -> Iterator[Alternative
 
 
 def _rechunked_sources(
-    stage: Stage, names: list[str], output: Stage | None, tile: Shape | None, usual: int, most: int
+    stage: Stage, names: list[str], output: Stage | None, tile: Shape | None, preferred_budget: int, max_budget: int
 ) -> Iterator[Alternative]:
-    """Ever smaller chunks for these inputs, each of which `copy` can make within `most` bytes."""
-    for shapes in zip(*(_narrower_chunks(stage, name, usual) for name in names), strict=False):
+    """Ever smaller chunks for these inputs, each of which `copy` can make within `max_budget` bytes."""
+    for shapes in zip(*(_narrower_chunks(stage, name, preferred_budget) for name in names), strict=False):
         chosen = dict(zip(names, shapes, strict=True))
-        if all(_copying_bytes(stage.input_arrays[name], chunks) <= most for name, chunks in chosen.items()):
+        if all(_copying_bytes(stage.input_arrays[name], chunks) <= max_budget for name, chunks in chosen.items()):
             yield Alternative(source_chunks=chosen)
             if output and SOURCE in chosen:  # For output chunks or a tile that were given, and are too large as well.
                 followers = stage.computation.result_axes(SOURCE) or range(len(chosen[SOURCE]))

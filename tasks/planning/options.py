@@ -1,7 +1,10 @@
 """The options of `run`, `submit`, `measure` and `stats`.
 
-Each is declared here and nowhere else. The Python keywords, their defaults, and the command line's options with their
-help all come from these classes. An option `a_b` is `--a-b` on the command line.
+The Python keywords, their defaults, and the command line's options with their help all come from these classes. An
+option `a_b` is `--a-b` on the command line. What only `measure` or `stats` takes is a field of its request.
+
+To add an option, declare it in one of the classes, and use it in the planner or the driver. If it changes a result's
+values, it must become part of the job's identity, or a resumed job could mix two results.
 """
 
 from collections.abc import Mapping, Sequence
@@ -105,7 +108,7 @@ class ArrayOptions(TypedDict, total=False):
 
 
 class RunOptions(ArrayOptions, LocalOptions, CommonOptions, total=False):
-    """The options of `run`, which are all that there are."""
+    """The options of `run`. Those of the other commands are among them."""
 
 
 class SubmitOptions(ArrayOptions, CommonOptions, total=False):

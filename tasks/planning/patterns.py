@@ -17,7 +17,7 @@ from tilewright.storage.outputs.provenance import ProtectedPath, links_in, prote
 from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import METADATA_FILES, Store
-from tilewright.tasks.planning.array_jobs import outputs_in
+from tilewright.tasks.planning.array_pairs import outputs_in
 
 T = TypeVar("T")
 NAME = "{name}"
@@ -82,36 +82,38 @@ def named_sources(sources: Sources, output: Location) -> dict[str, Location]:
 def require_apart(jobs: Sequence[tuple[Location, Sequence[Location]]], *, overwrite: bool) -> None:
     """Refuses a run in which a job writes where another reads or writes. `jobs` has each one's output and inputs."""
     outputs = [store_at(output).root for output, _ in jobs]
-    writers = {folder: number for number, root in enumerate(outputs) for folder in (root, *_parents(root))}
-    owners = {root: number for number, root in enumerate(outputs)}
+    job_at_or_below = {folder: number for number, root in enumerate(outputs) for folder in (root, *_parents(root))}
+    job_at = {root: number for number, root in enumerate(outputs)}
     for number, (_, reads) in enumerate(jobs):
         paths = [(root, root) for root in (store_at(each).root for each in reads)]
         paths += [link for root, _ in paths for link in links_in(root)] if overwrite else []
         for shown, path in [(outputs[number],) * 2, *paths]:
             # The jobs that write within this path, at it or around it.
-            others = {owners[folder] for folder in (path, *_parents(path)) if folder in owners}
-            others = (others | {writers.get(path, number)}) - {number}
+            others = {job_at[folder] for folder in (path, *_parents(path)) if folder in job_at}
+            others = (others | {job_at_or_below.get(path, number)}) - {number}
             if others:
                 raise RefusedError(
                     f"{shown} overlaps {outputs[min(others)]}, the output of another source. "
                     "Choose a pattern that puts each output in a place of its own."
                 )
     if overwrite:
-        _require_unrelated(jobs, owners)
+        _require_unrelated(jobs, job_at)
 
 
-def _require_unrelated(jobs: Sequence[tuple[Location, Sequence[Location]]], owners: Mapping[str, int]) -> None:
-    """Refuses to overwrite a part of another job's source, or what that was made from. Each job checks its own."""
+def _require_unrelated(jobs: Sequence[tuple[Location, Sequence[Location]]], job_at: Mapping[str, int]) -> None:
+    """Refuses to overwrite a part of another job's source, or what that was made from.
+
+    `job_at` gives the number of the job that writes to a path. A job's own source is checked when it is planned.
+    """
     for number, (output, reads) in enumerate(jobs):
         needed: list[ProtectedPath] = []
         with contextlib.suppress(RefusedError, OSError):  # That job is refused when it is planned, and the rest go on.
             needed += protected_paths(map(source_at, reads), store_at(output))
         for path, role in needed:
-            for other in {owners[folder] for folder in (path, *_parents(path)) if folder in owners} - {number}:
+            for other in {job_at[folder] for folder in (path, *_parents(path)) if folder in job_at} - {number}:
                 target, source = store_at(jobs[other][0]), store_at(jobs[other][1][0])
-                if target.exists() and not any(
-                    map(source.contains_path, recorded_source_paths(target))
-                ):  # Else this command wrote it.
+                written_by_this_command = any(map(source.contains_path, recorded_source_paths(target)))
+                if target.exists() and not written_by_this_command:
                     raise RefusedError(
                         f"{path} is {role}, so {target} will not be overwritten. Choose another pattern."
                     )

@@ -23,7 +23,7 @@ from tilewright.tasks.compute.chain import MAX_STEPS, Chain
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.compute.tiling import check_tile
-from tilewright.tasks.planning.array_jobs import ArrayJob, input_for
+from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
 from tilewright.tasks.planning.format_1 import Format1Steps
 from tilewright.tasks.planning.memory_remedies import Alternative
@@ -32,7 +32,7 @@ from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.planning.output_plan import plan_output
 from tilewright.tasks.planning.selection import plan_selection
 from tilewright.tasks.planning.sources import OpenedArray, open_array, open_source
-from tilewright.tasks.steps.step import JobChain, ResolvedStep, Setting, Step, StepType, as_step
+from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput, StepType, as_step
 
 
 class Planner:
@@ -45,21 +45,23 @@ class Planner:
         self._steps = _checked(steps)
         self._tile = parse_lengths("--tile", options["tile"])
         self._alternative = Alternative()
-        self._resolved: dict[str, dict[str, ResolvedStep]] = {}  # By setting, since many arrays are often alike.
+        self._resolved: dict[
+            str, dict[str, ResolvedStep]
+        ] = {}  # By the first step's input, since many arrays are often alike.
         self._shared: dict[Any, Any] = {}
-        self._planned: dict[str, tuple[ArrayJob, Mapping[str, Location], Location | None]] = {}  # By output.
+        self._planned: dict[str, tuple[ArrayPair, Mapping[str, Location], Location | None]] = {}  # By output.
         self.outputs: list[Location] = []  # Of the whole run, as far as they are known.
         self._run_outputs = RunOutputs(lambda: map(store_at, self.outputs))
-        self._format_1 = Format1Steps(lambda setting: _resolve(self._steps, setting))
+        self._format_1 = Format1Steps(lambda step_input: _resolve(self._steps, step_input))
 
     def plan(
-        self, array_job: ArrayJob, inputs: Mapping[str, Location], mask: Location | None = None
+        self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None = None
     ) -> tuple[Job, Shape | None]:
         """The job of one array, and --tile with a length for each of its output's axes."""
-        self._planned[store_at(array_job.output).root] = array_job, inputs, mask
-        if array_job.group:
-            return array_job.group.plan(array_job, lambda each: self._plan_array(each, inputs, mask))
-        return self._plan_array(array_job, inputs, mask)[:2]
+        self._planned[store_at(pair.output).root] = pair, inputs, mask
+        if pair.group:
+            return pair.group.plan(pair, lambda each: self._plan_array(each, inputs, mask))
+        return self._plan_array(pair, inputs, mask)[:2]
 
     def replan(self, job: Job, alternative: Alternative) -> Sequence[Stage]:
         """The stages that a job of this planner would have with other chunks or tiles."""
@@ -70,36 +72,37 @@ class Planner:
         return planner._plan_array(*self._planned[job.output.store.root])[0].stages
 
     def _plan_array(
-        self, array_job: ArrayJob, inputs: Mapping[str, Location], mask: Location | None
+        self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None
     ) -> tuple[Job, Shape | None, OutputDescription]:
-        store = store_at(array_job.output)
-        replaced = array_job.group.output if array_job.group else store  # All that --overwrite may replace.
+        store = store_at(pair.output)
+        replaced = pair.group.output if pair.group else store  # All that --overwrite may replace.
         store.require_writable()
-        main, further = self._open(array_job, inputs, replaced)
+        main, further = self._open(pair, inputs, replaced)
 
         dtypes = {name: source.layout.dtype for name, source in further.items()}
-        steps = self._resolve(setting := Setting(main.description, dtypes, self._tile, self._shared))
+        step_input = StepInput(main.description, dtypes, self._tile, self._shared)
+        steps = self._resolve(step_input)
         last = list(steps.values())[-1]
         chain = Chain(main.description, tuple(operation for step in steps.values() for operation in step.operations))
         _require_fitting(chain, further)
-        result = replace(
-            last.result, shape=chain.descriptions[-1].shape
-        )  # The steps may be resolved for another array.
+        # Shared steps may have another array's shape.
+        result = replace(last.result, shape=chain.descriptions[-1].shape)
         if mask is not None or self._options["region"] is not None:  # The rest becomes fill.
             result = replace(result, source_values=False)
 
-        output = plan_output(array_job, main, result, self._format, self.pyramid)
-        if not array_job.group:
+        output = plan_output(pair, main, result, self._format, self.pyramid)
+        if not pair.group:
             require_matching_coordinates(store, output.metadata)
         if tile := parse_shape("--tile", self._tile, len(output.metadata.layout.shape)):
             check_tile(tile, output.metadata.layout)
         region = parse_region(self._options["region"], main.description.shape)
-        mask_array = None if mask is None else open_source(input_for(array_job, mask), replaced)[0]
+        mask_array = None if mask is None else open_source(input_for(pair, mask), replaced)[0]
         selection = plan_selection(main.description, result, region, mask_array)
 
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
         stages = last.stages(JobChain(names, {SOURCE: main.source, **further}, chain, store, target, selection))
         identity: dict[str, Any] = {"steps": {name: step.identity for name, step in steps.items()}}
+        # The attributes that say what stored values stand for, such as units and scale.
         identity["attribute"] = decoding_attributes(output.metadata)
         if self.pyramid:
             method = pyramid_method(result, self.pyramid.method)
@@ -110,35 +113,35 @@ class Planner:
             store, output.metadata, stages, identity, overwrite, self._accepted, output.levels, result.from_source
         )
         job = replace(job, output=replace(job.output, run_outputs=self._run_outputs))
-        return self._format_1.recognising(job, setting), tile, output
+        return self._format_1.recognising(job, step_input), tile, output
 
     def _open(
-        self, array_job: ArrayJob, inputs: Mapping[str, Location], output: Store
+        self, pair: ArrayPair, inputs: Mapping[str, Location], output: Store
     ) -> tuple[OpenedArray, dict[str, Source]]:
         """The source and the further inputs, with the chunks of the alternative that is being tried."""
-        main = open_array(array_job.source, output, array_job.axes, self._options["nodata"])
-        further = {name: open_source(input_for(array_job, inputs[name]), output)[0] for name in sorted(inputs)}
+        main = open_array(pair.source, output, pair.axes, self._options["nodata"])
+        further = {name: open_source(input_for(pair, inputs[name]), output)[0] for name in sorted(inputs)}
         if self._alternative.source_chunks:
             further = {name: self._alternative.rechunked(name, source) for name, source in further.items()}
             source = self._alternative.rechunked(SOURCE, main.source)
             main = main._replace(source=source, metadata=replace(main.metadata, layout=source.layout))
         return main, further
 
-    def _resolve(self, setting: Setting) -> dict[str, ResolvedStep]:
+    def _resolve(self, step_input: StepInput) -> dict[str, ResolvedStep]:
         """The resolved steps. Arrays that differ only in shape share them, unless a step looks at that."""
-        shape = setting.array.shape if any(step.type.reads_lengths for step in self._steps) else ()
-        key = repr(replace(setting, array=replace(setting.array, shape=shape)))
+        shape = step_input.array.shape if any(step.type.reads_lengths for step in self._steps) else ()
+        key = repr(replace(step_input, array=replace(step_input.array, shape=shape)))
         if key not in self._resolved:
-            self._resolved[key] = _resolve(self._steps, setting)
+            self._resolved[key] = _resolve(self._steps, step_input)
         return self._resolved[key]
 
 
-def _resolve(steps: Sequence[Step], setting: Setting) -> dict[str, ResolvedStep]:
+def _resolve(steps: Sequence[Step], step_input: StepInput) -> dict[str, ResolvedStep]:
     """Resolves each step against the result of the one before. The keys name the steps in the job record."""
     resolved: dict[str, ResolvedStep] = {}
     whole_array_step, tiling_matters = None, False
     for position, step in enumerate(steps):
-        name, found = step.type.name, step.resolve(setting)
+        name, found = step.type.name, step.resolve(step_input)
         if whole_array_step:
             raise RefusedError(
                 f"{whole_array_step} needs the whole array, so it must end a chain. Run {name} as a second job."
@@ -150,7 +153,7 @@ def _resolve(steps: Sequence[Step], setting: Setting) -> dict[str, ResolvedStep]
             )
         operations = tuple(replace(operation, position=position) for operation in found.operations)
         resolved[f"{name} (step {position + 1})"] = replace(found, operations=operations)
-        setting = replace(setting, array=found.result)
+        step_input = replace(step_input, array=found.result)
         whole_array_step = name if found.ends_chain else None
         tiling_matters |= any(operation.tile for operation in operations)
     return resolved

@@ -55,7 +55,11 @@ class Request(ABC):
 
     @abstractmethod
     def plan(self, interrupt: InterruptCheck) -> list[PlannedJob]:
-        """A job for each output. It writes nothing. A job that is refused has its error set, and stops no other."""
+        """A job for each output. It writes nothing.
+
+        A job that is refused has its error set, and stops only the others of its group. What is wrong with the request
+        as a whole, such as a glob that matches nothing, is raised.
+        """
 
     @abstractmethod
     def with_inputs_at(self, respell: Callable[[Location], str]) -> Self:
@@ -63,7 +67,7 @@ class Request(ABC):
 
 
 @contextlib.contextmanager
-def setting_aside(output: Location, planned: list[PlannedJob]) -> Iterator[None]:
+def recording_refusal(output: Location, planned: list[PlannedJob]) -> Iterator[None]:
     """Turns a refusal into a planned job that has that error."""
     try:
         with refusing_unreadable():

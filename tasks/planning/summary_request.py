@@ -27,11 +27,11 @@ from tilewright.tasks.analysis.statistics import DEFAULT_BINS, DEFAULT_PERCENTIL
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.compute.tiling import choose_block
-from tilewright.tasks.planning.array_jobs import ArrayJob, input_for
+from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.patterns import NAME, is_many, is_pattern, named_sources, require_apart, with_name
-from tilewright.tasks.planning.request import PlannedJob, Request, setting_aside
+from tilewright.tasks.planning.request import PlannedJob, Request, recording_refusal
 from tilewright.tasks.planning.sources import OpenedArray, open_array
 from tilewright.tasks.usercode.fingerprint import describe_value
 
@@ -57,7 +57,7 @@ class _SummaryRequest(Request):
         for name, source in sources.items():
             interrupt()
             file = with_name(output, name)
-            with setting_aside(source if file is None else file, planned):
+            with recording_refusal(source if file is None else file, planned):
                 planned.append(self._plan_one(name, source, file))
         return planned
 
@@ -173,7 +173,8 @@ class StatsRequest(_SummaryRequest):
         array = _open(source, checkpoint, self.options["nodata"])
         counting = plan_stats(array.description, self.channel_axis, self.bins, self.percentiles)
         parameters = {"channel_axis": counting.channel, "nodata": describe_value(array.description.nodata)}
-        if counting.needs_second_pass:  # Of a narrower type, the counts answer any such question.
+        # Narrower types are counted value by value, so their tables serve any bins and percentiles.
+        if counting.needs_second_pass:
             parameters |= {"bins": counting.bins, "percentiles": list(counting.percentiles)}
         statistics: list[dict[str, Any]] = []
 
@@ -206,7 +207,7 @@ def _stem(location: Location) -> str:
 
 def _open(location: Location, checkpoint: Store, nodata: float | str | None) -> OpenedArray:
     """Opens an array of real values, or an image's full resolution."""
-    array = open_array(input_for(ArrayJob(location, checkpoint.root), location), checkpoint, missing=nodata)
+    array = open_array(input_for(ArrayPair(location, checkpoint.root), location), checkpoint, missing=nodata)
     if array.description.dtype.kind == "c":
         raise RefusedError(f"{array.source.store} holds complex numbers. Use a task to take their magnitude first.")
     return array

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.tasks.compute.arrays import DType
-from tilewright.tasks.steps.step import ResolvedStep, Setting, Step, StepType
+from tilewright.tasks.steps.step import ResolvedStep, Step, StepInput, StepType
 from tilewright.tasks.usercode.fingerprint import describe_value
 from tilewright.tasks.usercode.parameters import parameters_of
 
@@ -49,23 +49,23 @@ class Builtin(StepType, Generic[P]):
             raise RefusedError(f"{self.name} is given {name} twice. It takes only parameters: tw.run takes the array.")
         return self.step({**positional, **kwargs})
 
-    def resolve(self, values: dict[str, Any], setting: Setting) -> ResolvedStep:
-        resolved: ResolvedStep = self._build(setting, **self.with_defaults(values))
-        common_identity = {"version": self._version, "nodata": describe_value(setting.array.nodata)}
+    def resolve(self, values: dict[str, Any], step_input: StepInput) -> ResolvedStep:
+        resolved: ResolvedStep = self._build(step_input, **self.with_defaults(values))
+        common_identity = {"version": self._version, "nodata": describe_value(step_input.array.nodata)}
         return replace(resolved, identity=resolved.identity | common_identity)
 
 
 def builtin_step(
     *, version: int = 1, reads_lengths: bool = False
-) -> Callable[[Callable[Concatenate[Setting, P], ResolvedStep]], Builtin[P]]:
-    """Registers a function of a setting and parameters as a step.
+) -> Callable[[Callable[Concatenate[StepInput, P], ResolvedStep]], Builtin[P]]:
+    """Registers a function of a `StepInput` and parameters as a step.
 
     The function checks its parameters, and handles missing data itself.
     Raise `version` when the step's results change, so that a half-done output is not continued.
     Set `reads_lengths` if the function looks at the array's shape.
     """
 
-    def register(build: Callable[Concatenate[Setting, P], ResolvedStep]) -> Builtin[P]:
+    def register(build: Callable[Concatenate[StepInput, P], ResolvedStep]) -> Builtin[P]:
         step_type = Builtin[P](build, version)
         step_type.reads_lengths = reads_lengths
         BUILTINS[build.__name__] = step_type

@@ -15,7 +15,7 @@ from tilewright.tasks.filters import operations as op
 from tilewright.tasks.filters.windows import Weights
 from tilewright.tasks.steps.builtin import BUILTINS, Builtin
 from tilewright.tasks.steps.checks import check_edge, numeric_dtype, per_spatial_axis
-from tilewright.tasks.steps.step import ResolvedStep, Setting
+from tilewright.tasks.steps.step import ResolvedStep, StepInput
 from tilewright.tasks.usercode.fingerprint import describe_value
 
 P = ParamSpec("P")
@@ -35,8 +35,8 @@ class FilterStep(Builtin[P]):
         self._keeps_units = keeps_units
         self._keeps_values = keeps_values
 
-    def resolve(self, values: dict[str, Any], setting: Setting) -> ResolvedStep:
-        array = setting.array
+    def resolve(self, values: dict[str, Any], step_input: StepInput) -> ResolvedStep:
+        array = step_input.array
         values = {name: _normalised(name, value, array) for name, value in self.with_defaults(values).items()}
         if "mode" in values:
             check_edge(values["mode"], values["cval"], array.dtype)

@@ -26,7 +26,7 @@ from tilewright.tasks.usercode import parameters
 
 
 @dataclass(frozen=True)
-class Setting:
+class StepInput:
     """What a step is resolved against: its input array, and the options of the run that affect it."""
 
     array: ArrayDescription  # The step's input.
@@ -78,7 +78,7 @@ class StepType:
     takes_any_keyword: bool = False  # It takes **parameters.
     reads_lengths: bool = False  # How it resolves depends on the array's shape, and not just on its axes.
 
-    def resolve(self, values: dict[str, Any], setting: Setting) -> ResolvedStep:
+    def resolve(self, values: dict[str, Any], step_input: StepInput) -> ResolvedStep:
         """Applies the step with these parameters to an array. Raises ValueError if they do not suit it."""
         raise NotImplementedError
 
@@ -128,10 +128,10 @@ class Step:
     type: StepType
     values: dict[str, Any]
 
-    def resolve(self, setting: Setting) -> ResolvedStep:
+    def resolve(self, step_input: StepInput) -> ResolvedStep:
         """Applies the step to an array, or refuses it by the step's name."""
         try:
-            return self.type.resolve(dict(self.values), setting)
+            return self.type.resolve(dict(self.values), step_input)
         except (ValueError, OverflowError) as error:  # RefusedError is a ValueError, and so are NumPy's complaints.
             raise RefusedError(f"{self.type.name}: {redact(str(error))}") from None
 

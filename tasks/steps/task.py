@@ -23,7 +23,7 @@ from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.operation import Kernel, Operation
 from tilewright.tasks.steps.checks import check_edge, numeric_dtype
 from tilewright.tasks.steps.reshaping import declared_regrid
-from tilewright.tasks.steps.step import ResolvedStep, Setting, StepType
+from tilewright.tasks.steps.step import ResolvedStep, StepInput, StepType
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
 from tilewright.tasks.usercode.packed_task import PackedTask
@@ -139,10 +139,10 @@ class Task(StepType):
             raise RefusedError(f"Give the parameters of {self.name} by name: {', '.join(self.parameters)}.")
         return self.__wrapped__(*args, **values)
 
-    def resolve(self, values: dict[str, Any], setting: Setting) -> ResolvedStep:
-        array = setting.array
+    def resolve(self, values: dict[str, Any], step_input: StepInput) -> ResolvedStep:
+        array = step_input.array
         call_parameters = self._call_parameters
-        inputs = tuple(name for name in call_parameters if name in setting.inputs and name not in values)
+        inputs = tuple(name for name in call_parameters if name in step_input.inputs and name not in values)
         for name, parameter in call_parameters.items():
             is_supplied = name in inputs or name == "context" or (name in values and name in self.parameters)
             if not is_supplied and parameter.default is parameter.empty and parameter.kind not in _VARIADIC:
@@ -153,10 +153,10 @@ class Task(StepType):
         declared = {name: _evaluate_declaration(name, value, values) for name, value in self._declared.items()}
         halo, dtype, mode, cval, tolerance = (declared[name] for name in ("halo", "dtype", "mode", "cval", "tolerance"))
         regrid = declared_regrid(array, declared["scale"], declared["drop_axes"], declared["add_axes"])
-        if halo is None and setting.tile is None:
+        if halo is None and step_input.tile is None:
             raise RefusedError("it has halo=None, so its result depends on the tiling. Choose one with --tile.")
         if mode is not None:
-            for padded_dtype in (array.dtype, *(setting.inputs[name] for name in inputs)):
+            for padded_dtype in (array.dtype, *(step_input.inputs[name] for name in inputs)):
                 check_edge(mode, cval, padded_dtype)
         if not (isinstance(tolerance, Real) and 0 <= tolerance <= 1):
             raise RefusedError(f"tolerance is a fraction of the result's range, from 0 to 1, not {tolerance!r}.")
@@ -172,7 +172,7 @@ class Task(StepType):
             mode=mode,
             cval=cval,
             inputs=inputs,
-            tile=per_axis("--tile", setting.tile, len(regrid.axes)) if halo is None else None,
+            tile=per_axis("--tile", step_input.tile, len(regrid.axes)) if halo is None else None,
             nodata=array.nodata,
             regrid=regrid if regrid.changes else None,
             name=self.name,

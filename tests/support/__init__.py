@@ -25,7 +25,7 @@ from tilewright.cluster.pools import hardware
 from tilewright.cluster.pools.pool import InlinePool
 from tilewright.core.control import SuspendControl
 from tilewright.storage.checkpoint.sink import Sink
-from tilewright.tasks.planning.array_jobs import array_jobs
+from tilewright.tasks.planning.array_pairs import array_pairs
 from tilewright.tasks.planning.options import with_defaults
 from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob
@@ -109,7 +109,7 @@ def half_done(source, output, *steps, **options):
 
 
 def job_of(source, output, *steps, overwrite=False, **wanted):
-    return Planner(steps, with_defaults(wanted | {"overwrite": overwrite})).plan(*array_jobs(source, output), {})[0]
+    return Planner(steps, with_defaults(wanted | {"overwrite": overwrite})).plan(*array_pairs(source, output), {})[0]
 
 
 def run_job(job, pool=None, control=None, check=False, **options):

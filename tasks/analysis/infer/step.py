@@ -16,13 +16,13 @@ from tilewright.tasks.analysis.infer.model import Model
 from tilewright.tasks.steps.builtin import DTypeLike, Numbers, Sizes, builtin_step
 from tilewright.tasks.steps.checks import axis_index, numeric_dtype, require_choice, require_real
 from tilewright.tasks.steps.reshaping import new_axis_name
-from tilewright.tasks.steps.step import ResolvedStep, Setting
+from tilewright.tasks.steps.step import ResolvedStep, StepInput
 from tilewright.tasks.usercode.fingerprint import describe_value
 
 
 @builtin_step(reads_lengths=True)
 def infer(
-    setting: Setting,
+    step_input: StepInput,
     model: Path | Callable[[Any], Any],
     *,
     window: Sizes,
@@ -36,7 +36,7 @@ def infer(
     dtype: DTypeLike | None = None,
 ) -> ResolvedStep:
     """Slides a PyTorch model over the array, and blends its windows. model is an exported or TorchScript file."""
-    array = setting.array
+    array = step_input.array
     require_real(array)
     require_choice("blend", blend, Blend)
     if activation is not None:
@@ -47,7 +47,7 @@ def infer(
     overlaps = _overlaps(overlap, len(sizes))
     strides = {axis: _stride(sizes[axis], fraction) for axis, fraction in zip(sizes, overlaps, strict=True)}
 
-    loaded = _shared_model(setting, model)
+    loaded = _shared_model(step_input, model)
     sample_shape = (1 if channel is None else array.shape[channel], *sizes.values())
     if channels is None:
         output_channels = loaded.output_channels(sample_shape)
@@ -96,12 +96,12 @@ def infer(
     return ResolvedStep(result, (operation,), identity)
 
 
-def _shared_model(setting: Setting, model: Any) -> Model:
+def _shared_model(step_input: StepInput, model: Any) -> Model:
     """The model, loaded once for all the arrays of a run."""
     key = "model", model if isinstance(model, Path) else id(model)
-    if key not in setting.shared:
-        setting.shared[key] = Model(model)
-    loaded: Model = setting.shared[key]
+    if key not in step_input.shared:
+        step_input.shared[key] = Model(model)
+    loaded: Model = step_input.shared[key]
     return loaded
 
 

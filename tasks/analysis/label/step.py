@@ -22,15 +22,15 @@ from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.steps.builtin import DTypeLike, builtin_step
 from tilewright.tasks.steps.checks import numeric_dtype
-from tilewright.tasks.steps.step import JobChain, ResolvedStep, Setting
+from tilewright.tasks.steps.step import JobChain, ResolvedStep, StepInput
 
 
 @builtin_step()
 def label(
-    setting: Setting, connectivity: int | Literal["full"] = 1, *, min_size: int = 1, dtype: DTypeLike = "uint32"
+    step_input: StepInput, connectivity: int | Literal["full"] = 1, *, min_size: int = 1, dtype: DTypeLike = "uint32"
 ) -> ResolvedStep:
     """Numbers the connected non-zero cells 1 to N as SciPy does, less objects below min_size. It ends a chain."""
-    array = setting.array
+    array = step_input.array
     label_dtype = numeric_dtype(dtype)
     spatial_axes = sum(array.spatial)
     neighbour_rank = spatial_axes if connectivity == "full" else whole_number("connectivity", connectivity, least=1)

@@ -21,7 +21,7 @@ from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores import disk
 from tilewright.storage.stores.remote import staging
-from tilewright.tasks.planning.array_jobs import array_jobs, outputs_in
+from tilewright.tasks.planning.array_pairs import array_pairs, outputs_in
 from tilewright.tasks.planning.options import with_defaults
 from tilewright.tasks.planning.planner import Planner
 
@@ -31,7 +31,7 @@ OME = DATA / "ome-zarr-fiji"
 def run_some(source, output, *steps, which, overwrite=False, **wanted):
     """Runs just these of the source's arrays, like a run that is cut short."""
     planner = Planner(steps, with_defaults(wanted | {"overwrite": overwrite}))
-    jobs = [planner.plan(member, {})[0] for member in array_jobs(source, output)]
+    jobs = [planner.plan(member, {})[0] for member in array_pairs(source, output)]
     for job in jobs[which]:
         run_job(job)
 
@@ -128,7 +128,7 @@ def test_two_jobs_never_share_a_plate(source, output):
         run_some(source, output, tw.ops.threshold(1), which=slice(1))
     assert snapshot(output) == before
     planner = Planner([tw.ops.copy], with_defaults({}))
-    first, late = (planner.plan(member, {})[0] for member in array_jobs(source, output))
+    first, late = (planner.plan(member, {})[0] for member in array_pairs(source, output))
     run_job(first)
     run_some(source, output, tw.ops.threshold(1), which=slice(1), overwrite=True)
     with pytest.raises(tw.SuspendedError, match="Another job has taken over"):
@@ -351,7 +351,7 @@ def test_labels_their_pyramid_and_their_table_in_a_bucket(s3, source, fresh, mon
 def test_the_same_command_mends_a_kill_at_any_change_to_the_group(history, source, output, fresh, monkeypatch):
     def planned(path, overwrite=history in ("another job", "an array")):
         planner = Planner([tw.ops.copy], with_defaults({"overwrite": overwrite}))
-        return planner.plan(*array_jobs(source / "a", path), {})[0]
+        return planner.plan(*array_pairs(source / "a", path), {})[0]
 
     def rename(old, new):
         original(old, new)

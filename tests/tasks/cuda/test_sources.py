@@ -19,7 +19,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import tilewright as tw
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.tasks.steps.step import Setting
+from tilewright.tasks.steps.step import StepInput
 
 sys.modules["cupy"] = MagicMock()
 from tilewright.tasks.analysis.label.gpu_mask_labelling import _prelude
@@ -29,7 +29,7 @@ from tilewright.tasks.gpu.fusion import fuse
 def fused(*steps):
     array, operations = ArrayDescription((9, 9, 9), np.dtype("uint16"), (None,) * 3, ("space",) * 3), []
     for step in steps:
-        resolved = step.resolve(Setting(array, {}, None))
+        resolved = step.resolve(StepInput(array, {}, None))
         array, operations = resolved.result, [*operations, *resolved.operations]
     (kernel,) = fuse(operations)
     return kernel._prelude

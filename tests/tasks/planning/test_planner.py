@@ -19,7 +19,7 @@ from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.planning.array_request import ArrayRequest
 from tilewright.tasks.planning.options import RunOptions, SubmitOptions, SummaryOptions, declared, with_defaults
 from tilewright.tasks.steps.builtin import BUILTINS, builtin_step
-from tilewright.tasks.steps.step import ResolvedStep, Setting, Step, as_step
+from tilewright.tasks.steps.step import ResolvedStep, Step, StepInput, as_step
 
 IMAGE = ArrayDescription((2, 9, 8), np.dtype("uint16"), ("c", "y", "x"), ("channel", "space", "space"))
 ops = tw.ops
@@ -27,7 +27,7 @@ ops = tw.ops
 
 def result_of(array, *steps):
     for step in steps:
-        array = as_step(step).resolve(Setting(array, {}, None)).result
+        array = as_step(step).resolve(StepInput(array, {}, None)).result
     return array
 
 
