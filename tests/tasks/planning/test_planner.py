@@ -98,7 +98,7 @@ def flip_twice():
     @builtin_step()
     def flip_twice(setting):
         array = setting.array
-        flip = Flip(takes=array.dtype, dtype=array.dtype, halo=(0,) * len(array.shape))
+        flip = Flip(input_dtype=array.dtype, dtype=array.dtype, halo=(0,) * len(array.shape))
 
         def stages(job):
             first = Stage("flip", job.sources, job.chain, Target(job.target.layout, ".tilewright/work/flip"))
