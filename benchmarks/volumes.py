@@ -80,7 +80,7 @@ def _values(shape: tuple[int, ...], dtype: str) -> Any:
 def open_array(path: Path, like: Kind | None = None) -> Any:
     spec: dict[str, Any] = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
     if like:
-        grid = {"name": "regular", "configuration": {"chunk_shape": like.stored_object_shape}}
+        grid = {"name": "regular", "configuration": {"chunk_shape": like.objects}}
         spec["metadata"] = {"shape": like.shape, "data_type": like.dtype, "chunk_grid": grid, "codecs": like.codecs}
     return tensorstore.open(spec, create=like is not None).result()
 
