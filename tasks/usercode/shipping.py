@@ -41,13 +41,19 @@ _SEARCH_DEPTH = 8  # How many levels of each variable are searched for an object
 _Reduction = tuple[Any, ...]
 
 
+_TASK_REMEDY = "Make the task a class and build this object in its __init__, which runs once on each worker."
+
+
 def pack(obj: object) -> bytes:
     """Serialises an object, with as much of the user's code as it needs."""
-    return user_code.repeat_until_no_imports(lambda: _dump(obj, Pickler))
+    return user_code.repeat_until_no_imports(lambda: _dump(obj, Pickler, _TASK_REMEDY))
 
 
-def reachable_objects(obj: object, opaque: type) -> list[Any]:
-    """The objects, other than plain data, that `pack` meets in this one. Instances of `opaque` are passed over."""
+def reachable_objects(obj: object, opaque: type, remedy: str) -> list[Any]:
+    """The objects, other than plain data, that `pack` meets in this one. Instances of `opaque` are passed over.
+
+    `remedy` ends the refusal of one that cannot be pickled.
+    """
     by_id: dict[int, Any] = {}
 
     class Collector(Pickler):
@@ -59,11 +65,11 @@ def reachable_objects(obj: object, opaque: type) -> list[Any]:
             by_id[id(obj)] = obj
             return super().reducer_override(obj)
 
-    user_code.repeat_until_no_imports(lambda: _dump(obj, Collector))
+    user_code.repeat_until_no_imports(lambda: _dump(obj, Collector, remedy))
     return list(by_id.values())
 
 
-def _dump(obj: object, pickler_class: "type[Pickler]") -> bytes:
+def _dump(obj: object, pickler_class: "type[Pickler]", remedy: str) -> bytes:
     """Pickles Python's version and then the object. Refuses by name what cannot be pickled."""
     stream = io.BytesIO()
     pickle.dump(sys.version_info[:2], stream)
@@ -74,8 +80,7 @@ def _dump(obj: object, pickler_class: "type[Pickler]") -> bytes:
         raise
     except Exception as error:
         raise RefusedError(
-            f"Cannot send {pickler.describe_failed_object()} to the workers: {error}. Make the task a class and "
-            "build this object in its __init__, which runs once on each worker."
+            f"Cannot send {pickler.describe_failed_object()} to the workers: {error}. {remedy}"
         ) from None
     return stream.getvalue()
 

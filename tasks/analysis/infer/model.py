@@ -14,7 +14,7 @@ from tilewright.core.errors import FailedError, RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
 from tilewright.tasks.analysis.infer.graphs import TrainingModeError
-from tilewright.tasks.analysis.infer.modes import ModelContents
+from tilewright.tasks.analysis.infer.modes import EXPORT_REMEDY, ModelContents
 from tilewright.tasks.analysis.infer.network import Network, import_torch, is_exported
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
@@ -53,7 +53,7 @@ class Model:
             self._identity = describe_value({"code": model.graph_module.code, **model.state_dict, **model.constants})
             self._payload = _saved_bytes(torch.export.save, model)
         elif callable(model) and not isinstance(model, type):
-            self._identity = {"code": describe_code(model, "Give it as an exported program, or as a file.")}
+            self._identity = {"code": describe_code(model, EXPORT_REMEDY)}
             self._contents = ModelContents(model)
             self._payload = model
         else:

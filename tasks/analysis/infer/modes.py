@@ -13,6 +13,8 @@ from tilewright.tasks.usercode.bytecode import nested_code
 from tilewright.tasks.usercode.shipping import reachable_objects
 from tilewright.tasks.usercode.user_code import is_user_function
 
+# For a model that cannot be identified or pickled. Which of the two fails depends on PyTorch's version.
+EXPORT_REMEDY = "Give it as an exported program, or as a file."
 # Names in a user's code that may mean an operation which stays in training mode after .eval().
 _TRAINING_NAMES = re.compile(r"\w*dropout(\dd)?_?|(batch|instance)_norm|rrelu_?|bernoulli_?|train|load|\w+_attention")
 
@@ -25,7 +27,7 @@ class ModelContents:
     def __init__(self, model: Any) -> None:
         import torch
 
-        packed = reachable_objects(model, opaque=torch.Tensor)
+        packed = reachable_objects(model, opaque=torch.Tensor, remedy=EXPORT_REMEDY)
         self.names = _names_used(filter(is_user_function, packed))
         registered = set(map(id, model.modules())) if isinstance(model, torch.nn.Module) else set()
         # The modules that the model's own .eval(), if it has one, does not reach.
