@@ -64,8 +64,9 @@ def test_overlapping_runs_share_one_private_ray_until_the_last_ends(source, tmp_
         open_gate("first")
         assert first.result().devices == ["CPU"]
         wait_until(lambda: not is_alive(worker))
-        table = threads.submit(tw.measure, source, to="objects.csv", workers=1)
-        assert tw.stats(source, workers=1).statistics[0]["mean"] == data.mean()
+        # On a GPU these two would wait for the second run to end, since its Ray was started for CPUs.
+        table = threads.submit(tw.measure, source, to="objects.csv", workers=1, device="cpu")
+        assert tw.stats(source, workers=1, device="cpu").statistics[0]["mean"] == data.mean()
         assert table.result().state == "complete"
         open_gate("second")
         assert second.result().devices == ["CPU", "CPU"]

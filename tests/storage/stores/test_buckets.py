@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from botocore.credentials import Credentials
 from support import assert_same, cli, job_of, noise, read, run, wait_until, write
 from support.ports import reserved_port
 from support.servers import KEY, SECRET, Place, error
@@ -152,6 +151,8 @@ def test_a_broken_aws_file_is_named_but_not_quoted(s3, bucket, output, tmp_path,
 
 @pytest.mark.parametrize("successes", [0, 1], ids=["at first", "within a request"])
 def test_a_failure_to_get_keys_is_not_quoted(successes, s3, bucket, output, monkeypatch):
+    from botocore.credentials import Credentials  # Late, so that the file's other tests run without it.
+
     calls, get_keys = itertools.count(), Credentials.get_frozen_credentials
 
     def failing(self):

@@ -187,7 +187,7 @@ def test_a_tile_that_is_dropped_after_its_chunks_were_gathered_does_not_reach_th
 
     monkeypatch.setattr(Computer, "_read", gather)
     monkeypatch.setattr(Pipeline, "run", lambda p, wanted, run=Pipeline.run: pipelines.append(p) or run(p, wanted))
-    monkeypatch.setattr(UserOperation, "_checked", lambda _, result, *rest: calls.append("task") or result)
+    monkeypatch.setattr(UserOperation, "_checked_result", lambda _, result, *rest: calls.append("task") or result)
     write(source, data := noise(4), 4)
     run(source, output, tw.task(halo=0)(lambda tile: tile), check=False)
     assert calls == ["gather", "gather", "task"]
