@@ -4,18 +4,20 @@ import importlib
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError, install_command
-from tilewright.core.grid import Box, Shape
+from tilewright.core.grid import Box, Index, Shape
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.stores.folder import version_of
+from tilewright.storage.stores.store import Version
 
 CHUNK_BYTES = 4 << 20  # The size that chunks grow to, unless the file decodes more than that at once.
+MAX_LISTED = 12  # The most datasets that one message names.
 _CHANNEL_AXES = ("c", "rgb", "band")
 
 
@@ -81,6 +83,25 @@ class ArrayFile(ABC):
         return True
 
 
+class ChunkFolder(ArrayFile):
+    """A reader of a folder that has a file for each chunk, as a Zarr array has.
+
+    Each chunk has the version of its own file, and one that has no file is all fill.
+    """
+
+    @abstractmethod
+    def chunk_file_version(self, index: Index) -> Version:
+        """The version of a chunk's file, or ABSENT."""
+
+    @abstractmethod
+    def chunk_files(self) -> Iterator[tuple[Index, Version]]:
+        """The index of each chunk that has a file, and that file's version."""
+
+    @staticmethod
+    def is_backed_by(source: str, path: str) -> bool:
+        return path.startswith(f"{source}/")
+
+
 def choose_chunks(shape: Shape, read_unit: Shape, itemsize: int, names: Sequence[str] | None = None) -> Shape:
     """A chunk shape of up to `CHUNK_BYTES`, made of whole read units, which are what the file decodes at once.
 
@@ -98,6 +119,11 @@ def choose_chunks(shape: Shape, read_unit: Shape, itemsize: int, names: Sequence
             shortest = min(reversed(growable), key=lambda axis: chunks[axis])  # In a tie, the last axis.
             chunks[shortest] = min(2 * chunks[shortest], shape[shortest])
     return tuple(chunks)
+
+
+def format_listing(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(names[:MAX_LISTED]) + (" and more" if len(names) > MAX_LISTED else "")
 
 
 def import_optional(module: str, extra: str, path: str) -> Any:

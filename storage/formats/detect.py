@@ -21,6 +21,10 @@ _HEADER_BYTES = 512  # How much of a file is read to find its signature.
 
 # The suffixes of all the kinds of file that can be a source.
 SOURCE_SUFFIXES = (*_ZIP_SUFFIXES, *(suffix for reader in registry.READERS for suffix in reader.suffixes))
+# The suffixes of the files in which a path may go on, zips aside.
+INNER_PATH_SUFFIXES = tuple(
+    suffix for reader in registry.READERS if reader.takes_inner_path for suffix in reader.suffixes
+)
 
 
 def detect_format(store: Store) -> Store:
@@ -43,7 +47,7 @@ def detect_format(store: Store) -> Store:
 def _refuse_remote_file(store: Store) -> None:
     """Refuses a URL that leads to or into a file, unless it is a Zarr store that only has a file's suffix."""
     path_parts = store.root.split("/")[3:]  # After the scheme and the host.
-    if any(part.lower().endswith(SOURCE_SUFFIXES) for part in path_parts) and not _is_zarr(store):
+    if any(part.lower().endswith((*SOURCE_SUFFIXES, ".n5")) for part in path_parts) and not _is_zarr(store):
         raise RefusedError(f"{store} is not a Zarr store, and only those are read from a URL. Download it first.")
 
 

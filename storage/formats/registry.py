@@ -1,6 +1,9 @@
 """The list of source formats. A new format is an `ArrayFile` subclass in a file of its own, and a line here."""
 
 from tilewright.storage.formats.array_file import ArrayFile
+from tilewright.storage.formats.hdf5 import Hdf5Dataset
+from tilewright.storage.formats.imaris import ImarisImage
+from tilewright.storage.formats.n5 import N5Dataset
 from tilewright.storage.formats.npy import NpyFile
 from tilewright.storage.formats.tiff import TiffImage
 from tilewright.storage.formats.tiff_stack import TiffStack
@@ -10,6 +13,9 @@ from tilewright.storage.formats.video import VideoFile
 READERS: list[type[ArrayFile]] = [
     TiffImage,
     TiffStack,
+    Hdf5Dataset,
+    ImarisImage,
+    N5Dataset,
     NpyFile,
     VideoFile,
 ]

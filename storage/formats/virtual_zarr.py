@@ -17,7 +17,7 @@ from tilewright.core.grid import Box, Index, unravel
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
-from tilewright.storage.formats.array_file import ArrayFile
+from tilewright.storage.formats.array_file import ArrayFile, ChunkFolder, FileStamps
 from tilewright.storage.stores.folder import version_of
 from tilewright.storage.stores.readonly import ReadOnlyStore
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Version
@@ -43,12 +43,13 @@ class _LazyReader(Reader):
 class VirtualZarr(ReadOnlyStore):
     """A read-only store whose `zarr.json` and chunks are made on demand from an `ArrayFile`.
 
-    Every chunk is present, so a file that is missing or damaged is an error, and never fill.
+    Every chunk is present, unless a `ChunkFolder` has no file for it. A source that is missing or damaged is an error,
+    and never fill.
     The store holds no open file, so it can be sent to workers.
     """
 
     reader_class: type[ArrayFile]
-    file: str  # The path of the file, or of a folder of slices.
+    file: str  # The path of the file, or of a folder of slices or chunks.
     inner_path: str  # Which array of the file it is. It may be empty.
     layout: Layout  # The layout that the job was planned with.
 
@@ -72,11 +73,22 @@ class VirtualZarr(ReadOnlyStore):
             return None
         array_file = self._open_as_planned()
         index = unravel(number, self.layout.grid)
-        return _LazyReader(self._chunk_version(array_file, index[0]), lambda: self._read_chunk(array_file, index))
+        if isinstance(array_file, ChunkFolder):
+            file_version = array_file.chunk_file_version(index)
+            if file_version == ABSENT:
+                return None
+            stamps = _stamps_of(file_version)
+        else:
+            stamps = array_file.file_stamps(index[0])
+        return _LazyReader(self._chunk_version(stamps), lambda: self._read_chunk(array_file, index))
 
     def version(self, key: str) -> Version:
         reader = self.open(key)
         return ABSENT if reader is None else reader.version
+
+    def contains_path(self, path: str) -> bool:
+        """Whether a path is the file's, or lies within it. The whole file counts, whichever of its arrays is read."""
+        return f"{path}/".startswith(f"{self.file}/")
 
     def is_backed_by(self, path: str) -> bool:
         return self.reader_class.is_backed_by(self.file, path)
@@ -90,9 +102,13 @@ class VirtualZarr(ReadOnlyStore):
     def walk(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
         """The key and version of every chunk, which is all that an array's store is walked for."""
         array_file = self._open_as_planned(revalidate=True)
+        if isinstance(array_file, ChunkFolder):
+            for index, file_version in array_file.chunk_files():
+                yield self.layout.key(index), self._chunk_version(_stamps_of(file_version))
+            return
         grid = self.layout.grid
         for layer in range(grid[0]):
-            version = self._chunk_version(array_file, layer)
+            version = self._chunk_version(array_file.file_stamps(layer))
             for index_in_layer in Box.whole(grid[1:]).indices():
                 yield self.layout.key((layer, *index_in_layer)), version
 
@@ -119,9 +135,8 @@ class VirtualZarr(ReadOnlyStore):
             raise CorruptChunkError(f"{self} changed its shape, type or tiling during the run. Run again.")
         return array_file
 
-    def _chunk_version(self, array_file: ArrayFile, layer: int) -> Version:
-        """The version of all the chunks that have the index `layer` along the first axis."""
-        stamps = array_file.file_stamps(layer)
+    def _chunk_version(self, stamps: FileStamps) -> Version:
+        """The version of a chunk that is read from files in this state."""
         digest = xxhash.xxh3_64_intdigest(ascii(stamps.sizes_and_times).encode())
         return Version(self.layout.chunk_bytes, digest, stamps.ctime)
 
@@ -143,6 +158,10 @@ class VirtualZarr(ReadOnlyStore):
             padding = [(0, full - length) for full, length in zip(layout.chunks, box.shape, strict=True)]
             values = np.pad(values, padding)
         return np.ascontiguousarray(values, layout.dtype).reshape(-1).view(np.uint8).data
+
+
+def _stamps_of(version: Version) -> FileStamps:
+    return FileStamps((version.size, version.stamp), version.ctime)
 
 
 def _open_cached(reader_class: type[ArrayFile], path: str, inner_path: str, *, revalidate: bool = False) -> ArrayFile:

@@ -26,8 +26,6 @@ from tilewright.tasks.planning.options import Region, RunOptions
 _OTHER_FORMATS = (
     *SOURCE_SUFFIXES,
     ".csv",
-    ".h5",
-    ".hdf5",
     ".jpg",
     ".mrc",
     ".n5",

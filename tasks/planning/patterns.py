@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tilewright.core.errors import RefusedError
 from tilewright.core.redaction import redact_word
 from tilewright.storage.checkpoint.marks import has_record
-from tilewright.storage.formats.detect import SOURCE_SUFFIXES
+from tilewright.storage.formats.detect import INNER_PATH_SUFFIXES, SOURCE_SUFFIXES
 from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.outputs.provenance import ProtectedPath, links_in, protected_paths, recorded_source_paths
 from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
@@ -191,7 +191,9 @@ def _matches(pattern: str) -> list[str]:
     """The paths or URLs that a glob matches, sorted."""
     if "://" not in pattern:
         outer, inner = re.split(r"(?<=\.zip)(?=/)|$", os.path.expanduser(pattern), maxsplit=1)  # A path within a zip.
-        return sorted(path + inner for path in glob.glob(outer, recursive=True))
+        return sorted(
+            {path + inner for path in glob.glob(outer, recursive=True)} | _matches_within_files(outer + inner)
+        )
     paths = [""]
     for part in pattern.split("/"):
         if "*" in part:
@@ -199,3 +201,13 @@ def _matches(pattern: str) -> list[str]:
         else:
             paths = [f"{path}{part}/" for path in paths]
     return [path.rstrip("/") for path in paths]
+
+
+def _matches_within_files(pattern: str) -> set[str]:
+    """The matches of a local glob that goes on inside a file, as *.h5/raw does."""
+    matches: set[str] = set()
+    for outer in _parents(pattern):
+        if outer.lower().endswith(INNER_PATH_SUFFIXES):
+            files = filter(os.path.isfile, glob.glob(outer, recursive=True))
+            matches.update(file + pattern[len(outer) :] for file in files)
+    return matches
