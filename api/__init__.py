@@ -1,6 +1,7 @@
 """Tilewright runs a function over Zarr arrays too large for one machine."""
 
 from tilewright import ops
+from tilewright._export import export
 from tilewright._inspect import pause, status, verify
 from tilewright._run import measure, run, stats, submit
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
@@ -21,6 +22,7 @@ __all__ = [
     "SuspendedError",
     "TilewrightError",
     "backend",
+    "export",
     "measure",
     "ops",
     "pause",

@@ -74,6 +74,7 @@ class Result:
     submission: str | None = None  # A submitted job's name on Ray's job server.
     table: dict[str, Any] | None = None  # The output's `table`, if there is only one output.
     statistics: list[dict[str, Any]] | None = None  # The output's `statistics`, if there is only one output.
+    export: dict[str, Any] | None = None  # From `export`: the file that it wrote.
 
     @property
     def objects(self) -> Counts:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tilewright import _inspect
+from tilewright import _export, _inspect
 from tilewright._cli import step_parser
 from tilewright._cli.command import (
     command_line,
@@ -190,6 +190,35 @@ def stats(
 
 
 @app.command()
+def export(
+    source: Annotated[str, typer.Argument(help="The array, image or variable to read.")],
+    file: Annotated[str, typer.Argument(help="The file to write, named .ome.tif or .tif.")],
+    region: Annotated[str | None, _option("A:B,C:D", "Write only this box.")] = None,
+    file_format: Annotated[
+        str | None, _option("ome-tiff|cog", "By default cog for a georeferenced source and a .tif name.", "--format")
+    ] = None,
+    pyramid_method: Annotated[
+        str | None, _option("mean|max|mode", "For lower resolutions. By default the mode of labels, else the mean.")
+    ] = None,
+    nodata: Annotated[str | None, _option("VALUE|none", "The value of missing pixels, if not the metadata's.")] = None,
+    crs: Annotated[str | None, _option("CODE|WKT", "A GeoTIFF's CRS, if not the metadata's.", "--crs")] = None,
+    overwrite: Annotated[bool, _flag("--overwrite", "Replace FILE if it exists.")] = False,
+    quiet: Quiet = False,
+    as_json: Json = False,
+) -> None:
+    """Write an array as an OME-TIFF or a GeoTIFF.
+
+    The first is pyramidal, and the second Cloud-Optimized. The file appears only once it is whole.
+    """
+    options: dict[str, Any] = {"format": file_format, "pyramid_method": pyramid_method, "nodata": nodata, "crs": crs}
+    run_and_print(
+        lambda: _export.export(source, file, region=region, overwrite=overwrite, quiet=quiet, **options),
+        as_json,
+        lambda result: [],
+    )
+
+
+@app.command()
 def receive(
     url: Annotated[
         str, typer.Argument(help="tcp://:PORT or udp://:PORT on loopback, or with a HOST; or eth://INTERFACE.")
@@ -362,6 +391,6 @@ def main() -> None:
     """Runs the command that the process's arguments name."""
     submits = any(word.partition("=")[0] in ("--submit", "--server") for word in sys.argv)
     # From the very start a signal suspends a command that computes. One that submits only stops watching.
-    computes = sys.argv[1:2] in (["run"], ["measure"], ["stats"], ["receive"]) and not submits
+    computes = sys.argv[1:2] in (["run"], ["measure"], ["stats"], ["receive"], ["export"]) and not submits
     with keeping_exit_status(), suspending(exiting=True) if computes else contextlib.nullcontext():
         app(prog_name="tilewright")
