@@ -6,9 +6,10 @@ import math
 import os
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tilewright.core.errors import RefusedError
 from tilewright.storage.export import cog_process
@@ -16,6 +17,8 @@ from tilewright.storage.export.file_format import Advance, FileFormat, tiff_writ
 from tilewright.storage.export.georeference import Transform, find_crs, find_transform
 from tilewright.storage.export.image import Image, Values, import_library, require_one_long_axis
 from tilewright.storage.export.spool import Spool
+from tilewright.storage.formats.tiff import TiffImage
+from tilewright.storage.formats.virtual_zarr import VirtualZarr
 
 _SUBSTITUTE_TYPES = {"bool": "uint8", "float16": "float32"}
 _MAX_BANDS = 65535
@@ -48,7 +51,7 @@ class Cog(FileFormat):
         if bands > _MAX_BANDS:
             raise RefusedError(f"A GeoTIFF has up to {_MAX_BANDS:,} bands, not {bands:,}. Select some with --region.")
         names: list[str | None] = [None] * bands
-        colours = image.attributes.get("COLOR_INTERPRETATION")
+        colours = image.attributes.get("COLOR_INTERPRETATION") or _colours_of_tiff(image)
         if others:
             axis = max(others, key=lambda axis: (image.box.shape[axis], axis == image.array.channel))
             names = [channel.get("label") for channel in image.channels(axis)]
@@ -59,6 +62,8 @@ class Cog(FileFormat):
         notes = []
         if crs is None:
             notes.append(f"{image.store} states no CRS, so the file has none. --crs gives it one.")
+        elif not _is_expressible(crs):
+            raise RefusedError(f"A GeoTIFF cannot state the CRS {crs.to_proj4()}. Reproject {image.store} first.")
         if transform is None:
             notes.append(f"{image.store} has no transform or coordinates, so the file has no place on Earth.")
         return cls(
@@ -98,6 +103,34 @@ class Cog(FileFormat):
         _run_gdal(task | {"crs": self.crs, "transform": self.transform, "colours": self.colours}, spool, advance)
         _require_whole(path, len(spool.shapes))
         return path
+
+
+def _colours_of_tiff(image: Image) -> list[str] | None:
+    """What each band shows, if the source is itself a TIFF. Refuses one whose values would lose their meaning."""
+    store = image.store
+    if not isinstance(store, VirtualZarr) or store.reader_class is not TiffImage or store.inner_path:
+        return None
+    rasterio = import_library("rasterio")
+    try:
+        with warnings.catch_warnings(action="ignore"), rasterio.open(store.file, driver="GTiff") as raster:
+            has_mask_band = [rasterio.enums.MaskFlags.per_dataset] in raster.mask_flag_enums
+            scalings = set(zip(raster.scales, raster.offsets, strict=True))
+            colours = [colour.name for colour in raster.colorinterp]
+    except rasterio.errors.RasterioIOError:  # Then it means nothing to GDAL that could be lost.
+        return None
+    if has_mask_band or len(scalings) > 1:
+        lost = "a mask band" if has_mask_band else "a scale or offset for each band"
+        raise RefusedError(f"{store} has {lost}, which would be lost. Convert it with `gdal_translate -of COG`.")
+    return colours
+
+
+def _is_expressible(crs: Any) -> bool:
+    """Whether GeoTIFF's keys can state a CRS. GDAL would put any other in a file beside the TIFF."""
+    rasterio = import_library("rasterio")
+    with warnings.catch_warnings(action="ignore"), rasterio.Env(GDAL_PAM_ENABLED="NO"), rasterio.MemoryFile() as file:
+        file.open(driver="GTiff", width=1, height=1, count=1, dtype="uint8", crs=crs).close()
+        with file.open() as made:
+            return bool(made.crs)
 
 
 def _run_gdal(task: dict[str, object], spool: Spool, advance: Advance) -> None:

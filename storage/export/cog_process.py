@@ -52,10 +52,6 @@ def convert(task: dict[str, Any]) -> None:
             BIGTIFF="IF_SAFER",
             NUM_THREADS=min(os.cpu_count() or 1, _MAX_THREADS),
         )
-        if task["crs"]:  # One that GeoTIFF's keys cannot express goes to a sidecar, which the file must not need.
-            with rasterio.Env(GDAL_PAM_ENABLED="NO"), rasterio.open(task["path"]) as made:
-                if not made.crs:
-                    sys.exit("a GeoTIFF cannot state this CRS")
 
 
 def _exit_when_input_closes() -> None:

@@ -50,7 +50,7 @@ def find_crs(image: Image, given: str | None) -> Any:
         # GDAL would take any other text for a file to open or a URL to fetch, and a store is only data.
         with rasterio.Env():
             if text.startswith("{"):
-                return rasterio.crs.CRS.from_wkt(json.dumps(json.loads(text)))
+                return rasterio.crs.CRS.from_dict(json.loads(text))
             if "[" in text:
                 return rasterio.crs.CRS.from_wkt(text)
             if text.startswith("+"):

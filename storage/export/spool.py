@@ -27,7 +27,7 @@ class Spool:
     def __init__(
         self, file: IO[bytes], planes: int, shape: Shape, dtype: np.dtype[Any], side: int, effort: int
     ) -> None:
-        """`shape` is that of a plane at full resolution, `side` the longest of a tile, and `effort` is Deflate's level."""
+        """`shape` is that of a whole plane, `side` the longest of a tile, and `effort` is Deflate's level."""
         self.planes = planes
         self.dtype = dtype
         self.tile = tuple(min(side, math.ceil(length / _TILE_MULTIPLE) * _TILE_MULTIPLE) for length in shape)

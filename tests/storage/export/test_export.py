@@ -260,6 +260,32 @@ def test_a_crs_without_a_code_is_refused_until_it_is_given():
         assert (made.crs, made.transform) == (source.crs, source.transform)
 
 
+def test_projjson_is_read_and_a_crs_that_no_geotiff_can_state_is_refused():
+    projjson = rasterio.crs.CRS.from_epsg(3857).to_dict(projjson=True)
+    write("in.zarr", noise((4, 4)), 4, attributes={"proj:projjson": projjson})
+    with pytest.raises(tw.RefusedError, match="cannot state the CRS"):
+        tw.export("in.zarr", "out.tif", crs="+proj=ob_tran +o_proj=longlat +o_lat_p=40 +lon_0=10 +datum=WGS84")
+    tw.export("in.zarr", "out.tif")
+    with rasterio.open("out.tif") as made:
+        assert made.crs.to_epsg() == 3857
+
+
+def test_a_geotiffs_alpha_is_kept_and_a_mask_band_or_scales_by_band_are_refused():
+    geotiff("alpha.tif", data := noise((4, 9, 9), "uint8"), photometric="RGB", alpha="YES")
+    tw.export("alpha.tif", "out.tif")
+    with rasterio.open("out.tif") as made:
+        assert_same(made.read_masks(1), data[3])
+    for name in ("mask", "scale"):
+        geotiff(f"{name}.tif", data[:2])
+        with rasterio.open(f"{name}.tif", "r+") as raster:
+            if name == "mask":
+                raster.write_mask(data[3] > 99)
+            else:
+                raster.scales = (1, 2)
+        with pytest.raises(tw.RefusedError, match=f"has a {name}"):
+            tw.export(f"{name}.tif", "refused.tif")
+
+
 def test_a_variable_is_placed_by_its_coordinates_and_not_by_a_stale_transform():
     mapping = {"crs_wkt": rasterio.crs.CRS.from_epsg(4326).to_wkt(), "GeoTransform": "0 1 0 90 0 -1"}
     coordinates = {"lon": 10.25 + np.arange(6) / 2, "lat": 49.75 - np.arange(4) / 2, "band": ["red & <é>", "nir"]}
