@@ -1,8 +1,10 @@
 """Exported files, as tifffile and GDAL read them."""
 
+import contextlib
 import errno
 import os
 import resource
+import shutil
 import signal
 import statistics
 import tracemalloc
@@ -16,6 +18,7 @@ import zarr
 from support import DATA, DTYPES, assert_same, cli, half_done, needs_data, noise, run, snapshot, write
 from support.commands import invoke, invoke_json
 from support.groups import image, plate
+from support.servers import Place, Website
 
 import tilewright as tw
 from tilewright.storage.arrays.source import Source
@@ -329,6 +332,26 @@ def test_gdals_own_stores(source, epsg):
         assert made.crs.to_epsg() == epsg
         assert made.xy(made.height - 1, made.width - 1) == pytest.approx((x, y), abs=1e-3)
         assert made.colorinterp[0].name == ("red" if made.count == 3 else "gray")
+
+
+def test_an_image_in_a_bucket_on_a_website_or_in_a_zip(tmp_path, s3):
+    data = image(tmp_path / "in.zarr")
+    place = Place(f"{s3.bucket()}/in.zarr").upload(tmp_path / "in.zarr")
+    with contextlib.closing(Website(tmp_path)) as site:
+        for source in (str(place), f"{site.url}/in.zarr", shutil.make_archive("in", "zip", "in.zarr")):
+            tw.export(source, "out.ome.tif", overwrite=True)
+            assert_same(tifffile.imread("out.ome.tif"), data)
+            assert ome_pixels("out.ome.tif").find("{*}Channel").get("Name") == "DAPI"
+
+
+def test_a_folder_of_slices_gets_no_export_among_them():
+    os.mkdir("slices")
+    for z, plane in enumerate(data := noise((3, 9, 9))):
+        tifffile.imwrite(f"slices/z{z}.tif", plane)
+    with pytest.raises(tw.RefusedError, match="source"):
+        tw.export("slices", "slices/z0.tif", overwrite=True)
+    tw.export("slices", "out.tif")
+    assert_same(tifffile.imread("out.tif"), data)
 
 
 def test_refusals_write_nothing(tmp_path):
