@@ -6,4 +6,5 @@ Start at `layout`, which maps elements to stored objects, and `metadata`, which 
 `source` reads encoded chunks, `listing` finds which are stored, and `codecs` decodes them, within the limits that
 `decompress` and `bounded_codecs` set. For an output, `regrid` and `output_layout` derive the layout, `metadata_writer`
 makes its JSON, `selection` picks the part to compute, and `target` says where a stage writes its array or `tables`.
+`chunk_keys` finds chunks that are stored under other keys than the metadata gives.
 """

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.errors import RefusedError, suggest_name
+from tilewright.core.errors import RefusedError, refusing_unreadable, suggest_name
+from tilewright.storage.arrays.chunk_keys import with_stored_separator
 from tilewright.storage.arrays.documents import Document, read_document
 from tilewright.storage.arrays.layout import Compressor, Layout
 from tilewright.storage.stores.store import Store
@@ -55,6 +56,9 @@ def read_metadata(store: Store) -> Metadata:
     else:
         attributes = read_document(store, ".zattrs") or {}
         names = None
+        if not document.get("dimension_separator"):
+            with refusing_unreadable():
+                layout = with_stored_separator(store, layout)
     xarray_names = attributes.pop(XARRAY_NAMES, None)
     names = names or xarray_names
     if isinstance(names, list) and len(names) == len(document["shape"]):

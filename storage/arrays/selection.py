@@ -12,7 +12,7 @@ from tilewright.core.digest import Spans, box_sums
 from tilewright.core.grid import Box, Index, Mask, unravel
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.listing import scan
+from tilewright.storage.arrays.listing import scan_source
 from tilewright.storage.arrays.source import Source
 
 
@@ -40,7 +40,7 @@ class Selection:
         region = self.region or Box.whole(layout.shape)
         inside[region.covering(layout.stored_object_shape).slices()] = True
         if self.mask:
-            listing = sorted(scan(self.mask.store, self.mask.layout, interrupt))
+            listing = sorted(scan_source(self.mask.store, self.mask.layout, interrupt))
             key = hash(tuple(listing))
             if key not in self._cache:
                 self._cache[key] = self._touched(self.mask, [number for number, _ in listing], layout, interrupt)

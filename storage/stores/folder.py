@@ -125,6 +125,12 @@ class FolderStore(Store):
             return itertools.chain.from_iterable(self.keys(key, depth - 1) for key in keys)
         return iter(keys)
 
+    def walk_root(self) -> Iterator[tuple[str, Version]]:
+        return self.walk("", 1)
+
+    def is_folder(self, key: str) -> bool:
+        return os.path.isdir(self.path(key))
+
     def _require_no_broken_link(self, key: str) -> None:
         """Fails on a link to nothing. Data that was never fetched, as in git-annex, must not pass for fill."""
         path = self.path(key)

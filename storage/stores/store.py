@@ -135,6 +135,14 @@ class Store(ABC):
         """The keys that `walk` gives. It is quicker where versions cost something."""
         return (key for key, _ in self.walk(folder, depth))
 
+    def walk_root(self) -> Iterator[tuple[str, Version]]:
+        """What `walk` gives for the root itself, and also the names of the folders there, with any version."""
+        return ((name, self.version(name)) for name in self.names() if not name.startswith("."))
+
+    def is_folder(self, key: str) -> bool:
+        """Whether a key names a folder. Only on a file system can that be empty."""
+        return bool(self.names(key))
+
     def map(self, request: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """Calls `request` for each item like the built-in `map`, with many in flight where that pays."""
         return map(request, items)

@@ -116,6 +116,18 @@ class BucketStore(RemoteStore):
             if key.count("/", start) == depth - 1 and not hidden:
                 yield key, version
 
+    def walk_root(self) -> Iterator[tuple[str, Version]]:
+        last_folder = None
+        for key, version in self.objects():
+            name, slash, _ = key.partition("/")
+            if name.startswith("."):
+                continue
+            if not slash:
+                yield name, version
+            elif name != last_folder:
+                last_folder = name
+                yield name, ABSENT
+
     def _list_in_parallel(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
         """Lists the objects within a folder. Pages come one after another, so a large array is listed by subfolder."""
         listing = self.objects(folder)
