@@ -25,14 +25,16 @@ class SegmentReader:
     and samples. Along those it is a grid of segments.
     """
 
-    def __init__(self, path: str, series: Any, *, sparse_fill: float | None) -> None:
-        """`sparse_fill` is the value of segments that were never written. With None, such a segment is an error."""
-        self._path = path
-        self._dtype = series.dtype
-        self._sparse_fill = sparse_fill
-        self._rank = len(series.shape)
+    def __init__(self, path: str, shape: Shape, keyframe: Any, pages: Any, *, sparse_fill: float | None) -> None:
+        """`keyframe` is the page whose layout all the `pages` share.
 
-        keyframe = series.keyframe  # The page whose layout all the others share.
+        `sparse_fill` is the value of segments that were never written. With None, such a segment is an error.
+        """
+        self._path = path
+        self._dtype = keyframe.dtype
+        self._sparse_fill = sparse_fill
+        self._rank = len(shape)
+
         self._page_shape: Shape = keyframe.shaped
         *_, columns, samples = self._page_shape
         self._segment_shape: Shape
@@ -44,16 +46,16 @@ class SegmentReader:
 
         # An axis of length 1 may belong to the image alone or to the page alone, so only the longer ones are matched,
         # from the end. Each of a page's five axes gets an axis of the image, or None. The rest run across the pages.
-        unmatched = [axis for axis, length in enumerate(series.shape) if length > 1]
+        unmatched = [axis for axis, length in enumerate(shape) if length > 1]
         self._axes_in_page = [unmatched.pop() if length > 1 else None for length in reversed(self._page_shape)]
         self._axes_in_page.reverse()
         self._axes_across_pages = unmatched
-        self._page_grid = tuple(series.shape[axis] for axis in self._axes_across_pages)
-        pages_fit = _select(series.shape, self._axes_in_page, 1) == self._page_shape
-        if not pages_fit or math.prod(self._page_grid) != len(series):
-            raise ValueError(f"its pages of {keyframe.shape} do not make up its shape, {series.shape}")
+        self._page_grid = tuple(shape[axis] for axis in self._axes_across_pages)
+        pages_fit = _select(shape, self._axes_in_page, 1) == self._page_shape
+        if not pages_fit or math.prod(self._page_grid) != len(pages):
+            raise ValueError(f"its pages of {keyframe.shape} do not make up its shape, {shape}")
 
-        self._page_indexes = [self._index_page(page, series.parent.filehandle.size) for page in series]
+        self._page_indexes = [self._index_page(page, keyframe.parent.filehandle.size) for page in pages]
         self._decode = keyframe.decode
         self._jpeg_header = keyframe.jpegheader
         self._decode(None, 0)  # Raises if there is no codec for it.

@@ -13,6 +13,13 @@ class ReadOnlyStore(Store):
     Its root is a local path, from which `source_at` opens it again.
     """
 
+    def contains_path(self, path: str) -> bool:
+        """Also true of each file that it is read from, so that no result replaces one."""
+        return super().contains_path(path) or self.is_backed_by(path)
+
+    def is_backed_by(self, path: str) -> bool:
+        return super().contains_path(path)
+
     def split(self) -> tuple[Store, str]:
         return FolderStore(self.root).split()
 
