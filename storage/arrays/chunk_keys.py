@@ -1,6 +1,7 @@
 """Finds chunks that are stored under other keys than an array's metadata gives. They must not pass for fill."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -21,7 +22,7 @@ def with_stored_separator(store: Store, layout: Layout) -> Layout:
 
     The first chunk that is found decides. `require_no_stray` checks the others, when the array is listed.
     """
-    if len(layout.shape) < 2 or not layout.total:
+    if len(layout.shape) < 2 or not 0 < layout.total <= sys.maxsize:  # A larger array is refused for its size.
         return layout
     nested = replace(layout, separator="/")
     for number in [0] if store.listable else sample(range(layout.total)):
