@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.core.errors import none_if_invalid
 from tilewright.core.grid import count_chunks
 from tilewright.storage.arrays.documents import Document, is_inner_path, read_document
-from tilewright.storage.arrays.metadata import XARRAY_NAMES, open_in_memory
+from tilewright.storage.arrays.metadata import XARRAY_NAMES, open_in_memory, read_metadata
 from tilewright.storage.stores.store import Store
 
 # The attributes by which, in the CF conventions, an array names others in its group.
@@ -32,6 +32,10 @@ class RawArray:
         document = read_document(store, "zarr.json") or read_document(store, ".zarray")
         if document is None or "shape" not in document:
             return None
+        if document.get("zarr_format") == 2 and not document.get("dimension_separator"):
+            metadata = none_if_invalid(lambda: read_metadata(store))
+            if metadata and metadata.layout.separator == "/":  # Its chunks are nested, though it does not say so.
+                document["dimension_separator"] = "/"
         attributes = document.get("attributes") if document.get("zarr_format") == 3 else read_document(store, ".zattrs")
         return cls(store, document, attributes or {})
 

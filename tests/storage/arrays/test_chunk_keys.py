@@ -155,3 +155,16 @@ def test_finding_the_separator_takes_few_requests_and_no_listing(use, source):
     server.log.clear()
     assert metadata.read_metadata(store_at(place.url)).layout.separator == "/"
     assert [request.method for request in server.log] == ["GET"] * 3 + ["HEAD"] * 2
+
+
+def test_nested_coordinates_that_do_not_say_so_are_copied_with_their_values(source, output):
+    xarray = pytest.importorskip("xarray")
+    height = noise((4, 4), "float64", seed=1)
+    dataset = xarray.Dataset({"v": (("y", "x"), noise((4, 4), "float32"))}, {"height": (("y", "x"), height)})
+    nested = {"chunks": (2, 2), "chunk_key_encoding": {"name": "v2", "separator": "/"}}
+    dataset.to_zarr(source, zarr_format=2, consolidated=False, encoding={"v": nested, "height": nested})
+    for name in ("v", "height"):
+        assert (source / name / "0" / "0").exists()
+        state(source / name, None)
+    run(source / "v", output, tw.ops.copy)
+    assert_same(xarray.open_zarr(output, chunks=None)["height"].values, height)
