@@ -87,8 +87,8 @@ class VirtualZarr(ReadOnlyStore):
         return ABSENT if reader is None else reader.version
 
     def contains_path(self, path: str) -> bool:
-        """Whether a path is the file's, or lies within it. The whole file counts, whichever of its arrays is read."""
-        return f"{path}/".startswith(f"{self.file}/")
+        """Whether a path lies within the file, whichever of its arrays is read, or is a further file of the source."""
+        return f"{path}/".startswith(f"{self.file}/") or self.is_backed_by(path)
 
     def is_backed_by(self, path: str) -> bool:
         return self.reader_class.is_backed_by(self.file, path)
