@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.core.formatting import format_first_few, plural
-from tilewright.core.grid import Box, Index, unravel
+from tilewright.core.grid import Box, Index, ravel, unravel
+from tilewright.storage.arrays.chunk_keys import probe_for_strays
 from tilewright.storage.arrays.codecs import CpuCodec
-from tilewright.storage.arrays.listing import scan
+from tilewright.storage.arrays.listing import scan_source
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.missing_chunks import missing_chunks
 from tilewright.storage.stores.store import ABSENT
@@ -83,7 +84,7 @@ class BoxReader:
         store, layout, objects = self._source.store, self.layout, self._objects
         versions = np.full(objects.shape, np.array(tuple(ABSENT), _VERSION))
         if store.listable and objects.size * _KEYS_PER_REQUEST >= layout.total:
-            for number, version in scan(store, layout, self._interrupt):
+            for number, version in scan_source(store, layout, self._interrupt):
                 place = self._place(unravel(number, layout.grid))
                 if all(0 <= position < length for position, length in zip(place, objects.shape, strict=True)):
                     versions[place] = tuple(version)
@@ -91,6 +92,9 @@ class BoxReader:
             for index, version in store.map(lambda index: (index, store.version(layout.key(index))), objects.indices()):
                 self._interrupt()
                 versions[self._place(index)] = tuple(version)
+            if not store.is_virtual:  # With no listing, only asking shows a chunk that lies under another key.
+                absent = (index for index in objects.indices() if versions[self._place(index)]["size"] < 0)
+                probe_for_strays(store, layout, (ravel(index, layout.grid) for index in absent), None)
         return versions
 
     def _require_whole(self) -> None:

@@ -168,3 +168,14 @@ def test_nested_coordinates_that_do_not_say_so_are_copied_with_their_values(sour
         state(source / name, None)
     run(source / "v", output, tw.ops.copy)
     assert_same(xarray.open_zarr(output, chunks=None)["height"].values, height)
+
+
+@pytest.mark.parametrize("region", [None, "0:2,0:2"])
+def test_an_export_takes_no_chunk_under_another_key_for_fill(region, source, tmp_path):
+    pytest.importorskip("tifffile")
+    pytest.importorskip("imagecodecs")
+    store(source, noise((12, 12)), "0/0")
+    state(source, "0.0")
+    with pytest.raises(tw.RefusedError, match="has a chunk at 0/0"):
+        tw.export(source, tmp_path / "out.ome.tif", region=region)
+    assert not (tmp_path / "out.ome.tif").exists()
