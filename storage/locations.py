@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.core.errors import RefusedError, refusing_unreadable
 from tilewright.storage.formats.detect import detect_format
+from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.remote.stores import remote_store
 from tilewright.storage.stores.store import Store
@@ -27,10 +28,10 @@ def store_at(location: Location) -> Store:
     return FolderStore.named(text)
 
 
-def source_at(location: Location) -> Store:
+def source_at(location: Location, reading: Reading = DEFAULT_READING) -> Store:
     """The store of a source. Unlike an output, a source may also lie in a zip, or be a file of another format."""
     with refusing_unreadable():
-        return detect_format(store_at(location))
+        return detect_format(store_at(location), reading)
 
 
 def location_of(location: Any) -> Any:

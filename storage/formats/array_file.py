@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tilewright.core.errors import RefusedError, install_command
 from tilewright.core.grid import Box, Index, Shape
 from tilewright.storage.arrays.documents import Document
+from tilewright.storage.formats.reading import Reading
 from tilewright.storage.stores.folder import version_of
 from tilewright.storage.stores.store import Version
 
@@ -64,6 +65,11 @@ class ArrayFile(ABC):
     def file_stamps(self, layer: int) -> FileStamps:
         """The state of the files behind the chunks that have the index `layer` along the first axis."""
         return FileStamps((self._version.size, self._version.stamp), self._version.ctime)
+
+    @classmethod
+    def reader_for(cls, path: str, reading: Reading) -> type["ArrayFile"]:
+        """The class that reads this source in this way. A format with several readers overrides it."""
+        return cls
 
     @staticmethod
     def reads_folder(path: str) -> bool:

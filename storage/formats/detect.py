@@ -9,6 +9,7 @@ import os
 from tilewright.core.errors import RefusedError
 from tilewright.storage.formats import registry
 from tilewright.storage.formats.array_file import ArrayFile
+from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.formats.virtual_zarr import VirtualZarr
 from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.store import METADATA_FILES, Store
@@ -27,7 +28,7 @@ INNER_PATH_SUFFIXES = tuple(
 )
 
 
-def detect_format(store: Store) -> Store:
+def detect_format(store: Store, reading: Reading = DEFAULT_READING) -> Store:
     """The store through which to read what lies at this one's path. For plain Zarr that is the same store."""
     if not isinstance(store, FolderStore):
         _refuse_remote_file(store)
@@ -36,11 +37,11 @@ def detect_format(store: Store) -> Store:
     while not os.path.lexists(path):  # The location may go on inside a file, as in data.zip/array.
         path = os.path.dirname(path)
     if os.path.isfile(path):
-        return _file_store(store.root, path)
+        return _file_store(store.root, path, reading)
     if path == store.root and not _is_zarr(store) and os.path.isdir(path):
         for reader in registry.READERS:
             if reader.reads_folder(path):
-                return VirtualZarr.from_file(reader, path)
+                return VirtualZarr.from_file(reader.reader_for(path, reading), path)
     return store
 
 
@@ -55,7 +56,7 @@ def _is_zarr(store: Store) -> bool:
     return any(store.version(name).size >= 0 for name in METADATA_FILES)
 
 
-def _file_store(location: str, path: str) -> Store:
+def _file_store(location: str, path: str, reading: Reading) -> Store:
     """The store for the file at `path`. `location` is that path, with or without an inner path after it."""
     inner_path = location[len(path) + 1 :]
     reader = _match_suffix(path) or _match_signature(path)
@@ -68,7 +69,7 @@ def _file_store(location: str, path: str) -> Store:
         raise RefusedError(
             f"{path} is not a Zarr array, nor a {', '.join(names)} or {last_name} file. Convert it to one of those."
         )
-    return VirtualZarr.from_file(reader, path, inner_path)
+    return VirtualZarr.from_file(reader.reader_for(path, reading), path, inner_path)
 
 
 def _match_suffix(path: str) -> type[ArrayFile] | type[ZipStore] | None:

@@ -17,6 +17,7 @@ from tilewright.storage.conventions.geotiff import find_raster
 from tilewright.storage.conventions.ome import OmeHierarchy, find_images
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.placement import Placement
+from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.outputs.group import Group
 from tilewright.storage.outputs.output import Output
@@ -34,6 +35,7 @@ class ArrayPair:
     group: "OutputGroup | None" = field(default=None, repr=False)  # Set if the output is part of a group.
     path: str = ""  # Within that group.
     image: str | None = None  # The path there of the OME-Zarr image whose full resolution it is.
+    reading: Reading = DEFAULT_READING
 
     @property
     def axes(self) -> tuple[str, ...] | None:
@@ -107,22 +109,24 @@ class OutputGroup:
         return self._inputs[store.root]
 
 
-def array_pairs(source: Location, output: Location, *, as_image: bool = False) -> list[ArrayPair]:
+def array_pairs(
+    source: Location, output: Location, *, as_image: bool = False, reading: Reading = DEFAULT_READING
+) -> list[ArrayPair]:
     """The arrays to process in a source: itself, or the full resolution of each of its images.
 
     With `as_image`, the result of any other array is an OME-Zarr image too.
     """
-    store, target = source_at(source), store_at(output)
+    store, target = source_at(source, reading), store_at(output)
     target.require_writable()
     require_zarr_name(target)
     if images := find_images(store):
         group = OutputGroup(images, target)
         for image, path in images.full_resolutions.items():
-            group.members.append(ArrayPair(_within(source, path), _within(output, path), group, path, image))
+            group.members.append(ArrayPair(_within(source, path), _within(output, path), group, path, image, reading))
         return list(group.members)
     if as_image:
         group = OutputGroup(OmeHierarchy.wrapping_array(store, "0"), target)
-        group.members.append(ArrayPair(source, _within(output, "0"), group, "0"))
+        group.members.append(ArrayPair(source, _within(output, "0"), group, "0", reading=reading))
         return list(group.members)
     variable: Variable | None = None
     if not store.contains(target):
@@ -130,14 +134,14 @@ def array_pairs(source: Location, output: Location, *, as_image: bool = False) -
     # A variable's result gets a dataset of its own, unless it goes into a group of the user's.
     if variable and (listed_arrays(target) or group_attributes(target.split()[0], optional=True) is None):
         group = OutputGroup(variable, target)
-        group.members.append(ArrayPair(source, _within(output, variable.name), group, variable.name))
+        group.members.append(ArrayPair(source, _within(output, variable.name), group, variable.name, reading=reading))
         return list(group.members)
-    return [ArrayPair(source, output)]
+    return [ArrayPair(source, output, reading=reading)]
 
 
 def input_for(pair: ArrayPair, location: Location) -> Location:
     """The array that a further input stands for: an image's full resolution, or in a plate that of the same image."""
-    store = source_at(location)
+    store = source_at(location, pair.reading)
     if (images := pair.group.images_at(store) if pair.group else find_images(store)) is None:
         return location
     if len(images.full_resolutions) == 1 and ("" in images.full_resolutions or not pair.image):

@@ -7,6 +7,7 @@ from typing import Self
 
 from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
+from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.planning.array_pairs import array_pairs
@@ -29,6 +30,7 @@ class ArrayRequest(Request):
     def plan(self, interrupt: InterruptCheck) -> list[PlannedJob]:
         planner, mask = Planner(self.steps, self.options), self.options["mask"]
         inputs, sources = self._inputs(), named_sources(self.sources, self.output)
+        reading = Reading(stored_values=self.options["stored_values"])
         planner.outputs += [with_name(self.output, name) for name in sources]
         if len(sources) > 1:
             further = [*inputs.values(), *([] if mask is None else [mask])]
@@ -42,7 +44,7 @@ class ArrayRequest(Request):
         for name, source in sources.items():
             own_inputs = {key: with_name(location, name) for key, location in inputs.items()}
             with recording_refusal(output := with_name(self.output, name), planned):
-                for array in array_pairs(source, output, as_image=bool(planner.pyramid)):
+                for array in array_pairs(source, output, as_image=bool(planner.pyramid), reading=reading):
                     interrupt()
                     with recording_refusal(array.output, planned):
                         job, tile = planner.plan(array, own_inputs, with_name(mask, name))

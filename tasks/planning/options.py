@@ -37,6 +37,9 @@ class CommonOptions(TypedDict, total=False):
     nodata: Annotated[
         float | Literal["none"] | None, Option("The value of missing data, if not the metadata's.", "VALUE|none")
     ]
+    stored_values: Annotated[
+        bool, Option("Take the numbers as they are stored, without their scale, offset or mask.", default=False)
+    ]
     device: Annotated[
         DeviceChoice, Option("Where to compute. By default on GPUs if there are any.", "auto|gpu|cpu", "auto")
     ]
@@ -66,6 +69,11 @@ class ArrayOptions(TypedDict, total=False):
     ]
     region: Annotated[Region | None, Option("Compute only the chunks that touch this box.", "A:B,C:D")]
     mask: Annotated[Location | None, Option("Compute only the chunks where this array is not zero.", "PATH")]
+    name: Annotated[str | None, Option("The name of the result's variable in the output.", "NAME")]
+    pixel_size: Annotated[
+        str | Mapping[str, float | str] | None,
+        Option("The pixel sizes that the source lacks, such as z:2um,y:0.5um,x:0.5um.", "SIZES"),
+    ]
     pyramid: Annotated[
         bool | int, Option("Write an OME-Zarr image with N lower resolutions, or enough to fit a chunk.", "[N]", False)
     ]

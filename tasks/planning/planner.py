@@ -80,7 +80,7 @@ class Planner:
         main, further = self._open(pair, inputs, replaced)
 
         dtypes = {name: source.layout.dtype for name, source in further.items()}
-        step_input = StepInput(main.description, dtypes, self._tile, self._shared)
+        step_input = StepInput(main.description, dtypes, self._tile, self._shared, format_1=pair.reading.format_1)
         steps = self._resolve(step_input)
         last = list(steps.values())[-1]
         chain = Chain(main.description, tuple(operation for step in steps.values() for operation in step.operations))
@@ -96,7 +96,7 @@ class Planner:
         if tile := parse_shape("--tile", self._tile, len(output.metadata.layout.shape)):
             check_tile(tile, output.metadata.layout)
         region = parse_region(self._options["region"], main.description.shape)
-        mask_array = None if mask is None else open_source(input_for(pair, mask), replaced)[0]
+        mask_array = None if mask is None else open_source(input_for(pair, mask), replaced, pair.reading)[0]
         selection = plan_selection(main.description, result, region, mask_array)
 
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
@@ -119,8 +119,8 @@ class Planner:
         self, pair: ArrayPair, inputs: Mapping[str, Location], output: Store
     ) -> tuple[OpenedArray, dict[str, Source]]:
         """The source and the further inputs, with the chunks of the alternative that is being tried."""
-        main = open_array(pair.source, output, pair.axes, self._options["nodata"])
-        further = {name: open_source(input_for(pair, inputs[name]), output)[0] for name in sorted(inputs)}
+        main = open_array(pair.source, output, pair.axes, self._options["nodata"], pair.reading)
+        further = {name: open_source(input_for(pair, inputs[name]), output, pair.reading)[0] for name in sorted(inputs)}
         if self._alternative.source_chunks:
             further = {name: self._alternative.rechunked(name, source) for name, source in further.items()}
             source = self._alternative.rechunked(SOURCE, main.source)

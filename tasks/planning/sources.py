@@ -11,6 +11,7 @@ from tilewright.storage.conventions.attributes import apply_image_conventions, i
 from tilewright.storage.conventions.axes import axis_names, axis_types
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import nodata_of, with_nodata
+from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.locations import Location, source_at
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning.limits import require_limits
@@ -25,9 +26,9 @@ class OpenedArray(NamedTuple):
     description: ArrayDescription
 
 
-def open_source(location: Location, output: Store) -> tuple[Source, Metadata]:
+def open_source(location: Location, output: Store, reading: Reading = DEFAULT_READING) -> tuple[Source, Metadata]:
     """Opens an array to read. Refuses one that overlaps the output, or is another job's unfinished output."""
-    store = source_at(location)
+    store = source_at(location, reading)
     metadata = read_metadata(store)
     require_limits(metadata.layout, str(store))
     if store.root == output.root:
@@ -45,10 +46,14 @@ def open_source(location: Location, output: Store) -> tuple[Source, Metadata]:
 
 
 def open_array(
-    location: Location, output: Store, image_axes: AxisNames | None = None, missing: float | str | None = None
+    location: Location,
+    output: Store,
+    image_axes: AxisNames | None = None,
+    missing: float | str | None = None,
+    reading: Reading = DEFAULT_READING,
 ) -> OpenedArray:
     """Opens an array to read, and describes its axes and values. `missing` is what --nodata says."""
-    source, stored = open_source(location, output)
+    source, stored = open_source(location, output, reading)
     store, layout = source.store, source.layout
     metadata = apply_image_conventions(store, stored, image_axes)
     axes = image_axes or axis_names(store, metadata)

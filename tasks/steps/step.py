@@ -34,6 +34,7 @@ class StepInput:
     tile: Shape | int | None  # --tile. One number stands for every axis.
     # A cache that all of a run's arrays share, for what is slow to make.
     shared: dict[Any, Any] = field(default_factory=dict, repr=False)
+    format_1: bool = False  # The job was begun with checkpoint format 1, so the step must compute what it did then.
 
 
 @dataclass(frozen=True)
