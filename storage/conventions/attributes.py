@@ -17,6 +17,7 @@ from tilewright.storage.arrays.metadata import AxisNames, Metadata
 from tilewright.storage.conventions.axes import enclosing_image, is_image_level
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE, NODATA_ATTRIBUTES, masked_value
+from tilewright.storage.conventions.packing import PACKING_ATTRIBUTES, UNPACKED_DTYPE_ATTRIBUTE
 from tilewright.storage.stores.store import Store
 
 # The attribute that marks an array or a group as Tilewright's output, and holds its state.
@@ -26,6 +27,8 @@ CATEGORICAL_ATTRIBUTE = "categorical"
 
 # The attributes that say what stored values stand for.
 _DECODING_ATTRIBUTES = (*NODATA_ATTRIBUTES, "scale_factor", "add_offset", "units", "calendar")
+# The attributes that, by the CF conventions, speak of the stored numbers of packed data.
+_STORED_UNIT_ATTRIBUTES = (*PACKING_ATTRIBUTES, "valid_min", "valid_max", "valid_range")
 # The attributes that say where the pixels are, which no change to their values affects.
 _SPATIAL_ATTRIBUTE = re.compile(
     r"_CRS|AREA_OR_POINT|coordinates|grid_mapping|crs|crs_wkt|spatial_ref|esri_pe_string|transform|GeoTransform"
@@ -71,10 +74,13 @@ def inherit_metadata(source: Metadata, layout: Layout, result: ArrayDescription)
     if result.categorical:
         attributes[CATEGORICAL_ATTRIBUTE] = True
 
-    if result.source_units:
+    keeps_nodata = result.source_units and result.source_nodata
+    if keeps_nodata:
         nodata = masked_value(source)
     else:
         nodata = result.nodata
+        if result.more_nodata:
+            attributes["missing_value"] = list(result.more_nodata)
         if nodata is not None:  # So that chunks with no data are left out.
             layout = replace(layout, fill=np.array(nodata, layout.dtype).tobytes())
 
@@ -84,16 +90,32 @@ def inherit_metadata(source: Metadata, layout: Layout, result: ArrayDescription)
         layout = replace(layout, fill=_zarr2_fill(layout, nodata))
     elif nodata is not None:
         # GDAL's Zarr 3 states the value as its fill value alone, and then so does the output.
-        stated_by_fill = (
-            result.source_units and source.layout.zarr_format == 3 and FILL_VALUE_ATTRIBUTE not in attributes
-        )
+        stated_by_fill = keeps_nodata and source.layout.zarr_format == 3 and FILL_VALUE_ATTRIBUTE not in attributes
         if not stated_by_fill:
             attributes[FILL_VALUE_ATTRIBUTE] = _encode_fill_attribute(layout, nodata)
     return Metadata(layout, source.names, json_safe(attributes))
 
 
+def with_rest_missing(result: ArrayDescription, source: Metadata, *, is_image: bool) -> ArrayDescription:
+    """The description of a result that is computed only in part, such that the rest reads as missing where it can.
+
+    An image has no no-data value, and neither do labels or integers whose source has none. Their rest is the fill.
+    """
+    is_variable = source.names is not None and None not in source.names and not is_image
+    if result.nodata is None:
+        has_nan = result.dtype.kind == "f" and (is_variable or not result.source_packing)
+        return replace(result, nodata=math.nan, source_nodata=False) if has_nan else result
+    fill = source.layout.fill_value
+    fill_is_missing = fill != fill or fill == np.array(result.nodata, result.dtype)
+    return result if fill_is_missing else replace(result, source_nodata=False)
+
+
 def _still_holds(attribute: str, result: ArrayDescription) -> bool:
     """Whether an attribute of the source is true of the result."""
+    if attribute == UNPACKED_DTYPE_ATTRIBUTE or (attribute in NODATA_ATTRIBUTES and not result.source_nodata):
+        return False
+    if attribute in _STORED_UNIT_ATTRIBUTES and not result.source_packing:
+        return False
     if _SPATIAL_ATTRIBUTE.fullmatch(attribute) or result.source_values:
         return True
     return result.source_units and not is_statistic(attribute)
@@ -127,6 +149,8 @@ def json_safe(attributes: Document) -> Document:
     for key in (FILL_VALUE_ATTRIBUTE, "missing_value"):  # xarray would compare the values with that text.
         if isinstance(attributes.get(key), float) and isinstance(safe[key], str):
             safe.setdefault("nodata", safe.pop(key))
+        elif isinstance(attributes.get(key), list):
+            safe[key] = [item for item in safe[key] if not isinstance(item, str)]
     return safe
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from tilewright.core.grid import Shape
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.conventions.axes import axis_type, spatial_axes
+from tilewright.storage.conventions.packing import Packing
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,15 @@ class ArrayDescription:
     nodata: float | None = None  # The value that marks missing data.
     categorical: bool = False  # The values are labels, which must not be averaged.
     binary: bool = False  # The values are those of a mask: 0 and 1.
+    # A step never meets these two, since it is given decoded values.
+    packing: Packing | None = None  # How the stored numbers become physical values.
+    more_nodata: tuple[float, ...] = ()  # Further stored values that mark missing data.
 
     # How the array relates to the job's source.
     source_units: bool = True  # The source's units, scale and offset still hold.
     source_values: bool = True  # The values are the source's own, so its statistics hold too.
+    source_packing: bool = True  # The source's packing has not been undone.
+    source_nodata: bool = True  # The source's attributes still say rightly what is missing.
     from_mask: bool = False  # It is a mask, or was made from one, so 0 is its background.
     regrid: Regrid | None = None  # How these axes derive from the source's. None if no step has declared that.
 
@@ -43,6 +49,11 @@ class ArrayDescription:
         if "channel" not in self.types or all(self.spatial):  # With no axis of space, all count as spatial.
             return None
         return self.types.index("channel")
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether its stored numbers must be decoded before a step can use them."""
+        return bool(self.packing or self.more_nodata)
 
     @property
     def from_source(self) -> Regrid:

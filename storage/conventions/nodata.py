@@ -1,18 +1,23 @@
-"""The value that marks missing data, as xarray and GDAL read it."""
+"""The values that mark missing data, as xarray and GDAL read it."""
 
 import base64
 import contextlib
 import math
+import re
 import struct
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.metadata import Metadata
+from tilewright.storage.conventions.packing import count_dtype
 
 FILL_VALUE_ATTRIBUTE = "_FillValue"
 NODATA_ATTRIBUTES = (FILL_VALUE_ATTRIBUTE, "missing_value", "nodata")  # Any of them may state the no-data value.
+_PRINTED_PRECISION = 5e-6  # C prints six digits by default.
 
 
 def masked_value(metadata: Metadata) -> float | None:
@@ -24,43 +29,109 @@ def masked_value(metadata: Metadata) -> float | None:
         value = layout.fill_value.item()
     elif is_real and value is None and "_CRS" in metadata.attributes and layout.fill_value:
         value = layout.fill_value.item()  # GDAL's Zarr 3, which has 0 if there is none.
-    elif isinstance(value, str):  # In Zarr 3, xarray stores a float as base64.
+    return _attribute_number(value)
+
+
+def _attribute_number(value: Any) -> float | None:
+    """The number that an attribute states, if it does. In Zarr 3, xarray stores a float as base64."""
+    if isinstance(value, str):
         with contextlib.suppress(ValueError, struct.error):
             (value,) = struct.unpack("<d", base64.b64decode(value, validate=True))
     return value if isinstance(value, int | float) else None
 
 
-def nodata_of(metadata: Metadata) -> float | None:
-    """An array's no-data value, or None if it states none that its type can represent.
+def nodata_values(metadata: Metadata) -> tuple[float, ...]:
+    """Every stored value that marks missing data in an array, as far as its type can represent them.
 
-    It is the first of: the masked value, the attributes `missing_value` and `nodata`, and a fill value of NaN.
+    They are the masked value and each `missing_value`. Without those, it is the attribute `nodata` or a fill of NaN.
     """
-    nodata_attribute = metadata.attributes.get("nodata")
-    if isinstance(nodata_attribute, str) and nodata_attribute in ("NaN", "Infinity", "-Infinity"):
-        nodata_attribute = float(nodata_attribute)
-    candidates = [masked_value(metadata), metadata.attributes.get("missing_value"), nodata_attribute]
+    attributes = metadata.attributes
+    listed = [item for name in (FILL_VALUE_ATTRIBUTE, "missing_value") for item in _as_list(attributes.get(name))]
+    if values := _representable(metadata, [masked_value(metadata), *map(_attribute_number, listed)]):
+        return values
+    stated = attributes.get("nodata")
+    fallbacks = [float(stated) if stated in ("NaN", "Infinity", "-Infinity") else stated]
     fill = metadata.layout.fill_value
     if fill != fill:  # It is NaN.
-        candidates.append(math.nan)
+        fallbacks.append(math.nan)
+    return _representable(metadata, fallbacks)[:1]
+
+
+def nodata_of(metadata: Metadata) -> float | None:
+    """An array's first no-data value, or None if it has none."""
+    return next(iter(nodata_values(metadata)), None)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _representable(metadata: Metadata, candidates: Sequence[Any]) -> tuple[float, ...]:
+    """The distinct numbers among these that an array can store, each with the sign that it is stored with."""
+    dtype = metadata.layout.dtype
+    counts = count_dtype(metadata.attributes, dtype)
+    distinct: dict[str, float] = {}
     for value in candidates:
-        if isinstance(value, int | float) and can_represent(metadata.layout.dtype, value):
-            return value
-    return None
+        if not isinstance(value, int | float):
+            continue
+        if not can_represent(dtype, value) and can_represent(counts, value):
+            value = np.array(value, counts).astype(dtype).item()
+        if can_represent(dtype, value):
+            distinct.setdefault(str(dtype.type(value)), value)  # As text, since NaN does not equal itself.
+    values = list(distinct.values())
+    # Wherever there is a no-data value, NaN is missing too.
+    return (*values[:1], *(value for value in values[1:] if not math.isnan(value)))
 
 
-def with_nodata(metadata: Metadata, value: float | None) -> Metadata:
-    """The metadata as if the array had stated this no-data value, in place of its own."""
+def parse_nodata(given: float | str, metadata: Metadata) -> tuple[float, ...]:
+    """The no-data values that --nodata gives an array. It takes the spellings that GDAL does."""
+    text = str(given).strip().lower().replace("\N{MINUS SIGN}", "-")
+    if text == "none":
+        return ()
+    dtype = metadata.layout.dtype
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        number = _parse_number(text) if isinstance(given, str | int | np.integer) else float(given)
+        if values := _representable(metadata, [*_extremes_near(number, dtype), number]):
+            return values
+    raise RefusedError(f"--nodata takes `none` or a value of {dtype}, the source's type, not {given!r}.")
+
+
+def _parse_number(text: str) -> float:
+    """A number in lower case, which may be NaN or infinity as C on Windows prints them."""
+    if re.fullmatch(r"[+-]?(1\.#(qnan|snan|ind)0*|nan\(\w*\))", text):
+        return math.nan
+    if infinity := re.fullmatch(r"([+-]?)1\.#inf0*", text):
+        return float(f"{infinity[1]}inf")
+    return int(text) if re.fullmatch(r"[+-]?\d+", text) else float(text)
+
+
+def _extremes_near(number: float, dtype: np.dtype[Any]) -> list[float]:
+    """The least or greatest value of a type, if a number is that value printed with too few digits."""
+    if dtype.kind == "f" and dtype.itemsize >= 4:
+        extremes: list[float] = [float(np.finfo(dtype).min), float(np.finfo(dtype).max)]
+    elif dtype.kind in "iu" and dtype.itemsize == 8 and isinstance(number, float):
+        extremes = [np.iinfo(dtype).min, np.iinfo(dtype).max]
+    else:
+        return []
+    return [extreme for extreme in extremes if math.isclose(number, extreme, rel_tol=_PRINTED_PRECISION)]
+
+
+def with_nodata(metadata: Metadata, values: Sequence[float]) -> Metadata:
+    """The metadata as if the array had stated these no-data values, in place of its own."""
     layout = metadata.layout
     if layout.zarr_format == 2 and metadata.names is not None:
-        layout = replace(layout, fill=None if value is None else np.array(value, layout.dtype).tobytes())
+        layout = replace(layout, fill=np.array(values[0], layout.dtype).tobytes() if values else None)
     attributes = {key: item for key, item in metadata.attributes.items() if key not in NODATA_ATTRIBUTES}
-    if value is not None:
-        attributes[FILL_VALUE_ATTRIBUTE] = value
+    if values:
+        attributes[FILL_VALUE_ATTRIBUTE] = values[0]
+    if values[1:]:
+        attributes["missing_value"] = list(values[1:])
     return Metadata(layout, metadata.names, attributes)
 
 
 def can_represent(dtype: np.dtype[Any], value: float) -> bool:
     """Whether an integer type has exactly this value, or a floating-point type something near it."""
     if dtype.kind == "f":
-        return not math.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)
+        with np.errstate(over="ignore"):
+            return not math.isfinite(value) or bool(np.isfinite(dtype.type(value)))
     return dtype.kind in "iu" and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value % 1 == 0

@@ -45,6 +45,10 @@ class Downsample(Operation):
     method: DownsampleMethod
     trims_halo: bool = False
 
+    @property
+    def commutes_with_scaling(self) -> bool:
+        return True
+
     def constant_result(self, value: Any) -> Any:
         if self.nodata is not None and is_missing(np.asarray(value), self.nodata):
             return self.dtype.type(self.nodata)

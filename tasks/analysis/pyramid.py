@@ -7,10 +7,11 @@ from tilewright.storage.arrays.target import Target
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.pyramid import PyramidLevel
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
-from tilewright.tasks.analysis.downsampling import DownsampleMethod, default_method, downsampling
+from tilewright.tasks.analysis.downsampling import DownsampleMethod, default_method, downsample
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Stage
+from tilewright.tasks.steps.step import StepInput
 
 
 def pyramid_method(array: ArrayDescription, asked: DownsampleMethod | None) -> DownsampleMethod:
@@ -28,10 +29,11 @@ def level_stages(
     stages = []
     previous = full
     for number, level in enumerate(levels, 1):
-        chain = Chain(array, (downsampling(array.dtype, level.factors, method, array.nodata),))
+        step = downsample(level.factors, method=method).resolve(StepInput(array, {}, None))
+        chain = Chain(array, step.operations)
         target = Target(level.metadata.layout, SIBLING_PREFIX + level.name)
         stage = Stage(f"level {number}", {SOURCE: previous.target.source(output)}, chain, target)
         stages.append(stage)
         previous = stage
-        array = chain.descriptions[-1]
+        array = step.result
     return stages

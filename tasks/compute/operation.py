@@ -78,6 +78,11 @@ class Operation:
         return work_dtype_for(self.input_dtype, self.dtype)
 
     @property
+    def commutes_with_scaling(self) -> bool:
+        """Whether scaling its input by a positive number, and shifting it, does just that to its result."""
+        return False
+
+    @property
     def pads_itself(self) -> bool:
         """Whether it can take a tile without its padding, and the indices that pad it in `context._pad_indices`."""
         return False

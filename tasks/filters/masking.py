@@ -7,21 +7,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.grid import Box
-from tilewright.storage.conventions.nodata import can_represent
-from tilewright.tasks.compute.arrays import Array, DType, array_module, convert, extreme_value, integer_range
+from tilewright.tasks.compute.arrays import Array, array_module, convert, extreme_value, integer_range
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters import operations as op
 from tilewright.tasks.filters import windows
 
 _SORT_BATCH_ELEMENTS = 1 << 22  # The most elements of a median's windows that are sorted at once.
-
-
-def result_nodata(nodata: float, dtype: DType, *, keeps_meaning: bool) -> float | None:
-    """The no-data value of a step's result of `dtype`, given its input's. With None, missing elements become 0."""
-    if dtype.kind == "f" and not keeps_meaning:
-        return math.nan
-    return nodata if can_represent(dtype, nodata) else None
 
 
 def is_missing(tile: Array, nodata: float) -> Array:
@@ -81,6 +73,10 @@ class Masked(op.Composite):
     original: Operation  # The operation that it wraps.
     nodata: float = field()  # Required here, unlike in the base class.
     output_nodata: float | None  # What marks a missing element of the result. None stands for 0.
+
+    @property
+    def commutes_with_scaling(self) -> bool:
+        return self.original.commutes_with_scaling
 
     def apply(self, tile: Array, context: Context) -> Array:
         missing = is_missing(tile, self.nodata)

@@ -53,6 +53,10 @@ class Pointwise(Operation):
 class Cast(Pointwise):
     """Converts to `dtype`, with rounding and clipping."""
 
+    @property
+    def commutes_with_scaling(self) -> bool:
+        return self.dtype == self.input_dtype
+
     def apply(self, tile: Array, context: Context | None) -> Array:
         return convert(tile, self.dtype)
 
@@ -112,6 +116,10 @@ class Windowed(Operation):
     window: Shape
     flipped: bool = False
 
+    @property
+    def commutes_with_scaling(self) -> bool:
+        return self.mode != "constant"
+
     def crop_to_windows(self, tile: Array) -> Array:
         """The part of a padded tile that the windows cover."""
         return tile[self._covered_slices]
@@ -147,6 +155,10 @@ class Linear(Windowed):
     def gain(self) -> float | None:
         """The sum of the weights, or None if some are negative."""
         raise NotImplementedError
+
+    @property
+    def commutes_with_scaling(self) -> bool:
+        return super().commutes_with_scaling and math.isclose(self.gain or 0, 1)
 
     def scratch_bytes(self, input_size: int, result_size: int) -> int:
         return (2 * input_size + 2 * result_size) * self.work_dtype.itemsize

@@ -1,12 +1,8 @@
 """Parses the values of the options that shape a job. They arrive as typed words or as Python values."""
 
-import contextlib
 import os
-import re
 from dataclasses import dataclass
 from typing import Any, get_args
-
-import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
@@ -14,7 +10,6 @@ from tilewright.core.grid import Box, Shape
 from tilewright.core.validation import ShapeLike, parse_choice, parse_shape, parse_size, whole_number
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.output_layout import COMPRESSORS, derive_layout
-from tilewright.storage.conventions.nodata import can_represent
 from tilewright.storage.formats.detect import SOURCE_SUFFIXES
 from tilewright.storage.stores.store import Store
 from tilewright.storage.stream.address import Address
@@ -55,17 +50,6 @@ def parse_region(value: Region | None, whole: Shape) -> Box | None:
         raise RefusedError(f"--region {value} selects nothing of an array of {format_shape(whole)}.")
     ranges += map(range, whole[len(ranges) :])
     return Box(tuple(each.start for each in ranges), tuple(each.stop for each in ranges))
-
-
-def parse_nodata(value: float | str, dtype: np.dtype[Any]) -> float | None:
-    """The no-data value that --nodata gives an array of this dtype."""
-    if str(value).lower() == "none":
-        return None
-    with contextlib.suppress(ValueError, TypeError):
-        number = int(value) if re.fullmatch(r"-?\d+", str(value)) else float(value)
-        if can_represent(dtype, number):
-            return number
-    raise RefusedError(f"--nodata takes `none` or a value of {dtype}, the source's type, not {value!r}.")
 
 
 def parse_stream(url: str | None, rate: int | str | None, mtu: int | None) -> StreamSettings | None:

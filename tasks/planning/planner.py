@@ -13,7 +13,7 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.code_changes import RunOutputs
 from tilewright.storage.checkpoint.consent import AcceptOption
-from tilewright.storage.conventions.attributes import decoding_attributes
+from tilewright.storage.conventions.attributes import decoding_attributes, with_rest_missing
 from tilewright.storage.conventions.dataset import require_matching_coordinates
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.locations import Location, store_at
@@ -80,15 +80,18 @@ class Planner:
         main, further = self._open(pair, inputs, replaced)
 
         dtypes = {name: source.layout.dtype for name, source in further.items()}
-        step_input = StepInput(main.description, dtypes, self._tile, self._shared, format_1=pair.reading.format_1)
+        is_partial, format_1 = mask is not None or self._options["region"] is not None, pair.reading.format_1
+        step_input = StepInput(main.description, dtypes, self._tile, self._shared, is_partial, format_1=format_1)
         steps = self._resolve(step_input)
         last = list(steps.values())[-1]
         chain = Chain(main.description, tuple(operation for step in steps.values() for operation in step.operations))
         _require_fitting(chain, further)
         # Shared steps may have another array's shape.
         result = replace(last.result, shape=chain.descriptions[-1].shape)
-        if mask is not None or self._options["region"] is not None:  # The rest becomes fill.
+        if is_partial:
             result = replace(result, source_values=False)
+            if not format_1:
+                result = with_rest_missing(result, main.metadata, is_image=bool(pair.axes or self.pyramid))
 
         output = plan_output(pair, main, result, self._format, self.pyramid)
         if not pair.group:

@@ -10,12 +10,12 @@ from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.conventions.attributes import apply_image_conventions, is_categorical
 from tilewright.storage.conventions.axes import axis_names, axis_types
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.nodata import nodata_of, with_nodata
+from tilewright.storage.conventions.nodata import nodata_values, parse_nodata, with_nodata
+from tilewright.storage.conventions.packing import packing_of
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.locations import Location, source_at
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning.limits import require_limits
-from tilewright.tasks.planning.option_values import parse_nodata
 
 
 class OpenedArray(NamedTuple):
@@ -58,10 +58,15 @@ def open_array(
     metadata = apply_image_conventions(store, stored, image_axes)
     axes = image_axes or axis_names(store, metadata)
     labels = is_categorical(store, metadata)
+    if missing is None:
+        nodata = nodata_values(metadata)
+    else:
+        nodata = parse_nodata(missing, metadata)
+        metadata = with_nodata(metadata, nodata)
     description = ArrayDescription(
-        layout.shape, layout.dtype, axes, axis_types(store, axes), nodata_of(metadata), labels
+        layout.shape, layout.dtype, axes, axis_types(store, axes), next(iter(nodata), None), labels
     )
-    if missing is not None:
-        description = replace(description, nodata=parse_nodata(missing, description.dtype))
-        metadata = with_nodata(metadata, description.nodata)
+    if not reading.format_1:
+        packing = None if reading.stored_values else packing_of(metadata.attributes, layout.dtype, store)
+        description = replace(description, packing=packing, more_nodata=nodata[1:])
     return OpenedArray(source, metadata, description)

@@ -9,6 +9,8 @@ import numpy as np
 from tilewright.core.errors import RefusedError
 from tilewright.core.validation import Real, whole_numbers
 from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.nodata import can_represent
+from tilewright.tasks.compute.arrays import DType, work_dtype_for
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters import masking
 from tilewright.tasks.filters import operations as op
@@ -40,6 +42,9 @@ class FilterStep(Builtin[P]):
         values = {name: _normalised(name, value, array) for name, value in self.with_defaults(values).items()}
         if "mode" in values:
             check_edge(values["mode"], values["cval"], array.dtype)
+        is_derivative = any(values.get("order", ()))
+        if is_derivative and values["dtype"] is None and array.dtype.kind in "biu" and not step_input.format_1:
+            values["dtype"] = work_dtype_for(array.dtype)  # Slopes have a sign and a fraction.
         operations: Operations = self._build(array, **values)
         first, last = operations[0], operations[-1]
         dtype = last.dtype
@@ -51,15 +56,16 @@ class FilterStep(Builtin[P]):
             described["spatial axes"] = list(array.spatial)
         identity = {"version": self._version, "parameters": described}
 
-        is_derivative = any(values.get("order", ()))
-        keeps_units = self._keeps_units and bool(np.can_cast(array.dtype, dtype)) and not is_derivative
+        # Unpacked values have the width that xarray chooses, which is more than they need.
+        holds_values = np.can_cast(array.dtype, dtype) or (_is_unpacked(step_input) and dtype.kind == "f")
+        keeps_units = self._keeps_units and bool(holds_values) and not is_derivative
         picks_values = isinstance(first, op.Cast | op.Median | op.Extremum)  # It makes no new ones, so labels stay.
         binary = isinstance(last, op.Threshold)
         nodata = array.nodata
         # A cast that loses nothing carries the no-data value along as it does any other.
         is_lossless_cast = keeps_units and isinstance(first, op.Cast)
         if array.nodata is not None and not is_lossless_cast:
-            nodata = None if binary else masking.result_nodata(array.nodata, dtype, keeps_meaning=keeps_units)
+            nodata = None if binary else _result_nodata(step_input, dtype, keeps_units=keeps_units)
             operations = [masking.masked(operation, array.nodata, array.nodata) for operation in operations[:-1]]
             operations.append(masking.masked(last, array.nodata, nodata))
             identity["nodata"] = describe_value(array.nodata)
@@ -90,6 +96,18 @@ def filter_step(
         return step_type
 
     return register
+
+
+def _is_unpacked(step_input: StepInput) -> bool:
+    return bool(step_input.stored and step_input.stored.packing) and not step_input.array.source_packing
+
+
+def _result_nodata(step_input: StepInput, dtype: DType, *, keeps_units: bool) -> float | None:
+    """The no-data value of a result of `dtype`: the input's, decoded or as stored. With None, missing becomes 0."""
+    if dtype.kind == "f" and not keeps_units:
+        return math.nan
+    stated = (array.nodata for array in (step_input.array, step_input.stored) if array)
+    return next((value for value in stated if value is not None and can_represent(dtype, value)), None)
 
 
 def _normalised(name: str, value: Any, array: ArrayDescription) -> Any:

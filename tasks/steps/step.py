@@ -6,7 +6,7 @@ supplies the operations and stages that compute it. The planner knows steps only
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.core.errors import RefusedError, suggest_name
@@ -22,6 +22,7 @@ from tilewright.tasks.compute.arrays import DType
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.operation import Operation
+from tilewright.tasks.steps import decoding
 from tilewright.tasks.usercode import parameters
 
 
@@ -29,11 +30,13 @@ from tilewright.tasks.usercode import parameters
 class StepInput:
     """What a step is resolved against: its input array, and the options of the run that affect it."""
 
-    array: ArrayDescription  # The step's input.
+    array: ArrayDescription  # The step's input. A step type is given it decoded: see `decoding.py`.
     inputs: Mapping[str, DType]  # The dtypes of the further arrays of --input, by name.
     tile: Shape | int | None  # --tile. One number stands for every axis.
     # A cache that all of a run's arrays share, for what is slow to make.
     shared: dict[Any, Any] = field(default_factory=dict, repr=False)
+    is_partial: bool = False  # --region or --mask leaves part of the result out.
+    stored: ArrayDescription | None = None  # The input as it is stored, if `array` describes it decoded.
     format_1: bool = False  # The job was begun with checkpoint format 1, so the step must compute what it did then.
 
 
@@ -132,9 +135,44 @@ class Step:
     def resolve(self, step_input: StepInput) -> ResolvedStep:
         """Applies the step to an array, or refuses it by the step's name."""
         try:
+            if step_input.array.is_encoded:
+                return self._resolve_encoded(step_input)
             return self.type.resolve(dict(self.values), step_input)
         except (ValueError, OverflowError) as error:  # RefusedError is a ValueError, and so are NumPy's complaints.
             raise RefusedError(f"{self.type.name}: {redact(str(error))}") from None
+
+    def _resolve_encoded(self, step_input: StepInput) -> ResolvedStep:
+        """Applies the step to an array's physical values. A result that keeps their meaning is packed again."""
+        stored = step_input.array
+        physical = self._resolve_on(decoding.as_physical(stored), step_input)
+        keeps_meaning = physical.result.source_units and self.values.get("dtype") is None
+        scale = stored.packing.scale if stored.packing else 1
+        # Without a no-data value, packed numbers could not say that the rest of a partial result is missing.
+        lacks_nodata = step_input.is_partial and stored.nodata is None and physical.result.dtype.kind == "f"
+        if not keeps_meaning or lacks_nodata:
+            return replace(physical, result=replace(physical.result, source_values=False))
+        if physical.result.source_values:  # A copy.
+            copy = self._resolve_on(decoding.View(stored), step_input)
+            return replace(copy, result=replace(copy.result, packing=decoding.as_written(stored.packing)))
+        if not stored.packing:
+            return physical
+        own_operations = physical.operations[len(decoding.as_physical(stored).operations) :]
+        if scale > 0 and all(operation.commutes_with_scaling for operation in own_operations):
+            # The result is the same, and the counts are a quarter of the bytes.
+            resolved = self._resolve_on(decoding.as_counts(stored), step_input)
+            result, packing = decoding.packed_counts(resolved.result, stored)
+            return replace(resolved, result=result, operations=(*resolved.operations, *packing))
+        repacking, result = decoding.packed_physical(physical.result, stored)
+        return replace(physical, result=result, operations=(*physical.operations, *repacking))
+
+    def _resolve_on(self, view: decoding.View, step_input: StepInput) -> ResolvedStep:
+        """Applies the step to a view of its input."""
+        stored = step_input.array
+        resolved = self.type.resolve(dict(self.values), replace(step_input, array=view.array, stored=stored))
+        if not view.operations:
+            return resolved
+        identity = resolved.identity | {"input": decoding.decoding_identity(stored)}
+        return replace(resolved, operations=(*view.operations, *resolved.operations), identity=identity)
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.values.items())
