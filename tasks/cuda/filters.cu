@@ -1,7 +1,8 @@
 // Filters that read and write the stored types, with neighbouring pointwise steps folded in.
 //
-// The prelude defines the types In, Value and Out; before(In) -> Value and after(Value or float) -> Out;
-// the window NZ, NY, NX; and one of POINTWISE, SEPARABLE or MEDIAN.
+// The prelude defines the types In, Value and Out; before(In) -> Value, and after(), which gives Out; and one of
+// POINTWISE, SEPARABLE or MEDIAN. For a filter it also gives the window NZ, NY, NX; MASKED and is_missing(Value);
+// and finish(filtered, missing), which converts and marks the filter's result for after().
 // Arrays are C-ordered (batch, z, y, x), and the input is longer than the output by the window less one.
 
 #ifdef POINTWISE
@@ -34,45 +35,83 @@ __device__ Place locate(int depth, int height, int width, int dz, int dy, int dx
 #endif
 
 #ifdef SEPARABLE
+// The weighted sum of N terms, always in one order.
+template <int N, typename Term>
+__device__ __forceinline__ float weighted_sum(const float (&weights)[N], Term term) {
+    float sum = __fmul_rn(weights[0], term(0));
+#pragma unroll
+    for (int k = 1; k < N; k++) sum = __fmaf_rn(weights[k], term(k), sum);
+    return sum;
+}
+
+// Adds one more plane's value to the running sums along z, of which the last is then whole.
+__device__ __forceinline__ void advance(float (&sums)[NZ], float value) {
+#pragma unroll
+    for (int k = NZ - 1; k > 0; k--) sums[k] = __fmaf_rn(WZ[k], value, sums[k - 1]);
+    sums[0] = __fmul_rn(WZ[0], value);
+}
+
+// A weighted sum, corrected for the missing values of its window. `weight` is the filtered mask.
+__device__ __forceinline__ float corrected(float sum, float weight, float centre) {
+    if (!AVERAGES) return weight == 0.f ? sum : __fmaf_rn(centre, weight, sum);
+    const float row = weighted_sum(WX, [](int) { return 1.f; });
+    const float plane = weighted_sum(WY, [=](int) { return row; });
+    const float all_valid = weighted_sum(WZ, [=](int) { return plane; });
+    if (weight == all_valid) return sum;
+    return __fmul_rn(weight > 0.f ? __fdiv_rn(sum, weight) : centre, GAIN);
+}
+
 // A block of 32 x 8 threads sweeps a column along z. It filters each plane along x and y in shared
 // memory, and keeps the running sums along z in registers, so no float ever goes to global memory.
-// The prelude also gives ROWS, DEPTH, and the weights WZ, WY, WX.
+// The prelude also gives ROWS, DEPTH, the weights WZ, WY, WX, and AVERAGES and GAIN: whether no weight is negative,
+// and then their sum.
+//
+// With MASKED, a missing value counts as 0, and the mask is filtered beside the values to correct for that.
+// An average filters the mask of the valid values, and a difference that of the missing ones.
 extern "C" __global__ void __launch_bounds__(256) filter(const In* in, Out* out, int depth, int height, int width) {
     constexpr int TALL = 8 * ROWS + NY - 1, WIDE = 32 + NX - 1, LOADS = (TALL * WIDE + 255) / 256;
-    __shared__ float plane[TALL * WIDE], across[TALL * 32];
+    __shared__ float plane[TALL * WIDE], across[TALL * 32], mask_across[MASKED ? TALL * 32 : 1];
     const Place p = locate(depth, height, width, DEPTH, 8 * ROWS, 32);
     const int tx = threadIdx.x, ty = threadIdx.y, thread = ty * 32 + tx;
     const int pitch = width + NX - 1, lines = height + NY - 1;
     const int planes = (depth - p.z < DEPTH ? depth - p.z : DEPTH) + NZ - 1;
-    float sums[ROWS][NZ] = {};
+    const float gap = __uint_as_float(0x7fc00000u);  // In `plane`, a missing value is NaN.
+    float sums[ROWS][NZ] = {}, mask_sums[ROWS][NZ] = {};
 
     for (int z = 0; z < planes; z++) {
         const In* source = in + p.in + (long long)z * lines * pitch;
 #pragma unroll
         for (int k = 0; k < LOADS; k++) {
             const int i = thread + 256 * k, y = i / WIDE, x = i % WIDE;
-            if (i < TALL * WIDE)
-                plane[i] = p.y + y < lines && p.x + x < pitch ? (float)before(source[(long long)y * pitch + x]) : 0.f;
+            if (i < TALL * WIDE) {
+                const Value value = p.y + y < lines && p.x + x < pitch ? before(source[(long long)y * pitch + x]) : 0;
+                plane[i] = is_missing(value) ? gap : (float)value;
+            }
         }
         __syncthreads();
         for (int y = ty; y < TALL; y += 8) {
-            float sum = __fmul_rn(WX[0], plane[y * WIDE + tx]);
-#pragma unroll
-            for (int k = 1; k < NX; k++) sum = __fmaf_rn(WX[k], plane[y * WIDE + tx + k], sum);
-            across[y * 32 + tx] = sum;
+            const float* row = plane + y * WIDE + tx;
+            across[y * 32 + tx] = weighted_sum(WX, [=](int k) { return MASKED && row[k] != row[k] ? 0.f : row[k]; });
+            if (MASKED)
+                mask_across[y * 32 + tx] =
+                    weighted_sum(WX, [=](int k) { return (row[k] == row[k]) == AVERAGES ? 1.f : 0.f; });
         }
         __syncthreads();
 #pragma unroll
         for (int r = 0; r < ROWS; r++) {
             const int y = ty * ROWS + r;
-            float sum = __fmul_rn(WY[0], across[y * 32 + tx]);
-#pragma unroll
-            for (int k = 1; k < NY; k++) sum = __fmaf_rn(WY[k], across[(y + k) * 32 + tx], sum);
-#pragma unroll
-            for (int k = NZ - 1; k > 0; k--) sums[r][k] = __fmaf_rn(WZ[k], sum, sums[r][k - 1]);
-            sums[r][0] = __fmul_rn(WZ[0], sum);
-            if (z >= NZ - 1 && p.y + y < height && p.x + tx < width)
-                out[p.out + ((long long)(z - NZ + 1) * height + y) * width + tx] = after(sums[r][NZ - 1]);
+            advance(sums[r], weighted_sum(WY, [&](int k) { return across[(y + k) * 32 + tx]; }));
+            if (MASKED) advance(mask_sums[r], weighted_sum(WY, [&](int k) { return mask_across[(y + k) * 32 + tx]; }));
+            if (z < NZ - 1 || p.y + y >= height || p.x + tx >= width) continue;
+            float sum = sums[r][NZ - 1];
+            bool missing = false;
+            if (MASKED) {
+                const long long behind = NZ - 1 - NZ / 2;  // The centre's plane was read so many planes ago.
+                const Value centre = before(source[(y + NY / 2 - behind * lines) * pitch + tx + NX / 2]);
+                missing = is_missing(centre);
+                sum = corrected(sum, mask_sums[r][NZ - 1], (float)centre);
+            }
+            out[p.out + ((long long)(z - NZ + 1) * height + y) * width + tx] = after(finish(sum, missing));
         }
     }
 }
@@ -100,22 +139,28 @@ extern "C" __global__ void __launch_bounds__(128) filter(const In* in, Out* out,
     const long long pitch = width + NX - 1, lines = height + NY - 1;
     const In* source = in + p.in + ty * pitch + tx;
     unsigned keys[COUNT], low = 0xffffffffu, high = 0;
+    int valid = 0;
+    bool missing = false;
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
-        keys[i] = key(before(source[(i / (NY * NX) * lines + i / NX % NY) * pitch + i % NX]));
+        const Value value = before(source[(i / (NY * NX) * lines + i / NX % NY) * pitch + i % NX]);
+        const bool gap = is_missing(value);
+        keys[i] = gap ? 0xffffffffu : key(value);  // Above every `middle` below, so a missing value is never counted.
         low = keys[i] < low ? keys[i] : low;
-        high = keys[i] > high ? keys[i] : high;
+        high = !gap && keys[i] > high ? keys[i] : high;
+        valid += !gap;
+        if (i == (NZ / 2 * NY + NY / 2) * NX + NX / 2) missing = gap;
     }
     while (low < high) {
         const unsigned middle = low + (high - low) / 2;
         int count = 0;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) count += keys[i] <= middle;
-        if (count > COUNT / 2) high = middle;
+        if (count > valid / 2) high = middle;
         else low = middle + 1;
     }
     Value median;
     unkey(low, median);
-    out[p.out + (long long)ty * width + tx] = after(median);
+    out[p.out + (long long)ty * width + tx] = after(finish(median, missing));
 }
 #endif

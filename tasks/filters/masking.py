@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.grid import Box
-from tilewright.tasks.compute.arrays import Array, array_module, convert, extreme_value, integer_range
+from tilewright.tasks.compute.arrays import Array, DType, array_module, convert, extreme_value, integer_range
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters import operations as op
@@ -26,10 +26,14 @@ def mark_missing(values: Array, missing: Array, nodata: float | None) -> Array:
     """The values, with `nodata` in place of the missing ones, or 0 if that is None."""
     xp, scalar = array_module(values), values.dtype.type
     mark = scalar(nodata or 0)
-    if nodata is not None and values.dtype.kind != "f":  # A valid result must not read as missing, so it moves by one.
-        nudge = 1 if mark < integer_range(values.dtype)[1] else -1
-        values = xp.where(values == mark, scalar(int(mark) + nudge), values)
+    if nodata is not None and values.dtype.kind != "f":
+        values = xp.where(values == mark, scalar(nudged(nodata, values.dtype)), values)
     return xp.where(missing, mark, values)
+
+
+def nudged(nodata: float, dtype: DType) -> int:
+    """The neighbour of an integer no-data value. A valid result that would read as missing becomes that."""
+    return int(nodata) + (1 if nodata < integer_range(dtype)[1] else -1)
 
 
 def masked(operation: Operation, nodata: float, output_nodata: float | None) -> "Masked":

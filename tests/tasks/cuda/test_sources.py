@@ -19,6 +19,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import tilewright as tw
 from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.packing import Packing
 from tilewright.tasks.steps.step import StepInput
 
 sys.modules["cupy"] = MagicMock()
@@ -26,8 +27,8 @@ from tilewright.tasks.analysis.label.gpu_mask_labelling import _prelude
 from tilewright.tasks.gpu.device import _chunks_prelude
 from tilewright.tasks.gpu.fusion import fuse
 
-def fused(*steps):
-    array, operations = ArrayDescription((9, 9, 9), np.dtype("uint16"), (None,) * 3, ("space",) * 3), []
+def fused(*steps, **values):
+    array, operations = ArrayDescription((9, 9, 9), np.dtype("uint16"), (None,) * 3, ("space",) * 3, **values), []
     for step in steps:
         resolved = step.resolve(StepInput(array, {}, None))
         array, operations = resolved.result, [*operations, *resolved.operations]
@@ -35,6 +36,7 @@ def fused(*steps):
     return kernel._prelude
 
 ops = tw.ops
+packed = {"packing": Packing(np.dtype("int16"), 0.01, 273.15), "nodata": 65535, "more_nodata": (7,)}
 print(json.dumps({
     "bytes.cu": [""],
     "chunks.cu": [_chunks_prelude(1, 1), _chunks_prelude(3, 16)],
@@ -43,6 +45,9 @@ print(json.dumps({
         fused(ops.rescale(in_range=(0, 9), dtype="uint8")),
         fused(ops.cast("float32"), ops.gaussian(1), ops.threshold(2)),
         fused(ops.median((1, 3, 3))),
+        fused(ops.gaussian(2), ops.threshold(290), **packed),  # Unpacking and masking take no kernel of their own.
+        fused(ops.cast("float32"), ops.gaussian(6, order=(0, 0, 1)), **packed),
+        fused(ops.median(3), ops.rescale(scale=2, dtype="int16"), **packed),
     ],
     "lz4.cu": [""],
 }))
