@@ -66,7 +66,7 @@ def measure(
     image: its missing values, which `nodata` may name, count for nothing.
     to: a .csv or .parquet file. By default NAME-objects.csv in the current folder.
     submit: have a Ray cluster do it. `server`, which implies that, and `wait` are as for `submit`.
-    options: nodata, device, workers, address, inline, memory, accept, overwrite and quiet, as for `run`.
+    options: nodata, stored_values, device, workers, address, inline, memory, accept, overwrite and quiet, as for `run`.
     """
     chosen = with_defaults(options, SummaryOptions)
     request = MeasureRequest(sources=source_list(labels), image=image, output=to, options=chosen)
@@ -91,7 +91,7 @@ def stats(
     to: a JSON file to write them to. Without one, the checkpoint is hidden in the current folder until the job ends.
     channel_axis: by number or name, if not the metadata's; or "none" to take all values together.
     submit: have a Ray cluster do it. `server`, which implies that, and `wait` are as for `submit`.
-    options: nodata, device, workers, address, inline, memory, accept, overwrite and quiet, as for `run`.
+    options: nodata, stored_values, device, workers, address, inline, memory, accept, overwrite and quiet, as for `run`.
     """
     request = StatsRequest(
         sources=source_list(source),

@@ -20,11 +20,11 @@ from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.axes import axis_names, axis_types, spatial_axes
-from tilewright.storage.conventions.nodata import nodata_of
 from tilewright.storage.locations import source_at
 from tilewright.storage.outputs.unfinished_fill import with_true_fill
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.computation import SOURCE
+from tilewright.tasks.planning.sources import describe_array
 
 # The longest side of a slice, in pixels: for a report's only array, and for one of several.
 _LARGE_SIDE = 768
@@ -117,7 +117,11 @@ def _read(array: OpenArray | str, box: Box, kinds: NDArray[np.uint8] | None) -> 
     """A slice of an array. For one that cannot be shown, the reason is passed on."""
     if isinstance(array, str):
         return array
-    return slices.read_slice(Source(array.store, array.metadata.layout), nodata_of(array.metadata), box, kinds)
+    try:
+        description = describe_array(array.store, array.metadata)
+    except RefusedError as error:
+        return str(error)
+    return slices.read_slice(Source(array.store, array.metadata.layout), description, box, kinds)
 
 
 def _recorded_regrid(record: JobRecord, source: Layout, result: Layout) -> Regrid:

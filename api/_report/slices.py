@@ -16,6 +16,8 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.ledger import Ledger
+from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.tasks.steps.decoding import as_physical
 
 # The kinds of pixel in a slice: one that has a value, or else the reason why it has none.
 VALUE, NO_DATA, TO_DO, FAILED, UNREADABLE, NOT_SELECTED = range(6)
@@ -147,8 +149,11 @@ def result_kinds(box: Box, state: StageState) -> NDArray[np.uint8]:
     return kinds
 
 
-def read_slice(source: Source, nodata: float | None, box: Box, kinds: NDArray[np.uint8] | None) -> Slice:
-    """Reads the pixels of a box whose kind is VALUE, or all without `kinds`. Complex numbers become their magnitude."""
+def read_slice(source: Source, array: ArrayDescription, box: Box, kinds: NDArray[np.uint8] | None) -> Slice:
+    """Reads the pixels of a box whose kind is VALUE, or all without `kinds`.
+
+    Packed numbers become physical values, and complex ones their magnitude.
+    """
     layout = source.layout
     codec = CpuCodec(layout)
     kinds = np.full(box.shape, VALUE, np.uint8) if kinds is None else kinds.copy()
@@ -172,6 +177,8 @@ def read_slice(source: Source, nodata: float | None, box: Box, kinds: NDArray[np
             except Exception:  # Codecs raise many kinds, and the rest of the slice is still worth seeing.
                 kinds[part.slices(box)] = UNREADABLE
 
+    physical = as_physical(array)
+    values, nodata = physical.apply(values), physical.array.nodata
     with np.errstate(all="ignore"):
         floats: NDArray[Any] = (np.abs(values) if layout.dtype.kind == "c" else values).astype(np.float64)
         missing = ~np.isfinite(floats)

@@ -5,6 +5,7 @@ import contextlib
 import math
 import re
 import struct
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -102,6 +103,8 @@ def _parse_number(text: str) -> float:
         return math.nan
     if infinity := re.fullmatch(r"([+-]?)1\.#inf0*", text):
         return float(f"{infinity[1]}inf")
+    if re.fullmatch(r"[+-]?1\.79769\d*e\+?0?308", text):  # The largest float64, which may be rounded up past itself.
+        return math.copysign(sys.float_info.max, float(text))
     return int(text) if re.fullmatch(r"[+-]?\d+", text) else float(text)
 
 

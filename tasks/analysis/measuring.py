@@ -18,6 +18,7 @@ from tilewright.tasks.compute.arrays import Array, array_module, to_host
 from tilewright.tasks.compute.computation import SOURCE, Read
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
+from tilewright.tasks.steps.decoding import View, as_counts, as_physical
 
 IMAGE = "image"  # The name of the input that holds the intensities.
 # The columns that add up over an object's parts: its elements, their coordinates, and for each channel their
@@ -29,8 +30,8 @@ _SUM_COLUMNS = ("size", "moment", "intensity", "valid")
 class MeasurePlan:
     """What `measure` does for one array of labels, and its image if it has one."""
 
-    labels: ArrayDescription
-    image: ArrayDescription | None
+    labels: View
+    image: View | None
     channel: int | None  # The image's channel axis, which the labels lack.
 
     @property
@@ -38,22 +39,22 @@ class MeasurePlan:
         """The number of mean intensities for each object."""
         if self.image is None:
             return 0
-        return 1 if self.channel is None else self.image.shape[self.channel]
+        return 1 if self.channel is None else self.image.array.shape[self.channel]
 
     def stages(self, inputs: dict[str, Source], output: Store) -> list[Stage]:
         """The stage that takes each block's sums, and the one that merges those."""
-        blocks = Blocks(self.labels.shape, choose_block(inputs[SOURCE].layout))
+        blocks = Blocks(self.labels.array.shape, choose_block(inputs[SOURCE].layout))
         sums = table_stage("measure", inputs, _BlockSums(blocks, self), blocks.grid)
         return [sums, merge_stage("merge", sums, blocks.grid, _reduce_by_label, output)]
 
     def columns(self, table: Table) -> Table:
         """The table that users get, from the merged sums."""
-        rank = len(self.labels.shape)
+        rank = len(self.labels.array.shape)
         if not table:  # There are no objects, but the columns are still wanted.
-            no_labels = np.zeros(0, self.labels.dtype)
+            no_labels = np.zeros(0, self.labels.array.dtype)
             table = _run_table(no_labels, np.zeros((0, rank), int), np.zeros(0, int), self.channel_count)
-        has_distinct_names = len(set(self.labels.axes) - {None}) == rank
-        axes = self.labels.axes if has_distinct_names else range(rank)
+        has_distinct_names = len(set(self.labels.array.axes) - {None}) == rank
+        axes = self.labels.array.axes if has_distinct_names else range(rank)
         with np.errstate(invalid="ignore"):
             centroids = table["moment"] / table["size"][:, None]
             means = table["intensity"] / table["valid"]
@@ -112,13 +113,14 @@ class _BlockSums(BlockComputation):
         return (*axes[:channel], None, *axes[channel:])
 
     def constant_result(self, value: Any) -> Any:
-        return None if foreground(np.asarray(value), self.plan.labels.nodata) else np.uint8(0)
+        labels = self.plan.labels
+        return None if foreground(labels.apply(np.full(1, value)), labels.array.nodata)[0] else np.uint8(0)
 
     def table(self, index: Index, read: Read) -> Table:
         box = self.blocks.box(index)
-        labels = read(SOURCE, box)
+        labels = self.plan.labels.apply(read(SOURCE, box))
         xp = array_module(labels)
-        mask = foreground(labels, self.plan.labels.nodata)
+        mask = foreground(labels, self.plan.labels.array.nodata)
         flat_starts, lengths = run_lengths(labels, mask)
         if not len(flat_starts):
             return {}
@@ -138,10 +140,10 @@ class _BlockSums(BlockComputation):
         assert image
         if axis is not None:
             box = Box(_inserted(box.start, axis, channel), _inserted(box.stop, axis, channel + 1))
-        values = read(IMAGE, box).reshape(mask.shape)[mask]
+        values = image.apply(read(IMAGE, box).reshape(mask.shape)[mask])
         valid = values == values  # False for NaN.
-        if image.nodata is not None:
-            valid &= values != image.dtype.type(image.nodata)
+        if image.array.nodata is not None:
+            valid &= values != image.array.dtype.type(image.array.nodata)
         return values.astype(np.float64), valid
 
 
@@ -149,11 +151,15 @@ def plan_measure(labels: ArrayDescription, image: ArrayDescription | None) -> Me
     """Checks that the labels and the image go together, and finds the image's channel axis."""
     if labels.dtype.kind == "f":
         raise RefusedError(f"Labels must be integers, but these are {labels.dtype}. Run `label` or `cast` first.")
+    if labels.packing and labels.packing.is_scaled:
+        raise RefusedError(
+            "Labels must be integers, but these have a scale or an offset. Run `cast` first, or add --stored-values."
+        )
     if image is None or image.shape == labels.shape:
-        return MeasurePlan(labels, image, None)
+        return MeasurePlan(as_counts(labels), image and as_physical(image), None)
     for axis in (image.channel, 0, len(image.shape) - 1):
         if axis is not None and (*image.shape[:axis], *image.shape[axis + 1 :]) == labels.shape:
-            return MeasurePlan(labels, image, axis)
+            return MeasurePlan(as_counts(labels), as_physical(image), axis)
     raise RefusedError(
         f"The labels have shape {format_shape(labels.shape)}, and the image {format_shape(image.shape)}. "
         "It needs their shape, with at most one more axis, of channels."

@@ -11,7 +11,8 @@ the upper 16 bits as well. Each column of keys has a column of tallies beside it
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ from tilewright.tasks.compute.computation import SOURCE, Read
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
 from tilewright.tasks.steps.checks import axis_index
+from tilewright.tasks.steps.decoding import View, as_counts, as_physical
 
 DEFAULT_BINS = 256
 DEFAULT_PERCENTILES = (1.0, 5.0, 25.0, 50.0, 75.0, 95.0, 99.0)
@@ -60,8 +62,13 @@ class StatsPlan:
 
     @property
     def needs_second_pass(self) -> bool:
-        """Whether the values have more than 16 bits, so that a second pass is needed."""
+        """Whether the stored values have more than 16 bits, so that a second pass is needed."""
         return self.array.dtype.itemsize > 2
+
+    @cached_property
+    def counted(self) -> View:
+        """The values that the passes count. Narrow packed data is scaled only afterwards, which spares a pass."""
+        return as_physical(self.array) if self.needs_second_pass else as_counts(self.array)
 
     def stages(self, source: Source, output: Store) -> list[Stage]:
         """For each pass, the stage that counts in each block and the one that merges those counts."""
@@ -95,7 +102,16 @@ class StatsPlan:
     def _describe_channel(self, channel: int, row: int, counts: Table, refined: Table) -> dict[str, Any]:
         """The statistics of a channel that has valid values, and this `row` in `counts`."""
         count, low, high = (counts[name][row].item() for name in ("count", "low", "high"))
+        mean, deviation = counts["mean"][row].item(), math.sqrt(counts["squares"][row] / count)
         keys, tallies = _keys_with_prefix(counts, "key", channel)
+        dtype, packing = self.counted.array.dtype, self.array.packing
+        scaling = View(self.counted.array)
+        if packing and packing.is_scaled and not self.needs_second_pass:
+            scaling = as_physical(replace(self.counted.array, packing=packing))
+            if packing.scale < 0:
+                keys, tallies, low, high = keys[::-1], tallies[::-1], high, low
+            low, high = scaling.apply(np.array([low, high], dtype)).tolist()
+            mean, deviation = mean * packing.scale + packing.offset, deviation * abs(packing.scale)
         edges = _bin_edges(low, high, self.bins)
 
         def value_at(rank: int) -> Any:
@@ -108,7 +124,7 @@ class StatsPlan:
                 lower_keys, lower_tallies = _keys_with_prefix(refined, "key", (channel << _PASS_BITS) | key)
                 lower_key, _ = _find_rank(lower_keys, lower_tallies, rank_within_key)
                 key = (key << _PASS_BITS) | lower_key
-            value = from_keys(np.array([key]), self.array.dtype)[0].item()
+            value = scaling.apply(from_keys(np.array([key]), dtype))[0].item()
             return min(max(value, low), high)
 
         percentiles = {}
@@ -120,13 +136,15 @@ class StatsPlan:
             histogram = np.zeros(self.bins, np.int64)
             histogram[bins] = heights
         else:
-            histogram = np.histogram(from_keys(keys, self.array.dtype).astype(np.float64), edges, weights=tallies)[0]
+            histogram = np.histogram(scaling.apply(from_keys(keys, dtype)).astype(np.float64), edges, weights=tallies)[
+                0
+            ]
         return {
             "count": count,
             "min": low,
             "max": high,
-            "mean": _finite_or_none(counts["mean"][row].item()),
-            "std": _finite_or_none(math.sqrt(counts["squares"][row] / count)),
+            "mean": _finite_or_none(mean),
+            "std": _finite_or_none(deviation),
             "percentiles": percentiles,
             "histogram": {"edges": edges.tolist(), "counts": histogram.tolist()},
         }
@@ -183,13 +201,15 @@ class _Pass(BlockComputation):
 
     def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
         float64_copies = 2 if self.plan.needs_second_pass else 0
+        if self.plan.needs_second_pass and self.plan.array.packing:
+            float64_copies += 2
         return super().working_bytes(box, itemsizes) + 8 * float64_copies * math.prod(self.blocks.block)
 
     def valid_values(self, index: Index, read: Read) -> Iterator[tuple[int, Array]]:
         """Each channel that has valid values in a block, with those values."""
-        axis, nodata = self.plan.channel, self.plan.array.nodata
+        axis, nodata = self.plan.channel, self.plan.counted.array.nodata
         box = self.blocks.box(index)
-        block = read(SOURCE, box)
+        block = self.plan.counted.apply(read(SOURCE, box))
         xp = array_module(block)
         first_channel = 0 if axis is None else box.start[axis]
         channel_count = 1 if axis is None else box.shape[axis]

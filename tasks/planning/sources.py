@@ -54,19 +54,28 @@ def open_array(
 ) -> OpenedArray:
     """Opens an array to read, and describes its axes and values. `missing` is what --nodata says."""
     source, stored = open_source(location, output, reading)
-    store, layout = source.store, source.layout
-    metadata = apply_image_conventions(store, stored, image_axes)
+    metadata = apply_image_conventions(source.store, stored, image_axes)
+    nodata = None if missing is None else parse_nodata(missing, metadata)
+    description = describe_array(source.store, metadata, image_axes, nodata, reading)
+    return OpenedArray(source, metadata if nodata is None else with_nodata(metadata, nodata), description)
+
+
+def describe_array(
+    store: Store,
+    metadata: Metadata,
+    image_axes: AxisNames | None = None,
+    nodata: tuple[float, ...] | None = None,
+    reading: Reading = DEFAULT_READING,
+) -> ArrayDescription:
+    """What an array's metadata means. `nodata` takes the place of the no-data values that it states."""
+    layout = metadata.layout
     axes = image_axes or axis_names(store, metadata)
+    nodata = nodata_values(metadata) if nodata is None else nodata
     labels = is_categorical(store, metadata)
-    if missing is None:
-        nodata = nodata_values(metadata)
-    else:
-        nodata = parse_nodata(missing, metadata)
-        metadata = with_nodata(metadata, nodata)
     description = ArrayDescription(
         layout.shape, layout.dtype, axes, axis_types(store, axes), next(iter(nodata), None), labels
     )
-    if not reading.format_1:
-        packing = None if reading.stored_values else packing_of(metadata.attributes, layout.dtype, store)
-        description = replace(description, packing=packing, more_nodata=nodata[1:])
-    return OpenedArray(source, metadata, description)
+    if reading.format_1:
+        return description
+    packing = None if reading.stored_values else packing_of(metadata.attributes, layout.dtype, store)
+    return replace(description, packing=packing, more_nodata=nodata[1:])

@@ -16,6 +16,7 @@ from tilewright.storage.arrays.documents import dump_json
 from tilewright.storage.arrays.metadata import EMPTY_METADATA
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.checkpoint.consent import AcceptOption
+from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.outputs import table_files
 from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
@@ -33,6 +34,7 @@ from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.patterns import NAME, is_many, is_pattern, named_sources, require_apart, with_name
 from tilewright.tasks.planning.request import PlannedJob, Request, recording_refusal
 from tilewright.tasks.planning.sources import OpenedArray, open_array
+from tilewright.tasks.steps.decoding import decoding_identity
 from tilewright.tasks.usercode.fingerprint import describe_value
 
 
@@ -73,6 +75,14 @@ class _SummaryRequest(Request):
     @abstractmethod
     def _plan_one(self, name: str, source: Location, to: Location | None) -> PlannedJob:
         """The job of one source, which goes by `name` in patterns."""
+
+    def _open(self, location: Location, checkpoint: Store, nodata: float | str | None) -> OpenedArray:
+        """Opens an array of real values, or an image's full resolution."""
+        pair = ArrayPair(location, checkpoint.root, reading=Reading(stored_values=self.options["stored_values"]))
+        array = open_array(input_for(pair, location), checkpoint, missing=nodata, reading=pair.reading)
+        if array.description.dtype.kind == "c":
+            raise RefusedError(f"{array.source.store} holds complex numbers. Use a task to take their magnitude first.")
+        return array
 
     def _job(
         self,
@@ -130,12 +140,13 @@ class MeasureRequest(_SummaryRequest):
             )
         file = ResultFile(store_at(with_name(self._default_pattern, _stem(source)) if to is None else to))
         table_files.require_format(file.name)
-        arrays = {SOURCE: _open(source, file.checkpoint, None)}
+        arrays = {SOURCE: self._open(source, file.checkpoint, None)}
         if self.image is not None:
-            arrays[IMAGE] = _open(with_name(self.image, name), file.checkpoint, nodata)
+            arrays[IMAGE] = self._open(with_name(self.image, name), file.checkpoint, nodata)
         measuring = plan_measure(arrays[SOURCE].description, arrays[IMAGE].description if IMAGE in arrays else None)
         stages = measuring.stages({key: array.source for key, array in arrays.items()}, file.checkpoint)
         parameters = {f"{key} nodata": describe_value(array.description.nodata) for key, array in arrays.items()}
+        parameters |= _decodings(arrays)
         table: dict[str, Any] = {"path": file.location.root}
 
         def content(tables: list[Table]) -> Iterable[bytes]:
@@ -170,9 +181,10 @@ class StatsRequest(_SummaryRequest):
         if file and file.name.lower().endswith((".csv", ".parquet")):  # As `measure` takes.
             raise RefusedError(f"Statistics are written as JSON, but --to is {file.name}. Give a .json file.")
         checkpoint = file.checkpoint if file else self._hidden_checkpoint(source)
-        array = _open(source, checkpoint, self.options["nodata"])
+        array = self._open(source, checkpoint, self.options["nodata"])
         counting = plan_stats(array.description, self.channel_axis, self.bins, self.percentiles)
         parameters = {"channel_axis": counting.channel, "nodata": describe_value(array.description.nodata)}
+        parameters |= _decodings({SOURCE: array})
         # Narrower types are counted value by value, so their tables serve any bins and percentiles.
         if counting.needs_second_pass:
             parameters |= {"bins": counting.bins, "percentiles": list(counting.percentiles)}
@@ -197,6 +209,8 @@ class StatsRequest(_SummaryRequest):
     def _hidden_checkpoint(self, source: Location) -> Store:
         """A place in the current folder that only the same question about the same source leads to."""
         asked = repr([store_at(source).root, self.percentiles, self.bins, self.channel_axis, self.options["nodata"]])
+        if self.options["stored_values"]:
+            asked += " stored values"
         return store_at(f".{_stem(source)}-stats-{xxhash.xxh3_64_hexdigest(asked.encode())}{CHECKPOINT_SUFFIX}")
 
 
@@ -205,12 +219,10 @@ def _stem(location: Location) -> str:
     return store_at(location).split()[1].partition(".")[0] or "array"
 
 
-def _open(location: Location, checkpoint: Store, nodata: float | str | None) -> OpenedArray:
-    """Opens an array of real values, or an image's full resolution."""
-    array = open_array(input_for(ArrayPair(location, checkpoint.root), location), checkpoint, missing=nodata)
-    if array.description.dtype.kind == "c":
-        raise RefusedError(f"{array.source.store} holds complex numbers. Use a task to take their magnitude first.")
-    return array
+def _decodings(arrays: dict[str, OpenedArray]) -> dict[str, Any]:
+    """The part of a job's identity that says how those of its arrays that need it are decoded."""
+    encoded = {key: array.description for key, array in arrays.items() if array.description.is_encoded}
+    return {f"{key} decoding": decoding_identity(description) for key, description in encoded.items()}
 
 
 def _replan(job: Job, alternative: Alternative) -> list[Stage]:
