@@ -23,10 +23,10 @@ def single_page_series(tifffile: Any, file: Any) -> list[Any] | None:
         is_whole = stated.get("shape") == list(page.shape) and len(axes) == len(page.shape)
         if not is_whole or page.is_reduced or page.is_mask or page.subifds:
             return None
-        name = stated.get("name")
-        images.append(
-            tifffile.TiffPageSeries([page], page.shape, page.dtype, axes, name=name, kind="shaped", squeeze=False)
-        )
+        series = tifffile.TiffPageSeries([page], page.shape, page.dtype, axes, name=stated.get("name"), kind="shaped")
+        if series.shape != page.shape:  # Older versions of tifffile drop axes of length 1.
+            return None
+        images.append(series)
     return images
 
 
