@@ -121,7 +121,8 @@ def test_step_matches_scipy_and_tiling_changes_no_bit(name, seed, source, fresh)
         run(source, output := fresh(), getattr(tw.ops, name)(**parameters), chunks=case.chunks, tile=tile)
         results.append(read(output))
 
-    floating = name in ("laplace", "gradient_magnitude", "convolve")
+    is_slope_of_integers = np.any(parameters.get("order", 0)) and case.data.dtype.kind != "f"
+    floating = name in ("laplace", "gradient_magnitude", "convolve") or is_slope_of_integers
     default = "uint8" if name == "threshold" else np.result_type("f4", case.data.dtype) if floating else case.data.dtype
     assert results[0].dtype == parameters.get("dtype", default)
     gain = np.abs(parameters["weights"]).sum() if name == "convolve" else 4 * case.rank if name == "laplace" else 1
