@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tilewright.core.errors import FailedError
 from tilewright.core.grid import Box, Index, Shape
 from tilewright.storage.checkpoint.partials import PartialResults
 from tilewright.tasks.compute.arrays import Array, to_host
@@ -90,7 +91,7 @@ class Context:
     origin: Index  # Where the tile's first element, halo included, lies in the array.
     shape: Shape  # The whole array's shape.
     axes: tuple[str | None, ...]  # The name of each axis, if it has one.
-    nodata: float | None  # The array's no-data value.
+    nodata: float | None  # The value that marks the tile's missing pixels.
     _run: TileRun = field(repr=False)
     _state_key: str = field(repr=False)  # Names this step and tile among the saved iterations.
     _result_box: Box = field(repr=False)  # The part of the result that this call is for.
@@ -162,6 +163,27 @@ class Context:
             if stop.requested and done < count:
                 raise Interrupted
         return state
+
+
+class _ContextWithoutNodata(Context):
+    """The context of a task that was planned as one that does not read `nodata`."""
+
+    refusal: str
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "nodata":
+            raise FailedError(self.refusal)
+        return super().__getattribute__(name)
+
+    def __repr__(self) -> str:
+        return f"Context(origin={self.origin}, shape={self.shape}, axes={self.axes})"
+
+
+def without_nodata(context: Context, refusal: str) -> Context:
+    """A copy of a context, in which reading `nodata` raises an error with this text."""
+    guarded = _ContextWithoutNodata(**vars(context))
+    guarded.refusal = refusal
+    return guarded
 
 
 def _arrays_of(state: Any) -> tuple[Array, ...]:

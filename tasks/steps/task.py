@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +18,25 @@ from tilewright.core.validation import Real, per_axis, whole_numbers
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import Array, array_module, on_gpu
-from tilewright.tasks.compute.context import Context
+from tilewright.tasks.compute.computation import SOURCE
+from tilewright.tasks.compute.context import Context, without_nodata
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.operation import Kernel, Operation
 from tilewright.tasks.steps.checks import check_edge, numeric_dtype
+from tilewright.tasks.steps.decoding import View
 from tilewright.tasks.steps.reshaping import declared_regrid
 from tilewright.tasks.steps.step import ResolvedStep, StepInput, StepType
+from tilewright.tasks.steps.task_marking import Marking
+from tilewright.tasks.steps.task_values import task_values
 from tilewright.tasks.usercode import format_1
+from tilewright.tasks.usercode.context_use import reads_context_nodata
 from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
 from tilewright.tasks.usercode.packed_task import PackedTask
 from tilewright.tasks.usercode.parameters import Secret, map_instances, parameters_of
 from tilewright.tasks.usercode.shipped_files import ShippedPath
 from tilewright.tasks.usercode.user_code import register_task_package
 
-_REQUIRED: Any = object()  # The default of `halo`, for which None has a meaning.
+_UNDECLARED: Any = object()  # The default of `halo` and `nodata`, for which None has a meaning.
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -39,13 +44,16 @@ def task(
     function: None = None,
     /,
     *,
-    halo: Any = _REQUIRED,
+    halo: Any = _UNDECLARED,
     dtype: Any = None,
     mode: Any = None,
     cval: Any = 0,
     scale: Any = 1,
     drop_axes: Any = (),
     add_axes: Any = None,
+    nodata: Any = _UNDECLARED,
+    fills: Any = None,
+    labels: Any = None,
     tolerance: Any = 0,
     version: str | int | None = None,
 ) -> Callable[[Callable[..., Any]], "Task"]:
@@ -57,12 +65,15 @@ def task(
     scale: the result's cells for each of the tile's, such as 2 or 0.5, for all spatial axes or for each axis.
     drop_axes: those of the tile, by number or name, that the result lacks. The tile holds them whole.
     add_axes: the length of each new axis, by its place in the result: {0: 3}, or with a name {0: ("band", 3)}.
+    nodata: the value that marks the result's missing pixels, or None for no such value.
+    fills: whether it gives missing pixels values. If not, those that it is given as a number are put back.
+    labels: whether the result holds labels. By default it does if the input does, and has the same type.
     tolerance: how far tilings may differ before the halo counts as too small, as a fraction of the result's range.
     version: identifies the code, in place of its text.
 
     All but `version` may also be functions of the task's parameters.
     """
-    if function is not None or halo is _REQUIRED:
+    if function is not None or halo is _UNDECLARED:
         raise RefusedError(
             "A task must state its halo: @tw.task(halo=0) if each result depends on one cell, "
             "halo=N if on cells up to N away, or halo=None if on the whole tile."
@@ -77,8 +88,12 @@ def task(
         "scale": scale,
         "drop_axes": drop_axes,
         "add_axes": add_axes,
+        "fills": fills,
+        "labels": labels,
         "tolerance": tolerance,
     }
+    if nodata is not _UNDECLARED:
+        declared["nodata"] = nodata
     return lambda target: Task(target, declared, version)
 
 
@@ -151,13 +166,16 @@ class Task(StepType):
         _refuse_redacted_values(values)
 
         declared = {name: _evaluate_declaration(name, value, values) for name, value in self._declared.items()}
-        halo, dtype, mode, cval, tolerance = (declared[name] for name in ("halo", "dtype", "mode", "cval", "tolerance"))
+        halo, mode, tolerance = (declared[name] for name in ("halo", "mode", "tolerance"))
+        dtype = array.dtype if declared["dtype"] is None else numeric_dtype(declared["dtype"])
         regrid = declared_regrid(array, declared["scale"], declared["drop_axes"], declared["add_axes"])
         if halo is None and step_input.tile is None:
             raise RefusedError("it has halo=None, so its result depends on the tiling. Choose one with --tile.")
+        changed_grid = regrid if regrid.changes else None
+        meaning = task_values(step_input, inputs, declared, dtype, changed_grid, self._reads_nodata)
         if mode is not None:
-            for padded_dtype in (array.dtype, *(step_input.inputs[name] for name in inputs)):
-                check_edge(mode, cval, padded_dtype)
+            for padded in (meaning.tile, *meaning.inputs.values()):
+                check_edge(mode, meaning.cval, padded.array.dtype)
         if not (isinstance(tolerance, Real) and 0 <= tolerance <= 1):
             raise RefusedError(f"tolerance is a fraction of the result's range, from 0 to 1, not {tolerance!r}.")
 
@@ -167,16 +185,19 @@ class Task(StepType):
         default_paths = [str(default) for default in defaults if isinstance(default, Path)]
         operation = UserOperation(
             input_dtype=array.dtype,
-            dtype=array.dtype if dtype is None else numeric_dtype(dtype),
+            dtype=dtype,
             halo=whole_numbers("halo", per_axis("halo", 0 if halo is None else halo, len(array.axes)), least=0),
             mode=mode,
-            cval=cval,
+            cval=meaning.cval,
             inputs=inputs,
             tile=per_axis("--tile", step_input.tile, len(regrid.axes)) if halo is None else None,
-            nodata=array.nodata,
-            regrid=regrid if regrid.changes else None,
+            nodata=meaning.tile.array.nodata,
+            regrid=changed_grid,
             name=self.name,
             packed_task=PackedTask(self.__wrapped__, shipped, unused_paths=default_paths),
+            input_views=meaning.inputs,
+            marking=meaning.marking,
+            nodata_refusal=meaning.nodata_refusal,
             tolerance=float(tolerance),
             wants_context="context" in call_parameters,
             hints=tuple(
@@ -185,8 +206,11 @@ class Task(StepType):
                 if name in call_parameters and isinstance(value, str) and value.rstrip("/").endswith(".zarr")
             ),
         )
-        identity = self._identity(operation, shipped, array)
-        return ResolvedStep(array.derived(operation.dtype, regrid=operation.regrid), (operation,), identity)
+        identity = self._identity(operation, shipped, array) | meaning.identity
+        return ResolvedStep(meaning.result, (*meaning.tile.operations, operation), identity)
+
+    def _reads_nodata(self) -> bool:
+        return "context" in self._call_parameters and reads_context_nodata(self.__wrapped__)
 
     def _identity(self, operation: "UserOperation", values: dict[str, Any], array: ArrayDescription) -> Document:
         """All that decides the step's results, as the job's record stores it."""
@@ -246,9 +270,24 @@ class UserOperation(Operation):
     name: str
     packed_task: PackedTask
     wants_context: bool  # The task has a `context` parameter.
+    input_views: Mapping[str, View] = field(default_factory=dict)  # How it is given each further input.
+    marking: Marking = field(default_factory=Marking)
+    nodata_refusal: str | None = None  # The error that a read of `context.nodata` raises, if any.
     tolerance: float = 0.0  # How far tilings may differ in the halo check, as a fraction of the result's range.
     hints: tuple[str, ...] = ()  # Notes that are added to the task's errors.
     trims_halo: bool = False
+
+    def decode_input(self, name: str, values: Array) -> Array:
+        return self.input_views[name].apply(values)
+
+    def scratch_bytes(self, input_size: int, result_size: int) -> int:
+        """The decoded inputs, the masks of the gaps, and the marked result, beside a temporary copy of the tile."""
+        decoded = sum(2 * view.array.dtype.itemsize for view in self.input_views.values() if view.operations)
+        per_mask = 10 if self.regrid else 2
+        masks = per_mask * len(self.marking.watched)
+        if not (decoded or masks):
+            return 0
+        return input_size * (self.input_dtype.itemsize + decoded + masks) + result_size * (self.dtype.itemsize + 3)
 
     def start(self, device: Device) -> Kernel:
         function = self.packed_task.load(device.opened_tasks)
@@ -258,8 +297,9 @@ class UserOperation(Operation):
             shape = tile.shape
             # A RawKernel sees memory, not strides.
             keywords = {name: xp.ascontiguousarray(array) for name, array in inputs.items()}
+            gaps = self.marking.gaps({SOURCE: tile, **inputs}, context)
             if self.wants_context:
-                keywords["context"] = context
+                keywords["context"] = without_nodata(context, self.nodata_refusal) if self.nodata_refusal else context
             try:
                 result = function(xp.ascontiguousarray(tile), **keywords)
             except Exception as error:
@@ -267,7 +307,10 @@ class UserOperation(Operation):
                     error.add_note(hint)
                 raise
             context._run.raise_if_cut_short()
-            return self._checked_result(result, xp, shape)
+            mask = None
+            if isinstance(result, np.ma.MaskedArray) and self.marking.nodata is not None:
+                result, mask = result.data, xp.asarray(np.ma.getmaskarray(result))
+            return self.marking.marked(self.name, self._checked_result(result, xp, shape), mask, gaps, context)
 
         return kernel
 
@@ -276,7 +319,10 @@ class UserOperation(Operation):
         if not (on_gpu(result) or hasattr(result, "__array__")):
             raise TypeError(f"{self.name} returned {type(result).__name__}, not an array.")
         if isinstance(result, np.ma.MaskedArray):
-            raise TypeError(f"{self.name} returned a masked array, whose mask would be lost. Return its .filled().")
+            raise TypeError(
+                f"{self.name} returned a masked array, whose mask would be lost. "
+                "Declare @tw.task(nodata=...), or return its .filled()."
+            )
         result = result.get() if xp is np and on_gpu(result) else xp.asarray(result)
         expected = self.regrid.shape(shape) if self.regrid else shape
         if result.shape != expected:

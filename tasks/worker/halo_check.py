@@ -16,6 +16,7 @@ from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.context import TileRun
 from tilewright.tasks.compute.job import Stage
+from tilewright.tasks.filters.masking import is_missing
 from tilewright.tasks.steps.task import UserOperation
 from tilewright.tasks.worker.messages import HaloCheckResult
 
@@ -77,7 +78,7 @@ class _TaskCheck:
 
     def check_around(self, point: Index) -> HaloCheckResult:
         """Computes a sample whole, and again with a seam across each axis. The seams meet at this source element."""
-        name, tolerance = self._task.name, self._task.tolerance
+        name, tolerance, nodata = self._task.name, self._task.tolerance, self._task.marking.nodata
         axes = [axis for axis, result_axis in enumerate(self._alone.regrid().axes) if result_axis.origin is not None]
         centre = self._to_result.box(Box.single(point)).start
         sample = _sample_box(centre, self._alone.descriptions[-1].shape, axes, _SAMPLE_ELEMENTS / self._alone.expansion)
@@ -86,10 +87,10 @@ class _TaskCheck:
             halves = sample.cut(axis, max(centre[axis], sample.start[axis] + 1))
             joined = np.concatenate([self._compute(half) for half in halves], axis)
             seam = halves[0].shape[axis]
-            differs = _differs(whole, joined, tolerance, slice_along(axis, seam - 1, seam + 1))
+            differs = _differs(whole, joined, tolerance, nodata, slice_along(axis, seam - 1, seam + 1))
             if not differs.any():
                 continue
-            if _differs(whole, self._compute(sample), tolerance).any():
+            if _differs(whole, self._compute(sample), tolerance, nodata).any():
                 return HaloCheckResult(remark=f"{name} gives two answers for one input, so its halo was not checked.")
             problem = (
                 f"The result of {name} depends on the tiling: {sample} computed whole, and as {halves[0]} and "
@@ -99,7 +100,7 @@ class _TaskCheck:
                 "tolerance= as a fraction of the result's range. --no-check skips this check."
             )
             return HaloCheckResult(problem=problem)
-        if len(np.unique(whole)) > 1:
+        if len(np.unique(whole if nodata is None else whole[~is_missing(whole, nodata)])) > 1:
             return HaloCheckResult()
         remark = f"The check of the halo of {name} shows little: the result is the same in every cell of its sample."
         return HaloCheckResult(remark=remark, conclusive=False)
@@ -141,11 +142,24 @@ def _sample_box(centre: Index, whole: Index, axes: Sequence[int], max_elements: 
     return Box(tuple(start), tuple(stop))
 
 
-def _differs(a: NDArray[Any], b: NDArray[Any], tolerance: float, seam: tuple[slice, ...] = ()) -> NDArray[np.bool_]:
-    """A mask of where two results differ by more than rounding, and by more than `tolerance` times their range.
+def _differs(
+    a: NDArray[Any], b: NDArray[Any], tolerance: float, nodata: float | None = None, seam: tuple[slice, ...] = ()
+) -> NDArray[np.bool_]:
+    """A mask of where just one of two results is missing, or else their values differ.
 
     `seam` selects the elements beside the cut that the second was computed with.
     """
+    beside_seam = np.zeros(a.shape, bool)
+    beside_seam[seam] = True
+    missing_a, missing_b = (np.zeros(a.shape, bool) if nodata is None else is_missing(each, nodata) for each in (a, b))
+    differs: NDArray[np.bool_] = missing_a != missing_b
+    if (valid := ~(missing_a | missing_b)).any():
+        differs[valid] = _values_differ(a[valid], b[valid], tolerance, beside_seam[valid])
+    return differs
+
+
+def _values_differ(a: NDArray[Any], b: NDArray[Any], tolerance: float, seam: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """A mask of where values differ by more than rounding, and by more than `tolerance` times their range."""
     if a.dtype.kind in "fc":
         finite = a[np.isfinite(a)].astype(np.result_type(a, np.float64))
         slack = max(tolerance, _ROUNDING) * max(_value_range(finite.real), _value_range(finite.imag))
@@ -156,7 +170,7 @@ def _differs(a: NDArray[Any], b: NDArray[Any], tolerance: float, seam: tuple[sli
     spread = _value_range(a)
     beyond: NDArray[np.bool_] = distance > tolerance * spread
     # In a mask every error is by 1. Rounding makes a few anywhere, and a small halo many at the seam.
-    share = max(beyond.mean(), beyond[seam].mean()) if spread <= 1 else beyond.mean()
+    share = max(beyond.mean(), beyond[seam].mean()) if spread <= 1 and seam.any() else beyond.mean()
     if share < _ROUNDED_SHARE:
         return beyond & (distance > 1)
     return beyond

@@ -47,7 +47,7 @@ def test_a_task_computes_on_the_runs_device_and_may_work_in_place(source, output
 
 
 def test_context_places_the_tile(source, output):
-    @tw.task(halo=(1, 2), mode="reflect", dtype="int64")
+    @tw.task(halo=(1, 2), mode="reflect", dtype="int64", fills=True)
     def place(tile, context):
         assert (context.shape, context.axes, context.nodata) == ((5, 7), ("y", "x"), -1)
         y, x = np.indices(tile.shape)
