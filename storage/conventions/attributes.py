@@ -74,6 +74,7 @@ def inherit_metadata(source: Metadata, layout: Layout, result: ArrayDescription)
     if result.categorical:
         attributes[CATEGORICAL_ATTRIBUTE] = True
 
+    has_named_axes = source.names is not None and None not in source.names
     keeps_nodata = result.source_units and result.source_nodata
     if keeps_nodata:
         nodata = masked_value(source)
@@ -83,8 +84,10 @@ def inherit_metadata(source: Metadata, layout: Layout, result: ArrayDescription)
             attributes["missing_value"] = list(result.more_nodata)
         if nodata is not None:  # So that chunks with no data are left out.
             layout = replace(layout, fill=np.array(nodata, layout.dtype).tobytes())
+        elif not result.source_nodata:  # The source's fill value could be read as a no-data value.
+            is_masked = layout.zarr_format == 2 and has_named_axes
+            layout = replace(layout, fill=None if is_masked else bytes(layout.dtype.itemsize))
 
-    has_named_axes = source.names is not None and None not in source.names
     if layout.zarr_format == 2 and has_named_axes and layout.dtype.kind in "iuf":
         attributes.pop(FILL_VALUE_ATTRIBUTE, None)
         layout = replace(layout, fill=_zarr2_fill(layout, nodata))

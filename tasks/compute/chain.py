@@ -215,6 +215,9 @@ class _Evaluation:
             values[part.slices(box)] = self._apply(depth, call, get, sole_call=False)[part.slices(call)]
         return values
 
+    def _input(self, operation: Operation, name: str, box: Box) -> Array:
+        return operation.decode_input(name, self.read(name, box))
+
     def _apply(self, depth: int, box: Box, get: Callable[[Box], Array], *, sole_call: bool) -> Array:
         """Calls one operation. `sole_call` says that no other call needs the values that `get` gives."""
         operation = self.chain.operations[depth]
@@ -228,7 +231,7 @@ class _Evaluation:
                 get.values.clear()  # Lets go of the last operation's result before this one runs.
             else:
                 tile = tile.copy()
-        inputs = {name: padding.padded(functools.partial(self.read, name)) for name in operation.inputs}
+        inputs = {name: padding.padded(functools.partial(self._input, operation, name)) for name in operation.inputs}
         array = self.chain.descriptions[depth]
         context = Context(
             origin=padding.box.start,

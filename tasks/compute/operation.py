@@ -68,6 +68,10 @@ class Operation:
         """Computes the result for one tile. An operation overrides either this or `start`."""
         raise NotImplementedError
 
+    def decode_input(self, name: str, values: Array) -> Array:
+        """Stored values of a further input, as the operation is to be given them. They are padded afterwards."""
+        return values
+
     def constant_result(self, value: Any) -> Any:
         """The result where every element has this value, if that is sure to the bit on every device. Otherwise None."""
         return None

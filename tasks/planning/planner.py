@@ -15,6 +15,7 @@ from tilewright.storage.checkpoint.code_changes import RunOutputs
 from tilewright.storage.checkpoint.consent import AcceptOption
 from tilewright.storage.conventions.attributes import decoding_attributes, with_rest_missing
 from tilewright.storage.conventions.dataset import require_matching_coordinates
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.stores.store import Store
@@ -77,11 +78,10 @@ class Planner:
         store = store_at(pair.output)
         replaced = pair.group.output if pair.group else store  # All that --overwrite may replace.
         store.require_writable()
-        main, further = self._open(pair, inputs, replaced)
+        main, further, described = self._open(pair, inputs, replaced)
 
-        dtypes = {name: source.layout.dtype for name, source in further.items()}
         is_partial, format_1 = mask is not None or self._options["region"] is not None, pair.reading.format_1
-        step_input = StepInput(main.description, dtypes, self._tile, self._shared, is_partial, format_1=format_1)
+        step_input = StepInput(main.description, described, self._tile, self._shared, is_partial, format_1=format_1)
         steps = self._resolve(step_input)
         last = list(steps.values())[-1]
         chain = Chain(main.description, tuple(operation for step in steps.values() for operation in step.operations))
@@ -120,20 +120,22 @@ class Planner:
 
     def _open(
         self, pair: ArrayPair, inputs: Mapping[str, Location], output: Store
-    ) -> tuple[OpenedArray, dict[str, Source]]:
+    ) -> tuple[OpenedArray, dict[str, Source], dict[str, ArrayDescription]]:
         """The source and the further inputs, with the chunks of the alternative that is being tried."""
         main = open_array(pair.source, output, pair.axes, self._options["nodata"], pair.reading)
-        further = {name: open_source(input_for(pair, inputs[name]), output, pair.reading)[0] for name in sorted(inputs)}
+        opened = {name: open_array(input_for(pair, at), output, reading=pair.reading) for name, at in inputs.items()}
+        further = {name: opened[name].source for name in sorted(inputs)}
         if self._alternative.source_chunks:
             further = {name: self._alternative.rechunked(name, source) for name, source in further.items()}
             source = self._alternative.rechunked(SOURCE, main.source)
             main = main._replace(source=source, metadata=replace(main.metadata, layout=source.layout))
-        return main, further
+        return main, further, {name: opened[name].description for name in further}
 
     def _resolve(self, step_input: StepInput) -> dict[str, ResolvedStep]:
         """The resolved steps. Arrays that differ only in shape share them, unless a step looks at that."""
         shape = step_input.array.shape if any(step.type.reads_lengths for step in self._steps) else ()
-        key = repr(replace(step_input, array=replace(step_input.array, shape=shape)))
+        inputs = {name: replace(array, shape=()) for name, array in step_input.inputs.items()}
+        key = repr(replace(step_input, array=replace(step_input.array, shape=shape), inputs=inputs))
         if key not in self._resolved:
             self._resolved[key] = _resolve(self._steps, step_input)
         return self._resolved[key]

@@ -18,7 +18,6 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.compute.arrays import DType
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.operation import Operation
@@ -31,7 +30,7 @@ class StepInput:
     """What a step is resolved against: its input array, and the options of the run that affect it."""
 
     array: ArrayDescription  # The step's input. A step type is given it decoded: see `decoding.py`.
-    inputs: Mapping[str, DType]  # The dtypes of the further arrays of --input, by name.
+    inputs: Mapping[str, ArrayDescription]  # The further arrays of --input, by name, as they are stored.
     tile: Shape | int | None  # --tile. One number stands for every axis.
     # A cache that all of a run's arrays share, for what is slow to make.
     shared: dict[Any, Any] = field(default_factory=dict, repr=False)
