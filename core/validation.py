@@ -1,18 +1,23 @@
 """Checks the values that users give, as typed words or as Python objects. Each check names what it refuses."""
 
+import copy
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tilewright.core.errors import RefusedError, suggest_name
 from tilewright.core.grid import Shape
+from tilewright.core.named_axes import NamedValues, is_per_axis, split_named
 
 T = TypeVar("T")
 Real = int | float | np.integer | np.floating
-ShapeLike = int | Sequence[int] | str
+ShapeLike = int | Sequence[int] | Mapping[str, int] | str
+Lengths = int | Shape | Mapping[str, int]  # One for all axes, several in order, or by name.
+
+WHOLE_AXIS = -1  # As a length.
 
 _SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?", re.IGNORECASE)
 
@@ -47,25 +52,35 @@ def parse_choice(option: str, value: T, allowed: Collection[Any]) -> T:
     return choices[str(value)]
 
 
-def parse_shape(option: str, value: ShapeLike | None, rank: int) -> Shape | None:
-    """A length for each axis. One number stands for every axis, and None stays None."""
-    return None if value is None else per_axis(option, parse_lengths(option, value), rank)
-
-
-def parse_lengths(option: str, value: ShapeLike | None) -> Shape | int | None:
-    """One length or several, from numbers or from text such as "64,256,256" or "64x256". None stays None."""
+def parse_lengths(option: str, value: ShapeLike | None) -> Lengths | None:
+    """Lengths from numbers, a dict, or text such as "64,256,256", "64x256" or "time:-1,lat:32". None stays None."""
     if value is None:
         return None
-    numbers: Any = value
-    if isinstance(value, str):
-        try:
-            numbers = [int(word) for word in re.split(r"[,x ]+", value.strip("()[], "))]
-        except ValueError:
-            raise RefusedError(f"{option} takes whole numbers such as 64,256,256, not {value!r}.") from None
-        numbers = numbers[0] if len(numbers) == 1 else numbers
-    if isinstance(numbers, tuple | list) or np.ndim(numbers):
-        return whole_numbers(option, tuple(numbers), least=1)
-    return whole_number(option, numbers, least=1)
+    numbers: Any = _split_lengths(option, value) if isinstance(value, str) else value
+
+    def length(number: Any) -> int:
+        is_whole_axis = isinstance(number, Real) and number == WHOLE_AXIS
+        return WHOLE_AXIS if is_whole_axis else whole_number(option, number, least=1)
+
+    if isinstance(numbers, Mapping):
+        named = copy.copy(numbers) if isinstance(numbers, NamedValues) else NamedValues(numbers)
+        named.update({name: length(number) for name, number in numbers.items()})
+        return named
+    return tuple(map(length, numbers)) if is_per_axis(numbers) else length(numbers)
+
+
+def _split_lengths(option: str, text: str) -> Lengths:
+    """The numbers in an option's text, unchecked."""
+    inner = text.strip("()[], ")
+    try:
+        if ":" in inner or "=" in inner:
+            return NamedValues.of((name, int(word)) for name, word in map(split_named, inner.split(",")))
+        numbers = tuple(int(word) for word in re.split(r"[,x ]+", inner))
+    except ValueError:
+        raise RefusedError(
+            f"{option} takes whole numbers such as 64,256,256, or with names time:-1,lat:32, not {text!r}."
+        ) from None
+    return numbers[0] if len(numbers) == 1 else numbers
 
 
 def parse_size(option: str, value: int | str | None) -> int | None:

@@ -193,7 +193,7 @@ def stats(
 def export(
     source: Annotated[str, typer.Argument(help="The array, image or variable to read.")],
     file: Annotated[str, typer.Argument(help="The file to write, named .ome.tif or .tif.")],
-    region: Annotated[str | None, _option("A:B,C:D", "Write only this box.")] = None,
+    region: Annotated[str | None, _option("A:B,C:D", "Write only this box. Axes may be named, as in z=10:40.")] = None,
     file_format: Annotated[
         str | None, _option("ome-tiff|cog", "By default cog for a georeferenced source and a .tif name.", "--format")
     ] = None,

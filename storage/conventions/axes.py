@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 from tilewright.storage.arrays.documents import Document, group_attributes
 from tilewright.storage.arrays.metadata import AxisNames, Metadata
+from tilewright.storage.conventions.axis_spellings import direction_of
 from tilewright.storage.stores.store import Store
+
+OTHER = "other"  # The type of an axis such as level, member or position.
 
 _CHANNEL_NAMES = ("c", "ch", "channel", "channels", "band", "bands", "rgb")
 
@@ -55,7 +58,7 @@ def is_image_level(store: Store, rank: int) -> bool:
     return find_image_level(store, rank) is not None
 
 
-def _image_axes(store: Store, rank: int) -> list[Document]:
+def image_axes(store: Store, rank: int) -> list[Document]:
     """An array's axes as the image around it describes them. Without an image, each is empty."""
     level = find_image_level(store, rank)
     return level.axes if level else [{}] * rank
@@ -73,24 +76,28 @@ def multiscale_axes(multiscale: Document) -> list[Document]:
 
 def axis_names(store: Store, metadata: Metadata) -> AxisNames:
     """The names of an array's axes: its own, or else those of the image around it. An unnamed axis has None."""
-    return metadata.names or tuple(axis.get("name") for axis in _image_axes(store, len(metadata.layout.shape)))
+    return metadata.names or tuple(axis.get("name") for axis in image_axes(store, len(metadata.layout.shape)))
 
 
-def axis_type(name: str | None) -> str:
-    """The type that an axis's name suggests: time, channel or space."""
+def axis_type(name: str | None, *, knows_space: bool = False) -> str:
+    """The type that an axis's name suggests: time, channel or space.
+
+    If the array's axes of space are known, a name that is none of theirs gives the type other.
+    """
     word = str(name).lower()
     if word == "t" or "time" in word.split("_"):
         return "time"
-    return "channel" if word in _CHANNEL_NAMES else "space"
-
-
-def axis_types(store: Store, names: AxisNames) -> tuple[str, ...]:
-    """The type of each axis: time, channel or space. A type that the image around it states outranks a name."""
-    axes = _image_axes(store, len(names))
-    return tuple(str(axis.get("type") or axis_type(name)) for axis, name in zip(axes, names, strict=True))
+    if word in _CHANNEL_NAMES:
+        return "channel"
+    return OTHER if knows_space and not direction_of(name) else "space"
 
 
 def spatial_axes(types: Sequence[str]) -> tuple[bool, ...]:
-    """For each axis, whether it counts as spatial. Time and channel do not, unless the array has no other axis."""
+    """For each axis, whether it counts as spatial.
+
+    Those of space do. If there are fewer than two, so do all but time and channels, and if that leaves none, all.
+    """
+    if types.count("space") >= 2:
+        return tuple(kind == "space" for kind in types)
     spatial = tuple(kind not in ("time", "channel") for kind in types)
     return spatial if any(spatial) else (True,) * len(types)

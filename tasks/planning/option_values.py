@@ -3,24 +3,26 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
 import numpy as np
 
-from tilewright.core.errors import RefusedError
+from tilewright.core.errors import MissingAxisError, RefusedError
 from tilewright.core.formatting import format_shape
-from tilewright.core.grid import Box, Shape
-from tilewright.core.validation import ShapeLike, parse_choice, parse_shape, parse_size, whole_number
+from tilewright.core.grid import Box, Shape, count_chunks
+from tilewright.core.named_axes import NamedValues, by_position, spread
+from tilewright.core.validation import WHOLE_AXIS, ShapeLike, parse_choice, parse_lengths, parse_size, whole_number
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.output_layout import COMPRESSORS, derive_layout
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import can_represent
 from tilewright.storage.formats.detect import SOURCE_SUFFIXES
 from tilewright.storage.stores.store import Store
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.emit import MIN_MTU, StreamSettings
 from tilewright.tasks.analysis.downsampling import DownsampleMethod
-from tilewright.tasks.compute.arrays import DType
 from tilewright.tasks.planning.options import Region, RunOptions
 
 _OTHER_FORMATS = (
@@ -37,24 +39,78 @@ _OTHER_FORMATS = (
 )
 
 
-def parse_region(value: Region | None, whole: Shape) -> Box | None:
-    """The box that --region selects of an array, as NumPy would slice it."""
+def parse_region(value: Region | None, array: ArrayDescription) -> Box | None:
+    """The box that --region selects of an array, as NumPy would slice it, or by the names of axes."""
     if value is None:
         return None
-    parts: Any = [value] if isinstance(value, slice) else value
+    whole = array.shape
     try:
-        if isinstance(value, str):
-            words = (word.split(":") for word in value.strip("[] ").split(","))
-            parts = [slice(*(int(end) if end.strip() else None for end in (start, stop))) for start, stop in words]
-        ranges = [range(length)[part] for part, length in zip(parts, whole, strict=False)]
-        if not all(isinstance(each, range) and each.step == 1 for each in ranges):
+        parts = _region_parts(value)
+        with _refusing_plainly():
+            given = by_position("--region", parts, array.axes) if isinstance(parts, Mapping) else dict(enumerate(parts))
+        ranges = [range(length)[_as_slice(given.get(axis, ":"))] for axis, length in enumerate(whole)]
+        if any(each.step != 1 for each in ranges):
             raise ValueError
-    except (ValueError, TypeError, IndexError):
-        raise RefusedError(f"--region takes START:STOP for each axis, such as 0:64,:,100:200, not {value!r}.") from None
-    if len(parts) > len(whole) or not all(ranges):
+    except RefusedError:
+        raise
+    except (ValueError, TypeError):
+        raise RefusedError(
+            "--region takes START:STOP for each axis, such as 0:64,:,100:200, or with names z=0:64,x=100:200, "
+            f"not {value!r}."
+        ) from None
+    if len(given) > len(whole) or not all(ranges[axis] for axis in given):
         raise RefusedError(f"--region {value} selects nothing of an array of {format_shape(whole)}.")
-    ranges += map(range, whole[len(ranges) :])
     return Box(tuple(each.start for each in ranges), tuple(each.stop for each in ranges))
+
+
+def _region_parts(value: Region) -> Any:
+    """The ranges of a region, in order or by name, unchecked."""
+    if not isinstance(value, str):
+        return [value] if isinstance(value, slice) else value
+    words = value.strip("[] ").split(",")
+    if "=" not in value:
+        return words
+    return NamedValues.of((name.strip(), part) for name, part in (word.split("=") for word in words))
+
+
+def _as_slice(part: Any) -> slice:
+    """One range of a region, from a slice or from START:STOP."""
+    if isinstance(part, str):
+        start, stop = (int(end) if end.strip() else None for end in part.split(":"))
+        return slice(start, stop)
+    if not isinstance(part, slice):
+        raise TypeError
+    return part
+
+
+def parse_shape(
+    option: str, value: ShapeLike | None, array: ArrayDescription, defaults: Shape, whole: Shape | None = None
+) -> Shape | None:
+    """A length for each axis of an array. One number stands for every axis, and None stays None.
+
+    An axis that is left out gets its length in `defaults`, and -1 stands for that in `whole`, by default the array's.
+    """
+    lengths = parse_lengths(option, value)
+    if lengths is None:
+        return None
+    with _refusing_plainly():
+        given = (lengths,) * len(defaults) if isinstance(lengths, int) else lengths
+        shape = spread(option, given, array.axes, array.spatial, defaults)
+    return tuple(max(full, 1) if n == WHOLE_AXIS else n for n, full in zip(shape, whole or array.shape, strict=True))
+
+
+@contextlib.contextmanager
+def _refusing_plainly() -> Iterator[None]:
+    """Keeps an option's unknown axis from passing for a step's, for which a dataset's variable is passed over."""
+    try:
+        yield
+    except MissingAxisError as error:
+        raise RefusedError(str(error)) from None
+
+
+def _in_whole_chunks(shape: Shape, chunks: Shape) -> Shape:
+    """A shape, rounded up to whole chunks."""
+    return Box.whole(count_chunks(shape, chunks)).scaled(chunks).shape
 
 
 def parse_nodata(value: float | str, dtype: np.dtype[Any]) -> float | None:
@@ -102,14 +158,18 @@ class Format:
         """What a run's options ask for."""
         return cls(options["chunks"], options["shards"], options["compressor"], options["zarr_format"])
 
-    def layout(self, source: Layout, dtype: DType) -> Layout:
-        """The output's layout, from one that has its shape and the source's storage."""
-        rank = len(source.shape)
+    def layout(self, source: Layout, result: ArrayDescription) -> Layout:
+        """The output's layout, from one that has the result's shape and the source's storage."""
+        chunks = parse_shape("--chunks", self.chunks, result, source.chunks) or source.chunks
+        shards: Shape | None = ()
+        if str(self.shards) != "none":
+            default, whole = (_in_whole_chunks(shape, chunks) for shape in (source.shards or chunks, source.shape))
+            shards = parse_shape("--shards", self.shards, result, default, whole)
         return derive_layout(
             source,
-            dtype,
-            chunks=parse_shape("--chunks", self.chunks, rank),
-            shards=() if str(self.shards) == "none" else parse_shape("--shards", self.shards, rank),
+            result.dtype,
+            chunks=chunks,
+            shards=shards,
             compressor=parse_choice("--compressor", self.compressor, COMPRESSORS),
             zarr_format=parse_choice("--zarr-format", self.zarr_format, (2, 3)),
         )

@@ -4,8 +4,9 @@ from typing import Any, get_args
 
 import numpy as np
 
-from tilewright.core.errors import RefusedError, suggest_name
-from tilewright.core.validation import Real, per_axis
+from tilewright.core.errors import MissingAxisError, RefusedError, suggest_name
+from tilewright.core.named_axes import is_per_axis, spread
+from tilewright.core.validation import Real
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import DType, integer_range
 from tilewright.tasks.compute.operation import Mode
@@ -23,10 +24,18 @@ def numeric_dtype(value: Any) -> DType:
 
 
 def per_spatial_axis(name: str, value: Any, array: ArrayDescription, neutral: int) -> tuple[Any, ...]:
-    """A value for each axis. A scalar leaves time and channel axes alone: they get `neutral`."""
-    if np.ndim(value):
-        return per_axis(name, value, len(array.axes))
+    """A value for each axis. A scalar or a shorter tuple is for the spatial ones, and a dict for those that it names.
+
+    The others get `neutral`.
+    """
+    if is_per_axis(value):
+        return spread(name, value, array.axes, array.spatial, (neutral,) * len(array.axes))
     return tuple(value if spatial else neutral for spatial in array.spatial)
+
+
+def halo_per_axis(halo: Any, array: ArrayDescription) -> tuple[Any, ...]:
+    """A task's halo along each axis. One number is for them all, since a task may work along any."""
+    return per_spatial_axis("halo", halo, array, neutral=0) if is_per_axis(halo) else (halo,) * len(array.axes)
 
 
 def axis_index(name: str, value: Any, array: ArrayDescription) -> int:
@@ -37,7 +46,7 @@ def axis_index(name: str, value: Any, array: ArrayDescription) -> int:
     if isinstance(value, int | np.integer) and -rank <= value < rank:
         return int(value) % rank
     known = ", ".join(axis or str(number) for number, axis in enumerate(array.axes))
-    raise RefusedError(f"{name} is {value!r}, but the array's axes are {known}.")
+    raise MissingAxisError(f"{name} is {value!r}, but the array's axes are {known}.")
 
 
 def require_real(array: ArrayDescription) -> None:

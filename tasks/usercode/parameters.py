@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tilewright.core.named_axes import AxisName, NamedValues, split_named
 from tilewright.core.redaction import HIDDEN, is_secret, register_secret
 
 _BOOLEANS = {
@@ -20,6 +21,7 @@ _BOOLEANS = {
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
 _SEQUENCES = (tuple, list, collections.abc.Sequence)
+_MAPPINGS = (dict, collections.abc.Mapping)
 _UNANNOTATED = (inspect.Parameter.empty, Any, object)
 
 
@@ -88,7 +90,8 @@ def parse(text: str, annotation: Any) -> Any:
             return _parse_as(text, alternative)
         except (ValueError, TypeError, KeyError, SyntaxError):
             continue
-    if "," in text:  # Several values of the annotated type, such as one for each axis.
+    takes_names = any((typing.get_origin(each) or each) in _MAPPINGS for each in alternatives)
+    if "," in text and not takes_names:  # Several values of the annotated type, such as one for each axis.
         return tuple(parse(item, annotation) for item in _split_items(text))
     raise ValueError(f"expected {describe_annotation(annotation)}")
 
@@ -123,6 +126,8 @@ def _parse_as(text: str, annotation: Any) -> Any:
             item_types = (common_type,) * len(items)
         values = [parse(item, item_type) for item, item_type in zip(items, item_types, strict=True)]
         return values if origin is list else tuple(values)
+    if origin in _MAPPINGS:
+        return _parse_named(text, *(arguments or (str, Any)))
     if annotation is bool:
         return _BOOLEANS[text.lower()]
     if annotation in (int, float, complex, str, Secret, Path) or origin is np.dtype:
@@ -134,6 +139,16 @@ def _parse_as(text: str, annotation: Any) -> Any:
     if annotation is type(None):
         raise ValueError(text)
     return _parse_untyped(text)
+
+
+def _parse_named(text: str, name_type: Any, value_type: Any) -> dict[Any, Any]:
+    """Parses a word such as z:1,y:2 as a dict."""
+    named = NamedValues.of((name, parse(word, value_type)) for name, word in map(split_named, _split_items(text)))
+    if named.repeated and name_type == AxisName:
+        return named  # The step refuses it, with the names of the array's axes.
+    if named.repeated:
+        raise ValueError(text)
+    return {parse(name, name_type): value for name, value in named.items()}
 
 
 def _parse_untyped(text: str) -> Any:
@@ -181,6 +196,8 @@ def _describe_alternative(annotation: Any) -> str:
     if origin in _SEQUENCES:
         count = f"{len(arguments)} values" if _has_fixed_length(annotation) else "several"
         return f"{count} separated by commas"
+    if origin in _MAPPINGS:
+        return "values by name as in y:2,x:3" if AxisName in arguments else "NAME:VALUE pairs separated by commas"
     words = {
         int: "a whole number",
         float: "a number",

@@ -1,0 +1,95 @@
+"""Refuses further inputs, masks and images that do not lie on the source's grid."""
+
+from collections.abc import Mapping, Sequence
+
+from tilewright.core.errors import RefusedError
+from tilewright.core.formatting import format_shape
+from tilewright.storage.arrays.metadata import read_metadata
+from tilewright.storage.arrays.source import Source
+from tilewright.storage.conventions.axes import axis_names
+from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.grid_comparison import AxisPair, axis_keys, grid_difference
+from tilewright.storage.conventions.stated_grid import StatedGrid
+from tilewright.tasks.compute.chain import Chain
+from tilewright.tasks.planning.sources import OpenedArray
+
+_MAX_FACTORS = 256  # If more could give a mask's length, only the powers of two that pyramids have are tried.
+
+
+def require_inputs_on_grid(source: OpenedArray, chain: Chain, inputs: Mapping[str, Source]) -> None:
+    """Refuses an input that is not on the grid of what its step is given, which earlier steps may have rescaled."""
+    for operation, given in zip(chain.operations, chain.descriptions, strict=False):
+        pairs = [
+            AxisPair(own, axis.origin, given.types[own], (float(1 / axis.scale),))
+            for own, axis in enumerate(given.from_source.axes)
+            if axis.origin is not None
+        ]
+        for name in operation.inputs:
+            _require_same_grid(f"input {name}", _grid_at(inputs[name]), _grid_of(source), pairs)
+
+
+def require_image_on_grid(labels: OpenedArray, image: OpenedArray, channel: int | None) -> None:
+    """Refuses an image to measure that is not on the labels' grid. `channel` is its axis that the labels lack."""
+    shared = [axis for axis in range(len(image.description.shape)) if axis != channel]
+    pairs = [AxisPair(own, axis, labels.description.types[axis]) for axis, own in enumerate(shared)]
+    _require_same_grid("image", _grid_of(image), _grid_of(labels), pairs)
+
+
+def mask_axes(source: OpenedArray, mask: Source, *, format_1: bool = False) -> tuple[int, ...]:
+    """The axes of the source that a mask spans. Refuses one that does not cover the source's extent along them."""
+    array, shape = source.description, mask.layout.shape
+    if format_1:
+        return _fitting_axes(shape, array, None)
+    grid, source_grid = _grid_at(mask), _grid_of(source)
+    axes = _fitting_axes(shape, array, _axes_by_name(axis_keys(grid), axis_keys(source_grid)))
+    pairs = [
+        AxisPair(own, axis, array.types[axis], _mask_factors(array.shape[axis], shape[own]))
+        for own, axis in enumerate(axes)
+    ]
+    _require_same_grid("mask", grid, source_grid, pairs)
+    return axes
+
+
+def _axes_by_name(keys: Sequence[str | None], source_keys: Sequence[str | None]) -> tuple[int, ...] | None:
+    """The source's axes that have these names, in its own order. None unless it has each of them once."""
+    axes = tuple(axis for axis, key in enumerate(source_keys) if key and key in keys)
+    return axes if len(axes) == len(keys) else None
+
+
+def _fitting_axes(shape: Sequence[int], source: ArrayDescription, named: tuple[int, ...] | None) -> tuple[int, ...]:
+    """The axes that a mask of this shape spans: those that it names, or else the spatial or the last ones."""
+    rank, spatial = len(shape), [axis for axis, kind in enumerate(source.spatial) if kind]
+    axes = named or tuple(spatial if len(spatial) == rank else range(len(source.shape))[-rank:])
+    if len(axes) != rank or not all(0 < n <= source.shape[axis] for axis, n in zip(axes, shape, strict=True)):
+        raise RefusedError(
+            f"The mask has shape {format_shape(shape)}, and the source {format_shape(source.shape)}. A mask spans the "
+            "source's axes, or its spatial or last ones, in their order, with as many pixels or fewer."
+        )
+    return axes
+
+
+def _mask_factors(length: int, mask_length: int) -> tuple[float, ...]:
+    """The source's pixels for each of a mask's, which may have been stretched to fit, or binned by a whole factor."""
+    if mask_length == length:
+        return (1.0,)
+    candidates: Sequence[int]
+    candidates = range(length // (mask_length + 1) + 1, length // (mask_length - 1) + 1) if mask_length > 1 else ()
+    if len(candidates) > _MAX_FACTORS:
+        candidates = [1 << power for power in range(length.bit_length())]
+    binned = [factor for factor in candidates if mask_length in (length // factor, -(-length // factor))]
+    return length / mask_length, *binned
+
+
+def _grid_of(array: OpenedArray) -> StatedGrid:
+    description = array.description
+    return StatedGrid(array.source.store, description.shape, description.axes, array.metadata.attributes)
+
+
+def _grid_at(array: Source) -> StatedGrid:
+    metadata = read_metadata(array.store)
+    return StatedGrid(array.store, array.layout.shape, axis_names(array.store, metadata), metadata.attributes)
+
+
+def _require_same_grid(role: str, grid: StatedGrid, source: StatedGrid, pairs: Sequence[AxisPair]) -> None:
+    if difference := grid_difference(grid, source, pairs):
+        raise RefusedError(f"The {role}, {grid.store}, is not on the grid of the source, {source.store}. {difference}")
