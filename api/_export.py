@@ -65,7 +65,7 @@ def export(
 ) -> Result:
     """Writes an array as a pyramidal OME-TIFF or a Cloud-Optimized GeoTIFF. The file appears only once it is whole.
 
-    region: the box to write, such as "0:64,:,100:200" or `np.s_[:64, :, 100:200]`. By default the whole array.
+    region: the box to write, such as "0:64,:,100:200", "z=0:64" or `np.s_[:64]`. By default the whole array.
     format: by default "cog" for a georeferenced source, unless the name ends in .ome.tif, and otherwise "ome-tiff".
     pyramid_method: how lower resolutions are made. By default the mode of labels, and otherwise the mean.
     nodata: the value of missing pixels, or "none", in place of the source's.
@@ -122,7 +122,7 @@ class _Request:
             raise RefusedError(f"{source.store} is empty, so there is nothing to export.")
         if placement is None and (level := find_image_level(source.store, len(array.shape))):
             placement = Placement.of_level(level)
-        box = parse_region(self.region, array.shape) or Box.whole(array.shape)
+        box = parse_region(self.region, array) or Box.whole(array.shape)
         image = Image(source.store, array, metadata.attributes, box)
         file_format: FileFormat
         if self._choose_format(image) == "cog":

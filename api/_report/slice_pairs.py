@@ -19,8 +19,9 @@ from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.record import JobRecord
-from tilewright.storage.conventions.axes import axis_names, axis_types, spatial_axes
+from tilewright.storage.conventions.axes import axis_names, spatial_axes
 from tilewright.storage.conventions.nodata import nodata_of
+from tilewright.storage.conventions.space import find_axis_types
 from tilewright.storage.locations import source_at
 from tilewright.storage.outputs.unfinished_fill import with_true_fill
 from tilewright.storage.stores.store import Store
@@ -129,7 +130,7 @@ def _recorded_regrid(record: JobRecord, source: Layout, result: Layout) -> Regri
 
 def _spatial_flags(array: OpenArray) -> tuple[bool, ...]:
     """For each axis of an array, whether it is spatial."""
-    return spatial_axes(axis_types(array.store, axis_names(array.store, array.metadata)))
+    return spatial_axes(find_axis_types(array.store, axis_names(array.store, array.metadata)).types)
 
 
 def _format_window(box: Box, layout: Layout) -> str:

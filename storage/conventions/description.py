@@ -21,10 +21,11 @@ class ArrayDescription:
     shape: Shape
     dtype: np.dtype[Any]
     axes: tuple[str | None, ...]  # The name of each axis, if it has one.
-    types: tuple[str, ...]  # The type of each axis: time, channel or space.
+    types: tuple[str, ...]  # The type of each axis: time, channel, space or other.
     nodata: float | None = None  # The value that marks missing data.
     categorical: bool = False  # The values are labels, which must not be averaged.
     binary: bool = False  # The values are those of a mask: 0 and 1.
+    knows_space: bool = False  # Its axes of space were recognised as such, so a new axis is not taken for one.
 
     # How the array relates to the job's source.
     source_units: bool = True  # The source's units, scale and offset still hold.
@@ -57,7 +58,7 @@ class ArrayDescription:
             self,
             shape=regrid.shape(self.shape),
             axes=regrid.map_axes(self.axes, lambda axis: axis.name),
-            types=regrid.map_axes(self.types, lambda axis: axis_type(axis.name)),
+            types=regrid.map_axes(self.types, lambda axis: axis_type(axis.name, knows_space=self.knows_space)),
             regrid=self.from_source.then(regrid),
         )
 

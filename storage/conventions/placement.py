@@ -132,7 +132,7 @@ class Placement:
         image_transform = self.image_transform.on_result_axes(regrid) if self.image_transform else None
         return Placement(axes, self.level_transform.regridded(regrid), image_transform)
 
-    def as_image(self) -> "Placement":
+    def as_image(self, types: tuple[str, ...]) -> "Placement":
         """This placement with a name and a type for each axis. Refuses axes that no OME-Zarr image can have."""
         unused_names = [name for name in "tczyx" if name not in self.names]
         names = list(self.names)
@@ -140,8 +140,8 @@ class Placement:
             if not names[position]:
                 names[position] = unused_names.pop() if unused_names else "?"
         axes = tuple(
-            axis | {"name": name, "type": axis.get("type") or axis_type(name)}
-            for axis, name in zip(self.axes, names, strict=True)
+            axis | {"name": name, "type": axis.get("type") or (kind if axis["name"] else axis_type(name))}
+            for axis, name, kind in zip(self.axes, names, types, strict=True)
         )
         if not _VALID_AXIS_TYPES.fullmatch("".join(_TYPE_LETTERS.get(axis["type"], "c") for axis in axes)):
             raise RefusedError(

@@ -16,7 +16,7 @@ from tilewright.core.validation import ShapeLike
 from tilewright.storage.locations import Location
 
 DeviceChoice = Literal["auto", "gpu", "cpu"]
-Region = str | slice | Sequence[slice]
+Region = str | slice | Sequence[slice] | Mapping[str, slice | str]
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class ArrayOptions(TypedDict, total=False):
         Mapping[str, Location] | None,
         Option("A further array, for a task's parameter NAME.", "NAME=PATH", repeats=True, spelling="--input"),
     ]
-    region: Annotated[Region | None, Option("Compute only the chunks that touch this box.", "A:B,C:D")]
+    region: Annotated[Region | None, Option("Compute only the chunks that touch this box, such as z=10:40.", "A:B,C:D")]
     mask: Annotated[Location | None, Option("Compute only the chunks where this array is not zero.", "PATH")]
     name: Annotated[str | None, Option("The name of the result's variable in the output.", "NAME")]
     pixel_size: Annotated[
@@ -82,7 +82,7 @@ class ArrayOptions(TypedDict, total=False):
         Option("By default the mode of labels, and otherwise the mean.", "mean|max|mode"),
     ]
     tile: Annotated[ShapeLike | None, Option("What is computed at once: a multiple of the output's chunks.", "SHAPE")]
-    chunks: Annotated[ShapeLike | None, Option("The output's chunks, such as 64,256,256.", "SHAPE")]
+    chunks: Annotated[ShapeLike | None, Option("The output's chunks, such as 64,256,256 or time:-1,lat:32.", "SHAPE")]
     shards: Annotated[ShapeLike | None, Option("The output's shards.", "SHAPE|none")]
     compressor: Annotated[
         Literal["zstd", "blosc", "gzip", "none"] | None, Option("The output's compressor.", "zstd|blosc|gzip|none")

@@ -24,10 +24,10 @@ def plan_output(
     template = regridded(source.metadata, regrid, result.shape, result.dtype.itemsize)
     if pyramid or (pair.axes and regrid.changes):
         placement = pair.placement or Placement.of_array(source.source.store, source.metadata)
-        placement = placement.regridded(regrid).as_image()
+        placement = placement.regridded(regrid).as_image(result.types)
     if source.source.store.is_virtual:  # Such a source has no compressor to pass on.
         wanted = replace(wanted, compressor=wanted.compressor or "zstd")
-    layout = wanted.layout(template.layout, result.dtype)
+    layout = wanted.layout(template.layout, result)
     require_limits(layout)
     if layout.fill and not result.source_units and (result.categorical or result.from_mask):
         layout = replace(layout, fill=bytes(len(layout.fill)))  # What is not computed must read as background.

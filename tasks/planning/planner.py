@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
-from tilewright.core.validation import parse_lengths, parse_shape
+from tilewright.core.validation import parse_lengths
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.code_changes import RunOutputs
@@ -26,8 +26,9 @@ from tilewright.tasks.compute.tiling import check_tile
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
 from tilewright.tasks.planning.format_1 import Format1Steps
+from tilewright.tasks.planning.input_grids import mask_axes, require_inputs_on_grid
 from tilewright.tasks.planning.memory_remedies import Alternative
-from tilewright.tasks.planning.option_values import Format, Pyramid, parse_region
+from tilewright.tasks.planning.option_values import Format, Pyramid, parse_region, parse_shape
 from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.planning.output_plan import plan_output
 from tilewright.tasks.planning.selection import plan_selection
@@ -72,7 +73,7 @@ class Planner:
         return planner._plan_array(*self._planned[job.output.store.root])[0].stages
 
     def _plan_array(
-        self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None
+        self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None, known_tile: Shape | None = None
     ) -> tuple[Job, Shape | None, OutputDescription]:
         store = store_at(pair.output)
         replaced = pair.group.output if pair.group else store  # All that --overwrite may replace.
@@ -80,11 +81,15 @@ class Planner:
         main, further = self._open(pair, inputs, replaced)
 
         dtypes = {name: source.layout.dtype for name, source in further.items()}
-        step_input = StepInput(main.description, dtypes, self._tile, self._shared, format_1=pair.reading.format_1)
+        # --tile is relative to the output, which follows from the steps. So at first they get a stand-in for it.
+        given_tile = known_tile or (None if self._tile is None else 1)
+        step_input = StepInput(main.description, dtypes, given_tile, self._shared, format_1=pair.reading.format_1)
         steps = self._resolve(step_input)
         last = list(steps.values())[-1]
         chain = Chain(main.description, tuple(operation for step in steps.values() for operation in step.operations))
         _require_fitting(chain, further)
+        if not pair.reading.format_1:
+            require_inputs_on_grid(main, chain, further)
         # Shared steps may have another array's shape.
         result = replace(last.result, shape=chain.descriptions[-1].shape)
         if mask is not None or self._options["region"] is not None:  # The rest becomes fill.
@@ -93,11 +98,14 @@ class Planner:
         output = plan_output(pair, main, result, self._format, self.pyramid)
         if not pair.group:
             require_matching_coordinates(store, output.metadata)
-        if tile := parse_shape("--tile", self._tile, len(output.metadata.layout.shape)):
+        if tile := parse_shape("--tile", self._tile, result, output.metadata.layout.chunks):
             check_tile(tile, output.metadata.layout)
-        region = parse_region(self._options["region"], main.description.shape)
+            if not known_tile and any(operation.tile for operation in chain.operations):
+                return self._plan_array(pair, inputs, mask, tile)
+        region = parse_region(self._options["region"], main.description)
         mask_array = None if mask is None else open_source(input_for(pair, mask), replaced, pair.reading)[0]
-        selection = plan_selection(main.description, result, region, mask_array)
+        spanned = mask_axes(main, mask_array, format_1=pair.reading.format_1) if mask_array else ()
+        selection = plan_selection(main.description, result, region, mask_array, spanned)
 
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
         stages = last.stages(JobChain(names, {SOURCE: main.source, **further}, chain, store, target, selection))

@@ -8,9 +8,10 @@ from tilewright.storage.arrays.metadata import AxisNames, Metadata, read_metadat
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.conventions.attributes import apply_image_conventions, is_categorical
-from tilewright.storage.conventions.axes import axis_names, axis_types
+from tilewright.storage.conventions.axes import axis_names
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import nodata_of, with_nodata
+from tilewright.storage.conventions.space import find_axis_types
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.locations import Location, source_at
 from tilewright.storage.stores.store import Store
@@ -58,8 +59,9 @@ def open_array(
     metadata = apply_image_conventions(store, stored, image_axes)
     axes = image_axes or axis_names(store, metadata)
     labels = is_categorical(store, metadata)
+    types, knows_space = find_axis_types(store, axes, format_1=reading.format_1)
     description = ArrayDescription(
-        layout.shape, layout.dtype, axes, axis_types(store, axes), nodata_of(metadata), labels
+        layout.shape, layout.dtype, axes, types, nodata_of(metadata), labels, knows_space=knows_space
     )
     if missing is not None:
         description = replace(description, nodata=parse_nodata(missing, description.dtype))

@@ -29,6 +29,7 @@ from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.compute.tiling import choose_block
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
+from tilewright.tasks.planning.input_grids import require_image_on_grid
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.patterns import NAME, is_many, is_pattern, named_sources, require_apart, with_name
 from tilewright.tasks.planning.request import PlannedJob, Request, recording_refusal
@@ -134,6 +135,8 @@ class MeasureRequest(_SummaryRequest):
         if self.image is not None:
             arrays[IMAGE] = _open(with_name(self.image, name), file.checkpoint, nodata)
         measuring = plan_measure(arrays[SOURCE].description, arrays[IMAGE].description if IMAGE in arrays else None)
+        if IMAGE in arrays:
+            require_image_on_grid(arrays[SOURCE], arrays[IMAGE], measuring.channel)
         stages = measuring.stages({key: array.source for key, array in arrays.items()}, file.checkpoint)
         parameters = {f"{key} nodata": describe_value(array.description.nodata) for key, array in arrays.items()}
         table: dict[str, Any] = {"path": file.location.root}

@@ -1,13 +1,14 @@
 """Makes a built-in step of a function, and keeps the list of them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Concatenate, Generic, ParamSpec
 
 import numpy as np
 
 from tilewright.core.errors import RefusedError
+from tilewright.core.named_axes import AxisName
 from tilewright.tasks.compute.arrays import DType
 from tilewright.tasks.steps.step import ResolvedStep, Step, StepInput, StepType
 from tilewright.tasks.usercode.fingerprint import describe_value
@@ -16,8 +17,8 @@ from tilewright.tasks.usercode.parameters import parameters_of
 P = ParamSpec("P")
 
 # Annotations of parameters, by which command-line words are parsed.
-Numbers = float | tuple[float, ...]
-Sizes = int | tuple[int, ...]
+Numbers = float | tuple[float, ...] | Mapping[AxisName, float]
+Sizes = int | tuple[int, ...] | Mapping[AxisName, int]
 DTypeLike = DType | type | str
 
 BUILTINS: dict[str, StepType] = {}  # By name. `tilewright.ops` imports every module that adds to it.

@@ -149,7 +149,7 @@ def gradient_magnitude(
     work = work_dtype_for(array.dtype, dtype)
     parts = tuple(
         _gaussian_operation(array, sigma, replace_axis((0,) * rank, axis, 1), truncate, work, mode=mode, cval=cval)
-        for axis in np.flatnonzero(np.greater(sigma, _NEGLIGIBLE_SIGMA)).tolist()
+        for axis in np.flatnonzero(np.greater(np.asarray(sigma), _NEGLIGIBLE_SIGMA)).tolist()
     )
     if not parts:
         raise RefusedError("sigma must be above 0 on at least one axis.")

@@ -21,7 +21,7 @@ from tilewright.tasks.compute.arrays import Array, array_module, on_gpu
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.operation import Kernel, Operation
-from tilewright.tasks.steps.checks import check_edge, numeric_dtype
+from tilewright.tasks.steps.checks import check_edge, halo_per_axis, numeric_dtype
 from tilewright.tasks.steps.reshaping import declared_regrid
 from tilewright.tasks.steps.step import ResolvedStep, StepInput, StepType
 from tilewright.tasks.usercode import format_1
@@ -51,7 +51,7 @@ def task(
 ) -> Callable[[Callable[..., Any]], "Task"]:
     """Makes a function of a tile, or a class whose instances are such functions, into a step.
 
-    halo: how many cells around a result affect it, for all axes or for each. None says that the tiling matters.
+    halo: how many cells around a result affect it, for all axes, each, or by name. None says that the tiling matters.
     dtype: of the result; by default the input's.
     mode, cval: pad the tile at the array's edge, as SciPy would. By default it stops there.
     scale: the result's cells for each of the tile's, such as 2 or 0.5, for all spatial axes or for each axis.
@@ -168,7 +168,7 @@ class Task(StepType):
         operation = UserOperation(
             input_dtype=array.dtype,
             dtype=array.dtype if dtype is None else numeric_dtype(dtype),
-            halo=whole_numbers("halo", per_axis("halo", 0 if halo is None else halo, len(array.axes)), least=0),
+            halo=whole_numbers("halo", halo_per_axis(0 if halo is None else halo, array), least=0),
             mode=mode,
             cval=cval,
             inputs=inputs,

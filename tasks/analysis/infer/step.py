@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.validation import whole_number, whole_numbers
+from tilewright.core.validation import whole_number
 from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.analysis.infer.inference import Activation, Blend, Infer
@@ -17,6 +17,7 @@ from tilewright.tasks.steps.builtin import DTypeLike, Numbers, Sizes, builtin_st
 from tilewright.tasks.steps.checks import axis_index, numeric_dtype, require_choice, require_real
 from tilewright.tasks.steps.reshaping import new_axis_name
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
+from tilewright.tasks.steps.window_axes import window_overlaps, window_sizes
 from tilewright.tasks.usercode.fingerprint import describe_value
 
 
@@ -43,8 +44,8 @@ def infer(
         require_choice("activation", activation, Activation)
     channel = array.channel if channel_axis is None else axis_index("channel_axis", channel_axis, array)
     kept_axes = [axis for axis in range(len(array.axes)) if axis != channel]
-    sizes = _window_sizes(window, [axis for axis in kept_axes if array.spatial[axis]], kept_axes)
-    overlaps = _overlaps(overlap, len(sizes))
+    sizes = window_sizes(window, array, channel)
+    overlaps = window_overlaps(overlap, array, list(sizes))
     strides = {axis: _stride(sizes[axis], fraction) for axis, fraction in zip(sizes, overlaps, strict=True)}
 
     loaded = _shared_model(step_input, model)
@@ -113,23 +114,6 @@ def _output_channel_axis(array: ArrayDescription, channel: int | None) -> tuple[
     position = array.spatial.index(True) if channel is None else channel
     keeps_name = channel is not None and channel == array.channel
     return position, array.axes[position] if keeps_name else new_axis_name(set(array.axes))
-
-
-def _window_sizes(window: Any, spatial_axes: list[int], kept_axes: list[int]) -> dict[int, int]:
-    """The window's length along each axis that the model sees: the last axes of space, or of all if it has more."""
-    sizes = whole_numbers("window", tuple(window) if np.ndim(window) else (window,) * len(spatial_axes), least=1)
-    if not 0 < len(sizes) <= len(kept_axes):
-        raise RefusedError(f"window has {len(sizes)} values, but the array has {len(kept_axes)} axes besides channels.")
-    axes = spatial_axes if len(sizes) <= len(spatial_axes) else kept_axes
-    return dict(zip(axes[-len(sizes) :], sizes, strict=True))
-
-
-def _overlaps(overlap: Any, count: int) -> tuple[float, ...]:
-    """The checked overlap along each of the window's `count` axes."""
-    overlaps = tuple(overlap) if np.ndim(overlap) else (overlap,) * count
-    if len(overlaps) != count or not all(isinstance(x, int | float | np.floating) and 0 <= x < 1 for x in overlaps):
-        raise RefusedError(f"overlap is a fraction of the window, from 0 to below 1, or {count} such, not {overlap!r}.")
-    return overlaps
 
 
 def _stride(size: int, overlap: float) -> int:

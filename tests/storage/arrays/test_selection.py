@@ -77,7 +77,7 @@ def test_an_edited_mask_adds_and_removes_chunks_but_another_region_is_another_jo
         ({"region": np.s_[::2]}, "START:STOP"),
         ({"region": "9:12"}, "selects nothing"),
         ({"region": ":,:,:"}, "selects nothing"),
-        ({"mask": (9, 2)}, "as many cells or fewer"),
+        ({"mask": (9, 2)}, "as many pixels or fewer"),
         ({"mask": (1, 2, 2)}, "spans the source's axes"),
         ({"nodata": -1}, "a value of uint16"),
     ],
