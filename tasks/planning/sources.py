@@ -8,10 +8,11 @@ from tilewright.storage.arrays.metadata import AxisNames, Metadata, read_metadat
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.conventions.attributes import apply_image_conventions, is_categorical
-from tilewright.storage.conventions.axes import axis_names, axis_types
+from tilewright.storage.conventions.axes import axis_names
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import nodata_values, parse_nodata, with_nodata
 from tilewright.storage.conventions.packing import packing_of
+from tilewright.storage.conventions.space import find_axis_types
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.locations import Location, source_at
 from tilewright.storage.stores.store import Store
@@ -72,8 +73,9 @@ def describe_array(
     axes = image_axes or axis_names(store, metadata)
     nodata = nodata_values(metadata) if nodata is None else nodata
     labels = is_categorical(store, metadata)
+    types, knows_space = find_axis_types(store, axes, format_1=reading.format_1)
     description = ArrayDescription(
-        layout.shape, layout.dtype, axes, axis_types(store, axes), next(iter(nodata), None), labels
+        layout.shape, layout.dtype, axes, types, next(iter(nodata), None), labels, knows_space=knows_space
     )
     if reading.format_1:
         return description

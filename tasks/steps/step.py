@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tilewright.core.errors import RefusedError, suggest_name
+from tilewright.core.errors import MissingAxisError, RefusedError, suggest_name
 from tilewright.core.grid import Shape
 from tilewright.core.redaction import redact, redact_word
 from tilewright.storage.arrays.documents import Document
@@ -138,7 +138,8 @@ class Step:
                 return self._resolve_encoded(step_input)
             return self.type.resolve(dict(self.values), step_input)
         except (ValueError, OverflowError) as error:  # RefusedError is a ValueError, and so are NumPy's complaints.
-            raise RefusedError(f"{self.type.name}: {redact(str(error))}") from None
+            kind = MissingAxisError if isinstance(error, MissingAxisError) else RefusedError
+            raise kind(f"{self.type.name}: {redact(str(error))}") from None
 
     def _resolve_encoded(self, step_input: StepInput) -> ResolvedStep:
         """Applies the step to an array's physical values. A result that keeps their meaning is packed again."""
