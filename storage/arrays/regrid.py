@@ -1,21 +1,29 @@
-"""How a result's axes relate to its input's, and what that does to the input's layout and metadata."""
+"""How a result's axes relate to its input's, and what that does to the input's layout."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tilewright.core.grid import Box, Shape, count_chunks
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.metadata import Metadata
 
 T = TypeVar("T")
 
 TRANSFORM = "spatial:transform"  # The attribute that holds a raster's affine transform, as six numbers.
 # Attributes that hold only on the source's grid. They count pixels, in an order of axes that they do not state.
-_GRID_ATTRIBUTES = ("transform", "GeoTransform", "proj:transform", "proj:shape", "spatial:shape", TRANSFORM)
+RASTER_ATTRIBUTES = ("transform", "GeoTransform", "proj:transform", "proj:shape", "spatial:shape", TRANSFORM)
+# Those by which OME-Zarr, N5, neuroglancer, funlib, ilastik and others state the size and the place of voxels.
+_GRID_ATTRIBUTE = re.compile(
+    r"ome|multiscales|coordinate(Transformations|Systems)|arrayCoordinateSystem|(.*_)?resolution|pixelResolution"
+    r"|downsamplingFactors|voxel_?(size|offset)|element_size_um|axistags|(.*_)?spacing|res",
+    re.IGNORECASE,
+)
+# These are about the grid if they are lists. One number is about the values.
+_GRID_LISTS = ("offset", "origin", "scale", "translate", "translation", "affine", "shape", "dimensions")
 _WHOLE_AXIS_BYTES = 16 << 20  # A chunk spans the whole of each new axis if it is then no larger than this.
 
 
@@ -30,9 +38,9 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Regrid:
-    """A map from an input's axes to a result's, which may rescale, drop and add axes.
+    """A map from an input's axes to a result's, which may rescale, permute, drop and add axes.
 
-    The input's axes stay in order. One that the result lacks is needed whole.
+    An axis of the input that the result lacks is needed whole.
     """
 
     rank: int  # The number of the input's axes.
@@ -48,10 +56,20 @@ class Regrid:
         """The regrid that shrinks each axis by a whole factor."""
         return cls(len(factors), tuple(Axis(axis, Fraction(1, factor)) for axis, factor in enumerate(factors)))
 
+    @classmethod
+    def permuting(cls, rank: int, order: Sequence[int]) -> "Regrid":
+        """The regrid whose result has these axes of the input, in this order."""
+        return cls(rank, tuple(map(Axis, order)))
+
     @property
     def changes(self) -> bool:
-        """Whether any axis is rescaled, dropped or added."""
+        """Whether any axis is rescaled, moved, dropped or added."""
         return self != Regrid.identity(self.rank)
+
+    @property
+    def only_permutes(self) -> bool:
+        """Whether the result's axes are all the input's own, at their own scale."""
+        return all(axis.origin is not None and axis.scale == 1 for axis in self.axes)
 
     @property
     def result_axes(self) -> tuple[int | None, ...]:
@@ -75,6 +93,10 @@ class Regrid:
     def map_axes(self, values: Sequence[T], new: Callable[[Axis], T]) -> tuple[T, ...]:
         """Converts a value for each axis of the input to one for each of the result. `new` gives a new axis's."""
         return tuple(new(axis) if axis.origin is None else values[axis.origin] for axis in self.axes)
+
+    def permute(self, values: Any) -> Any:
+        """A view of a NumPy or CuPy array on the input's axes, with those in the result's order."""
+        return in_result_order(values, self.result_axes)
 
     def box(self, box: Box) -> Box:
         """The elements of the result that overlap this box of the input."""
@@ -119,21 +141,13 @@ class Regrid:
         return cls(rank, tuple(axes))
 
 
-def regridded(source: Metadata, regrid: Regrid, shape: Shape, itemsize: int) -> Metadata:
-    """The metadata that the source would have with the result's axes and shape."""
-    if not regrid.changes and shape == source.layout.shape:
-        return source
-    source_names = source.names or (None,) * regrid.rank
-    names = regrid.map_axes(source_names, lambda axis: axis.name)
-    scales = {source_names[axis.origin]: axis.scale for axis in regrid.axes if axis.origin is not None}
-    attributes = dict(source.attributes)
-    if any(scale != 1 for scale in scales.values()) or None in regrid.result_axes:
-        attributes = _rescaled_attributes(attributes, scales)
-    layout = _regridded_layout(source.layout, regrid, shape, itemsize)
-    return Metadata(layout, names if any(names) else None, attributes)
+def in_result_order(values: Any, result_axes: Sequence[int | None]) -> Any:
+    """A view of an array whose leading axes are sorted by the result's axes that they become. Dropped ones lead."""
+    places = [-1 if axis is None else axis for axis in result_axes]
+    return values.transpose(*sorted(range(len(places)), key=places.__getitem__), *range(len(places), values.ndim))
 
 
-def _regridded_layout(source: Layout, regrid: Regrid, shape: Shape, itemsize: int) -> Layout:
+def regridded_layout(source: Layout, regrid: Regrid, shape: Shape, itemsize: int) -> Layout:
     """The source's layout on the result's grid. No chunk needs more than two of the source's along an axis."""
     source_chunks = regrid.map_axes(source.chunks, lambda axis: 1)
     chunks = tuple(_chunk_length(*along) for along in zip(regrid.axes, source_chunks, shape, strict=True))
@@ -156,20 +170,6 @@ def _chunk_length(axis: Axis, source_chunk: int, axis_length: int) -> int:
     return min(source_chunk, math.ceil(2 * source_chunk * axis.scale), max(axis_length, 1))
 
 
-def _rescaled_attributes(attributes: Document, scales: dict[str | None, Fraction]) -> Document:
-    """The attributes with their transform and pixel sizes rescaled, and without others that depend on the grid."""
-    kept = without_grid(attributes)
-    transform = attributes.get(TRANSFORM)
-    valid = isinstance(transform, list) and len(transform) == 6 and all(map(is_number, transform))
-    if valid and {"y", "x"} <= set(scales):
-        divisors = (scales["x"], scales["y"], Fraction(1)) * 2
-        kept[TRANSFORM] = [float(n) / scale for n, scale in zip(attributes[TRANSFORM], divisors, strict=True)]
-    sizes = attributes.get("pixel_size")
-    if isinstance(sizes, dict):
-        kept["pixel_size"] = {key: float(n) / scales[key] for key, n in sizes.items() if key in scales and is_number(n)}
-    return kept
-
-
 def is_number(value: object) -> bool:
     """Whether a JSON value is a finite number."""
     return isinstance(value, int | float) and math.isfinite(value)
@@ -177,4 +177,9 @@ def is_number(value: object) -> bool:
 
 def without_grid(attributes: Document) -> Document:
     """The attributes, less those that hold only on the source's grid of pixels."""
-    return {key: value for key, value in attributes.items() if key not in _GRID_ATTRIBUTES}
+    return {key: value for key, value in attributes.items() if not _is_about_grid(key, value)}
+
+
+def _is_about_grid(key: str, value: object) -> bool:
+    is_grid_list = key in _GRID_LISTS and isinstance(value, list)
+    return key in RASTER_ATTRIBUTES or is_grid_list or bool(_GRID_ATTRIBUTE.fullmatch(key))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.storage.arrays.documents import Document
+from tilewright.storage.arrays.regrid import without_grid
 from tilewright.storage.conventions.axes import multiscale_axes
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.placement import Placement
@@ -25,6 +26,16 @@ _PIXEL_TYPES = {
     "complex64": "complex",
     "complex128": "double-complex",
 }
+# The colours of channels, in Fiji's order. A channel that is named as a colour gets that one.
+_COLOURS = {
+    "red": "FF0000",
+    "green": "00FF00",
+    "blue": "0000FF",
+    "gray": "FFFFFF",
+    "cyan": "00FFFF",
+    "magenta": "FF00FF",
+    "yellow": "FFFF00",
+}
 _PIXELS_TAG = re.compile(rb"<(?:\w+:)?Pixels\s[^>]*>")
 _TYPE_ATTRIBUTE = re.compile(rb"""(?<=\s)Type=["'][^"']*["']""")
 _SIGNIFICANT_BITS_ATTRIBUTE = re.compile(rb"""\sSignificantBits=["']\d+["']""")
@@ -34,23 +45,47 @@ def image_attributes(source: Document, output: OutputDescription) -> Document:
     """The attributes of an output image's group, from those of the source's. Both are as version 0.4 has them."""
     multiscale = _output_multiscale(source["multiscales"][0], output)
     array = output.array
-    attributes = {key: value for key, value in source.items() if array.source_units or key == "omero"}
+    attributes = {key: value for key, value in source.items() if array.source_units and key != "omero"}
+    if array.from_source.changes:
+        attributes = without_grid(attributes)
     if not array.source_values:
         attributes.pop("image-label", None)
     if array.categorical:
         attributes.setdefault("image-label", {})
-
-    regrid = array.from_source
-    drops_axes = None in regrid.result_axes
-    adds_axes = any(axis.origin is None for axis in regrid.axes)
-    if drops_axes or adds_axes:
-        attributes.pop("omero", None)  # It has the display settings of the channels, which may now be others.
-    omero = attributes.get("omero")
-    if not array.source_units and isinstance(omero, dict):
-        window = _display_window(output)
-        channels = [channel | {"window": window} for channel in omero.get("channels", [])]
-        attributes["omero"] = omero | {"channels": channels}
+    if omero := _inherited_omero(source.get("omero", output.omero), output) or _named_channels(output):
+        attributes["omero"] = omero
     return attributes | {"multiscales": [multiscale]}
+
+
+def _inherited_omero(omero: Any, output: OutputDescription) -> Any:
+    """The source's display settings as they hold for the output. None if its channels may be others."""
+    array, regrid = output.array, output.array.from_source
+    drops_or_adds = None in regrid.result_axes or any(axis.origin is None for axis in regrid.axes)
+    if drops_or_adds or (array.channel is not None and regrid.axes[array.channel].scale != 1):
+        return None
+    if not isinstance(omero, dict):
+        return omero
+    if not array.source_units:
+        window = _display_window(output)
+        omero = omero | {"channels": [channel | {"window": window} for channel in omero.get("channels", [])]}
+    for name, axis in zip(array.axes, regrid.axes, strict=True):
+        key, defaults = f"default{str(name).upper()}", omero.get("rdefs")  # The plane that a viewer shows first.
+        if isinstance(defaults, dict) and isinstance(defaults.get(key), int):
+            omero = omero | {"rdefs": defaults | {key: int(defaults[key] * axis.scale)}}
+    return omero
+
+
+def _named_channels(output: OutputDescription) -> Document | None:
+    """Display settings that give the channels their names, or None if they have none. Each must have a colour."""
+    names = output.channel_names
+    if not names:
+        return None
+    colours = itertools.cycle(_COLOURS.values() if len(names) > 1 else ["FFFFFF"])
+    channels = [
+        {"label": name, "color": _COLOURS.get(name.lower(), colour), "window": _display_window(output), "active": True}
+        for name, colour in zip(names, colours, strict=False)
+    ]
+    return {"channels": channels}
 
 
 def _output_multiscale(source: Document, output: OutputDescription) -> Document:

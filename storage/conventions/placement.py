@@ -1,7 +1,7 @@
 """Where an image's voxels lie, in the terms of OME-Zarr: its axes, and the size and centre of its first voxel."""
 
+import contextlib
 import math
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,33 +10,14 @@ from tilewright.core.grid import Shape
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.regrid import Regrid, is_number
-from tilewright.storage.conventions.axes import ImageLevel, axis_type, find_image_level
+from tilewright.storage.conventions.axes import ImageLevel, axis_type, enclosing_image, find_image_level
+from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.units import METRES_PER_UNIT, ome_zarr_unit
 from tilewright.storage.stores.store import Store
 
-# OME-Zarr's name for each symbol that the attribute `pixel_size_units` may have.
-_UNIT_NAMES = {
-    "Å": "angstrom",
-    "nm": "nanometer",
-    "µm": "micrometer",
-    "mm": "millimeter",
-    "cm": "centimeter",
-    "m": "meter",
-    "km": "kilometer",
-    "ms": "millisecond",
-    "s": "second",
-}
-_METRES_PER_UNIT: dict[str | None, float] = {
-    "angstrom": 1e-10,
-    "nanometer": 1e-9,
-    "micrometer": 1e-6,
-    "millimeter": 1e-3,
-    "centimeter": 1e-2,
-    "meter": 1.0,
-    "kilometer": 1e3,
-}
-# The axes that an image may have, with a letter for each: t for time, s for space, and c for any other type.
-_VALID_AXIS_TYPES = re.compile("t?c?sss?")
-_TYPE_LETTERS = {"time": "t", "space": "s"}
+# The units of length that jobs of checkpoint format 1 knew, when they chose their pyramids' levels.
+_FORMAT_1_UNITS = ("angstrom", "nanometer", "micrometer", "millimeter", "centimeter", "meter", "kilometer")
+_FORMAT_1_SYMBOLS = ("Å", "nm", "µm", "mm", "cm", "m", "km")
 
 
 @dataclass(frozen=True)
@@ -105,20 +86,23 @@ class Placement:
         return cls(tuple(level.axes), level_transform, image_transform)
 
     @classmethod
-    def of_array(cls, store: Store, metadata: Metadata) -> "Placement":
+    def of_array(cls, store: Store, metadata: Metadata, *, format_1: bool = False) -> "Placement":
         """The placement of any array: as the image around it says, or else as its own attributes do."""
         rank = len(metadata.layout.shape)
-        if level := find_image_level(store, rank):
+        if level := find_image_level(store, rank) or (None if format_1 else _find_level_of_0_6(store, rank)):
             return cls.of_level(level)
         sizes = _dict_or_empty(metadata.attributes.get("pixel_size"))
         units = _dict_or_empty(metadata.attributes.get("pixel_size_units"))
         axes, scale = [], []
         for name in metadata.names or (None,) * rank:
             axis: Document = {"name": name}
-            if units.get(name) in _UNIT_NAMES:
-                axis["unit"] = _UNIT_NAMES[units[name]]
+            size = float(sizes[name]) if is_number(sizes.get(name)) else 1.0
+            unit = ome_zarr_unit(units.get(name))
+            if unit and (not format_1 or units[name] in _FORMAT_1_SYMBOLS):
+                axis["unit"] = unit.name
+                size *= unit.multiple
             axes.append(axis)
-            scale.append(float(sizes[name]) if is_number(sizes.get(name)) else 1.0)
+            scale.append(size)
         return cls(tuple(axes), Transform(tuple(scale), (0.0,) * rank))
 
     @property
@@ -126,32 +110,34 @@ class Placement:
         """The names of the axes."""
         return tuple(axis["name"] for axis in self.axes)
 
+    @property
+    def types(self) -> tuple[str, ...]:
+        """The types of the axes, once `typed` has given each one."""
+        return tuple(axis["type"] for axis in self.axes)
+
     def regridded(self, regrid: Regrid) -> "Placement":
         """The placement of the result that `regrid` leads to."""
         axes = regrid.map_axes(self.axes, lambda axis: {"name": axis.name})
         image_transform = self.image_transform.on_result_axes(regrid) if self.image_transform else None
         return Placement(axes, self.level_transform.regridded(regrid), image_transform)
 
-    def as_image(self) -> "Placement":
-        """This placement with a name and a type for each axis. Refuses axes that no OME-Zarr image can have."""
+    def typed(self, array: ArrayDescription) -> "Placement":
+        """This placement of `array`, with a name and a type for each axis."""
         unused_names = [name for name in "tczyx" if name not in self.names]
-        names = list(self.names)
-        for position in reversed(range(len(names))):  # So that unnamed axes become x, y, z and so on, from the last.
-            if not names[position]:
-                names[position] = unused_names.pop() if unused_names else "?"
-        axes = tuple(
-            axis | {"name": name, "type": axis.get("type") or axis_type(name)}
-            for axis, name in zip(self.axes, names, strict=True)
-        )
-        if not _VALID_AXIS_TYPES.fullmatch("".join(_TYPE_LETTERS.get(axis["type"], "c") for axis in axes)):
-            raise RefusedError(
-                f"The result's axes would be {', '.join(names)}, but an OME-Zarr image has at most one of time, "
-                "then at most one of channels, then two or three of space. Write a plain array instead: "
-                "leave out --pyramid, and for an image give the path of its full resolution."
-            )
-        return replace(self, axes=axes)
+        axes = list(self.axes)
+        for position in reversed(range(len(axes))):  # So that unnamed axes become x, y, z and so on, from the last.
+            name, kind = axes[position]["name"], array.types[position]
+            if not name and unused_names:
+                name = unused_names.pop()
+                kind = axis_type(name)
+            elif not name:
+                name, kind = f"dim_{position}", "other"
+            elif array.spatial[position] and kind not in ("time", "channel"):
+                kind = "space"
+            axes[position] = axes[position] | {"name": name, "type": axes[position].get("type") or kind}
+        return replace(self, axes=tuple(axes))
 
-    def downsampling_factors(self, shape: Shape) -> Shape:
+    def downsampling_factors(self, shape: Shape, *, format_1: bool = False) -> Shape:
         """For each axis, 2 if a pyramid's next level halves it, and otherwise 1.
 
         It halves the spatial axes that bring its voxels closest to cubes.
@@ -160,11 +146,33 @@ class Placement:
         voxel_sizes = []  # Infinite for an axis that cannot be halved.
         for axis, size, factor, length in zip(self.axes, self.level_transform.scale, image_scale, shape, strict=True):
             if axis["type"] == "space" and length > 1:
-                voxel_sizes.append(abs(size * factor) * _METRES_PER_UNIT.get(axis.get("unit"), 1.0))
+                unit = None if format_1 and axis.get("unit") not in _FORMAT_1_UNITS else axis.get("unit")
+                voxel_sizes.append(abs(size * factor) * METRES_PER_UNIT.get(unit, 1.0))
             else:
                 voxel_sizes.append(math.inf)
         limit = math.sqrt(2) * min(voxel_sizes)  # A larger size is nearer to the doubled finest if it is left alone.
         return tuple(2 if size <= limit < math.inf else 1 for size in voxel_sizes)
+
+
+def _find_level_of_0_6(store: Store, rank: int) -> ImageLevel | None:
+    """What an image of OME-Zarr 0.6 says of an array that is one of its levels, in the terms of version 0.4."""
+    ome, path = enclosing_image(store)
+    with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError):
+        for multiscale in ome["multiscales"]:
+            systems = {system["name"]: system["axes"] for system in multiscale["coordinateSystems"]}
+            for dataset in multiscale["datasets"]:
+                (transformation,) = dataset["coordinateTransformations"]
+                output = transformation["output"]
+                axes = systems[output["name"] if isinstance(output, dict) else output]
+                if dataset["path"] == path and len(axes) == rank:
+                    parts = transformation.get("transformations", [transformation])
+                    stated = {"coordinateTransformations": [part for part in parts if part["type"] != "identity"]}
+                    axes = [
+                        {key: axis[key] for key in ("type", "unit") if key in axis} | {"name": axis["name"]}
+                        for axis in axes
+                    ]
+                    return ImageLevel(axes, {}, stated)
+    return None
 
 
 def _dict_or_empty(value: Any) -> dict[Any, Any]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from tilewright.core.grid import Shape
 from tilewright.storage.arrays.metadata import Metadata
-from tilewright.storage.arrays.regrid import Regrid, regridded
+from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.conventions.placement import Placement
+from tilewright.storage.conventions.regridding import regridded
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,9 @@ class PyramidLevel:
     placement: Placement
 
 
-def plan_levels(name: str, metadata: Metadata, placement: Placement, level_count: int | None) -> list[PyramidLevel]:
+def plan_levels(
+    name: str, metadata: Metadata, placement: Placement, level_count: int | None, *, format_1: bool = False
+) -> list[PyramidLevel]:
     """The lower resolutions of the array `name`, finest first.
 
     Without a `level_count` there is at least one, and enough that the last is no longer than a chunk.
@@ -30,13 +33,14 @@ def plan_levels(name: str, metadata: Metadata, placement: Placement, level_count
     levels: list[PyramidLevel] = []
     while len(levels) != level_count:
         layout = metadata.layout
-        factors = placement.downsampling_factors(layout.shape)
+        factors = placement.downsampling_factors(layout.shape, format_1=format_1)
         if max(factors) == 1:
             break
         if level_count is None and levels and max(layout.shape[axis] for axis in spatial_axes) <= chunk_side:
             break
         regrid = Regrid.shrinking(factors)
-        metadata = regridded(metadata, regrid, regrid.shape(layout.shape), layout.dtype.itemsize)
+        shape = regrid.shape(layout.shape)
+        metadata = regridded(metadata, regrid, shape, layout.dtype.itemsize, placement.names, placement.types)
         placement = placement.regridded(regrid)
         levels.append(PyramidLevel(_level_name(name, len(levels) + 1), factors, metadata, placement))
     return levels

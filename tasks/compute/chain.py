@@ -69,9 +69,13 @@ class Chain(Computation):
 
     @cached_property
     def total_halo(self) -> Shape:
-        on_result_grid = itertools.takewhile(lambda operation: not operation.regrid, reversed(self.operations))
-        halos = [operation.halo for operation in on_result_grid if operation.trims_halo]
-        return tuple(map(sum, zip(*halos, strict=True)))
+        total: Shape = ()
+        for operation in self.operations:
+            if regrid := operation.regrid:  # On another grid the halos so far have other lengths.
+                total = regrid.map_axes(total, lambda axis: 0) if total and regrid.only_permutes else ()
+            elif operation.trims_halo:
+                total = tuple(map(sum, zip(total or (0,) * len(operation.halo), operation.halo, strict=True)))
+        return total
 
     def input_tile(self, depth: int, box: Box) -> Padding:
         """The tile that the operation at `depth` is given in order to compute `box`, and how it is padded."""

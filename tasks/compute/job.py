@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.core.digest import Hashes, Spans, box_sums, stored_object_spans
 from tilewright.core.grid import Box, Index, Shape, count_chunks
+from tilewright.storage.arrays.regrid import Regrid, in_result_order
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import TableSource
@@ -33,6 +34,11 @@ class Stage:
     target: Target
     selection: Selection | None = None  # The part of the target that --region and --mask select.
     tile_multiple: Shape | None = None  # If set, tiles are multiples of this shape, whatever the user asked for.
+    reordering: Regrid | None = None  # From the axes that --tile lists to the target's, if those are in another order.
+
+    def own_tile(self, tile: Shape | None) -> Shape | None:
+        """The shape that --tile has on the target's axes."""
+        return self.reordering.map_axes(tile, lambda axis: 1) if tile and self.reordering else tile
 
     @cached_property
     def input_arrays(self) -> dict[str, Source]:
@@ -112,8 +118,8 @@ class Stage:
 
         `box_shape` counts stored objects. Any axes that `hashes` has beyond the input's own are kept.
         """
-        sums = box_sums(hashes, spans)
         result_axes = self._result_axes(name)
+        sums = in_result_order(box_sums(hashes, spans), result_axes)
         extra_axes = hashes.shape[len(spans) :]
         shape = [length if axis in result_axes else 1 for axis, length in enumerate(box_shape)]
         return np.broadcast_to(sums.reshape(*shape, *extra_axes), (*box_shape, *extra_axes))
@@ -146,3 +152,5 @@ class Job:
     stages: tuple[Stage, ...]
     finish: Callable[[Staging], None] | None = None  # Called once all stages are done, before "complete".
     file: JobFile | None = None  # The file that `finish` writes.
+    # The stages of its steps, before any change to the order of the output's axes. Options follow their order.
+    unordered_stages: tuple[Stage, ...] = ()

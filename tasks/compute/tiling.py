@@ -152,7 +152,7 @@ def smallest_tile(stage: Stage, tile: Shape | None) -> Shape:
 
 def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> Tiling:
     """Chooses a stage's panels, and its tile unless the user gave one, for workers with a budget of `memory`."""
-    layout = stage.target.layout
+    layout, tile = stage.target.layout, stage.own_tile(tile)
     rank = len(layout.shape)
     if not layout.total:
         return Tiling(layout, layout.chunks, (1,) * rank, tuple(range(rank)))

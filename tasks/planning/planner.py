@@ -23,13 +23,14 @@ from tilewright.tasks.compute.chain import MAX_STEPS, Chain
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.compute.tiling import check_tile
+from tilewright.tasks.compute.transposing import transposed_stage
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
 from tilewright.tasks.planning.format_1 import Format1Steps
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.option_values import Format, Pyramid, parse_region
 from tilewright.tasks.planning.options import RunOptions
-from tilewright.tasks.planning.output_plan import plan_output
+from tilewright.tasks.planning.output_plan import plan_image, plan_output
 from tilewright.tasks.planning.selection import plan_selection
 from tilewright.tasks.planning.sources import OpenedArray, open_array, open_source
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput, StepType, as_step
@@ -57,7 +58,7 @@ class Planner:
     def plan(
         self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None = None
     ) -> tuple[Job, Shape | None]:
-        """The job of one array, and --tile with a length for each of its output's axes."""
+        """The job of one array, and --tile with a length for each axis of the steps' result."""
         self._planned[store_at(pair.output).root] = pair, inputs, mask
         if pair.group:
             return pair.group.plan(pair, lambda each: self._plan_array(each, inputs, mask))
@@ -104,15 +105,22 @@ class Planner:
         identity: dict[str, Any] = {"steps": {name: step.identity for name, step in steps.items()}}
         # The attributes that say what stored values stand for, such as units and scale.
         identity["attribute"] = decoding_attributes(output.metadata)
+        # Up to here the axes have the source's order, which all parameters follow.
+        output, unordered = plan_image(pair, main, output, self.pyramid), tuple(stages)
+        if order := output.reordering:
+            result, identity["axis order"] = output.array, order.describe()
+            selection = plan_selection(main.description, result, region, mask_array)
+            stages[-1] = transposed_stage(stages[-1], order, Target(output.metadata.layout), selection)
         if self.pyramid:
             method = pyramid_method(result, self.pyramid.method)
-            stages += level_stages(stages[-1], result, store, output.levels, method)
+            levels = level_stages(stages[-1], result, store, output.levels, method)
+            stages += [replace(level, reordering=order) for level in levels]
             identity["pyramid"] = {"method": method, "levels": [format_shape(level.factors) for level in output.levels]}
         overwrite = self._options["overwrite"]
         job = assemble(
             store, output.metadata, stages, identity, overwrite, self._accepted, output.levels, result.from_source
         )
-        job = replace(job, output=replace(job.output, run_outputs=self._run_outputs))
+        job = replace(job, output=replace(job.output, run_outputs=self._run_outputs), unordered_stages=unordered)
         return self._format_1.recognising(job, step_input), tile, output
 
     def _open(

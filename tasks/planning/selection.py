@@ -1,5 +1,7 @@
 """Turns --region and --mask, which lie over the source, into a selection of the result."""
 
+from fractions import Fraction
+
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Shape
@@ -16,13 +18,14 @@ def plan_selection(
         return None
     regrid, mask_axes = result.from_source, _mask_axes(mask.layout.shape, source) if mask else ()
     cut_axes = [axis for axis, length in enumerate(region.shape) if length < source.shape[axis]] if region else []
-    if lost := [axis for axis in (*cut_axes, *mask_axes) if regrid.result_axes[axis] is None]:
+    places = regrid.result_axes
+    if lost := [axis for axis in (*cut_axes, *mask_axes) if places[axis] is None and source.shape[axis] != 1]:
         raise RefusedError(f"A step needs all of axis {lost[0]}, so --region and --mask cannot select along it.")
-    places = {axis: regrid.result_axes[axis] or 0 for axis in mask_axes}
+    scales = {axis.origin: axis.scale for axis in regrid.axes}
     return Selection(
         region and regrid.box(region).overlap(Box.whole(result.shape)),
         mask,
-        tuple(MaskAxis(place, source.shape[axis], regrid.axes[place].scale) for axis, place in places.items()),
+        tuple(MaskAxis(places[axis], source.shape[axis], scales.get(axis, Fraction(1))) for axis in mask_axes),
     )
 
 

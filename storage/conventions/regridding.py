@@ -1,0 +1,143 @@
+"""An array's metadata on another grid. Attributes whose meaning is certain follow the grid, and the others go."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from tilewright.core.grid import Shape
+from tilewright.storage.arrays.documents import Document
+from tilewright.storage.arrays.metadata import AxisNames, Metadata
+from tilewright.storage.arrays.regrid import (
+    RASTER_ATTRIBUTES,
+    TRANSFORM,
+    Axis,
+    Regrid,
+    is_number,
+    regridded_layout,
+    without_grid,
+)
+
+CHANNEL_NAMES = "channel_names"  # The attribute that has a name for each position along the channel axis.
+_AXIS_LISTS = ("axis_names", "axes", "units", "types")  # As lists they describe each axis, whatever its scale.
+
+
+def regridded(
+    source: Metadata, regrid: Regrid, shape: Shape, itemsize: int, names: AxisNames, types: Sequence[str]
+) -> Metadata:
+    """The metadata that the source would have with the result's axes and shape.
+
+    `names` and `types` are those of the source's axes, which an image may state in its stead.
+    """
+    if not regrid.changes and shape == source.layout.shape:
+        return source
+    attributes = dict(source.attributes)
+    if regrid.changes:
+        attributes = _regridded_attributes(attributes, regrid, names, types)
+    own_names = regrid.map_axes(source.names or (None,) * regrid.rank, lambda axis: axis.name)
+    layout = regridded_layout(source.layout, regrid, shape, itemsize)
+    return Metadata(layout, own_names if any(own_names) else None, attributes)
+
+
+def kept_channel_names(attributes: Document, regrid: Regrid, types: Sequence[str]) -> list[str] | None:
+    """The source's names of its channels, unless the result's channels are others. `types` are the source's."""
+    names = attributes.get(CHANNEL_NAMES)
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        return None
+    channels = [Axis(axis) for axis, kind in enumerate(types) if kind == "channel"]
+    after = [axis for axis in regrid.axes if axis.origin is None or types[axis.origin] == "channel"]
+    return names if after == channels or (len(names) == 1 and not after) else None
+
+
+def _regridded_attributes(source: Document, regrid: Regrid, names: AxisNames, types: Sequence[str]) -> Document:
+    """The attributes that hold on the result's grid."""
+    kept = without_grid(source) | _raster_attributes(source, regrid, names, types)
+    scales = {names[axis.origin]: axis.scale for axis in regrid.axes if axis.origin is not None}
+    if isinstance(sizes := source.get("pixel_size"), dict):
+        kept["pixel_size"] = {key: float(n) / scales[key] for key, n in sizes.items() if key in scales and is_number(n)}
+    if isinstance(units := source.get("pixel_size_units"), dict):
+        kept["pixel_size_units"] = {key: unit for key, unit in units.items() if key in scales}
+    if kept_channel_names(source, regrid, types) is None:
+        kept.pop(CHANNEL_NAMES, None)
+    for key, value in _per_axis_attributes(source, regrid, types).items():
+        if value is None:
+            kept.pop(key, None)
+        else:
+            kept[key] = value
+    return kept
+
+
+def _raster_attributes(source: Document, regrid: Regrid, names: AxisNames, types: Sequence[str]) -> Document:
+    """A raster's attributes: all if its rows and columns are as they were, and else just its transform, rescaled."""
+    old_axes = {axis.origin: axis.scale for axis in regrid.axes if axis.origin is not None}
+    space = [axis for axis in old_axes if types[axis] == "space"]
+    if len(old_axes) == regrid.rank and set(old_axes.values()) == {1} and space == sorted(space):
+        return {key: source[key] for key in RASTER_ATTRIBUTES if key in source}
+    scales = {names[axis]: scale for axis, scale in old_axes.items()}
+    transform = source.get(TRANSFORM)
+    if not (_is_numbers(transform) and len(source[TRANSFORM]) == 6 and {"y", "x"} <= set(scales)):
+        return {}
+    divisors = (scales["x"], scales["y"], Fraction(1)) * 2
+    return {TRANSFORM: [float(n) / scale for n, scale in zip(source[TRANSFORM], divisors, strict=True)]}
+
+
+def _per_axis_attributes(source: Document, regrid: Regrid, types: Sequence[str]) -> Document:
+    """The lists with an entry for each axis that funlib, N5 and neuroglancer write. None stands for an unknown one.
+
+    funlib's follow the array's order. Other writers list x first or last, so their lists are known only if both
+    readings agree.
+    """
+    is_funlib = "voxel_size" in source and bool({"axis_names", "offset"} & set(source))
+
+    def follow(values: Any, *, sizes: bool = False, in_order: bool = is_funlib) -> list[Any] | None:
+        if not isinstance(values, list) or (sizes and not _is_numbers(values)):
+            return None
+        listed = _listed_axes(len(values), types, source.get("axis_names") if is_funlib else None)
+        if listed is None or any(axis.origin is None for axis in regrid.axes):
+            return None
+        forward = _followed(values, listed, regrid, sizes=sizes)
+        return forward if in_order or forward == _followed(values[::-1], listed, regrid, sizes=sizes)[::-1] else None
+
+    found: Document = {}
+    if [axis.origin for axis in regrid.axes] != list(range(regrid.rank)):
+        found |= {key: follow(source[key]) for key in _AXIS_LISTS if isinstance(source.get(key), list)}
+    if "downsamplingFactors" in source:  # Writers differ on whether the sizes include them.
+        return found
+    found["voxel_size"] = follow(source.get("voxel_size"), sizes=True)
+    if is_funlib and isinstance(source.get("offset"), list):  # It is the first voxel's corner, which stays put.
+        found["offset"] = follow(source["offset"])
+    found["element_size_um"] = follow(source.get("element_size_um"), sizes=True, in_order=True)
+    found["resolution"] = follow(source.get("resolution"), sizes=True, in_order=False)
+    stated = source.get("pixelResolution")
+    lengths = follow(stated.get("dimensions") if isinstance(stated, dict) else stated, sizes=True, in_order=False)
+    found["pixelResolution"] = stated | {"dimensions": lengths} if lengths and isinstance(stated, dict) else lengths
+    return found
+
+
+def _listed_axes(count: int, types: Sequence[str], funlib_names: Any) -> list[int] | None:
+    """The axes that a list of `count` entries is about: all, or those of space. None if it fits neither."""
+    axes = list(range(len(types)))
+    if count == len(axes):
+        return axes
+    if isinstance(funlib_names, list) and len(funlib_names) == len(axes):  # A channel's name ends in "^".
+        axes = [axis for axis in axes if not str(funlib_names[axis]).endswith("^")]
+    else:
+        axes = [axis for axis in axes if types[axis] == "space"]
+    return axes if count == len(axes) else None
+
+
+def _followed(values: list[Any], listed: list[int], regrid: Regrid, *, sizes: bool) -> list[Any]:
+    """The values of the `listed` axes in the result's order. Those that are `sizes` of a voxel are rescaled."""
+    by_axis: dict[int | None, Any] = dict(zip(listed, values, strict=True))
+    result = []
+    for axis in regrid.axes:
+        if axis.origin in by_axis:
+            value = by_axis[axis.origin]
+            if sizes:
+                scaled = value / axis.scale  # An int gives a fraction. funlib needs whole numbers to stay so.
+                value = int(scaled) if isinstance(value, int) and scaled % 1 == 0 else float(scaled)
+            result.append(value)
+    return result
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(map(is_number, value))
