@@ -97,7 +97,7 @@ def test_levels_follow_an_edit_and_damage(layout, source, output, fresh):
     copy(source, output, accept="missing-source")
     assert_levels(output, array[...], 2)
 
-    key = "1/3.1" if "zarr_format" in layout else "1/c/1/1" if layout else "1/c/3/1"
+    key = "1/3/1" if "zarr_format" in layout else "1/c/1/1" if layout else "1/c/3/1"
     (output / key).write_bytes(b"spoilt")
     with pytest.raises(tw.FailedError, match=key):
         tw.verify(output)
