@@ -78,7 +78,7 @@ def _slices_and_maps(
         if not layout.total:
             continue
         ledger = Ledger(store, record.job_id, number, layout.grid)
-        labels = axis_labels(store, len(layout.shape))
+        labels = axis_labels(store, record, number)
         done = ledger.recorded()
         outside = ledger.omissions()[OUTSIDE]
         failed = failed_boxes(failures, stage["name"], layout)

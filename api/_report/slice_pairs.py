@@ -65,8 +65,12 @@ def slice_pairs(record: JobRecord, state: StageState, labels: list[str], *, only
             source_box, result_box = slices.pair_windows(result_box, focus, axes, side, source_layout, regrid)
             if regrid.changes:
                 source_sentence = f" The source's is {_format_window(source_box, source_layout)}."
+        source_side = _read(source, source_box, None)
+        if isinstance(source_side, Slice):  # Its picture must lie the same way round as the result's.
+            values, kinds = regrid.permute(source_side.values), regrid.permute(source_side.kinds)
+            source_side = Slice(values, kinds, source_side.chunks_read)
         sides = {
-            "Source": _read(source, source_box, None),
+            "Source": source_side,
             "Result": _read(result, result_box, slices.result_kinds(result_box, state)),
         }
         chunks = sum(shown.chunks_read for shown in sides.values() if isinstance(shown, Slice))

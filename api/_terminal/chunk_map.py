@@ -14,6 +14,8 @@ from tilewright.core.grid import Box, Mask
 from tilewright.core.result import TileFailure, failed_tile
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import read_metadata
+from tilewright.storage.arrays.target import recorded_target
+from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.axes import axis_names
 from tilewright.storage.stores.store import Store
 
@@ -65,12 +67,14 @@ class ChunkMap:
         return f"{directions}; {scale}" if directions else scale
 
 
-def axis_labels(store: Store, rank: int) -> list[str]:
-    """What to call each axis in a caption: its name in the array's metadata, or else "axis 0" and so on."""
+def axis_labels(store: Store, record: JobRecord, number: int) -> list[str]:
+    """What to call each axis of a stage in a caption: its name in the output, or else "axis 0" and so on."""
     names: Sequence[str | None] = ()
     with contextlib.suppress(RefusedError):
         names = axis_names(store, read_metadata(store))
-    if len(names) != rank:
+    rank = len(recorded_target(record.stages[number]).layout.shape)
+    has_source_order = "axis order" in record.identity and record.main_stage in record.stages[number + 1 :]
+    if len(names) != rank or has_source_order:
         names = [None] * rank
     return [str(name)[:40] if name else f"axis {axis}" for axis, name in enumerate(names)]
 

@@ -75,7 +75,7 @@ def _current_stage_map(store: Store, output: OutputResult) -> list[str]:
     failed = failed_boxes(output.failures, stage.name, layout)
     max_size = MapSize(panels=1, rows=_MAX_ROWS, columns=_available_columns())
     chunk_map = build_chunk_map(done.reshape(layout.grid), outside.reshape(layout.grid), failed, max_size)
-    caption = chunk_map.caption(axis_labels(store, len(layout.shape)), layout.noun)
+    caption = chunk_map.caption(axis_labels(store, record, number), layout.noun)
     if len(output.stages) > 1:
         caption = f"{stage.name}: {caption}"
     return _draw(chunk_map, caption, sys.stdout.encoding or "ascii")

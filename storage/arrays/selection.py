@@ -13,13 +13,14 @@ from tilewright.core.grid import Box, Index, Mask, unravel
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.listing import scan_source
+from tilewright.storage.arrays.regrid import in_result_order
 from tilewright.storage.arrays.source import Source
 
 
 class MaskAxis(NamedTuple):
     """How an axis of a mask relates to the output. The mask lies over the source, which a step may have rescaled."""
 
-    output_axis: int
+    output_axis: int | None  # None for an axis of length 1 that the output lacks.
     source_length: int
     scale: Fraction  # Elements of the output for each element of the source.
 
@@ -45,8 +46,9 @@ class Selection:
             if key not in self._cache:
                 self._cache[key] = self._touched(self.mask, [number for number, _ in listing], layout, interrupt)
             # The mask is broadcast along the axes that it lacks.
-            mask_axes = {axis.output_axis for axis in self.axes}
-            inside &= self._cache[key].reshape([n if axis in mask_axes else 1 for axis, n in enumerate(layout.grid)])
+            mask_axes = [axis.output_axis for axis in self.axes]
+            touched = in_result_order(self._cache[key], mask_axes)
+            inside &= touched.reshape([n if axis in mask_axes else 1 for axis, n in enumerate(layout.grid)])
         return ~inside.ravel()
 
     def _touched(self, mask: Source, stored: list[int], layout: Layout, interrupt: InterruptCheck) -> Mask:
@@ -57,7 +59,7 @@ class Selection:
         mask_layout = mask.layout
         codec = CpuCodec(mask_layout)
         spans = [_mask_spans(axis, layout, length) for axis, length in zip(self.axes, mask_layout.shape, strict=True)]
-        touched = np.zeros([layout.grid[axis.output_axis] for axis in self.axes], bool)
+        touched = np.zeros([len(starts) for starts, _ in spans], bool)
 
         def read_and_mark(index: Index) -> None:
             interrupt()
@@ -86,6 +88,8 @@ def _mask_spans(axis: MaskAxis, layout: Layout, mask_length: int) -> Spans:
 
     A coarse mask may have been stretched to fit, or binned by a whole factor. Either reading selects.
     """
+    if axis.output_axis is None:
+        return np.array([0]), np.array([1])
     length = axis.source_length
     numerator, denominator = axis.scale.as_integer_ratio()
     # Each stored object's span in the source.

@@ -70,7 +70,7 @@ class Variable:
         return {
             key: value
             for key, value in (group_attributes(self.store) or {}).items()
-            if key not in (TILEWRIGHT_ATTRIBUTE, "multiscales")
+            if key not in (TILEWRIGHT_ATTRIBUTE, "multiscales", "ome")
             and not key.lower().startswith("_nczarr")
             and (keep_statistics or not is_statistic(key))
         }

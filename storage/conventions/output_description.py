@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.metadata import Metadata
+from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.conventions.pyramid import PyramidLevel
@@ -18,3 +20,6 @@ class OutputDescription:
     placement: Placement | None = None  # Where an output image's voxels lie. None if the source's placement holds.
     levels: Sequence[PyramidLevel] = ()  # The lower resolutions of its pyramid.
     method: str | None = None  # The method by which the levels are downsampled.
+    reordering: Regrid | None = None  # From the axes of the steps' result to the image's, if those differ.
+    channel_names: Sequence[str] = ()  # The names of an image's channels, for one that has no display settings.
+    omero: Document | None = None  # The display settings of the image that the source is one resolution of.

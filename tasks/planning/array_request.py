@@ -11,6 +11,7 @@ from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.planning.array_pairs import array_pairs
+from tilewright.tasks.planning.output_plan import is_named_as_image
 from tilewright.tasks.planning.patterns import named_sources, require_apart, with_name
 from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob, Request, recording_refusal
@@ -44,7 +45,8 @@ class ArrayRequest(Request):
         for name, source in sources.items():
             own_inputs = {key: with_name(location, name) for key, location in inputs.items()}
             with recording_refusal(output := with_name(self.output, name), planned):
-                for array in array_pairs(source, output, as_image=bool(planner.pyramid), reading=reading):
+                as_image = bool(planner.pyramid) or is_named_as_image(output, reading)
+                for array in array_pairs(source, output, as_image=as_image, reading=reading):
                     interrupt()
                     with recording_refusal(array.output, planned):
                         job, tile = planner.plan(array, own_inputs, with_name(mask, name))

@@ -61,7 +61,7 @@ class Need:
 
 def largest_need(stages: Iterable[Stage], tile: Shape | None) -> Need | None:
     """The need of the stage that takes most, or None if there is nothing to compute. `tile` is --tile."""
-    tiles = ((stage, smallest_tile(stage, tile)) for stage in stages if stage.target.layout.total)
+    tiles = ((stage, smallest_tile(stage, stage.own_tile(tile))) for stage in stages if stage.target.layout.total)
     needs = (Need(stage, least, footprint(stage, least)) for stage, least in tiles)
     return max(needs, key=lambda need: need.total, default=None)
 
@@ -70,7 +70,8 @@ def layout_remedy(
     job: Job, replan: Callable[[Alternative], Sequence[Stage]], preferred_budget: int, max_budget: int
 ) -> str | None:
     """A sentence that names chunks or a tile with which the job fits the preferred budget, or else the largest."""
-    first, output = job.stages[0], next((stage for stage in job.stages if not stage.target.folder), None)
+    stages = job.unordered_stages or job.stages
+    first, output = stages[0], next((stage for stage in stages if not stage.target.folder), None)
     operations = first.computation.operations if isinstance(first.computation, Chain) else ()
     tile = next((operation.tile for operation in operations if operation.tile), None)
 

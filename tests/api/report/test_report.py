@@ -367,3 +367,15 @@ def test_a_map_counts_every_chunk_in_its_own_cell(grid):
                 part[axis] = slice(edges[i], edges[i + 1])
         assert (chart.done[cell], chart.total[cell]) == (done[tuple(part)].sum(), done[tuple(part)].size)
     assert chart.total.sum() == done.size and chart.failed.sum() == chart.failed[-1, -1, -1] == 1
+
+
+def test_an_image_with_its_axes_in_another_order_is_shown_as_its_source_is(source, tmp_path):
+    write(source, noise((12, 20, 2)), (4, 5, 1), dimension_names=["x", "y", "c"])
+    run(source, image := tmp_path / "out.ome.zarr", tw.ops.copy)
+    page = report(image)
+    np.testing.assert_array_equal(*page.pictures("Source"), *page.pictures("Result"))
+    assert "y down, x across" in page.text
+    run(source, image, tw.ops.threshold(level=9), tw.ops.label, overwrite=True)
+    before, after = report(image).text.split("Chunks of label")
+    assert "axis 0" in before
+    assert "axis 0" not in after
