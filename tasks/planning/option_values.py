@@ -1,5 +1,6 @@
 """Parses the values of the options that shape a job. They arrive as typed words or as Python values."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
