@@ -23,7 +23,9 @@ from tilewright.core.grid import Box
 from tilewright.storage.formats import tiff_tags
 from tilewright.storage.formats.array_file import ArrayFile, FileStamps, choose_chunks, import_optional
 from tilewright.storage.formats.raw import RawReader
+from tilewright.storage.formats.reading import Reading
 from tilewright.storage.formats.tiff_appended import is_appended_stack, single_page_series
+from tilewright.storage.formats.tiff_calibration import read_calibration, read_format_1_calibration
 from tilewright.storage.formats.tiff_members import Member, list_members, member_version, require_own_names
 from tilewright.storage.formats.tiff_parts import Part, PartsReader
 from tilewright.storage.formats.tiff_segments import SegmentReader
@@ -72,7 +74,8 @@ class TiffImage(ArrayFile):
             _require_sound_members(tifffile, path, members)
             raise
         self.read_unit = tuple(int(self._pixels.read_unit[axis]) for axis in self._file_axes)
-        self.chunks = choose_chunks(self.shape, self.read_unit, self.dtype.itemsize, self.names)
+        roles = ["c" if name == "position" else name for name in self.names or ()]  # No chunk spans positions.
+        self.chunks = choose_chunks(self.shape, self.read_unit, self.dtype.itemsize, roles)
 
     def _describe(self, file: Any, images: list[Any]) -> None:
         """Describes the array that one series makes, or several appended ones, and indexes its pixels."""
@@ -84,6 +87,7 @@ class TiffImage(ArrayFile):
         sparse_fill = self.fill if is_geotiff else None
         shape = tuple(map(int, series.shape))
         names = tiff_tags.axis_names(series, is_geotiff=is_geotiff)
+        names = self._calibrate(file, series, names)
         self._pixels: RawReader | SegmentReader | PartsReader
         if self._members:
             self._pixels = PartsReader.of_pages(shape, list(series), sparse_fill)
@@ -106,6 +110,15 @@ class TiffImage(ArrayFile):
             self._file_axes.insert(-2, band_axis)
         self.names = tuple(names[axis] for axis in self._file_axes)
         self.shape = tuple(shape[axis] for axis in self._file_axes)
+
+    def _calibrate(self, file: Any, series: Any, names: list[str]) -> list[str]:
+        """Adds what a microscope's metadata says to the attributes, and returns the axes' names with it."""
+        self.attributes |= read_calibration(file, series, names)
+        return tiff_tags.with_positions_named(series, names)
+
+    @classmethod
+    def reader_for(cls, path: str, reading: Reading) -> type[ArrayFile]:
+        return Format1TiffImage if reading.format_1 else cls
 
     def read(self, box: Box) -> NDArray[Any]:
         for member, version in self._members_behind(box).items():
@@ -147,6 +160,14 @@ class TiffImage(ArrayFile):
     def _in_file_order(self, box: Box) -> Box:
         array_axes = np.argsort(self._file_axes)  # For each axis in the file, its axis in the array.
         return Box(tuple(box.start[axis] for axis in array_axes), tuple(box.stop[axis] for axis in array_axes))
+
+
+class Format1TiffImage(TiffImage):
+    """An image as a job of checkpoint format 1 read it, with stage positions as tiles."""
+
+    def _calibrate(self, file: Any, series: Any, names: list[str]) -> list[str]:
+        self.attributes |= read_format_1_calibration(file, series, names)
+        return names
 
 
 def _series_reader(path: str, series: Any, sparse_fill: float | None) -> RawReader | SegmentReader:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from tilewright.storage.formats import tiff_tags
+from tilewright.storage.formats.tiff_calibration import read_calibration
 
 
 def single_page_series(tifffile: Any, file: Any) -> list[Any] | None:
@@ -39,6 +40,7 @@ def is_appended_stack(file: Any, images: list[Any]) -> bool:
     def traits(series: Any) -> tuple[object, ...]:
         unit = series.keyframe if series.kind == "generic" else series
         attributes = repr(tiff_tags.read_attributes(file, series))  # As text, so that NaN equals NaN.
+        attributes += repr(read_calibration(file, series, tiff_tags.axis_names(series, is_geotiff=False)))
         return unit.shape, unit.axes, series.dtype, series.name, series.keyframe.photometric, attributes
 
     return len(set(map(traits, images))) == 1 and not any(series.keyframe.is_subifd for series in images)

@@ -1,68 +1,136 @@
 """The reader of a folder of TIFF slices."""
 
 import functools
+import math
 import os
-import re
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
-from tilewright.core.grid import Box
+from tilewright.core.grid import Box, count_chunks, ravel, unravel
+from tilewright.storage.arrays.documents import Document
+from tilewright.storage.conventions.axes import axis_type
 from tilewright.storage.formats.array_file import ArrayFile, FileStamps, choose_chunks
+from tilewright.storage.formats.reading import Reading
+from tilewright.storage.formats.slice_axes import infer_grid
+from tilewright.storage.formats.slice_grid import SliceGrid
+from tilewright.storage.formats.slice_numbers import natural_key
 from tilewright.storage.formats.tiff import TiffImage
 from tilewright.storage.stores.folder import version_of
 from tilewright.storage.stores.store import Version
 
-# The part of a file's name that numbers a channel, such as "ch0" or "C-12".
-_CHANNEL_NUMBER = re.compile(r"(?<![a-z])(c|ch|channel)[-_]?\d{1,3}(?!\d)", re.IGNORECASE)
+_SIZE_TOLERANCE = 1e-3  # The share by which the pixel sizes of slices may differ, since writers round them.
 
 
 class TiffStack(ArrayFile):
-    """A folder of TIFF files, stacked along a new first axis.
+    """A folder of TIFF files, stacked along a new leading axis for each thing that their names count.
 
     A chunk's version comes from its own files, so replacing one slice recomputes only what it touches.
     """
 
     def __init__(self, path: str, inner_path: str = "") -> None:
         super().__init__(path)
-        self._files = _slice_names(path)
-        _require_one_channel(path, self._files)
+        self._listing = self._list_files()
+        grid = self._arrange(self._listing)
+        self._files = grid.files
+        self._grid = grid.shape
+        self.layer_axes = len(grid.shape)
         first = self._open(self._files[0])
-        slice_axes = first.names or ()
-        stack_axis = next(name for name in ("z", "t", "file") if name not in slice_axes)
-        self.shape = (len(self._files), *first.shape)
+        self.shape = (*grid.shape, *first.shape)
         self.dtype = first.dtype
         self.fill = first.fill
-        self.names = (stack_axis, *slice_axes)
-        self.chunks = choose_chunks(self.shape, (1, *first.read_unit), self.dtype.itemsize, self.names)
-        # Only the no-data value is kept, since each file may lie elsewhere on Earth.
+        self.names = self._axis_names(grid.axes, first.names or ())
+        if self.layer_axes == 1:  # Its chunks are the same whatever the axis is, so that jobs keep their layout.
+            roles = [_unexplained_axis(first.names or ())]
+        else:  # Chunks grow along slices and time, and along other axes as little as along channels.
+            roles = [name if name in ("z", "t") else "c" for name in self.names[: self.layer_axes]]
+        read_unit = (1,) * self.layer_axes + first.read_unit
+        self.chunks = choose_chunks(self.shape, read_unit, self.dtype.itemsize, [*roles, *(first.names or ())])
+        self._ends = self._end_attributes()
+        # Where a slice lies is not kept, since each may lie elsewhere on Earth.
         self.attributes = {key: value for key, value in first.attributes.items() if key == "_FillValue"}
+        self.attributes |= self._calibration(grid)
+
+    def _list_files(self) -> list[str]:
+        return _slice_names(self.path)
+
+    def _arrange(self, files: list[str]) -> SliceGrid:
+        return infer_grid(self.path, files)
+
+    def _axis_names(self, stacked: tuple[str, ...], within: tuple[str, ...]) -> tuple[str, ...]:
+        """The names of all the axes, from those that the files' names give and those within a file."""
+        within = beside_channels(stacked, within)
+        if len(stacked) == 1 and stacked[0] in ("", *within):
+            return _unexplained_axis(within) if stacked[0] in ("", "z") else "file", *within
+        taken = {"", *within}
+        names = []
+        for axis, name in enumerate(stacked):
+            names.append(f"file_{axis}" if name in taken else name)
+            taken.add(name)
+        return *names, *within
+
+    def _end_attributes(self) -> list[Document]:
+        """The attributes of the first slice and of the last. If that cannot be read, its own tiles will say so."""
+        first = self._open(self._files[0]).attributes
+        try:
+            return [first, self._open(self._files[-1]).attributes]
+        except ValueError:
+            return [first, first]
+
+    def _calibration(self, grid: SliceGrid) -> Document:
+        """The attributes for the channels' names, and for the pixel size if the first and last slices agree on it."""
+        first, last = self._ends
+        names = self.names or ()
+        attributes: Document = {}
+        if any(axis_type(name) == "channel" for name in names[: self.layer_axes]):
+            channel_names = grid.channel_names
+        else:
+            channel_names = (
+                first.get("channel_names") if first.get("channel_names") == last.get("channel_names") else None
+            )
+        if channel_names:
+            attributes["channel_names"] = channel_names
+        if not _sizes_differ(first, last):
+            within = names[self.layer_axes :]  # A file cannot know which of its fellows were kept.
+            for key in ("pixel_size", "pixel_size_units"):
+                if kept := {axis: value for axis, value in first.get(key, {}).items() if axis in within}:
+                    attributes[key] = kept
+        return attributes
 
     def read(self, box: Box) -> NDArray[Any]:
-        values = np.empty(box.shape, self.dtype)
-        for plane, name in enumerate(self._files[box.start[0] : box.stop[0]]):
+        split = self.layer_axes
+        files = self._files_in(Box(box.start[:split], box.stop[:split]))
+        region = Box(box.start[split:], box.stop[split:])
+        values = np.empty((len(files), *region.shape), self.dtype)
+        for plane, name in enumerate(files):
             image = self._open(name)
             if not self._has_same_shape_and_type(image):
                 raise ValueError(
                     f"{name} is {format_shape(image.shape)} {image.dtype}, "
-                    f"but {self._files[0]} is {format_shape(self.shape[1:])} {self.dtype}"
+                    f"but {self._files[0]} is {format_shape(self.shape[split:])} {self.dtype}"
                 )
             if not self._has_same_nodata(image):
                 raise ValueError(f"{name} and {self._files[0]} have different no-data values")
+            if _sizes_differ(self.attributes, image.attributes):
+                raise ValueError(f"{name} and {self._files[0]} have different pixel sizes")
             try:
-                values[plane] = image.read(Box(box.start[1:], box.stop[1:]))
+                values[plane] = image.read(region)
             except (ValueError, RuntimeError) as error:
                 raise ValueError(f"{name}: {error}") from None
-        return values
+        return values.reshape(box.shape)
 
     def file_stamps(self, layer: int) -> FileStamps:
-        names = self._files[layer * self.chunks[0] : (layer + 1) * self.chunks[0]]
-        versions = {name: self._slice_version(name) for name in names}
+        chunks = self.chunks[: self.layer_axes]
+        box = Box.single(unravel(layer, count_chunks(self._grid, chunks))).scaled(chunks).clipped(self._grid)
+        versions = {name: self._slice_version(name) for name in self._files_in(box)}
         ctime_sum = sum(version.ctime for version in versions.values()) % (1 << 64)
         return FileStamps([(name, version.size, version.stamp) for name, version in versions.items()], ctime_sum)
+
+    @classmethod
+    def reader_for(cls, path: str, reading: Reading) -> type[ArrayFile]:
+        return Format1TiffStack if reading.format_1 else cls
 
     @staticmethod
     def reads_folder(path: str) -> bool:
@@ -73,11 +141,14 @@ class TiffStack(ArrayFile):
         return os.path.dirname(path) == source and path.lower().endswith(TiffImage.suffixes)
 
     def is_current(self) -> bool:
-        """Whether the folder has the same slices, and the first still has its shape, type and no-data value."""
-        if _slice_names(self.path) != self._files:
+        """Whether there are the same slices, and those that describe the array still say the same."""
+        if self._list_files() != self._listing:
             return False
         first = self._open(self._files[0])
-        return self._has_same_shape_and_type(first) and self._has_same_nodata(first)
+        return self._has_same_shape_and_type(first) and repr(self._end_attributes()) == repr(self._ends)
+
+    def _files_in(self, box: Box) -> list[str]:
+        return [self._files[ravel(index, self._grid)] for index in box.indices()]
 
     def _slice_version(self, name: str) -> Version:
         return version_of(os.stat(f"{self.path}/{name}"))
@@ -92,11 +163,21 @@ class TiffStack(ArrayFile):
             raise ValueError(f"{name}: {error}") from None
 
     def _has_same_shape_and_type(self, image: TiffImage) -> bool:
-        return (image.shape, image.dtype) == (self.shape[1:], self.dtype)
+        return (image.shape, image.dtype) == (self.shape[self.layer_axes :], self.dtype)
 
     def _has_same_nodata(self, image: TiffImage) -> bool:
         # They are compared as text, so that NaN equals NaN.
         return repr(image.attributes.get("_FillValue")) == repr(self.attributes.get("_FillValue"))
+
+
+class Format1TiffStack(TiffStack):
+    """A folder as a job of checkpoint format 1 read it: one stack in natural order, with no pixel size."""
+
+    def _arrange(self, files: list[str]) -> SliceGrid:
+        return SliceGrid(("",), (len(files),), files)
+
+    def _calibration(self, grid: SliceGrid) -> Document:
+        return {}
 
 
 @functools.lru_cache(512)
@@ -108,28 +189,25 @@ def _open_slice(path: str, version: Version) -> TiffImage:
 def _slice_names(folder: str) -> list[str]:
     """The names of a folder's TIFF files, hidden ones aside, in natural order: 2 comes before 10."""
     names = [name for name in os.listdir(folder) if name.lower().endswith(TiffImage.suffixes) and name[0] != "."]
-    return sorted(names, key=_natural_sort_key)
+    return sorted(names, key=natural_key)
 
 
-def _natural_sort_key(name: str) -> tuple[list[str | int], str]:
-    parts = re.split(r"(\d+)", name)  # Text and digits alternate.
-    return [int(part) if i % 2 else part.lower() for i, part in enumerate(parts)], name
+def _unexplained_axis(within: tuple[str, ...]) -> str:
+    """The name of the one axis of a stack whose files have these axes, and whose names do not say what it is."""
+    return next(name for name in ("z", "t", "file") if name not in within)
 
 
-def _require_one_channel(folder: str, names: list[str]) -> None:
-    """Refuses a folder whose files' names count both slices and channels.
+def beside_channels(stacked: tuple[str, ...], within: tuple[str, ...]) -> tuple[str, ...]:
+    """The names of the axes within a file. Where the files are channels, the samples of a pixel are `rgb`."""
+    return (*within[:-1], "rgb") if "c" in stacked and within[-1:] == ("c",) else within
 
-    Microscopes export z0_ch0, z0_ch1, z1_ch0 and so on. Stacked, their channels would pass for slices.
-    """
-    first_of_plane: dict[str, str] = {}  # By the name without its channel's number.
-    same_plane_pairs = []
-    for name in names:
-        first = first_of_plane.setdefault(_CHANNEL_NUMBER.sub("", name), name)
-        if first != name:
-            same_plane_pairs.append((first, name))
-    if same_plane_pairs and len(first_of_plane) > 1:
-        example = " and ".join(same_plane_pairs[0])
-        raise RefusedError(
-            f"{folder} seems to hold several channels, such as {example}, which one stack would mix. "
-            "Put each channel's files, or links to them, in a folder of its own."
-        )
+
+def _sizes_differ(first: Document, second: Document) -> bool:
+    """Whether two sets of attributes both state the size of a pixel in its plane, and disagree."""
+    sizes, other_sizes = first.get("pixel_size", {}), second.get("pixel_size", {})
+    return any(
+        not math.isclose(sizes[axis], other_sizes[axis], rel_tol=_SIZE_TOLERANCE)
+        or first["pixel_size_units"][axis] != second["pixel_size_units"][axis]
+        for axis in "yx"
+        if axis in sizes and axis in other_sizes
+    )

@@ -1,10 +1,9 @@
-"""What a TIFF's tags say about its axes, its place on Earth and its pixels' size."""
+"""What a TIFF's tags say about its axes and its place on Earth."""
 
 from typing import Any
 from xml.etree import ElementTree
 
 from tilewright.storage.arrays.documents import Document
-from tilewright.storage.arrays.regrid import is_number
 from tilewright.storage.conventions.nodata import can_represent
 
 # The numbers of GeoTIFF's and GDAL's tags.
@@ -21,18 +20,8 @@ _MODEL_TYPE_GEOGRAPHIC = 2
 
 # The attribute that each role in GDAL's metadata becomes.
 _GDAL_ROLES = {"scale": "scale_factor", "offset": "add_offset", "unittype": "units"}
-# The attribute of OME-XML's Pixels element that has the step along each axis.
-_OME_SIZE_FIELDS = {"t": "TimeIncrement", "z": "PhysicalSizeZ", "y": "PhysicalSizeY", "x": "PhysicalSizeX"}
-# OME's symbols for ImageJ's units. ImageJ writes what is not ASCII as an escape.
-_IMAGEJ_UNITS = {
-    "um": "µm",
-    "micron": "µm",
-    "microns": "µm",
-    r"\u00B5m": "µm",
-    r"\u00C5": "Å",
-    "sec": "s",
-    "msec": "ms",
-}
+# tifffile's letter for the axis of stage positions, in each kind of series that has one.
+_POSITION_CODES = {"mmstack": "R", "ndtiff": "R", "lsm": "P"}
 
 
 def axis_names(series: Any, *, is_geotiff: bool) -> list[str]:
@@ -42,6 +31,12 @@ def axis_names(series: Any, *, is_geotiff: bool) -> list[str]:
         name = _axis_name(code, long_name, series.axes, is_geotiff)
         names.append(f"dim_{axis}" if name in names else name)
     return names[::-1]
+
+
+def with_positions_named(series: Any, names: list[str]) -> list[str]:
+    """The names of a series' axes, with `position` for that of stage positions."""
+    code = _POSITION_CODES.get(series.kind)
+    return ["position" if own == code else name for own, name in zip(series.axes, names, strict=True)]
 
 
 def _axis_name(code: str, long_name: str, all_codes: str, is_geotiff: bool) -> str:
@@ -56,7 +51,7 @@ def _axis_name(code: str, long_name: str, all_codes: str, is_geotiff: bool) -> s
 
 
 def read_attributes(file: Any, series: Any) -> Document:
-    """The Zarr attributes for an image: its no-data value, scale and offset, georeferencing and pixel size."""
+    """The Zarr attributes for an image: its no-data value, scale and offset, and georeferencing."""
     tags = series.keyframe.tags
     attributes = _gdal_scaling(tags.valueof(_GDAL_METADATA_TAG))
     if text := tags.valueof(_GDAL_NODATA_TAG):
@@ -67,10 +62,6 @@ def read_attributes(file: Any, series: Any) -> Document:
             attributes["_FillValue"] = nodata
     if file.is_geotiff:
         attributes |= _georeferencing(file.geotiff_metadata or {}, tags)
-    if series.kind == "ome":
-        attributes |= _ome_pixel_sizes(file.ome_metadata, file.series.index(series))
-    elif series.kind == "imagej":
-        attributes |= _imagej_pixel_sizes(file.imagej_metadata or {}, tags, axis_names(series, is_geotiff=False))
     return attributes
 
 
@@ -121,32 +112,3 @@ def _affine_transform(geo_keys: Document, tags: Any) -> list[float] | None:
         c -= (a + b) / 2
         f -= (d + e) / 2
     return [float(coefficient) for coefficient in (a, b, c, d, e, f)]
-
-
-def _ome_pixel_sizes(xml: str, image_number: int) -> Document:
-    """The attributes for the pixel size and time step that OME-XML states for one of its images."""
-    pixels = ElementTree.fromstring(xml).findall("{*}Image/{*}Pixels")[image_number]
-    fields = {axis: field for axis, field in _OME_SIZE_FIELDS.items() if pixels.get(field)}
-    sizes = {axis: float(pixels.attrib[field]) for axis, field in fields.items()}
-    units = {axis: pixels.get(f"{field}Unit", "s" if axis == "t" else "µm") for axis, field in fields.items()}
-    return {"pixel_size": sizes, "pixel_size_units": units} if sizes else {}
-
-
-def _imagej_pixel_sizes(imagej: Document, tags: Any, axes: list[str]) -> Document:
-    """The attributes for the pixel size and time step that ImageJ states.
-
-    ImageJ leaves out a spacing of 1, and the unit of an image that is not calibrated.
-    """
-    steps = {"t": (imagej.get("finterval", 0), imagej.get("tunit", "s"))}  # A size and a unit for each axis.
-    default_unit = imagej.get("unit", "pixel")
-    if default_unit not in ("pixel", "pixels"):
-        steps["z"] = imagej.get("spacing", 1), imagej.get("zunit", default_unit)
-        for axis in "yx":
-            pixels, length = tags.valueof(f"{axis.upper()}Resolution", (0, 0))
-            steps[axis] = (length / pixels if pixels else 0), imagej.get(f"{axis}unit", default_unit)
-    sizes, units = {}, {}
-    for axis, (size, unit) in steps.items():
-        if axis in axes and is_number(size) and size > 0:
-            sizes[axis] = float(size)
-            units[axis] = _IMAGEJ_UNITS.get(unit, unit)
-    return {"pixel_size": sizes, "pixel_size_units": units} if sizes else {}

@@ -12,6 +12,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.redaction import redact_word
 from tilewright.storage.checkpoint.marks import has_record
 from tilewright.storage.formats.detect import INNER_PATH_SUFFIXES, SOURCE_SUFFIXES
+from tilewright.storage.formats.slice_pattern import split_pattern, without_fields
 from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.outputs.provenance import ProtectedPath, links_in, protected_paths, recorded_source_paths
 from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
@@ -157,11 +158,12 @@ def _is_written(store: Store) -> bool:
 
 
 def _is_glob(source: object) -> bool:
-    """Whether a source has wildcards. A local path that exists is no glob, whatever its characters."""
+    """Whether a source has wildcards, other than in a pattern of slices. A local path that exists has none."""
     if not isinstance(source, str | os.PathLike):
         return False
     if "://" in (text := os.fspath(source)):
         return "*" in text.partition("?")[0].partition("://")[2].partition("/")[2]  # Not in a login.
+    text = split_pattern(text)[0]
     return glob.has_magic(text) and not any(
         os.path.lexists(each) for each in _path_and_files_above(os.path.expanduser(text))
     )
@@ -174,6 +176,14 @@ def _path_and_files_above(path: str) -> list[str]:
 
 def _expanded(source: Location) -> list[tuple[str, Location]]:
     """Each source that a location stands for, with its name. A glob's names begin at its first wildcard."""
+    folder, slices = split_pattern(os.fspath(source)) if isinstance(source, str | os.PathLike) else ("", "")
+    if slices and _is_glob(folder):  # Each folder's slices are one source.
+        folders = [(name, path) for name, path in _expanded(folder) if _may_hold_slices(path)]
+        if not folders:
+            raise RefusedError(f"No folder matches {redact_word(folder)}. Check the path.")
+        return [(name, f"{path}/{slices}") for name, path in folders]
+    if slices:
+        return [(_ENDINGS.sub("", without_fields(slices)), source)]
     if not _is_glob(source):
         given = os.path.abspath(source) if isinstance(source, str | os.PathLike) else ""
         last = store_at(source).split()[1] if "://" in str(source) or not given else os.path.basename(given)
@@ -185,6 +195,11 @@ def _expanded(source: Location) -> list[tuple[str, Location]]:
     unescaped = re.sub(r"\[[*?[]]", "_", text)
     fixed = next((i for i, part in enumerate(unescaped.split("/")) if glob.has_magic(part)), -1)
     return [(_ENDINGS.sub("", "/".join(path.split("/")[fixed:])), path) for path in found]
+
+
+def _may_hold_slices(path: Location) -> bool:
+    """Whether a glob's match is a folder, and no output of an earlier run."""
+    return not os.path.isfile(path) and not _is_zarr(store_at(path))
 
 
 def _matches(pattern: str) -> list[str]:

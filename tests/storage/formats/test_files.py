@@ -192,13 +192,13 @@ def test_a_corrupt_tile_is_named(tifffile, tmp_path, output):
 
 
 @pytest.mark.parametrize("name", ["a_z{z}_ch0{c}.tif", "C{c}-a{z}.tif", "t{z}c{c}.tif"])
-def test_a_folder_with_several_channels_is_not_taken_for_one_stack(name, tifffile, tmp_path, output):
+def test_a_folder_with_part_of_a_channel_is_not_taken_for_one_stack(name, tifffile, tmp_path, output):
     (folder := tmp_path / "stack").mkdir()
     for z in range(2):
         tifffile.imwrite(folder / name.format(z=z, c=0), noise((8, 8)))
     run(folder, output, tw.ops.copy)
     tifffile.imwrite(folder / name.format(z=0, c=1), noise((8, 8)))
-    with pytest.raises(tw.RefusedError, match="several channels"):
+    with pytest.raises(tw.RefusedError, match="lacks the file for"):
         run(folder, output, tw.ops.copy, overwrite=True)
 
 

@@ -1,0 +1,53 @@
+"""The reader and the store of the TIFF slices that a pattern matches."""
+
+import os
+
+from tilewright.core.errors import RefusedError
+from tilewright.storage.formats.slice_grid import SliceGrid
+from tilewright.storage.formats.slice_pattern import SlicePattern, split_pattern
+from tilewright.storage.formats.tiff_stack import TiffStack, beside_channels
+from tilewright.storage.formats.virtual_zarr import VirtualZarr
+
+
+class TiffPattern(TiffStack):
+    """The TIFF files that a pattern matches, stacked along the axes that it names."""
+
+    def __init__(self, path: str, inner_path: str = "") -> None:
+        """`path` is the folder in which the pattern begins, and `inner_path` the pattern."""
+        self._pattern = SlicePattern(path, inner_path)
+        super().__init__(path)
+
+    def _list_files(self) -> list[str]:
+        return self._pattern.files()
+
+    def _arrange(self, files: list[str]) -> SliceGrid:
+        return self._pattern.grid(files)
+
+    def _axis_names(self, stacked: tuple[str, ...], within: tuple[str, ...]) -> tuple[str, ...]:
+        within = beside_channels(stacked, within)
+        if taken := [name for name in stacked if name in within]:
+            raise RefusedError(
+                f"{self._pattern} names the axis {taken[0]}, but each of its files has the axes {', '.join(within)}. "
+                "Give it another name."
+            )
+        return *stacked, *within
+
+
+class PatternStore(VirtualZarr):
+    """The store of a pattern. Only the matching files belong to it, so an output may lie beside them."""
+
+    def contains_path(self, path: str) -> bool:
+        return f"{path}/".startswith(f"{self.root}/") or self.is_backed_by(path)
+
+    def is_backed_by(self, path: str) -> bool:
+        return SlicePattern(self.file, self.inner_path).matches(path)
+
+
+def open_pattern(path: str) -> VirtualZarr | None:
+    """The store of the pattern at an absolute path, or None if that is no pattern."""
+    folder, pattern = split_pattern(path)
+    if not pattern:
+        return None
+    if not os.path.isdir(folder):
+        raise RefusedError(f"Nothing matches {path}, since there is no folder {folder}. Check the path.")
+    return PatternStore.from_file(TiffPattern, folder, pattern)
