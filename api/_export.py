@@ -117,7 +117,7 @@ class _Request:
     def plan(self) -> _Plan:
         """Opens the source as it is now, and refuses what cannot be exported. It writes nothing."""
         location, image_axes, placement = self._find_array()
-        source, metadata, array = open_array(location, self.file, image_axes, self.nodata)
+        source, metadata, array, _ = open_array(location, self.file, image_axes, self.nodata)
         if 0 in array.shape:
             raise RefusedError(f"{source.store} is empty, so there is nothing to export.")
         if placement is None and (level := find_image_level(source.store, len(array.shape))):

@@ -58,7 +58,8 @@ class OmeHierarchy:
     def _output_xml(self, outputs: Mapping[str, OutputDescription]) -> bytes | None:
         """A collection's OME-XML for these outputs. None if it has none, or if that cannot describe them."""
         grid_changes = any(output.array.from_source.changes for output in outputs.values())
-        if grid_changes or COLLECTION_KEY not in self.groups[""]:
+        is_resized = any("pixel_size" in output.metadata.attributes for output in outputs.values())
+        if grid_changes or is_resized or COLLECTION_KEY not in self.groups[""]:
             return None
         xml = self.store.get(_OME_XML_PATH)
         if not xml:

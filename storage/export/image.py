@@ -101,7 +101,8 @@ class Image:
         found: list[Document] = [{}] * length
         omero = enclosing_image(self.store).ome.get("omero") if axis == self.array.channel else None
         listed = omero.get("channels") if isinstance(omero, dict) else None
-        long_names = self.attributes.get("long_name")  # rioxarray keeps the names of bands there.
+        own_names = self.attributes.get("channel_names") if axis == self.array.channel else None
+        long_names = own_names or self.attributes.get("long_name")  # rioxarray keeps the names of bands there.
         if isinstance(listed, list) and len(listed) == length:
             found = [channel if isinstance(channel, dict) else {} for channel in listed]
         elif isinstance(long_names, list) and len(long_names) == length:

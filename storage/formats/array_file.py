@@ -51,6 +51,7 @@ class ArrayFile(ABC):
     chunks: Shape  # The shape of the boxes that `read` is asked for. `choose_chunks` gives a good one.
     names: tuple[str, ...] | None = None  # The names of the axes.
     fill: float = 0  # The Zarr fill value.
+    layer_axes = 1  # How many of the first axes decide which files a chunk is read from.
 
     def __init__(self, path: str, inner_path: str = "") -> None:
         """Notes the file's version. A subclass calls this before any read, so an edit can only make it look stale."""
@@ -63,7 +64,7 @@ class ArrayFile(ABC):
         """The values within a box, which is one chunk, clipped to the array."""
 
     def file_stamps(self, layer: int) -> FileStamps:
-        """The state of the files behind the chunks that have the index `layer` along the first axis."""
+        """The state of the files behind the chunks of one layer. Layers are numbered along the `layer_axes`."""
         return FileStamps((self._version.size, self._version.stamp), self._version.ctime)
 
     @classmethod

@@ -10,6 +10,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.formats import registry
 from tilewright.storage.formats.array_file import ArrayFile
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
+from tilewright.storage.formats.tiff_pattern import open_pattern
 from tilewright.storage.formats.virtual_zarr import VirtualZarr
 from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.store import METADATA_FILES, Store
@@ -38,6 +39,8 @@ def detect_format(store: Store, reading: Reading = DEFAULT_READING) -> Store:
         path = os.path.dirname(path)
     if os.path.isfile(path):
         return _file_store(store.root, path, reading)
+    if slices := open_pattern(store.root):
+        return slices
     if path == store.root and not _is_zarr(store) and os.path.isdir(path):
         for reader in registry.READERS:
             if reader.reads_folder(path):

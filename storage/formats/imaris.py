@@ -18,6 +18,7 @@ from tilewright.storage.formats.hdf5_access import find_node, open_hdf5, read_un
 
 # OME's symbol for each unit of length that Imaris files state.
 _UNITS = {"nm": "nm", "um": "µm", "µm": "µm", "μm": "µm", "mm": "mm", "cm": "cm", "m": "m"}
+_UNNAMED = "(name not specified)"  # What Imaris writes as the name of a channel that has none.
 _EXTENT_AXES = {"z": 2, "y": 1, "x": 0}  # The number of each axis in the attributes ExtMin0 to ExtMax2.
 _TIME_STEP_TOLERANCE = 0.01  # The share by which intervals may differ from their mean, and still count as even.
 
@@ -39,6 +40,7 @@ class ImarisImage(ArrayFile):
             time_info = self._texts(file, f"DataSetInfo{ending}/TimeInfo")
             times = max(self._count(file, self._level, "TimePoint"), int(time_info.get("FileTimePoints") or 0))
             channels = max(self._count(file, f"{self._level}/TimePoint {time}", "Channel") for time in range(times))
+            names = [self._texts(file, f"DataSetInfo{ending}/Channel {c}").get("Name", "") for c in range(channels)]
             size, self.dtype, unit = self._describe_volume(file, 0, 0, image_info)
             for time, channel in np.ndindex(times, channels):
                 other_size, other_dtype, _ = self._describe_volume(file, time, channel, image_info)
@@ -51,6 +53,8 @@ class ImarisImage(ArrayFile):
         self.names = ("t", "c", "z", "y", "x")
         self.chunks = choose_chunks(self.shape, (1, 1, *unit), self.dtype.itemsize, self.names)
         self.attributes = _pixel_sizes(image_info, time_info, dict(zip(self.names, self.shape, strict=True)))
+        if any(names := ["" if name == _UNNAMED else name for name in names]):
+            self.attributes["channel_names"] = names
 
     def read(self, box: Box) -> NDArray[Any]:
         values = np.empty(box.shape, self.dtype)

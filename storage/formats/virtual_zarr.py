@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from tilewright.core.errors import CorruptChunkError, FailedError, RefusedError
-from tilewright.core.grid import Box, Index, unravel
+from tilewright.core.grid import Box, Index, ravel, unravel
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
@@ -79,7 +79,8 @@ class VirtualZarr(ReadOnlyStore):
                 return None
             stamps = _stamps_of(file_version)
         else:
-            stamps = array_file.file_stamps(index[0])
+            split = array_file.layer_axes
+            stamps = array_file.file_stamps(ravel(index[:split], self.layout.grid[:split]))
         return _LazyReader(self._chunk_version(stamps), lambda: self._read_chunk(array_file, index))
 
     def version(self, key: str) -> Version:
@@ -106,11 +107,11 @@ class VirtualZarr(ReadOnlyStore):
             for index, file_version in array_file.chunk_files():
                 yield self.layout.key(index), self._chunk_version(_stamps_of(file_version))
             return
-        grid = self.layout.grid
-        for layer in range(grid[0]):
+        grid, split = self.layout.grid, array_file.layer_axes
+        for layer, layer_index in enumerate(Box.whole(grid[:split]).indices()):
             version = self._chunk_version(array_file.file_stamps(layer))
-            for index_in_layer in Box.whole(grid[1:]).indices():
-                yield self.layout.key((layer, *index_in_layer)), version
+            for index_in_layer in Box.whole(grid[split:]).indices():
+                yield self.layout.key((*layer_index, *index_in_layer)), version
 
     def _open_metadata(self) -> _LazyReader | None:
         """A reader of `zarr.json` for the file as it is now, or None if the file is gone."""

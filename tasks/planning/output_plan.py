@@ -22,8 +22,8 @@ def plan_output(
     """The output takes after the source, except where the steps or the options say otherwise."""
     regrid, placement = result.from_source, None
     template = regridded(source.metadata, regrid, result.shape, result.dtype.itemsize)
-    if pyramid or (pair.axes and regrid.changes):
-        placement = pair.placement or Placement.of_array(source.source.store, source.metadata)
+    if pyramid or (pair.axes and (regrid.changes or source.placement)):
+        placement = source.placement or pair.placement or Placement.of_array(source.source.store, source.metadata)
         placement = placement.regridded(regrid).as_image()
     if source.source.store.is_virtual:  # Such a source has no compressor to pass on.
         wanted = replace(wanted, compressor=wanted.compressor or "zstd")

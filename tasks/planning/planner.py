@@ -30,6 +30,7 @@ from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.option_values import Format, Pyramid, parse_region
 from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.planning.output_plan import plan_output
+from tilewright.tasks.planning.pixel_size import PixelSizes
 from tilewright.tasks.planning.selection import plan_selection
 from tilewright.tasks.planning.sources import OpenedArray, open_array, open_source
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput, StepType, as_step
@@ -43,6 +44,7 @@ class Planner:
         self.pyramid = Pyramid.parse(options["pyramid"], options["pyramid_method"])
         self._accepted = AcceptOption.parse(options["accept"])
         self._steps = _checked(steps)
+        self._pixel_sizes = PixelSizes.parse(options["pixel_size"])
         self._tile = parse_lengths("--tile", options["tile"])
         self._alternative = Alternative()
         self._resolved: dict[
@@ -121,6 +123,8 @@ class Planner:
         """The source and the further inputs, with the chunks of the alternative that is being tried."""
         main = open_array(pair.source, output, pair.axes, self._options["nodata"], pair.reading)
         further = {name: open_source(input_for(pair, inputs[name]), output, pair.reading)[0] for name in sorted(inputs)}
+        if self._pixel_sizes:
+            main = self._pixel_sizes.applied(main, pair.placement)
         if self._alternative.source_chunks:
             further = {name: self._alternative.rechunked(name, source) for name, source in further.items()}
             source = self._alternative.rechunked(SOURCE, main.source)

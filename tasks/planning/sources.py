@@ -11,6 +11,7 @@ from tilewright.storage.conventions.attributes import apply_image_conventions, i
 from tilewright.storage.conventions.axes import axis_names, axis_types
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import nodata_of, with_nodata
+from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.locations import Location, source_at
 from tilewright.storage.stores.store import Store
@@ -24,6 +25,7 @@ class OpenedArray(NamedTuple):
     source: Source
     metadata: Metadata  # After --nodata and an image's conventions, so it may differ from the stored one.
     description: ArrayDescription
+    placement: Placement | None = None  # That of its image, if --pixel-size has changed it.
 
 
 def open_source(location: Location, output: Store, reading: Reading = DEFAULT_READING) -> tuple[Source, Metadata]:

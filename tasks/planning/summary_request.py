@@ -16,6 +16,7 @@ from tilewright.storage.arrays.documents import dump_json
 from tilewright.storage.arrays.metadata import EMPTY_METADATA
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.checkpoint.consent import AcceptOption
+from tilewright.storage.formats.slice_pattern import without_fields
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.outputs import table_files
 from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
@@ -202,7 +203,8 @@ class StatsRequest(_SummaryRequest):
 
 def _stem(location: Location) -> str:
     """The name of a source, up to its first dot."""
-    return store_at(location).split()[1].partition(".")[0] or "array"
+    name = store_at(location).split()[1]
+    return (without_fields(name) if "{" in name else name).partition(".")[0] or "array"
 
 
 def _open(location: Location, checkpoint: Store, nodata: float | str | None) -> OpenedArray:

@@ -366,3 +366,11 @@ def test_a_damaged_imaris_file_is_named(tmp_path, output):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(tw.RefusedError, match=r"a\.ims, which may be cut short"):
         source_at(path)
+
+
+@pytest.mark.parametrize(("stated", "names"), [("GFP", ["GFP", ""]), ("(name not specified)", None)])
+def test_imaris_keeps_the_names_of_its_channels(stated, names, tmp_path, output):
+    with pytest.importorskip("h5py").File(path := save_imaris(tmp_path / "a.ims", noise((3, 2, 2, 9, 7))), "a") as file:
+        file.require_group("DataSetInfo/Channel 0").attrs["Name"] = np.frombuffer(stated.encode(), "S1")
+    run(path, output, tw.ops.copy)
+    assert zarr.open_array(output).attrs.get("channel_names") == names
