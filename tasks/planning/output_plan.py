@@ -98,11 +98,12 @@ def _new_placement(
     """The placement of an output image. None for any other output, and for an image whose source's metadata holds."""
     if not (pair.group and _is_image(pair)):
         return None
-    if pair.axes and not pyramid and not result.from_source.changes:
+    if pair.axes and not pyramid and not result.from_source.changes and not source.placement:
         must_be_valid = has_image_name(pair.group.output) and not pair.reading.format_1
         if is_image_order(result.types) or not must_be_valid:
             return None
-    stated = pair.placement or Placement.of_array(source.source.store, source.metadata, format_1=pair.reading.format_1)
+    stated = source.placement or pair.placement
+    stated = stated or Placement.of_array(source.source.store, source.metadata, format_1=pair.reading.format_1)
     return stated.regridded(result.from_source).typed(result)
 
 

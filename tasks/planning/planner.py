@@ -33,6 +33,7 @@ from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.option_values import Format, Pyramid, parse_region, parse_shape
 from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.planning.output_plan import plan_image, plan_output
+from tilewright.tasks.planning.pixel_size import PixelSizes
 from tilewright.tasks.planning.selection import plan_selection
 from tilewright.tasks.planning.sources import OpenedArray, open_array, open_source
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput, StepType, as_step
@@ -46,6 +47,7 @@ class Planner:
         self.pyramid = Pyramid.parse(options["pyramid"], options["pyramid_method"])
         self._accepted = AcceptOption.parse(options["accept"])
         self._steps = _checked(steps)
+        self._pixel_sizes = PixelSizes.parse(options["pixel_size"])
         self._tile = parse_lengths("--tile", options["tile"])
         self._alternative = Alternative()
         self._resolved: dict[
@@ -120,7 +122,7 @@ class Planner:
         output, unordered = plan_image(pair, main, output, self.pyramid), tuple(stages)
         if order := output.reordering:
             result, identity["axis order"] = output.array, order.describe()
-            selection = plan_selection(main.description, result, region, mask_array)
+            selection = plan_selection(main.description, result, region, mask_array, spanned)
             stages[-1] = transposed_stage(stages[-1], order, Target(output.metadata.layout), selection)
         if self.pyramid:
             method = pyramid_method(result, self.pyramid.method)
@@ -139,6 +141,8 @@ class Planner:
     ) -> tuple[OpenedArray, dict[str, Source], dict[str, ArrayDescription]]:
         """The source and the further inputs, with the chunks of the alternative that is being tried."""
         main = open_array(pair.source, output, pair.axes, self._options["nodata"], pair.reading)
+        if self._pixel_sizes:
+            main = self._pixel_sizes.applied(main, pair.placement)
         opened = {name: open_array(input_for(pair, at), output, reading=pair.reading) for name, at in inputs.items()}
         further = {name: opened[name].source for name in sorted(inputs)}
         if self._alternative.source_chunks:

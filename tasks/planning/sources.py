@@ -12,6 +12,7 @@ from tilewright.storage.conventions.axes import axis_names
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import nodata_values, parse_nodata, with_nodata
 from tilewright.storage.conventions.packing import packing_of
+from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.conventions.space import find_axis_types
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.locations import Location, source_at
@@ -25,6 +26,7 @@ class OpenedArray(NamedTuple):
     source: Source
     metadata: Metadata  # After --nodata and an image's conventions, so it may differ from the stored one.
     description: ArrayDescription
+    placement: Placement | None = None  # That of its image, if --pixel-size has changed it.
 
 
 def open_source(location: Location, output: Store, reading: Reading = DEFAULT_READING) -> tuple[Source, Metadata]:
