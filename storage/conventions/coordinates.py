@@ -1,7 +1,8 @@
-"""Makes the coordinate arrays of an output dataset: copied, moved to a new grid, or put in another Zarr format."""
+"""Makes the arrays of an output dataset that no job computes: copied as they are, or moved to a new grid."""
 
 import functools
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -9,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.documents import Document, dump_json
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.metadata import XARRAY_NAMES, Metadata, read_metadata
+from tilewright.storage.arrays.metadata import XARRAY_NAMES, Metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
-from tilewright.storage.arrays.output_layout import derive_layout
-from tilewright.storage.arrays.regrid import without_grid
-from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, inherit_metadata, is_statistic, json_safe
-from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.arrays.regrid import Regrid, without_grid
+from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, is_statistic, json_safe
+from tilewright.storage.conventions.conversion import convert_format
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.raw_array import RawArray
 
@@ -33,6 +34,16 @@ class Resampling(NamedTuple):
 
 # For each dimension that a job changes, by name: how it is rescaled, or None if it is gone or new.
 DimensionChanges = dict[str | None, Resampling | None]
+
+
+def dimension_changes(before: Sequence[str | None], result: Metadata, regrid: Regrid) -> DimensionChanges:
+    """The dimensions that a job rescales, drops or adds. `before` names those of its source."""
+    if not regrid.changes:
+        return {}
+    changes: DimensionChanges = dict.fromkeys(before)  # Each is gone, unless the result has it.
+    for name, axis, length in zip(result.names or (), regrid.axes, result.layout.shape, strict=True):
+        changes[name] = None if axis.origin is None else Resampling(axis.scale, length)
+    return {name: change for name, change in changes.items() if change is None or change.scale != 1}
 
 
 class ArrayFiles(NamedTuple):
@@ -61,8 +72,13 @@ def regrid_coordinate(array: RawArray, changes: DimensionChanges) -> RawArray | 
     resampling = own_changes[0]
     if len(array.dimensions) > 1 or resampling is None:
         return None
-    with warnings.catch_warnings(action="ignore"):
-        values = array.load()[...]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            values = array.load()[...]
+    except OSError:
+        raise
+    except Exception as error:  # zarr-python raises many kinds.
+        raise RefusedError(f"Cannot read the coordinate {array.store}: {error}") from None
     resampled = _resample(values, resampling)
     if resampled is None:
         return None
@@ -72,7 +88,7 @@ def regrid_coordinate(array: RawArray, changes: DimensionChanges) -> RawArray | 
         if key not in _STALE_AFTER_RESAMPLING and not is_statistic(key)
     }
     files = build_coordinate(array.dimensions[0], resampled, attributes, array.document["zarr_format"])
-    return RawArray.from_files(array.store, files.documents | files.chunks)
+    return RawArray.from_files(array.store, files.documents, files.chunks.get)
 
 
 def _resample(values: NDArray[Any], resampling: Resampling) -> NDArray[np.float64] | None:
@@ -89,61 +105,35 @@ def _resample(values: NDArray[Any], resampling: Resampling) -> NDArray[np.float6
     return resampled
 
 
-def add_coordinate(contents: GroupContents, name: str, array: RawArray, zarr_format: int) -> None:
-    """Adds a copy of an array to an output group. If the format stays, its chunks are read only when needed."""
+def add_copies(contents: GroupContents, arrays: Mapping[str, RawArray], zarr_format: int) -> None:
+    """Adds copies of these arrays to an output group. Chunks are read one at a time, and only when needed."""
+    for name, array in arrays.items():
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                _add_copy(contents, name, array, zarr_format)
+        except (OSError, RefusedError):
+            raise
+        except Exception as error:  # zarr-python raises many kinds.
+            raise RefusedError(f"Cannot read {array.store}, which must go with the result: {error}") from None
+
+
+def _add_copy(contents: GroupContents, name: str, array: RawArray, zarr_format: int) -> None:
     attributes = json_safe({key: value for key, value in array.attributes.items() if key != TILEWRIGHT_ATTRIBUTE})
+    array = replace(array, attributes=attributes)
     if array.document["zarr_format"] != zarr_format:
-        files = _convert_format(array, attributes, zarr_format)
-        contents.add_array(name, files.documents, files.chunks)
-        return
+        if array.chunk_reader:  # `regrid_coordinate` made it.
+            attributes.pop(XARRAY_NAMES, None)
+            contents.add_array(name, *build_coordinate(array.dimensions[0], array.load()[...], attributes, zarr_format))
+            return
+        array = convert_format(array, zarr_format)
     if zarr_format == 3:
-        contents.documents[f"{name}/zarr.json"] = dump_json(array.document | {"attributes": attributes})
+        document = array.document | {"attributes": array.attributes}
+        if XARRAY_NAMES in array.attributes:  # Some writers keep to Zarr 2's way, which xarray does not read here.
+            document["dimension_names"] = array.dimensions
+            document["attributes"] = {key: value for key, value in array.attributes.items() if key != XARRAY_NAMES}
+        contents.documents[f"{name}/zarr.json"] = dump_json(document)
     else:
-        contents.documents[f"{name}/.zattrs"] = dump_json(attributes)
+        contents.documents[f"{name}/.zattrs"] = dump_json(array.attributes)
         contents.documents[f"{name}/.zarray"] = dump_json(array.document)
     for key in array.chunk_keys():
         contents.chunks[f"{name}/{key}"] = functools.partial(array.read_chunk, key)
-
-
-def _convert_format(array: RawArray, attributes: Document, zarr_format: int) -> ArrayFiles:
-    """An array in the other Zarr format. Its chunks are uncompressed, which every reader takes."""
-    import zarr
-    from zarr.core.buffer import cpu
-
-    source = array.load()
-    attributes = {key: value for key, value in attributes.items() if key != XARRAY_NAMES}
-    if array.files_in_memory:  # `regrid_coordinate` made it.
-        return build_coordinate(array.dimensions[0], source[...], attributes, zarr_format)
-    memory_store: dict[str, Any] = {}
-    if source.dtype.kind in "biufc":
-        for key, data in encode_metadata(_converted_metadata(array, zarr_format)).items():
-            memory_store[key] = cpu.Buffer.from_bytes(data)
-        target = zarr.open_array(memory_store, mode="r+")
-    else:  # Dates or text, whose metadata only zarr-python can write.
-        if zarr_format == 2:
-            attributes[XARRAY_NAMES] = array.dimensions
-        target = zarr.create_array(
-            memory_store,
-            shape=source.shape,
-            chunks=source.chunks,
-            dtype=source.metadata.dtype,
-            compressors=None,
-            fill_value=None,
-            zarr_format=2 if zarr_format == 2 else 3,
-            attributes=attributes,
-            dimension_names=array.dimensions if zarr_format == 3 else None,
-        )
-    metadata_files = {key: data.to_bytes() for key, data in memory_store.items()}
-    target.with_config({"write_empty_chunks": True})[...] = source[...]
-    chunks = {key: data.to_bytes() for key, data in memory_store.items() if key not in metadata_files}
-    return ArrayFiles(metadata_files, chunks)
-
-
-def _converted_metadata(array: RawArray, zarr_format: int) -> Metadata:
-    """A numeric array's metadata in the other format, as the output of a `copy` would have it."""
-    source = replace(read_metadata(array.store), names=tuple(array.dimensions))
-    layout = derive_layout(source.layout, source.layout.dtype, shards=(), compressor="none", zarr_format=zarr_format)
-    rank = len(layout.shape)
-    return inherit_metadata(
-        source, layout, ArrayDescription(layout.shape, layout.dtype, (None,) * rank, ("space",) * rank)
-    )

@@ -22,6 +22,7 @@ class GroupContents:
     chunks: dict[str, Callable[[], bytes | None]] = field(default_factory=dict)
     # The metadata files to list in consolidated metadata, for readers that want that. With None there is none.
     consolidated: dict[str, bytes] | None = None
+    checks_copies: bool = False  # Whether the group's mark has checksums of the copied arrays, since some are data.
 
     def add_array(self, name: str, metadata_files: dict[str, bytes], chunks: dict[str, bytes]) -> None:
         """Adds an array that is in memory. Its files are keyed by their paths within the array."""
@@ -29,8 +30,9 @@ class GroupContents:
         self.chunks |= {f"{name}/{key}": functools.partial(chunks.get, key) for key in chunks}
 
     def consolidate(self, name: str, result: Metadata) -> None:
-        """Lists as consolidated metadata the documents so far, and those of the job's own array at `name`."""
-        self.consolidated = self.documents | {f"{name}/{key}": data for key, data in encode_metadata(result).items()}
+        """Lists as consolidated metadata the documents so far, and those of a job's own array at `name`."""
+        files = {f"{name}/{key}": data for key, data in encode_metadata(result).items()}
+        self.consolidated = (self.consolidated or {}) | self.documents | files
 
     def arrays(self, store: Store) -> dict[str, RawArray]:
         """A dataset's variable and coordinates as they will be in `store`, by name. An image has none."""
@@ -38,11 +40,15 @@ class GroupContents:
         for path, data in (self.consolidated or {}).items():
             name, _, key = path.partition("/")
             files_by_array.setdefault(name, {})[key] = data
-        for path, read_chunk in self.chunks.items():
-            name, _, key = path.partition("/")
-            if (chunk := read_chunk()) is not None:
-                files_by_array[name][key] = chunk
-        return {name: RawArray.from_files(store.child(name), files) for name, files in files_by_array.items()}
+        return {
+            name: RawArray.from_files(store.child(name), files, functools.partial(self._read_chunk, name))
+            for name, files in files_by_array.items()
+            if "" not in files  # A sidecar file is no array.
+        }
+
+    def _read_chunk(self, name: str, key: str) -> bytes | None:
+        read = self.chunks.get(f"{name}/{key}")
+        return read() if read else None
 
 
 def group_documents(path: str, attributes: Document, zarr_format: int) -> dict[str, bytes]:

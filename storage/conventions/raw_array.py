@@ -3,7 +3,9 @@
 import functools
 import itertools
 import json
-from collections.abc import Iterable
+import math
+import re
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,10 @@ from tilewright.storage.stores.store import Store
 
 # The attributes by which, in the CF conventions, an array names others in its group.
 REFERENCE_ATTRIBUTES = ("coordinates", "grid_mapping", "bounds", "climatology", "cell_measures", "formula_terms")
+_TERM_ATTRIBUTES = ("cell_measures", "formula_terms")  # In their "term: name", the term is no array.
+# The numeric and boolean types, as Zarr 2 and Zarr 3 spell them.
+_NUMERIC_TYPE = re.compile(r"[<>|][biufc](?P<bytes>\d+)|(u?int|float|complex)(?P<bits>\d+)|bool")
+LARGE_BYTES = 8 << 20  # An array with more values than fit in this is never held whole to be copied.
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class RawArray:
     store: Store
     document: Document  # The content of its `zarr.json` or `.zarray`.
     attributes: Document
-    files_in_memory: dict[str, bytes] | None = None  # If set, chunks are read from these, and not from the store.
+    chunk_reader: Callable[[str], bytes | None] | None = None  # If set, it gives the chunks, and the store does not.
 
     @classmethod
     def read(cls, store: Store) -> "RawArray | None":
@@ -40,17 +46,33 @@ class RawArray:
         return cls(store, document, attributes or {})
 
     @classmethod
-    def from_files(cls, store: Store, files: dict[str, bytes]) -> "RawArray":
+    def from_files(
+        cls, store: Store, files: dict[str, bytes], chunk_reader: Callable[[str], bytes | None]
+    ) -> "RawArray":
         """The array that these metadata files and chunks make, whatever `store` holds now."""
         document = json.loads(files.get("zarr.json") or files[".zarray"])
         attributes = document.get("attributes") or json.loads(files.get(".zattrs", "{}"))
-        return cls(store, document, attributes, files)
+        return cls(store, document, attributes, chunk_reader)
 
     @property
     def dimensions(self) -> list[Any]:
         """The names of its dimensions, unchecked. The list is empty if it states none."""
         names = self.document.get("dimension_names") or self.attributes.get(XARRAY_NAMES)
         return names if isinstance(names, list) else []
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        """The length of each of its named dimensions."""
+        return {name: length for name, length in zip(self.dimensions, self.document["shape"], strict=False) if name}
+
+    @property
+    def numeric_bytes(self) -> int | None:
+        """The uncompressed size of its values, or None unless they are numbers or booleans."""
+        kind = _NUMERIC_TYPE.fullmatch(str(self.document.get("data_type") or self.document.get("dtype")))
+        if kind is None:
+            return None
+        count: int = math.prod(self.document["shape"])
+        return count * (int(kind["bytes"]) if kind["bytes"] else int(kind["bits"] or 8) // 8)
 
     def chunk_keys(self) -> list[str]:
         """The keys of all its chunks, or shards if it has those, whether they are stored or not."""
@@ -60,7 +82,7 @@ class RawArray:
 
     def read_chunk(self, key: str) -> bytes | None:
         """The stored bytes of a chunk or shard, or None if it is absent."""
-        return self.store.get(key) if self.files_in_memory is None else self.files_in_memory.get(key)
+        return (self.chunk_reader or self.store.get)(key)
 
     def load(self) -> Any:
         """Reads all its chunks into memory, and opens them as a zarr-python array."""
@@ -75,8 +97,24 @@ def read_array_if_valid(store: Store) -> RawArray | None:
 
 def referenced_arrays(attributes: Document) -> list[str]:
     """The names of the arrays that CF attributes refer to. Some have the form "crs: x y"."""
-    values = (attributes.get(key) for key in REFERENCE_ATTRIBUTES)
-    return [word.rstrip(":") for value in values if isinstance(value, str) for word in value.split()]
+    names = []
+    for key in REFERENCE_ATTRIBUTES:
+        if isinstance(value := attributes.get(key), str):
+            words = re.sub(r"\S+\s*:", " ", value) if key in _TERM_ATTRIBUTES else value.replace(":", " ")
+            names += words.split()
+    return names
+
+
+def with_references_to(available: Container[str], attributes: Document) -> Document:
+    """The attributes without their references to arrays other than these."""
+    kept = dict(attributes)
+    for key in REFERENCE_ATTRIBUTES:
+        if any(name not in available for name in referenced_arrays({key: kept.get(key)})):
+            del kept[key]
+    # Unlike the other references, the list of coordinates may be kept in part.
+    if coordinates := [name for name in str(attributes.get("coordinates", "")).split() if name in available]:
+        kept["coordinates"] = " ".join(coordinates)
+    return kept
 
 
 def read_with_coordinates(group: Store, names: Iterable[str]) -> dict[str, RawArray]:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from tilewright.storage.arrays.documents import Document, dump_json, group_attributes, read_document_or_empty
+from tilewright.storage.checkpoint.marks import mark_of
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
@@ -23,6 +24,7 @@ Files = Mapping[str, Document]  # An array's metadata files, by name.
 _ARRAY_FILES = {2: (".zattrs", ".zarray"), 3: ("zarr.json",)}
 _EDIT_LOCK = threading.Lock()  # The arrays of one run share a listing.
 _REFRESH_ATTEMPTS = 5
+_FEW_ARRAYS = 16
 # A user may have the right to write the array alone, or have mounted just that.
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EXDEV)
 
@@ -59,7 +61,11 @@ class _Listing:
         may_change = self.is_output or bool(_mark_in(listed))
         same_format = set(files) == set(_ARRAY_FILES[self.zarr_format])
         if listed and may_change and same_format:
-            self.entries.update({self._entry_key(path, name): document for name, document in files.items()})
+            self.add(path, files)
+
+    def add(self, path: str, files: Files) -> None:
+        """Lists an array's files."""
+        self.entries.update({self._entry_key(path, name): document for name, document in files.items()})
 
     def outputs_beside(self, path: str) -> list[str]:
         """The listed outputs of jobs that lie in the same group as this path, itself included."""
@@ -82,6 +88,18 @@ def announce(staging: Staging, arrays: Mapping[Store, Mapping[str, bytes]]) -> N
     _edit_listings(staging, edit)
 
 
+def enter(staging: Staging, arrays: Mapping[Store, Mapping[str, bytes]]) -> None:
+    """Lists these arrays in the group that a job wrote around them, unless they are listed there."""
+
+    def edit(listing: _Listing) -> None:
+        for array, files in arrays.items():
+            path = listing.path_of(array)
+            if listing.is_output and "/" not in path and not listing.get(path):
+                listing.add(path, {name: json.loads(data) for name, data in files.items()})
+
+    _edit_listings(staging, edit)
+
+
 def mark_incomplete(staging: Staging, arrays: Collection[Store]) -> None:
     """Lists these arrays as incomplete, before they are deleted."""
 
@@ -98,14 +116,20 @@ def refresh(staging: Staging) -> None:
     """Lists the metadata that an array and the outputs beside it have now.
 
     Jobs that write into one group share no lock, so one may undo another's edit. Each therefore ends by looking
-    at its neighbours too, until it finds nothing to change.
+    at its neighbours too, until it finds nothing to change. The arrays of one run do share a lock, so if they are
+    many, only the first and the last look at the others.
     """
 
     def edit(listing: _Listing) -> None:
         own_path = listing.path_of(staging.store)
         if not listing.get(own_path):
             return
-        for path in {own_path, *listing.outputs_beside(own_path)}:
+        paths = {own_path, *listing.outputs_beside(own_path)}
+        if listing.is_output and len(paths) > _FEW_ARRAYS:
+            of_run = mark_of(listing.group).get("arrays") or []
+            if own_path in of_run[1:-1]:
+                paths = {own_path, *paths.difference(of_run)}
+        for path in paths:
             array = listing.group.child(path)
             files = {name: read_document_or_empty(array, name) for name in _ARRAY_FILES[listing.zarr_format]}
             if all(files.values()):

@@ -22,6 +22,7 @@ from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.conventions.group_contents import GroupContents, group_documents
 from tilewright.storage.outputs.added_arrays import require_room, require_same_format, with_needed_coordinates
 from tilewright.storage.outputs.consolidated import ZARR2_LISTING, mark_incomplete
+from tilewright.storage.outputs.copies import CopyChecksums
 from tilewright.storage.outputs.folder_contents import nodes_in
 from tilewright.storage.outputs.output import Output, clear_checkpoint, require_known_format
 from tilewright.storage.outputs.overwrite_guard import Replacement, needs_overwrite_error, occupants, plan_replacement
@@ -71,6 +72,7 @@ class Group:
         self._coordinates = {key.partition("/")[0] for key in contents.consolidated or ()}.difference(arrays)
         self.lock = threading.Lock()
         self._prepared = False
+        self._nothing_vanished = False
         self._inspected = False
         # What the inspection found.
         self._replacement: Replacement | None = None
@@ -170,8 +172,12 @@ class Group:
 
     def vanished_chunks(self) -> list[str]:
         """The keys of the coordinates' chunks that the output has, and the source no longer does."""
+        if self._nothing_vanished:  # Or each of a dataset's variables would read all the copies again.
+            return []
         stored = (key for key in self._contents.chunks if self.store.version(key) != ABSENT)
-        return [key for key in stored if self._contents.chunks[key]() is None]
+        vanished = [key for key in stored if self._contents.chunks[key]() is None]
+        self._nothing_vanished = not vanished
+        return vanished
 
     def dependencies(self) -> Dependencies:
         """The files and libraries that the tasks were seen to use for the array that stands for the group."""
@@ -195,6 +201,7 @@ class Group:
         """Makes the folder this job's, and its files right. A rerun finishes whatever a crash interrupted."""
         with self.lock:
             if not self._prepared and not self.is_up_to_date():
+                self._require_sources_of_copies()
                 lease = Lease(self.store, RunStatus(), interrupt)
                 try:
                     self._update(lease.staging, interrupt)
@@ -203,6 +210,16 @@ class Group:
                     raise
                 _remove_checkpoint(self.store, lease)
             self._prepared = True
+
+    def _require_sources_of_copies(self) -> None:
+        """Refuses to remove copied chunks without consent. An array that has not begun asks for none itself."""
+        if self.size == 1 or self._replacement or self._first.accepted.mentions("missing-source"):
+            return
+        if vanished := self.vanished_chunks():
+            raise RefusedError(
+                f"{self._source.path(vanished[0])} is gone, so its copy in {self.store} would be removed. "
+                "Restore it, or add --accept missing-source."
+            )
 
     def require_unchanged(self) -> None:
         """Raises FencedError if another job has taken the group over."""
@@ -286,10 +303,15 @@ class Group:
         for key, stored in zip(keys, store.map(store.get, keys), strict=True):
             if stored is None or (outdated and stored != contents.documents[key]):
                 yield key, contents.documents[key]
+        checksums = CopyChecksums(self._coordinates)
         for key, read_source in contents.chunks.items():
             data = read_source()
+            checksums.add(key, data)
             if data != store.get(key):
                 yield key, data
+        if contents.checks_copies:
+            mark["checksums"] = checksums.by_array()
+            outdated |= stored_mark.get("checksums") != mark["checksums"]
         # The digest comes last, since it says that all the rest is written.
         for key, data in reversed(self._root_files(mark | {"digest": self._digest}).items()):
             if outdated or store.get(key) is None:

@@ -7,13 +7,16 @@ from typing import Self
 
 from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
+from tilewright.storage.conventions.variables import Dataset
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.planning.array_pairs import array_pairs
+from tilewright.tasks.planning.dataset_planner import DatasetPlanner
 from tilewright.tasks.planning.patterns import named_sources, require_apart, with_name
 from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob, Request, recording_refusal
+from tilewright.tasks.planning.result_name import parse_name
 from tilewright.tasks.steps.step import as_step
 
 
@@ -31,6 +34,7 @@ class ArrayRequest(Request):
         planner, mask = Planner(self.steps, self.options), self.options["mask"]
         inputs, sources = self._inputs(), named_sources(self.sources, self.output)
         reading = Reading(stored_values=self.options["stored_values"])
+        result_name = parse_name(self.options["name"])
         planner.outputs += [with_name(self.output, name) for name in sources]
         if len(sources) > 1:
             further = [*inputs.values(), *([] if mask is None else [mask])]
@@ -41,10 +45,16 @@ class ArrayRequest(Request):
             require_apart(places, overwrite=self.options["overwrite"])
 
         planned: list[PlannedJob] = []
+        datasets = DatasetPlanner(self.steps, self.options, planner.outputs)
         for name, source in sources.items():
             own_inputs = {key: with_name(location, name) for key, location in inputs.items()}
             with recording_refusal(output := with_name(self.output, name), planned):
-                for array in array_pairs(source, output, as_image=bool(planner.pyramid), reading=reading):
+                as_image = bool(planner.pyramid)
+                pairs = array_pairs(source, output, as_image=as_image, reading=reading, name=result_name)
+                if (group := pairs[0].group) and isinstance(group.origin, Dataset):
+                    planned += datasets.plan(group.origin, output, pairs, own_inputs, with_name(mask, name), interrupt)
+                    continue
+                for array in pairs:
                     interrupt()
                     with recording_refusal(array.output, planned):
                         job, tile = planner.plan(array, own_inputs, with_name(mask, name))
