@@ -122,7 +122,7 @@ def _add_copy(contents: GroupContents, name: str, array: RawArray, zarr_format: 
     array = replace(array, attributes=attributes)
     if array.document["zarr_format"] != zarr_format:
         if array.chunk_reader:  # `regrid_coordinate` made it.
-            attributes.pop(XARRAY_NAMES, None)
+            attributes = {key: value for key, value in attributes.items() if key != XARRAY_NAMES}
             contents.add_array(name, *build_coordinate(array.dimensions[0], array.load()[...], attributes, zarr_format))
             return
         array = convert_format(array, zarr_format)
