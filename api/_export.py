@@ -21,7 +21,6 @@ from tilewright.core.grid import Box
 from tilewright.core.result import Counts, OutputResult, Result, StageResult
 from tilewright.core.validation import parse_choice
 from tilewright.storage.arrays.source import Source
-from tilewright.storage.checkpoint.marks import listed_arrays
 from tilewright.storage.conventions.axes import find_image_level
 from tilewright.storage.conventions.ome import find_images
 from tilewright.storage.conventions.placement import Placement
@@ -147,8 +146,7 @@ class _Request:
                 )
             location = input_for(ArrayPair(self.source, self.file.root), self.source)
             return location, images.axes(first), images.placement(first)
-        arrays = listed_arrays(store) if store.listable else None
-        return store.path(arrays[0]) if arrays and len(arrays) == 1 else self.source, None, None
+        return input_for(ArrayPair(self.source, self.file.root), self.source), None, None
 
     def _choose_format(self, image: Image) -> ExportFormat:
         if self.name.endswith(_OME_SUFFIXES):

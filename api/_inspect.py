@@ -16,6 +16,7 @@ from tilewright.core.result import Result
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.marks import INTENT, JOB, read_record
 from tilewright.storage.locations import Location, store_at
+from tilewright.storage.outputs.copies import copy_damage
 from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
 from tilewright.storage.outputs.status import output_status
 from tilewright.storage.outputs.verify import find_damage
@@ -53,6 +54,8 @@ def status(output: Location) -> Result:
     states = {each.state for each in outputs}
     state = next(each for each in ("running", "failed", "interrupted", "suspended", "complete") if each in states)
     result = Result(state=state, devices=max((run.devices for run in runs), key=len), outputs=list(outputs))
+    if state == "complete" and (damage := copy_damage(stores, read_chunks=False)):
+        return replace(result, state="failed", error=damage)
     batches = [run.batch for run in runs]
     _, arrays_in_last_run = last = max(batches)
     if is_pattern(output) and (unbegun := arrays_in_last_run - batches.count(last)) > 0:
@@ -105,6 +108,8 @@ def verify(output: Location) -> Result:
     result = replace(status(output), seconds=round(time.monotonic() - began, 3))
     lines = _findings("Damaged or missing", damaged, "Run the job again to recompute just those.")
     lines += _findings("Edited", edited, "A run keeps those edits, unless it has --accept lost-edits.")
+    if damage := copy_damage(stores, read_chunks=True):
+        lines.append(damage)
     if lines:
         problem: TilewrightError = FailedError("\n".join(lines))
         marked = [

@@ -23,6 +23,10 @@ class RefusedError(TilewrightError, ValueError):
     state = "refused"
 
 
+class MissingAxisError(RefusedError):
+    """A step names an axis that the array lacks."""
+
+
 class UnreadableError(RefusedError):
     """A store did not answer, which says nothing of what it holds."""
 

@@ -15,7 +15,9 @@ from tilewright.core.grid import unravel
 from tilewright.core.redaction import redact_word
 from tilewright.storage.arrays.listing import scan
 from tilewright.storage.arrays.metadata import read_metadata
-from tilewright.storage.locations import source_at, store_at
+from tilewright.storage.locations import store_at
+from tilewright.storage.stores.store import Store
+from tilewright.tasks.planning.array_pairs import arrays_at
 
 _OLDEST_DRIVER = 525  # The oldest NVIDIA driver that CUDA 12 runs on.
 _PROBE_TIMEOUT_SECONDS = 60
@@ -122,8 +124,13 @@ def _check_store(check: str, location: str, attempt: Callable[[str], str]) -> Fi
 
 
 def _try_reading(location: str) -> str:
+    """Tries each array that a source stands for, and describes the first."""
+    first, *others = map(_try_array, arrays_at(location))
+    return f"{first} {len(others):,} more {plural(len(others), 'array')} can be read too." if others else first
+
+
+def _try_array(store: Store) -> str:
     """Reads an array's metadata and one byte of its data, and describes the array."""
-    store = source_at(location)
     layout = read_metadata(store).layout
     summary = f"{store} is {format_shape(layout.shape)} {layout.dtype}."
     first_stored = next(scan(store, layout, lambda: None), None)

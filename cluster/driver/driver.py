@@ -14,7 +14,7 @@ from tilewright.cluster.driver.batch import Batch
 from tilewright.cluster.driver.dry_run import dry_run
 from tilewright.cluster.driver.memory_plan import plan_memory
 from tilewright.cluster.driver.open_pool import open_pool
-from tilewright.cluster.driver.outcome import output_result, require_any_job, run_result
+from tilewright.cluster.driver.outcome import output_result, refuse_whole_groups, require_any_job, run_result
 from tilewright.cluster.driver.signals import suspending
 from tilewright.cluster.engine.engine import Engine
 from tilewright.cluster.engine.progress import Progress
@@ -67,6 +67,7 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
         )
         stack.callback(pool.close)
         memory = plan_memory(planned, pool, settings.memory)
+        refuse_whole_groups(planned)
         require_any_job(planned)
         if settings.codec_device == "gpu":
             for job in jobs:

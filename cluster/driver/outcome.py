@@ -43,6 +43,19 @@ def run_result(stats: RunStats, outputs: list[OutputResult], state: str, seconds
     )
 
 
+def refuse_whole_groups(planned_jobs: Sequence[PlannedJob]) -> None:
+    """Refuses every job of a group in which one is refused, by that one's path."""
+    members = [(planned, planned.job.output.group) for planned in planned_jobs if planned.job]
+    errors = {
+        group: RefusedError(f"{planned.path}: {planned.error}")
+        for planned, group in reversed(members)
+        if planned.error and group and group.size > 1
+    }
+    for planned, group in members:
+        if group and group in errors:
+            planned.error = errors[group]
+
+
 def require_any_job(planned_jobs: Sequence[PlannedJob]) -> None:
     """Refuses a run whose jobs are all refused."""
     errors = [planned.error for planned in planned_jobs if planned.error]

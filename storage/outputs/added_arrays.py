@@ -64,7 +64,7 @@ def with_needed_coordinates(store: Store, replacement: Replacement, new: Mapping
             if is_copied_coordinate:
                 if name not in new:
                     needed.add(name)
-                elif not _same_coordinate(array, new[name]):
+                elif not same_coordinate(array, new[name]):
                     raise cannot_keep_error(store, path, f"this job would change its coordinate {name}")
     deleted = [path for path in replacement.deleted if path not in needed]
     return Replacement(deleted, kept=[*replacement.kept, *sorted(needed)])
@@ -75,7 +75,7 @@ def _dimension_lengths(array: RawArray) -> Iterator[tuple[str, int]]:
     return ((name, length) for name, length in zip(array.dimensions, array.document["shape"], strict=False) if name)
 
 
-def _same_coordinate(old: RawArray, new: RawArray) -> bool:
+def same_coordinate(old: RawArray, new: RawArray) -> bool:
     """Whether two coordinates put the data in the same places."""
     if any(old.attributes.get(key) != new.attributes.get(key) for key in _PLACING_ATTRIBUTES):
         return False

@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from tilewright.core.errors import RefusedError, suggest_name
+from tilewright.core.errors import MissingAxisError, RefusedError, suggest_name
 from tilewright.core.validation import Real, per_axis
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import DType, integer_range
@@ -37,7 +37,8 @@ def axis_index(name: str, value: Any, array: ArrayDescription) -> int:
     if isinstance(value, int | np.integer) and -rank <= value < rank:
         return int(value) % rank
     known = ", ".join(axis or str(number) for number, axis in enumerate(array.axes))
-    raise RefusedError(f"{name} is {value!r}, but the array's axes are {known}.")
+    kind = MissingAxisError if isinstance(value, str) else RefusedError
+    raise kind(f"{name} is {value!r}, but the array's axes are {known}.")
 
 
 def require_real(array: ArrayDescription) -> None:

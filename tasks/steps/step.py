@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.core.errors import RefusedError, suggest_name
+from tilewright.core.errors import MissingAxisError, RefusedError, suggest_name
 from tilewright.core.grid import Shape
 from tilewright.core.redaction import redact, redact_word
 from tilewright.storage.arrays.documents import Document
@@ -134,7 +134,8 @@ class Step:
         try:
             return self.type.resolve(dict(self.values), step_input)
         except (ValueError, OverflowError) as error:  # RefusedError is a ValueError, and so are NumPy's complaints.
-            raise RefusedError(f"{self.type.name}: {redact(str(error))}") from None
+            kind = MissingAxisError if isinstance(error, MissingAxisError) else RefusedError
+            raise kind(f"{self.type.name}: {redact(str(error))}") from None
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.values.items())

@@ -290,30 +290,32 @@ def test_a_chunk_that_inflates_takes_little_memory(name, fresh):
 
 
 @needs_data
-def test_public_arrays_keep_their_values_or_are_refused_by_name(fresh):
+@pytest.mark.parametrize(("folder", "least"), [(DATA, 121), (DATA / "more", 58)], ids=["first", "more"])
+def test_public_arrays_keep_their_values_or_are_refused_by_name(folder, least, fresh):
     checked = 0
-    for number, (name, facts) in enumerate(json.loads((DATA / "expected.json").read_text()).items()):
+    for number, (name, facts) in enumerate(json.loads((folder / "expected.json").read_text()).items()):
         archive, zipped, inside = name.partition(".zip/")
-        if "zarr-python" not in facts.get("read_by", ()) or (zipped and number % 4):  # The zips repeat the folders.
+        repeats_a_folder = zipped and number % 4 and folder == DATA
+        if "zarr-python" not in facts.get("read_by", ()) or repeats_a_folder:
             continue
         try:
             with warnings.catch_warnings(action="ignore"):
-                store = zarr.storage.ZipStore(DATA / f"{archive}.zip") if zipped else DATA / name
+                store = zarr.storage.ZipStore(folder / f"{archive}.zip") if zipped else folder / name
                 array = zarr.open_array(store, path=inside, mode="r")
                 dtype = array[(*[slice(1)] * array.ndim, ...)].dtype  # One cell will do, and two arrays have 500 MB.
         except Exception:  # An older zarr-python lacks some codecs.
             continue
         if dtype.kind in "biufc":
             zarr.open_group(group := fresh())  # Within a group, a variable gives just its array.
-            run(DATA / name, output := group / "array", tw.ops.copy, quiet=True)
+            run(folder / name, output := group / "array", tw.ops.copy, quiet=True)
             # The lower levels of the two large arrays have the same codecs, and do go through both readers.
             values = read(output) if array.nbytes < 100e6 else zarr.open_array(output)[...]
             assert hashlib.sha256(np.ascontiguousarray(values)).hexdigest() == facts["sha256"], name
             checked += 1
         else:
             with pytest.raises(tw.RefusedError, match="only numbers and booleans"):
-                run(DATA / name, fresh(), tw.ops.copy)
-    assert checked > 120
+                run(folder / name, fresh(), tw.ops.copy)
+    assert checked >= least
 
 
 def test_a_broken_installation_is_not_blamed_on_the_array(source, monkeypatch):
