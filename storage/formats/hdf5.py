@@ -7,14 +7,9 @@ from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Box
-from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE
 from tilewright.storage.formats.array_file import MAX_LISTED, ArrayFile, choose_chunks, format_listing, import_optional
-from tilewright.storage.formats.cf_attributes import value_attributes
+from tilewright.storage.formats.cf_attributes import dataset_value_attributes
 from tilewright.storage.formats.hdf5_access import find_node, open_hdf5, read_unit, require_readable
-
-_NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
-# The attributes that NetCDF's library puts on the root group or on a variable.
-_NETCDF_ATTRIBUTES = ("_NCProperties", "_nc3_strict", "_Netcdf4Dimid", "_Netcdf4Coordinates")
 
 
 class Hdf5Dataset(ArrayFile):
@@ -28,38 +23,23 @@ class Hdf5Dataset(ArrayFile):
     def __init__(self, path: str, inner_path: str = "") -> None:
         """`inner_path` is the dataset's name. It may be empty if the file has just one."""
         super().__init__(path)
-        if path.lower().endswith(_NETCDF_SUFFIXES):
-            raise _netcdf_error(path)
         with open_hdf5(path) as file:
-            _refuse_netcdf(file, path)
             self._name = inner_path or _only_dataset(file, path)
             dataset = _open_dataset(file, path, self._name)
-            _refuse_netcdf(dataset, path)
             require_readable(dataset, path)
             self.shape = dataset.shape
             self.dtype = np.dtype(dataset.dtype.str)  # Without h5py's notes, such as the names of an enumeration.
             self.names = _axis_names(dataset)
-            self.attributes = value_attributes(dataset.attrs, self.dtype, f"{path}/{self._name}")
+            self.attributes, missing = dataset_value_attributes(dataset.attrs, self.dtype, f"{path}/{self._name}")
             has_fill = dataset.id.get_create_plist().fill_value_defined()
-            self.fill = self.attributes.get(FILL_VALUE_ATTRIBUTE, dataset.fillvalue.item() if has_fill else 0)
+            unwritten = dataset.fillvalue.item() if has_fill else 0
+            self.fill = unwritten if missing is None else missing
             self.chunks = choose_chunks(self.shape, read_unit(dataset), self.dtype.itemsize, self.names)
 
     def read(self, box: Box) -> NDArray[Any]:
         with open_hdf5(self.path) as file:
             dataset = file[self._name]
             return np.asarray(dataset[box.slices()]) if self.shape else np.reshape(dataset[()], 1)
-
-
-def _refuse_netcdf(node: Any, path: str) -> None:
-    """Refuses a file if this group or dataset of it shows that NetCDF's library wrote it."""
-    if any(name in node.attrs for name in _NETCDF_ATTRIBUTES):
-        raise _netcdf_error(path)
-
-
-def _netcdf_error(path: str) -> RefusedError:
-    return RefusedError(
-        f"{path} is a NetCDF file, whose values and coordinates are not decoded. Convert it with xarray's to_zarr."
-    )
 
 
 def _only_dataset(file: Any, path: str) -> str:

@@ -1,9 +1,10 @@
-"""Opens HDF5 files and their datasets through h5py, for the readers of HDF5 and Imaris.
+"""Opens HDF5 files and their datasets through h5py, for the readers of HDF5, Imaris and NetCDF-4.
 
 Edits are noticed by the size and times of one file. So whatever would be read from another file is refused here.
 """
 
 import contextlib
+import math
 import os
 import posixpath
 import threading
@@ -12,9 +13,9 @@ from typing import Any
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Shape
-from tilewright.storage.formats.array_file import import_optional
+from tilewright.storage.formats.array_file import CHUNK_BYTES, import_optional
+from tilewright.storage.formats.raw import contiguous_read_unit
 
-_MIN_READ_BYTES = 4096  # Shorter reads cost more in calls than in bytes.
 _MAX_SOFT_LINKS = 16  # In one path, as in HDF5 itself.
 # Handles that are open together share HDF5's caches, which could then outlive an edit. h5py runs one call at a time
 # in any case.
@@ -22,10 +23,10 @@ _open_lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def open_hdf5(path: str) -> Iterator[Any]:
+def open_hdf5(path: str, extra: str = "hdf5") -> Iterator[Any]:
     """An open `h5py.File`. It is opened anew for each use, since an open file locks out its writers."""
-    h5py = import_optional("h5py", "hdf5", path)
-    import_optional("hdf5plugin", "hdf5", path)  # It registers its filters.
+    h5py = import_optional("h5py", extra, path)
+    import_optional("hdf5plugin", extra, path)  # It registers its filters.
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     access.set_sieve_buf_size(0)  # Or each row of a contiguous dataset would cost a read of 64 KiB.
     with _open_lock:
@@ -65,13 +66,14 @@ def find_node(file: Any, path: str, inner_path: str) -> Any:
     return node
 
 
-def require_readable(dataset: Any, path: str) -> None:
+def require_readable(dataset: Any, path: str, *, allow_text: bool = False) -> None:
     """Refuses a dataset that holds no numbers, keeps them in other files, or needs a filter that is not installed."""
     h5py = import_optional("h5py", "hdf5", path)
     source = f"{path}{dataset.name}"
     if dataset.shape is None:
         raise RefusedError(f"{source} has no shape and no values. Choose another dataset.")
-    if dataset.dtype.kind not in "biufc" or dataset.dtype.char in "gG":  # Zarr has no long double.
+    is_number = dataset.dtype.kind in "biufc" and dataset.dtype.char not in "gG"  # Zarr has no long double.
+    if not is_number and not (allow_text and h5py.check_string_dtype(dataset.dtype)):
         raise RefusedError(f"{source} holds {dataset.dtype}, which cannot be processed. Choose another dataset.")
     if dataset.is_virtual or dataset.external:
         kind = "is a virtual dataset" if dataset.is_virtual else "has external storage"
@@ -90,7 +92,13 @@ def require_readable(dataset: Any, path: str) -> None:
 
 
 def read_unit(dataset: Any) -> Shape:
-    """The shape of the smallest box of a dataset that is worth a read: a chunk, or else a part of a row."""
-    if dataset.chunks or not dataset.shape:
-        return tuple(dataset.chunks or ())
-    return (*[1] * (dataset.ndim - 1), _MIN_READ_BYTES // dataset.dtype.itemsize)
+    """The shape of the smallest box of a dataset that is worth a read: a chunk, or else a run of stored values.
+
+    HDF5 decodes a filtered chunk whole, but reads any part of another.
+    """
+    itemsize = dataset.dtype.itemsize
+    if dataset.chunks:
+        is_small = math.prod(dataset.chunks) * itemsize <= CHUNK_BYTES
+        if is_small or dataset.id.get_create_plist().get_nfilters():
+            return tuple(dataset.chunks)
+    return contiguous_read_unit(dataset.chunks or dataset.shape, itemsize)

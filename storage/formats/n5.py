@@ -14,7 +14,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Box, Index, count_chunks
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.formats.array_file import MAX_LISTED, ChunkFolder, format_listing, import_optional
-from tilewright.storage.formats.cf_attributes import value_attributes
+from tilewright.storage.formats.cf_attributes import dataset_value_attributes
 from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.store import Version
 
@@ -46,7 +46,7 @@ class N5Dataset(ChunkFolder):
         self.dtype = np.dtype(self._array.dtype.numpy_dtype)
         self.chunks = tuple(self._array.chunk_layout.read_chunk.shape)
         self._grid = count_chunks(self.shape, self.chunks)
-        self.attributes = value_attributes(stated, self.dtype, path)
+        self.attributes = dataset_value_attributes(stated, self.dtype, path).attributes
         self.attributes.pop("units", None)  # In N5 that is the unit of the axes.
         if all(labels := self._array.domain.labels):
             self.names = tuple(labels)

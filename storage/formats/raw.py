@@ -19,37 +19,50 @@ class RawReader:
     The file is not memory-mapped, since a mapped file that shrinks kills the process.
     """
 
-    def __init__(self, path: str, offset: int, shape: Shape, dtype: np.dtype[Any]) -> None:
+    def __init__(self, path: str, offset: int, shape: Shape, dtype: np.dtype[Any], gap: int = 0) -> None:
+        """`gap` is the number of other bytes that lie between one index of the first axis and the next."""
         self._path = path
         self._offset = offset
         self._shape = shape
         self._dtype = dtype
+        self._gap = gap
         size = os.path.getsize(path)
         needed = offset + math.prod(shape) * dtype.itemsize
+        if gap:
+            needed += gap * (shape[0] - 1)
         if size < needed:
             raise ValueError(f"it has {size:,} bytes of {needed:,}")
 
     @property
     def read_unit(self) -> Shape:
         """The shape of the smallest box that is worth a read."""
-        elements = _MIN_READ_BYTES // max(self._dtype.itemsize, 1)
-        unit = []
-        for length in reversed(self._shape):
-            power_of_two = 1 << max(elements.bit_length() - 1, 0)  # The largest within `elements`, or else 1.
-            unit.append(max(min(length, power_of_two), 1))
-            elements //= unit[-1]
-        return tuple(reversed(unit))
+        return contiguous_read_unit(self._shape, self._dtype.itemsize)
 
     def read(self, box: Box) -> NDArray[Any]:
         """The values within a box, with one read for each run of them that is contiguous in the file."""
         values = np.empty(box.shape, self._dtype)
         # A run spans the last axis that the box covers in part, and all the axes after that.
         run_axis = max((axis for axis, length in enumerate(box.shape) if length < self._shape[axis]), default=0)
+        if self._gap:
+            run_axis = max(run_axis, 1)
         run_starts = Box(box.start[:run_axis], box.stop[:run_axis])
         with FileReader(self._path) as file:
             runs = values.reshape(run_starts.size, -1).view(np.uint8)
             for start, run in zip(run_starts.indices(), runs, strict=True):
                 offset = self._offset + ravel(start + box.start[run_axis:], self._shape) * self._dtype.itemsize
+                if self._gap:
+                    offset += start[0] * self._gap
                 if file.read_into(run.data, offset) < run.size:
                     raise ValueError("it ends early")
         return values
+
+
+def contiguous_read_unit(shape: Shape, itemsize: int) -> Shape:
+    """The shape of the smallest box that is worth a read, of values that are stored in C order."""
+    elements = _MIN_READ_BYTES // max(itemsize, 1)
+    unit = []
+    for length in reversed(shape):
+        power_of_two = 1 << max(elements.bit_length() - 1, 0)  # The largest within `elements`, or else 1.
+        unit.append(max(min(length, power_of_two), 1))
+        elements //= unit[-1]
+    return tuple(reversed(unit))

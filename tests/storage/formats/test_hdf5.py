@@ -12,11 +12,13 @@ import zarr
 from support import DTYPES, assert_same, half_done, noise, read, run
 
 import tilewright as tw
+from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.formats import array_file
 from tilewright.storage.locations import source_at
 
 h5py = pytest.importorskip("h5py")
 hdf5plugin = pytest.importorskip("hdf5plugin")
+hdf5plugin.register(force=True)  # If netCDF4 was imported first, HDF5 finds its Blosc, with which h5py cannot write.
 
 FILTERS = {
     "none": {},
@@ -129,27 +131,49 @@ def test_labels_units_and_the_no_data_value_are_kept(tmp_path, output):
 @pytest.mark.parametrize(
     ("stated", "message"),
     [
-        ({"scale_factor": 0.5}, "packed values, since it has scale_factor"),
-        ({"Add_Offset": 3}, "packed values"),
-        ({"_Unsigned": "true"}, "packed values"),
-        ({"_FillValue": 1, "missing_value": 2}, "not one value of uint16"),
-        ({"missing_value": [1, 2]}, "not one value"),
-        ({"_FillValue": -1}, "not one value"),
-        ({"_FillValue": "none"}, "not one value"),
-        ({"_Netcdf4Coordinates": [0]}, "NetCDF"),
+        ({"scale_factor": 0.5, "add_offset": 3, "calibrated_nt": 22}, "as in HDF4"),
+        ({"scale_factor": [1, 2]}, "not one number"),
+        ({"add_offset": "3"}, "not one number"),
+        ({"Add_Offset": 3}, "another rule"),
+        ({"_Unsigned": 1}, "true or false"),
+        ({"missing_value": [1, 0.5]}, "uint16 cannot hold"),
+        ({"_FillValue": -1}, "cannot hold"),
+        ({"_FillValue": "none"}, "cannot hold"),
     ],
 )
-def test_values_that_need_decoding_are_refused(stated, message, tmp_path):
+def test_values_whose_meaning_is_in_doubt_are_refused(stated, message, tmp_path):
     with pytest.raises(tw.RefusedError, match=rf"a\.h5.* {message}"):
         source_at(save(tmp_path / "a.h5", noise(9), attributes=stated))
 
 
-def test_netcdf_is_refused_by_name_or_content(tmp_path):
-    with h5py.File(save(tmp_path / "a.h5", noise(9)), "a") as file:
-        file.attrs["_NCProperties"] = np.bytes_("version=2,netcdf=4.9.2,hdf5=1.14.3")
-    for path in (tmp_path / "a.h5/raw", save(tmp_path / "a.nc", noise(9)), tmp_path / "a.nc/raw"):
-        with pytest.raises(tw.RefusedError, match="is a NetCDF file"):
-            source_at(path)
+def test_packing_and_every_missing_value_are_passed_on(tmp_path, output):
+    scaling = {"scale_factor": np.float32([0.5]), "add_offset": np.float32(3), "_Unsigned": np.bytes_("true")}
+    missing = {"_FillValue": 255, "missing_value": [1, 2]}
+    path = save(tmp_path / "a.h5", data := noise(90, "i1"), attributes=scaling | missing)
+    assert read_metadata(source_at(path)).attributes == {
+        "scale_factor": 0.5,
+        "add_offset": 3,
+        "tilewright:unpacked_dtype": "float32",
+        "_Unsigned": "true",
+        "_FillValue": -1,
+        "missing_value": [1, 2],
+    }
+    run(path, output, tw.ops.copy)
+    assert_same(read(output), data)
+    assert zarr.open_array(output).attrs["scale_factor"] == 0.5
+
+
+def test_nan_may_be_the_missing_value(tmp_path, output):
+    data = np.float32([10, 10, np.nan, 10, 10])
+    run(save(tmp_path / "a.h5", data, attributes={"missing_value": np.nan}), output, tw.ops.uniform(size=3))
+    np.testing.assert_allclose(read(output), data, rtol=1e-6)
+
+
+def test_a_large_chunk_with_no_filter_is_read_in_parts(tmp_path, output):
+    path = save(tmp_path / "a.h5", data := noise((1100, 1000), "f4"), chunks=(1100, 1000))
+    run(path, output, tw.ops.copy, chunks=(550, 500))
+    assert read_metadata(source_at(path)).layout.chunk_bytes <= array_file.CHUNK_BYTES
+    assert_same(read(output), data)
 
 
 def test_what_lies_in_other_files_or_is_no_number_is_refused(tmp_path):

@@ -135,7 +135,7 @@ def test_what_cannot_be_read_is_refused_by_name(tmp_path, monkeypatch):
     for stated, message in [
         ({"compression": {"type": "lz4"}}, "compressed with lz4"),
         ({"isLabelMultiset": True}, "several labels"),
-        ({"scale_factor": 2}, "packed values"),
+        ({"scale_factor": [2, 3]}, "not one number"),
         ({"dataType": "string"}, "string"),
         ({"blockSize": [4]}, "blockSize"),
     ]:
@@ -152,6 +152,14 @@ def test_what_cannot_be_read_is_refused_by_name(tmp_path, monkeypatch):
     (path / "attributes.json").unlink()
     with pytest.raises(tw.RefusedError, match="raw is neither a Zarr array nor an N5 dataset"):
         source_at(path)
+
+
+def test_packing_and_every_missing_value_are_passed_on(tmp_path, output):
+    save(path := tmp_path / "a.n5", data := noise((20, 30)), (8, 8))
+    restate(path, **(stated := {"scale_factor": 0.5, "add_offset": 3, "_FillValue": 9, "missing_value": [1, 2]}))
+    run(path, output, tw.ops.copy)
+    assert_same(read(output), data)
+    assert {name: zarr.open_array(output).attrs[name] for name in stated} == stated
 
 
 def test_globs_measure_and_stats(tmp_path):
