@@ -133,7 +133,7 @@ def _stated_crs(image: Image, attributes: Document) -> str | None:
             value = value.get("wkt") or value.get("url") or value.get("projjson")
         if value:
             return json.dumps(value) if isinstance(value, dict) else str(value)
-    variable = None if image.store.is_virtual else find_variable(image.store)
+    variable = find_variable(image.store)
     if variable and (sidecar := variable.store.get(_GDAL_SIDECAR)):
         try:
             arrays = ElementTree.fromstring(sidecar).findall("Array")

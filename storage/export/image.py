@@ -67,7 +67,7 @@ class Image:
 
     def companion(self, name: str | None) -> RawArray | None:
         """The array of this name in the dataset that the image is a variable of, such as a coordinate."""
-        variable = None if self.store.is_virtual else find_variable(self.store)
+        variable = find_variable(self.store)
         if variable is None or not name or "/" in name or not is_inner_path(name):
             return None
         array = RawArray.read(variable.store.child(name))

@@ -9,6 +9,8 @@ import os
 from tilewright.core.errors import RefusedError
 from tilewright.storage.formats import registry
 from tilewright.storage.formats.array_file import ArrayFile
+from tilewright.storage.formats.netcdf import is_netcdf
+from tilewright.storage.formats.netcdf_store import NetcdfStore
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.formats.virtual_zarr import VirtualZarr
 from tilewright.storage.stores.folder import FolderStore
@@ -62,6 +64,8 @@ def _file_store(location: str, path: str, reading: Reading) -> Store:
     reader = _match_suffix(path) or _match_signature(path)
     if reader is not None and issubclass(reader, ZipStore):
         return ZipStore(location, path)
+    if is_netcdf(reader, path):
+        return NetcdfStore.from_file(path, inner_path)
     if inner_path and (reader is None or not reader.takes_inner_path):
         raise RefusedError(f"{path} is a file, so there is no {inner_path} in it. Check the path.")
     if reader is None:

@@ -4,6 +4,7 @@ from tilewright.storage.formats.array_file import ArrayFile
 from tilewright.storage.formats.hdf5 import Hdf5Dataset
 from tilewright.storage.formats.imaris import ImarisImage
 from tilewright.storage.formats.n5 import N5Dataset
+from tilewright.storage.formats.netcdf import NetcdfArray
 from tilewright.storage.formats.npy import NpyFile
 from tilewright.storage.formats.tiff import TiffImage
 from tilewright.storage.formats.tiff_stack import TiffStack
@@ -15,6 +16,7 @@ READERS: list[type[ArrayFile]] = [
     TiffStack,
     Hdf5Dataset,
     ImarisImage,
+    NetcdfArray,
     N5Dataset,
     NpyFile,
     VideoFile,

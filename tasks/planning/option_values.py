@@ -29,7 +29,6 @@ _OTHER_FORMATS = (
     ".jpg",
     ".mrc",
     ".n5",
-    ".nc",
     ".nii",
     ".npz",
     ".parquet",

@@ -79,10 +79,11 @@ def test_the_refusal_of_an_unknown_file_lists_the_registered_formats(tmp_path, r
     with pytest.raises(tw.RefusedError) as refusal:
         source_at(path)
     assert str(refusal.value) == (
-        f"{path} is not a Zarr array, nor a zip, TIFF, HDF5, Imaris, .npy or video file. Convert it to one of those."
+        f"{path} is not a Zarr array, nor a zip, TIFF, HDF5, Imaris, NetCDF, .npy or video file. "
+        "Convert it to one of those."
     )
     request.getfixturevalue("toy_format")
-    with pytest.raises(tw.RefusedError, match=r"nor a zip, TIFF, HDF5, Imaris, \.npy, video or toy file"):
+    with pytest.raises(tw.RefusedError, match=r"nor a zip, TIFF, HDF5, Imaris, NetCDF, \.npy, video or toy file"):
         source_at(path)
 
 
