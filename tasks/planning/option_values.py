@@ -27,7 +27,6 @@ _OTHER_FORMATS = (
     ".jpg",
     ".mrc",
     ".n5",
-    ".nc",
     ".nii",
     ".npz",
     ".parquet",
