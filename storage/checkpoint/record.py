@@ -41,6 +41,8 @@ class JobRecord:
     consents: list[Consent] = field(default_factory=list)
     completed: bool = False  # Whether the output has ever been complete.
     ignores_ctime: bool = False  # Whether the sources' ctimes have proved to mean nothing.
+    began_in_format_1: bool = False  # If so, it keeps the meaning and the layout that it had then.
+    earlier_meaning: str | None = None  # What the last run said about that, if a new job would differ.
     salt: str = _PROCESS_SALT  # For the hashes of secrets.
     format_version: int = FORMAT_VERSION  # The version that was read. `encode` writes the newest.
 
@@ -68,7 +70,7 @@ class JobRecord:
         if fingerprint != json_digest(fingerprinted):
             raise RefusedError(f"The job record {store.path(key)} is damaged.")
         if version == 1:  # It holds secrets in the clear, which nothing may show.
-            record = cls(**document, salt=document["job_id"])
+            record = cls(**document, salt=document["job_id"], began_in_format_1=True)
             return replace(record, identity=hash_secrets(record.identity, record.salt))
         document["consents"] = [Consent(**consent) for consent in document["consents"]]
         return cls(**document)
@@ -108,6 +110,9 @@ class JobRecord:
             differences += compare(self.main_stage["name"], self.main_stage["layout"], wanted.main_stage["layout"])
         if not differences:
             differences += compare("", self._layouts(), wanted._layouts())
+        # An identity need not show a change of meaning. A received array has no sources, and no meaning of its own.
+        if not differences and self.sources and self.began_in_format_1 != wanted.began_in_format_1:
+            differences.append("another version of Tilewright began it, and may have given it another meaning")
         return differences
 
     def code_differences(self, wanted: "JobRecord") -> list[str]:

@@ -8,5 +8,6 @@ the file of `measure` or `stats`, and `table_files` encodes a table for it.
   protects the sources, and `added_arrays` what others have put in a group.
 - While an array is incomplete, `unfinished_fill` makes its gaps read as missing. `consolidated` keeps the copies of its
   metadata true.
+- `format_1_group` keeps the files of a group whose job began in checkpoint format 1.
 - `status` and `verify` serve the commands of those names.
 """

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tilewright.storage.checkpoint.dependencies import Dependencies
+from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.outputs.overwrite_guard import Replacement
 from tilewright.storage.stores.store import Store
 
@@ -18,6 +19,10 @@ class EnclosingGroup(Protocol):
     @property
     def size(self) -> int:
         """The number of arrays that jobs write in it, pyramid levels aside."""
+
+    @property
+    def contents(self) -> GroupContents:
+        """What it is to hold besides the arrays that jobs write."""
 
     def is_first(self, array: Store) -> bool:
         """Whether this is the array whose job record stands for the group."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.core.errors import RefusedError, UnreadableError
-from tilewright.storage.arrays.documents import group_attributes, is_inner_path
+from tilewright.storage.arrays.documents import Document, group_attributes, is_inner_path
 from tilewright.storage.checkpoint.marks import listed_arrays, mark_of, read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.raw_array import read_with_coordinates, referenced_arrays
@@ -67,16 +67,29 @@ def _origins(source: Store, output: Store) -> Iterator[ProtectedPath]:
 
 def recorded_source_paths(store: Store) -> list[str]:
     """The paths of an output's sources: where they were, and where they are if they have moved with it."""
-    paths = []
+    paths: list[str] = []
     with _skipping_unreadable():
         for array, record in _records(store):
             for source in record.sources.values():
-                paths.append(_resolved(source["path"]))
-                relative = source["relative"]
-                if "://" not in relative and not os.path.isabs(relative):
-                    scheme, separator, root = array.root.rpartition("://")
-                    paths.append(_resolved(scheme + separator + posixpath.normpath(f"{root}/{relative}")))
+                paths += _paths_of(source, array)
     return paths
+
+
+def recorded_sources(array: Store, record: JobRecord) -> Iterator[tuple[str, Store]]:
+    """The name and the store of each source of a job, at each of its recorded paths that can be reached."""
+    for name, source in record.sources.items():
+        for path in dict.fromkeys(_paths_of(source, array)):
+            if store := _reachable(path, [array]):
+                yield name, store
+
+
+def _paths_of(source: Document, array: Store) -> Iterator[str]:
+    """Where a recorded source was, and where it is if it has moved with the array that records it."""
+    yield _resolved(source["path"])
+    relative = source["relative"]
+    if "://" not in relative and not os.path.isabs(relative):
+        scheme, separator, root = array.root.rpartition("://")
+        yield _resolved(scheme + separator + posixpath.normpath(f"{root}/{relative}"))
 
 
 def image_of_level(store: Store) -> Image | None:

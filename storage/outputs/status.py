@@ -1,19 +1,24 @@
 """The state of one output, from its ledger, its lease and a listing of its chunks. No chunk is read."""
 
+import contextlib
 from collections.abc import Iterator
 
 import numpy as np
 
+from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_first_few
 from tilewright.core.redaction import map_strings, redact
 from tilewright.core.result import Counts, OutputResult, StageResult
+from tilewright.storage.arrays.documents import read_document
 from tilewright.storage.arrays.listing import presence_mask
+from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.target import Target, recorded_target
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.ledger import OUTSIDE, Ledger
 from tilewright.storage.checkpoint.marks import is_marked_complete, read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.run_status import RunStatus
+from tilewright.storage.outputs.provenance import recorded_sources
 from tilewright.storage.outputs.result_file import ResultFile
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 
@@ -69,6 +74,12 @@ def output_status(store: Store) -> tuple[OutputResult, RunStatus]:
     error = None
     if is_live:
         state = "running"
+    elif record and (source := _source_read_as_fill(store, record)):
+        state = "failed"
+        error = (
+            f"An earlier version of Tilewright did not find the nested chunks of {source}, and read them as fill. "
+            "So this output is wrong. Run the job again with --overwrite."
+        )
     elif says_complete and missing_count:
         state = "failed"
         error = f"Missing, though recorded as written: {format_first_few(missing_keys, missing_count, 3)}."
@@ -88,7 +99,22 @@ def output_status(store: Store) -> tuple[OutputResult, RunStatus]:
         run.failures,
         missing=missing_keys,
         code_changes=record.code_changes if record else [],
+        earlier_meaning=record.earlier_meaning if record else None,
         command=run.command,
         error=error,
     )
     return result, run
+
+
+def _source_read_as_fill(store: Store, record: JobRecord) -> Store | None:
+    """A Zarr 2 source with nested chunks and no stated separator, which a job of format 1 took for an empty one."""
+    if record.format_version != 1:  # No run migrates such a job.
+        return None
+    for name, source in recorded_sources(store, record):
+        if record.identity["inputs"][name]["keys"] == "0.0":
+            with contextlib.suppress(RefusedError, OSError):  # `status` does not need the source.
+                document = read_document(source, ".zarray")
+                states_none = document and not document.get("dimension_separator")
+                if states_none and read_metadata(source).layout.separator == "/":
+                    return source
+    return None

@@ -8,6 +8,8 @@ from tilewright.storage.arrays.documents import Document
 from tilewright.storage.checkpoint.job_identity import hash_urls
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.tasks.compute.job import Job
+from tilewright.tasks.planning.format_1_output import with_format_1_record, with_stored_metadata
+from tilewright.tasks.planning.sources import OpenedArray
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.packed_task import code_uses_of
@@ -20,7 +22,13 @@ class Format1Steps:
         self._resolve = resolve
         self._found: dict[str, tuple[Document, list[str]]] = {}
 
-    def recognising(self, job: Job, step_input: StepInput) -> Job:
+    def recognising(self, job: Job, step_input: StepInput, source: OpenedArray) -> Job:
+        """The job, made to fit the output that it began in format 1. Any other job is returned as it is."""
+        if not step_input.format_1:
+            return job
+        return with_stored_metadata(self._with_earlier_identity(with_format_1_record(job, source), step_input), source)
+
+    def _with_earlier_identity(self, job: Job, step_input: StepInput) -> Job:
         """The job, made able to give its record as format 1 had it. That differs only with a task or a model."""
         record = job.output.record
 
