@@ -3,9 +3,11 @@
 import json
 import posixpath
 from collections.abc import Collection
+from dataclasses import replace
 
-from tilewright.storage.arrays.documents import attributes_of, read_document_or_empty
-from tilewright.storage.checkpoint.marks import mark_of
+from tilewright.storage.arrays.documents import Document, attributes_of, group_attributes, read_document_or_empty
+from tilewright.storage.arrays.metadata import XARRAY_NAMES
+from tilewright.storage.checkpoint.marks import listed_arrays, mark_of
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.outputs.consolidated import ZARR2_LISTING
 from tilewright.storage.stores.store import Store
@@ -21,13 +23,13 @@ def contents_as_stored(
     Of a whole group, only what it has lost is written, and the values of coordinates that it copies from a dataset.
     """
     if source.is_virtual and planned.consolidated is not None:
-        planned = _only(planned, {*_FILE_COORDINATES, *arrays})
+        planned = replace(_only(planned, {*_FILE_COORDINATES, *arrays}), attributes={})
     mark = mark_of(store)
     if "digest" not in mark or mark.get("arrays") != list(arrays):
         return planned, None
 
     if planned.consolidated is not None:
-        planned = _only(planned, {*store.names(), *_listed_names(store), *arrays})
+        planned = _only(planned, {*store.names(), *map(_name, _listing(store)), *arrays})
     stored = _stored_documents(store, planned)
     parents = {parent for path in arrays for parent in _parents(path)}
     documents = {
@@ -44,6 +46,16 @@ def contents_as_stored(
         key: documents.get(key, data) for key, data in planned.consolidated.items()
     }
     return GroupContents({}, documents, chunks, consolidated), mark["digest"]
+
+
+def listed_attributes(array: Store) -> Document | None:
+    """The attributes of a job's array as its group lists them, which it does before the array has any."""
+    group, name = array.split()
+    if group_attributes(group, optional=True) is None or name not in (listed_arrays(group) or ()):
+        return None
+    listing = _listing(group)
+    attributes = listing[name].get("attributes") if name in listing else listing.get(f"{name}/.zattrs")
+    return None if attributes is None else {key: value for key, value in attributes.items() if key != XARRAY_NAMES}
 
 
 def holds_other_files(store: Store, planned: GroupContents) -> bool:
@@ -65,11 +77,11 @@ def _only(contents: GroupContents, names: Collection[str]) -> GroupContents:
     )
 
 
-def _listed_names(store: Store) -> set[str]:
-    """The names of the arrays in a group's consolidated metadata."""
+def _listing(store: Store) -> Document:
+    """A group's consolidated metadata: its documents by path in Zarr 3, and by key in Zarr 2."""
     listing = read_document_or_empty(store, "zarr.json").get("consolidated_metadata")
     listing = listing or read_document_or_empty(store, ZARR2_LISTING)
-    return set(map(_name, listing.get("metadata") or ()))
+    return listing.get("metadata") or {}
 
 
 def _stored_documents(store: Store, planned: GroupContents) -> dict[str, bytes | None]:

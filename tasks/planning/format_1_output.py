@@ -11,6 +11,7 @@ from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, decoding_attributes, json_safe
 from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE
 from tilewright.storage.conventions.output_description import OutputDescription
+from tilewright.storage.outputs.format_1_group import listed_attributes
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 from tilewright.tasks.compute.job import Job, sources_of
@@ -64,7 +65,7 @@ def with_stored_metadata(job: Job, source: OpenedArray) -> Job:
     record = own_record(output)
 
     def as_stored(folder: str, planned: Metadata) -> Metadata:
-        metadata = _stored_metadata(output.store.child(folder), record) if record else None
+        metadata = _stored_metadata(output.store.child(folder), record, planned) if record else None
         if metadata is None:
             left_out = _REFERENCES if source.source.store.is_virtual else ()
             metadata = replace(planned, attributes={k: v for k, v in planned.attributes.items() if k not in left_out})
@@ -83,8 +84,9 @@ def own_record(output: Output) -> JobRecord | None:
     return stored if stored and not stored.differences(output.comparable_record(stored)) else None
 
 
-def _stored_metadata(array: Store, record: JobRecord) -> Metadata | None:
+def _stored_metadata(array: Store, record: JobRecord, planned: Metadata) -> Metadata | None:
     """The metadata that the job of this record has given an array, or None if it has given it none yet."""
-    if mark_of(array).get("job_id") != record.job_id:
-        return None
-    return none_if_invalid(lambda: read_metadata(array))
+    if mark_of(array).get("job_id") == record.job_id and (stored := none_if_invalid(lambda: read_metadata(array))):
+        return stored
+    attributes = listed_attributes(array)
+    return None if attributes is None else replace(planned, attributes=attributes)

@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from support import released, snapshot
+from support import released, run, snapshot
 from support.commands import invoke, invoke_json
 from typer.testing import CliRunner
 
 from tilewright._cli.app import app
+from tilewright._cli.step_parser import parse_run_arguments
+from tilewright.cluster.submit.step_transport import to_portable
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.locations import store_at
@@ -98,6 +100,15 @@ def test_nothing_is_said_of_a_job_that_would_be_the_same_today(job, tmp_path):
     assert "earlier version" not in invoke(*words).output + invoke("status", output_of(words)).output
 
 
+def test_a_job_is_recognised_from_steps_as_submit_sends_them():
+    words = unpack("packed-task")
+    (source,), output, steps = parse_run_arguments(words[1:4])
+    result = run(source, output, *(step.to_step() for step in to_portable(steps, ())), overwrite=True)
+    assert result.objects.reused == 2
+    assert NOTE in result.outputs[0].earlier_meaning
+    assert_like_twin()
+
+
 def test_a_dry_run_says_so_and_writes_nothing(tmp_path):
     words = unpack("packed-threshold")
     before = snapshot(tmp_path)
@@ -171,7 +182,7 @@ def test_a_geotiffs_group_gets_no_array_that_it_never_had(loss):
     path = Path("out.zarr", loss)
     shutil.rmtree(path) if path.is_dir() else path.unlink()
     invoke(*words)
-    assert not any("spatial_ref" in line for line in released.facts("."))
+    assert not [line for line in released.facts(".") if "spatial_ref" in line]
     assert [line for line in released.facts(".") if " holds " in line] == [
         line for line in released.facts("twin") if " holds " in line
     ]
