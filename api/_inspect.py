@@ -114,6 +114,8 @@ def verify(output: Location) -> Result:
             for o in result.outputs
         ]
         result = replace(result, state="failed", outputs=marked)
+    elif result.state == "failed" and result.error and result.objects.done == result.objects.total:
+        problem = FailedError(result.error)
     elif result.state != "complete":
         counts = result.objects
         problem = SuspendedError(

@@ -50,6 +50,7 @@ class OutputResult:
     missing: list[str] = field(default_factory=list)  # From `receive` and `status`: the keys of missing ones.
     edited: list[str] = field(default_factory=list)  # From `verify`: the keys of edited chunks or shards.
     code_changes: list[str] = field(default_factory=list)  # What differs among the versions of the tasks that made it.
+    earlier_meaning: str | None = None  # Says so if an earlier version began it, and a new job would differ.
     command: str | None = None  # The command that resumes the job, if it was begun from the command line.
     error: str | None = None
     source: str | None = None  # From `measure` and `stats`: the array that they read.

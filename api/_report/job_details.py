@@ -41,6 +41,8 @@ def _rows(
     yield "Steps", "\n".join(_format_step(name, step["parameters"]) for name, step in steps.items())
     if record.code_changes:
         yield "Several versions", "\n".join(record.code_changes)
+    if record.earlier_meaning:
+        yield "Earlier version", record.earlier_meaning
     if region := record.identity.get("region"):
         yield "Region", region
     if devices:

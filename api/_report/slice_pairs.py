@@ -21,6 +21,7 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.axes import axis_names, axis_types, spatial_axes
 from tilewright.storage.conventions.nodata import nodata_of
+from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import source_at
 from tilewright.storage.outputs.unfinished_fill import with_true_fill
 from tilewright.storage.stores.store import Store
@@ -102,7 +103,7 @@ def _open_source(record: JobRecord, output: Store, layout: Layout) -> OpenArray 
     problems = []
     for path in paths:
         try:
-            store = source_at(path)
+            store = source_at(path, Reading(format_1=record.began_in_format_1))
             metadata = read_metadata(store)
             shape = metadata.layout.shape
             if shape != expected.shape:

@@ -25,6 +25,7 @@ def status_lines(result: Result, draw_map: Callable[[OutputResult], list[str]] =
         lines += _output_lines(output, draw_map(output))
     if len(listed) > _MAX_OUTPUTS:
         lines.append(f"... and {len(listed) - _MAX_OUTPUTS:,} more, which --json lists.")
+    lines += dict.fromkeys(output.earlier_meaning for output in result.outputs if output.earlier_meaning)
     if result.state not in ("complete", "running"):
         commands = (output.command for output in (*listed, *result.outputs) if output.command)
         lines.append(f"Resume with: {next(commands, 'the same call in Python')}")

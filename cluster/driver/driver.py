@@ -27,6 +27,7 @@ from tilewright.core.errors import RefusedError, TilewrightError, refusing_unrea
 from tilewright.core.result import Result
 from tilewright.core.validation import parse_choice, parse_size, require_positive
 from tilewright.storage.checkpoint.run_status import RunStatus
+from tilewright.tasks.planning.format_1_choice import log_earlier_meanings
 from tilewright.tasks.planning.limits import require_gpu_codecs, require_streamable
 from tilewright.tasks.planning.option_values import parse_stream
 from tilewright.tasks.planning.options import DeviceChoice, RunOptions
@@ -50,6 +51,7 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
     with suspending() as control, refusing_unreadable(), contextlib.ExitStack() as stack:
         planned = request.plan(control.check)  # Before any remark about devices, so that a refusal stands alone.
         require_any_job(planned)
+        log_earlier_meanings(planned)
         jobs = [each.job for each in planned if each.job]
         if settings.stream:
             require_streamable(jobs[0], len(planned))

@@ -38,6 +38,7 @@ def dry_run(
             outputs.append(planned.result(command))
             continue
         stats, suspects = audited
+        stats.earlier_meaning = planned.job.output.record.earlier_meaning
         outputs.append(output_result(stats, planned.path, "planned", command, None))
         plans.append(_plan(planned.job, stats, replace(settings, tile=planned.tile), gpu) | {"compare": suspects})
     require_any_job(planned_jobs)

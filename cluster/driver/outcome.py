@@ -20,7 +20,16 @@ def output_result(stats: RunStats, path: str, state: str, command: str | None, e
         counts = Counts(stage.total - stage.outside, done, computed, done - computed, stats.failed_objects(stage))
         stages.append(StageResult(stage.name, counts))
     failures = [failure.describe() for failure in stats.failures]
-    return OutputResult(path, state, stages, failures, code_changes=stats.code_changes, command=command, error=error)
+    return OutputResult(
+        path,
+        state,
+        stages,
+        failures,
+        code_changes=stats.code_changes,
+        earlier_meaning=stats.earlier_meaning,
+        command=command,
+        error=error,
+    )
 
 
 def run_result(stats: RunStats, outputs: list[OutputResult], state: str, seconds: float, error: str | None) -> Result:

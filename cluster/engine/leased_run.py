@@ -85,6 +85,7 @@ class LeasedRun:
         """Adopts a record that is already stored."""
         self.review.auditor.record = record
         self.stats.code_changes = record.code_changes
+        self.stats.earlier_meaning = record.earlier_meaning
 
     def ignore_ctimes(self, reason: str) -> None:
         """Records, for later runs too, that a new ctime is no sign of a changed source."""

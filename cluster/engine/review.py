@@ -43,6 +43,8 @@ class Review:
         self._job = job
         self._interrupt = interrupt
         output = job.output
+        if stored_record is None and job.replaces:  # Its edits and vanished sources need consent, as below.
+            Review(job.replaces, None, pool, interrupt)
         with output.group_lock():
             # --overwrite is about to replace this job's output because its code has changed. Edits of that output, and
             # chunks whose source is gone, could not be made again, so they need consent even then.
@@ -124,7 +126,7 @@ class Review:
         A rerun finishes what a kill interrupts.
         """
         output = self._job.output
-        record = replace(opened, completed=self.auditor.record.completed)
+        record = replace(opened, completed=self.auditor.record.completed, earlier_meaning=output.record.earlier_meaning)
         if record.format_version < FORMAT_VERSION:
             # The old identity covered these files, and the new one will not.
             named_files = Dependencies()

@@ -66,6 +66,7 @@ class RunStats:
     source_objects: int = 0  # How many chunks, or shards, the sources could have.
     absent_objects: int = 0  # How many of the sources' chunks, or shards, are not stored.
     code_changes: list[str] = field(default_factory=list)  # How the versions that made the output differ.
+    earlier_meaning: str | None = None  # Says so if the job keeps a meaning that a new one would not have.
 
     def merge(self, other: "RunStats") -> None:
         """Adds what the workers did for another array."""

@@ -23,6 +23,7 @@ from tilewright.storage.conventions.group_contents import GroupContents, group_d
 from tilewright.storage.outputs.added_arrays import require_room, require_same_format, with_needed_coordinates
 from tilewright.storage.outputs.consolidated import ZARR2_LISTING, mark_incomplete
 from tilewright.storage.outputs.folder_contents import nodes_in
+from tilewright.storage.outputs.format_1_group import contents_as_stored
 from tilewright.storage.outputs.output import Output, clear_checkpoint, require_known_format
 from tilewright.storage.outputs.overwrite_guard import Replacement, needs_overwrite_error, occupants, plan_replacement
 from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
@@ -57,6 +58,9 @@ class Group:
     """
 
     def __init__(self, store: Store, source: Store, arrays: Mapping[str, Output], contents: GroupContents) -> None:
+        stored_digest = None
+        if any(output.record.began_in_format_1 for output in arrays.values()):
+            contents, stored_digest = contents_as_stored(store, source, arrays, contents)
         self.store = store
         self._source = source
         self._arrays = arrays  # By their paths within the group.
@@ -66,7 +70,7 @@ class Group:
         digest = xxhash.xxh3_64(dump_json([list(arrays), contents.attributes]))
         for key, data in {**contents.documents, **(contents.consolidated or {})}.items():
             digest.update(key.encode() + data)
-        self._digest = digest.hexdigest()  # Of all the metadata that the group should have.
+        self._digest = stored_digest or digest.hexdigest()  # Of all the metadata that the group should have.
         # The names of the arrays that are copied from the source, and not computed.
         self._coordinates = {key.partition("/")[0] for key in contents.consolidated or ()}.difference(arrays)
         self.lock = threading.Lock()
@@ -182,6 +186,11 @@ class Group:
     def size(self) -> int:
         """The number of arrays that jobs write in the group, pyramid levels aside."""
         return len(self._arrays)
+
+    @property
+    def contents(self) -> GroupContents:
+        """What the group is to hold besides the arrays that jobs write."""
+        return self._contents
 
     def is_first(self, array: Store) -> bool:
         """Whether this is the array whose job record stands for the group."""

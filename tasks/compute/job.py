@@ -146,3 +146,4 @@ class Job:
     stages: tuple[Stage, ...]
     finish: Callable[[Staging], None] | None = None  # Called once all stages are done, before "complete".
     file: JobFile | None = None  # The file that `finish` writes.
+    replaces: "Job | None" = None  # The same job as it began in format 1, if --overwrite replaces that for new code.

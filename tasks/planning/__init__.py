@@ -4,4 +4,7 @@
 globs (`patterns`), finds the arrays in each source (`array_pairs`), and has the `planner` make a job of each. That
 resolves the steps, decides how the result is stored (`output_plan`), and has `assemble` add the job record.
 A `summary_request` does the same for `measure` and `stats`.
+
+A job that began in checkpoint format 1 keeps its meaning. `format_1_choice` finds such jobs, and the other `format_1`
+modules give them their identity, no-data value and output.
 """

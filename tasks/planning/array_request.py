@@ -8,9 +8,10 @@ from typing import Self
 from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
 from tilewright.storage.formats.reading import Reading
-from tilewright.storage.locations import Location
+from tilewright.storage.locations import Location, store_at
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.planning.array_pairs import array_pairs
+from tilewright.tasks.planning.format_1_choice import plan_as_begun
 from tilewright.tasks.planning.patterns import named_sources, require_apart, with_name
 from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob, Request, recording_refusal
@@ -30,7 +31,6 @@ class ArrayRequest(Request):
     def plan(self, interrupt: InterruptCheck) -> list[PlannedJob]:
         planner, mask = Planner(self.steps, self.options), self.options["mask"]
         inputs, sources = self._inputs(), named_sources(self.sources, self.output)
-        reading = Reading(stored_values=self.options["stored_values"])
         planner.outputs += [with_name(self.output, name) for name in sources]
         if len(sources) > 1:
             further = [*inputs.values(), *([] if mask is None else [mask])]
@@ -40,18 +40,26 @@ class ArrayRequest(Request):
             ]
             require_apart(places, overwrite=self.options["overwrite"])
 
-        planned: list[PlannedJob] = []
-        for name, source in sources.items():
+        def plan_source(name: str, reading: Reading) -> list[PlannedJob]:
+            jobs: list[PlannedJob] = []
             own_inputs = {key: with_name(location, name) for key, location in inputs.items()}
+            output = with_name(self.output, name)
+            for array in array_pairs(sources[name], output, as_image=bool(planner.pyramid), reading=reading):
+                interrupt()
+                with recording_refusal(array.output, jobs):
+                    job, tile = planner.plan(array, own_inputs, with_name(mask, name))
+                    jobs.append(PlannedJob(job.output.store.root, job, tile, functools.partial(planner.replan, job)))
+            return jobs
+
+        planned: list[PlannedJob] = []
+        for name in sources:
             with recording_refusal(output := with_name(self.output, name), planned):
-                for array in array_pairs(source, output, as_image=bool(planner.pyramid), reading=reading):
+                for each in plan_as_begun(store_at(output), self.options, functools.partial(plan_source, name)):
                     interrupt()
-                    with recording_refusal(array.output, planned):
-                        job, tile = planner.plan(array, own_inputs, with_name(mask, name))
-                        job.output.inspect()  # Refuses an output that holds something else.
-                        planned.append(
-                            PlannedJob(job.output.store.root, job, tile, functools.partial(planner.replan, job))
-                        )
+                    with recording_refusal(each.path, planned):
+                        if each.job:
+                            each.job.output.inspect()  # Refuses an output that holds something else.
+                        planned.append(each)
         return planned
 
     def with_inputs_at(self, respell: Callable[[Location], str]) -> Self:

@@ -26,6 +26,8 @@ from tilewright.tasks.compute.tiling import check_tile
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
 from tilewright.tasks.planning.format_1 import Format1Steps
+from tilewright.tasks.planning.format_1_nodata import with_format_1_nodata
+from tilewright.tasks.planning.format_1_output import with_format_1_keys
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.option_values import Format, Pyramid, parse_region
 from tilewright.tasks.planning.options import RunOptions
@@ -94,6 +96,8 @@ class Planner:
                 result = with_rest_missing(result, main.metadata, is_image=bool(pair.axes or self.pyramid))
 
         output = plan_output(pair, main, result, self._format, self.pyramid)
+        if format_1:
+            output = with_format_1_keys(output, main.source.layout)
         if not pair.group:
             require_matching_coordinates(store, output.metadata)
         if tile := parse_shape("--tile", self._tile, len(output.metadata.layout.shape)):
@@ -116,13 +120,15 @@ class Planner:
             store, output.metadata, stages, identity, overwrite, self._accepted, output.levels, result.from_source
         )
         job = replace(job, output=replace(job.output, run_outputs=self._run_outputs))
-        return self._format_1.recognising(job, step_input), tile, output
+        return self._format_1.recognising(job, step_input, main), tile, output
 
     def _open(
         self, pair: ArrayPair, inputs: Mapping[str, Location], output: Store
     ) -> tuple[OpenedArray, dict[str, Source]]:
         """The source and the further inputs, with the chunks of the alternative that is being tried."""
         main = open_array(pair.source, output, pair.axes, self._options["nodata"], pair.reading)
+        if pair.reading.format_1:
+            main = with_format_1_nodata(main, self._options["nodata"], store_at(pair.output))
         further = {name: open_source(input_for(pair, inputs[name]), output, pair.reading)[0] for name in sorted(inputs)}
         if self._alternative.source_chunks:
             further = {name: self._alternative.rechunked(name, source) for name, source in further.items()}

@@ -16,6 +16,7 @@ from tilewright.storage.arrays.documents import dump_json
 from tilewright.storage.arrays.metadata import EMPTY_METADATA
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.checkpoint.consent import AcceptOption
+from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.outputs import table_files
 from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
@@ -29,6 +30,9 @@ from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.compute.tiling import choose_block
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
+from tilewright.tasks.planning.format_1_choice import plan_as_begun
+from tilewright.tasks.planning.format_1_nodata import with_format_1_nodata
+from tilewright.tasks.planning.format_1_output import with_format_1_record
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.patterns import NAME, is_many, is_pattern, named_sources, require_apart, with_name
 from tilewright.tasks.planning.request import PlannedJob, Request, recording_refusal
@@ -58,8 +62,32 @@ class _SummaryRequest(Request):
             interrupt()
             file = with_name(output, name)
             with recording_refusal(source if file is None else file, planned):
-                planned.append(self._plan_one(name, source, file))
+                planned.append(self._plan_checked(name, source, file))
         return planned
+
+    def _plan_checked(self, name: str, source: Location, to: Location | None) -> PlannedJob:
+        """The job of one source. Refuses it if its checkpoint or its file holds something else."""
+
+        def plan(reading: Reading) -> list[PlannedJob]:
+            planned = self._plan_one(name, source, to, reading)
+            return [
+                replace(planned, job=planned.job and with_format_1_record(planned.job)) if reading.format_1 else planned
+            ]
+
+        (planned,) = plan_as_begun(self._checkpoint(source, to), self.options, plan)
+        if planned.error:
+            raise planned.error
+        assert planned.job
+        output, file = planned.job.output, planned.job.file
+        found = output.inspect()
+        if isinstance(file, ResultFile):
+            sources = [source.store for stage in planned.job.stages for source in stage.inputs.values()]
+            file.require_free(sources, overwrite=output.overwrite, resumes=found is not None)
+        return planned
+
+    @abstractmethod
+    def _checkpoint(self, source: Location, to: Location | None) -> Store:
+        """The place of the checkpoint of one source's job."""
 
     @property
     def _default_pattern(self) -> str | None:
@@ -71,7 +99,7 @@ class _SummaryRequest(Request):
         return [source]
 
     @abstractmethod
-    def _plan_one(self, name: str, source: Location, to: Location | None) -> PlannedJob:
+    def _plan_one(self, name: str, source: Location, to: Location | None, reading: Reading) -> PlannedJob:
         """The job of one source, which goes by `name` in patterns."""
 
     def _job(
@@ -89,10 +117,6 @@ class _SummaryRequest(Request):
         job = assemble(
             checkpoint, EMPTY_METADATA, stages, identity, overwrite, AcceptOption.parse(self.options["accept"])
         )
-        found = job.output.inspect()
-        if file:
-            sources = [source.store for stage in stages for source in stage.inputs.values()]
-            file.require_free(sources, overwrite=overwrite, resumes=found is not None)
 
         def finish(staging: Staging) -> None:
             parts = content(merged_tables(stages, checkpoint))
@@ -122,17 +146,23 @@ class MeasureRequest(_SummaryRequest):
     def _reads(self, name: str, source: Location) -> list[Location]:
         return [source] if self.image is None else [source, with_name(self.image, name)]
 
-    def _plan_one(self, name: str, source: Location, to: Location | None) -> PlannedJob:
+    def _file(self, source: Location, to: Location | None) -> ResultFile:
+        return ResultFile(store_at(with_name(self._default_pattern, _stem(source)) if to is None else to))
+
+    def _checkpoint(self, source: Location, to: Location | None) -> Store:
+        return self._file(source, to).checkpoint
+
+    def _plan_one(self, name: str, source: Location, to: Location | None, reading: Reading) -> PlannedJob:
         nodata = self.options["nodata"]
         if nodata is not None and self.image is None:
             raise RefusedError(
                 "--nodata is for the image, and none was given. Name one after the labels, or leave it out."
             )
-        file = ResultFile(store_at(with_name(self._default_pattern, _stem(source)) if to is None else to))
+        file = self._file(source, to)
         table_files.require_format(file.name)
-        arrays = {SOURCE: _open(source, file.checkpoint, None)}
+        arrays = {SOURCE: _open(source, file.checkpoint, None, reading)}
         if self.image is not None:
-            arrays[IMAGE] = _open(with_name(self.image, name), file.checkpoint, nodata)
+            arrays[IMAGE] = _open(with_name(self.image, name), file.checkpoint, nodata, reading)
         measuring = plan_measure(arrays[SOURCE].description, arrays[IMAGE].description if IMAGE in arrays else None)
         stages = measuring.stages({key: array.source for key, array in arrays.items()}, file.checkpoint)
         parameters = {f"{key} nodata": describe_value(array.description.nodata) for key, array in arrays.items()}
@@ -165,12 +195,15 @@ class StatsRequest(_SummaryRequest):
     def with_inputs_at(self, respell: Callable[[Location], str]) -> Self:
         return self
 
-    def _plan_one(self, name: str, source: Location, to: Location | None) -> PlannedJob:
+    def _checkpoint(self, source: Location, to: Location | None) -> Store:
+        return self._hidden_checkpoint(source) if to is None else ResultFile(store_at(to)).checkpoint
+
+    def _plan_one(self, name: str, source: Location, to: Location | None, reading: Reading) -> PlannedJob:
         file = None if to is None else ResultFile(store_at(to))
         if file and file.name.lower().endswith((".csv", ".parquet")):  # As `measure` takes.
             raise RefusedError(f"Statistics are written as JSON, but --to is {file.name}. Give a .json file.")
-        checkpoint = file.checkpoint if file else self._hidden_checkpoint(source)
-        array = _open(source, checkpoint, self.options["nodata"])
+        checkpoint = self._checkpoint(source, to)
+        array = _open(source, checkpoint, self.options["nodata"], reading)
         counting = plan_stats(array.description, self.channel_axis, self.bins, self.percentiles)
         parameters = {"channel_axis": counting.channel, "nodata": describe_value(array.description.nodata)}
         # Narrower types are counted value by value, so their tables serve any bins and percentiles.
@@ -205,9 +238,12 @@ def _stem(location: Location) -> str:
     return store_at(location).split()[1].partition(".")[0] or "array"
 
 
-def _open(location: Location, checkpoint: Store, nodata: float | str | None) -> OpenedArray:
+def _open(location: Location, checkpoint: Store, nodata: float | str | None, reading: Reading) -> OpenedArray:
     """Opens an array of real values, or an image's full resolution."""
-    array = open_array(input_for(ArrayPair(location, checkpoint.root), location), checkpoint, missing=nodata)
+    pair = ArrayPair(location, checkpoint.root, reading=reading)
+    array = open_array(input_for(pair, location), checkpoint, missing=nodata, reading=reading)
+    if reading.format_1:
+        array = with_format_1_nodata(array, nodata, checkpoint)
     if array.description.dtype.kind == "c":
         raise RefusedError(f"{array.source.store} holds complex numbers. Use a task to take their magnitude first.")
     return array
