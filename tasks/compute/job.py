@@ -154,3 +154,4 @@ class Job:
     file: JobFile | None = None  # The file that `finish` writes.
     # The stages of its steps, before any change to the order of the output's axes. Options follow their order.
     unordered_stages: tuple[Stage, ...] = ()
+    replaces: "Job | None" = None  # The same job as it began in format 1, if --overwrite replaces that for new code.

@@ -9,10 +9,11 @@ from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
 from tilewright.storage.conventions.variables import Dataset
 from tilewright.storage.formats.reading import Reading
-from tilewright.storage.locations import Location
+from tilewright.storage.locations import Location, store_at
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.planning.array_pairs import array_pairs
 from tilewright.tasks.planning.dataset_planner import DatasetPlanner
+from tilewright.tasks.planning.format_1_choice import plan_as_begun
 from tilewright.tasks.planning.output_plan import is_named_as_image
 from tilewright.tasks.planning.patterns import named_sources, require_apart, with_name
 from tilewright.tasks.planning.planner import Planner
@@ -34,7 +35,6 @@ class ArrayRequest(Request):
     def plan(self, interrupt: InterruptCheck) -> list[PlannedJob]:
         planner, mask = Planner(self.steps, self.options), self.options["mask"]
         inputs, sources = self._inputs(), named_sources(self.sources, self.output)
-        reading = Reading(stored_values=self.options["stored_values"])
         result_name = parse_name(self.options["name"])
         planner.outputs += [with_name(self.output, name) for name in sources]
         if len(sources) > 1:
@@ -45,24 +45,32 @@ class ArrayRequest(Request):
             ]
             require_apart(places, overwrite=self.options["overwrite"])
 
-        planned: list[PlannedJob] = []
         datasets = DatasetPlanner(self.steps, self.options, planner.outputs)
-        for name, source in sources.items():
+
+        def plan_source(name: str, reading: Reading) -> list[PlannedJob]:
             own_inputs = {key: with_name(location, name) for key, location in inputs.items()}
+            output = with_name(self.output, name)
+            as_image = bool(planner.pyramid) or is_named_as_image(output, reading)
+            pairs = array_pairs(sources[name], output, as_image=as_image, reading=reading, name=result_name)
+            if (group := pairs[0].group) and isinstance(group.origin, Dataset):
+                return datasets.plan(group.origin, output, pairs, own_inputs, with_name(mask, name), interrupt)
+            jobs: list[PlannedJob] = []
+            for array in pairs:
+                interrupt()
+                with recording_refusal(array.output, jobs):
+                    job, tile = planner.plan(array, own_inputs, with_name(mask, name))
+                    jobs.append(PlannedJob(job.output.store.root, job, tile, functools.partial(planner.replan, job)))
+            return jobs
+
+        planned: list[PlannedJob] = []
+        for name in sources:
             with recording_refusal(output := with_name(self.output, name), planned):
-                as_image = bool(planner.pyramid) or is_named_as_image(output, reading)
-                pairs = array_pairs(source, output, as_image=as_image, reading=reading, name=result_name)
-                if (group := pairs[0].group) and isinstance(group.origin, Dataset):
-                    planned += datasets.plan(group.origin, output, pairs, own_inputs, with_name(mask, name), interrupt)
-                    continue
-                for array in pairs:
+                for each in plan_as_begun(store_at(output), self.options, functools.partial(plan_source, name)):
                     interrupt()
-                    with recording_refusal(array.output, planned):
-                        job, tile = planner.plan(array, own_inputs, with_name(mask, name))
-                        job.output.inspect()  # Refuses an output that holds something else.
-                        planned.append(
-                            PlannedJob(job.output.store.root, job, tile, functools.partial(planner.replan, job))
-                        )
+                    with recording_refusal(each.path, planned):
+                        if each.job:
+                            each.job.output.inspect()  # Refuses an output that holds something else.
+                        planned.append(each)
         return planned
 
     def with_inputs_at(self, respell: Callable[[Location], str]) -> Self:

@@ -28,6 +28,8 @@ from tilewright.tasks.compute.transposing import transposed_stage
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
 from tilewright.tasks.planning.format_1 import Format1Steps
+from tilewright.tasks.planning.format_1_nodata import with_format_1_nodata
+from tilewright.tasks.planning.format_1_output import with_format_1_keys
 from tilewright.tasks.planning.input_grids import mask_axes, require_inputs_on_grid
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.option_values import Format, Pyramid, parse_region, parse_shape
@@ -102,6 +104,8 @@ class Planner:
                 result = with_rest_missing(result, main.metadata, is_image=bool(pair.axes or self.pyramid))
 
         output = plan_output(pair, main, result, self._format, self.pyramid)
+        if format_1:
+            output = with_format_1_keys(output, main.source.layout)
         if not pair.group:
             require_matching_coordinates(store, output.metadata)
         if tile := parse_shape("--tile", self._tile, result, output.metadata.layout.chunks):
@@ -134,13 +138,15 @@ class Planner:
             store, output.metadata, stages, identity, overwrite, self._accepted, output.levels, result.from_source
         )
         job = replace(job, output=replace(job.output, run_outputs=self._run_outputs), unordered_stages=unordered)
-        return self._format_1.recognising(job, step_input), tile, output
+        return self._format_1.recognising(job, step_input, main), tile, output
 
     def _open(
         self, pair: ArrayPair, inputs: Mapping[str, Location], output: Store
     ) -> tuple[OpenedArray, dict[str, Source], dict[str, ArrayDescription]]:
         """The source and the further inputs, with the chunks of the alternative that is being tried."""
         main = open_array(pair.source, output, pair.axes, self._options["nodata"], pair.reading)
+        if pair.reading.format_1:
+            main = with_format_1_nodata(main, self._options["nodata"], store_at(pair.output))
         if self._pixel_sizes:
             main = self._pixel_sizes.applied(main, pair.placement)
         opened = {name: open_array(input_for(pair, at), output, reading=pair.reading) for name, at in inputs.items()}
