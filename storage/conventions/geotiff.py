@@ -1,10 +1,16 @@
 """A GeoTIFF's result as a dataset, since GDAL and xarray take its transform from coordinate arrays."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilewright.core.errors import RefusedError
+from tilewright.storage.arrays.documents import Document
+from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata, read_metadata
+from tilewright.storage.arrays.metadata_writer import encode_metadata
+from tilewright.storage.arrays.raster_attributes import CONTROL_POINTS, MASK
 from tilewright.storage.arrays.regrid import TRANSFORM, Regrid
 from tilewright.storage.conventions.coordinates import build_coordinate
 from tilewright.storage.conventions.dataset import Variable
@@ -13,6 +19,7 @@ from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.stores.store import Store
 
 _VARIABLE_NAME = "band_data"
+_GRID_MAPPING = "spatial_ref"  # rioxarray looks for a coordinate of this name, if the variable names none.
 
 
 @dataclass(frozen=True)
@@ -24,11 +31,13 @@ class Raster(Variable):
         return result
 
     def group_contents(self, output: OutputDescription) -> GroupContents:
-        """A group's contents with the coordinates `y` and `x`, which locate the centres of the output's pixels."""
+        """A group's contents with a grid mapping, and the coordinates `y` and `x` of the pixels' centres."""
         result = output.metadata
         lengths = dict(zip(result.names or (), result.layout.shape, strict=True))
         contents = GroupContents({})
-        if TRANSFORM in result.attributes:  # Unless a step dropped one of its axes.
+        if mapping := _grid_mapping(result.attributes):
+            _add_scalar(contents, _GRID_MAPPING, mapping, result.layout.zarr_format)
+        if _is_upright(result.attributes):  # There is no transform once a step has dropped one of its axes.
             pixel_width, _, left, _, pixel_height, top = result.attributes[TRANSFORM]
             for name, edge, step in (("y", top, pixel_height), ("x", left, pixel_width)):
                 centres = edge + step * (np.arange(lengths[name]) + 0.5)
@@ -39,12 +48,62 @@ class Raster(Variable):
 
 
 def find_raster(store: Store) -> Raster | None:
-    """The raster in a file, or None unless it has a transform that coordinates can express. A rotated one is not."""
+    """The raster in a file, or None unless it has a place on Earth."""
     metadata = read_metadata(store)
-    transform = metadata.attributes.get(TRANSFORM)
-    if not transform:
-        return None
-    is_rotated = transform[1] != 0 or transform[3] != 0
-    if is_rotated or (metadata.names or ())[-2:] != ("y", "x"):
-        return None
-    return Raster(store, _VARIABLE_NAME)
+    attributes = metadata.attributes
+    # Only the GeoTIFF reader states these, and a job of checkpoint format 1 does not use it.
+    is_placed_by_gdal = (
+        {"_CRS", "crs"} <= attributes.keys()
+        or {TRANSFORM, "transform"} <= attributes.keys()
+        or isinstance(attributes.get(CONTROL_POINTS), dict)
+    )
+    if (metadata.names or ())[-2:] == ("y", "x") and (is_placed_by_gdal or _is_upright(attributes)):
+        return Raster(store, _VARIABLE_NAME)
+    return None
+
+
+def require_no_mask(store: Store, attributes: Document, nodata: object) -> None:
+    """Refuses --nodata for an array whose masked pixels hold a value of Tilewright's, which would pass for data."""
+    if nodata is not None and MASK in attributes:
+        raise RefusedError(
+            f"The missing pixels of {store} are those of a mask, which --nodata cannot replace. Leave it out, or "
+            "give the GeoTIFF with --stored-values to take its numbers without the mask."
+        )
+
+
+def _is_upright(attributes: Document) -> bool:
+    """Whether there is a transform that coordinates can express. A rotated one is not."""
+    transform = attributes.get(TRANSFORM)
+    return bool(transform and transform[1] == 0 and transform[3] == 0)
+
+
+def _grid_mapping(attributes: Document) -> Document:
+    """The CRS, transform and control points, as rioxarray has them in a grid mapping."""
+    mapping = {}
+    gcps = attributes.get(CONTROL_POINTS, {})
+    if wkt := attributes.get("_CRS", {}).get("wkt") or gcps.get("crs"):
+        mapping["crs_wkt"] = mapping["spatial_ref"] = wkt
+    if TRANSFORM in attributes:
+        a, b, c, d, e, f = attributes[TRANSFORM]
+        mapping["GeoTransform"] = " ".join(map(str, (c, a, b, f, d, e)))
+    if gcps:
+        features = [
+            {
+                "type": "Feature",
+                "properties": {key: point[key] for key in ("id", "info", "row", "col")},
+                "geometry": {"type": "Point", "coordinates": [point["x"], point["y"], point["z"]]},
+            }
+            for point in gcps["points"]
+        ]
+        mapping["gcps"] = json.dumps({"type": "FeatureCollection", "features": features})
+    return mapping
+
+
+def _add_scalar(contents: GroupContents, name: str, attributes: Document, zarr_format: int) -> None:
+    """Adds a coordinate of the whole group that has no axes, and is there for its attributes."""
+    zero = np.int64(0)
+    layout = replace(Layout.plain((1,), zero.dtype, (1,), zero.tobytes(), zarr_format), scalar=True)
+    if zarr_format == 2:  # xarray would take the fill value for missing.
+        layout = replace(layout, fill=None)
+    contents.add_array(name, encode_metadata(Metadata(layout, (), attributes)), {layout.key((0,)): zero.tobytes()})
+    contents.attributes["coordinates"] = name

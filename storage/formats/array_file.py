@@ -4,7 +4,7 @@ import importlib
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -81,10 +81,15 @@ class ArrayFile(ABC):
         """Whether the source at one path is read from the file at another."""
         return path == source
 
+    @staticmethod
+    def state_of(path: str) -> Hashable:
+        """What changes with the source at a path, and is quick to find. When it does, the source is opened again."""
+        return version_of(os.stat(path))
+
     def is_current(self) -> bool:
         """Whether this reader still describes the source. If not, it is opened again.
 
-        It is asked only while the source's path has the same size and time, which for one file is enough.
+        It is asked only while the source has the same `state_of`, which for one file is enough.
         """
         return True
 

@@ -1,7 +1,8 @@
 """Detects the format of a source, and gives the store that reads it.
 
 All that it knows of a format comes from the readers in `registry.py`. A zip is the exception: it holds a Zarr store
-rather than an array in another format, so it has a store of its own and no reader.
+rather than an array in another format, so it has a store of its own and no reader. A GeoTIFF is recognised as a TIFF,
+and then handed to a reader of its own.
 """
 
 import os
@@ -9,9 +10,14 @@ import os
 from tilewright.core.errors import RefusedError
 from tilewright.storage.formats import registry
 from tilewright.storage.formats.array_file import ArrayFile
+from tilewright.storage.formats.geotiff import GeoTiff, geotiff_reader
+from tilewright.storage.formats.geotiff_files import require_no_sidecars_of_link
+from tilewright.storage.formats.geotiff_remote import RemoteRaster
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
+from tilewright.storage.formats.tiff import TiffImage
 from tilewright.storage.formats.virtual_zarr import VirtualZarr
 from tilewright.storage.stores.folder import FolderStore
+from tilewright.storage.stores.remote.stores import RemoteStore
 from tilewright.storage.stores.store import METADATA_FILES, Store
 from tilewright.storage.stores.zipped import ZipStore
 
@@ -31,8 +37,7 @@ INNER_PATH_SUFFIXES = tuple(
 def detect_format(store: Store, reading: Reading = DEFAULT_READING) -> Store:
     """The store through which to read what lies at this one's path. For plain Zarr that is the same store."""
     if not isinstance(store, FolderStore):
-        _refuse_remote_file(store)
-        return store
+        return _remote_source(store, reading)
     path = store.root
     while not os.path.lexists(path):  # The location may go on inside a file, as in data.zip/array.
         path = os.path.dirname(path)
@@ -45,11 +50,20 @@ def detect_format(store: Store, reading: Reading = DEFAULT_READING) -> Store:
     return store
 
 
-def _refuse_remote_file(store: Store) -> None:
-    """Refuses a URL that leads to or into a file, unless it is a Zarr store that only has a file's suffix."""
+def _remote_source(store: Store, reading: Reading) -> Store:
+    """The store for a URL. Of files it takes a GeoTIFF alone, but a Zarr store may have any suffix."""
+    if isinstance(store, RemoteStore) and store.locate("").lower().endswith(TiffImage.suffixes):
+        try:
+            return RemoteRaster.at(store, reading)
+        except FileNotFoundError:
+            if not _is_zarr(store):
+                raise RefusedError(f"There is no file at {store}. Check the URL.") from None
     path_parts = store.root.split("/")[3:]  # After the scheme and the host.
     if any(part.lower().endswith((*SOURCE_SUFFIXES, ".n5")) for part in path_parts) and not _is_zarr(store):
-        raise RefusedError(f"{store} is not a Zarr store, and only those are read from a URL. Download it first.")
+        raise RefusedError(
+            f"{store} is not a Zarr store or a GeoTIFF, and only those are read from a URL. Download it first."
+        )
+    return store
 
 
 def _is_zarr(store: Store) -> bool:
@@ -69,7 +83,15 @@ def _file_store(location: str, path: str, reading: Reading) -> Store:
         raise RefusedError(
             f"{path} is not a Zarr array, nor a {', '.join(names)} or {last_name} file. Convert it to one of those."
         )
-    return VirtualZarr.from_file(reader.reader_for(path, reading), path, inner_path)
+    through_gdal = geotiff_reader(path, reading) if reader is TiffImage else None
+    return VirtualZarr.from_file(through_gdal or reader.reader_for(path, reading), path, inner_path)
+
+
+def require_same_as_link(link: str, store: Store, reading: Reading) -> None:
+    """Refuses a TIFF that is given by a link, if GDAL would read more there than at the file's real path."""
+    is_tiff = isinstance(store, VirtualZarr) and issubclass(store.reader_class, TiffImage | GeoTiff)
+    if is_tiff and not reading.format_1 and os.path.islink(link):
+        require_no_sidecars_of_link(link)
 
 
 def _match_suffix(path: str) -> type[ArrayFile] | type[ZipStore] | None:

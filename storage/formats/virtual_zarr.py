@@ -18,8 +18,8 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.formats.array_file import ArrayFile, ChunkFolder, FileStamps
-from tilewright.storage.stores.folder import version_of
 from tilewright.storage.stores.readonly import ReadOnlyStore
+from tilewright.storage.stores.remote.errors import StoreError
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Version
 
 _METADATA_KEY = "zarr.json"
@@ -58,7 +58,7 @@ class VirtualZarr(ReadOnlyStore):
     @classmethod
     def from_file(cls, reader_class: type[ArrayFile], path: str, inner_path: str = "") -> "VirtualZarr":
         """The store for a file as it is now. A file that cannot be read is refused."""
-        layout = _zarr_layout(_open_cached(reader_class, path, inner_path, revalidate=True))
+        layout = zarr_layout(_open_cached(reader_class, path, inner_path, revalidate=True))
         root = f"{path}/{inner_path}" if inner_path else path
         return cls(root, reader_class, path, inner_path, layout)
 
@@ -112,15 +112,19 @@ class VirtualZarr(ReadOnlyStore):
             for index_in_layer in Box.whole(grid[1:]).indices():
                 yield self.layout.key((layer, *index_in_layer)), version
 
+    def _array_file(self, *, revalidate: bool = False) -> ArrayFile:
+        """A reader of the file as it is now."""
+        return _open_cached(self.reader_class, self.file, self.inner_path, revalidate=revalidate)
+
     def _open_metadata(self) -> _LazyReader | None:
         """A reader of `zarr.json` for the file as it is now, or None if the file is gone."""
         try:
-            array_file = _open_cached(self.reader_class, self.file, self.inner_path)
+            array_file = self._array_file()
         except FileNotFoundError:
             return None
         except RefusedError as error:  # Such as a worker without the library, which does see the file.
             raise FailedError(f"On {os.uname().nodename}: {error}") from None
-        text = encode_metadata(Metadata(_zarr_layout(array_file), array_file.names, array_file.attributes))[
+        text = encode_metadata(Metadata(zarr_layout(array_file), array_file.names, array_file.attributes))[
             _METADATA_KEY
         ]
         return _LazyReader(Version(len(text), xxhash.xxh3_64_intdigest(text)), lambda: memoryview(text))
@@ -128,10 +132,10 @@ class VirtualZarr(ReadOnlyStore):
     def _open_as_planned(self, *, revalidate: bool = False) -> ArrayFile:
         """The file as it is now, which must still have the layout that the job was planned with."""
         try:
-            array_file = _open_cached(self.reader_class, self.file, self.inner_path, revalidate=revalidate)
+            array_file = self._array_file(revalidate=revalidate)
         except RefusedError as error:
             raise CorruptChunkError(str(error)) from None
-        if _zarr_layout(array_file) != self.layout:
+        if zarr_layout(array_file) != self.layout:
             raise CorruptChunkError(f"{self} changed its shape, type or tiling during the run. Run again.")
         return array_file
 
@@ -148,6 +152,8 @@ class VirtualZarr(ReadOnlyStore):
             values = array_file.read(box)
             if values.shape != box.shape:
                 raise ValueError(f"it gives a block of {values.shape} for {box.shape}")
+        except RefusedError as error:
+            raise CorruptChunkError(str(error)) from None
         except Exception as error:
             if _is_system_error(error):
                 raise
@@ -169,11 +175,16 @@ def _open_cached(reader_class: type[ArrayFile], path: str, inner_path: str, *, r
 
     With `revalidate`, a cached reader is also asked whether it is current, which may cost more than a `stat`.
     """
-    key = reader_class, path, inner_path, version_of(os.stat(path))
+    key = reader_class, path, inner_path, reader_class.state_of(path)
+    return cached_reader(key, path, lambda: reader_class(path, inner_path), revalidate=revalidate)
+
+
+def cached_reader(key: object, path: str, make: Callable[[], ArrayFile], *, revalidate: bool = False) -> ArrayFile:
+    """The reader that is cached under a key, or else a new one. A file that cannot be read is refused."""
     with _file_cache_lock:
         try:
             if key not in _file_cache or (revalidate and not _file_cache[key].is_current()):
-                _file_cache[key] = reader_class(path, inner_path)
+                _file_cache[key] = make()
         except Exception as error:  # Each library has its own kinds.
             if isinstance(error, RefusedError) or _is_system_error(error):
                 raise
@@ -187,14 +198,16 @@ def _open_cached(reader_class: type[ArrayFile], path: str, inner_path: str, *, r
 
 def _is_system_error(error: Exception) -> bool:
     """Whether an error comes from the machine or its file system, rather than from what the file holds."""
-    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno not in (None, errno.EINVAL))
+    return isinstance(error, MemoryError | StoreError) or (
+        isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+    )
 
 
 def _describe_error(error: Exception) -> str:
     return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
 
 
-def _zarr_layout(array_file: ArrayFile) -> Layout:
+def zarr_layout(array_file: ArrayFile) -> Layout:
     """The layout of the Zarr array that stands for a file. Refuses a type that is neither a number nor a boolean."""
     dtype = array_file.dtype.newbyteorder("=")
     if dtype.kind not in "biufc":
