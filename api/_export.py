@@ -185,7 +185,7 @@ def _export(request: _Request, destination: Destination, control: SuspendControl
         reader = BoxReader(plan.source, plan.image.box, interrupt)
     file_format = plan.file_format
     axes = ", ".join(f"{name} {length:,}" for name, length in file_format.axes.items())
-    log.info(f"Exporting {plan.source.store} as {file_format.title}: {axes}, {file_format.values.dtype}")
+    log.info(f"Exporting {plan.source.store} as {file_format.title}: {axes}, {file_format.dtype}")
     for note in file_format.notes:
         log.warning(note)
     if reader.absent:
@@ -208,7 +208,7 @@ def _export(request: _Request, destination: Destination, control: SuspendControl
         "path": path,
         "format": file_format.name,
         "axes": file_format.axes,
-        "dtype": file_format.values.dtype.name,
+        "dtype": written.dtype,
         "levels": written.levels,
         "method": plan.method,
         "bytes": size,

@@ -2,23 +2,33 @@
 
 import errno
 import json
+import logging
 import math
 import os
+import re
 import subprocess
 import sys
+import tempfile
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from tilewright.core.errors import RefusedError
+from tilewright.core.grid import Box
+from tilewright.storage.arrays.documents import Document
+from tilewright.storage.arrays.raster_attributes import COLOURS, CONTROL_POINTS, PALETTE, RPCS
 from tilewright.storage.export import cog_process
 from tilewright.storage.export.file_format import Advance, FileFormat, tiff_writer, write_level
-from tilewright.storage.export.georeference import Transform, find_crs, find_transform
-from tilewright.storage.export.image import Image, Values, import_library, require_one_long_axis
+from tilewright.storage.export.georeference import Transform, find_control, find_crs, find_transform
+from tilewright.storage.export.image import Image, Values, import_library, printable, require_one_long_axis
+from tilewright.storage.export.mask import Mask
 from tilewright.storage.export.spool import Spool
-from tilewright.storage.formats.tiff import TiffImage
-from tilewright.storage.formats.virtual_zarr import VirtualZarr
+
+log = logging.getLogger(__name__)
 
 _SUBSTITUTE_TYPES = {"bool": "uint8", "float16": "float32"}
 _MAX_BANDS = 65535
@@ -40,6 +50,9 @@ class Cog(FileFormat):
     transform: Transform | None
     band_names: list[str | None]
     colours: list[str] | None  # What each band shows, in GDAL's words.
+    palette: list[str] | None
+    mask: Mask | None
+    extras: Document  # What else GDAL is to set: control points, RPCs, the bands' units, and whether pixels are points.
 
     @classmethod
     def of(cls, image: Image, given_crs: str | None) -> "Cog":
@@ -51,30 +64,41 @@ class Cog(FileFormat):
         if bands > _MAX_BANDS:
             raise RefusedError(f"A GeoTIFF has up to {_MAX_BANDS:,} bands, not {bands:,}. Select some with --region.")
         names: list[str | None] = [None] * bands
-        colours = image.attributes.get("COLOR_INTERPRETATION") or _colours_of_tiff(image)
+        colours = image.attributes.get(COLOURS)
+        extras = find_control(image) | {"is_point": image.attributes.get("AREA_OR_POINT") == "Point"}
+        if bands == 1 and isinstance(name := image.attributes.get("long_name"), str):
+            names = [printable(name)]
         if others:
             axis = max(others, key=lambda axis: (image.box.shape[axis], axis == image.array.channel))
             names = [channel.get("label") for channel in image.channels(axis)]
+            extras["units"] = _band_units(image, axis)
             is_for_each_band = isinstance(colours, list) and len(colours) == image.array.shape[axis]
             colours = colours[image.box.slices()[axis]] if colours and is_for_each_band else None
         crs = find_crs(image, given_crs)
         transform = find_transform(image, crs)
         notes = []
-        if crs is None:
+        has_control = CONTROL_POINTS in extras or RPCS in extras
+        if crs is None and not has_control:
             notes.append(f"{image.store} states no CRS, so the file has none. --crs gives it one.")
-        elif not _is_expressible(crs):
+        elif crs is not None and not _is_expressible(crs):
             raise RefusedError(f"A GeoTIFF cannot state the CRS {crs.to_proj4()}. Reproject {image.store} first.")
-        if transform is None:
+        if transform is None and not has_control:
             notes.append(f"{image.store} has no transform or coordinates, so the file has no place on Earth.")
+        values = Values.of(image, _SUBSTITUTE_TYPES)
+        colours = [str(colour).lower() for colour in colours] if others and colours else None
+        mask = Mask.of(image, values, colours)
         return cls(
-            Values.of(image, _SUBSTITUTE_TYPES),
+            values,
             tuple(others),
             tuple(notes),
             (bands, *image.plane_shape),
             None if crs is None else crs.to_wkt(version="WKT2_2019"),
             transform,
             names,
-            [str(colour).lower() for colour in colours] if others and colours else None,
+            colours,
+            _palette(image, mask.dtype if mask else values.dtype) if bands == 1 else None,
+            mask,
+            extras,
         )
 
     @property
@@ -88,40 +112,71 @@ class Cog(FileFormat):
             side //= 2
         return side
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.mask.dtype if self.mask else self.values.dtype
+
     def write(self, spool: Spool, release: Callable[[], None], folder: str, advance: Advance) -> str:
         plain, path = os.path.join(folder, "plain.tif"), os.path.join(folder, "cog.tif")
+        values, mask = self.values, None
+        with tempfile.TemporaryFile(dir=folder) as bands_file, tempfile.TemporaryFile(dir=folder) as mask_file:
+            if self.mask:
+                shape, side = spool.shapes[0], self.tile_side
+                narrow = Spool(bands_file, spool.planes, shape, self.mask.dtype, side, self.deflate_level)
+                valid = Spool(mask_file, 1, shape, np.dtype(bool), side, self.deflate_level)
+                if self.mask.narrow(spool, narrow, valid, lambda: advance(0)):
+                    release()
+                    spool, mask = narrow, None if self.mask.in_alpha else valid
+                    values = replace(values, nodata=None)
+                else:
+                    log.warning(f"A mask and {self.dtype} cannot hold these values, so the file is {values.dtype}.")
+            self._write_plain(plain, spool, mask, values, advance)
+        release()
+        task = {"plain": plain, "path": path, "block": self.tile_side, "crs": self.crs, "transform": self.transform}
+        task |= {"colours": self.colours, "palette": self.palette if spool.dtype == self.dtype else None}
+        _run_gdal(task | self.extras, spool, advance)
+        _require_whole(path, len(spool.shapes) * (2 if mask else 1))
+        return path
+
+    def _write_plain(self, path: str, spool: Spool, mask: Spool | None, values: Values, advance: Advance) -> None:
         bands = (spool.planes,) if spool.planes > 1 else ()
-        with tiff_writer(plain, spool, ome=False) as tiff:
+        with tiff_writer(path, spool, ome=False, more_bytes=mask.size if mask else 0) as tiff:
             for level in range(len(spool.shapes)):
                 options = {
                     "planarconfig": "separate" if bands else None,
-                    "extratags": self.values.gdal_tags([] if level else self.band_names),
+                    "extratags": values.gdal_tags([] if level else self.band_names),
                 }
                 write_level(tiff, spool, level, bands, lambda count: advance(0), metadata=None, **options)
-        release()
-        task = {"plain": plain, "path": path, "block": self.tile_side}
-        _run_gdal(task | {"crs": self.crs, "transform": self.transform, "colours": self.colours}, spool, advance)
-        _require_whole(path, len(spool.shapes))
-        return path
+                if mask:
+                    _write_mask(tiff, mask, level, advance)
 
 
-def _colours_of_tiff(image: Image) -> list[str] | None:
-    """What each band shows, if the source is itself a TIFF. Refuses one whose values would lose their meaning."""
-    store = image.store
-    if not isinstance(store, VirtualZarr) or store.reader_class is not TiffImage or store.inner_path:
+def _palette(image: Image, dtype: np.dtype[Any]) -> list[str] | None:
+    """The colour of each value, if the image has a palette and a TIFF of this type can hold it."""
+    palette = image.attributes.get(PALETTE)
+    if not isinstance(palette, list) or dtype.name not in ("uint8", "uint16") or len(palette) > 256**dtype.itemsize:
         return None
-    rasterio = import_library("rasterio")
-    try:
-        with warnings.catch_warnings(action="ignore"), rasterio.open(store.file, driver="GTiff") as raster:
-            has_mask_band = [rasterio.enums.MaskFlags.per_dataset] in raster.mask_flag_enums
-            scalings = set(zip(raster.scales, raster.offsets, strict=True))
-            colours = [colour.name for colour in raster.colorinterp]
-    except rasterio.errors.RasterioIOError:  # Then it means nothing to GDAL that could be lost.
+    return palette if all(re.fullmatch("[0-9a-f]{8}", str(colour)) for colour in palette) else None
+
+
+def _band_units(image: Image, axis: int) -> list[str] | None:
+    """The unit of each band that is exported, if they differ."""
+    units = image.attributes.get("band_units")
+    if not isinstance(units, list) or len(units) != image.array.shape[axis]:
         return None
-    if has_mask_band or len(scalings) > 1:
-        lost = "a mask band" if has_mask_band else "a scale or offset for each band"
-        raise RefusedError(f"{store} has {lost}, which would be lost. Convert it with `gdal_translate -of COG`.")
-    return colours
+    return [printable(unit) for unit in units[image.box.slices()[axis]]]
+
+
+def _write_mask(tiff: Any, mask: Spool, level: int, advance: Advance) -> None:
+    """Adds one level of a mask to a TIFF, with a bit for each pixel."""
+
+    def tiles() -> Iterator[bytes]:
+        for index in Box.whole(mask.grid(level)[1:]).indices():
+            advance(0)
+            yield zlib.compress(np.packbits(mask.read(level, 0, Box.single(index).scaled(mask.tile))).tobytes(), 1)
+
+    options = {"compression": "adobe_deflate", "photometric": "mask", "subfiletype": 5 if level else 4}
+    tiff.write(tiles(), shape=mask.shapes[level], dtype=bool, tile=mask.tile, metadata=None, **options)
 
 
 def _is_expressible(crs: Any) -> bool:
@@ -140,8 +195,8 @@ def _run_gdal(task: dict[str, object], spool: Spool, advance: Advance) -> None:
         json.dump(task, file)
     # With -P, the modules beside the program hide no library. In its own group it gets no Ctrl-C, which is ours.
     command = [sys.executable, "-P", cog_process.__file__, file.name]
-    with open(f"{path}.log", "w+", errors="replace") as log:
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0)
+    with open(f"{path}.log", "w+", errors="replace") as output:
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0)
         with process:
             shown = 0
             try:
@@ -156,19 +211,19 @@ def _run_gdal(task: dict[str, object], spool: Spool, advance: Advance) -> None:
             finally:
                 process.kill()
         if process.returncode:
-            log.seek(0)
-            cause = (log.read().strip().splitlines() or [f"it ended with status {process.returncode}"])[-1]
+            output.seek(0)
+            cause = (output.read().strip().splitlines() or [f"it ended with status {process.returncode}"])[-1]
             raise OSError(errno.EIO, f"GDAL failed: {cause}")
     advance(spool.tile_count - shown)
 
 
-def _require_whole(path: str, levels: int) -> None:
-    """Fails unless a file has every block of every level. GDAL does not report each write that fails."""
+def _require_whole(path: str, pages: int) -> None:
+    """Fails unless a file has every block of so many pages. GDAL does not report each write that fails."""
     size = os.path.getsize(path)
     tifffile = import_library("tifffile")
     try:
         with tifffile.TiffFile(path) as tiff:
-            is_whole = len(tiff.pages) == levels and all(
+            is_whole = len(tiff.pages) == pages and all(
                 offset and count and offset + count <= size
                 for page in tiff.pages
                 for offset, count in zip(page.dataoffsets, page.databytecounts, strict=True)

@@ -42,6 +42,7 @@ def convert(task: dict[str, Any]) -> None:
             known = rasterio.enums.ColorInterp
             if task["colours"] and set(task["colours"]) <= set(known.__members__) - {"palette"}:
                 plain.colorinterp = [known[colour] for colour in task["colours"]]
+            _set_extras(rasterio, plain, task)
         copy(
             task["plain"],
             task["path"],
@@ -52,6 +53,21 @@ def convert(task: dict[str, Any]) -> None:
             BIGTIFF="IF_SAFER",
             NUM_THREADS=min(os.cpu_count() or 1, _MAX_THREADS),
         )
+
+
+def _set_extras(rasterio: Any, plain: Any, task: dict[str, Any]) -> None:
+    if task["palette"]:
+        plain.write_colormap(1, {value: tuple(bytes.fromhex(colour)) for value, colour in enumerate(task["palette"])})
+    if task.get("units"):
+        plain.units = task["units"]
+    if task["is_point"]:
+        plain.update_tags(AREA_OR_POINT="Point")
+    if task.get("rpcs"):
+        plain.rpcs = importlib.import_module("rasterio.rpc").RPC(**task["rpcs"])
+    if task.get("gcps") and not task["transform"]:  # A GeoTIFF has one or the other.
+        points = [rasterio.control.GroundControlPoint(**point) for point in task["gcps"]["points"]]
+        wkt = task["crs"] or task["gcps"].get("crs")
+        plain.gcps = points, rasterio.crs.CRS.from_wkt(wkt) if wkt else rasterio.crs.CRS()
 
 
 def _exit_when_input_closes() -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from tilewright.storage.export.image import Values, import_library
 from tilewright.storage.export.spool import TILE_SIDE, Spool
 
@@ -33,6 +35,11 @@ class FileFormat(ABC):
         """The length of each of the file's axes, by name."""
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type that the file is meant to have."""
+        return self.values.dtype
+
+    @property
     def tile_side(self) -> int:
         """The side of the file's tiles."""
         return TILE_SIDE
@@ -42,9 +49,9 @@ class FileFormat(ABC):
         """Makes the file in a scratch folder, and returns its path. `release` frees the spool's disk space."""
 
 
-def tiff_writer(path: str, spool: Spool, *, ome: bool) -> Any:
-    """A tifffile writer for a new file that has room for a spool's tiles."""
-    size = spool.size + 16 * spool.tile_count + _DIRECTORY_BYTES * spool.planes * len(spool.shapes)
+def tiff_writer(path: str, spool: Spool, *, ome: bool, more_bytes: int = 0) -> Any:
+    """A tifffile writer for a new file that has room for a spool's tiles, and `more_bytes`."""
+    size = more_bytes + spool.size + 16 * spool.tile_count + _DIRECTORY_BYTES * spool.planes * len(spool.shapes)
     return import_library("tifffile").TiffWriter(path, bigtiff=size > _MAX_CLASSIC_BYTES, ome=ome)
 
 

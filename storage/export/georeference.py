@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.documents import Document
+from tilewright.storage.arrays.raster_attributes import MASK, moved
 from tilewright.storage.arrays.regrid import TRANSFORM, is_number
 from tilewright.storage.conventions.dataset import find_variable
 from tilewright.storage.export.image import Image, import_library
@@ -22,8 +23,10 @@ _CRS_REMEDY = "Give it with --crs, such as --crs EPSG:32618."
 
 
 def is_georeferenced(image: Image) -> bool:
-    """Whether an image has a CRS, a transform, or coordinates of longitude."""
+    """Whether an image has a CRS, a transform, control points or coordinates of longitude, or had GDAL's mask."""
     attributes = _attributes(image)
+    if find_control(image) or MASK in attributes:
+        return True
     if _stated_crs(image, attributes) or _has_unreadable_crs(attributes) or _stated_transform(attributes):
         return True
     name = image.array.axes[image.plane_axes[1]]
@@ -62,6 +65,12 @@ def find_crs(image: Image, given: str | None) -> Any:
     except ValueError as error:
         whose = "--crs" if given else f"the CRS of {image.store}"
         raise RefusedError(f"Cannot read {whose}, {text[:80]!r}: {str(error).rstrip('.')}. {_CRS_REMEDY}") from None
+
+
+def find_control(image: Image) -> Document:
+    """The control points and RPCs of the image's box, as far as it has them."""
+    row, column = image.plane_axes
+    return moved(image.attributes, (1, 1), (image.box.start[row], image.box.start[column]))
 
 
 def find_transform(image: Image, crs: Any) -> Transform | None:
@@ -147,7 +156,7 @@ def _stated_crs(image: Image, attributes: Document) -> str | None:
 
 
 def _has_unreadable_crs(attributes: Document) -> bool:
-    """Whether a CRS is stated by its parameters alone, as a GeoTIFF's keys or a CF grid mapping."""
+    """Whether a CRS is stated by its parameters alone, as a CF grid mapping or in an older output's GeoTIFF keys."""
     keys = attributes.get("geotiff_keys")
     return "grid_mapping_name" in attributes or (isinstance(keys, dict) and "GTModelTypeGeoKey" in keys)
 

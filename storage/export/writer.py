@@ -15,7 +15,7 @@ from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import FailedError
 from tilewright.core.grid import Box, Index, Shape, ravel, replace_axis
 from tilewright.storage.export.file_format import FileFormat
-from tilewright.storage.export.image import Image
+from tilewright.storage.export.image import Image, import_library
 from tilewright.storage.export.reader import BoxReader
 from tilewright.storage.export.spool import Spool
 
@@ -40,6 +40,7 @@ class Written(NamedTuple):
     path: str
     levels: int
     tiles: int
+    dtype: str
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Writer:
                 threads.shutdown(cancel_futures=True)
             self.progress.begin("write", 0, spool.tile_count, spool.tile_bytes, "tile")
             path = file_format.write(spool, file.close, folder, self._advance)
-        return Written(path, len(spool.shapes), spool.tile_count)
+        with import_library("tifffile").TiffFile(path) as tiff:
+            return Written(path, len(spool.shapes), spool.tile_count, tiff.pages.first.dtype.name)
 
     def _advance(self, tiles: int) -> None:
         self.interrupt()

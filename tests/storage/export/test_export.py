@@ -251,16 +251,20 @@ def test_a_rotated_raster_with_tiles_of_the_real_size():
         )
 
 
-def test_a_crs_without_a_code_is_refused_until_it_is_given():
+def test_a_crs_without_a_code_is_kept_but_one_of_bare_parameters_is_refused_until_it_is_given():
     crs = "+proj=laea +lat_0=12 +lon_0=34 +datum=WGS84 +units=m"
     geotiff("in.tif", noise((1, 9, 9)), crs=crs)
+    attributes = {"geotiff_keys": {"GTModelTypeGeoKey": 1}, "spatial:transform": list(TRANSFORM)[:6]}
+    write("in.zarr", noise((9, 9)), 9, attributes=attributes)
     with pytest.raises(tw.RefusedError, match=r"would be lost.*--crs"):
-        tw.export("in.tif", "out.tif")
+        tw.export("in.zarr", "out.tif")
     with pytest.raises(tw.RefusedError, match="Cannot read --crs"):
         tw.export("in.tif", "out.tif", crs="somewhere")
-    tw.export("in.tif", "out.tif", crs=crs)
-    with rasterio.open("in.tif") as source, rasterio.open("out.tif") as made:
-        assert (made.crs, made.transform) == (source.crs, source.transform)
+    tw.export("in.tif", "kept.tif")
+    tw.export("in.zarr", "given.tif", crs=crs)
+    for name in ("kept.tif", "given.tif"):
+        with rasterio.open("in.tif") as source, rasterio.open(name) as made:
+            assert (made.crs, made.transform) == (source.crs, source.transform)
 
 
 def test_projjson_is_read_and_a_crs_that_no_geotiff_can_state_is_refused():
@@ -273,7 +277,7 @@ def test_projjson_is_read_and_a_crs_that_no_geotiff_can_state_is_refused():
         assert made.crs.to_epsg() == 3857
 
 
-def test_a_geotiffs_alpha_is_kept_and_a_mask_band_or_scales_by_band_are_refused():
+def test_a_geotiffs_alpha_mask_band_and_scales_by_band_are_kept():
     geotiff("alpha.tif", data := noise((4, 9, 9), "uint8"), photometric="RGB", alpha="YES")
     tw.export("alpha.tif", "out.tif")
     with rasterio.open("out.tif") as made:
@@ -285,8 +289,10 @@ def test_a_geotiffs_alpha_is_kept_and_a_mask_band_or_scales_by_band_are_refused(
                 raster.write_mask(data[3] > 99)
             else:
                 raster.scales = (1, 2)
-        with pytest.raises(tw.RefusedError, match=f"has a {name}"):
-            tw.export(f"{name}.tif", "refused.tif")
+        tw.export(f"{name}.tif", f"made_{name}.tif")
+    with rasterio.open("made_mask.tif") as masked, rasterio.open("made_scale.tif") as scaled:
+        assert_same(masked.read_masks(1) > 0, data[3] > 99)
+        assert_same(scaled.read(), data[:2] * np.array([1.0, 2.0])[:, None, None])
 
 
 def test_a_variable_is_placed_by_its_coordinates_and_not_by_a_stale_transform():
