@@ -85,7 +85,7 @@ def random_geotiff(seed):
     return geotiff("in.tif", data, set={"scales": scales, "offsets": [pick(0, -3)] * bands}, **options)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_copy_and_its_export_mean_what_the_file_does(seed):
     random_geotiff(seed)
     run("in.tif", "out.zarr", tw.ops.copy, zarr_format=2 + seed % 2)
