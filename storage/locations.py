@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from tilewright.core.errors import RefusedError, refusing_unreadable
-from tilewright.storage.formats.detect import detect_format
+from tilewright.storage.formats.detect import detect_format, require_same_as_link
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.remote.stores import remote_store
@@ -31,7 +31,9 @@ def store_at(location: Location) -> Store:
 def source_at(location: Location, reading: Reading = DEFAULT_READING) -> Store:
     """The store of a source. Unlike an output, a source may also lie in a zip, or be a file of another format."""
     with refusing_unreadable():
-        return detect_format(store_at(location), reading)
+        store = detect_format(store_at(location), reading)
+        require_same_as_link(os.path.expanduser(location_of(location)), store, reading)
+        return store
 
 
 def location_of(location: Any) -> Any:

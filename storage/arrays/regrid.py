@@ -10,12 +10,13 @@ from tilewright.core.grid import Box, Shape, count_chunks
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata
+from tilewright.storage.arrays.raster_attributes import rescaled_raster
 
 T = TypeVar("T")
 
 TRANSFORM = "spatial:transform"  # The attribute that holds a raster's affine transform, as six numbers.
 # Attributes that hold only on the source's grid. They count pixels, in an order of axes that they do not state.
-_GRID_ATTRIBUTES = ("transform", "GeoTransform", "proj:transform", "proj:shape", "spatial:shape", TRANSFORM)
+_GRID_ATTRIBUTES = ("transform", "GeoTransform", "proj:transform", "proj:shape", "spatial:shape", TRANSFORM, "gcps")
 _WHOLE_AXIS_BYTES = 16 << 20  # A chunk spans the whole of each new axis if it is then no larger than this.
 
 
@@ -128,7 +129,8 @@ def regridded(source: Metadata, regrid: Regrid, shape: Shape, itemsize: int) -> 
     scales = {source_names[axis.origin]: axis.scale for axis in regrid.axes if axis.origin is not None}
     attributes = dict(source.attributes)
     if any(scale != 1 for scale in scales.values()) or None in regrid.result_axes:
-        attributes = _rescaled_attributes(attributes, scales)
+        kept = _rescaled_attributes(attributes, scales)
+        attributes = rescaled_raster(attributes, kept, scales, had_bands="band" in source_names)
     layout = _regridded_layout(source.layout, regrid, shape, itemsize)
     return Metadata(layout, names if any(names) else None, attributes)
 

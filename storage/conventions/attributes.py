@@ -14,6 +14,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import AxisNames, Metadata
+from tilewright.storage.arrays.raster_attributes import without_stale_storage
 from tilewright.storage.conventions.axes import enclosing_image, is_image_level
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE, NODATA_ATTRIBUTES, masked_value
@@ -29,7 +30,7 @@ _DECODING_ATTRIBUTES = (*NODATA_ATTRIBUTES, "scale_factor", "add_offset", "units
 # The attributes that say where the pixels are, which no change to their values affects.
 _SPATIAL_ATTRIBUTE = re.compile(
     r"_CRS|AREA_OR_POINT|coordinates|grid_mapping|crs|crs_wkt|spatial_ref|esri_pe_string|transform|GeoTransform"
-    r"|zarr_conventions|(proj|spatial):.*|pixel_size(_units)?"
+    r"|gcps|rpcs|zarr_conventions|(proj|spatial):.*|pixel_size(_units)?"
 )
 _STATISTIC_ATTRIBUTE = re.compile(
     r"actual_(range|min|max)|(data_)?(min|max|mean)|statistics(_.*)?|histogram|flag_.*", re.IGNORECASE
@@ -70,6 +71,7 @@ def inherit_metadata(source: Metadata, layout: Layout, result: ArrayDescription)
     attributes.pop(CATEGORICAL_ATTRIBUTE, None)
     if result.categorical:
         attributes[CATEGORICAL_ATTRIBUTE] = True
+    attributes = without_stale_storage(attributes, keeps_type=layout.dtype == source.layout.dtype)
 
     if result.source_units:
         nodata = masked_value(source)

@@ -22,6 +22,7 @@ from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box
 from tilewright.storage.formats import tiff_tags
 from tilewright.storage.formats.array_file import ArrayFile, FileStamps, choose_chunks, import_optional
+from tilewright.storage.formats.geotiff_attributes import page_fill
 from tilewright.storage.formats.raw import RawReader
 from tilewright.storage.formats.tiff_appended import is_appended_stack, single_page_series
 from tilewright.storage.formats.tiff_members import Member, list_members, member_version, require_own_names
@@ -80,7 +81,7 @@ class TiffImage(ArrayFile):
         is_geotiff = bool(file.is_geotiff)
         self.dtype = series.dtype
         self.attributes = tiff_tags.read_attributes(file, series)
-        self.fill = self.attributes.get("_FillValue", 0)
+        self.fill = page_fill(series.keyframe)
         sparse_fill = self.fill if is_geotiff else None
         shape = tuple(map(int, series.shape))
         names = tiff_tags.axis_names(series, is_geotiff=is_geotiff)

@@ -10,6 +10,7 @@ from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.conventions.attributes import apply_image_conventions, is_categorical
 from tilewright.storage.conventions.axes import axis_names, axis_types
 from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.geotiff import require_no_mask
 from tilewright.storage.conventions.nodata import nodata_of, with_nodata
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.locations import Location, source_at
@@ -61,6 +62,7 @@ def open_array(
     description = ArrayDescription(
         layout.shape, layout.dtype, axes, axis_types(store, axes), nodata_of(metadata), labels
     )
+    require_no_mask(store, metadata.attributes, missing)
     if missing is not None:
         description = replace(description, nodata=parse_nodata(missing, description.dtype))
         metadata = with_nodata(metadata, description.nodata)

@@ -90,6 +90,10 @@ class RemoteReader(Reader):
                 return memoryview(data[offset - start : offset - start + size])
         return None
 
+    def has(self, offset: int, size: int) -> bool:
+        """Whether a range can be read with no request."""
+        return self._cached(offset, size) is not None
+
     def prefetch(self, extents: Sequence[Extent]) -> None:
         missing = [extent for extent in _coalesce(extents) if self._cached(*extent) is None]
         fetch_all = parallel_map if len(missing) > 1 else map

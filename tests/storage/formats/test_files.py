@@ -249,7 +249,7 @@ def test_a_geotiff_keeps_its_place_and_its_gaps(crs, point, turn, tifffile, tmp_
         file.scales = (0.5, 0.5)
         file.write(noise((2, 40, 90), "int16"), window=((0, 40), (0, 90)))
     run(path, output, tw.ops.copy, zarr_format=2)
-    array = output if turn else output / "band_data"
+    array = output / "band_data"
     with rasterio.open(path) as before, rasterio.open(output) as after:
         assert_same(after.read(), before.read())
         assert (after.crs, after.nodata, after.scales) == (before.crs, -9999, (0.5, 0.5))
