@@ -15,7 +15,16 @@ T = TypeVar("T")
 
 TRANSFORM = "spatial:transform"  # The attribute that holds a raster's affine transform, as six numbers.
 # Attributes that hold only on the source's grid. They count pixels, in an order of axes that they do not state.
-RASTER_ATTRIBUTES = ("transform", "GeoTransform", "proj:transform", "proj:shape", "spatial:shape", TRANSFORM)
+RASTER_ATTRIBUTES = (
+    "transform",
+    "GeoTransform",
+    "proj:transform",
+    "proj:shape",
+    "spatial:shape",
+    TRANSFORM,
+    "gcps",
+    "rpcs",
+)
 # Those by which OME-Zarr, N5, neuroglancer, funlib, ilastik and others state the size and the place of voxels.
 _GRID_ATTRIBUTE = re.compile(
     r"ome|multiscales|coordinate(Transformations|Systems)|arrayCoordinateSystem|(.*_)?resolution|pixelResolution"

@@ -18,6 +18,7 @@ from tilewright.storage.conventions.axes import enclosing_image, is_image_level
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE, NODATA_ATTRIBUTES, masked_value
 from tilewright.storage.conventions.packing import PACKING_ATTRIBUTES, UNPACKED_DTYPE_ATTRIBUTE
+from tilewright.storage.conventions.raster_attributes import without_stale_storage
 from tilewright.storage.stores.store import Store
 
 # The attribute that marks an array or a group as Tilewright's output, and holds its state.
@@ -32,7 +33,7 @@ _STORED_UNIT_ATTRIBUTES = (*PACKING_ATTRIBUTES, "valid_min", "valid_max", "valid
 # The attributes that say where the pixels are, which no change to their values affects.
 _SPATIAL_ATTRIBUTE = re.compile(
     r"_CRS|AREA_OR_POINT|coordinates|grid_mapping|crs|crs_wkt|spatial_ref|esri_pe_string|transform|GeoTransform"
-    r"|zarr_conventions|(proj|spatial):.*|pixel_size(_units)?"
+    r"|gcps|rpcs|zarr_conventions|(proj|spatial):.*|pixel_size(_units)?"
 )
 _STATISTIC_ATTRIBUTE = re.compile(
     r"actual_(range|min|max)|(data_)?(min|max|mean)|statistics(_.*)?|histogram|flag_.*", re.IGNORECASE
@@ -73,6 +74,7 @@ def inherit_metadata(source: Metadata, layout: Layout, result: ArrayDescription)
     attributes.pop(CATEGORICAL_ATTRIBUTE, None)
     if result.categorical:
         attributes[CATEGORICAL_ATTRIBUTE] = True
+    attributes = without_stale_storage(attributes, keeps_type=layout.dtype == source.layout.dtype)
 
     has_named_axes = source.names is not None and None not in source.names
     keeps_nodata = result.source_units and result.source_nodata

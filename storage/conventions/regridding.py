@@ -16,6 +16,7 @@ from tilewright.storage.arrays.regrid import (
     regridded_layout,
     without_grid,
 )
+from tilewright.storage.conventions.raster_attributes import moved, without_band_lists
 
 CHANNEL_NAMES = "channel_names"  # The attribute that has a name for each position along the channel axis.
 _AXIS_LISTS = ("axis_names", "axes", "units", "types")  # As lists they describe each axis, whatever its scale.
@@ -52,6 +53,8 @@ def _regridded_attributes(source: Document, regrid: Regrid, names: AxisNames, ty
     """The attributes that hold on the result's grid."""
     kept = without_grid(source) | _raster_attributes(source, regrid, names, types)
     scales = {names[axis.origin]: axis.scale for axis in regrid.axes if axis.origin is not None}
+    if "band" in names and scales.get("band") != 1:
+        kept = without_band_lists(kept)
     if isinstance(sizes := source.get("pixel_size"), dict):
         kept["pixel_size"] = {key: float(n) / scales[key] for key, n in sizes.items() if key in scales and is_number(n)}
     if isinstance(units := source.get("pixel_size_units"), dict):
@@ -67,17 +70,21 @@ def _regridded_attributes(source: Document, regrid: Regrid, names: AxisNames, ty
 
 
 def _raster_attributes(source: Document, regrid: Regrid, names: AxisNames, types: Sequence[str]) -> Document:
-    """A raster's attributes: all if its rows and columns are as they were, and else just its transform, rescaled."""
+    """A raster's attributes: all if its rows and columns are as they were, and else those that can be rescaled."""
     old_axes = {axis.origin: axis.scale for axis in regrid.axes if axis.origin is not None}
     space = [axis for axis in old_axes if types[axis] == "space"]
     if len(old_axes) == regrid.rank and set(old_axes.values()) == {1} and space == sorted(space):
         return {key: source[key] for key in RASTER_ATTRIBUTES if key in source}
     scales = {names[axis]: scale for axis, scale in old_axes.items()}
-    transform = source.get(TRANSFORM)
-    if not (_is_numbers(transform) and len(source[TRANSFORM]) == 6 and {"y", "x"} <= set(scales)):
+    if not {"y", "x"} <= set(scales):
         return {}
-    divisors = (scales["x"], scales["y"], Fraction(1)) * 2
-    return {TRANSFORM: [float(n) / scale for n, scale in zip(source[TRANSFORM], divisors, strict=True)]}
+    kept = moved(source, (float(scales["y"]), float(scales["x"])))
+    if _is_numbers(source.get(TRANSFORM)) and len(source[TRANSFORM]) == 6:
+        divisors = (scales["x"], scales["y"], Fraction(1)) * 2
+        kept[TRANSFORM] = [float(n) / scale for n, scale in zip(source[TRANSFORM], divisors, strict=True)]
+        if source.get("transform") == source[TRANSFORM]:
+            kept["transform"] = kept[TRANSFORM]
+    return kept
 
 
 def _per_axis_attributes(source: Document, regrid: Regrid, types: Sequence[str]) -> Document:

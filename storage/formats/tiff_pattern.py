@@ -3,8 +3,11 @@
 import os
 
 from tilewright.core.errors import RefusedError
+from tilewright.storage.formats.geotiff_slices import slices_described_by
+from tilewright.storage.formats.reading import Reading
 from tilewright.storage.formats.slice_grid import SliceGrid
 from tilewright.storage.formats.slice_pattern import SlicePattern, split_pattern
+from tilewright.storage.formats.tiff import TiffImage
 from tilewright.storage.formats.tiff_stack import TiffStack, beside_channels
 from tilewright.storage.formats.virtual_zarr import VirtualZarr
 
@@ -33,6 +36,12 @@ class TiffPattern(TiffStack):
         return *stacked, *within
 
 
+class StoredTiffPattern(TiffPattern):
+    """The files of a pattern, whose GeoTIFFs have no mask or scale applied."""
+
+    reading = Reading(stored_values=True)
+
+
 class PatternStore(VirtualZarr):
     """The store of a pattern. Only the matching files belong to it, so an output may lie beside them."""
 
@@ -40,14 +49,18 @@ class PatternStore(VirtualZarr):
         return f"{path}/".startswith(f"{self.root}/") or self.is_backed_by(path)
 
     def is_backed_by(self, path: str) -> bool:
-        return SlicePattern(self.file, self.inner_path).matches(path)
+        return any(
+            map(
+                SlicePattern(self.file, self.inner_path).matches, [path, *slices_described_by(path, TiffImage.suffixes)]
+            )
+        )
 
 
-def open_pattern(path: str) -> VirtualZarr | None:
+def open_pattern(path: str, reading: Reading) -> VirtualZarr | None:
     """The store of the pattern at an absolute path, or None if that is no pattern."""
     folder, pattern = split_pattern(path)
     if not pattern:
         return None
     if not os.path.isdir(folder):
         raise RefusedError(f"Nothing matches {path}, since there is no folder {folder}. Check the path.")
-    return PatternStore.from_file(TiffPattern, folder, pattern)
+    return PatternStore.from_file(StoredTiffPattern if reading.stored_values else TiffPattern, folder, pattern)

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,9 @@ from tilewright.core.grid import Box, count_chunks, ravel, unravel
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.axes import axis_type
 from tilewright.storage.formats.array_file import ArrayFile, FileStamps, choose_chunks
-from tilewright.storage.formats.reading import Reading
+from tilewright.storage.formats.geotiff import GeoTiff, geotiff_reader
+from tilewright.storage.formats.geotiff_slices import slices_described_by, value_attributes, with_sidecars
+from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.formats.slice_axes import infer_grid
 from tilewright.storage.formats.slice_grid import SliceGrid
 from tilewright.storage.formats.slice_numbers import natural_key
@@ -29,6 +31,8 @@ class TiffStack(ArrayFile):
 
     A chunk's version comes from its own files, so replacing one slice recomputes only what it touches.
     """
+
+    reading: ClassVar[Reading] = DEFAULT_READING
 
     def __init__(self, path: str, inner_path: str = "") -> None:
         super().__init__(path)
@@ -50,7 +54,7 @@ class TiffStack(ArrayFile):
         self.chunks = choose_chunks(self.shape, read_unit, self.dtype.itemsize, [*roles, *(first.names or ())])
         self._ends = self._end_attributes()
         # Where a slice lies is not kept, since each may lie elsewhere on Earth.
-        self.attributes = {key: value for key, value in first.attributes.items() if key == "_FillValue"}
+        self.attributes = self._meaning(first.attributes)
         self.attributes |= self._calibration(grid)
 
     def _list_files(self) -> list[str]:
@@ -111,8 +115,8 @@ class TiffStack(ArrayFile):
                     f"{name} is {format_shape(image.shape)} {image.dtype}, "
                     f"but {self._files[0]} is {format_shape(self.shape[split:])} {self.dtype}"
                 )
-            if not self._has_same_nodata(image):
-                raise ValueError(f"{name} and {self._files[0]} have different no-data values")
+            if not self._has_same_meaning(image):
+                raise ValueError(f"{name} and {self._files[0]} have different no-data values, masks, scales or units")
             if _sizes_differ(self.attributes, image.attributes):
                 raise ValueError(f"{name} and {self._files[0]} have different pixel sizes")
             try:
@@ -130,7 +134,9 @@ class TiffStack(ArrayFile):
 
     @classmethod
     def reader_for(cls, path: str, reading: Reading) -> type[ArrayFile]:
-        return Format1TiffStack if reading.format_1 else cls
+        if reading.format_1:
+            return Format1TiffStack
+        return StoredTiffStack if reading.stored_values else cls
 
     @staticmethod
     def reads_folder(path: str) -> bool:
@@ -138,7 +144,10 @@ class TiffStack(ArrayFile):
 
     @staticmethod
     def is_backed_by(source: str, path: str) -> bool:
-        return os.path.dirname(path) == source and path.lower().endswith(TiffImage.suffixes)
+        suffixes = TiffImage.suffixes
+        return os.path.dirname(path) == source and (
+            path.lower().endswith(suffixes) or bool(slices_described_by(path, suffixes))
+        )
 
     def is_current(self) -> bool:
         """Whether there are the same slices, and those that describe the array still say the same."""
@@ -151,27 +160,40 @@ class TiffStack(ArrayFile):
         return [self._files[ravel(index, self._grid)] for index in box.indices()]
 
     def _slice_version(self, name: str) -> Version:
-        return version_of(os.stat(f"{self.path}/{name}"))
+        version = version_of(os.stat(path := f"{self.path}/{name}"))
+        return version if self.reading.format_1 else with_sidecars(path, version)
 
-    def _open(self, name: str) -> TiffImage:
+    def _open(self, name: str) -> TiffImage | GeoTiff:
         """The reader of one slice, as its file is now. Damage is a ValueError that names the slice."""
         try:
-            return _open_slice(f"{self.path}/{name}", self._slice_version(name))
+            return _open_slice(f"{self.path}/{name}", self._slice_version(name), self.reading)
         except (OSError, MemoryError):
             raise
         except Exception as error:
             raise ValueError(f"{name}: {error}") from None
 
-    def _has_same_shape_and_type(self, image: TiffImage) -> bool:
+    def _has_same_shape_and_type(self, image: ArrayFile) -> bool:
         return (image.shape, image.dtype) == (self.shape[self.layer_axes :], self.dtype)
 
-    def _has_same_nodata(self, image: TiffImage) -> bool:
+    def _has_same_meaning(self, image: ArrayFile) -> bool:
         # They are compared as text, so that NaN equals NaN.
-        return repr(image.attributes.get("_FillValue")) == repr(self.attributes.get("_FillValue"))
+        return repr(self._meaning(image.attributes)) == repr(self._meaning(self.attributes))
+
+    def _meaning(self, attributes: Document) -> Document:
+        kept = value_attributes(attributes)
+        return {key: kept[key] for key in kept if key == "_FillValue" or not self.reading.format_1}
+
+
+class StoredTiffStack(TiffStack):
+    """A folder whose GeoTIFFs have no mask or scale applied."""
+
+    reading = Reading(stored_values=True)
 
 
 class Format1TiffStack(TiffStack):
     """A folder as a job of checkpoint format 1 read it: one stack in natural order, with no pixel size."""
+
+    reading = Reading(format_1=True)
 
     def _arrange(self, files: list[str]) -> SliceGrid:
         return SliceGrid(("",), (len(files),), files)
@@ -181,9 +203,10 @@ class Format1TiffStack(TiffStack):
 
 
 @functools.lru_cache(512)
-def _open_slice(path: str, version: Version) -> TiffImage:
+def _open_slice(path: str, version: Version, reading: Reading) -> TiffImage | GeoTiff:
     """A cached reader of one slice. `version` is only part of the cache's key, so an edited file is opened again."""
-    return TiffImage(path, single_file=True)
+    through_gdal = geotiff_reader(path, reading)
+    return through_gdal(path) if through_gdal else TiffImage(path, single_file=True)
 
 
 def _slice_names(folder: str) -> list[str]:

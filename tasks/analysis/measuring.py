@@ -156,7 +156,7 @@ def plan_measure(labels: ArrayDescription, image: ArrayDescription | None) -> Me
             "Labels must be integers, but these have a scale or an offset. Run `cast` first, or add --stored-values."
         )
     if image is None or image.shape == labels.shape:
-        return MeasurePlan(as_counts(labels), image and as_physical(image), None)
+        return MeasurePlan(as_counts(labels), as_physical(image) if image else None, None)
     for axis in (image.channel, 0, len(image.shape) - 1):
         if axis is not None and (*image.shape[:axis], *image.shape[axis + 1 :]) == labels.shape:
             return MeasurePlan(as_counts(labels), as_physical(image), axis)

@@ -22,7 +22,7 @@ from tilewright.tasks.planning.array_pairs import ArrayPair, OutputGroup, input_
 from tilewright.tasks.planning.options import RunOptions, with_defaults
 from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob
-from tilewright.tasks.planning.sources import open_array, open_source
+from tilewright.tasks.planning.sources import open_array
 from tilewright.tasks.planning.variable_choice import Trial, choose_variables
 from tilewright.tasks.planning.variable_options import options_for
 from tilewright.tasks.steps.filters import copy
@@ -115,8 +115,8 @@ class DatasetPlanner:
                 "bounds or single values."
             )
         pair = members[next(iter(opened))]
-        dtypes = {
-            name: open_source(input_for(pair, location), store_at(pair.output), pair.reading)[0].layout.dtype
+        further = {
+            name: open_array(input_for(pair, location), store_at(pair.output), reading=pair.reading).description
             for name, location in inputs.items()
         }
 
@@ -125,8 +125,8 @@ class DatasetPlanner:
             with _naming_variable(dataset, name):
                 description = opened[name].description
                 if self._options["nodata"] is not None:  # It takes the place of what the metadata says.
-                    description = replace(description, nodata=None)
-                return _try_steps(self._steps, StepInput(description, dtypes, tile, self._shared))
+                    description = replace(description, nodata=None, more_nodata=())
+                return _try_steps(self._steps, StepInput(description, further, tile, self._shared))
 
         descriptions = {name: array.description for name, array in opened.items()}
         chosen = choose_variables(descriptions, attempt, only_copies=only_copies)

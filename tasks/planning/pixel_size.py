@@ -78,7 +78,8 @@ class PixelSizes:
             description = replace(description, axes=tuple(names), types=tuple(types))
             metadata = replace(metadata, names=tuple(names))
             if metadata.layout.zarr_format == 2:  # With named axes, its fill value would come to mean missing.
-                metadata = with_nodata(metadata, description.nodata)
+                stated_nodata = () if description.nodata is None else (description.nodata, *description.more_nodata)
+                metadata = with_nodata(metadata, stated_nodata)
         # An image states its other sizes in its group, so that is where a result would lose them.
         metadata = _with_size_attributes(metadata, names, stated | sizes if placement else sizes)
         resized = placement and _resized(placement, sizes)

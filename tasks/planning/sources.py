@@ -10,6 +10,7 @@ from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.conventions.attributes import apply_image_conventions, is_categorical
 from tilewright.storage.conventions.axes import axis_names
 from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.geotiff import require_no_mask
 from tilewright.storage.conventions.nodata import nodata_values, parse_nodata, with_nodata
 from tilewright.storage.conventions.packing import packing_of
 from tilewright.storage.conventions.placement import Placement
@@ -58,6 +59,7 @@ def open_array(
     """Opens an array to read, and describes its axes and values. `missing` is what --nodata says."""
     source, stored = open_source(location, output, reading)
     metadata = apply_image_conventions(source.store, stored, image_axes)
+    require_no_mask(source.store, metadata.attributes, missing)
     nodata = None if missing is None else parse_nodata(missing, metadata)
     description = describe_array(source.store, metadata, image_axes, nodata, reading)
     return OpenedArray(source, metadata if nodata is None else with_nodata(metadata, nodata), description)
