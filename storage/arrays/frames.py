@@ -6,6 +6,9 @@ A ValueError means "not for the GPU". The CPU codec then decodes the chunk or na
 import struct
 from typing import NamedTuple
 
+import google_crc32c
+import numpy as np
+
 from tilewright.storage.stores.disk import BytesLike
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -13,6 +16,7 @@ ZSTD_MAX_BLOCK = 128 << 10
 _RAW, _RLE, _COMPRESSED = range(3)  # The kinds of zstd block.
 _ZSTD_CHECKSUM_FLAG = 0x4
 _ZSTD_CHECKSUM_BYTES = 4
+_CRC32C_BYTES = 4
 
 BLOSC_HEADER_BYTES = 16
 # The flags in a Blosc header.
@@ -62,6 +66,23 @@ def zstd_bound(data: BytesLike) -> tuple[int, bool]:
             offset += _ZSTD_CHECKSUM_BYTES
         view = view[offset:]
     return most, all_stated
+
+
+def without_crc32c(data: memoryview) -> memoryview:
+    """The bytes that a CRC32C follows. Requires that it is theirs."""
+    content, stated = data[:-_CRC32C_BYTES], int.from_bytes(data[-_CRC32C_BYTES:], "little")
+    if not content or google_crc32c.value(np.frombuffer(content, np.uint8)) != stated:
+        raise ValueError("its CRC32C is wrong")
+    return content
+
+
+def take_zstd_checksum(frame: memoryview) -> tuple[memoryview, int | None]:
+    """Changes a frame, in place, to one without a checksum. Returns that, and the checksum if there was one."""
+    _zstd_header(frame)
+    if not frame[4] & _ZSTD_CHECKSUM_FLAG:
+        return frame, None
+    frame[4] ^= _ZSTD_CHECKSUM_FLAG
+    return frame[:-_ZSTD_CHECKSUM_BYTES], int.from_bytes(frame[-_ZSTD_CHECKSUM_BYTES:], "little")
 
 
 def check_zstd(frame: BytesLike, size: int) -> None:

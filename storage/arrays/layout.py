@@ -63,6 +63,16 @@ class Layout:
         """The size of one decoded chunk."""
         return math.prod(self.chunks) * self.dtype.itemsize
 
+    @cached_property
+    def only_adds_crc32c(self) -> bool:
+        """Whether a chunk is little-endian C-order values under `compressor`, and then the CRC32C of those bytes."""
+        codecs = (self.fallback_metadata or {}).get("codecs", [])
+        codecs = [{"name": codec} if isinstance(codec, str) else codec for codec in codecs]
+        compressors = [] if self.compressor.name == "none" else [self.compressor.name]
+        if [codec["name"] for codec in codecs] != ["bytes", *compressors, "crc32c"]:
+            return False
+        return (codecs[0].get("configuration") or {}).get("endian", "little") == "little"
+
     @property
     def total(self) -> int:
         """The number of stored objects in the grid, present or not."""

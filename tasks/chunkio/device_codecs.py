@@ -7,7 +7,6 @@ from tilewright.tasks.chunkio.decoding import Decoder
 from tilewright.tasks.chunkio.encoding import Encoder
 
 _MAX_CHUNK_BYTES = 1 << 30
-_MAX_ZSTD_FRAME_BYTES = 16 << 20  # The limit for encoding, from nvCOMP's manual.
 
 
 @runtime_checkable
@@ -21,17 +20,11 @@ class DeviceCodecs(Protocol):
         """A new encoder for one lane."""
 
 
-def gpu_decodes(layout: Layout) -> bool:
-    """Whether a GPU can decode this layout's chunks. nvCOMP neither verifies nor writes zstd's checksums."""
+def gpu_handles(layout: Layout) -> bool:
+    """Whether a GPU can decode and encode this layout's chunks. No output has a CRC32C, which it only reads."""
     name = layout.compressor.name
-    settings = layout.compressor.settings
-    if layout.fallback_metadata or layout.chunk_bytes > _MAX_CHUNK_BYTES:
+    if (layout.fallback_metadata and not layout.only_adds_crc32c) or layout.chunk_bytes > _MAX_CHUNK_BYTES:
         return False
     if name == "blosc":
-        return settings.get("cname") in ("lz4", "lz4hc", "zstd")
-    return name == "none" or (name == "zstd" and not settings.get("checksum"))
-
-
-def gpu_encodes(layout: Layout) -> bool:
-    """Whether a GPU can encode this layout's chunks."""
-    return gpu_decodes(layout) and (layout.compressor.name != "zstd" or layout.chunk_bytes <= _MAX_ZSTD_FRAME_BYTES)
+        return layout.compressor.settings.get("cname") in ("lz4", "lz4hc", "zstd")
+    return name in ("none", "zstd")

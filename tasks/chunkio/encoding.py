@@ -18,8 +18,6 @@ _ENCODE_GROUP_BYTES = 1 << 20  # Small, so that the threads finish together.
 class Encoder(Protocol):
     """Encodes batches of chunks. Each belongs to one lane, and holds one batch at a time."""
 
-    min_batch: int  # With fewer chunks than this at once, the CPU's codec is quicker.
-
     def cost(self, count: int) -> int:
         """The bytes of buffers that a batch of this many chunks takes."""
 
@@ -32,8 +30,6 @@ class Encoder(Protocol):
 
 class CpuEncoder:
     """Copies each chunk from the device, and encodes it on the I/O threads. It handles any layout."""
-
-    min_batch = 1
 
     def __init__(self, device: Device, layout: Layout) -> None:
         self._device = device

@@ -15,11 +15,12 @@ from tilewright.tasks.chunkio.cache import CacheEntry
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.chunkio.parallel import map_and_wait
 from tilewright.tasks.compute.device import Device
-from tilewright.tasks.cuda.streams import download
+from tilewright.tasks.cuda.streams import download, upload_table
 from tilewright.tasks.gpu import byte_kernels
 from tilewright.tasks.gpu.nvcomp import LZ4, ZSTD, Codec
 from tilewright.tasks.gpu.scratch import Scratch
 from tilewright.tasks.gpu.transfer import PinnedRing
+from tilewright.tasks.gpu.zstd import content_checksums
 
 
 class _UploadedChunk(NamedTuple):
@@ -30,6 +31,7 @@ class _UploadedChunk(NamedTuple):
     streams: list[int]  # Four numbers each, as `frames.blosc_streams` gives them.
     codec: Codec | None  # None if the layout is uncompressed.
     shuffle: tuple[int, int, int] | None  # Blosc's type size, block size, and 1 for bits or 0 for bytes.
+    checksum: int | None = None  # What a zstd frame states of its content. nvCOMP would not verify it.
 
 
 class GpuDecoder:
@@ -39,6 +41,7 @@ class GpuDecoder:
         self._device = device
         self._ring = ring
         self._compressor = layout.compressor.name
+        self._has_crc32c = layout.only_adds_crc32c
         self._blosc_codec = layout.compressor.settings.get("cname")
         self._chunk_bytes = size = layout.chunk_bytes
         self._max_stored_bytes = (size + size // 64 + 1024) // 16 * 16  # A chunk stored larger goes to the CPU.
@@ -50,10 +53,10 @@ class GpuDecoder:
         if self._compressor == "none":
             return count * self._max_stored_bytes
         if self._compressor == "zstd":
-            return count * self._max_stored_bytes + ZSTD.workspace(count, size, count * size, "Decompress")
+            return count * self._max_stored_bytes + ZSTD.workspace(count, size, count * size)
         codec = ZSTD if self._blosc_codec == "zstd" else LZ4
         stream_bytes = min(size, 128 << 10)
-        workspace = codec.workspace(count * -(-size // stream_bytes), stream_bytes, count * size, "Decompress")
+        workspace = codec.workspace(count * -(-size // stream_bytes), stream_bytes, count * size)
         return count * (self._max_stored_bytes + size) + workspace
 
     def load(self, source: Source, entries: Sequence[CacheEntry], meter: Meter) -> list[CacheEntry]:
@@ -94,6 +97,8 @@ class GpuDecoder:
     def _inspect(self, entry: CacheEntry, data: memoryview, address: int) -> _UploadedChunk:
         """Checks a chunk's structure on the host, and finds its streams. Raises ValueError if it is not for the GPU."""
         size = self._chunk_bytes
+        if self._has_crc32c:
+            data = frames.without_crc32c(data)
         if self._compressor == "blosc":
             header, streams = frames.blosc_streams(data, size)
             byte_shuffled = header.flags & frames.BYTE_SHUFFLE and header.typesize > 1
@@ -103,11 +108,12 @@ class GpuDecoder:
                 shuffle = (header.typesize, header.blocksize, 1 if bit_shuffled else 0)
             return _UploadedChunk(entry, address, streams, ZSTD if header.codec == frames.BLOSC_ZSTD else LZ4, shuffle)
         if self._compressor == "zstd":
+            data, checksum = frames.take_zstd_checksum(data)
             frames.check_zstd(data, size)
-        elif len(data) != size:
+            return _UploadedChunk(entry, address, [0, len(data), 0, size], ZSTD, None, checksum)
+        if len(data) != size:
             raise ValueError("the chunk has the wrong size")
-        codec = ZSTD if self._compressor == "zstd" else None
-        return _UploadedChunk(entry, address, [0, len(data), 0, size], codec, None)
+        return _UploadedChunk(entry, address, [0, size, 0, size], None, None)
 
     def _decode(self, uploaded: list[_UploadedChunk]) -> list[CacheEntry]:
         """Decodes chunks into their rows, and waits for that. Returns the entries that did not come out whole."""
@@ -137,6 +143,10 @@ class GpuDecoder:
                 outcomes.append((owners[of_codec], download(codec.decompress(streams[of_codec], self._scratch))))
         if shuffles:
             byte_kernels.shuffle("unshuffle", shuffles, self._chunk_bytes)
+        if checked := [i for i, chunk in enumerate(uploaded) if chunk.checksum is not None]:
+            found = content_checksums(targets[checked], np.full(len(checked), self._chunk_bytes))
+            stated = upload_table([uploaded[i].checksum for i in checked])
+            outcomes.append((np.array(checked), download(found == stated)))
         self._device.sync()
         failed = {i for stream_owners, succeeded in outcomes for i in stream_owners[~succeeded].tolist()}
         return [uploaded[i].entry for i in failed]

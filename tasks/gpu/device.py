@@ -14,7 +14,7 @@ from tilewright.core.grid import Box, Shape, count_chunks
 from tilewright.storage.arrays.codecs import Bytes
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.chunkio.decoding import Decoder
-from tilewright.tasks.chunkio.device_codecs import gpu_decodes, gpu_encodes
+from tilewright.tasks.chunkio.device_codecs import gpu_handles
 from tilewright.tasks.chunkio.encoding import Encoder
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.device import Device, Row
@@ -152,17 +152,15 @@ class GpuDevice(Device):
 
     def decoder(self, layout: Layout) -> Decoder | None:
         """A new decoder for one lane, or None if the CPU must decode this layout."""
-        return GpuDecoder(self, self.ring, layout) if gpu_decodes(layout) and _has_codec_library(layout) else None
+        return GpuDecoder(self, self.ring, layout) if gpu_handles(layout) and _has_codec_library(layout) else None
 
     def encoder(self, layout: Layout) -> Encoder | None:
         """A new encoder for one lane, or None if the CPU must encode this layout."""
-        if gpu_encodes(layout) and _has_codec_library(layout):
-            return _ENCODERS[layout.compressor.name](self, self.ring, layout)
-        return None
+        return _ENCODERS[layout.compressor.name](self, self.ring, layout) if gpu_handles(layout) else None
 
 
 def _has_codec_library(layout: Layout) -> bool:
-    """Whether nvCOMP is installed, or this layout does not need it."""
+    """Whether nvCOMP is installed, or decoding this layout does not need it."""
     return layout.compressor.name == "none" or nvcomp.library() is not None
 
 

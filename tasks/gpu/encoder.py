@@ -1,6 +1,7 @@
 """Encodes chunks on the GPU, and packs them end to end for download."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -14,9 +15,9 @@ from tilewright.tasks.compute.device import Device, Row
 from tilewright.tasks.cuda import streams as cuda_streams
 from tilewright.tasks.gpu import byte_kernels
 from tilewright.tasks.gpu.lz4 import Lz4Compressor
-from tilewright.tasks.gpu.nvcomp import ZSTD
 from tilewright.tasks.gpu.scratch import Scratch
 from tilewright.tasks.gpu.transfer import PinnedRing
+from tilewright.tasks.gpu.zstd import ZstdCompressor
 
 _BLOSC_STREAM_BYTES = 64 << 10
 
@@ -27,17 +28,15 @@ class Compressor(Protocol):
     def bound(self, size: int) -> int:
         """The room that `size` bytes need to be compressed into."""
 
-    def workspace(self, count: int, longest: int, total: int) -> int:
-        """The working memory for `count` streams, from the longest one's size and their total."""
+    def workspace(self, count: int, longest: int) -> int:
+        """The working memory for `count` streams, from the longest one's size."""
 
     def compress(self, sources: Integers, sizes: Integers, targets: Integers, scratch: Scratch) -> Any:
-        """Queues a batch on the current stream. Returns the compressed lengths, with 0 for a failure."""
+        """Queues a batch on the current stream. Returns the compressed lengths, on the GPU."""
 
 
 class RawEncoder:
     """The `Encoder` of uncompressed chunks, and the base of the others, which override `cost` and `_encode`."""
-
-    min_batch = 1
 
     def __init__(self, device: Device, ring: PinnedRing, layout: Layout) -> None:
         self._device = device
@@ -89,14 +88,18 @@ class RawEncoder:
 class ZstdEncoder(RawEncoder):
     """Encodes each chunk as one standard zstd frame."""
 
-    min_batch = 24  # nvCOMP takes longer over one frame than a core does.
+    def __init__(self, device: Device, ring: PinnedRing, layout: Layout) -> None:
+        super().__init__(device, ring, layout)
+        strides = [layout.dtype.itemsize * stride for stride in _neighbour_strides(layout)]
+        self._codec = ZstdCompressor(strides, checksum=bool(layout.compressor.settings.get("checksum")))
 
     def cost(self, count: int) -> int:
         size = self._chunk_bytes
-        return count * (size + ZSTD.bound(size)) + ZSTD.workspace(count, size, count * size)
+        return count * (size + self._codec.bound(size)) + self._codec.workspace(count, size)
 
     def _encode(self, chunks: Integers) -> Integers:
-        return self._pack(*self._compress(ZSTD, chunks[:, None], np.full((len(chunks), 1), self._chunk_bytes)))
+        sizes = np.full((len(chunks), 1), self._chunk_bytes)
+        return self._pack(*self._compress(self._codec, chunks[:, None], sizes))
 
 
 class BloscEncoder(RawEncoder):
@@ -107,13 +110,16 @@ class BloscEncoder(RawEncoder):
         settings = layout.compressor.settings
         size = layout.chunk_bytes
         typesize = layout.dtype.itemsize
-        self._codec: Compressor = ZSTD if settings["cname"] == "zstd" else Lz4Compressor()
         # The header's flag for the layout's setting. Single bytes need no byte shuffle.
         shuffle = {1: frames.BYTE_SHUFFLE if typesize > 1 else 0, 2: frames.BIT_SHUFFLE}.get(settings["shuffle"], 0)
+        is_zstd = settings["cname"] == "zstd"
+        pixel_bits = {frames.BYTE_SHUFFLE: 8, frames.BIT_SHUFFLE: 1}.get(shuffle, 8 * typesize)  # In one stream.
+        strides = [max(pixel_bits * stride // 8, 1) for stride in _neighbour_strides(layout)]
+        self._codec: Compressor = ZstdCompressor(strides) if is_zstd else Lz4Compressor()
         blocksize = min(size, _BLOSC_STREAM_BYTES * typesize)
         # nvCOMP wants its input aligned, and readers split only blocks of 128 items or more.
         split = shuffle == frames.BYTE_SHUFFLE and blocksize // typesize >= 128 and blocksize // typesize % 4 == 0
-        codec_id = frames.BLOSC_ZSTD if self._codec is ZSTD else frames.BLOSC_LZ4
+        codec_id = frames.BLOSC_ZSTD if is_zstd else frames.BLOSC_LZ4
         self._header = frames.BloscHeader(
             codec_id << 5 | shuffle | (0 if split else frames.UNSPLIT), typesize, blocksize
         )
@@ -127,7 +133,7 @@ class BloscEncoder(RawEncoder):
     def cost(self, count: int) -> int:
         streams = count * len(self._stream_sizes)
         longest = int(self._stream_sizes.max())
-        workspace = self._codec.workspace(streams, longest, count * self._chunk_bytes)
+        workspace = self._codec.workspace(streams, longest)
         return 2 * count * self._pitch + streams * self._codec.bound(longest) + workspace
 
     def _encode(self, chunks: Integers) -> Integers:
@@ -166,3 +172,9 @@ class BloscEncoder(RawEncoder):
         pieces[:, 1::2], piece_lengths[:, 1::2] = word_addresses + 4 * np.arange(lead_words, words.shape[1]), 4
         pieces[:, 2::2], piece_lengths[:, 2::2] = streams, lengths
         return self._pack(pieces, piece_lengths)
+
+
+def _neighbour_strides(layout: Layout) -> list[int]:
+    """How many pixels back a pixel's neighbour lies along each axis of a chunk, nearest first."""
+    lengths = [length for length in reversed(layout.chunks) if length > 1]
+    return [math.prod(lengths[:axis]) for axis in range(len(lengths))]

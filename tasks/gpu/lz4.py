@@ -20,7 +20,7 @@ class Lz4Compressor:
         """The room that `size` bytes need to be compressed into, as a multiple of 16."""
         return (size + size // 255 + 31) // 16 * 16
 
-    def workspace(self, count: int, longest: int, total: int) -> int:
+    def workspace(self, count: int, longest: int) -> int:
         """The working memory for a batch, of which this kernel needs none."""
         return 0
 

@@ -1,4 +1,4 @@
-"""nvCOMP's batched C interface, for standard zstd frames and LZ4 blocks."""
+"""nvCOMP's batched C interface, which decompresses standard zstd frames and LZ4 blocks."""
 
 import ctypes
 import functools
@@ -44,17 +44,11 @@ class Codec:
         if status := getattr(library(), f"nvcompBatched{self._name}{function}")(*arguments):
             raise RuntimeError(f"nvCOMP's {self._name} {function} failed with status {status}.")
 
-    def bound(self, size: int) -> int:
-        """The room that `size` bytes need to be compressed into, as a multiple of 16."""
-        bound = _Size()
-        self._call("CompressGetMaxOutputChunkSize", _Size(size), _Options(), ctypes.byref(bound))
-        return -(-bound.value // 16) * 16
-
-    def workspace(self, count: int, longest: int, total: int, direction: str = "Compress") -> int:
-        """The bytes of working memory to "Compress" or "Decompress" a batch, from its uncompressed sizes."""
+    def workspace(self, count: int, longest: int, total: int) -> int:
+        """The bytes of working memory to decompress a batch, from its uncompressed sizes."""
         size = _Size()
         arguments = _Size(count), _Size(longest), _Options(), ctypes.byref(size), _Size(total), _current_stream()
-        self._call(f"{direction}GetTempSize", *arguments)
+        self._call("DecompressGetTempSize", *arguments)
         return size.value
 
     def decompress(self, streams: Integers, scratch: Scratch) -> Any:
@@ -64,7 +58,7 @@ class Codec:
         """
         count = len(streams)
         sizes = streams[:, 3]
-        workspace_bytes = self.workspace(count, int(sizes.max()), int(sizes.sum()), "Decompress")
+        workspace_bytes = self.workspace(count, int(sizes.max()), int(sizes.sum()))
         workspace = _Address(scratch.address(self._name, workspace_bytes))
         source_table, length_table, target_table, size_table = upload_table(streams.T)
         produced, status = cp.zeros(count, np.int64), cp.full(count, -1, np.int32)
@@ -82,28 +76,6 @@ class Codec:
             ),
         )
         return (status == 0) & (produced == size_table)
-
-    def compress(self, sources: Integers, sizes: Integers, targets: Integers, scratch: Scratch) -> Any:
-        """Queues a batch to compress. Returns the compressed lengths, on the GPU, with 0 for a failure."""
-        count = len(sources)
-        longest = int(sizes.max())
-        workspace_bytes = self.workspace(count, longest, int(sizes.sum()))
-        workspace = _Address(scratch.address(self._name, workspace_bytes))
-        source_table, size_table, target_table = upload_table([sources, sizes, targets])
-        produced, status = cp.zeros(count, np.int64), cp.full(count, -1, np.int32)
-        self._call(
-            "CompressAsync",
-            *(
-                _address(source_table),
-                _address(size_table),
-                _Size(longest),
-                _Size(count),
-                workspace,
-                _Size(workspace_bytes),
-            ),
-            *(_address(target_table), _address(produced), _Options(), _address(status), _current_stream()),
-        )
-        return produced * (status == 0)
 
 
 ZSTD = Codec("Zstd")

@@ -7,7 +7,7 @@ from tilewright.core.formatting import format_bytes
 from tilewright.core.memory import available_memory
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.stream.wire import MAX_STORED_OBJECTS
-from tilewright.tasks.chunkio.device_codecs import gpu_decodes, gpu_encodes
+from tilewright.tasks.chunkio.device_codecs import gpu_handles
 from tilewright.tasks.compute.job import Job
 
 # What an audit holds for each possible object of an array, and for each index along its longest axis.
@@ -49,8 +49,8 @@ def require_gpu_codecs(job: Job, *, gpu: bool) -> None:
     if not gpu:
         raise RefusedError("--codec-device gpu needs workers on a GPU. Use --codec-device auto.")
     for stage in job.stages:
-        unable = [f"decode {source.store}" for source in stage.input_arrays.values() if not gpu_decodes(source.layout)]
-        if not stage.target.folder and not gpu_encodes(stage.target.layout):
+        unable = [f"decode {source.store}" for source in stage.input_arrays.values() if not gpu_handles(source.layout)]
+        if not stage.target.folder and not gpu_handles(stage.target.layout):
             unable.append("encode the output")
         if unable:
             raise RefusedError(

@@ -80,8 +80,8 @@ def divide_memory(
     if remote_output or any(source.store.remote for source in stage.inputs.values()):
         batch_bytes = max(batch_bytes, _REMOTE_BATCH_BYTES)
 
-    # Encoding comes first. nvCOMP's zstd encoder takes about 1 GiB whatever the batch, so a small budget has
-    # fewer lanes, and leaves less to the other phases.
+    # Encoding comes first. A budget that is small beside one chunk has fewer lanes, and leaves less to the other
+    # phases.
     encode_bytes = max(_ENCODE_SHARE * shareable, min(1.15 * encode_cost(1), MAX_ENCODE_SHARE * shareable))
     max_lanes = device.shard_lanes if layout.shards else device.store_lanes
     store_lanes = max(1, min(max_lanes, int(encode_bytes / 2 / encode_cost(1))))

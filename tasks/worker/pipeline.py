@@ -1,13 +1,11 @@
 """One worker's pipeline for one stage: loader, computer and writer, each on its own lanes."""
 
-import math
 import threading
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from tilewright.core.errors import FencedError
-from tilewright.core.grid import count_chunks
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.checkpoint.sink import Sink
 from tilewright.storage.stores.retry import fatal_write_message
@@ -111,10 +109,9 @@ class Pipeline:
         self, begin: Begin, memory: int, decode_costs: Mapping[str, BatchCost], encoder: Encoder | None
     ) -> tuple[Budget, Encoder | None]:
         """Divides the memory. Returns the device's encoder too, unless the budget leaves it too little to be of use."""
-        stage, layout = self._stage, self._stage.target.layout
         budget_for = partial(
             divide_memory,
-            stage,
+            self._stage,
             begin.tiling,
             self._device,
             memory,
@@ -122,10 +119,7 @@ class Pipeline:
             remote_output=begin.staging.store.remote,
         )
         if encoder and encoder.cost(1) <= MAX_ENCODE_SHARE * memory:
-            budget = budget_for(encoder.cost)
-            min_batch = min(encoder.min_batch, math.prod(count_chunks(layout.shape, layout.chunks)))
-            if begin.codec_device == "gpu" or budget.store_lanes * budget.store_batch >= min_batch:
-                return budget, encoder
+            return budget_for(encoder.cost), encoder
         return budget_for(host_encoder(self._device, self._stage.target).cost), None
 
     def submit(self, work: Work) -> None:

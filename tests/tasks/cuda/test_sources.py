@@ -50,6 +50,7 @@ print(json.dumps({
         fused(ops.median(3), ops.rescale(scale=2, dtype="int16"), **packed),
     ],
     "lz4.cu": [""],
+    "zstd.cu": [""],
 }))
 """
 
@@ -64,7 +65,8 @@ def test_a_source_compiles_and_has_the_kernels_that_it_declares(file, preludes, 
     text = file.read_text()
     for prelude in preludes[file.name]:
         (unit := tmp_path / file.name).write_text(f"{prelude}\n{text}")
-        done = subprocess.run(["nvcc", "--std=c++17", "--ptx", "-o", "-", unit], capture_output=True, text=True)
+        command = ["nvcc", "--std=c++17", f"-I{file.parent}", "--ptx", "-o", "-", unit]
+        done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         entries = re.findall(r"\.entry (\w+)", done.stdout)
         assert entries and all(f" {name}(" in text for name in entries)  # A mangled name could not be looked up.

@@ -151,13 +151,11 @@ def test_codecs_can_be_kept_on_the_cpu_or_fall_back_there(compressor, source, fr
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("memory", "asked", "place"), [("3GiB", "auto", "CPU"), ("3GiB", "gpu", "GPU"), ("10GiB", "auto", "GPU")]
-)
-def test_zstd_is_left_to_the_cpu_if_the_budget_holds_few_chunks(memory, asked, place, source, output):
-    write(source, data := noise((128, 512, 1024)) % 64, 128, compressors=None)
-    result = run(source, output, tw.ops.copy, compressor="zstd", memory=memory, codec_device=asked)
-    assert result.codecs["encode"] == f"{place} (zstd)"
+@pytest.mark.parametrize(("memory", "chunks"), [("256MiB", 128), ("3GiB", (128, 512, 256))])
+def test_the_gpu_encodes_zstd_in_a_small_budget_and_in_large_chunks(memory, chunks, source, output):
+    write(source, data := noise((128, 512, 1024)) % 64, chunks, compressors=None)
+    result = run(source, output, tw.ops.copy, compressor="zstd", memory=memory)
+    assert result.codecs["encode"] == "GPU (zstd)"
     assert_same(read(output), data)
 
 
