@@ -71,7 +71,7 @@ class Layout:
         compressors = [] if self.compressor.name == "none" else [self.compressor.name]
         if [codec["name"] for codec in codecs] != ["bytes", *compressors, "crc32c"]:
             return False
-        return (codecs[0].get("configuration") or {}).get("endian", "little") == "little"
+        return bool((codecs[0].get("configuration") or {}).get("endian", "little") == "little")
 
     @property
     def total(self) -> int:

@@ -2,8 +2,9 @@
 
 Start with `description.py`. Its `ArrayDescription` is what each step takes and returns.
 
-- For one array, `axes.py` and `nodata.py` read what the source's metadata means, and `attributes.py` writes the
-  output's. `regridding.py` carries metadata to another grid. `placement.py`, `units.py`, `axis_order.py` and
+- For one array, `axes.py`, `nodata.py` and `packing.py` read what the source's metadata means, and `attributes.py`
+  writes the output's.
+  `regridding.py` carries metadata to another grid. `placement.py`, `units.py`, `axis_order.py` and
   `pyramid.py` give an image its scale, its order of axes and its lower resolutions.
   `output_description.py` holds the outcome.
 - For the group around it, `ome.py`, `dataset.py` and `geotiff.py` each recognise one kind of source, and turn output

@@ -143,10 +143,10 @@ class GpuDecoder:
                 outcomes.append((owners[of_codec], download(codec.decompress(streams[of_codec], self._scratch))))
         if shuffles:
             byte_kernels.shuffle("unshuffle", shuffles, self._chunk_bytes)
-        if checked := [i for i, chunk in enumerate(uploaded) if chunk.checksum is not None]:
+        if stated := {i: chunk.checksum for i, chunk in enumerate(uploaded) if chunk.checksum is not None}:
+            checked = np.array(list(stated))
             found = content_checksums(targets[checked], np.full(len(checked), self._chunk_bytes))
-            stated = upload_table([uploaded[i].checksum for i in checked])
-            outcomes.append((np.array(checked), download(found == stated)))
+            outcomes.append((checked, download(found == upload_table(list(stated.values())))))
         self._device.sync()
         failed = {i for stream_owners, succeeded in outcomes for i in stream_owners[~succeeded].tolist()}
         return [uploaded[i].entry for i in failed]

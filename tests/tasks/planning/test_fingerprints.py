@@ -86,7 +86,7 @@ FINGERPRINTS = {
     "rescale in_range=0,255 out_range=0,1 dtype=float32": "8df065c435fbf8c1",
     "threshold level=9": "86f5aa6f15133d7f",
     "gaussian sigma=1.5": "bbe4c65723ee5353",
-    "gaussian sigma=1,2 order=1 mode=constant cval=3": "cfe318690f609010",
+    "gaussian sigma=1,2 order=1 mode=constant cval=3 dtype=uint8": "cfe318690f609010",
     "gaussian sigma=1 --nodata 0": "b4ae8310b631bf3f",
     "gradient_magnitude": "24d10565edad4264",
     "uniform size=5": "2c74a60c7a2d4a81",

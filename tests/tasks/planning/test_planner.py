@@ -43,7 +43,7 @@ def brightest(tile):
         ([ops.cast("int32")], {"dtype": np.dtype("int32")}),
         ([ops.cast("uint8")], {"dtype": np.dtype("uint8"), "source_units": False, "source_values": False}),
         ([ops.gaussian(1), ops.copy], {"source_values": False}),
-        ([ops.gaussian(1, order=1)], {"source_units": False, "source_values": False}),
+        ([ops.gaussian(1, order=1)], {"dtype": np.dtype("float32"), "source_units": False, "source_values": False}),
         ([ops.rescale(scale=2), ops.median(3)], {"source_units": False, "source_values": False}),
     ],
 )
