@@ -286,7 +286,7 @@ __device__ inline Block block_of(const Frame* frames, unsigned per_frame, unsign
 // Compresses `count` blocks into their slots of `pitch` bytes, and stores their lengths. A block of one repeated byte
 // has the length 1, one that stays as it is has its own size, and the slots of both go unused.
 // Each warp has twice the pitch of `work`.
-extern "C" __global__ void __launch_bounds__(WARP) compress(
+extern "C" __global__ void __launch_bounds__(WARP, 32) compress(
     const Frame* frames, unsigned per_frame, unsigned pitch, Byte* slots, unsigned* lengths, unsigned count,
     const long long* neighbours, Byte* work
 ) {

@@ -25,6 +25,7 @@ def on_host(tmp_path_factory):
         pytest.skip("g++ is not installed")
     library = tmp_path_factory.mktemp("zstd") / "zstd.so"
     options = ["-std=c++17", "-O2", "-U_FORTIFY_SOURCE", "-shared", "-fPIC", f"-I{ROOT / 'tasks' / 'cuda'}"]
+    options.append("-Wl,-Bsymbolic")  # Or zlib's `compress`, if Python has loaded it, would stand in for the kernel.
     subprocess.run(["g++", *options, "-o", library, ROOT / "tests" / "support" / "zstd_on_host.cpp"], check=True)
     encode = ctypes.CDLL(library).encode
     encode.argtypes = [ctypes.c_void_p, ctypes.c_longlong, *[ctypes.c_void_p] * 2, *[ctypes.c_bool] * 2]
