@@ -9,7 +9,7 @@ CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda
 EXTRAS := dev$(CUDA:%=,%)
 
 # A strict editable install links each file, so it is redone when the list of files changes.
-FILES := $(shell find api cluster core storage tasks -name '*.py' -o -name '*.cu' | sort | cksum | cut -d' ' -f1)
+FILES := $(shell find api cluster core storage tasks -name '*.py' -o -name '*.cu' -o -name '*.cuh' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(FILES)
 
 # Python compiles the few modules that get used. pip would spend minutes on all the others.
@@ -42,7 +42,7 @@ $(VENV)/torch-installed: pyproject.toml | install
 	$(PIP_INSTALL) '.[dev-torch]'
 	@touch $@
 
-$(INSTALLED): pyproject.toml setup.py $(wildcard storage/*.c tasks/*/*.c) $(if $(wildcard build/__editable__*),,FORCE)
+$(INSTALLED): pyproject.toml setup.py $(wildcard storage/native/*.[ch] tasks/*/*.c) $(if $(wildcard build/__editable__*),,FORCE)
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Tilewright needs Python 3.11 or later: try make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) '.[$(EXTRAS)]'

@@ -8,9 +8,8 @@ from typing import Any
 
 @functools.cache
 def load(name: str) -> Any:
-    """Loads a C library by its module name within the package.
-
-    Returns None if Tilewright was installed without a C compiler.
-    """
+    """Loads a C library by its module name within the package."""
     spec = importlib.util.find_spec(f"tilewright.{name}")
-    return None if spec is None else ctypes.CDLL(spec.origin)
+    if spec is None:
+        raise ImportError(f"Tilewright's C library {name} is not built. Install Tilewright with pip, which builds it.")
+    return ctypes.CDLL(spec.origin)

@@ -67,8 +67,10 @@ def four_workers():
 
 @pytest.fixture
 def python_io(monkeypatch):
-    """As if installed without a C compiler, so that a test can stand between Tilewright and each file operation."""
-    monkeypatch.setattr("tilewright.storage.bulk.library", lambda: None)
+    """As if every native read and commit met an error, so that a test can stand in for each file operation."""
+    for name in ("read_files", "commit_files", "sync_folders"):
+        monkeypatch.setattr(f"tilewright.storage.native.files.{name}", lambda *_: 0)
+    monkeypatch.setattr("tilewright.storage.native.files.read_ranges", lambda descriptor, chunks, buffer, used: used)
 
 
 @pytest.fixture

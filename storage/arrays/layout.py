@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.core.digest import Integers
 from tilewright.core.grid import Box, Index, Shape, count_chunks
 
 
@@ -54,6 +55,11 @@ class Layout:
         return count_chunks(self.shape, self.stored_object_shape)
 
     @cached_property
+    def chunk_grid(self) -> Shape:
+        """The number of chunks along each axis. They too are numbered in C order."""
+        return count_chunks(self.shape, self.chunks)
+
+    @cached_property
     def chunks_per_object(self) -> Shape:
         """The number of chunks along each axis of one stored object."""
         return count_chunks(self.stored_object_shape, self.chunks)
@@ -94,9 +100,20 @@ class Layout:
             return chunk
         return tuple(map(operator.floordiv, chunk, self.chunks_per_object))
 
+    def chunk_indices(self, numbers: Integers) -> Integers:
+        """The indices of the chunks with these numbers, along a last axis."""
+        return np.stack(np.unravel_index(numbers, self.chunk_grid), axis=-1)
+
+    def stored_objects_of(self, numbers: Integers) -> Integers:
+        """The number of the stored object that holds each of the chunks with these numbers."""
+        if self.shards is None:
+            return numbers
+        objects = self.chunk_indices(numbers) // self.chunks_per_object
+        return np.asarray(np.ravel_multi_index(tuple(objects.T), self.grid))
+
     def chunks_in(self, index: Index) -> Box:
         """The indices of those chunks of a stored object that lie within the array."""
-        return Box.single(index).scaled(self.chunks_per_object).clipped(count_chunks(self.shape, self.chunks))
+        return Box.single(index).scaled(self.chunks_per_object).clipped(self.chunk_grid)
 
     def key(self, index: Index) -> str:
         """The key of the stored object at this index."""

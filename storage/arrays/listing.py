@@ -1,7 +1,7 @@
 """Finds which stored objects (chunks or shards) of an array exist, and their versions."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,31 +9,74 @@ from numpy.typing import NDArray
 
 from tilewright.core.control import InterruptCheck
 from tilewright.core.grid import Box, unravel
-from tilewright.storage.arrays import chunk_keys
+from tilewright.storage.arrays import chunk_keys, local_listing
 from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.local_keys import local_keys
 from tilewright.storage.arrays.source import Source
+from tilewright.storage.native.chunks import Chunks
+from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.store import Store, Version
 
 # The number and the `Version` of a stored object, as a row of a table.
 VERSION_DTYPE = np.dtype([("number", "i8"), ("size", "i8"), ("stamp", "u8"), ("ctime", "u8")])
 Versions = NDArray[Any]  # A table with such a row for each stored object.
+_TABLE_ROWS = 1 << 16
 
 
 def scan(store: Store, layout: Layout, interrupt: InterruptCheck) -> Iterator[tuple[int, Version]]:
     """The number and version of every stored object of an array. `interrupt` is called now and then."""
-    number_of = layout.numbering()
-    listing = store.walk(*_chunk_folder(layout)) if store.listable else _probe_every_key(store, layout)
-    for seen, (key, version) in enumerate(listing):
-        if seen % 64 == 0:
-            interrupt()
-        if version.size >= 0 and (number := number_of(key)) is not None:
-            yield number, version
+    return _rows(_scan(store, layout, interrupt))
 
 
 def scan_source(store: Store, layout: Layout, interrupt: InterruptCheck) -> Iterator[tuple[int, Version]]:
     """Does as `scan`, and at the end refuses an array that has chunks under other keys than its layout's."""
+    return _rows(_scan_source(store, layout, interrupt))
+
+
+def scan_in_batches(source: Source, interrupt: InterruptCheck) -> Iterator[Versions]:
+    """What `scan_source` gives, or for a job's own array `scan`, in tables of a handy size."""
+    return (_scan if source.is_intermediate else _scan_source)(source.store, source.layout, interrupt)
+
+
+def _rows(tables: Iterable[Versions]) -> Iterator[tuple[int, Version]]:
+    return ((number, Version(*version)) for table in tables for number, *version in table.tolist())
+
+
+def _scan(store: Store, layout: Layout, interrupt: InterruptCheck) -> Iterator[Versions]:
+    keys = local_keys(store, layout)
+    if keys and isinstance(store, FolderStore):
+        if layout.separator == "/":
+            return map(_as_versions, local_listing.list_nested(store, layout, keys, interrupt))
+        numbers = (number for number in map(layout.numbering(), store.keys("", 1)) if number is not None)
+        return map(_as_versions, local_listing.stat_listed(store, layout, keys, numbers, interrupt))
+    listing = store.walk(*_chunk_folder(layout)) if store.listable else _probe_every_key(store, layout)
+    return _tables(listing, layout.numbering(), interrupt)
+
+
+def _as_versions(chunks: Chunks) -> Versions:
+    return chunks[["number", "size", "stamp", "ctime"]].astype(VERSION_DTYPE)
+
+
+def _tables(
+    listing: Iterable[tuple[str, Version]], number_of: Callable[[str], int | None], interrupt: InterruptCheck
+) -> Iterator[Versions]:
+    """The stored objects among a listing's keys."""
+
+    def rows() -> Iterator[tuple[int, ...]]:
+        for seen, (key, version) in enumerate(listing):
+            if seen % 64 == 0:
+                interrupt()
+            if (number := number_of(key)) is not None and version.size >= 0:
+                yield number, *version
+
+    remaining = rows()
+    while len(table := np.fromiter(itertools.islice(remaining, _TABLE_ROWS), VERSION_DTYPE)):
+        yield table
+
+
+def _scan_source(store: Store, layout: Layout, interrupt: InterruptCheck) -> Iterator[Versions]:
     if store.is_virtual or not layout.total:
-        return scan(store, layout, interrupt)
+        return _scan(store, layout, interrupt)
     if not store.listable:
         return _scan_unlisted_source(store, layout, interrupt)
     if layout.scalar or "/" not in layout.key((0,) * len(layout.grid)):
@@ -41,29 +84,44 @@ def scan_source(store: Store, layout: Layout, interrupt: InterruptCheck) -> Iter
     return _scan_nested_source(store, layout, interrupt)
 
 
-def _scan_flat_source(store: Store, layout: Layout, interrupt: InterruptCheck) -> Iterator[tuple[int, Version]]:
+def _scan_flat_source(store: Store, layout: Layout, interrupt: InterruptCheck) -> Iterator[Versions]:
     """The keys all lie in the root, so one listing shows them and everything else."""
-    number_of = layout.numbering()
-    own_key = None
+    own_number = layout.numbering()
     others = []
-    for seen, (name, version) in enumerate(store.walk_root()):
-        if seen % 64 == 0:
-            interrupt()
-        if version.size >= 0 and (number := number_of(name)) is not None:
-            own_key = own_key or name
-            yield number, version
-        elif chunk_keys.may_be_key(layout, name):
+
+    def number_of(name: str) -> int | None:
+        number = own_number(name)
+        if number is None and chunk_keys.may_be_key(layout, name):
             others.append(name)
+        return number
+
+    keys = local_keys(store, layout)
+    if keys and isinstance(store, FolderStore):
+        numbers = (number for number in map(number_of, store.keys("", 1)) if number is not None)
+        tables: Iterator[Versions] = map(
+            _as_versions, local_listing.stat_listed(store, layout, keys, numbers, interrupt)
+        )
+    else:
+        tables = _tables(store.walk_root(), number_of, interrupt)
+    own_key = yield from _noting_a_key(layout, tables)
     chunk_keys.require_no_stray(store, layout, sorted(others), own_key)
 
 
-def _scan_nested_source(store: Store, layout: Layout, interrupt: InterruptCheck) -> Iterator[tuple[int, Version]]:
+def _noting_a_key(layout: Layout, tables: Iterable[Versions]) -> Generator[Versions, None, str | None]:
+    """Passes the tables on, and returns the key of one of their stored objects, if they have any."""
+    key = None
+    for table in tables:
+        if len(table):
+            key = key or layout.key(unravel(table["number"][0], layout.grid))
+        yield table
+    return key
+
+
+def _scan_nested_source(store: Store, layout: Layout, interrupt: InterruptCheck) -> Iterator[Versions]:
     """The keys lie in folders, and other kinds of key would begin beside the outermost of those."""
-    number = None
-    for number, version in scan(store, layout, interrupt):
-        yield number, version
+    own_key = yield from _noting_a_key(layout, _scan(store, layout, interrupt))
     paths = store.names()
-    if number is None:  # With no chunk found, it costs little to look everywhere.
+    if own_key is None:  # With no chunk found, it costs little to look everywhere.
         chunk_keys.require_no_stray(store, layout, sorted(paths), None)
         return
     folder = layout.key_prefix.rstrip("/")
@@ -71,17 +129,16 @@ def _scan_nested_source(store: Store, layout: Layout, interrupt: InterruptCheck)
     if len(layout.grid) > 1:  # With one axis, this would list every chunk again.
         names = store.names(folder) if folder else paths
         others += [layout.key_prefix + name for name in names if not name.isdecimal()]
-    chunk_keys.require_no_stray(store, layout, sorted(others), layout.key(unravel(number, layout.grid)))
+    chunk_keys.require_no_stray(store, layout, sorted(others), own_key)
 
 
-def _scan_unlisted_source(store: Store, layout: Layout, interrupt: InterruptCheck) -> Iterator[tuple[int, Version]]:
+def _scan_unlisted_source(store: Store, layout: Layout, interrupt: InterruptCheck) -> Iterator[Versions]:
     """Other keys are tried for a few absent chunks, or for all if every chunk is absent."""
     present = np.zeros(layout.total, bool)
-    own_key = None
-    for number, version in scan(store, layout, interrupt):
-        present[number] = True
-        own_key = own_key or layout.key(unravel(number, layout.grid))
-        yield number, version
+    for table in _scan(store, layout, interrupt):
+        present[table["number"]] = True
+        yield table
+    own_key = layout.key(unravel(int(present.argmax()), layout.grid)) if present.any() else None
     absent = np.flatnonzero(~present)
 
     def numbers_to_try() -> Iterator[int]:
@@ -90,14 +147,6 @@ def _scan_unlisted_source(store: Store, layout: Layout, interrupt: InterruptChec
             yield int(absent[place])
 
     chunk_keys.probe_for_strays(store, layout, numbers_to_try(), own_key)
-
-
-def scan_in_batches(source: Source, interrupt: InterruptCheck) -> Iterator[Versions]:
-    """The numbers and versions that `scan` gives, in tables of up to 65,536 rows."""
-    scanner = scan if source.is_intermediate else scan_source
-    rows = ((number, *version) for number, version in scanner(source.store, source.layout, interrupt))
-    while len(table := np.fromiter(itertools.islice(rows, 1 << 16), VERSION_DTYPE)):
-        yield table
 
 
 def presence_mask(store: Store, layout: Layout) -> NDArray[np.bool_]:

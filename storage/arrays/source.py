@@ -1,6 +1,6 @@
 """An array to read: its stored chunks, and the versions that they came from."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,9 +14,6 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.stores.remote.errors import Unreachable
 from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Store, Version
-
-# Offers a buffer of the given size to read a chunk into, or None if it has no room.
-Reserve = Callable[[int], memoryview | None]
 
 
 class StoredChunk(NamedTuple):
@@ -42,43 +39,38 @@ class Source:
         """
         return self.is_intermediate and not self.layout.shards
 
-    def read(self, chunks: Sequence[Index], reserve: Reserve | None = None) -> list[StoredChunk]:
-        """Reads chunks of one stored object, into buffers from `reserve` where that has room."""
-        return retrying(lambda: self._read(chunks, reserve))
+    def read(self, chunks: Sequence[Index]) -> list[StoredChunk]:
+        """Reads chunks of one stored object."""
+        return retrying(lambda: self._read(chunks))
 
     def read_each(
-        self, objects: Sequence[Sequence[Index]], reserve: Reserve | None = None
+        self, objects: Sequence[Sequence[Index]]
     ) -> Iterator[list[StoredChunk] | OSError | CorruptChunkError]:
         """Reads the chunks of several stored objects, in parallel if they are remote.
 
         It yields the chunks of each, or the error that it met, which does not stop the others.
         """
-        remote = self.store.remote
         outage: list[OSError] = []
 
         def attempt(chunks: Sequence[Index]) -> list[StoredChunk] | OSError | CorruptChunkError:
             if outage:  # Or each request in turn would wait for the server as long again.
                 return outage[0]
             try:
-                return self.read(chunks, None if remote else reserve)
+                return self.read(chunks)
             except (OSError, CorruptChunkError) as error:
                 if isinstance(error, Unreachable):
                     outage.append(error)
                 return error
 
-        for result in self.store.map(attempt, objects):
-            if remote and reserve and isinstance(result, list):  # On this thread, since `reserve` is not thread-safe.
-                result = [StoredChunk(_copy_to_reserved(data, reserve), version) for data, version in result]
-            yield result
+        yield from self.store.map(attempt, objects)
 
-    def _read(self, chunks: Sequence[Index], reserve: Reserve | None) -> list[StoredChunk]:
+    def _read(self, chunks: Sequence[Index]) -> list[StoredChunk]:
         layout = self.layout
         first = shards.index_extent(layout) if layout.shards else None
         reader = self.store.open(layout.key(layout.stored_object_of(chunks[0])), first)
         if reader is None:
             return [StoredChunk(None, ABSENT)] * len(chunks)
         encoded: list[memoryview | None] = [None] * len(chunks)
-        reserved = {}  # The buffer and offset of each chunk that has a buffer, by its place in `chunks`.
         limit = self._max_stored_bytes
         with reader:
             for place, (offset, size) in enumerate(self._extents(reader, chunks)):
@@ -86,14 +78,7 @@ class Source:
                     continue
                 if size > limit:  # Before it is read, since a zip may have inflated it.
                     raise self.corrupt(chunks[0], f"it has {size} bytes for values that take {layout.chunk_bytes}")
-                space = reserve(size) if reserve else None
-                if space is not None:
-                    reserved[place] = space, offset
-                else:
-                    encoded[place] = memoryview(reader.read(offset, size))
-            lengths = reader.read_parts(list(reserved.values()))
-            for (place, (buffer, _)), length in zip(reserved.items(), lengths, strict=True):
-                encoded[place] = buffer[:length]
+                encoded[place] = memoryview(reader.read(offset, size))
         return [StoredChunk(data, self._version(data, reader.version)) for data in encoded]
 
     @property
@@ -149,14 +134,3 @@ class Source:
         if self.is_intermediate:
             return CorruptChunkError(f"{path} is corrupt: {cause}. Run `tilewright verify`, and then the job again.")
         return CorruptChunkError(f"The source {self.layout.noun} {path} is corrupt: {cause}. Restore it and run again.")
-
-
-def _copy_to_reserved(data: memoryview | None, reserve: Reserve) -> memoryview | None:
-    """Moves a chunk's bytes to a buffer from `reserve`, if it has any and there is room."""
-    if not data:
-        return data
-    space = reserve(len(data))
-    if space is None:
-        return data
-    space[:] = data
-    return space

@@ -40,10 +40,9 @@ class SeenObjects(NamedTuple):
         """The stored objects whose absence the user has accepted."""
         return self._row(_ACCEPTED_ABSENT_ROW)
 
-    def has(self, number: int) -> bool:
-        """Whether one stored object is among the `present`. It does not unpack the rest."""
-        byte, bit = divmod(number, 8)
-        return bool(self.bits[_PRESENT_ROW, byte] & (0x80 >> bit))
+    def has_any(self, numbers: NDArray[np.int64]) -> bool:
+        """Whether any of these stored objects is among the `present`. It does not unpack the rest."""
+        return bool((self.bits[_PRESENT_ROW, numbers // 8] & (0x80 >> numbers % 8)).any())
 
     def _row(self, row: int) -> NDArray[np.bool_]:
         return np.unpackbits(self.bits[row], count=math.prod(self.grid)).view(bool)

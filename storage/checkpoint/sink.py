@@ -1,15 +1,24 @@
 """Commits the stored objects of one array, and only then records them in the ledger."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
+import numpy as np
+
+from tilewright.core.digest import Integers
+from tilewright.core.errors import FencedError
 from tilewright.core.grid import Index, ravel
 from tilewright.storage.arrays import shards
+from tilewright.storage.arrays.local_keys import local_keys
 from tilewright.storage.arrays.target import Target
-from tilewright.storage.checkpoint.ledger import Ledger, Record
+from tilewright.storage.checkpoint.ledger import Ledger, Records
+from tilewright.storage.native import files
+from tilewright.storage.native.chunks import Chunks
 from tilewright.storage.stores.disk import BytesLike
+from tilewright.storage.stores.folder_staging import FolderStaging
 from tilewright.storage.stores.staging import Draft, Staging
 from tilewright.storage.stores.store import ABSENT, Version
 
@@ -36,17 +45,16 @@ class ObjectWriter:
         self._shard_index = shards.empty_index(self._layout) if self._layout.shards else None
         self.stored: tuple[Version, int] | None = None  # Its version and checksum, once it is committed.
         self.key = target.key(index)
-        self.number = ravel(index, self._layout.grid)
+        self._number = ravel(index, self._layout.grid)
 
-    def add(self, chunks: Sequence[Index], lengths: Sequence[int], data: BytesLike) -> None:
-        """Appends chunks that lie end to end in `data`. Those never added read as the fill value."""
+    def add(self, numbers: Integers, lengths: Integers, data: BytesLike) -> None:
+        """Appends the chunks with these numbers, which lie end to end in `data`. Those never added are fill."""
         if self._draft is None:
             self._draft = self._staging.draft(self.key)
         if self._shard_index is not None:
-            offset = self._draft.size
-            for chunk, length in zip(chunks, lengths, strict=True):
-                self._shard_index[shards.position(self._layout, chunk)] = offset, length
-                offset += length
+            positions = self._layout.chunk_indices(numbers) % self._layout.chunks_per_object
+            offsets = self._draft.size + lengths.cumsum() - lengths
+            self._shard_index[tuple(positions.T)] = np.stack([offsets, lengths], axis=1)
         self._emit(data, last=self._shard_index is None)
         self._draft.append(data)
 
@@ -72,7 +80,7 @@ class ObjectWriter:
             offset = self._draft.size if self._draft else 0
             if offset == 0:
                 self._transfer = secrets.randbits(64)
-            self._emitter.send(self.number, self._transfer, offset, data, last=last)
+            self._emitter.send(self._number, self._transfer, offset, data, last=last)
 
     def reset(self) -> None:
         """Drops whatever was added and not committed."""
@@ -89,17 +97,40 @@ class Sink:
     staging: Staging
     ledger: Ledger
     emitter: Sender | None = None
+    _thread: threading.local = field(default_factory=threading.local, init=False, repr=False)
 
     def writer(self, index: Index) -> ObjectWriter:
         """A writer for the stored object at this index of the grid."""
         return ObjectWriter(self.target, self.staging, index, self.emitter)
 
-    def publish(self, committed: Sequence[tuple[ObjectWriter, Sequence[int]]]) -> None:
-        """Makes committed objects durable, and then records each with the digests of its source."""
-        records = []
-        for writer, digests in committed:
-            assert writer.stored is not None
-            version, checksum = writer.stored
-            records.append(Record(writer.number, version.size, version.stamp, checksum, *digests))
-        self.staging.sync(writer.key for writer, _ in committed)
+    @cached_property
+    def _keys(self) -> files.Keys | None:
+        return local_keys(self.staging.store, self.target.layout, self.target.folder)
+
+    @property
+    def commits_batches(self) -> bool:
+        """Whether `commit_batch` applies: each chunk is a local file of its own, and goes nowhere else."""
+        return self._keys is not None and not (self.target.layout.shards or self.emitter)
+
+    def commit_batch(self, chunks: Chunks, data: BytesLike) -> None:
+        """Commits the chunks' bytes of `data`, and fills in their records. One that is not served needs a `writer`."""
+        assert self._keys
+        try:
+            staged = self._thread_staging().temporary_path()
+        except (OSError, FencedError):
+            return
+        files.commit_files(self._keys, chunks, np.frombuffer(data, np.uint8), staged)
+
+    def _thread_staging(self) -> FolderStaging:
+        """A staging folder for this thread alone, since threads that share one wait for each other's new files."""
+        if not hasattr(self._thread, "staging"):
+            self._thread.staging = self.staging.delegate(secrets.token_hex(4))
+        staging: FolderStaging = self._thread.staging
+        return staging
+
+    def publish(self, records: Records) -> None:
+        """Makes committed objects durable, and then records them."""
+        layout = self.target.layout
+        per_folder = layout.grid[-1] if layout.separator == "/" else layout.total
+        self.staging.sync(self.target.keys(np.unique(records["number"] // per_folder) * per_folder))
         self.ledger.publish(self.staging, records)

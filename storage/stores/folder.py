@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from urllib.parse import unquote, urlsplit
 
 from tilewright.core.errors import FailedError, RefusedError
@@ -11,7 +11,6 @@ from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.store import ABSENT, METADATA_FILES, Extent, Reader, Store, Version
 
 _UINT64_MASK = (1 << 64) - 1
-_MAX_BUFFERS_PER_CALL = 1024  # The system's limit for `preadv`.
 
 
 def version_of(status: os.stat_result) -> Version:
@@ -23,42 +22,27 @@ class FileReader(Reader):
     """An open local file. Its version is taken before any read."""
 
     def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
+        self.descriptor = os.open(path, os.O_RDONLY)
         try:
-            self.version = version_of(os.fstat(self._descriptor))
+            self.version = version_of(os.fstat(self.descriptor))
         except OSError:
-            os.close(self._descriptor)
+            os.close(self.descriptor)
             raise
 
     def read_into(self, buffer: memoryview, offset: int = 0) -> int:
         done = 0
-        while done < len(buffer) and (got := os.preadv(self._descriptor, [buffer[done:]], offset + done)):
+        while done < len(buffer) and (got := os.preadv(self.descriptor, [buffer[done:]], offset + done)):
             done += got
         return done
 
-    def read_parts(self, parts: Sequence[tuple[memoryview, int]]) -> list[int]:
-        """Reads adjacent parts in one system call, since each call has to wait for the GIL again."""
-        runs: list[tuple[list[memoryview], int]] = []  # Adjacent buffers, and the offset of the first.
-        end = -1
-        for buffer, offset in sorted(parts, key=lambda part: part[1]):
-            if offset != end or len(runs[-1][0]) == _MAX_BUFFERS_PER_CALL:
-                runs.append(([], offset))
-            runs[-1][0].append(buffer)
-            end = offset + len(buffer)
-        lengths = [len(buffer) for buffer, _ in parts]
-        total = sum(os.preadv(self._descriptor, buffers, offset) for buffers, offset in runs)
-        if total != sum(lengths):  # Some read was short, so each part is read by itself.
-            return super().read_parts(parts)
-        return lengths
-
     def read(self, offset: int, size: int) -> bytes:
-        data = os.pread(self._descriptor, size, offset)
-        while len(data) < size and (more := os.pread(self._descriptor, size - len(data), offset + len(data))):
+        data = os.pread(self.descriptor, size, offset)
+        while len(data) < size and (more := os.pread(self.descriptor, size - len(data), offset + len(data))):
             data += more
         return data
 
     def __exit__(self, *error: object) -> None:
-        os.close(self._descriptor)
+        os.close(self.descriptor)
 
 
 class FolderStore(Store):
@@ -106,15 +90,15 @@ class FolderStore(Store):
             return []
 
     def walk(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
-        for key in self.keys(folder, depth):
-            try:
-                version = version_of(os.stat(f"{self.root}/{key}"))  # An audit does this millions of times.
-            except OSError:
-                version = self.version(key)
-            if version is ABSENT:
-                self._require_no_broken_link(key)
-            else:
-                yield key, version
+        versions = ((key, self.listed_version(key)) for key in self.keys(folder, depth))
+        return ((key, version) for key, version in versions if version is not ABSENT)
+
+    def listed_version(self, key: str) -> Version:
+        """The version of a file that a listing has shown, or ABSENT if it has gone since."""
+        version = self.version(key)
+        if version is ABSENT:
+            self._require_no_broken_link(key)
+        return version
 
     def keys(self, folder: str, depth: int) -> Iterator[str]:
         names = self.names(folder)

@@ -1,6 +1,7 @@
 """Changes a folder by renames into and out of a staging folder, which fail once that is gone."""
 
 import contextlib
+import functools
 import itertools
 import os
 import secrets
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 
 import xxhash
 
+from tilewright.storage.native import files
 from tilewright.storage.stores import disk
 from tilewright.storage.stores.folder import version_of
 from tilewright.storage.stores.retry import retrying
@@ -103,9 +105,10 @@ class FolderStaging(Staging):
                 if key in folders:
                     break
                 folders.add(key)
-        for folder in sorted(folders, reverse=True):
+        paths = [self.store.path(folder) for folder in sorted(folders, reverse=True)]
+        for path in paths[files.sync_folders(paths) :]:  # From the first that met an error.
             with contextlib.suppress(FileNotFoundError):  # An absent object's folder may be absent too.
-                retrying(lambda: disk.sync_folder(self.store.path(folder)))  # noqa: B023
+                retrying(functools.partial(disk.sync_folder, path))
 
     def delegate(self, name: str) -> Staging:
         folder = f"{self.folder}/{name}"

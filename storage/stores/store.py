@@ -40,10 +40,6 @@ class Reader(Protocol):
         buffer[: len(data)] = data
         return len(data)
 
-    def read_parts(self, parts: Sequence[tuple[memoryview, int]]) -> list[int]:
-        """Calls `read_into` for each buffer and offset, and returns the lengths read."""
-        return [self.read_into(*part) for part in parts]
-
     def pieces(self, step: int) -> Iterator[tuple[int, bytes | memoryview]]:
         """Reads the whole object, `step` bytes at a time. Yields each piece's offset and bytes."""
         size = self.version.size

@@ -1,78 +1,109 @@
 """Decoded source chunks, kept on the device so that a neighbour's halo costs no second read."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections import deque
 
-from tilewright.core.grid import Index
-from tilewright.storage.stores.store import ABSENT, Version
+import numpy as np
+
+from tilewright.core.digest import Integers
+from tilewright.storage.arrays.chunk_batch import ChunkBatch
+from tilewright.storage.native.chunks import new_chunks
 from tilewright.tasks.compute.arrays import Array
-from tilewright.tasks.compute.device import Row
 
-
-@dataclass(eq=False, slots=True)
-class CacheEntry:
-    """One source chunk in the cache, and the row of device memory that holds its values."""
-
-    chunk: Index
-    row: Row
-    users: int = 0  # How many tiles hold it.
-    decode_on_cpu: bool = False  # Decode it on the CPU: its tile was in flight when a worker crashed.
-    # Filled in by a loader, which sets `ready` last.
-    present: bool = False  # False for a chunk that is not stored, and so is all fill.
-    version: Version = ABSENT  # The version of the stored object that holds the chunk.
-    checksum: int = 0  # The checksum of the chunk's stored bytes.
-    error: Exception | None = None
-    ready: bool = False
+_NO_CHUNK = -1  # The number in a slot that holds none.
 
 
 class ChunkCache:
-    """The cached chunks of one input, each in a row of one block. The least recently used go first. Not thread-safe."""
+    """The cached chunks of one input. Each has a slot, which is a row of one block and an index into the arrays here.
+
+    The least recently used go first. It is not thread-safe, but a loader may `fill` the slots that it was given.
+    """
 
     def __init__(self, block: Array) -> None:
-        self._block = block
-        self._never_used = len(block)  # So many rows, at the start of the block, have never held a chunk.
-        self._free: list[Row] = []  # The rows of entries that failed to load.
-        self._entries: dict[Index, CacheEntry] = {}
-        self._idle: OrderedDict[Index, CacheEntry] = OrderedDict()  # Entries that no tile holds, oldest first.
+        count = len(block)
+        self.block = block
+        self.chunks = new_chunks(np.full(count, _NO_CHUNK))  # What was read for each slot.
+        self.errors: dict[int, Exception] = {}  # By slot.
+        self.is_ready = np.zeros(count, bool)  # Its loader is done with it, and so the fields above hold.
+        self.decode_on_cpu = np.zeros(count, bool)  # Its tile was in flight when a worker crashed.
+        self._slots: dict[int, int] = {}  # By the number of the chunk.
+        self._users = np.zeros(count, np.int32)  # How many tiles hold each slot.
+        self._idle_count = count  # Of the slots that no tile holds.
+        # The slots that each release left idle, oldest first. One counts only in the latest release that has it.
+        self._releases: deque[tuple[int, Integers]] = deque([(0, np.arange(count))])
+        self._latest_release = np.zeros(count, np.int64)
+        self._release_numbers = itertools.count(1)
+        self._queued = count  # The slots in all of `_releases`.
 
-    def has_room(self, chunks: Sequence[Index]) -> bool:
+    def has_room(self, numbers: Integers) -> bool:
         """Whether these chunks can be claimed without evicting one that a tile holds."""
-        rows_needed = sum(chunk not in self._entries or chunk in self._idle for chunk in chunks)
-        return rows_needed <= self._never_used + len(self._free) + len(self._idle)
+        slots = self._find(numbers)
+        return int(np.count_nonzero((slots < 0) | (self._users[slots] == 0))) <= self._idle_count
 
-    def claim(self, chunks: Sequence[Index]) -> tuple[dict[Index, CacheEntry], list[CacheEntry]]:
-        """Holds these chunks until `release`. Returns them all, and those that must now be loaded."""
-        for chunk in chunks:  # First, so that none of them is evicted to make room for another.
-            self._idle.pop(chunk, None)
-        held, new = {}, []
-        for chunk in chunks:
-            entry = self._entries.get(chunk)
-            if entry is None:
-                entry = self._entries[chunk] = CacheEntry(chunk, self._take_row())
-                new.append(entry)
-            entry.users += 1
-            held[chunk] = entry
-        return held, new
+    def claim(self, numbers: Integers) -> tuple[Integers, Integers]:
+        """Holds these distinct chunks until `release`. Returns their slots, and those that must now be loaded."""
+        slots = self._find(numbers)
+        is_new = slots < 0
+        self._hold(slots[~is_new])  # First, so that none of them is evicted to make room for another.
+        slots[is_new] = new = self._evict(int(is_new.sum()))
+        self._hold(new)
+        self.chunks["number"][new] = numbers[is_new]
+        self.is_ready[new] = False
+        self._slots.update(zip(numbers[is_new].tolist(), new.tolist(), strict=True))
+        return slots, new
 
-    def release(self, entries: Iterable[CacheEntry]) -> None:
-        """Lets go of entries, which must be ready. One that failed is forgotten, so that a retry reads it again."""
-        for entry in entries:
-            entry.users -= 1
-            if entry.error and self._entries.get(entry.chunk) is entry:
-                del self._entries[entry.chunk]
-            if entry.users == 0 and entry.error:
-                self._free.append(entry.row)
-            elif entry.users == 0:
-                self._idle[entry.chunk] = entry
+    def fill(self, slots: Integers, batch: ChunkBatch) -> None:
+        """Notes what was read for these slots."""
+        self.chunks[slots] = batch.chunks
+        self.errors.update((int(slots[place]), error) for place, error in batch.errors.items())
 
-    def _take_row(self) -> Row:
-        """A row for a new entry: an empty one, or else that of the least recently used idle entry."""
-        if self._free:
-            return self._free.pop()
-        if self._never_used:
-            self._never_used -= 1
-            return Row(self._block, self._never_used)
-        chunk, entry = self._idle.popitem(last=False)
-        del self._entries[chunk]
-        return entry.row
+    def first_error(self, slots: Integers) -> Exception | None:
+        """The error of the first of these slots that failed to load, if one did."""
+        return next(filter(None, map(self.errors.get, slots.tolist())), None) if self.errors else None
+
+    def release(self, slots: Integers) -> None:
+        """Lets go of slots, which must be ready. One that failed is forgotten, so that a retry reads it again."""
+        self._users[slots] -= 1
+        idle = slots[self._users[slots] == 0]
+        if self.errors:
+            self._forget(slots[[slot in self.errors for slot in slots.tolist()]])
+            for slot in idle.tolist():
+                self.errors.pop(slot, None)
+        self._idle_count += len(idle)
+        self._latest_release[idle] = release = next(self._release_numbers)
+        self._releases.append((release, idle))
+        self._queued += len(idle) + 1
+        if self._queued > 4 * len(self._users):  # Nothing else shortens the queue of a cache that never fills.
+            waiting = np.concatenate([self._still_idle(*each) for each in self._releases])
+            self._latest_release[waiting] = release
+            self._releases, self._queued = deque([(release, waiting)]), len(waiting)
+
+    def _find(self, numbers: Integers) -> Integers:
+        """The slot of each chunk, or -1."""
+        return np.fromiter(map(self._slots.get, numbers.tolist(), itertools.repeat(-1)), np.int64, len(numbers))
+
+    def _hold(self, slots: Integers) -> None:
+        self._idle_count -= int(np.count_nonzero(self._users[slots] == 0))
+        self._users[slots] += 1
+
+    def _still_idle(self, release: int, slots: Integers) -> Integers:
+        idle: Integers = slots[(self._users[slots] == 0) & (self._latest_release[slots] == release)]
+        return idle
+
+    def _evict(self, count: int) -> Integers:
+        """Empties the idle slots that were released longest ago, and returns them."""
+        taken = [np.zeros(0, np.int64)]
+        while count:
+            release, slots = self._releases.popleft()
+            if len(slots) > count:
+                self._releases.appendleft((release, slots[count:]))
+            taken.append(self._still_idle(release, slots[:count]))
+            self._queued -= len(slots[:count])
+            count -= len(taken[-1])
+        self._forget(evicted := np.concatenate(taken))
+        return evicted
+
+    def _forget(self, slots: Integers) -> None:
+        for number in self.chunks["number"][slots].tolist():
+            self._slots.pop(number, None)
+        self.chunks["number"][slots] = _NO_CHUNK

@@ -3,16 +3,28 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from itertools import starmap
+from typing import NamedTuple, Protocol
 
+import numpy as np
+
+from tilewright.core.digest import Integers
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.target import TableTarget, Target
 from tilewright.storage.stores.disk import BytesLike
 from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
-from tilewright.tasks.compute.device import Device, Row
+from tilewright.tasks.compute.arrays import Array
+from tilewright.tasks.compute.device import Device
 
 _ENCODE_GROUP_BYTES = 1 << 20  # Small, so that the threads finish together.
+
+
+class Rows(NamedTuple):
+    """Some rows of a block on the device, each of which holds a chunk."""
+
+    block: Array
+    numbers: Integers
 
 
 class Encoder(Protocol):
@@ -21,7 +33,7 @@ class Encoder(Protocol):
     def cost(self, count: int) -> int:
         """The bytes of buffers that a batch of this many chunks takes."""
 
-    def encode(self, rows: Sequence[Row]) -> list[int]:
+    def encode(self, rows: Sequence[Rows]) -> Integers:
         """Encodes a batch, and returns the length of each chunk."""
 
     def fetch(self, start: int, stop: int) -> AbstractContextManager[BytesLike]:
@@ -40,17 +52,18 @@ class CpuEncoder:
     def cost(self, count: int) -> int:
         return count * self._chunk_bytes
 
-    def encode(self, rows: Sequence[Row]) -> list[int]:
-        def encode_row(row: Row) -> BytesLike:
-            with self._device.get(row, self._chunk_bytes) as plain:
+    def encode(self, rows: Sequence[Rows]) -> Integers:
+        def encode_row(block: Array, number: int) -> BytesLike:
+            with self._device.get(block, number, self._chunk_bytes) as plain:
                 data = self._codec.encode(plain)
                 return bytes(data) if self._device.gpu else data  # The pinned buffer goes back.
 
-        groups = split_for_threads(rows, self._device.threads, _ENCODE_GROUP_BYTES // self._chunk_bytes)
+        chunks = [(block, number) for block, numbers in rows for number in numbers.tolist()]
+        runs = split_for_threads(len(chunks), self._device.threads, _ENCODE_GROUP_BYTES // self._chunk_bytes)
         self._encoded = []
-        for encoded in map_and_wait(self._device.writers, lambda group: list(map(encode_row, group)), groups):
+        for encoded in map_and_wait(self._device.writers, lambda run: list(starmap(encode_row, chunks[run])), runs):
             self._encoded += encoded
-        return [len(data) for data in self._encoded]
+        return np.fromiter(map(len, self._encoded), np.int64)
 
     @contextlib.contextmanager
     def fetch(self, start: int, stop: int) -> Iterator[BytesLike]:
@@ -58,14 +71,14 @@ class CpuEncoder:
 
 
 class TableEncoder(CpuEncoder):
-    """Passes on tables, which the computer has encoded already. A table's row is a list that holds its bytes."""
+    """Passes on tables, which the computer has encoded already. Their block is a list of their bytes."""
 
     def __init__(self) -> None:
         self._chunk_bytes = 1
 
-    def encode(self, rows: Sequence[Row]) -> list[int]:
-        self._encoded = [row.block[row.number] for row in rows]
-        return [len(data) for data in self._encoded]
+    def encode(self, rows: Sequence[Rows]) -> Integers:
+        self._encoded = [block[number] for block, numbers in rows for number in numbers.tolist()]
+        return np.fromiter(map(len, self._encoded), np.int64)
 
 
 def host_encoder(device: Device, target: Target) -> Encoder:

@@ -1,6 +1,6 @@
 """Spreads a batch of chunks over a pool of I/O threads."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, wait
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ def map_and_wait(threads: Executor, function: Callable[[T], R], items: Iterable[
     return [future.result() for future in futures]
 
 
-def split_for_threads(items: Sequence[T], threads: int, max_size: int) -> list[Sequence[T]]:
-    """Cuts items into runs of up to `max_size`, short enough for every thread to get one."""
-    size = max(1, min(max_size, -(-len(items) // threads)))
-    return [items[start : start + size] for start in range(0, len(items), size)]
+def split_for_threads(count: int, threads: int, max_size: int) -> list[slice]:
+    """Cuts so many items into runs of up to `max_size`, short enough for every thread to get one."""
+    size = max(1, min(max_size, -(-count // threads)))
+    return [slice(start, start + size) for start in range(0, count, size)]

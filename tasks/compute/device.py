@@ -1,20 +1,22 @@
 """Where a worker computes. This is the CPU; `gpu.device` overrides what differs on a GPU."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 import psutil
+from numpy.typing import NDArray
 
-from tilewright.core.grid import Box, count_chunks
+from tilewright.core.digest import Integers
+from tilewright.core.grid import Box
 from tilewright.core.memory import available_memory
 from tilewright.storage.arrays.codecs import Bytes
 from tilewright.storage.arrays.layout import Layout
-from tilewright.tasks.compute.arrays import Array
+from tilewright.storage.native import boxes
+from tilewright.tasks.compute.arrays import Array, on_gpu
 
 DEFAULT_GPU_MEMORY = 24 << 30
 DEFAULT_CPU_MEMORY = 2 << 30
@@ -26,11 +28,19 @@ def default_memory(*, gpu: bool) -> int:
     return DEFAULT_GPU_MEMORY if gpu else DEFAULT_CPU_MEMORY
 
 
-class Row(NamedTuple):
-    """Room for one decoded chunk: a row of a two-dimensional block of bytes on the device."""
+class ResultChunks(NamedTuple):
+    """A result cut into chunks, each in a row of a block. They hold only once its lane has been waited for."""
 
+    chunks: Box  # In the grid of chunks. The rows follow its C order.
     block: Array
-    number: int
+    has_data: NDArray[Any]  # For each chunk, whether it is to be stored. One that is not is all fill.
+
+
+def row_addresses(block: Array, rows: Integers) -> Integers:
+    """Where these rows of a block begin, in the memory of its device."""
+    start: int = block.data.ptr if on_gpu(block) else block.ctypes.data
+    addresses: Integers = start + rows * block.shape[1]
+    return addresses
 
 
 class Device:
@@ -114,46 +124,21 @@ class Device:
         """A block with room for so many decoded chunks. Each row's length is a multiple of 16 bytes."""
         return self.xp.empty((rows, -(-layout.chunk_bytes // 16) * 16), np.uint8)
 
-    def put(self, row: Row, data: Bytes) -> None:
-        """Copies bytes from the host into a row."""
-        row.block[row.number, : data.size] = data
+    def put(self, block: Array, row: int, data: Bytes) -> None:
+        """Copies bytes from the host into a row of a block."""
+        block[row, : data.size] = data
 
     @contextlib.contextmanager
-    def get(self, row: Row, size: int) -> Iterator[Bytes]:
+    def get(self, block: Array, row: int, size: int) -> Iterator[Bytes]:
         """Gives a row's first `size` bytes on the host. They hold only within the `with` block."""
-        yield row.block[row.number, :size]
+        yield block[row, :size]
 
-    def gather(self, rows: Sequence[Row | None], layout: Layout, box: Box) -> Array:
-        """Assembles a box from the chunks that cover it, in C order. None stands for a chunk that is all fill."""
-        values = np.empty(box.shape, layout.dtype)
-        for index, row in zip(box.covering(layout.chunks).indices(), rows, strict=True):
-            chunk = Box.single(index).scaled(layout.chunks)
-            part = chunk.overlap(box)
-            values[part.slices(box)] = _as_chunk(row, layout)[part.slices(chunk)] if row else layout.fill_value
-        return values
+    def gather(self, addresses: Integers, layout: Layout, box: Box) -> Array:
+        """Assembles a box from the rows of the chunks that cover it, in C order. The address 0 stands for all fill."""
+        return boxes.gather(addresses, layout.chunks, layout.fill_value, box)
 
-    def split(self, values: Array, layout: Layout) -> Iterable[Row | None]:
-        """Cuts values into chunks, in C order, padded with fill. None stands for a chunk that is all fill.
-
-        Wait for the lane before going through them.
-        """
-        block = self.allocate(math.prod(count_chunks(values.shape, layout.chunks)), layout)
-        # Elements are compared with the fill by their bits, so that -0.0 is not 0.0, and NaN is itself.
-        word_type = np.dtype(f"u{min(layout.dtype.itemsize, 8)}")
-        fill_words = np.array([layout.fill_value]).view(word_type)
-        rows: list[Row | None] = []
-        for number, part in enumerate(Box.whole(values.shape).tiles(layout.chunks)):
-            row = Row(block, number)
-            chunk = _as_chunk(row, layout)
-            if part.shape != layout.chunks:
-                chunk[...] = layout.fill_value
-            chunk[part.slices(part)] = values[part.slices()]
-            words = chunk.reshape(-1).view(word_type).reshape(-1, len(fill_words))
-            must_store = layout.fill is None or (words != fill_words).any()
-            rows.append(row if must_store else None)
-        return rows
-
-
-def _as_chunk(row: Row, layout: Layout) -> Array:
-    """A view of a row with a chunk's shape and dtype."""
-    return row.block[row.number, : layout.chunk_bytes].view(layout.dtype).reshape(layout.chunks)
+    def split(self, values: Array, layout: Layout, chunks: Box) -> ResultChunks:
+        """Cuts the values of these chunks into rows, padded with fill."""
+        block = self.allocate(chunks.size, layout)
+        has_data = boxes.split(values, row_addresses(block, np.arange(chunks.size)), layout.chunks, layout.fill_value)
+        return ResultChunks(chunks, block, has_data | (layout.fill is None))

@@ -1,6 +1,5 @@
 """A job and its stages, each of which fills one array or one grid of tables."""
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +8,8 @@ from typing import Protocol
 
 import numpy as np
 
-from tilewright.core.digest import Hashes, Spans, box_sums, stored_object_spans
-from tilewright.core.grid import Box, Index, Shape, count_chunks
+from tilewright.core.digest import Hashes, Integers, Spans, box_sums, stored_object_spans
+from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.regrid import Regrid, in_result_order
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
@@ -22,6 +21,29 @@ from tilewright.storage.stores.staging import Staging
 from tilewright.tasks.compute.computation import Computation
 
 MASK = "--mask"  # The name of a job's mask among its sources.
+
+
+@dataclass(frozen=True)
+class NeededChunks:
+    """A box of an array's chunks, which may wrap around its edges."""
+
+    box: Box
+    grid: Shape  # The array's chunks along each axis.
+
+    @cached_property
+    def numbers(self) -> Integers:
+        """The chunks' numbers, in the box's C order."""
+        return np.ravel_multi_index(np.ix_(*_ranges(self.box)), self.grid, mode="wrap").ravel()
+
+    def places(self, part: Box) -> Integers:
+        """Where the chunks of a box within the array come among the `numbers`."""
+        axes = zip(_ranges(part), self.box.start, self.grid, strict=True)
+        within = [(indices - start) % length for indices, start, length in axes]
+        return np.ravel_multi_index(np.ix_(*within), self.box.shape).ravel()
+
+
+def _ranges(box: Box) -> list[Integers]:
+    return [np.arange(start, stop) for start, stop in zip(box.start, box.stop, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -102,16 +124,10 @@ class Stage:
         spans = self.spans(name, box, box.shape, source_step)
         return Box(tuple(int(start[0]) for start, _ in spans), tuple(int(stop[0]) for _, stop in spans))
 
-    def needed_chunks(self, name: str, box: Box) -> list[Index]:
+    def needed_chunks(self, name: str, box: Box) -> NeededChunks:
         """The chunks of an input that `box` needs."""
         layout = self.inputs[name].layout
-        needed = self.needed_blocks(name, box, layout.chunks)
-        grid = count_chunks(layout.shape, layout.chunks)
-        indices_by_axis = (
-            [index % length for index in range(start, stop)]
-            for start, stop, length in zip(needed.start, needed.stop, grid, strict=True)
-        )
-        return list(itertools.product(*indices_by_axis))
+        return NeededChunks(self.needed_blocks(name, box, layout.chunks), layout.chunk_grid)
 
     def digest_terms(self, name: str, hashes: Hashes, spans: list[Spans], box_shape: Shape) -> Hashes:
         """An input's term in the digest of each stored object in a box of the result: its `hashes` summed over `spans`.

@@ -1,6 +1,6 @@
 /* Weighted sums over a flat array, for the linear filters on a CPU.
  *
- * They are the sums of windows.py's _sums_in_numpy, in the same order and so with the same bits, but kept in registers.
+ * Each sum is taken in one fixed order, so it has the same bits on every processor and in every tile.
  * A tap is an offset from a result's index to a value that counts for it. Taps of equal weight are a group, whose
  * values are added up first and then multiplied once.
  */

@@ -105,11 +105,8 @@ def _correlate_flat(values: NDArray[Any], weights: Weights) -> NDArray[Any]:
     length = max(values.size - last_offset, 0)
     flat = values.reshape(-1)
     sums = result.reshape(-1)[:length]
-    if native.load("tasks.filters._correlate"):
-        for run in _useful_runs(shape, strides, length, len(taps.offsets)):
-            _sums_in_c(flat[run.start :], taps, sums[run])
-    else:
-        _sums_in_numpy(flat, taps, sums)
+    for run in _useful_runs(shape, strides, length, len(taps.offsets)):
+        _sums_in_c(flat[run.start :], taps, sums[run])
     return result[Box.whole(shape).slices()]
 
 
@@ -152,22 +149,6 @@ def _sums_in_c(flat: NDArray[Any], taps: _Taps, result: NDArray[Any]) -> None:
     function = getattr(native.load("tasks.filters._correlate"), f"correlate_{flat.dtype}")
     arrays = flat, result, taps.weights, taps.ends, taps.offsets
     function(*(array.ctypes for array in arrays), ctypes.c_int64(len(taps.weights)), ctypes.c_int64(len(result)))
-
-
-def _sums_in_numpy(flat: NDArray[Any], taps: _Taps, result: NDArray[Any]) -> None:
-    """Fills `result` with the weighted sums, where correlate.c was not compiled. The bits are the same."""
-    block = _CACHE_BYTES // flat.itemsize
-    scratch = np.empty(block, flat.dtype)
-    groups = [offsets.tolist() for offsets in np.split(taps.offsets, taps.ends)[:-1]]
-    for start in range(0, len(result), block):
-        stop = min(start + block, len(result))
-        total, term = result[start:stop], scratch[: stop - start]
-        total[:] = 0
-        for weight, offsets in zip(taps.weights, groups, strict=True):
-            partial = flat[start + offsets[0] : stop + offsets[0]]
-            for offset in offsets[1:]:
-                partial = np.add(partial, flat[start + offset : stop + offset], out=term)
-            total += np.multiply(partial, weight, out=term)
 
 
 def extremum(values: Array, window: Shape, *, largest: bool) -> Array:

@@ -4,16 +4,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tilewright.core.digest import Integers
-from tilewright.tasks.compute.device import Row
 from tilewright.tasks.cuda.compiler import count_blocks, load_kernel
 from tilewright.tasks.cuda.streams import upload_table
 
 _THREADS = 256
-
-
-def row_address(row: Row) -> int:
-    """The address of a row in the GPU's memory."""
-    return int(row.block.data.ptr + row.number * row.block.shape[1])
 
 
 def move(sources: Integers, targets: Integers, lengths: Integers) -> None:

@@ -1,37 +1,44 @@
 """Uploads stored bytes and decodes them on the GPU: uncompressed, zstd, and Blosc with LZ4 or zstd."""
 
-import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.core.digest import Integers
-from tilewright.storage.arrays import frames
+from tilewright.storage.arrays.chunk_batch import usual_room
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source
+from tilewright.storage.native import frames
 from tilewright.tasks.chunkio import decoding
-from tilewright.tasks.chunkio.cache import CacheEntry
+from tilewright.tasks.chunkio.cache import ChunkCache
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.chunkio.parallel import map_and_wait
-from tilewright.tasks.compute.device import Device
+from tilewright.tasks.compute.device import Device, row_addresses
 from tilewright.tasks.cuda.streams import download, upload_table
 from tilewright.tasks.gpu import byte_kernels
-from tilewright.tasks.gpu.nvcomp import LZ4, ZSTD, Codec
+from tilewright.tasks.gpu.nvcomp import LZ4, ZSTD
 from tilewright.tasks.gpu.scratch import Scratch
 from tilewright.tasks.gpu.transfer import PinnedRing
 from tilewright.tasks.gpu.zstd import content_checksums
 
 
-class _UploadedChunk(NamedTuple):
-    """A chunk whose stored bytes are on the GPU, as streams that can be decompressed independently."""
+class _Uploaded(NamedTuple):
+    """Chunks whose stored bytes are on the GPU."""
 
-    entry: CacheEntry
-    address: int  # Where its stored bytes lie on the GPU.
-    streams: list[int]  # Four numbers each, as `frames.blosc_streams` gives them.
-    codec: Codec | None  # None if the layout is uncompressed.
-    shuffle: tuple[int, int, int] | None  # Blosc's type size, block size, and 1 for bits or 0 for bytes.
-    checksum: int | None = None  # What a zstd frame states of its content. nvCOMP would not verify it.
+    slots: Integers
+    walk: frames.Walk  # Its streams' offsets are addresses on the GPU.
+    too_large: Integers  # The slots of further chunks, for which there was no room.
+
+    @classmethod
+    def joined(cls, groups: list["_Uploaded"]) -> "_Uploaded":
+        """Several groups as one."""
+        before = 0
+        for group in groups:
+            group.walk.streams["chunk"] += before
+            before += len(group.slots)
+        slots, walks, too_large = zip(*groups, strict=True)
+        walk = frames.Walk(*map(np.concatenate, zip(*walks, strict=True)))
+        return cls(np.concatenate(slots), walk, np.concatenate(too_large))
 
 
 class GpuDecoder:
@@ -40,113 +47,85 @@ class GpuDecoder:
     def __init__(self, device: Device, ring: PinnedRing, layout: Layout) -> None:
         self._device = device
         self._ring = ring
-        self._compressor = layout.compressor.name
-        self._has_crc32c = layout.only_adds_crc32c
-        self._blosc_codec = layout.compressor.settings.get("cname")
-        self._chunk_bytes = size = layout.chunk_bytes
-        self._max_stored_bytes = (size + size // 64 + 1024) // 16 * 16  # A chunk stored larger goes to the CPU.
+        self._layout = layout
+        self._chunk_bytes = layout.chunk_bytes
+        self._room = usual_room(layout)
         self._scratch = Scratch()
 
     def cost(self, count: int) -> int:
         """The bytes of buffers that a batch of this many chunks takes."""
-        size = self._chunk_bytes
-        if self._compressor == "none":
-            return count * self._max_stored_bytes
-        if self._compressor == "zstd":
-            return count * self._max_stored_bytes + ZSTD.workspace(count, size, count * size)
-        codec = ZSTD if self._blosc_codec == "zstd" else LZ4
+        size, compressor = self._chunk_bytes, self._layout.compressor
+        if compressor.name == "none":
+            return count * self._room
+        if compressor.name == "zstd":
+            return count * self._room + ZSTD.workspace(count, size, count * size)
+        codec = ZSTD if compressor.settings.get("cname") == "zstd" else LZ4
         stream_bytes = min(size, 128 << 10)
         workspace = codec.workspace(count * -(-size // stream_bytes), stream_bytes, count * size)
-        return count * (self._max_stored_bytes + size) + workspace
+        return count * (self._room + size) + workspace
 
-    def load(self, source: Source, entries: Sequence[CacheEntry], meter: Meter) -> list[CacheEntry]:
-        """Fills in the entries, and returns those that it leaves to the CPU's codecs."""
-        declined: list[CacheEntry] = []
+    def load(self, source: Source, cache: ChunkCache, slots: Integers, meter: Meter) -> Integers:
+        """Fills these slots of the cache, and returns those that it leaves to the CPU's codecs."""
         with meter.phase("read"):
-            address = self._scratch.address("stored", len(entries) * self._max_stored_bytes)
+            address = self._scratch.address("stored", len(slots) * self._room)
             groups = []  # Each with the address that it is uploaded to.
-            for group in decoding.group_for_threads(source, entries, self._device.threads):
+            for group in decoding.group_for_threads(source, cache, slots, self._device.threads):
                 groups.append((group, address))
-                address += len(group) * self._max_stored_bytes
-            uploaded_groups = map_and_wait(
-                self._device.readers, lambda placed_group: self._upload(source, *placed_group, meter, declined), groups
+                address += len(group) * self._room
+            threads = self._device.readers
+            uploaded = _Uploaded.joined(
+                map_and_wait(threads, lambda at: self._upload(source, cache, *at, meter), groups)
             )
-        if uploaded := [chunk for group in uploaded_groups for chunk in group]:
-            with meter.phase("decode"):
-                declined += self._decode(uploaded)
-        return declined
+        with meter.phase("decode"):
+            is_whole = self._decode(uploaded.walk, row_addresses(cache.block, uploaded.slots))
+        return np.concatenate([uploaded.slots[~is_whole], uploaded.too_large])
 
-    def _upload(
-        self, source: Source, entries: Sequence[CacheEntry], address: int, meter: Meter, declined: list[CacheEntry]
-    ) -> list[_UploadedChunk]:
-        """Reads a group of chunks into pinned memory and uploads them. Adds those unfit for the GPU to `declined`."""
-        room = len(entries) * self._max_stored_bytes
-        used = 0
-        uploaded = []
-        with self._ring.slot(room) as slot:
-            for entry, data in decoding.read_chunks(source, entries, meter, slot.bytes[:room].data):
-                try:
-                    offset = slot.offset(data)
-                    uploaded.append(self._inspect(entry, data, address + offset))
-                    used = max(used, offset + len(data))
-                except ValueError:
-                    declined.append(entry)
-            slot.upload(address, used)
-        return uploaded
+    def _upload(self, source: Source, cache: ChunkCache, slots: Integers, address: int, meter: Meter) -> _Uploaded:
+        """Reads a group of chunks into pinned memory, checks their structure, and uploads them."""
+        room, layout = len(slots) * self._room, self._layout
+        with self._ring.slot(room) as pinned:
+            batch = decoding.read_slots(source, cache, slots, meter, pinned.bytes[:room])
+            places, elsewhere = batch.present, list(batch.elsewhere)
+            if elsewhere:
+                places = np.setdiff1d(places, elsewhere)
+            walk = frames.walk_frames(
+                batch.chunks[places],
+                batch.buffer,
+                layout.compressor.name,
+                self._chunk_bytes,
+                has_crc32c=layout.only_adds_crc32c,
+            )
+            pinned.upload(address, batch.used)
+        walk.streams["offset"] += address
+        return _Uploaded(slots[places], walk, slots[elsewhere])
 
-    def _inspect(self, entry: CacheEntry, data: memoryview, address: int) -> _UploadedChunk:
-        """Checks a chunk's structure on the host, and finds its streams. Raises ValueError if it is not for the GPU."""
-        size = self._chunk_bytes
-        if self._has_crc32c:
-            data = frames.without_crc32c(data)
-        if self._compressor == "blosc":
-            header, streams = frames.blosc_streams(data, size)
-            byte_shuffled = header.flags & frames.BYTE_SHUFFLE and header.typesize > 1
-            bit_shuffled = not byte_shuffled and header.flags & frames.BIT_SHUFFLE
-            shuffle = None
-            if byte_shuffled or bit_shuffled:
-                shuffle = (header.typesize, header.blocksize, 1 if bit_shuffled else 0)
-            return _UploadedChunk(entry, address, streams, ZSTD if header.codec == frames.BLOSC_ZSTD else LZ4, shuffle)
-        if self._compressor == "zstd":
-            data, checksum = frames.take_zstd_checksum(data)
-            frames.check_zstd(data, size)
-            return _UploadedChunk(entry, address, [0, len(data), 0, size], ZSTD, None, checksum)
-        if len(data) != size:
-            raise ValueError("the chunk has the wrong size")
-        return _UploadedChunk(entry, address, [0, size, 0, size], None, None)
-
-    def _decode(self, uploaded: list[_UploadedChunk]) -> list[CacheEntry]:
-        """Decodes chunks into their rows, and waits for that. Returns the entries that did not come out whole."""
-        targets = np.array([byte_kernels.row_address(chunk.entry.row) for chunk in uploaded])
+    def _decode(self, walk: frames.Walk, rows: Integers) -> np.ndarray:
+        """Decodes the sound chunks into the rows at these addresses, and waits. Returns which came out whole."""
+        found, streams = walk
         # A shuffled chunk is decompressed into scratch memory, and unshuffled from there into its row of the cache.
-        shuffles = []
-        if shuffled := [(i, chunk.shuffle) for i, chunk in enumerate(uploaded) if chunk.shuffle]:
+        targets = rows.copy()
+        shuffled = np.flatnonzero(found["typesize"])
+        if len(shuffled):
             pitch = -(-self._chunk_bytes // 16) * 16
-            planes = self._scratch.address("planes", len(uploaded) * pitch)
-            for i, shuffle in shuffled:
-                shuffles.append((planes + i * pitch, targets[i], *shuffle))
-                targets[i] = planes + i * pitch
+            targets[shuffled] = self._scratch.address("planes", len(rows) * pitch) + pitch * shuffled
 
-        # A row for each stream: its source's address and length, then its target's. `owners` gives each one's chunk.
-        owners = np.repeat(np.arange(len(uploaded)), [len(chunk.streams) // 4 for chunk in uploaded])
-        numbers = itertools.chain.from_iterable(chunk.streams for chunk in uploaded)
-        streams: Integers = np.fromiter(numbers, np.int64, 4 * len(owners)).reshape(-1, 4)
-        streams[:, 0] += np.array([chunk.address for chunk in uploaded])[owners]
-        streams[:, 2] += targets[owners]
-        # A zstd frame may happen to be as long as its content. In Blosc that length means "not compressed".
-        uncompressed = (streams[:, 1] == streams[:, 3]) & (self._compressor != "zstd")
-        byte_kernels.move(streams[uncompressed, 0], streams[uncompressed, 2], streams[uncompressed, 3])
-        outcomes = []
-        for codec in (ZSTD, LZ4):
-            of_codec = ~uncompressed & np.array([chunk.codec is codec for chunk in uploaded])[owners]
-            if of_codec.any():
-                outcomes.append((owners[of_codec], download(codec.decompress(streams[of_codec], self._scratch))))
-        if shuffles:
-            byte_kernels.shuffle("unshuffle", shuffles, self._chunk_bytes)
-        if stated := {i: chunk.checksum for i, chunk in enumerate(uploaded) if chunk.checksum is not None}:
-            checked = np.array(list(stated))
-            found = content_checksums(targets[checked], np.full(len(checked), self._chunk_bytes))
-            outcomes.append((checked, download(found == upload_table(list(stated.values())))))
+        owners = streams["chunk"]
+        table = np.stack([streams["offset"], streams["length"], targets[owners] + streams["start"], streams["size"]], 1)
+        sources, _, copies, sizes = table[streams["codec"] == frames.COPIED].T
+        byte_kernels.move(sources, copies, sizes)
+        outcomes = []  # The chunks that were checked, and for each check whether it passed.
+        for number, codec in ((frames.ZSTD, ZSTD), (frames.LZ4, LZ4)):
+            if (of_codec := streams["codec"] == number).any():
+                outcomes.append((owners[of_codec], download(codec.decompress(table[of_codec], self._scratch))))
+        if len(shuffled):
+            shuffles = [targets, rows, found["typesize"], found["blocksize"], found["bits"]]
+            byte_kernels.shuffle("unshuffle", np.stack(shuffles, 1)[shuffled], self._chunk_bytes)
+        if len(checked := np.flatnonzero(found["checksum"] >= 0)):
+            checksums = content_checksums(rows[checked], np.full(len(checked), self._chunk_bytes))
+            outcomes.append((checked, download(checksums == upload_table(found["checksum"][checked]))))
         self._device.sync()
-        failed = {i for stream_owners, succeeded in outcomes for i in stream_owners[~succeeded].tolist()}
-        return [uploaded[i].entry for i in failed]
+
+        is_whole: np.ndarray = found["is_sound"] != 0
+        for chunks, passed in outcomes:
+            is_whole[chunks[~passed]] = False
+        return is_whole

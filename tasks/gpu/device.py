@@ -4,25 +4,25 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy as cp
 import numpy as np
 
-from tilewright.core.grid import Box, Shape, count_chunks
+from tilewright.core.digest import Integers
+from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.codecs import Bytes
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.chunkio.decoding import Decoder
 from tilewright.tasks.chunkio.device_codecs import gpu_handles
 from tilewright.tasks.chunkio.encoding import Encoder
 from tilewright.tasks.compute.arrays import Array
-from tilewright.tasks.compute.device import Device, Row
+from tilewright.tasks.compute.device import Device, ResultChunks
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.cuda import streams
 from tilewright.tasks.cuda.compiler import UNSIGNED_TYPES, count_blocks, load_kernel
 from tilewright.tasks.gpu import fusion, nvcomp
-from tilewright.tasks.gpu.byte_kernels import row_address
 from tilewright.tasks.gpu.decoder import GpuDecoder
 from tilewright.tasks.gpu.encoder import BloscEncoder, RawEncoder, ZstdEncoder
 from tilewright.tasks.gpu.transfer import PinnedRing, allocate_pinned
@@ -119,32 +119,30 @@ class GpuDevice(Device):
         memory = cp.cuda.UnownedMemory(host.ctypes.data, 4, host, device_id=0)
         return host, cp.ndarray((1,), np.int32, cp.cuda.MemoryPointer(memory, 0))
 
-    def put(self, row: Row, data: Bytes) -> None:
+    def put(self, block: Array, row: int, data: Bytes) -> None:
         with self.ring.slot(data.size) as slot:
             slot.bytes[: data.size] = data
-            slot.upload(row_address(row), data.size)
+            slot.upload(block.data.ptr + row * block.shape[1], data.size)
 
     @contextlib.contextmanager
-    def get(self, row: Row, size: int) -> Iterator[Bytes]:
+    def get(self, block: Array, row: int, size: int) -> Iterator[Bytes]:
         with self.ring.slot(size) as slot:
-            yield slot.download(row_address(row), size)
+            yield slot.download(block.data.ptr + row * block.shape[1], size)
 
-    def gather(self, rows: Sequence[Row | None], layout: Layout, box: Box) -> Array:
+    def gather(self, addresses: Integers, layout: Layout, box: Box) -> Array:
         values = cp.empty(box.shape, layout.dtype)
-        addresses = streams.upload_table([row_address(row) if row else 0 for row in rows])
-        _launch_chunk_kernel("gather", layout, box, box.covering(layout.chunks).shape, values, addresses, values)
+        table = streams.upload_table(addresses)
+        _launch_chunk_kernel("gather", layout, box, box.covering(layout.chunks).shape, values, table, values)
         return values
 
-    def split(self, values: Array, layout: Layout) -> Iterable[Row | None]:
-        grid = Box.whole(count_chunks(values.shape, layout.chunks))
-        block = self.allocate(grid.size, layout)
-        has_data = cp.zeros(grid.size, np.int32)
-        region = grid.scaled(layout.chunks)
+    def split(self, values: Array, layout: Layout, chunks: Box) -> ResultChunks:
+        block = self.allocate(chunks.size, layout)
+        has_data = cp.full(chunks.size, layout.fill is None, np.int32)
+        region = Box.whole(chunks.shape).scaled(layout.chunks)
         _launch_chunk_kernel(
-            "split", layout, region, grid.shape, values, block, np.int64(block.shape[1]), values, has_data
+            "split", layout, region, chunks.shape, values, block, np.int64(block.shape[1]), values, has_data
         )
-        has_data_on_host = streams.download(has_data)
-        return (Row(block, i) if layout.fill is None or has_data_on_host[i] else None for i in range(grid.size))
+        return ResultChunks(chunks, block, streams.download(has_data))
 
     def fuse(self, operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
         """Replaces the operations that have fused kernels by those."""

@@ -11,7 +11,8 @@ from tilewright.core.digest import Integers
 from tilewright.storage.arrays import frames
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.stores.disk import BytesLike
-from tilewright.tasks.compute.device import Device, Row
+from tilewright.tasks.chunkio.encoding import Rows
+from tilewright.tasks.compute.device import Device, row_addresses
 from tilewright.tasks.cuda import streams as cuda_streams
 from tilewright.tasks.gpu import byte_kernels
 from tilewright.tasks.gpu.lz4 import Lz4Compressor
@@ -49,11 +50,11 @@ class RawEncoder:
         """The bytes of buffers that a batch of this many chunks takes."""
         return count * self._chunk_bytes
 
-    def encode(self, rows: Sequence[Row]) -> list[int]:
+    def encode(self, rows: Sequence[Rows]) -> Integers:
         """Encodes a batch, waits for that, and returns the length of each chunk."""
-        lengths = self._encode(np.array([byte_kernels.row_address(row) for row in rows]))
+        lengths = self._encode(np.concatenate([row_addresses(*each) for each in rows]))
         self._device.sync()
-        return list(lengths.tolist())
+        return lengths
 
     def _encode(self, chunks: Integers) -> Integers:
         """Queues the encoding and packing of the chunks at these addresses. Returns their encoded lengths."""

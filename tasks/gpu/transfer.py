@@ -1,7 +1,6 @@
 """Copies between the host and the GPU, through a ring of small pinned buffers."""
 
 import contextlib
-import ctypes
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -31,13 +30,6 @@ class PinnedSlot:
         self._upload_stream = upload_stream
         self._download_stream = download_stream
         self._copied = cp.cuda.Event(block=True, disable_timing=True)
-
-    def offset(self, data: memoryview) -> int:
-        """Where `data` lies in this buffer. Raises ValueError if it lies elsewhere."""
-        offset = -1 if data.readonly else ctypes.addressof(ctypes.c_char.from_buffer(data)) - self.address
-        if not 0 <= offset < self.bytes.size:
-            raise ValueError("the chunk had no room")
-        return offset
 
     def upload(self, address: int, size: int) -> None:
         """Copies the first `size` bytes of this buffer to an address on the GPU."""

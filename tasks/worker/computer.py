@@ -2,30 +2,30 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 
 from tilewright.core.grid import Box, Index
 from tilewright.storage.arrays.tables import Table, TableSource, encode_table
 from tilewright.storage.checkpoint.partials import PartialResults
 from tilewright.storage.checkpoint.sink import Sink
-from tilewright.storage.stores.store import ABSENT
+from tilewright.tasks.chunkio.cache import ChunkCache
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.computation import Evaluate
 from tilewright.tasks.compute.context import Interrupted, StopSignal, TileRun
-from tilewright.tasks.compute.device import Device, Row
+from tilewright.tasks.compute.device import Device, ResultChunks, row_addresses
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.prediction_cache import PredictionCache
 from tilewright.tasks.worker.budget import Budget
 from tilewright.tasks.worker.input_guards import SourceGuard
-from tilewright.tasks.worker.source_reads import ChunkReading
+from tilewright.tasks.worker.source_reads import reading_of
 from tilewright.tasks.worker.unit import Tile, Unit
 
-Rows = Iterable[tuple[Index, Row | None]]  # The chunks of a result, each with its index. None is a chunk of fill.
-StoreRows = Callable[[Unit, Rows], None]
+StoreChunks = Callable[[Unit, ResultChunks], None]
 
 # When memory runs out, a tile is computed in more and more pieces.
 _PIECES_BEFORE_SHRINKING = 16  # Beyond so many, the pipeline's buffers shrink instead, if they can.
@@ -36,8 +36,8 @@ _TILES_BEFORE_GROWING = 4  # After so many tiles that fitted, the pieces double 
 class ComputedTile(NamedTuple):
     """The result of a tile, on which the device may still be working."""
 
-    wait: Callable[[], None]  # Waits for the device. Until then the rows are unknown, and the source's chunks in use.
-    rows: Rows
+    wait: Callable[[], None]  # Waits for the device. Until then the result is unknown, and its sources in use.
+    chunks: ResultChunks
 
 
 class BuffersTooLarge(BaseException):
@@ -55,6 +55,7 @@ class Computer:
         self,
         stage: Stage,
         evaluate: Evaluate,
+        caches: Mapping[str, ChunkCache],
         device: Device,
         sink: Sink,
         stop: StopSignal,
@@ -66,6 +67,7 @@ class Computer:
         """`check_dependencies` raises if a result must not be stored."""
         self._stage = stage
         self._evaluate = evaluate
+        self._caches = caches
         self._device = device
         self._sink = sink
         self._stop = stop
@@ -78,30 +80,32 @@ class Computer:
         self._tiles_since_shrink = 0
         self._predictions = PredictionCache(budget.prediction_bytes)
 
-    def compute(self, tile: Tile, store: StoreRows, check_cancelled: Callable[[], None]) -> ComputedTile:
+    def compute(self, tile: Tile, store: StoreChunks, check_cancelled: Callable[[], None]) -> ComputedTile:
         """Queues the work of a loaded tile on the device, and returns its result.
 
         `check_cancelled` runs before each step, and raises if the tile is no longer needed. Tables may be too many to
         hold, so all but the last go to `store` as they come.
         """
-        for name, chunk, entry in tile.all_entries():
-            if entry.error:
-                raise entry.error
-            if entry.version == ABSENT:
-                self._source_guard.check_absent(name, chunk)
-            tile.unit.readings.add(name, chunk, ChunkReading.of(entry.version, entry.checksum))
+        for name, slots in tile.slots.items():
+            if error := self._caches[name].first_error(slots):
+                raise error
+            self._source_guard.check(name, chunks := self._caches[name].chunks[slots])
+            tile.unit.readings.add(name, chunks)
+
         partials_of_tile = functools.cache(lambda: self._open_partials(tile))
         run = TileRun(
             self._device, self._stop, partials_of_tile, self._predictions, check_cancelled, self._check_dependencies
         )
         if self._stage.computation.caches_predictions:
-            self._predictions.begin({(name, chunk): entry.checksum for name, chunk, entry in tile.all_entries()})
+            self._predictions.begin(
+                {(name, chunk): checksum for name, chunk, checksum in self._noted(tile, "checksum")}
+            )
         while True:
             try:
                 if self._stage.makes_tables:
-                    rows = self._compute_tables(tile, run, store)
+                    result = self._compute_tables(tile, run, store)
                 else:
-                    rows = self._compute_chunks(tile, run)
+                    result = self._compute_chunks(tile, run)
                 break
             except Exception as error:
                 if not self._device.is_out_of_memory(error):
@@ -116,7 +120,7 @@ class Computer:
         if run.has_partials and (partials := run.partials()):
             tile.unit.partials.append(partials)
         self._check_dependencies()
-        return ComputedTile(self._device.record_event(), rows)
+        return ComputedTile(self._device.record_event(), result)
 
     def _shrink_pieces(self, tile_elements: int) -> bool:
         """Halves the pieces after memory ran out. Returns False if they are as small as they may be.
@@ -140,9 +144,10 @@ class Computer:
         if isinstance(source, TableSource):
             return self._read_tables(tile.unit, name, source, box)
         layout = source.layout
-        by_chunk = tile.entries[name]
-        entries = (by_chunk[chunk] for chunk in box.covering(layout.chunks).indices())
-        return self._device.gather([entry.row if entry.present else None for entry in entries], layout, box)
+        cache = self._caches[name]
+        slots = tile.slots[name][tile.needed[name].places(box.covering(layout.chunks))]
+        is_stored = cache.chunks["length"][slots] >= 0
+        return self._device.gather(row_addresses(cache.block, slots) * is_stored, layout, box)
 
     def _read_tables(self, unit: Unit, name: str, source: TableSource, box: Box) -> Iterator[Table]:
         """Reads tables from their store as they are asked for, since they are not cached."""
@@ -152,24 +157,24 @@ class Computer:
             if isinstance(outcome, Exception):
                 raise outcome
             (stored,) = outcome
-            unit.readings.add(name, index, ChunkReading.of(stored.version, source.checksum(stored)))
+            unit.readings.add(name, reading_of(source, index, stored))
             yield source.table(index, stored)
 
-    def _compute_tables(self, tile: Tile, run: TileRun, store: StoreRows) -> Rows:
+    def _compute_tables(self, tile: Tile, run: TileRun, store: StoreChunks) -> ResultChunks:
         """Computes a tile's tables. Returns the last, and passes the others to `store`."""
         tables = self._evaluate(tile.box, functools.partial(self._read, tile), run)
-        last: Rows = []
+        last = None
         for index, table in zip(tile.box.indices(), tables, strict=True):
-            if index in tile.unit.pending:
+            if last:
                 store(tile.unit, last)
-                last = [(index, Row([encode_table(table)], 0) if table else None)]
+            last = ResultChunks(Box.single(index), [encode_table(table) if table else b""], np.array([bool(table)]))
+        assert last
         return last
 
-    def _compute_chunks(self, tile: Tile, run: TileRun) -> Rows:
+    def _compute_chunks(self, tile: Tile, run: TileRun) -> ResultChunks:
         """Computes a tile's values, and cuts them into the output's chunks."""
         layout = self._stage.target.layout
-        rows = self._device.split(self._compute_values(tile, run), layout)
-        return zip(tile.box.covering(layout.chunks).indices(), rows, strict=True)
+        return self._device.split(self._compute_values(tile, run), layout, tile.box.covering(layout.chunks))
 
     def _compute_values(self, tile: Tile, run: TileRun) -> Array:
         """Computes a tile's values as one array, a piece at a time if the tile is too large."""
@@ -187,11 +192,18 @@ class Computer:
                 values[box.slices(tile.box)] = self._evaluate(box, read, run)
         return values
 
+    def _noted(self, tile: Tile, fields: str | list[str]) -> list[tuple[str, Index, Any]]:
+        """For each source chunk of a tile: its input's name, its index, and these fields of what was read."""
+        noted = []
+        for name, slots in tile.slots.items():
+            indices = self._stage.inputs[name].layout.chunk_indices(tile.needed[name].numbers).tolist()
+            values = self._caches[name].chunks[fields][slots].tolist()
+            noted += [(name, tuple(index), value) for index, value in zip(indices, values, strict=True)]
+        return noted
+
     def _open_partials(self, tile: Tile) -> PartialResults:
         """The saved states of the tile's loops, tied to the content and versions of its source chunks."""
-        entries = list(tile.all_entries())
-        content = [(name, chunk, entry.checksum) for name, chunk, entry in entries]
-        stamps = [(name, chunk, (entry.version.size, entry.version.stamp)) for name, chunk, entry in entries]
+        content, stamps = self._noted(tile, "checksum"), self._noted(tile, ["size", "stamp"])
         digests = (xxhash.xxh3_64_intdigest(repr(sources).encode()) for sources in (content, stamps))
         ledger = self._sink.ledger
         return PartialResults(self._sink.staging, ledger.job_id, f"{ledger.stage} {tile.box}", *digests)

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from tilewright.core.errors import FencedError
-from tilewright.core.grid import Index, ravel
 from tilewright.storage.checkpoint.dependencies import FILE, GONE, WRITTEN, Dependencies, DependencyNotes, is_task_input
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.seen_sources import SeenObjects, read_seen
+from tilewright.storage.native.chunks import Chunks
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store, is_in_stores
 from tilewright.tasks.compute.job import Stage
@@ -45,11 +45,12 @@ class SourceGuard:
         """The stored objects of each source that the job's audits have seen."""
         return read_seen(self._output, self._job_id)
 
-    def check_absent(self, name: str, chunk: Index) -> None:
-        """Checks a chunk whose stored object is absent. Raises InputChanged if an audit has seen that one."""
+    def check(self, name: str, chunks: Chunks) -> None:
+        """Checks what was read of an input. Raises InputChanged if a stored object that an audit has seen is absent."""
         source = self._stage.inputs[name]
-        seen = None if source.is_intermediate else self._seen.get(name)
-        if seen and seen.has(ravel(source.layout.stored_object_of(chunk), source.layout.grid)):
+        absent = chunks["number"][chunks["size"] < 0]
+        seen = self._seen.get(name) if len(absent) and not source.is_intermediate else None
+        if seen and seen.has_any(source.layout.stored_objects_of(absent)):
             raise InputChanged
 
 

@@ -98,7 +98,16 @@ class Pipeline:
         self._loader = Loader(stage, device, budget, meter)
         self._writer = Writer(self._sink, device, budget, meter)
         self._computer = Computer(
-            stage, evaluate, device, self._sink, self._stop, meter, budget, buffers_at_minimum, check_dependencies
+            stage,
+            evaluate,
+            self._loader.caches,
+            device,
+            self._sink,
+            self._stop,
+            meter,
+            budget,
+            buffers_at_minimum,
+            check_dependencies,
         )
         self._speculation = Speculation(begin.ledger)
         self._lock = threading.Lock()  # Guards `_units`, and how far each of them has got.
@@ -253,7 +262,7 @@ class Pipeline:
         if previous:
             previous.join()
         if not tile.unit.ended:
-            self._writer.add(tile.unit, computed.rows)
+            self._writer.add(tile.unit, computed.chunks)
 
     def _release(self, tile: Tile) -> None:
         """Lets go of a tile that the device is done with, and ends its unit if a drop was waiting for that."""

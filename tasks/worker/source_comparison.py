@@ -3,7 +3,6 @@
 A suspect is the record of such a chunk or shard, as an audit found it.
 """
 
-import itertools
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,20 +12,22 @@ import numpy as np
 from tilewright.core.control import InterruptCheck
 from tilewright.core.digest import Integers
 from tilewright.core.errors import CorruptChunkError
-from tilewright.core.grid import Box, Index, mask_to_boxes, numbers_in_mask
+from tilewright.core.grid import Box, mask_to_boxes, numbers_in_mask
+from tilewright.storage.arrays.chunk_batch import read_batch
 from tilewright.storage.checkpoint.ledger import REWRITING, Ledger, Records, rewriting_notes
+from tilewright.storage.native.chunks import CHUNK, Chunks
 from tilewright.storage.stores.staging import Staging
-from tilewright.storage.stores.store import ABSENT
 from tilewright.tasks.chunkio.channel import Channel
 from tilewright.tasks.chunkio.decoding import GROUP_BYTES
+from tilewright.tasks.chunkio.parallel import split_for_threads
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import Tiling
 from tilewright.tasks.worker import messages as m
 from tilewright.tasks.worker.input_guards import SourceGuard
-from tilewright.tasks.worker.source_reads import ChunkReading, SourceReadings
+from tilewright.tasks.worker.source_reads import SourceReadings
 
 _MAX_CACHED_READINGS = 1 << 17  # They are kept so that a neighbour's halo costs no second read.
-_CORRUPT = ChunkReading(size=0, stamp=0, checksum=1)  # Stands for a chunk that cannot be read, and matches no record.
+_CORRUPT = 0, 0, 1  # The size, stamp and checksum of a chunk that cannot be read. They match no record.
 _THREADS = 8
 _WINDOW = 8  # Units that a worker is given at once.
 
@@ -37,7 +38,7 @@ class SourceComparer:
     def __init__(self, stage: Stage, ledger: Ledger) -> None:
         self._stage = stage
         self._source_guard = SourceGuard(stage, ledger.store, ledger.job_id)
-        self._cache: OrderedDict[tuple[str, Index], ChunkReading] = OrderedDict()
+        self._cache: OrderedDict[tuple[str, int], tuple[int, ...]] = OrderedDict()  # By input and number.
 
     def compare(self, objects: Box, suspects: Records) -> Records:
         """Takes the records of some stored objects of a box, and returns an entry of the ledger for each.
@@ -53,9 +54,8 @@ class SourceComparer:
             boxes = (
                 box.scaled(layout.stored_object_shape).clipped(layout.shape) for box in mask_to_boxes(wanted, objects)
             )
-            chunks = {chunk for box in boxes for chunk in self._stage.needed_chunks(name, box)}
-            for chunk, reading in self._read(name, chunks).items():
-                readings.add(name, chunk, reading)
+            numbers = np.unique(np.concatenate([self._stage.needed_chunks(name, box).numbers for box in boxes]))
+            readings.add(name, self._read(name, numbers))
         digest, content = readings.digests()[positions].T
         # A record of format 1 has no digest of the content. It gets one now, if the source's sizes and times match.
         content_unknown = suspects["content"] == 0
@@ -64,37 +64,29 @@ class SourceComparer:
         renewed["digest"], renewed["content"] = digest, content
         return np.where(same, renewed, rewriting_notes(suspects["number"]))
 
-    def _read(self, name: str, chunks: set[Index]) -> dict[Index, ChunkReading]:
+    def _read(self, name: str, numbers: Integers) -> Chunks:
         """The readings of these chunks of an input: from the cache, or else from the store, on several threads."""
         layout = self._stage.inputs[name].layout
-        readings = {chunk: self._cache[name, chunk] for chunk in chunks if (name, chunk) in self._cache}
-        unread = sorted(chunks - readings.keys(), key=layout.stored_object_of)
-        portion_size = max(min(GROUP_BYTES // layout.chunk_bytes, len(unread) // _THREADS), 1)
-        portions = [unread[start : start + portion_size] for start in range(0, len(unread), portion_size)]
+        cached = [self._cache.get((name, number)) for number in numbers.tolist()]
+        unread = numbers[[reading is None for reading in cached]]
+        unread = unread[np.argsort(layout.stored_objects_of(unread), kind="stable")]
+        portions = split_for_threads(len(unread), _THREADS, GROUP_BYTES // layout.chunk_bytes)
         with ThreadPoolExecutor(_THREADS) as threads:
-            for part in threads.map(lambda portion: self._read_portion(name, portion), portions):
-                readings |= part
-                self._cache.update({(name, chunk): reading for chunk, reading in part.items()})
+            parts = list(threads.map(lambda portion: self._read_portion(name, unread[portion]), portions))
+        self._cache.update(((name, reading[0]), reading) for part in parts for reading in part.tolist())
         while len(self._cache) > _MAX_CACHED_READINGS:
             self._cache.popitem(last=False)
-        return readings
+        return np.concatenate([np.array(list(filter(None, cached)), CHUNK), *parts])
 
-    def _read_portion(self, name: str, chunks: list[Index]) -> dict[Index, ChunkReading]:
+    def _read_portion(self, name: str, numbers: Integers) -> Chunks:
         """Reads one thread's chunks, in which those of a stored object must be next to each other."""
-        source = self._stage.inputs[name]
-        readings: dict[Index, ChunkReading] = {}
-        objects = [list(same_object) for _, same_object in itertools.groupby(chunks, source.layout.stored_object_of)]
-        for same_object, outcome in zip(objects, source.read_each(objects), strict=True):
-            if isinstance(outcome, CorruptChunkError):  # It has changed, and computing will name the fault.
-                readings |= dict.fromkeys(same_object, _CORRUPT)
-                continue
-            if isinstance(outcome, OSError):
-                raise outcome
-            for chunk, stored in zip(same_object, outcome, strict=True):
-                if stored.version == ABSENT:
-                    self._source_guard.check_absent(name, chunk)
-                readings[chunk] = ChunkReading.of(stored.version, source.checksum(stored))
-        return readings
+        batch = read_batch(self._stage.inputs[name], numbers)
+        for place, error in batch.errors.items():
+            if not isinstance(error, CorruptChunkError):  # One that is has changed, and computing will name its fault.
+                raise error
+            batch.chunks[["size", "stamp", "checksum"]][place] = _CORRUPT
+        self._source_guard.check(name, batch.chunks)
+        return batch.chunks
 
 
 def find_unchanged_suspects(

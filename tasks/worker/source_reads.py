@@ -1,27 +1,21 @@
 """What a worker read for a box of stored objects, and the digests of it that go into their records."""
 
 import secrets
-from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.core.digest import Hashes, Integers, content_hashes, source_hashes
-from tilewright.core.grid import Box, Index, Shape, count_chunks
-from tilewright.storage.stores.store import Version
+from tilewright.core.grid import Box, Index, Shape, count_chunks, ravel
+from tilewright.storage.arrays.source import Source, StoredChunk
+from tilewright.storage.native.chunks import Chunks, new_chunks
 from tilewright.tasks.compute.job import Stage
 
 
-class ChunkReading(NamedTuple):
-    """What identifies a source chunk as it was when it was read."""
-
-    size: int  # The size of the stored object that holds the chunk, or -1 if that is absent.
-    stamp: int  # The stored object's modification time, or a hash of its ETag.
-    checksum: int  # The checksum of the chunk's own stored bytes, or 0 if it has none.
-
-    @classmethod
-    def of(cls, version: Version, checksum: int) -> "ChunkReading":
-        """The reading of a chunk with this checksum, from a stored object of this version."""
-        return cls(version.size, version.stamp, checksum)
+def reading_of(source: Source, index: Index, stored: StoredChunk) -> Chunks:
+    """The record of one chunk that was read by itself."""
+    chunks = new_chunks([ravel(index, source.layout.chunk_grid)])
+    chunks[["size", "stamp", "checksum"]] = stored.version.size, stored.version.stamp, source.checksum(stored)
+    return chunks
 
 
 class SourceReadings:
@@ -32,13 +26,11 @@ class SourceReadings:
         self._stage = stage
         self._objects = objects
         self._region = objects.scaled(layout.stored_object_shape).clipped(layout.shape)  # The same box, in elements.
-        self._readings: dict[str, dict[Index, ChunkReading]] = {name: {} for name in stage.inputs}
+        self._readings: dict[str, list[Chunks]] = {name: [] for name in stage.inputs}
 
-    def add(self, name: str, chunk: Index, reading: ChunkReading) -> None:
-        """Adds a reading of a chunk of the named input."""
-        if self._readings[name].setdefault(chunk, reading) != reading:
-            # It changed between two reads. No audit will match this, so the result is computed again.
-            self._readings[name][chunk] = ChunkReading(0, secrets.randbits(64), secrets.randbits(64))
+    def add(self, name: str, chunks: Chunks) -> None:
+        """Adds the versions and checksums with which chunks of the named input were read."""
+        self._readings[name].append(chunks)
 
     def digests(self) -> Hashes:
         """Two digests for each stored object of the box, along a last axis: of its sources' versions, and content."""
@@ -46,13 +38,12 @@ class SourceReadings:
         total[..., 1] = 1  # In a record, 0 means that the content is not known.
         for position, (name, source) in enumerate(self._stage.inputs.items()):
             layout = source.layout
-            readings = self._readings[name]
-            chunks = np.array(list(readings))
-            sizes, stamps, checksums = zip(*readings.values(), strict=True)
+            readings = _one_for_each_chunk(self._readings[name])
+            chunks = layout.chunk_indices(readings["number"])
             owners = chunks // layout.chunks_per_object
             numbers = np.ravel_multi_index(tuple(owners.T), layout.grid)
-            versions = source_hashes(position, numbers, sizes, np.array(stamps, np.uint64))
-            contents = content_hashes(position, chunks, np.array(checksums, np.uint64))
+            versions = source_hashes(position, numbers, readings["size"], readings["stamp"])
+            contents = content_hashes(position, chunks, readings["checksum"])
             if layout.shards is None:  # Each chunk is a stored object, so both digests are summed in one go.
                 total += self._sum_over_reach(name, layout.chunks, chunks, np.stack([versions, contents], axis=-1))
             else:
@@ -75,6 +66,19 @@ class SourceReadings:
             first = (start - origin) % length
             spans.append((first, first + stop - start))
         return stage.digest_terms(name, placed, spans, self._objects.shape)
+
+
+def _one_for_each_chunk(batches: list[Chunks]) -> Chunks:
+    """One reading of each chunk. That of a chunk which changed between two reads is random, so no audit will match."""
+    if len(batches) == 1:
+        return batches[0]
+    readings = np.concatenate(batches)
+    _, first, chunk_of = np.unique(readings["number"], return_index=True, return_inverse=True)
+    distinct: Chunks = readings[first]
+    identifying = ["size", "stamp", "checksum"]
+    changed = chunk_of[readings[identifying] != distinct[identifying][chunk_of]]
+    distinct[identifying][changed] = 0, secrets.randbits(64), secrets.randbits(64)
+    return distinct
 
 
 def _randomise_changed_shards(shards: Integers, versions: Hashes) -> Hashes:

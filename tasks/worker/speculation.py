@@ -30,4 +30,4 @@ class Speculation:
         for records in self._ledger.read(new_batches):
             self._recorded.update(records["number"].tolist())
         self._batches_read |= new_batches
-        return all(pending.writer.number in self._recorded for pending in unit.pending.values())
+        return self._recorded.issuperset(unit.records["number"].tolist())

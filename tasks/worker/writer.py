@@ -3,42 +3,38 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.core.digest import Integers
 from tilewright.core.errors import FencedError
-from tilewright.core.grid import Index
-from tilewright.storage import bulk
 from tilewright.storage.checkpoint.sink import Sink
+from tilewright.storage.native.chunks import new_chunks
 from tilewright.storage.stores.retry import retrying
-from tilewright.tasks.chunkio.channel import Channel
+from tilewright.tasks.chunkio.channel import ArrayChannel, Channel
 from tilewright.tasks.chunkio.decoding import GROUP_BYTES
-from tilewright.tasks.chunkio.encoding import Encoder, host_encoder
+from tilewright.tasks.chunkio.encoding import Encoder, Rows, host_encoder
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
-from tilewright.tasks.compute.device import Device, Row
+from tilewright.tasks.compute.arrays import Array
+from tilewright.tasks.compute.device import Device, ResultChunks
 from tilewright.tasks.worker.budget import Budget
-from tilewright.tasks.worker.unit import PendingWrite, Unit
+from tilewright.tasks.worker.unit import Unit
+
+# A computed chunk: its number in the grid of chunks, and its stored object's place in its unit. Its row is at first
+# that of its tile's block, and then its position in the encoder's batch. One that is all fill has the row -1.
+_RESULT = np.dtype([("number", "i8"), ("place", "i8"), ("row", "i8")])
+_Results = NDArray[Any]
 
 
-class _ResultChunk(NamedTuple):
-    """A computed chunk that waits to be encoded."""
+class _EncodedBatch(NamedTuple):
+    """Chunks that an encoder holds."""
 
-    unit: Unit
-    pending: PendingWrite  # The stored object that it belongs to.
-    chunk_index: Index
-    row: Row | None  # None if it is all fill.
-
-
-class _ObjectPart(NamedTuple):
-    """The chunks of a batch that belong to one stored object."""
-
-    unit: Unit
-    pending: PendingWrite
-    chunk_count: int  # Including the chunks that are all fill.
-    stored_chunks: list[Index]  # The chunks that are not all fill.
-    batch_offset: int  # Where the stored chunks begin in the encoder's batch.
+    encoder: Encoder
+    lengths: Integers
 
 
 class Writer:
@@ -51,89 +47,102 @@ class Writer:
         self._layout = sink.target.layout
         self._batch_size = budget.store_batch
         self._store = store = sink.staging.store
-        # Whether the C library commits a group of files in one call. Each is then a single chunk.
-        self._in_bulk = bool(bulk.library()) and not (self._layout.shards or store.remote or sink.emitter)
         # Far more requests are in flight than there should be pinned buffers.
         self._fetch_limit = threading.Semaphore(device.threads) if store.remote else contextlib.nullcontext()
         self._lock = threading.Lock()  # Guards each unit's count of uncommitted stored objects.
-        self.chunks: Channel[_ResultChunk] = Channel(budget.store_batch)  # Those that wait to be encoded.
+        # The chunks that wait to be encoded, each run with its unit and its tile's block.
+        self.chunks: ArrayChannel[tuple[Unit, Array]] = ArrayChannel(budget.store_batch)
         # Units that wait to be recorded, each with the error that stopped it, if any.
         self.written: Channel[tuple[Unit, Exception | None]] = Channel()
 
-    def add(self, unit: Unit, rows: Iterable[tuple[Index, Row | None]]) -> None:
+    def add(self, unit: Unit, computed: ResultChunks) -> None:
         """Queues the chunks of a result that the unit wants. Waits while the queue is full."""
-        owner = self._layout.stored_object_of
-        chunks = [
-            _ResultChunk(unit, unit.pending[stored_object], index, row)
-            for index, row in rows
-            if (stored_object := owner(index)) in unit.pending
-        ]
-        self.chunks.put(sorted(chunks, key=lambda chunk: chunk.pending.writer.number))
+        box = computed.chunks
+        indices = np.indices(box.shape).reshape(len(box.shape), -1).T + box.start
+        results = np.empty(box.size, _RESULT)
+        results["number"] = np.ravel_multi_index(tuple(indices.T), self._layout.chunk_grid)
+        results["place"] = unit.places_of(indices)
+        results["row"] = np.where(computed.has_data, np.arange(box.size), -1)
+        results = results[results["place"] >= 0]
+        self.chunks.put((unit, computed.block), results[np.argsort(results["place"], kind="stable")])
 
     def run_lane(self, encoder: Encoder | None) -> None:
         """Encodes and writes batches until `chunks` is closed. `encoder` is this lane's on the device, if any."""
         fallback = host_encoder(self._device, self._sink.target)
         while batch := self.chunks.take(self._batch_size):
-            parts: list[_ObjectPart] = []
-            rows: list[Row] = []
-            for pending, same_object in itertools.groupby(batch, lambda chunk: chunk.pending):
-                chunks = list(same_object)
-                stored = [chunk.chunk_index for chunk in chunks if chunk.row]
-                parts.append(_ObjectPart(chunks[0].unit, pending, len(chunks), stored, len(rows)))
-                rows += [chunk.row for chunk in chunks if chunk.row]
+            runs = [(unit, results) for (unit, _), results in batch]
+            rows = _number_rows([(block, results) for (_, block), results in batch])
             with self._meter.phase("encode"):
-                used_encoder, lengths = self._encode(rows, encoder, fallback)
-            del batch, chunks, same_object, rows  # The tiles' memory is free while their bytes are written.
-            with self._meter.phase("write"):
-                group_size = GROUP_BYTES // max(lengths, default=1) if self._in_bulk else 1
-                groups = split_for_threads(parts, self._device.threads, group_size)
-                write = partial(self._write_group, used_encoder, lengths)
-                if self._store.remote:
-                    list(self._store.map(write, groups))
-                else:
-                    map_and_wait(self._device.writers, write, groups)
-            self._meter.add("bytes written", sum(lengths))
+                encoded = self._encode(rows, encoder, fallback)
+            del batch, rows  # The tiles' memory is free while their bytes are written.
 
-    def _encode(self, rows: list[Row], encoder: Encoder | None, fallback: Encoder) -> tuple[Encoder, list[int]]:
-        """Encodes on the device if it can, or else on the CPU. Returns the encoder used, and the chunks' lengths."""
+            with self._meter.phase("write"):
+                write = self._write_files if self._sink.commits_batches else self._write_object
+                groups = self._group_for_threads(runs, encoded.lengths)
+                if self._store.remote:
+                    list(self._store.map(lambda group: write(encoded, *group), groups))  # noqa: B023
+                else:
+                    map_and_wait(self._device.writers, lambda group: write(encoded, *group), groups)  # noqa: B023
+            self._meter.add("bytes written", int(encoded.lengths.sum()))
+
+    def _encode(self, rows: list[Rows], encoder: Encoder | None, fallback: Encoder) -> _EncodedBatch:
+        """Encodes on the device if it can, or else on the CPU."""
         if encoder and rows:
             try:
-                return encoder, encoder.encode(rows)
+                return _EncodedBatch(encoder, encoder.encode(rows))
             except MemoryError:
                 self._device.sync()
-                self._meter.add("chunks left to the CPU", len(rows))
-        return fallback, fallback.encode(rows)
+                self._meter.add("chunks left to the CPU", sum(len(each.numbers) for each in rows))
+        return _EncodedBatch(fallback, fallback.encode(rows))
 
-    def _write_group(self, encoder: Encoder, lengths: list[int], group: Sequence[_ObjectPart]) -> None:
-        """Writes one I/O thread's parts of a batch: in bulk if it can, and any that are left one by one."""
-        if self._in_bulk and (nonempty := [part for part in group if part.stored_chunks]):
-            start = nonempty[0].batch_offset
-            stop = nonempty[-1].batch_offset + 1
-            with encoder.fetch(start, stop) as data, contextlib.ExitStack() as locks:
-                for part in nonempty:
-                    locks.enter_context(part.pending.lock)
-                if not any(part.unit.ended for part in nonempty):
-                    writers = [part.pending.writer for part in nonempty]
-                    bulk.commit(self._sink.staging, writers, lengths[start:stop], data)
-        for part in group:
-            if part.pending.writer.stored:
-                self._count_commit(part.unit)
+    def _group_for_threads(self, runs: list[tuple[Unit, _Results]], lengths: Integers) -> list[tuple[Unit, _Results]]:
+        """Cuts a batch into the chunks of one unit that an I/O thread writes: many files, or one stored object."""
+        groups = []
+        total = sum(len(results) for _, results in runs)
+        for unit, of_unit in itertools.groupby(runs, lambda run: run[0]):
+            results = np.concatenate([results for _, results in of_unit])
+            if self._sink.commits_batches:
+                threads = -(-self._device.threads * len(results) // total)
+                cuts = split_for_threads(len(results), threads, GROUP_BYTES // int(lengths.max(initial=1)))
+                groups += [(unit, results[cut]) for cut in cuts]
             else:
-                self._write_part(part, encoder, lengths)
+                groups += [(unit, part) for part in np.split(results, np.flatnonzero(np.diff(results["place"])) + 1)]
+        return groups
 
-    def _write_part(self, part: _ObjectPart, encoder: Encoder, lengths: list[int]) -> None:
-        """Appends chunks to their stored object, and commits that if they are its last."""
-        unit, pending = part.unit, part.pending
+    def _write_files(self, encoded: _EncodedBatch, unit: Unit, results: _Results) -> None:
+        """Commits chunks that are files of their own in one call, and any that meet an error one by one."""
+        is_stored = results["row"] >= 0
+        rows = results["row"][is_stored]
+        chunks = new_chunks(results["number"])
+        lengths = encoded.lengths[rows]
+        chunks["length"] = -1
+        chunks["offset"][is_stored], chunks["length"][is_stored] = lengths.cumsum() - lengths, lengths
+        with unit.writing() as may_write:
+            if not may_write:
+                return
+            with encoded.encoder.fetch(rows[0], rows[-1] + 1) if len(rows) else contextlib.nullcontext(b"") as data:
+                self._sink.commit_batch(chunks, data)
+        served = chunks["served"] != 0
+        for field in ("size", "stamp", "checksum"):
+            unit.records[field][results["place"][served]] = chunks[field][served]
+        self._count_commits(unit, int(served.sum()))
+        for position in np.flatnonzero(~served):
+            self._write_object(encoded, unit, results[position : position + 1])
+
+    def _write_object(self, encoded: _EncodedBatch, unit: Unit, results: _Results) -> None:
+        """Appends chunks to their one stored object, and commits that if they are its last."""
+        place = int(results["place"][0])
+        pending = unit.pending(place)
         writer = pending.writer
+        stored = results[results["row"] >= 0]
         step = max(GROUP_BYTES // self._layout.chunk_bytes, 1)
 
         def append() -> None:
-            for offset in range(0, len(part.stored_chunks), step):
-                chunks = part.stored_chunks[offset : offset + step]
-                start = part.batch_offset + offset
-                with self._fetch_limit, encoder.fetch(start, start + len(chunks)) as data:
-                    writer.add(chunks, lengths[start : start + len(chunks)], data)
-            if part.chunk_count == pending.remaining_chunks:
+            for start in range(0, len(stored), step):
+                numbers, rows = (stored[field][start : start + step] for field in ("number", "row"))
+                with self._fetch_limit, encoded.encoder.fetch(rows[0], rows[-1] + 1) as data:
+                    writer.add(numbers, encoded.lengths[rows], data)
+            if len(results) == pending.remaining_chunks:
                 writer.commit()
 
         def rewrite() -> None:
@@ -141,16 +150,16 @@ class Writer:
             append()
 
         failure = None
-        with pending.lock:
-            if unit.ended:
+        with pending.lock, unit.writing() as may_write:
+            if not may_write:
                 return
             try:
                 # Only a stored object that is all in this batch can be written again. Otherwise its unit is retried.
-                if part.chunk_count == pending.total_chunks:
+                if len(results) == pending.total_chunks:
                     retrying(rewrite)
                 else:
                     append()
-                pending.remaining_chunks -= part.chunk_count
+                pending.remaining_chunks -= len(results)
             except (OSError, FencedError) as error:
                 failure = error
                 pending.remaining_chunks = -1  # Its file is in an unknown state: it must never be committed.
@@ -158,13 +167,16 @@ class Writer:
         if failure:
             self.written.put([(unit, failure)])
         elif finished:
-            self._count_commit(unit)
+            assert writer.stored
+            version, checksum = writer.stored
+            unit.records[["size", "stamp", "checksum"]][place] = version.size, version.stamp, checksum
+            self._count_commits(unit, 1)
 
-    def _count_commit(self, unit: Unit) -> None:
-        """Counts a committed stored object. After a unit's last, queues the unit to be recorded."""
+    def _count_commits(self, unit: Unit, count: int) -> None:
+        """Counts committed stored objects. After a unit's last, queues the unit to be recorded."""
         with self._lock:
-            unit.uncommitted -= 1
-            if not unit.uncommitted:
+            unit.uncommitted -= count
+            if count and not unit.uncommitted:
                 self.written.put([(unit, None)])
 
     def run_ledger_lane(self, on_written: Callable[[Unit, Exception | None], None]) -> None:
@@ -175,10 +187,22 @@ class Writer:
             try:
                 if units:
                     with self._meter.phase("record"):
-                        self._sink.publish([item for unit in units for item in unit.digests()])
+                        self._sink.publish(np.concatenate([unit.finished_records() for unit in units]))
                         for partials in itertools.chain.from_iterable(unit.partials for unit in units):
                             partials.discard()
             except (OSError, FencedError) as error:
                 failure = error
             for unit, cause in written:
                 on_written(unit, cause or failure)
+
+
+def _number_rows(runs: list[tuple[Array, _Results]]) -> list[Rows]:
+    """The rows to encode, from each run's block and chunks. It changes the chunks' rows to their positions in those."""
+    rows: list[Rows] = []
+    count = 0
+    for block, results in runs:
+        is_stored = results["row"] >= 0
+        if len(numbers := results["row"][is_stored]):
+            rows.append(Rows(block, numbers))
+            results["row"][is_stored] = np.arange(count, count := count + len(numbers))
+    return rows

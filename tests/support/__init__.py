@@ -94,7 +94,7 @@ def half_done(source, output, *steps, **options):
     """Runs a job that is suspended with just the first half of its chunks recorded."""
 
     def publish(sink, committed, original=Sink.publish):
-        original(sink, [each for each in committed if each[0].number < sink.ledger.total // 2])
+        original(sink, committed[committed["number"] < sink.ledger.total // 2])
 
     def run_once(work, *arguments, original=StageRunner.run):
         original(work, *arguments)

@@ -1,9 +1,10 @@
-// storage/bulk.c itself, with each system call that changes a file reported to power_cuts.py.
+// The native library itself, with each system call that changes a file reported to power_cuts.py.
 
 #define _FILE_OFFSET_BITS 64
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static void (*before)(void);
@@ -19,20 +20,31 @@ void observe(void* first, void* second) { before = first, after = second; }
     errno = error;                                      \
     return result
 
+static __thread const char* opened_folder;  // What this thread last opened, if that was a folder.
+
 static int reported_open(const char* path, int flags, int mode, ...) {
+    opened_folder = flags & O_DIRECTORY ? path : NULL;
     if (!(flags & O_CREAT)) return open(path, flags, mode);
     REPORTED("create", open(path, flags, mode), -1, path, NULL);
 }
 static ssize_t reported_write(int file, const void* data, size_t size) {
     REPORTED("write", write(file, data, size), file, data, NULL);
 }
-static int reported_fsync(int file) { REPORTED("sync", fsync(file), file, NULL, NULL); }
+static int reported_fsync(int file) {
+    REPORTED(opened_folder ? "sync_folder" : "sync", fsync(file), file, opened_folder, NULL);
+}
+
+static int reported_mkdir(const char* path, int mode) { REPORTED("make_folder", mkdir(path, mode), -1, path, NULL); }
+
 static int reported_rename(const char* old, const char* new) { REPORTED("rename", rename(old, new), -1, old, new); }
 static int reported_unlink(const char* path) { REPORTED("delete", unlink(path), -1, path, NULL); }
 
 #define open(...) reported_open(__VA_ARGS__, 0)
 #define write reported_write
 #define fsync reported_fsync
+#define mkdir reported_mkdir
 #define rename reported_rename
 #define unlink reported_unlink
-#include "../../storage/bulk.c"
+#include "../../storage/native/boxes.c"
+#include "../../storage/native/checksums.c"
+#include "../../storage/native/files.c"

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tilewright.storage import bulk
+from tilewright.storage.native import chunks
 from tilewright.storage.stores import disk
 
 _BEFORE = ctypes.CFUNCTYPE(None)
@@ -31,14 +31,13 @@ _AFTER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_long, ctypes.c_int, ct
 
 @contextlib.contextmanager
 def recording(root):
-    """Gives a Recorder of all that this process does to a folder. The C library is used if it is otherwise."""
+    """Gives a Recorder of all that this process does to a folder."""
     recorder = Recorder(root)
     with pytest.MonkeyPatch.context() as patch:
         for name in ("create", "write", "sync", "sync_folder", "make_folder", "rename", "delete"):
             patch.setattr(disk, name, functools.partial(recorder._python_call, name, getattr(disk, name)))
-        if bulk.library():
-            _observed_library().observe(*recorder._callbacks)
-            patch.setattr(bulk, "library", _observed_library)
+        _observed_library().observe(*recorder._callbacks)
+        patch.setattr(chunks, "library", _observed_library)
         yield recorder
     if recorder._errors:
         raise recorder._errors[0]

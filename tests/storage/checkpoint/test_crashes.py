@@ -1,7 +1,6 @@
 """Cuts the power at every storage operation of a run in turn, and resumes from what the disk may then hold."""
 
 import os
-import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -19,9 +18,9 @@ from tilewright.storage.checkpoint import lease
 
 HISTORIES = ["fresh", "edited source", "another job"]
 LAYOUTS = [{"zarr_format": 2}, {"zarr_format": 3}, {"shards": (2, 4)}]
-# Python writes every shard, and plain chunks too where there was no C compiler.
+# Python writes every shard, and plain chunks too after the native library has met an error.
 CASES = [(history, layout, "as installed") for history in HISTORIES for layout in LAYOUTS]
-CASES += [("edited source", {"zarr_format": 3}, "no compiler")]
+CASES += [("edited source", {"zarr_format": 3}, "after errors")]
 CASES += [("edited output", {"zarr_format": 3}, "as installed")]
 
 
@@ -37,7 +36,7 @@ def says_complete(path):
 def test_a_power_cut_at_any_operation_resumes_to_the_clean_result(
     history, layout, build, source, tmp_path, fresh, monkeypatch, request
 ):
-    if build == "no compiler":
+    if build == "after errors":
         request.getfixturevalue("python_io")
     (root := tmp_path / "disk").mkdir()
     output, step = root / "new" / "out.zarr", tw.ops.minimum(size=(1, 2))
@@ -61,7 +60,7 @@ def test_a_power_cut_at_any_operation_resumes_to_the_clean_result(
         run(source, output, step, tile=2, **options)
     assert len(recorder.pictures) > 15
     native = {key.removeprefix("new/out.zarr/") for key in recorder.written_natively()}
-    if build == "as installed" and shutil.which("cc") and "shards" not in layout:
+    if build == "as installed" and "shards" not in layout:
         assert native == {key for key, file in chunk_files(output).items() if file != before.get(key)} != set()
     else:
         assert not native

@@ -14,7 +14,7 @@ import zarr
 from support import DATA, assert_same, needs_data, noise, read, run
 
 import tilewright as tw
-from tilewright.storage import bulk
+from tilewright.storage.arrays.chunk_batch import read_batch
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.formats import array_file, video
 from tilewright.storage.locations import source_at
@@ -73,11 +73,10 @@ def test_files_serve_in_a_pattern_and_as_a_mask(tmp_path):
 
 def test_a_chunk_is_read_into_a_buffer_as_for_a_gpu(tmp_path):
     np.save(path := tmp_path / "a.npy", data := noise(90))
-    store, buffer = source_at(path), np.zeros(200, "u1").data
+    store, buffer = source_at(path), np.zeros(200, "u1")
     source = Source(store, store.layout)
-    assert bulk.read(source, [(0,)], buffer) == [None]  # It would find no such file, and take that for fill.
-    (stored,) = source.read([(0,)], lambda size: buffer[:size])
-    assert stored.data == buffer[:180] == data.tobytes()
+    ((_, stored),) = read_batch(source, np.arange(1), buffer).contents()
+    assert stored == buffer[:180].tobytes() == data.tobytes()
 
 
 def test_a_file_that_changes_its_type_during_a_run_is_not_read_as_planned(tmp_path):

@@ -19,6 +19,7 @@ from support.servers import KEY, SECRET, Place, error
 import tilewright as tw
 from tilewright.core.errors import FencedError
 from tilewright.core.redaction import redact_word
+from tilewright.storage.arrays.chunk_batch import read_batch
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint import lease
@@ -26,9 +27,6 @@ from tilewright.storage.checkpoint.job_identity import hash_urls
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores.remote import connection, credentials, parallel, staging, stores, upload
 from tilewright.storage.stores.staging_factory import staging_for
-from tilewright.tasks.chunkio import decoding
-from tilewright.tasks.chunkio.cache import CacheEntry
-from tilewright.tasks.chunkio.meter import Meter
 
 
 @pytest.fixture(autouse=True)
@@ -244,9 +242,8 @@ def test_many_reads_and_writes_are_in_flight_at_once(s3, bucket, source, fresh):
 def test_remote_chunks_land_in_the_buffer_that_a_gpu_uploads(s3, bucket, source, output):
     write(source, np.array([1, 2, 0, 0, 5, 6, 7, 8], "u1"), 2, compressors=None)
     array = job_of(Place(f"{bucket}/in").upload(source), output, tw.ops.copy).stages[0].inputs["source"]
-    entries, buffer = [CacheEntry((i,), None) for i in range(4)], np.zeros(32, "u1")
-    found = decoding.read_chunks(array, entries, Meter(), buffer.data)
-    assert {entry.chunk: list(data) for entry, data in found} == {(0,): [1, 2], (2,): [5, 6], (3,): [7, 8]}
+    batch = read_batch(array, np.arange(4), buffer := np.zeros(32, "u1"))
+    assert {place: list(data) for place, data in batch.contents()} == {0: [1, 2], 2: [5, 6], 3: [7, 8]}
     assert buffer.reshape(2, 16)[:, :2].tolist() == [[1, 2], [5, 6]]  # The last had no room.
 
 

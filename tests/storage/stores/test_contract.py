@@ -62,9 +62,6 @@ def test_objects_are_read_listed_and_versioned(place):
             assert reader.read_into(buffer := memoryview(bytearray(8)), 5) == 5
             assert (reader.read(1, 2), reader.read(0, 99), buffer[:5]) == (b"12", b"0123456789", b"56789")
             assert reader.version == store.version("c/0/0")
-            for offsets, expected in (((3, 7, 1), [b"34", b"78", b"12"]), ((7, 9, 0), [b"78", b"9", b"01"])):
-                parts = [(memoryview(bytearray(2)), offset) for offset in offsets]
-                assert [part[0][:n] for part, n in zip(parts, reader.read_parts(parts), strict=True)] == expected
     assert read_checksum(store, "c/0/1")[1] == xxhash.xxh3_64_intdigest(b"")
     before = store.version("c/0/0")
     time.sleep(0.01)

@@ -11,10 +11,10 @@ import pytest
 import zarr
 from scipy import ndimage
 from support import DATA, GPU, ROOT, assert_same, job_of, needs_data, noise, read, run, run_job, write
+from support.frames import walked
 from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
 
 import tilewright as tw
-from tilewright.storage.arrays import frames
 
 BLOCK = 1 << 16
 
@@ -71,7 +71,7 @@ def compress(request):
 def assert_read_back(streams, compressed):
     for stream, frame in zip(streams, compressed, strict=True):
         assert numcodecs.Zstd().decode(frame) == stream.tobytes()
-        frames.check_zstd(frames.take_zstd_checksum(memoryview(bytearray(frame)))[0], len(stream))
+        assert walked(frame, "zstd", len(stream)).frames["is_sound"]
 
 
 def content(kind, length, random):

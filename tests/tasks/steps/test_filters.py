@@ -7,7 +7,6 @@ from scipy import ndimage
 from support import DATA, DTYPES, MODES, REAL, assert_same, needs_data, noise, read, run, write
 
 import tilewright as tw
-from tilewright.core import native
 from tilewright.tasks.filters import windows
 
 RANKED = {
@@ -272,14 +271,15 @@ def test_real_microscopy(inline, source, output):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("window", [(1, 1, 1), (5, 1, 1), (1, 1, 17), (2, 3, 4), (6, 7, 39)])
-def test_sums_have_the_same_bits_with_and_without_a_c_compiler(window, dtype, monkeypatch):
-    if not native.load("tasks.filters._correlate"):
-        pytest.skip("installed without a C compiler")
+def test_sums_have_the_bits_of_numpys_in_the_same_order(window, dtype):
     values, weights = noise((6, 7, 39), dtype), np.random.default_rng(0).choice([0, 0.1, -0.7, 1 / 3], window)
     values[0, 0, :3] = np.inf, -0.0, np.finfo(dtype).smallest_subnormal
-    compiled = windows.correlate(values, weights)
-    monkeypatch.setattr(native, "load", lambda name: None)
-    assert_same(compiled, windows.correlate(values, weights))
+    views = np.lib.stride_tricks.sliding_window_view(values, window)
+    expected = np.zeros(views.shape[:3], dtype)
+    for weight in dict.fromkeys(weights[weights != 0].tolist()):  # Values of equal weight are added up first.
+        first, *others = (views[(..., *tap)] for tap in np.argwhere(weights == weight))
+        expected += sum(others, first) * np.dtype(dtype).type(weight)
+    assert_same(windows.correlate(values, weights), expected)
 
 
 @pytest.mark.parametrize("step", [tw.ops.gaussian(sigma=1.5), tw.ops.uniform(size=(4, 1, 3))], ids=["odd", "even"])

@@ -1,0 +1,211 @@
+// Lists, reads and commits the files of many chunks in one call. See files.py.
+
+#define _FILE_OFFSET_BITS 64
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "native.h"
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
+enum { ALIGNMENT = 16 };  // Of each chunk in a buffer that is read into.
+
+// How the paths of an array's chunks are made: the prefix, and then the indices between separators.
+typedef struct {
+    const char* prefix;
+    int64_t root_length;  // So much of the prefix is the store's own folder.
+    const int64_t* grid;
+    int64_t rank;
+    char separator;
+} Keys;
+
+typedef char Path[PATH_MAX];
+
+// Writes the path of a chunk. Returns 0 if it is too long.
+static int chunk_path(const Keys* keys, int64_t number, Path path) {
+    int64_t stride = 1;
+    for (int64_t axis = 0; axis < keys->rank; axis++) stride *= keys->grid[axis];
+    size_t length = snprintf(path, PATH_MAX, "%s", keys->prefix);
+    for (int64_t axis = 0; axis < keys->rank && length < PATH_MAX; axis++) {
+        stride /= keys->grid[axis];
+        const long long index = number / stride % keys->grid[axis];
+        length += snprintf(path + length, PATH_MAX - length, "%.*s%lld", axis > 0, &keys->separator, index);
+    }
+    return length < PATH_MAX;
+}
+
+static uint64_t nanoseconds(struct timespec time) { return (uint64_t)time.tv_sec * 1000000000 + time.tv_nsec; }
+
+static void set_version(Chunk* chunk, const struct stat* status) {
+    chunk->size = status->st_size;
+    chunk->stamp = nanoseconds(status->st_mtim);
+    chunk->ctime = nanoseconds(status->st_ctim);
+}
+
+static void set_absent(Chunk* chunk) { *chunk = (Chunk){.number = chunk->number, .length = -1, .size = -1, .served = 1}; }
+
+// Notes the version of an open file. Returns 0 on an error, or if it is no regular file.
+static int read_version(int file, Chunk* chunk) {
+    struct stat status;
+    if (fstat(file, &status) || !S_ISREG(status.st_mode)) return 0;
+    set_version(chunk, &status);
+    return 1;
+}
+
+// Notes the version of a file that a listing has shown.
+static void stat_listed(int folder, const char* name, Chunk* chunk) {
+    struct stat status;
+    chunk->served = !fstatat(folder, name, &status, 0);
+    if (chunk->served) set_version(chunk, &status);
+}
+
+// Notes the version of each chunk's file.
+void tw_stat_files(const Keys* keys, Chunk* chunks, int64_t count) {
+    Path path;
+    for (Chunk* chunk = chunks; chunk < chunks + count; chunk++)
+        if (chunk_path(keys, chunk->number, path)) stat_listed(AT_FDCWD, path, chunk);
+}
+
+// The index that a file's name is, or -1 if it is no number as Zarr writes them, or not below `limit`.
+static int64_t index_of(const char* name, int64_t limit) {
+    int64_t index = 0;
+    for (const char* digit = name; *digit; digit++) {
+        if (*digit < '0' || *digit > '9' || (digit > name && !index)) return -1;
+        if ((index = 10 * index + (*digit - '0')) >= limit) return -1;
+    }
+    return index;
+}
+
+// Lists the folders that each hold a row of chunks along the last axis. A row is given by its first chunk.
+// Returns how many chunks they hold, of which the first `room` are in `found`.
+int64_t tw_list_rows(const Keys* keys, Chunk* rows, int64_t count, Chunk* found, int64_t room) {
+    int64_t total = 0;
+    Path path;
+    for (Chunk* row = rows; row < rows + count; row++) {
+        row->served = 0;
+        if (!chunk_path(keys, row->number, path)) continue;
+        *strrchr(path, '/') = 0;
+        DIR* folder = opendir(path);
+        if (!folder) continue;
+        const int64_t before = total;
+        for (struct dirent* entry; errno = 0, entry = readdir(folder);) {
+            const int64_t index = index_of(entry->d_name, keys->grid[keys->rank - 1]);
+            if (index >= 0 && total++ < room) {
+                found[total - 1].number = row->number + index;
+                stat_listed(dirfd(folder), entry->d_name, found + total - 1);
+            }
+        }
+        row->served = !errno;
+        if (!row->served) total = before;
+        closedir(folder);
+    }
+    return total;
+}
+
+// Reads a chunk's bytes from an offset of a file into the buffer, after the `used` bytes. Returns how many are used then.
+static int64_t read_chunk(int file, int64_t from, Chunk* chunk, uint8_t* buffer, int64_t used, int64_t room) {
+    if (chunk->length > room - used) return used;
+    for (int64_t done = 0, got; done < chunk->length; done += got)
+        if ((got = pread(file, buffer + used + done, chunk->length - done, from + done)) <= 0) return used;
+    chunk->offset = used;
+    chunk->checksum = tw_xxh3(buffer + used, chunk->length);
+    chunk->served = 1;
+    return used + (chunk->length + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+}
+
+// Reads whole files into a buffer of `room` bytes, and returns how many are used. A version is taken before its read.
+int64_t tw_read_files(const Keys* keys, Chunk* chunks, int64_t count, uint8_t* buffer, int64_t room) {
+    int64_t used = 0;
+    Path path;
+    for (Chunk* chunk = chunks; chunk < chunks + count; chunk++) {
+        if (!chunk_path(keys, chunk->number, path)) continue;
+        const int file = open(path, O_RDONLY | O_CLOEXEC);
+        if (file < 0) {
+            if (errno == ENOENT) set_absent(chunk);
+            continue;
+        }
+        if (read_version(file, chunk)) {
+            chunk->length = chunk->size;
+            used = read_chunk(file, 0, chunk, buffer, used, room);
+        }
+        close(file);
+    }
+    return used;
+}
+
+// Reads chunks of an open shard, as `tw_read_files` does. Their offsets are those in the shard at first.
+int64_t tw_read_ranges(int64_t file, Chunk* chunks, int64_t count, uint8_t* buffer, int64_t used, int64_t room) {
+    for (Chunk* chunk = chunks; chunk < chunks + count; chunk++)
+        if (chunk->length < 0) chunk->served = 1;
+        else used = read_chunk(file, chunk->offset, chunk, buffer, used, room);
+    return used;
+}
+
+// Writes and syncs a new file. Returns 0 on an error.
+static int write_durably(const char* path, const uint8_t* data, Chunk* chunk) {
+    const int file = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (file < 0) return 0;
+    int64_t done = 0;
+    for (int64_t put; done < chunk->length && (put = write(file, data + done, chunk->length - done)) > 0;) done += put;
+    const int durable = done == chunk->length && !fsync(file) && read_version(file, chunk);
+    return !close(file) && durable;
+}
+
+// Renames a staged file into place, and makes the folders above that if need be. Returns 0 on an error.
+static int place(const char* staged, const Keys* keys, Path path) {
+    if (!rename(staged, path)) return 1;
+    if (errno != ENOENT || access(staged, F_OK)) return 0;  // A writer whose staging folder is gone is fenced.
+    // Level by level, so that a deleted output does not come back.
+    for (char* slash = path + keys->root_length; (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = 0;
+        mkdir(path, 0777);
+    }
+    return !rename(staged, path);
+}
+
+// Removes a chunk's file by way of the staging folder. Returns 0 on an error.
+static int displace(const char* staged, const char* staging, const char* path) {
+    if (rename(path, staged)) return errno == ENOENT && !access(staging, F_OK);
+    return !unlink(staged);
+}
+
+// Puts each chunk's bytes of `data` in its file, or removes the file of one that has none.
+// The staged files lie in the folder `staging`, under names that begin with `token`.
+void tw_commit_files(
+    const Keys* keys, Chunk* chunks, int64_t count, const uint8_t* data, const char* staging, const char* token
+) {
+    Path path, staged;
+    for (Chunk* chunk = chunks; chunk < chunks + count; chunk++) {
+        const int length = snprintf(staged, PATH_MAX, "%s/%s-%llx", staging, token, (long long)(chunk - chunks));
+        if (length >= PATH_MAX || !chunk_path(keys, chunk->number, path)) continue;
+        if (chunk->length < 0) {
+            if (displace(staged, staging, path)) set_absent(chunk);
+            continue;
+        }
+        chunk->checksum = tw_xxh3(data + chunk->offset, chunk->length);
+        chunk->served = write_durably(staged, data + chunk->offset, chunk) && place(staged, keys, path);
+        if (!chunk->served) unlink(staged);
+    }
+}
+
+// Makes the entries of folders durable, in order, and returns how many before the first error.
+// Their paths lie end to end, each with its NUL. One that is absent needs nothing.
+int64_t tw_sync_folders(const char* path, int64_t count) {
+    for (int64_t done = 0; done < count; done++, path += strlen(path) + 1) {
+        const int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        if (folder < 0 && errno == ENOENT) continue;
+        if (folder < 0) return done;
+        const int failed = fsync(folder);
+        close(folder);
+        if (failed) return done;
+    }
+    return count;
+}

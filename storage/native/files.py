@@ -1,0 +1,80 @@
+"""Lists, reads and commits the local files of many chunks in one call.
+
+Python gives up its lock for each system call, and with dozens of I/O threads, getting it back costs more than the
+copies do. A chunk that meets an error is not `served`. Its caller then tries it through the store, which retries or
+names the cause.
+"""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.core.grid import Shape
+from tilewright.storage.native.chunks import CHUNK, Chunks, call
+
+_FIRST_LISTING_ROOM = 1 << 14  # In chunks.
+
+
+class Keys(ctypes.Structure):
+    """How the paths of an array's chunks are made. It must match Keys in files.c."""
+
+    _fields_ = (
+        ("prefix", ctypes.c_char_p),
+        ("root_length", ctypes.c_int64),
+        ("grid", ctypes.POINTER(ctypes.c_int64)),
+        ("rank", ctypes.c_int64),
+        ("separator", ctypes.c_char),
+    )
+
+    @classmethod
+    def of(cls, root: str, prefix: str, separator: str, grid: Shape) -> "Keys":
+        """The keys that have `prefix` and then the indices, in the store at `root`."""
+        lengths = (ctypes.c_int64 * len(grid))(*grid)
+        return cls(os.fsencode(f"{root}/{prefix}"), len(os.fsencode(root)), lengths, len(grid), separator.encode())
+
+
+def stat_files(keys: Keys, chunks: Chunks) -> None:
+    """Fills in the versions of these chunks' files. An absent one is not served."""
+    call("stat_files", ctypes.byref(keys), chunks, len(chunks))
+
+
+def list_rows(keys: Keys, rows: Chunks) -> Chunks:
+    """The chunks in the folders that each hold a row along the last axis, with their versions.
+
+    `rows` has each folder's first chunk, and is marked as served where the folder could be listed.
+    """
+    room = _FIRST_LISTING_ROOM
+    while True:
+        found = np.zeros(room, CHUNK)
+        count = call("list_rows", ctypes.byref(keys), rows, len(rows), found, room)
+        if count <= room:
+            return found[:count]
+        room = count
+
+
+def read_files(keys: Keys, chunks: Chunks, buffer: NDArray[np.uint8]) -> int:
+    """Reads chunks into a buffer as far as it has room, and returns how many of its bytes are used."""
+    return call("read_files", ctypes.byref(keys), chunks, len(chunks), buffer, buffer.size)
+
+
+def read_ranges(descriptor: int, chunks: Chunks, buffer: NDArray[np.uint8], used: int) -> int:
+    """Does as `read_files`, after the `used` bytes, for chunks that have their offsets and lengths in a shard."""
+    return call("read_ranges", descriptor, chunks, len(chunks), buffer, used, buffer.size)
+
+
+def commit_files(keys: Keys, chunks: Chunks, data: NDArray[Any], staged: str) -> None:
+    """Writes, syncs and renames each chunk's bytes of `data`, or removes the file of one that has none.
+
+    The paths of the staged files begin with `staged`, which must be new.
+    """
+    folder, token = map(os.fsencode, os.path.split(staged))
+    call("commit_files", ctypes.byref(keys), chunks, len(chunks), data, folder, token)
+
+
+def sync_folders(paths: Sequence[str]) -> int:
+    """Makes the entries of folders durable, in order. Returns how many were done before the first error."""
+    return call("sync_folders", os.fsencode("\0".join(paths)), len(paths))

@@ -1,0 +1,39 @@
+"""Checks stored chunks on the host before they go to a GPU, since nvCOMP's behaviour on a bad one is undefined."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.storage.native.chunks import Chunks, call
+
+COPIED, LZ4, ZSTD, _BLOSC = range(4)  # The codec of a stream, as in frames.c.
+_CHUNK_CODECS = {"none": COPIED, "zstd": ZSTD, "blosc": _BLOSC}
+_USUAL_STREAM_BYTES = 16 << 10  # Blosc's streams are seldom shorter.
+# frames.c describes the fields of both.
+FRAME = np.dtype([(name, "i8") for name in ("is_sound", "typesize", "blocksize", "bits", "checksum")])
+STREAM = np.dtype([(name, "i8") for name in ("chunk", "offset", "length", "start", "size", "codec")])
+
+
+class Walk(NamedTuple):
+    """The structure of a batch of stored chunks."""
+
+    frames: NDArray[Any]  # A FRAME for each chunk. One that is not sound is for the CPU, which can name its fault.
+    streams: NDArray[Any]  # The STREAMs of those that are.
+
+
+def walk_frames(
+    chunks: Chunks, buffer: NDArray[np.uint8], compressor: str, size: int, *, has_crc32c: bool = False
+) -> Walk:
+    """Walks chunks that each hold `size` bytes, and verifies their CRC32Cs.
+
+    A zstd frame's checksum is returned, and the frame in the buffer is changed to one that has none.
+    """
+    frames = np.empty(len(chunks), FRAME)
+    codec, room = _CHUNK_CODECS[compressor], len(chunks) * (size // _USUAL_STREAM_BYTES + 2)
+    while True:
+        streams = np.empty(room, STREAM)
+        count = call("walk_frames", chunks, len(chunks), buffer, codec, has_crc32c, size, frames, streams, room)
+        if count <= room:
+            return Walk(frames, streams[:count])
+        room = count
