@@ -68,8 +68,9 @@ def four_workers():
 @pytest.fixture
 def python_io(monkeypatch):
     """As if every native read and commit met an error, so that a test can stand in for each file operation."""
-    for name in ("read_files", "commit_files", "sync_folders"):
+    for name in ("read_files", "commit_files"):
         monkeypatch.setattr(f"tilewright.storage.native.files.{name}", lambda *_: 0)
+    monkeypatch.setattr("tilewright.storage.native.files.sync_folders", list)
     monkeypatch.setattr("tilewright.storage.native.files.read_ranges", lambda descriptor, chunks, buffer, used: used)
 
 

@@ -38,7 +38,9 @@ static void gather(const Box* box, int64_t depth, uint8_t* values, int64_t chunk
 }
 
 // Assembles a box, whose last axis must be contiguous, from its chunks.
-void tw_gather(const Axis* axes, int64_t rank, int64_t itemsize, uint8_t** chunks, const uint8_t* fill, uint8_t* values) {
+void tw_gather(
+    const Axis* axes, int64_t rank, int64_t itemsize, uint8_t** chunks, const uint8_t* fill, uint8_t* values
+) {
     gather(&(Box){axes, rank, itemsize, chunks, fill}, 0, values, 0, 0);
 }
 

@@ -50,7 +50,9 @@ static void set_version(Chunk* chunk, const struct stat* status) {
     chunk->ctime = nanoseconds(status->st_ctim);
 }
 
-static void set_absent(Chunk* chunk) { *chunk = (Chunk){.number = chunk->number, .length = -1, .size = -1, .served = 1}; }
+static void set_absent(Chunk* chunk) {
+    *chunk = (Chunk){.number = chunk->number, .length = -1, .size = -1, .served = 1};
+}
 
 // Notes the version of an open file. Returns 0 on an error, or if it is no regular file.
 static int read_version(int file, Chunk* chunk) {
@@ -110,7 +112,7 @@ int64_t tw_list_rows(const Keys* keys, Chunk* rows, int64_t count, Chunk* found,
     return total;
 }
 
-// Reads a chunk's bytes from an offset of a file into the buffer, after the `used` bytes. Returns how many are used then.
+// Reads a chunk's bytes from an offset of a file, to after the buffer's `used` bytes. Returns how many are then.
 static int64_t read_chunk(int file, int64_t from, Chunk* chunk, uint8_t* buffer, int64_t used, int64_t room) {
     if (chunk->length > room - used) return used;
     for (int64_t done = 0, got; done < chunk->length; done += got)

@@ -8,6 +8,7 @@ names the cause.
 import ctypes
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from tilewright.core.grid import Shape
 from tilewright.storage.native.chunks import CHUNK, Chunks, call
 
 _FIRST_LISTING_ROOM = 1 << 14  # In chunks.
+_FOLDERS_PER_CALL = 64
+_SYNC_THREADS = 8
 
 
 class Keys(ctypes.Structure):
@@ -75,6 +78,13 @@ def commit_files(keys: Keys, chunks: Chunks, data: NDArray[Any], staged: str) ->
     call("commit_files", ctypes.byref(keys), chunks, len(chunks), data, folder, token)
 
 
-def sync_folders(paths: Sequence[str]) -> int:
-    """Makes the entries of folders durable, in order. Returns how many were done before the first error."""
-    return call("sync_folders", os.fsencode("\0".join(paths)), len(paths))
+def sync_folders(paths: Sequence[str]) -> list[str]:
+    """Makes the entries of folders durable, several at a time. Returns those that are left after an error."""
+
+    def sync(start: int) -> Sequence[str]:
+        some = paths[start : start + _FOLDERS_PER_CALL]
+        return some[call("sync_folders", os.fsencode("\0".join(some)), len(some)) :]
+
+    with ThreadPoolExecutor(_SYNC_THREADS) as threads:
+        each = threads.map if len(paths) > _FOLDERS_PER_CALL else map
+        return [path for left in each(sync, range(0, len(paths), _FOLDERS_PER_CALL)) for path in left]

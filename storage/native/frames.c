@@ -2,7 +2,7 @@
 
 #include "native.h"
 
-enum { COPIED, LZ4, ZSTD, BLOSC };  // The codec of a stream, or of a chunk. Only a chunk can be BLOSC.
+enum { COPIED, LZ4, ZSTD, DEFLATE, BLOSC, GZIP, ZLIB };  // The codec of a stream, or from BLOSC on of a chunk.
 enum { ZSTD_MAX_BLOCK = 128 << 10, ZSTD_HAS_CHECKSUM = 4, CHECKSUM_BYTES = 4 };
 enum { RAW_BLOCK, RLE_BLOCK, COMPRESSED_BLOCK };
 enum { BLOSC_HEADER_BYTES = 16, BLOSC_LZ4 = 1, BLOSC_ZSTD = 4 };
@@ -12,7 +12,7 @@ enum { BYTE_SHUFFLE = 1, STORED = 2, BIT_SHUFFLE = 4, DELTA = 8, UNSPLIT = 16 };
 typedef struct {
     int64_t is_sound;
     int64_t typesize, blocksize, bits;  // Blosc's shuffle, with a type size of 0 for none.
-    int64_t checksum;                   // What a zstd frame states of its content, or -1.
+    int64_t checksum;                   // What it states of its content, or -1.
 } Frame;
 
 // A part of a chunk that is compressed by itself. It must match STREAM in frames.py.
@@ -36,7 +36,8 @@ static void add(Streams* list, Stream stream) {
 // Whether these bytes are one whole zstd frame of `size` bytes, with no dictionary.
 // It may promise a checksum only if `has_checksum`, and that is not among the bytes.
 static int is_zstd_frame(const uint8_t* frame, int64_t length, int64_t size, int has_checksum) {
-    if (length < 6 || load32(frame) != 0xFD2FB528 || (frame[4] & 15) != (has_checksum ? ZSTD_HAS_CHECKSUM : 0)) return 0;
+    if (length < 6 || load32(frame) != 0xFD2FB528) return 0;
+    if ((frame[4] & 15) != (has_checksum ? ZSTD_HAS_CHECKSUM : 0)) return 0;
     const int is_single_segment = frame[4] >> 5 & 1, width = frame[4] >> 6 ? 1 << (frame[4] >> 6) : is_single_segment;
     int64_t offset = 6 - is_single_segment + width;
     if (offset > length) return 0;
@@ -66,6 +67,17 @@ static int walk_zstd(const uint8_t* bytes, Stream whole, Frame* frame, Streams* 
     return is_zstd_frame(bytes, whole.length, whole.size, has_checksum);
 }
 
+// Takes in a chunk that is one gzip or zlib stream. Only its header and its trailer can be checked here.
+static int walk_deflate(const uint8_t* bytes, Stream whole, Frame* frame, Streams* list) {
+    const int is_gzip = whole.codec == GZIP;
+    const int64_t header = is_gzip ? 10 : 2, end = whole.length - (is_gzip ? 8 : 4);
+    if (end <= header) return 0;
+    frame->checksum = load32(bytes + end);
+    add(list, (Stream){whole.chunk, whole.offset + header, end - header, 0, whole.size, DEFLATE});
+    if (is_gzip) return load32(bytes) == 0x088b1f && load32(bytes + end + 4) == whole.size;  // With no optional field.
+    return (bytes[0] & 0x8f) == 8 && !(bytes[1] & 0x20) && (bytes[0] << 8 | bytes[1]) % 31 == 0;  // With no dictionary.
+}
+
 // Takes in a chunk that is one Blosc frame: a header, the blocks' offsets, and each stream after its length.
 static int walk_blosc(const uint8_t* bytes, Stream whole, Frame* frame, Streams* list) {
     const int64_t end = whole.length, size = whole.size;
@@ -78,7 +90,8 @@ static int walk_blosc(const uint8_t* bytes, Stream whole, Frame* frame, Streams*
     }
     const int64_t splits = flags & UNSPLIT || typesize > 16 || blocksize / typesize < 128 ? 1 : typesize;
     const int64_t blocks = (size + blocksize - 1) / blocksize, data_start = BLOSC_HEADER_BYTES + 4 * blocks;
-    if ((inner != BLOSC_LZ4 && inner != BLOSC_ZSTD) || flags & DELTA || blocksize % splits || data_start > end) return 0;
+    if ((inner != BLOSC_LZ4 && inner != BLOSC_ZSTD) || flags & DELTA) return 0;
+    if (blocksize % splits || data_start > end) return 0;
     const int shuffles_bytes = flags & BYTE_SHUFFLE && typesize > 1;
     if (shuffles_bytes || flags & BIT_SHUFFLE)
         frame->typesize = typesize, frame->blocksize = blocksize, frame->bits = !shuffles_bytes;
@@ -102,7 +115,8 @@ static int walk_blosc(const uint8_t* bytes, Stream whole, Frame* frame, Streams*
 }
 
 // Walks the chunks that lie in a buffer, each of which must hold `size` bytes. Returns how many streams the sound ones
-// have. If `room` holds those, the zstd frames no longer promise their checksums, which nvCOMP would not verify.
+// have. If `room` holds those, it then suits them to nvCOMP: zstd frames no longer promise a checksum, which it would
+// not verify, and Deflate streams move to their chunks' aligned starts.
 int64_t tw_walk_frames(
     const Chunk* chunks, int64_t count, uint8_t* buffer, int64_t codec, int64_t has_crc32c, int64_t size, Frame* frames,
     Stream* streams, int64_t room
@@ -117,10 +131,17 @@ int64_t tw_walk_frames(
         if (length <= 0 || (has_crc32c && tw_crc32c(bytes, length) != load32(bytes + length))) continue;
         if (codec == ZSTD) frame->is_sound = walk_zstd(bytes, whole, frame, &list);
         else if (codec == BLOSC) frame->is_sound = walk_blosc(bytes, whole, frame, &list);
+        else if (codec != COPIED) frame->is_sound = walk_deflate(bytes, whole, frame, &list);
         else add(&list, whole), frame->is_sound = length == size;
         if (!frame->is_sound) *frame = (Frame){.checksum = -1}, list.count = before;
     }
-    for (int64_t place = 0; place < count && list.count <= room; place++)
-        if (frames[place].checksum >= 0) buffer[chunks[place].offset + 4] ^= ZSTD_HAS_CHECKSUM;
+    if (list.count > room) return list.count;
+    for (Stream* stream = streams; stream < streams + list.count; stream++) {
+        const int64_t start = chunks[stream->chunk].offset;
+        if (codec == ZSTD) buffer[start + 4] &= ~ZSTD_HAS_CHECKSUM;
+        if (stream->codec != DEFLATE) continue;
+        memmove(buffer + start, buffer + stream->offset, stream->length);
+        stream->offset = start;
+    }
     return list.count;
 }

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from tilewright.storage.native.chunks import Chunks, call
 
-COPIED, LZ4, ZSTD, _BLOSC = range(4)  # The codec of a stream, as in frames.c.
-_CHUNK_CODECS = {"none": COPIED, "zstd": ZSTD, "blosc": _BLOSC}
+COPIED, LZ4, ZSTD, DEFLATE, _BLOSC, _GZIP, _ZLIB = range(7)  # The codecs, as in frames.c.
+_CHUNK_CODECS = {"none": COPIED, "zstd": ZSTD, "blosc": _BLOSC, "gzip": _GZIP, "zlib": _ZLIB}
 _USUAL_STREAM_BYTES = 16 << 10  # Blosc's streams are seldom shorter.
 # frames.c describes the fields of both.
 FRAME = np.dtype([(name, "i8") for name in ("is_sound", "typesize", "blocksize", "bits", "checksum")])
@@ -27,7 +27,7 @@ def walk_frames(
 ) -> Walk:
     """Walks chunks that each hold `size` bytes, and verifies their CRC32Cs.
 
-    A zstd frame's checksum is returned, and the frame in the buffer is changed to one that has none.
+    A checksum of a chunk's content is returned, for the caller to verify. The buffer is changed to suit nvCOMP.
     """
     frames = np.empty(len(chunks), FRAME)
     codec, room = _CHUNK_CODECS[compressor], len(chunks) * (size // _USUAL_STREAM_BYTES + 2)

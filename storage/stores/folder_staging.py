@@ -106,7 +106,7 @@ class FolderStaging(Staging):
                     break
                 folders.add(key)
         paths = [self.store.path(folder) for folder in sorted(folders, reverse=True)]
-        for path in paths[files.sync_folders(paths) :]:  # From the first that met an error.
+        for path in files.sync_folders(paths):
             with contextlib.suppress(FileNotFoundError):  # An absent object's folder may be absent too.
                 retrying(functools.partial(disk.sync_folder, path))
 

@@ -27,4 +27,4 @@ def gpu_handles(layout: Layout) -> bool:
         return False
     if name == "blosc":
         return layout.compressor.settings.get("cname") in ("lz4", "lz4hc", "zstd")
-    return name in ("none", "zstd")
+    return name in ("none", "zstd", "gzip", "zlib")

@@ -14,13 +14,14 @@ from tilewright.core.grid import Box, Shape, count_chunks, replace_axis
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.compute.job import Stage
 
-CACHE_SHARE = 0.45  # The part of a worker's memory budget that is for cached chunks.
+CACHE_SHARE = 0.4  # The part of a worker's memory budget that is for cached chunks.
 COMPUTE_SHARE = 0.2  # The part of a worker's memory budget that is for the steps' arrays.
 _GPU_TILE_BYTES = 256 << 20  # The size that a tile grows to on a GPU.
 _CPU_TILE_BYTES = 8 << 20  # The size that a tile grows to on a CPU.
 _TILES_IN_BUDGET = 48  # It grows no further than lets so many tiles fit in the memory budget.
 _MAX_BLOCK_ELEMENTS = 1 << 24
-_MAX_TILE_CHUNKS = 1024  # Small chunks cost by number rather than size.
+_MAX_BLOCK_CHUNKS = 1024
+_MAX_TILE_CHUNKS = 4096  # Small chunks cost by number rather than size.
 _MIN_UNITS = 32  # So that a small job still shows progress, spreads out and resumes part-way.
 _WIDE_HALO = 32  # Filters that reach further would spend most of their work on an ordinary tile's halo.
 _UNITS_PER_BATCH = 1 << 18  # The most units whose positions are worked out at once.
@@ -230,7 +231,7 @@ def choose_block(layout: Layout) -> Shape:
 
     Unlike a tile it is part of the checkpoint, so only the layout may decide it.
     """
-    max_size = min(_MAX_BLOCK_ELEMENTS, _MAX_TILE_CHUNKS * math.prod(layout.chunks))
+    max_size = min(_MAX_BLOCK_ELEMENTS, _MAX_BLOCK_CHUNKS * math.prod(layout.chunks))
     block = tuple(map(min, layout.chunks, (max(length, 1) for length in layout.shape)))
     while True:
         growable_axes = [axis for axis in reversed(range(len(block))) if block[axis] < layout.shape[axis]]

@@ -3,94 +3,66 @@
 // One warp compresses each block. A block has its own tables and uses no offset of an earlier one, so all the blocks of
 // a frame are compressed at once. A second kernel joins them. The result depends on nothing but the input.
 
+#include "bits.cuh"
+#include "huffman.cuh"
+#include "matches.cuh"
 #include "zstd_tables.cuh"
-#include "zstd_matches.cuh"
 #include "zstd_checksum.cuh"
 
-constexpr unsigned BLOCK_BYTES = 1 << 16;  // Must equal that of zstd.py.
+constexpr unsigned BLOCK_BYTES = 1 << 16;  // Must equal that in lz_encoders.py.
+constexpr unsigned WINDOW_BITS = 23;       // Decoders should take a window of this size (3.1.1.1.2).
 constexpr unsigned BLOCK_HEADER_BYTES = 3;
 constexpr unsigned MIN_HUFFMAN_LITERALS = 64;  // Fewer would not pay for the code's description.
 enum Kind { RAW, REPEATED, COMPRESSED };       // Of a block, a literals section and a table alike.
 enum Field { LITERAL_COUNT, OFFSET, MATCH_LENGTH, FIELDS };  // Of a sequence, in the order of their tables.
 
-// One frame to write.
-struct Frame {
-    const Byte* from;
-    Byte* to;
-    long long size;
+// Literals to copy, and then a match.
+struct Sequence {
+    unsigned offset_value;  // 1 to 3 for a recent offset, or else the offset plus 3.
+    unsigned short literal_count, match_excess;  // The match is longer than its excess by 3.
 };
 
-// Writes a bit stream to global memory. Each call appends the bits of all the lanes, those of lane 0 first.
-struct WarpWriter {
-    static constexpr unsigned STAGED_WORDS = 3 * WARP + 3;  // For up to 96 bits of each lane.
+// The last three offsets of this block (3.1.1.5). Those of earlier blocks are unknown here, so they are never used.
+struct RecentOffsets {
+    unsigned first = 0, second = 0, third = 0;
 
-    unsigned* staged;  // Shared memory. Between calls it is zero, but for the last word's bits at its start.
-    unsigned* out;
-    unsigned room_words;  // What does not fit is counted, but not written.
-    unsigned bit_count;
-
-    __device__ void put(Bits low, Bits high = {0, 0}) {
-        const unsigned lane = threadIdx.x, own = low.count + high.count, carried = bit_count % 32;
-        unsigned end = own;
-        for (unsigned step = 1; step < WARP; step *= 2) {
-            const unsigned below = __shfl_up_sync(ALL, end, step);
-            if (lane >= step) end += below;
-        }
-        stage(low.value, carried + end - own);
-        stage(high.value, carried + end - high.count);
-        const unsigned added = __shfl_sync(ALL, end, WARP - 1), whole_words = (carried + added) / 32;
-        __syncwarp();
-        const unsigned rest = staged[whole_words];
-        __syncwarp();
-        for (unsigned i = lane; i <= whole_words; i += WARP) {  // The last word is written again once it has grown.
-            if (bit_count / 32 + i < room_words) out[bit_count / 32 + i] = staged[i];
-            staged[i] = i ? 0 : rest;
-        }
-        __syncwarp();
-        bit_count += added;
-    }
-
-    // Appends bits that all the lanes have, once.
-    __device__ void put_once(Bits bits) { put(threadIdx.x ? Bits{0, 0} : bits); }
-
-    __device__ void put_bytes(const Byte* bytes, unsigned count) {
-        for (unsigned start = 0; start < count; start += 8 * WARP) {
-            Bits bits = {0, 0};
-            for (unsigned i = start + 8 * threadIdx.x; i < count && bits.count < 64; i++)
-                bits = bits.then({bytes[i], 8});
-            put(bits);
-        }
-    }
-
-    // Ends a stream that is read backwards: with a set bit, and then zeros up to a whole byte.
-    __device__ void end_stream() { put_once({1, 8 - bit_count % 8}); }
-
-    __device__ unsigned size() const { return bit_count / 8; }
-
-private:
-    __device__ void stage(Word value, unsigned position) {
-        unsigned* word = staged + position / 32;
-        const Word above = value >> (32 - position % 32);
-        if (value) atomicOr(word, (unsigned)value << position % 32);
-        if (above) atomicOr(word + 1, (unsigned)above);
-        if (above >> 32) atomicOr(word + 2, (unsigned)(above >> 32));
+    // Takes note of a sequence's offset, and returns the value that stands for it.
+    __device__ unsigned use(unsigned offset, bool has_literals) {
+        if (has_literals && offset == first) return 1;
+        const bool is_second = offset == second;
+        const unsigned value = is_second ? 1 + has_literals : offset == third ? 2 + has_literals : offset + 3;
+        if (!is_second) third = second;
+        second = first, first = offset;
+        return value;
     }
 };
 
-// Bytes that can be filled in only once what follows them is written.
-struct Patch {
-    unsigned position;
-    Bits bits;
+// What a block is cut into. Both lie in one buffer of twice its size, the sequences from the end down.
+struct Parse {
+    static constexpr unsigned MIN_MATCH = 5, MAX_MATCH = BLOCK_BYTES, MAX_OFFSET = (1 << WINDOW_BITS) - 1;
 
-    __device__ void apply(Byte* out) const {
-        for (unsigned i = 0; i < bits.count / 8; i++) out[position + i] = bits.value >> 8 * i;
+    Byte* literals;
+    Sequence* sequences_end;
+    unsigned literal_count = 0, sequence_count = 0;
+    RecentOffsets recent;
+
+    __device__ Sequence& sequence(unsigned number) const { return *(sequences_end - 1 - number); }
+
+    __device__ void add_match(unsigned lane, unsigned literals_before, unsigned length, unsigned offset) {
+        const unsigned value = recent.use(offset, literals_before);
+        if (threadIdx.x == lane)
+            sequence(sequence_count) = {value, (unsigned short)literals_before, (unsigned short)(length - 3)};
+        sequence_count++;
+    }
+
+    __device__ void end_round(unsigned lanes, const Byte* own) {
+        if (lanes >> threadIdx.x & 1) literals[literal_count + __popc(lanes & (1u << threadIdx.x) - 1)] = *own;
+        literal_count += __popc(lanes);
     }
 };
 
 struct LiteralMemory {
-    unsigned counts[256], work[256];
-    Byte rarest_first[256];
-    HuffmanCode code;
+    LiteralCode code;
     FseTable weights;
     Description description;
 };
@@ -111,36 +83,22 @@ union Memory {
 
 // Counts the literals, and sorts the bytes by that. Returns how many bytes occur.
 __device__ unsigned count_literals(const Parse& parse, LiteralMemory& memory) {
-    const unsigned lane = threadIdx.x;
-    for (unsigned byte = lane; byte < 256; byte += WARP) memory.counts[byte] = 0;
-    __syncwarp();
+    memory.code.clear();
 #pragma unroll 8
-    for (unsigned i = lane; i < parse.literal_count; i += WARP) atomicAdd(memory.counts + parse.literals[i], 1);
-    __syncwarp();
-    unsigned distinct = 0;
-    for (unsigned byte = lane; byte < 256; byte += WARP) {
-        const unsigned count = memory.counts[byte], key = count << 8 | byte;
-        if (count) {
-            unsigned rank = 0;
-            for (unsigned other = 0; other < 256; other++)
-                rank += memory.counts[other] && (memory.counts[other] << 8 | other) < key;
-            memory.rarest_first[rank] = byte;
-        }
-        distinct += __popc(__ballot_sync(ALL, count));
-    }
-    __syncwarp();
-    return distinct;
+    for (unsigned i = threadIdx.x; i < parse.literal_count; i += WARP)
+        atomicAdd(memory.code.counts + parse.literals[i], 1);
+    return memory.code.sort();
 }
 
 // Builds the literals' Huffman code. Returns whether it makes them shorter.
 __device__ bool build_code(const Parse& parse, unsigned distinct, LiteralMemory& memory) {
     bool pays = false;
     if (threadIdx.x == 0) {
-        memory.code.build(memory.counts, memory.rarest_first, distinct, memory.work);
+        memory.code.build(distinct);
         unsigned bits = 0;
-        for (unsigned byte = 0; byte < 256; byte++) bits += memory.counts[byte] * memory.code.lengths[byte];
+        for (unsigned byte = 0; byte < 256; byte++) bits += memory.code.counts[byte] * memory.code.lengths[byte];
         constexpr unsigned overhead = 6 + 4 + 2;  // The streams' sizes and ends, and a longer header.
-        pays = memory.code.describe(memory.description, memory.weights, memory.work) &&
+        pays = memory.code.describe(memory.description, memory.weights) &&
                bits / 8 + memory.description.size() + overhead < parse.literal_count;
     }
     __syncwarp();
@@ -148,13 +106,13 @@ __device__ bool build_code(const Parse& parse, unsigned distinct, LiteralMemory&
 }
 
 // Writes one Huffman stream. Its last literal comes first, since it is read backwards.
-__device__ void put_stream(WarpWriter& writer, const Byte* literals, int count, const HuffmanCode& code) {
+__device__ void put_stream(WarpWriter& writer, const Byte* literals, int count, const LiteralCode& code) {
     for (int left = count; left > 0; left -= 8 * WARP) {
         const int last = left - 1 - 8 * (int)threadIdx.x;
         Bits halves[2] = {};
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            if (i <= last) halves[i / 4] = halves[i / 4].then(code.of(literals[last - i]));
+            if (i <= last) halves[i / 4] = halves[i / 4].then(code.code_of(literals[last - i]));
         writer.put(halves[0], halves[1]);
     }
     writer.end_stream();
@@ -260,7 +218,7 @@ __device__ void put_sequences(WarpWriter& writer, const Parse& parse, SequenceMe
 }
 
 // Compresses a block into `out`, which has room for its own size. Returns the length, or that size if it is no less.
-__device__ unsigned compress_block(const Block& block, const Strides& strides, Parse parse, Byte* out) {
+__device__ unsigned compress_block(const Block& block, const Strides strides, Parse parse, Byte* out) {
     __shared__ Memory memory;
     __shared__ unsigned staged[WarpWriter::STAGED_WORDS];
     const unsigned size = block.stop - block.start;
@@ -276,29 +234,20 @@ __device__ unsigned compress_block(const Block& block, const Strides& strides, P
     return writer.size();
 }
 
-// The block with this number among those of a batch, which has `per_frame` for each frame. Past its frame it is empty.
-__device__ inline Block block_of(const Frame* frames, unsigned per_frame, unsigned number) {
-    const Frame frame = frames[number / per_frame];
-    const unsigned size = frame.size, start = min(number % per_frame * BLOCK_BYTES, size);
-    return {frame.from, start, min(start + BLOCK_BYTES, size)};
-}
-
 // Compresses `count` blocks into their slots of `pitch` bytes, and stores their lengths. A block of one repeated byte
 // has the length 1, one that stays as it is has its own size, and the slots of both go unused.
 // Each warp has twice the pitch of `work`.
 extern "C" __global__ void __launch_bounds__(WARP, 32) compress(
     const Frame* frames, unsigned per_frame, unsigned pitch, Byte* slots, unsigned* lengths, unsigned count,
-    const long long* neighbours, Byte* work
+    const Strides* strides, Byte* work
 ) {
-    Strides strides;
-    for (unsigned i = 0; i < CANDIDATES - 1; i++) strides.bytes[i] = neighbours[i] >> WINDOW_BITS ? 0 : neighbours[i];
     Byte* own_work = work + 2ull * pitch * blockIdx.x;
-    const Parse empty = {own_work, (Sequence*)(own_work + 2 * pitch), 0, 0};
+    const Parse empty = {own_work, (Sequence*)(own_work + 2 * pitch)};
     for (unsigned number = blockIdx.x; number < count; number += gridDim.x) {
-        const Block block = block_of(frames, per_frame, number);
+        const Block block = block_of(frames, per_frame, number, BLOCK_BYTES);
         unsigned length = min(block.stop - block.start, 1u);
-        if (length && block.start + 1 + warp_match(block, block.start + 1, 1) < block.stop)
-            length = compress_block(block, strides, empty, slots + (Word)pitch * number);
+        if (length && block.start + 1 + warp_match(block, block.start + 1, 1, BLOCK_BYTES) < block.stop)
+            length = compress_block(block, *strides, empty, slots + (Word)pitch * number);
         if (threadIdx.x == 0) lengths[number] = length;
     }
 }
@@ -318,7 +267,7 @@ extern "C" __global__ void __launch_bounds__(WARP) assemble(
     const unsigned lane = threadIdx.x, number = blockIdx.x, length = lengths[number];
     if (!length) return;
     const Frame frame = frames[number / per_frame];
-    const Block block = block_of(frames, per_frame, number);
+    const Block block = block_of(frames, per_frame, number, BLOCK_BYTES);
     const unsigned size = block.stop - block.start;
 
     // The frame's header (3.1.1.1) has its size in four bytes, and a window if it is not its own.
@@ -326,11 +275,8 @@ extern "C" __global__ void __launch_bounds__(WARP) assemble(
     Bits header = {2u << 6 | !has_window << 5 | !!checksums << 2, 8};
     if (has_window) header = header.then({(WINDOW_BITS - 10) << 3, 8});
     header = header.then({(Word)frame.size, 32});
-    unsigned position = 0;
-    for (unsigned earlier = number - number % per_frame + lane; earlier < number; earlier += WARP)
-        position += BLOCK_HEADER_BYTES + lengths[earlier];
-    for (unsigned step = 1; step < WARP; step *= 2) position += __shfl_xor_sync(ALL, position, step);
-    position += 4 + header.count / 8;
+    const unsigned headers = 4 + header.count / 8 + number % per_frame * BLOCK_HEADER_BYTES;
+    const unsigned position = headers + length_before(lengths, per_frame, number);
 
     const Kind kind = length == size ? RAW : length == 1 ? REPEATED : COMPRESSED;
     const bool is_last = block.stop == frame.size;
@@ -344,7 +290,5 @@ extern "C" __global__ void __launch_bounds__(WARP) assemble(
         }
     }
     const Byte* content = kind == COMPRESSED ? slots + (Word)pitch * number : block.frame + block.start;
-    Byte* to = frame.to + position + BLOCK_HEADER_BYTES;
-#pragma unroll 16
-    for (unsigned i = lane; i < length; i += WARP) to[i] = content[i];
+    warp_copy(frame.to + position + BLOCK_HEADER_BYTES, content, length);
 }

@@ -1,4 +1,4 @@
-// The checksum of a zstd frame's content: the low half of its XXH64, with a seed of 0. It follows zstd_matches.cuh.
+// The checksum of a zstd frame's content: the low half of its XXH64, with a seed of 0. It follows bits.cuh.
 
 constexpr Word PRIME_1 = 0x9E3779B185EBCA87ull, PRIME_2 = 0xC2B2AE3D27D4EB4Full, PRIME_3 = 0x165667B19E3779F9ull;
 constexpr Word PRIME_4 = 0x85EBCA77C2B2AE63ull, PRIME_5 = 0x27D4EB2F165667C5ull;

@@ -1,42 +1,9 @@
-// The entropy tables of zstd, from RFC 8878. One thread builds each. Section numbers are the RFC's.
+// The entropy tables of zstd, from RFC 8878, whose section numbers the comments give. One thread builds each.
+// It follows huffman.cuh.
 
-typedef unsigned char Byte;
-typedef unsigned long long Word;
-
-constexpr unsigned MAX_CODE_BITS = 11;                       // Of a Huffman code.
-constexpr unsigned MIN_ACCURACY = 5, MAX_ACCURACY = 8;       // An FSE table has 2^accuracy states.
-constexpr unsigned WEIGHT_ACCURACY = 6;                      // The most for the table of Huffman weights.
-constexpr unsigned FSE_SYMBOLS = 64, DESCRIPTION_BYTES = 288;  // More than any table needs.
-
-__device__ inline unsigned highest_bit(unsigned value) { return 31 - __clz(value); }
-
-// A field of a bit stream.
-struct Bits {
-    Word value;
-    unsigned count;
-
-    // These bits, with the others above them.
-    __device__ Bits then(Bits above) const { return {value | above.value << count, count + above.count}; }
-};
-
-// Writes a short bit stream into bytes, from the lowest bit up.
-struct Description {
-    Byte bytes[DESCRIPTION_BYTES];
-    unsigned bit_count;
-
-    __device__ unsigned size() const { return (bit_count + 7) / 8; }
-
-    __device__ void put(Bits bits) {
-        for (unsigned done = 0; done < bits.count;) {
-            const unsigned used = bit_count % 8, taken = min(8 - used, bits.count - done);
-            const unsigned part = (unsigned)(bits.value >> done) & (1u << taken) - 1;
-            bytes[bit_count / 8] = (used ? bytes[bit_count / 8] : 0) | part << used;
-            bit_count += taken, done += taken;
-        }
-    }
-
-    __device__ void pad_to_byte() { bit_count = 8 * size(); }
-};
+constexpr unsigned MIN_ACCURACY = 5, MAX_ACCURACY = 8;  // An FSE table has 2^accuracy states.
+constexpr unsigned WEIGHT_ACCURACY = 6;                 // The most for the table of Huffman weights.
+constexpr unsigned FSE_SYMBOLS = 64;                    // More than any table has.
 
 // A table for finite state entropy coding (4.1). States count from the table's size to twice that.
 struct FseTable {
@@ -117,35 +84,22 @@ private:
     }
 };
 
-// A Huffman code for bytes (4.2).
-struct HuffmanCode {
-    Byte lengths[256];  // 0 for a byte that does not occur.
-    unsigned short codes[256];
-    unsigned longest;
-
-    __device__ Bits of(Byte byte) const { return {codes[byte], lengths[byte]}; }
-
-    // Makes the code for `distinct` bytes, two or more, which `rarest_first` lists. It overwrites `work`.
-    __device__ void build(const unsigned* counts, const Byte* rarest_first, unsigned distinct, unsigned* work) {
-        unsigned of_length[MAX_CODE_BITS + 1] = {};
-        count_lengths(counts, rarest_first, distinct, work, of_length);
-        limit_lengths(of_length);
-        for (unsigned byte = 0; byte < 256; byte++) lengths[byte] = 0;
-        unsigned next_code[MAX_CODE_BITS + 1];
-        for (unsigned length = MAX_CODE_BITS, rank = 0, code = 0; length; length--) {
-            for (unsigned i = 0; i < of_length[length]; i++) lengths[rarest_first[rank++]] = length;
+// The Huffman code of the literals (4.2).
+struct LiteralCode : Alphabet<256> {
+    // Makes the code for `distinct` sorted bytes, two or more.
+    __device__ void build(unsigned distinct) {
+        unsigned of_length[MAX_CODE_BITS + 1] = {}, next_code[MAX_CODE_BITS + 1];
+        find_lengths(distinct, of_length);
+        for (unsigned length = MAX_CODE_BITS, code = 0; length; code = (code + of_length[length--]) / 2)
             next_code[length] = code;  // The longest codes are the lowest (4.2.1.3).
-            code = (code + of_length[length]) / 2;
-        }
-        longest = lengths[rarest_first[0]];
         for (unsigned byte = 0; byte < 256; byte++) codes[byte] = lengths[byte] ? next_code[lengths[byte]]++ : 0;
     }
 
     // Writes the code as a decoder needs it (4.2.1), in the shorter of two forms. Returns false if neither holds it.
-    __device__ bool describe(Description& out, FseTable& table, unsigned* counts) const {
+    __device__ bool describe(Description& out, FseTable& table) {
         unsigned listed = 255;  // The last byte's weight follows from the others.
         while (!lengths[listed]) listed--;
-        const bool compressed = describe_compressed(out, listed, table, counts);
+        const bool compressed = describe_compressed(out, listed, table);
         if (listed > 128 || (compressed && out.size() <= 1 + (listed + 1) / 2)) return compressed;
         out.bit_count = 0;
         out.put({127 + listed, 8});
@@ -155,48 +109,16 @@ struct HuffmanCode {
     }
 
 private:
-    __device__ unsigned weight(unsigned byte) const { return lengths[byte] ? longest + 1 - lengths[byte] : 0; }
-
-    // Counts the leaves at each depth of Huffman's tree. Deeper ones count as MAX_CODE_BITS.
-    __device__ static void count_lengths(
-        const unsigned* counts, const Byte* rarest_first, unsigned distinct, unsigned* nodes, unsigned* of_length
-    ) {
-        // Inner nodes arise in rising order. Each holds its count, then its parent, and at last its depth.
-        for (unsigned made = 0, leaf = 0, inner = 0; made < distinct - 1; made++) {
-            unsigned sum = 0;
-            for (unsigned child = 0; child < 2; child++) {
-                if (leaf < distinct && (inner == made || counts[rarest_first[leaf]] <= nodes[inner]))
-                    sum += counts[rarest_first[leaf++]];
-                else sum += nodes[inner], nodes[inner++] = made;
-            }
-            nodes[made] = sum;
-        }
-        // Each inner node takes the place of a leaf, and has two below it.
-        nodes[distinct - 2] = 0, of_length[1] = 2;
-        for (unsigned node = distinct - 2; node--;) {
-            const unsigned depth = nodes[node] = nodes[nodes[node]] + 1;
-            of_length[min(depth, MAX_CODE_BITS)]--;
-            of_length[min(depth + 1, MAX_CODE_BITS)] += 2;
-        }
-    }
-
-    // Makes room for the leaves that were too deep, by moving the deepest of the others down.
-    __device__ static void limit_lengths(unsigned* of_length) {
-        unsigned room_taken = 0;
-        for (unsigned length = 1; length <= MAX_CODE_BITS; length++)
-            room_taken += of_length[length] << (MAX_CODE_BITS - length);
-        for (; room_taken > 1u << MAX_CODE_BITS; room_taken--) {
-            unsigned length = MAX_CODE_BITS - 1;
-            while (!of_length[length]) length--;
-            of_length[length]--, of_length[length + 1] += 2, of_length[MAX_CODE_BITS]--;
-        }
+    __device__ unsigned weight(unsigned byte) const {
+        return lengths[byte] ? lengths[rarest_first[0]] + 1 - lengths[byte] : 0;
     }
 
     // Writes the weights through FSE, with two states that take turns (4.2.1.2).
-    __device__ bool describe_compressed(Description& out, unsigned listed, FseTable& table, unsigned* counts) const {
-        for (unsigned symbol = 0; symbol < FSE_SYMBOLS; symbol++) counts[symbol] = 0;
-        for (unsigned byte = 0; byte < listed; byte++) counts[weight(byte)]++;
-        table.build(counts, listed, WEIGHT_ACCURACY);
+    __device__ bool describe_compressed(Description& out, unsigned listed, FseTable& table) {
+        unsigned* weight_counts = nodes;  // The tree is no longer needed.
+        for (unsigned symbol = 0; symbol < FSE_SYMBOLS; symbol++) weight_counts[symbol] = 0;
+        for (unsigned byte = 0; byte < listed; byte++) weight_counts[weight(byte)]++;
+        table.build(weight_counts, listed, WEIGHT_ACCURACY);
         if (!table.accuracy) return false;  // The stream's end could not be told.
         out.bit_count = 8;
         table.describe(out);

@@ -1,4 +1,4 @@
-"""Uploads stored bytes and decodes them on the GPU: uncompressed, zstd, and Blosc with LZ4 or zstd."""
+"""Uploads stored bytes and decodes them on the GPU: uncompressed, zstd, gzip, zlib, and Blosc."""
 
 from typing import NamedTuple
 
@@ -16,10 +16,10 @@ from tilewright.tasks.chunkio.parallel import map_and_wait
 from tilewright.tasks.compute.device import Device, row_addresses
 from tilewright.tasks.cuda.streams import download, upload_table
 from tilewright.tasks.gpu import byte_kernels
-from tilewright.tasks.gpu.nvcomp import LZ4, ZSTD
+from tilewright.tasks.gpu.lz_encoders import content_checksums
+from tilewright.tasks.gpu.nvcomp import DEFLATE, LZ4, ZSTD
 from tilewright.tasks.gpu.scratch import Scratch
 from tilewright.tasks.gpu.transfer import PinnedRing
-from tilewright.tasks.gpu.zstd import content_checksums
 
 
 class _Uploaded(NamedTuple):
@@ -57,8 +57,10 @@ class GpuDecoder:
         size, compressor = self._chunk_bytes, self._layout.compressor
         if compressor.name == "none":
             return count * self._room
-        if compressor.name == "zstd":
-            return count * self._room + ZSTD.workspace(count, size, count * size)
+        if compressor.name != "blosc":
+            return count * self._room + (ZSTD if compressor.name == "zstd" else DEFLATE).workspace(
+                count, size, count * size
+            )
         codec = ZSTD if compressor.settings.get("cname") == "zstd" else LZ4
         stream_bytes = min(size, 128 << 10)
         workspace = codec.workspace(count * -(-size // stream_bytes), stream_bytes, count * size)
@@ -114,14 +116,16 @@ class GpuDecoder:
         sources, _, copies, sizes = table[streams["codec"] == frames.COPIED].T
         byte_kernels.move(sources, copies, sizes)
         outcomes = []  # The chunks that were checked, and for each check whether it passed.
-        for number, codec in ((frames.ZSTD, ZSTD), (frames.LZ4, LZ4)):
+        for number, codec in ((frames.ZSTD, ZSTD), (frames.LZ4, LZ4), (frames.DEFLATE, DEFLATE)):
             if (of_codec := streams["codec"] == number).any():
                 outcomes.append((owners[of_codec], download(codec.decompress(table[of_codec], self._scratch))))
         if len(shuffled):
             shuffles = [targets, rows, found["typesize"], found["blocksize"], found["bits"]]
             byte_kernels.shuffle("unshuffle", np.stack(shuffles, 1)[shuffled], self._chunk_bytes)
         if len(checked := np.flatnonzero(found["checksum"] >= 0)):
-            checksums = content_checksums(rows[checked], np.full(len(checked), self._chunk_bytes))
+            checksums = content_checksums(
+                self._layout.compressor.name, rows[checked], np.full(len(checked), self._chunk_bytes)
+            )
             outcomes.append((checked, download(checksums == upload_table(found["checksum"][checked]))))
         self._device.sync()
 

@@ -24,7 +24,7 @@ from tilewright.tasks.cuda import streams
 from tilewright.tasks.cuda.compiler import UNSIGNED_TYPES, count_blocks, load_kernel
 from tilewright.tasks.gpu import fusion, nvcomp
 from tilewright.tasks.gpu.decoder import GpuDecoder
-from tilewright.tasks.gpu.encoder import BloscEncoder, RawEncoder, ZstdEncoder
+from tilewright.tasks.gpu.encoder import BloscEncoder, FrameEncoder, RawEncoder
 from tilewright.tasks.gpu.transfer import PinnedRing, allocate_pinned
 
 _SEGMENT = 2048  # Must equal SEGMENT in chunks.cu.
@@ -36,7 +36,7 @@ _ELEMENT_TYPES = {
 }
 # These lanes go first, or their short kernels would wait for the encoders' long ones. Lower is more urgent.
 _PRIORITIES = {"compute": -2, "load": -1}
-_ENCODERS = {"none": RawEncoder, "zstd": ZstdEncoder, "blosc": BloscEncoder}
+_ENCODERS = {"none": RawEncoder, "blosc": BloscEncoder} | dict.fromkeys(("zstd", "gzip", "zlib"), FrameEncoder)
 
 
 class GpuDevice(Device):

@@ -16,9 +16,9 @@ from tilewright.tasks.compute.device import Device, row_addresses
 from tilewright.tasks.cuda import streams as cuda_streams
 from tilewright.tasks.gpu import byte_kernels
 from tilewright.tasks.gpu.lz4 import Lz4Compressor
+from tilewright.tasks.gpu.lz_encoders import LzCompressor
 from tilewright.tasks.gpu.scratch import Scratch
 from tilewright.tasks.gpu.transfer import PinnedRing
-from tilewright.tasks.gpu.zstd import ZstdCompressor
 
 _BLOSC_STREAM_BYTES = 64 << 10
 
@@ -86,13 +86,15 @@ class RawEncoder:
         return targets.reshape(sources.shape), lengths.reshape(sources.shape)
 
 
-class ZstdEncoder(RawEncoder):
-    """Encodes each chunk as one standard zstd frame."""
+class FrameEncoder(RawEncoder):
+    """Encodes each chunk as one standard frame of zstd, gzip or zlib."""
 
     def __init__(self, device: Device, ring: PinnedRing, layout: Layout) -> None:
         super().__init__(device, ring, layout)
         strides = [layout.dtype.itemsize * stride for stride in _neighbour_strides(layout)]
-        self._codec = ZstdCompressor(strides, checksum=bool(layout.compressor.settings.get("checksum")))
+        self._codec = LzCompressor(
+            layout.compressor.name, strides, checksum=bool(layout.compressor.settings.get("checksum"))
+        )
 
     def cost(self, count: int) -> int:
         size = self._chunk_bytes
@@ -116,7 +118,7 @@ class BloscEncoder(RawEncoder):
         is_zstd = settings["cname"] == "zstd"
         pixel_bits = {frames.BYTE_SHUFFLE: 8, frames.BIT_SHUFFLE: 1}.get(shuffle, 8 * typesize)  # In one stream.
         strides = [max(pixel_bits * stride // 8, 1) for stride in _neighbour_strides(layout)]
-        self._codec: Compressor = ZstdCompressor(strides) if is_zstd else Lz4Compressor()
+        self._codec: Compressor = LzCompressor("zstd", strides) if is_zstd else Lz4Compressor()
         blocksize = min(size, _BLOSC_STREAM_BYTES * typesize)
         # nvCOMP wants its input aligned, and readers split only blocks of 128 items or more.
         split = shuffle == frames.BYTE_SHUFFLE and blocksize // typesize >= 128 and blocksize // typesize % 4 == 0

@@ -1,4 +1,4 @@
-"""nvCOMP's batched C interface, which decompresses standard zstd frames and LZ4 blocks."""
+"""nvCOMP's batched C interface, which decompresses standard zstd frames, LZ4 blocks and Deflate streams."""
 
 import ctypes
 import functools
@@ -36,7 +36,7 @@ class Codec:
     """One of nvCOMP's batched codecs. Its calls are queued on the current CUDA stream."""
 
     def __init__(self, name: str) -> None:
-        """`name` is "Zstd" or "LZ4", as in the names of nvCOMP's functions."""
+        """`name` is "Zstd", "LZ4" or "Deflate", as in the names of nvCOMP's functions."""
         self._name = name
 
     def _call(self, function: str, *arguments: Any) -> None:
@@ -80,6 +80,7 @@ class Codec:
 
 ZSTD = Codec("Zstd")
 LZ4 = Codec("LZ4")
+DEFLATE = Codec("Deflate")
 
 
 def _address(array: Any) -> _Address:

@@ -54,6 +54,6 @@ def require_gpu_codecs(job: Job, *, gpu: bool) -> None:
             unable.append("encode the output")
         if unable:
             raise RefusedError(
-                f"The GPU cannot {unable[0]}: it handles uncompressed, zstd and Blosc chunks with no other codec. "
-                "Use --codec-device auto, or choose the output's --compressor."
+                f"The GPU cannot {unable[0]}: it handles uncompressed, zstd, gzip, zlib and Blosc chunks with no "
+                "other codec. Use --codec-device auto, or choose the output's --compressor."
             )

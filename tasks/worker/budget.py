@@ -20,12 +20,12 @@ from tilewright.tasks.compute.tiling import (
 )
 
 # Shares of a worker's memory. With CACHE_SHARE and COMPUTE_SHARE, these two add up to 1.
-_DECODE_SHARE = 0.12
-_ENCODE_SHARE = 0.23
+_DECODE_SHARE = 0.25  # nvCOMP takes as long over a few chunks as over a hundred.
+_ENCODE_SHARE = 0.15
 _PREDICTION_SHARE = 0.3  # For the prediction cache. It comes off the top, if a stage has a use for it.
 MAX_ENCODE_SHARE = 0.65  # An encoder that needs more than this for one chunk is not used.
 
-_MAX_BATCH_CHUNKS = 1024
+_MAX_BATCH_CHUNKS = 4096
 _MAX_BATCH_TABLES = 16  # Few, since their size is unknown.
 _REMOTE_BATCH_BYTES = 128 << 20  # A batch's requests are in flight together, and their wait is paid once.
 _MAX_CACHE_SLOTS = 1 << 18  # Beyond this the bookkeeping outweighs the chunks.

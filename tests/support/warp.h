@@ -97,6 +97,12 @@ static unsigned __ballot_sync(unsigned, bool vote) {
 static int __clz(unsigned value) { return value ? __builtin_clz(value) : 32; }
 static int __ffs(unsigned value) { return __builtin_ffs(value); }
 static int __ffsll(unsigned long long value) { return __builtin_ffsll(value); }
+static unsigned __brev(unsigned value) {
+    unsigned reversed = 0;
+    for (int bit = 0; bit < 32; bit++) reversed |= (value >> bit & 1) << (31 - bit);
+    return reversed;
+}
+
 static int __popc(unsigned value) { return __builtin_popcount(value); }
 static void atomicAdd(unsigned* at, unsigned value) { *at += value; }
 static void atomicOr(unsigned* at, unsigned value) { *at |= value; }

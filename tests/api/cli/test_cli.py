@@ -81,7 +81,7 @@ def test_the_summary_names_device_codecs_and_bottleneck(data):
     for text in (
         "copy: 0/18 chunks",
         "Device      1 x",
-        f"on the {place} (zstd), encoded on the CPU (gzip)",
+        f"on the {place} (zstd), encoded on the {place} (gzip)",
         "Bottleneck",
     ):
         assert text in done.stderr

@@ -37,7 +37,7 @@ def test_every_dtype_through_every_kind_of_output_and_back(dtype, compressor, so
     for layout in ({"zarr_format": 2, "chunks": odd}, {"zarr_format": 3, "shards": (32, 48), "chunks": 16}, {}):
         result = run(source, source := fresh(), tw.ops.copy, compressor=compressor, **(layout or {"shards": "none"}))
         assert_same(read(source), data)
-        assert result.codecs["encode"].startswith("GPU" if GPU and compressor != "gzip" else "CPU")
+        assert result.codecs["encode"].startswith("GPU" if GPU else "CPU")
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (5000,), (2, 3, 1, 2, 3, 2, 2)])

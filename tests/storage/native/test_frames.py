@@ -1,5 +1,7 @@
 """The guard in front of nvCOMP. It is tested on the host: damaged frames never go to a GPU."""
 
+import zlib
+
 import google_crc32c
 import numcodecs
 import numpy as np
@@ -46,6 +48,20 @@ def test_a_zstd_frame_loses_its_checksum_which_is_returned():
     found, (stream,) = frames.walk_frames(chunks, buffer, "zstd", SIZE)
     assert found["checksum"] == xxhash.xxh64_intdigest(PLAIN.tobytes()) & 0xFFFFFFFF
     assert buffer[: stream["length"]].tobytes() == numcodecs.Zstd().encode(PLAIN)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("gzip", numcodecs.GZip()), ("zlib", numcodecs.Zlib())])
+def test_a_deflate_stream_is_moved_to_its_chunks_start(name, codec):
+    stored = codec.encode(PLAIN)
+    chunks = new_chunks([0])
+    chunks["length"] = len(stored)
+    buffer = np.frombuffer(bytearray(stored), np.uint8)
+    found, (stream,) = frames.walk_frames(chunks, buffer, name, SIZE)
+    assert stream["offset"] == 0 and zlib.decompress(buffer[: stream["length"]], wbits=-15) == PLAIN.tobytes()
+    checksum = zlib.crc32(PLAIN) if name == "gzip" else int.from_bytes(zlib.adler32(PLAIN).to_bytes(4, "big"), "little")
+    assert found["checksum"] == checksum
+    assert not any(is_sound(damaged, name) for damaged in (stored[:5], stored[1:], b"\0" + stored[1:]))
+    assert name == "zlib" or not is_sound(stored[:-1], name)
 
 
 @pytest.mark.parametrize("size", [1, 7, 8, 9, 1000])

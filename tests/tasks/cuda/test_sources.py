@@ -26,6 +26,7 @@ sys.modules["cupy"] = MagicMock()
 from tilewright.tasks.analysis.label.gpu_mask_labelling import _prelude
 from tilewright.tasks.gpu.device import _chunks_prelude
 from tilewright.tasks.gpu.fusion import fuse
+from tilewright.tasks.gpu.lz_encoders import FORMATS
 
 def fused(*steps, **values):
     array, operations = ArrayDescription((9, 9, 9), np.dtype("uint16"), (None,) * 3, ("space",) * 3, **values), []
@@ -49,6 +50,7 @@ print(json.dumps({
         fused(ops.cast("float32"), ops.gaussian(6, order=(0, 0, 1)), **packed),
         fused(ops.median(3), ops.rescale(scale=2, dtype="int16"), **packed),
     ],
+    "deflate.cu": [FORMATS[name].prelude for name in ("gzip", "zlib")],
     "lz4.cu": [""],
     "zstd.cu": [""],
 }))

@@ -1,13 +1,13 @@
-// The GPU's zstd encoder, for one frame on the host.
+// One of the GPU's encoders, for one frame on the host. The compiler is given its file as KERNELS.
 
 #include <vector>
 
 #include "warp.h"
-#include "zstd.cu"
+#include KERNELS
 
 // Returns the frame's length.
 extern "C" long long encode(
-    const Byte* from, long long size, Byte* to, const long long* strides, bool with_checksum, bool backwards
+    const Byte* from, long long size, Byte* to, const Strides* strides, bool with_checksum, bool backwards
 ) {
     const Frame frame = {from, to, size};
     const unsigned blocks = (size + BLOCK_BYTES - 1) / BLOCK_BYTES, warps = min(blocks, 2u);
