@@ -13,30 +13,38 @@ from matplotlib.figure import Figure
 from tilewright.tasks.chunkio.meter import SECTIONS
 
 LABELS = {
-    "none": "uncompressed",
-    "blosc": "Blosc-LZ4",
-    "zstd": "zstd",
+    "zstd": "zstd, 128³",
+    "zstd-planes": "zstd, whole planes",
     "shards": "zstd in shards",
-    "raster": "2-D raster",
-    "task": "a cupyx task",
-    "median": "median 5",
+    "checksum": "zstd with its checksum",
+    "crc32c": "zstd with crc32c",
+    "nuclei": "zstd, real nuclei",
+    "raster": "zstd, 2-D raster",
+    "bitshuffle": "Blosc-zstd, bit shuffle",
+    "blosc": "Blosc-LZ4, 128³",
+    "blosc-planes": "Blosc-LZ4, planes",
+    "small": "Blosc-LZ4, 32³",
+    "climate": "Blosc-LZ4, climate cube",
+    "gzip": "gzip",
+    "none": "uncompressed",
+    "task": "zstd, a cupyx task",
+    "median": "zstd, median 5",
 }
 PHASES = [phase for section in SECTIONS for phase in section]
 
 
 def races(results: dict[str, Any]) -> Figure:
     rows = [name for name in LABELS if name in results]
-    figure = Figure((7, 1 + 0.65 * len(rows)), layout="constrained")
+    figure = Figure((7, 1 + 0.42 * len(rows)), layout="constrained")
     axes = figure.subplots()
+    own = [results[name]["ours"] for name in rows]
+    fastest_peer = [results[name]["ours"] / results[name]["ratio"] for name in rows]
     for shift, rates, label, colour in (
-        (-0.28, results.get("halves", {}), "Tilewright, two workers", "C9"),
-        (0, {name: results[name]["ours"] for name in rows}, "Tilewright", "C0"),
-        (0.28, {name: results[name]["dask"] for name in rows}, "Dask + CuPy", "0.6"),
+        (-0.2, own, "Tilewright", "C0"),
+        (0.2, fastest_peer, "The fastest peer", "0.6"),
     ):
-        bars = axes.barh([rows.index(name) + shift for name in rates], rates.values(), 0.28, label=label, color=colour)
-        axes.bar_label(bars, fmt="%.2f", padding=3, bbox={"color": "white", "pad": 0})
-    if "copy" in results:
-        axes.axvline(results["copy"]["copy"], color="0.3", linestyle=":", label="plain copy")
+        bars = axes.barh([row + shift for row in range(len(rows))], rates, 0.4, label=label, color=colour)
+        axes.bar_label(bars, fmt="%.2f", padding=3)
     axes.set_yticks(range(len(rows)), [LABELS[name] for name in rows])
     axes.invert_yaxis()
     axes.margins(x=0.1)

@@ -1,5 +1,5 @@
 """Measures the table of docs/performance.md. Needs the bench extra, 90 GiB in --memory-folder, and a GPU for all
-but the row cpu.
+but the row cpu. The row nuclei needs the public data in TILEWRIGHT_TEST_DATA.
 
 usage: python benchmarks/throughput.py [ROW ...] [--results FILE]
 """
@@ -38,24 +38,39 @@ def sharpen(tile: Any) -> Any:
 
 
 GAUSSIAN = tw.ops.gaussian(sigma=2)
-STEPS = {"gaussian": GAUSSIAN, "scipy": GAUSSIAN, "sharpen": sharpen, "median": tw.ops.median(size=5)}
-# Source, step, and Dask's setting. It is the best that the row "tune" found.
-RACES = {
-    "none": ("none", "gaussian", "threads:256"),
-    "blosc": ("blosc", "gaussian", "threads:256"),
-    "zstd": ("zstd", "gaussian", "threads:256"),
-    "shards": ("shards", "gaussian", "threads:512"),
-    "raster": ("raster", "gaussian", "threads:4096"),
-    "task": ("zstd", "sharpen", "threads:256"),
-    "median": ("zstd", "median", "threads:256"),
-    "cpu": ("blosc", "scipy", "threads:256"),
+STEPS = {
+    "gaussian": GAUSSIAN,
+    "scipy": GAUSSIAN,
+    "maps": tw.ops.gaussian(sigma=(0, 2, 2)),
+    "sharpen": sharpen,
+    "median": tw.ops.median(size=5),
 }
-TOLERANCES = {"raster": 1e-2, "median": 0}  # Of the two sides' outputs. The others may round differently, by 1.
+# Source, step, and the peers' block. The row "tune" tries others.
+RACES = {
+    **{name: (name, "gaussian", "256") for name in ("none", "blosc", "zstd", "checksum", "crc32c", "bitshuffle")},
+    "task": ("zstd", "sharpen", "256"),
+    "median": ("zstd", "median", "256"),
+    "small": ("small", "gaussian", "256"),
+    "gzip": ("gzip", "gaussian", "256"),
+    "shards": ("shards", "gaussian", "512"),
+    "zstd-planes": ("zstd-planes", "gaussian", "32,2048,2048"),
+    "blosc-planes": ("blosc-planes", "gaussian", "64,1024,1024"),
+    "nuclei": ("nuclei", "gaussian", "256"),
+    "climate": ("climate", "maps", "8,721,1440"),
+    "raster": ("raster", "gaussian", "4096"),
+    "cpu": ("blosc", "scipy", "256"),
+}
+PEERS = {"script": "script", "dask": "threads"}  # The kind of each, as peers.py names it.
+TOLERANCES = {
+    "raster": 1e-2,
+    "climate": 1e-2,
+    "median": 0,
+}  # Of the two sides' outputs. The others may round differently, by 1.
 
 
 class Bench:
-    def __init__(self, folder: Path, disk: Path) -> None:
-        self.folder, self.disk = folder, disk
+    def __init__(self, folder: Path, disk: Path, repeats: int) -> None:
+        self.folder, self.disk, self.repeats = folder, disk, repeats
         self.output, self.theirs = folder / "ours.zarr", folder / "theirs.zarr"
         self._pool: Pool | None = None
 
@@ -72,47 +87,46 @@ class Bench:
             self._pool.close()
             self._pool = None
 
-    def race(self, name: str) -> Figures:
-        kind, step, setting = RACES[name]
+    def race(self, name: str, *peer_names: str) -> Figures:
+        """Tilewright beside these peers, by default all that can run the job. The ratio is to the fastest."""
+        kind, step, block = RACES[name]
         gib, pool = (4, self.pool("cpu")) if name == "cpu" else (16, self.pool())
         source, small = volume(self.folder, kind, gib), volume(self.folder, kind, 4)
-        theirs = self.folder / f"dask-{name}.zarr"
-        dask = peer(small, theirs, step, setting, "--repeats", "3")[setting]
-        timed = ours(pool, source, self.output, STEPS[step])
-        difference = compare(self.output, theirs, TOLERANCES.get(name, 1))
+        settings = {each: f"{PEERS[each]}:{block}" for each in peer_names or (["dask"] if name == "cpu" else PEERS)}
+        seconds = peer(small, self.theirs, step, *settings.values(), "--repeats", str(self.repeats))
+        rates = {each: rate(4, seconds[setting]) for each, setting in settings.items()}
+        ours(pool, small, self.output, STEPS[step], repeats=1)  # It compiles this layout's kernels.
+        size = stored_bytes(self.output) / stored_bytes(self.theirs)
+        timed = ours(pool, source, self.output, STEPS[step], repeats=self.repeats)
+        difference = compare(self.output, self.theirs, TOLERANCES.get(name, 1))
+        read = timed.stats.totals["bytes read"] / (stored_bytes(small) * gib / 4)
+        if kind not in ("none", "blosc", "zstd"):  # Other rows use these too.
+            remove(source)
+            remove(small)
         return {
             "ours": timed.rate(gib),
-            "dask": rate(4, dask),
-            "ratio": timed.rate(gib) / rate(4, dask),
+            **rates,
+            "ratio": timed.rate(gib) / max(rates.values()),
             "bottleneck": timed.result.bottleneck,
-            "read": timed.stats.totals["bytes read"] / stored_bytes(source),
-            "size": stored_bytes(self.output) / gib / (stored_bytes(theirs) / 4),
+            "read": read,
+            "size": size,
             "difference": difference,
             "busy": {
                 phase: timed.stats.totals[phase] / timed.stats.working_seconds for part in SECTIONS for phase in part
             },
             "seconds": timed.seconds,
-            "dask seconds": dask,
+            "peers' seconds": seconds,
         }
 
-    def halves(self) -> Figures:
-        """GB/s with two workers on the GPU, and so two Python locks. It follows the races of these codecs."""
-        self.close()
-        found = {}
-        with contextlib.closing(open_pool(lambda: None, workers=2, gpu_fraction=0.5)) as pool:
-            ours(pool, volume(self.folder, "blosc", 16), self.output, GAUSSIAN, repeats=1)
-            for name in ("blosc", "none", "zstd", "raster"):
-                found[name] = ours(pool, volume(self.folder, name, 16), self.output, GAUSSIAN).rate(16)
-                compare(self.output, self.folder / f"dask-{name}.zarr", TOLERANCES.get(name, 1))
-        return found
-
     def tune(self, *names: str) -> Figures:
-        """Dask's GB/s at each setting."""
+        """The peers' GB/s at each setting."""
         found = {}
         for name in names or RACES:
-            kind, step, _ = RACES[name]
-            blocks = {"raster": (2048, 4096), "shards": (512,)}.get(kind, (128, 256, 512)[name != "cpu" :])
-            settings = [f"{workers}:{block}" for workers in ("threads", "4x4") for block in blocks]
+            kind, step, block = RACES[name]
+            lengths = [int(length) for length in block.split(",")]
+            blocks = [",".join(map(str, [int(lengths[0] * factor), *lengths[1:]])) for factor in (0.5, 1, 2)]
+            kinds = ["threads", "4x4"] if name == "cpu" else ["script", "threads", "4x4"]
+            settings = [f"{workers}:{each}" for workers in kinds for each in blocks[kind == "shards" :]]
             seconds = peer(volume(self.folder, kind, 4), self.theirs, step, *settings)
             found[name] = {setting: round(rate(4, each), 2) for setting, each in seconds.items()}
             print(name, found[name], flush=True)
@@ -121,7 +135,7 @@ class Bench:
     def cold(self) -> Figures:
         """Whole commands, once each."""
         self.close()
-        source, setting = volume(self.folder, "zstd", 16), RACES["zstd"][2]
+        source, setting = volume(self.folder, "zstd", 16), f"threads:{RACES['zstd'][2]}"
         remove(self.output)
         remove(self.theirs)
         began = time.monotonic()
@@ -190,11 +204,11 @@ class Bench:
     def memory(self) -> Figures:
         """The most MiB that the worker held, and its GB/s, by the GiB of its budget and of the volume."""
         found, pool = {}, self.pool()
-        for budget, gib in ((2, 3), (2, 30), (4, 3), (8, 3), (16, 3)):
+        for budget, gib in ((2, 4), (2, 16), (9, 16)):
             source = volume(self.folder, "zstd", gib)
             timed = ours(pool, source, self.output, GAUSSIAN, repeats=1, memory=budget << 30)
             held = {kind: most >> 20 for kind, most in timed.stats.memory.items()}
-            found[f"{gib} in {budget}"] = held | {"ours": timed.rate(gib), "encoded": timed.result.codecs["encode"]}
+            found[f"{gib} in {budget}"] = held | {"ours": timed.rate(gib)}
         return found
 
     def cubed(self, name: str = "zstd") -> Figures:
@@ -247,23 +261,26 @@ def forget(source: Path, output: Path) -> None:
 
 def main() -> None:
     gpu_races = [name for name in RACES if name != "cpu"]
-    rows = ["kernels", *gpu_races, "timeline", "memory", "on_disk", "copy", "halves", "cold", "cpu", "cubed"]
+    rows = ["kernels", *gpu_races, "timeline", "memory", "on_disk", "copy", "cold", "cpu", "cubed"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", default=rows, help=f"of {', '.join(rows)}; or tune, tune:ROW or cubed:ROW")
+    parser.add_argument(
+        "rows", nargs="*", default=rows, help=f"of {', '.join(rows)}; or ROW:PEER, tune, tune:ROW or cubed:ROW"
+    )
     parser.add_argument("--memory-folder", default="/dev/shm")
     parser.add_argument("--disk-folder", default="/var/tmp")
+    parser.add_argument("--repeats", type=int, default=3, help="of each side of a race")
     parser.add_argument("--results", type=Path, default=Path("results.json"))
     given = parser.parse_args()
     results, failed = machine(), False
     with contextlib.ExitStack() as stack:
         folders = (tempfile.TemporaryDirectory(dir=each) for each in (given.memory_folder, given.disk_folder))
-        bench = Bench(*(Path(stack.enter_context(folder)) for folder in folders))
+        bench = Bench(*(Path(stack.enter_context(folder)) for folder in folders), given.repeats)
         stack.callback(bench.close)
         for row in given.rows:
             name, *arguments = row.split(":")
             began = time.monotonic()
             try:
-                results[row] = bench.race(name) if name in RACES else getattr(bench, name)(*arguments)
+                results[row] = bench.race(name, *arguments) if name in RACES else getattr(bench, name)(*arguments)
             except Exception:
                 traceback.print_exc()
                 failed = True
