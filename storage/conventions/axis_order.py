@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Shape
 from tilewright.storage.arrays.regrid import Regrid
+from tilewright.storage.conventions.axes import OTHER
 from tilewright.storage.stores.store import Store
 
 # An image's axes form three groups, with a letter each: t for time, c for channels or any other type, s for space.
@@ -49,10 +50,17 @@ def image_order(names: Sequence[str], types: Sequence[str], shape: Shape, *, sor
     else:
         return Regrid.permuting(len(shape), order)
     axes = ", ".join(f"{name} ({kind}, {length})" for name, kind, length in zip(names, types, shape, strict=True))
+    others = [name for name, kind, length in zip(names, types, shape, strict=True) if kind == OTHER and length > 1]
+    regions = ",".join(f"{name}=0:1" for name in others)
     raise RefusedError(
         f"The result's axes would be {axes}, but an OME-Zarr image {problem}. Write a plain array instead: "
         "leave out --pyramid, name the output .zarr and not .ome.zarr, and for a source that is an image give the "
         "path of its full resolution."
+        + (
+            f" `tilewright export OUTPUT part.ome.tif --region {regions}` then makes an image of one part."
+            if others
+            else ""
+        )
     )
 
 

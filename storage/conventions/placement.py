@@ -10,9 +10,10 @@ from tilewright.core.grid import Shape
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.regrid import Regrid, is_number
-from tilewright.storage.conventions.axes import ImageLevel, axis_type, enclosing_image, find_image_level
+from tilewright.storage.conventions.axes import OTHER, ImageLevel, axis_type, enclosing_image, find_image_level
+from tilewright.storage.conventions.axis_spellings import is_placeholder
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.units import METRES_PER_UNIT, ome_zarr_unit
+from tilewright.storage.conventions.units import ome_unit
 from tilewright.storage.stores.store import Store
 
 # The units of length that jobs of checkpoint format 1 knew, when they chose their pyramids' levels.
@@ -97,10 +98,10 @@ class Placement:
         for name in metadata.names or (None,) * rank:
             axis: Document = {"name": name}
             size = float(sizes[name]) if is_number(sizes.get(name)) else 1.0
-            unit = ome_zarr_unit(units.get(name))
+            unit = ome_unit(units.get(name))
             if unit and (not format_1 or units[name] in _FORMAT_1_SYMBOLS):
-                axis["unit"] = unit.name
-                size *= unit.multiple
+                axis["unit"] = unit.ome_name
+                size *= unit.ome_multiple
             axes.append(axis)
             scale.append(size)
         return cls(tuple(axes), Transform(tuple(scale), (0.0,) * rank))
@@ -121,13 +122,21 @@ class Placement:
         image_transform = self.image_transform.on_result_axes(regrid) if self.image_transform else None
         return Placement(axes, self.level_transform.regridded(regrid), image_transform)
 
-    def typed(self, array: ArrayDescription) -> "Placement":
-        """This placement of `array`, with a name and a type for each axis."""
+    def typed(self, array: ArrayDescription, *, format_1: bool = False) -> "Placement":
+        """This placement of `array`, with a name and a type for each axis.
+
+        An axis such as dim_0 counts as one with no name if it is not space, as in a TIFF that does not explain it.
+        """
         unused_names = [name for name in "tczyx" if name not in self.names]
         axes = list(self.axes)
         for position in reversed(range(len(axes))):  # So that unnamed axes become x, y, z and so on, from the last.
             name, kind = axes[position]["name"], array.types[position]
-            if not name and unused_names:
+            is_unexplained = kind == OTHER and is_placeholder(name) and "type" not in axes[position] and not format_1
+            if is_unexplained and (other_names := [each for each in unused_names if each in "tc"]):
+                name = other_names[-1]
+                unused_names.remove(name)
+                kind = axis_type(name)
+            elif not name and unused_names:
                 name = unused_names.pop()
                 kind = axis_type(name)
             elif not name:
@@ -143,11 +152,14 @@ class Placement:
         It halves the spatial axes that bring its voxels closest to cubes.
         """
         image_scale = self.image_transform.scale if self.image_transform else (1.0,) * len(shape)
+        # Sizes with no unit count as metres, so that slices at an unknown distance are left alone. If the plane's
+        # unit is the unknown one, that would halve nothing but the slices.
+        has_plane_unit = any(axis.get("unit") for axis in self.axes[-2:])
         voxel_sizes = []  # Infinite for an axis that cannot be halved.
         for axis, size, factor, length in zip(self.axes, self.level_transform.scale, image_scale, shape, strict=True):
             if axis["type"] == "space" and length > 1:
-                unit = None if format_1 and axis.get("unit") not in _FORMAT_1_UNITS else axis.get("unit")
-                voxel_sizes.append(abs(size * factor) * METRES_PER_UNIT.get(unit, 1.0))
+                unit = None if format_1 and axis.get("unit") not in _FORMAT_1_UNITS else ome_unit(axis.get("unit"))
+                voxel_sizes.append(abs(size * factor) * (unit.size if unit and (has_plane_unit or format_1) else 1.0))
             else:
                 voxel_sizes.append(math.inf)
         limit = math.sqrt(2) * min(voxel_sizes)  # A larger size is nearer to the doubled finest if it is left alone.

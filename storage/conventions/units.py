@@ -1,6 +1,22 @@
-"""Units of length and time: from the symbols of OME-XML, which readers state, to the names of OME-Zarr."""
+"""Units of pixel sizes and coordinates, as OME-XML, OME-Zarr, the CF conventions and people spell them."""
 
+import contextlib
+import datetime
+import math
+import re
 from typing import NamedTuple
+
+
+class Unit(NamedTuple):
+    """A unit, as a multiple of its quantity's base unit: the metre, the second, the degree or the pascal."""
+
+    quantity: str | None  # It is length, duration, time (since a date), angle or pressure. None if it is not known.
+    size: float = 1.0
+    symbol: str = ""  # As in OME-XML, and in the attribute `pixel_size_units`.
+    ome_name: str = ""  # The unit that OME-Zarr states it in. Only lengths and durations have one.
+    ome_multiple: float = 1.0  # How many of those it is.
+    zero: float | None = 0.0  # Of times, the seconds from 1970 to their reference date. None if that is not known.
+
 
 # The symbol and the power of ten of each prefix that OME-Zarr has.
 _PREFIXES = {
@@ -26,52 +42,129 @@ _PREFIXES = {
     "yocto": ("y", -24),
 }
 
-# The length of each of OME-Zarr's units of space.
-METRES_PER_UNIT: dict[str | None, float] = {
-    **{f"{prefix}meter": float(f"1e{power}") for prefix, (_, power) in _PREFIXES.items()},
-    "angstrom": 1e-10,
-    "inch": 0.0254,
-    "foot": 0.3048,
-    "yard": 0.9144,
-    "mile": 1609.344,
-    "parsec": 3.0856775814913673e16,
+_OME_ZARR_UNITS = {
+    unit.ome_name: unit
+    for unit in (
+        *(
+            Unit(quantity, float(f"1e{power}"), symbol + base[0], prefix + base)
+            for quantity, base in (("length", "meter"), ("duration", "second"))
+            for prefix, (symbol, power) in _PREFIXES.items()
+        ),
+        Unit("length", 1e-10, "Å", "angstrom"),
+        Unit("length", 0.0254, "in", "inch"),
+        Unit("length", 0.3048, "ft", "foot"),
+        Unit("length", 0.9144, "yd", "yard"),
+        Unit("length", 1609.344, "mi", "mile"),
+        Unit("length", 3.0856775814913673e16, "pc", "parsec"),
+        Unit("duration", 60.0, "min", "minute"),
+        Unit("duration", 3600.0, "h", "hour"),
+        Unit("duration", 86400.0, "d", "day"),
+    )
 }
 
 
-class Unit(NamedTuple):
-    """A multiple of one of OME-Zarr's units."""
+def _multiple(symbol: str, multiple: float, ome_name: str) -> Unit:
+    """A unit of OME-XML that OME-Zarr lacks."""
+    unit = _OME_ZARR_UNITS[ome_name]
+    return unit._replace(size=unit.size * multiple, symbol=symbol, ome_multiple=multiple)
 
-    name: str
-    multiple: float = 1.0
 
-
-_UNITS = {
-    **{f"{symbol}m": Unit(f"{prefix}meter") for prefix, (symbol, _) in _PREFIXES.items()},
-    **{f"{symbol}s": Unit(f"{prefix}second") for prefix, (symbol, _) in _PREFIXES.items()},
-    "Å": Unit("angstrom"),
-    "in": Unit("inch"),
-    "ft": Unit("foot"),
-    "yd": Unit("yard"),
-    "mi": Unit("mile"),
-    "pc": Unit("parsec"),
-    "min": Unit("minute"),
-    "h": Unit("hour"),
-    "d": Unit("day"),
-    # OME-Zarr has no name for these.
-    "dam": Unit("meter", 10),
-    "das": Unit("second", 10),
-    "thou": Unit("inch", 1 / 1000),
-    "pt": Unit("inch", 1 / 72),
-    "li": Unit("inch", 1 / 12),
-    "ua": Unit("meter", 149_597_870_700),
-    "ly": Unit("meter", 9_460_730_472_580_800),
+_BY_SYMBOL = {
+    unit.symbol: unit
+    for unit in (
+        *_OME_ZARR_UNITS.values(),
+        _multiple("dam", 10, "meter"),
+        _multiple("das", 10, "second"),
+        _multiple("thou", 1 / 1000, "inch"),
+        _multiple("pt", 1 / 72, "inch"),
+        _multiple("li", 1 / 12, "inch"),
+        _multiple("ua", 149_597_870_700, "meter"),
+        _multiple("ly", 9_460_730_472_580_800, "meter"),
+        Unit("angle", 1.0, "deg"),
+        Unit("angle", 180 / math.pi, "rad"),
+        Unit("angle", 180e-6 / math.pi, "µrad"),
+        Unit("pressure", 1.0, "Pa"),
+        Unit("pressure", 1e2, "hPa"),
+        Unit("pressure", 1e3, "kPa"),
+        Unit("pressure", 1e4, "dbar"),
+        Unit("pressure", 1e5, "bar"),
+    )
 }
-# Other spellings, which attributes written by hand have.
-_UNITS |= {unit.name: Unit(unit.name) for unit in _UNITS.values()}
-_UNITS |= {f"{micro}{base}": _UNITS[f"µ{base}"] for micro in "u\N{GREEK SMALL LETTER MU}" for base in "ms"}
-_UNITS |= {"micron": _UNITS["µm"], "\N{ANGSTROM SIGN}": _UNITS["Å"]}
+# The other spellings of each symbol, in lower case and in the singular.
+_OTHER_SPELLINGS = {
+    "µm": "um micron",
+    "Å": "å ångström",
+    "in": 'inche "',
+    "ft": "feet",
+    "s": "sec",
+    "ms": "msec",
+    "µs": "us usec µsec",
+    "ns": "nsec",
+    "h": "hr",
+    "deg": "degree",
+    "rad": "radian",
+    "µrad": "microradian",
+    "Pa": "pa pascal",
+    "hPa": "hpa hectopascal mb mbar millibar",
+    "kPa": "kpa",
+    "dbar": "decibar",
+}
+_BY_SPELLING = (
+    _BY_SYMBOL
+    | _OME_ZARR_UNITS
+    | {word: _BY_SYMBOL[symbol] for symbol, words in _OTHER_SPELLINGS.items() for word in words.split()}
+    | {"A": _BY_SYMBOL["Å"]}
+)
+_DATE = re.compile(r"(\d{1,4})-(\d\d?)-(\d\d?)(?:[ t]+(\d\d?)(?::(\d\d?)(?::([\d.]+))?)?)?\s*(?:z|utc|[+-]?00?:?0*)?")
+_FIRST_GREGORIAN_YEAR = 1583
 
 
-def ome_zarr_unit(symbol: object) -> Unit | None:
-    """The unit that a symbol stands for. None if it is no physical unit, such as "pixel", or is unknown."""
-    return _UNITS.get(symbol) if isinstance(symbol, str) else None
+def find_unit(text: object) -> Unit | None:
+    """The unit of a symbol or a name, such as um, microns or Micrometre. None if it is not known, or is "pixel".
+
+    Case counts only where it tells two symbols apart, as for Mm and mm.
+    """
+    if not isinstance(text, str):
+        return None
+    exact = re.sub(r"\\u([0-9A-Fa-f]{4})", lambda match: chr(int(match[1], 16)), text)  # As ImageJ writes µ and Å.
+    exact = exact.strip().replace("\N{GREEK SMALL LETTER MU}", "µ")
+    word = exact.lower().replace("metre", "meter")
+    return _BY_SPELLING.get(exact) or _BY_SPELLING.get(word) or _BY_SPELLING.get(word.removesuffix("s"))
+
+
+def ome_unit(text: object) -> Unit | None:
+    """The unit of length or duration that a text stands for, if any. An image's axes can have no other."""
+    unit = find_unit(text)
+    return unit if unit and unit.ome_name else None
+
+
+def unit_symbol(text: str) -> str:
+    """OME-XML's symbol for a unit of length or duration. Any other text stays as it is written."""
+    unit = ome_unit(text)
+    return unit.symbol if unit else text
+
+
+def parse_unit(text: object, calendar: object = None) -> Unit:
+    """The unit of a coordinate, such as "µm", "degrees_east" or "days since 2000-01-01"."""
+    word, *date = re.split(" since ", str(text).strip(), maxsplit=1, flags=re.IGNORECASE)
+    unit = find_unit("degree" if word.lower().startswith("degree") else word) or Unit(None)
+    if not date:
+        return unit
+    if unit.quantity != "duration":  # Months and years have no fixed length.
+        return Unit(None, zero=None)
+    zero = _seconds_from_1970(date[0].strip().lower(), str(calendar or "standard").lower())
+    return Unit("time", unit.size, zero=zero)
+
+
+def _seconds_from_1970(date: str, calendar: str) -> float | None:
+    """The time from 1970 to a date. None unless it is a date of the Gregorian calendar, in universal time."""
+    match = _DATE.fullmatch(date)
+    if not match:
+        return None
+    is_gregorian = calendar in ("standard", "gregorian") and int(match[1]) >= _FIRST_GREGORIAN_YEAR
+    if is_gregorian or calendar == "proleptic_gregorian":
+        with contextlib.suppress(ValueError):
+            day = datetime.date(*map(int, match.groups()[:3])) - datetime.date(1970, 1, 1)
+            hours, minutes, seconds = (float(part or 0) for part in match.groups()[3:])
+            return day.total_seconds() + 3600 * hours + 60 * minutes + seconds
+    return None

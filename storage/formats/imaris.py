@@ -13,11 +13,10 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.documents import Document
+from tilewright.storage.conventions.units import ome_unit
 from tilewright.storage.formats.array_file import ArrayFile, choose_chunks
 from tilewright.storage.formats.hdf5_access import find_node, open_hdf5, read_unit, require_readable
 
-# OME's symbol for each unit of length that Imaris files state.
-_UNITS = {"nm": "nm", "um": "µm", "µm": "µm", "μm": "µm", "mm": "mm", "cm": "cm", "m": "m"}
 _UNNAMED = "(name not specified)"  # What Imaris writes as the name of a channel that has none.
 _EXTENT_AXES = {"z": 2, "y": 1, "x": 0}  # The number of each axis in the attributes ExtMin0 to ExtMax2.
 _TIME_STEP_TOLERANCE = 0.01  # The share by which intervals may differ from their mean, and still count as even.
@@ -128,12 +127,12 @@ def _pixel_sizes(image_info: dict[str, str], time_info: dict[str, str], lengths:
     sizes, units = {}, {}
     if step := _time_step(time_info, lengths["t"]):
         sizes["t"], units["t"] = step, "s"
-    if unit := _UNITS.get(image_info.get("Unit") or "um"):
+    if unit := ome_unit(image_info.get("Unit") or "um"):
         for axis, number in _EXTENT_AXES.items():
             with contextlib.suppress(KeyError, ValueError):
                 extent = float(image_info[f"ExtMax{number}"]) - float(image_info[f"ExtMin{number}"])
                 if 0 < extent < math.inf:
-                    sizes[axis], units[axis] = extent / lengths[axis], unit
+                    sizes[axis], units[axis] = extent / lengths[axis], unit.symbol
     return {"pixel_size": sizes, "pixel_size_units": units} if sizes else {}
 
 

@@ -38,6 +38,9 @@ _DATA_LOSS_WARNING = re.compile("series|missing|corrupt|invalid (page )?offset",
 # With these flags tifffile ignores the kinds of metadata that can refer to other files.
 _SINGLE_FILE_FLAGS = {"is_ome": False, "is_mmstack": False, "is_ndtiff": False}
 _MAX_LISTED_IMAGES = 12
+# The names of the pictures that are stored beside a slide's scan, as tifffile and Bio-Formats give them.
+_SLIDE_PICTURE = re.compile("(thumbnail|label|macro|overview)( image)?|map|probability", re.IGNORECASE)
+_SLIDE_KINDS = ("svs", "ndpi", "qpi", "bif", "philips", "avs", "ome")
 
 
 class TiffImage(ArrayFile):
@@ -230,13 +233,15 @@ def _require_last_page(file: Any) -> None:
 def _select_images(tifffile: Any, file: Any, path: str, inner_path: str) -> list[Any]:
     """The image that `inner_path` numbers. Without one, the only image, or all those that were appended to a stack.
 
-    Thumbnails and masks are not counted.
+    Thumbnails and masks are not counted. A slide's label and overview have numbers, but its scan needs none.
     """
     planes = None if inner_path else single_page_series(tifffile, file)
     if planes and len(planes) > 1 and is_appended_stack(file, planes):
         return planes
     images = [series for series in file.series if not (series.keyframe.is_reduced or series.keyframe.is_mask)]
     images = images or file.series
+    if not inner_path:
+        images = _only_scan(images) or images
     is_numbered = inner_path in map(str, range(len(images)))
     if not inner_path and len(images) > 1 and is_appended_stack(file, images):
         return images
@@ -252,6 +257,15 @@ def _select_images(tifffile: Any, file: Any, path: str, inner_path: str) -> list
     if (series.is_multifile or not series.dataoffset) and any(page is None for page in series):
         raise ValueError("some of its planes are missing")
     return [series]
+
+
+def _only_scan(images: list[Any]) -> list[Any]:
+    """A slide's scan, if all the other images are the pictures that go with one. Otherwise nothing."""
+    pictures = [image for image in images if image.kind in _SLIDE_KINDS and _SLIDE_PICTURE.fullmatch(image.name)]
+    scans = [image for image in images if all(image is not picture for picture in pictures)]
+    # A "label" of the scan's own size may be a segmentation.
+    is_slide = len(scans) == 1 and all(each.keyframe.imagewidth != scans[0].keyframe.imagewidth for each in pictures)
+    return scans if is_slide else []
 
 
 def _members_in_use(file: Any, series: Any, members: dict[str, Member]) -> list[str]:

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.regrid import is_number
-from tilewright.storage.conventions.unit_spellings import unit_symbol
+from tilewright.storage.conventions.units import unit_symbol
 
 # The attribute of OME-XML's Pixels element that has the step along each axis.
 _OME_SIZE_FIELDS = {"t": "TimeIncrement", "z": "PhysicalSizeZ", "y": "PhysicalSizeY", "x": "PhysicalSizeX"}
@@ -39,12 +39,13 @@ def read_calibration(file: Any, series: Any, axes: Sequence[str]) -> Document:
     kinds = [_from_ome(file, series), _from_micro_manager(file, series, axes)]
     steps = _valid(kinds[1].steps) | _valid(kinds[0].steps)
     if not file.is_micromanager:  # Its other metadata has made-up sizes where the microscope is not calibrated.
-        kinds += [_from_imagej(file, series, axes), _from_metamorph(file), _from_resolution_tags(file, series)]
+        kinds += [_from_imagej(file, series, axes), _from_lsm(file, series, axes), _from_metamorph(file)]
+        kinds += [_from_aperio(series), _from_resolution_tags(file, series)]
     for kind in kinds[2:]:
         has_plane = "x" in steps or "y" in steps
         steps = {axis: step for axis, step in _valid(kind.steps).items() if axis == "t" or not has_plane} | steps
     attributes = _size_attributes({axis: (size, unit_symbol(unit)) for axis, (size, unit) in steps.items()})
-    count = series.shape[axes.index("c")] if "c" in axes else None
+    count = series.shape[axes.index("c")] if "c" in axes else 1
     for _, names in kinds:
         if isinstance(names, list) and len(names) == count and any(names):
             return attributes | {"channel_names": [str(name) for name in names]}
@@ -162,6 +163,24 @@ def _imagej_channel_names(imagej: Document) -> list[str] | None:
     names = labels[:count]
     is_own = len(set(names)) == count and labels == names * (len(labels) // count)
     return names if is_own and not re.match(r"c:\d+/\d+", names[0]) else None  # Bio-Formats only counts them.
+
+
+def _from_lsm(file: Any, series: Any, axes: Sequence[str]) -> _Stated:
+    """What a Zeiss LSM file says. Its lengths are in metres."""
+    if series.kind != "lsm":
+        return _Stated({})
+    info = file.lsm_metadata
+    steps: _Steps = {axis: (f"{info.get(f'VoxelSize{axis.upper()}', 0) * 1e6:.15g}", "µm") for axis in "zyx"}
+    steps["t"] = info.get("TimeIntervall"), "s"
+    names = (info.get("ChannelColors") or {}).get("ColorNames")
+    return _Stated({axis: step for axis, step in steps.items() if axis in axes}, names)
+
+
+def _from_aperio(series: Any) -> _Stated:
+    """The microns per pixel in the description of an Aperio slide's full resolution."""
+    is_scan = series.kind == "svs" and series.name == "Baseline"
+    match = re.search(r"\|\s*MPP\s*=\s*([^|\s]+)", series.keyframe.description) if is_scan else None
+    return _Stated({axis: (match[1].replace(",", "."), "µm") for axis in "yx"} if match else {})
 
 
 def _from_metamorph(file: Any) -> _Stated:

@@ -104,7 +104,7 @@ def _new_placement(
             return None
     stated = source.placement or pair.placement
     stated = stated or Placement.of_array(source.source.store, source.metadata, format_1=pair.reading.format_1)
-    return stated.regridded(result.from_source).typed(result)
+    return stated.regridded(result.from_source).typed(result, format_1=pair.reading.format_1)
 
 
 def _reordered(metadata: Metadata, order: Regrid, placement: Placement) -> Metadata:

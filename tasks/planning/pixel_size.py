@@ -15,7 +15,7 @@ from tilewright.storage.conventions.axes import axis_type, find_image_level
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import with_nodata
 from tilewright.storage.conventions.placement import Placement, Transform
-from tilewright.storage.conventions.unit_spellings import SpelledUnit, find_unit
+from tilewright.storage.conventions.units import Unit, ome_unit
 from tilewright.tasks.planning.sources import OpenedArray
 
 log = job_logger(__name__)
@@ -28,7 +28,7 @@ class Size(NamedTuple):
     """The step along one axis."""
 
     value: float
-    unit: SpelledUnit | None
+    unit: Unit | None
 
     def __str__(self) -> str:
         return f"{self.value:g} {self.unit.symbol}" if self.unit else f"{self.value:g}"
@@ -107,7 +107,7 @@ def _parse_size(value: Any) -> Size:
     match = _SIZE.fullmatch(str(value))
     if not match or not 0 < float(match[1]) < math.inf:
         raise RefusedError(f"--pixel-size takes sizes above 0, not {value!r}. {_FORMS}")
-    unit = find_unit(match[2])
+    unit = ome_unit(match[2])
     if match[2] and not unit:
         raise RefusedError(f"--pixel-size does not know the unit {match[2]}. Use one such as nm, um, mm, m, ms or s.")
     return Size(float(match[1]), unit)
@@ -136,7 +136,7 @@ def _stated_sizes(metadata: Metadata, names: Sequence[str], placement: Placement
                 size = metadata.attributes["pixel_size"][name]
                 unit = metadata.attributes["pixel_size_units"][name]
         if size is not None and is_number(size) and (unit or size != 1):
-            stated[axis] = Size(size, find_unit(str(unit or "")))
+            stated[axis] = Size(size, ome_unit(unit))
     return stated
 
 
@@ -144,9 +144,9 @@ def _with_units(
     sizes: Mapping[int, Size], names: Sequence[str], types: Sequence[str], stated: Mapping[int, Size]
 ) -> dict[int, Size]:
     """The sizes, where a bare number has the last unit given for its kind of axis, or else the source's."""
-    units: dict[str, SpelledUnit] = {}
+    units: dict[str, Unit] = {}
     for axis, (_, unit) in sizes.items():
-        if types[axis] == "channel" or (unit and (types[axis] == "time") != (unit.axis_type == "time")):
+        if types[axis] == "channel" or (unit and (types[axis] == "time") != (unit.quantity == "duration")):
             raise RefusedError(
                 f"--pixel-size cannot give {sizes[axis]} to {names[axis]}, an axis of the type {types[axis]}. {_FORMS}"
             )
@@ -181,10 +181,11 @@ def _resized(placement: Placement, sizes: Mapping[int, Size]) -> Placement:
     axes = list(placement.axes)
     scale, translation = map(list, zip(*(_whole_transform(placement, axis) for axis in range(len(axes))), strict=True))
     for axis, size in sizes.items():
-        unit = size.unit.name if size.unit else None
+        unit = size.unit.ome_name if size.unit else None
+        value = size.value * size.unit.ome_multiple if size.unit else size.value
         if scale[axis] and (unit is None or unit != axes[axis].get("unit")):
-            translation[axis] *= size.value / scale[axis]
-        scale[axis] = size.value
+            translation[axis] *= value / scale[axis]
+        scale[axis] = value
         axes[axis] = {key: value for key, value in axes[axis].items() if key != "unit"}
         if unit:
             axes[axis]["unit"] = unit

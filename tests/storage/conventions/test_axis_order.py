@@ -308,3 +308,26 @@ def test_a_job_of_format_1_keeps_its_layout(source, image):
     for format_1, expected in {True: [((4, 6), "."), ((2, 6), ".")], False: [((6, 4), "/"), ((3, 2), "/")]}.items():
         job = job_for(source, image, tw.ops.copy, format_1=format_1, pyramid=1, zarr_format=2)
         assert [(stage.target.layout.shape, stage.target.layout.separator) for stage in job.stages] == expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "names", "order"),
+    [
+        ((2, 5, 6, 8), "czyx", (0, 1, 2, 3)),
+        ((2, 2, 5, 6, 8), "tczyx", range(5)),
+        ((2, 5, 6, 8, 3), "tczyx", (0, 4, 1, 2, 3)),
+    ],
+)
+def test_axes_that_a_tiff_does_not_explain_are_the_last_of_omes(shape, names, order, tmp_path, image):
+    pytest.importorskip("tifffile").imwrite(tmp_path / "a.tif", data := noise(shape))
+    run(tmp_path / "a.tif", image, tw.ops.copy)
+    assert "".join(axis.name for axis in validated(image, "Image", 3).multiscales[0].axes) == names
+    assert_same(read(image / "0"), data.transpose(order))
+
+
+def test_an_image_of_version_0_4_has_nested_chunks(source, image):
+    write(source, noise((8, 8)), 4, zarr_format=2)
+    run(source, image, tw.ops.copy, pyramid=1)
+    assert (source / "0.0").is_file()
+    assert (image / "0/1/1").is_file()
+    assert (image / "1/0/0").is_file()

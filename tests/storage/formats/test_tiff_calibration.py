@@ -6,6 +6,7 @@ import struct
 import numpy as np
 import pytest
 import zarr
+from scipy import ndimage
 from support import noise, run
 
 import tilewright as tw
@@ -168,3 +169,84 @@ def test_micro_manager_states_positions_sizes_and_channels(saved, tmp_path, outp
     old = read_metadata(source_at(path, FORMAT_1))
     assert (old.names[1], old.layout.chunks[1], old.attributes) == ("tile", 3, {})
     assert sizes_of(save_micro_manager(tmp_path / "b_MMStack.ome.tif", data, PixelSize_um=0, Interval_ms=0)) == {}
+
+
+def test_one_sigma_leaves_positions_apart_and_each_can_become_an_image(tmp_path, output):
+    data = noise((2, 3, 4, 2, 6, 8))
+    path = save_micro_manager(tmp_path / "a_MMStack.ome.tif", data, PixelSize_um=0.65, ChNames=["DAPI", "GFP"])
+    with pytest.raises(tw.RefusedError, match=r"name the output \.zarr.*export .* --region position=0:1"):
+        run(path, tmp_path / "all.ome.zarr", tw.ops.gaussian(sigma=1))
+    run(path, output, tw.ops.gaussian(sigma=1))
+    smooth = zarr.open_array(output)[:]
+    np.testing.assert_allclose(smooth, ndimage.gaussian_filter(data.astype(float), (0, 0, 1, 0, 1, 1)), atol=0.51)
+    tw.export(output, tmp_path / "one.ome.tif", region={"position": slice(1, 2)})
+    run(tmp_path / "one.ome.tif", image := tmp_path / "one.ome.zarr", tw.ops.copy)
+    assert np.array_equal(zarr.open_array(image / "0")[:], smooth[:, 1].swapaxes(1, 2))
+    assert labels_of(image) == ["DAPI", "GFP"]
+    assert zarr.open_array(image / "0").attrs["pixel_size"] == {"y": 0.65, "x": 0.65}
+
+
+def labels_of(image):
+    return [channel["label"] for channel in zarr.open_group(image).attrs["ome"]["omero"]["channels"]]
+
+
+def test_a_single_channel_keeps_its_name(saved, output, tmp_path):
+    run(
+        saved((5, 6, 8), ome=True, metadata={"axes": "ZYX", "Channel": {"Name": "DAPI"}}), output, tw.ops.median(size=3)
+    )
+    run(output, image := tmp_path / "a.ome.zarr", tw.ops.downsample())
+    assert labels_of(image) == ["DAPI"]
+
+
+def test_an_lsm_file_states_its_sizes_and_channels(tmp_path, output):
+    tifffile = pytest.importorskip("tifffile")
+    data, path = noise((5, 3, 6, 8), "uint8"), tmp_path / "a.lsm"
+    info = np.zeros((), tifffile.TIFF.CZ_LSMINFO)
+    stated = {"MagicNumber": 0x0400494C, "StructureSize": info.nbytes, "VoxelSizeZ": 2e-6, "TimeIntervall": 9}
+    stated |= dict(zip(("DimensionZ", "DimensionChannels", "DimensionY", "DimensionX"), data.shape, strict=True))
+    for field, value in (stated | {"VoxelSizeX": 1.1e-7, "VoxelSizeY": 2.2e-7, "OffsetChannelColors": 1 << 16}).items():
+        info[field] = value
+    how = {"photometric": "minisblack", "planarconfig": "separate", "metadata": None}
+    with tifffile.TiffWriter(path) as file:
+        for plane in data:
+            file.write(plane, extratags=[(34412, "B", info.nbytes, info.tobytes())], **how)
+            file.write(plane[:, ::2, ::2], subfiletype=1, **how)
+    colours = struct.pack("<6I12x", 61, 3, 3, 24, 36, 0) + b"\5\0\0\0DAPI\0\4\0\0\0GFP\0\4\0\0\0Cy5\0"
+    path.write_bytes(path.read_bytes().ljust(1 << 16, b"\0") + colours)
+    run(path, output, tw.ops.copy)
+    assert np.array_equal(zarr.open_array(output)[:], data)
+    assert zarr.open_array(output).attrs["channel_names"] == ["DAPI", "GFP", "Cy5"]
+    assert sizes_of(path) == {"z": (2, "µm"), "y": (0.22, "µm"), "x": (0.11, "µm")}
+    assert sizes_of(path, FORMAT_1) == {}
+
+
+def test_a_slide_is_its_scan_with_its_pixel_size(tmp_path):
+    tifffile = pytest.importorskip("tifffile")
+    scan, path = noise((64, 96, 3), "uint8"), tmp_path / "slide.svs"
+    how = {"description": "Aperio Image Library v11\r\n96x64|AppMag = 20|MPP = 0.4990|Left = 2", "metadata": None}
+    with tifffile.TiffWriter(path) as file:
+        file.write(scan, tile=(32, 32), **how)
+        file.write(scan[::8, ::8], **how)
+        file.write(scan[::2, ::2], tile=(32, 32), **how)
+        file.write(scan[:9, :9], subfiletype=1, **how)
+    run(path, image := tmp_path / "slide.ome.zarr", tw.ops.copy)
+    assert np.array_equal(zarr.open_array(image / "0")[:], scan.transpose(2, 0, 1))
+    assert sizes_of(path) == {"y": (0.499, "µm"), "x": (0.499, "µm")}
+    assert (read_metadata(source_at(path / "1")).layout.shape, sizes_of(path / "1")) == ((8, 12, 3), {})
+
+
+@pytest.mark.parametrize(("name", "width"), [("thumbnail", 4), ("macro image", 12), ("label", 8), ("other", 4)])
+def test_an_ome_tiff_needs_no_number_for_the_sake_of_its_thumbnail(name, width, tmp_path):
+    with pytest.importorskip("tifffile").TiffWriter(path := tmp_path / "a.ome.tif") as file:
+        file.write(noise((2, 6, 8)))
+        file.write(noise((6, width), "uint8"), metadata={"Name": name})
+    if name in ("label", "other"):
+        with pytest.raises(tw.RefusedError, match="Choose an image"):
+            source_at(path)
+    else:
+        assert read_metadata(source_at(path)).layout.shape == (2, 6, 8)
+
+
+def test_a_pyramid_halves_a_plane_whose_size_is_not_known(saved, output):
+    run(saved((8, 8, 8), ome=True, metadata={"axes": "ZYX", "PhysicalSizeZ": 2}), output, tw.ops.copy, pyramid=2)
+    assert [zarr.open_array(output / level).shape for level in "12"] == [(8, 4, 4), (4, 2, 2)]
