@@ -39,7 +39,8 @@ _MAX_WAVELENGTHS = 8
 def infer_grid(folder: str, files: Sequence[str]) -> SliceGrid:
     """The grid of a folder's slices, with an axis for each thing that their names count."""
     remedy = f"name the axes with a pattern, such as '{folder}/img_t{{t}}_z{{z}}_{{c}}.tif'"
-    fields = [_named(field, files[0]) for field in varying_fields(folder, files, remedy) if len(field.values) > 1]
+    fields = [_named(field, files[0]) for field in varying_fields(folder, files, remedy)]
+    fields = [field for field in fields if len(field.values) > 1]
     fields = _without_repeats(_with_captions(_with_stage_positions(fields)))
     for first, second in itertools.permutations(fields, 2):
         if _determines(first, second):
@@ -61,12 +62,12 @@ def _named(field: Field, file: str) -> Field:
         axis = "z"
     elif _MICRO_MANAGER_NAME.match(file) and field.label == "img":
         axis = "t"
-    elif not axis and field.is_wavelength and len(field.values) <= _MAX_WAVELENGTHS:
+    elif not axis and field.is_wavelength and 1 < len(field.values) <= _MAX_WAVELENGTHS:
         numbers = list(map(int, field.values))
         steps = [after - before for before, after in itertools.pairwise(numbers)]
         is_count_like = len(set(steps)) == 1 and (len(steps) > 1 or steps[0] % 10 == 0)
         axis = "" if is_count_like or min(steps) < _MIN_WAVELENGTH_STEP else "c"
-    return replace(field, axis=axis)
+    return field if axis == field.axis else replace(field, axis=axis)
 
 
 def _is_word(field: Field) -> bool:
@@ -183,4 +184,4 @@ def _with_guessed_axes(fields: list[Field]) -> list[Field]:
             return "t"
         return "z" if (has_channels or words) and len(numbers) == 1 and not has_slices else ""
 
-    return [replace(field, axis=field.axis or guess(field)) for field in fields]
+    return [field if field.axis else replace(field, axis=guess(field)) for field in fields]

@@ -13,6 +13,7 @@ from tilewright.core.grid import Box, Index, Shape
 from tilewright.storage.conventions.axes import axis_type
 from tilewright.storage.formats.slice_numbers import find_gap, is_number, natural_key
 
+_NUMBERS = re.compile(r"[-+]?\d[\d._:T -]*")  # A number, a date or a time.
 _WAVELENGTHS = range(250, 1100)  # In nanometres.
 
 
@@ -34,7 +35,7 @@ class Field:
     @functools.cached_property
     def indices(self) -> list[int]:
         """For each file, its index along the field. 5, 005 and 5.0 are the same."""
-        keys = {text: Decimal(text) if self.is_numeric else text.lower() for text in set(self.texts)}
+        keys = {text: _exact_number(text) if self.is_numeric else text.lower() for text in dict.fromkeys(self.texts)}
         ordered = sorted(set(keys.values()), key=lambda key: natural_key(key) if isinstance(key, str) else key)
         index_of = {key: index for index, key in enumerate(ordered)}
         return [index_of[keys[text]] for text in self.texts]
@@ -42,7 +43,7 @@ class Field:
     @functools.cached_property
     def examples(self) -> list[int]:
         """For each index, the number of a file that has it."""
-        files = {index: file for file, index in reversed(list(enumerate(self.indices)))}
+        files = dict(zip(reversed(self.indices), reversed(range(len(self.indices))), strict=True))
         return [files[index] for index in range(len(files))]
 
     @functools.cached_property
@@ -54,6 +55,10 @@ class Field:
     def is_wavelength(self) -> bool:
         """Whether its values could be those of a few lasers or filters."""
         return all(value.isdecimal() and len(value) <= 4 and int(value) in _WAVELENGTHS for value in self.values)
+
+
+def _exact_number(text: str) -> int | Decimal:
+    return int(text) if text.isdecimal() else Decimal(text)
 
 
 class SliceGrid(NamedTuple):
@@ -68,8 +73,8 @@ class SliceGrid(NamedTuple):
 def arrange(source: str, files: Sequence[str], fields: Sequence[Field], remedy: str) -> SliceGrid:
     """The grid with an axis for each field. `remedy` says how to read the names in another way."""
     file_at: dict[Index, str] = {}
-    for number, file in enumerate(files):
-        other = file_at.setdefault(tuple(field.indices[number] for field in fields), file)
+    for file, place in zip(files, zip(*(field.indices for field in fields), strict=True), strict=True):
+        other = file_at.setdefault(place, file)
         if other != file:
             raise RefusedError(f"In {source}, {other} and {file} are for the same place. Move one away, or {remedy}.")
     for field in fields:
@@ -90,7 +95,7 @@ def arrange(source: str, files: Sequence[str], fields: Sequence[Field], remedy: 
 
 def _require_no_gap(source: str, files: Sequence[str], field: Field) -> None:
     """Refuses a field whose numbers skip one."""
-    has_only_numbers = all(re.fullmatch(r"[-+]?\d[\d._:T -]*", value) for value in field.values)
+    has_only_numbers = all(map(_NUMBERS.fullmatch, field.values))
     if field.may_skip or not has_only_numbers or (axis_type(field.axis) == "channel" and field.is_wavelength):
         return
     if (gap := find_gap(field.values)) is None:

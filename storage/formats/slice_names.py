@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.core.errors import RefusedError
@@ -13,6 +13,7 @@ from tilewright.storage.formats.slice_numbers import NUMBER, clock_readings, is_
 _SUFFIX = re.compile(r"(\.ome)?\.\w+$", re.IGNORECASE)
 # A number takes the hyphen before it, until all the names show whether that is a sign.
 _TOKEN = re.compile(rf"(?P<number>-?{NUMBER})|(?P<word>[^\W\d_]+)|.", re.DOTALL)
+_DIGITS_TO_ZERO = str.maketrans("123456789", "0" * 9)
 # Dyes and markers whose names end in a number.
 _DYE = re.compile(r"(cy|cd|af|cf|alexa|alexa.?fluor|atto|dylight|opal|jf|hoechst)[-_ ]?[\d.]+", re.IGNORECASE)
 _WAVELENGTH = re.compile(r"\D*[3-8]\d\d\D*")
@@ -55,18 +56,30 @@ def varying_fields(folder: str, files: Sequence[str], remedy: str) -> list[Field
 
 def _aligned(stems: Sequence[str]) -> list[_Column]:
     """The names as columns of numbers, words and separators. A stretch in which their forms differ is one word."""
-    rows = [[(match.lastgroup or match[0], match[0]) for match in _TOKEN.finditer(stem)] for stem in stems]
-    forms = {tuple(kind for kind, _ in row) for row in rows}
+    # Names that differ only in their digits have their tokens in the same places, so few need to be split.
+    templates = [stem.translate(_DIGITS_TO_ZERO) for stem in stems]
+    tokens = {template: list(_TOKEN.finditer(template)) for template in dict.fromkeys(templates)}
+    forms = {tuple(token.lastgroup or token[0] for token in row) for row in tokens.values()}
     tail = _common_length([form[::-1] for form in forms])
     head = _common_length([form[: len(form) - tail] for form in forms])
 
+    def texts_in(spans: Mapping[str, slice]) -> list[str]:
+        return [stem[spans[template]] for stem, template in zip(stems, templates, strict=True)]
+
     def columns_at(places: range) -> list[_Column]:
-        return [_Column(rows[0][place][0], [row[place][1] for row in rows]) for place in places]
+        form = next(iter(forms))
+        return [
+            _Column(form[place], texts_in({template: slice(*row[place].span()) for template, row in tokens.items()}))
+            for place in places
+        ]
+
+    def between(row: Sequence[re.Match[str]]) -> slice:
+        return slice(row[head - 1].end() if head else 0, row[-tail].start() if tail else None)
 
     before, after = columns_at(range(head)), columns_at(range(-tail, 0))
     if len(forms) == 1:
         return after
-    middle = [_Column("word", ["".join(text for _, text in row[head : len(row) - tail]) for row in rows])]
+    middle = [_Column("word", texts_in({template: between(row) for template, row in tokens.items()}))]
     if before and before[-1].kind == "word":  # As in Cy5 and DAPI, which both begin with letters.
         middle.insert(0, before.pop())
     if after and after[0].kind == "word":

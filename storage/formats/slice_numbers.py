@@ -10,6 +10,8 @@ from datetime import datetime
 from decimal import Decimal
 
 NUMBER = r"[-+]?\d+(?:\.\d+)?"
+_NUMBER = re.compile(NUMBER)
+_DIGITS = re.compile(r"(\d+)")
 DATE_DIGITS = 8  # A shorter number that could be a date or a time is as likely to be a count.
 # What a number of so many digits may be, besides a count.
 _CLOCK_FORMATS = {
@@ -31,13 +33,13 @@ _SPARSEST_COUNT = 3  # A count has at least one in so many of its numbers.
 
 def natural_key(text: str) -> tuple[list[str | int], str]:
     """The key that sorts names by their runs of digits, so that 2 comes before 10."""
-    parts = re.split(r"(\d+)", text)  # Text and digits alternate.
+    parts = _DIGITS.split(text)  # Text and digits alternate.
     return [int(part) if i % 2 else part.lower() for i, part in enumerate(parts)], text
 
 
 def is_number(text: str) -> bool:
     """Whether a text is one number, with or without a sign and decimals."""
-    return bool(re.fullmatch(NUMBER, text))
+    return text.isdecimal() or bool(_NUMBER.fullmatch(text))
 
 
 def is_consecutive(numbers: Iterable[int]) -> bool:
@@ -48,7 +50,7 @@ def is_consecutive(numbers: Iterable[int]) -> bool:
 
 def clock_readings(texts: Sequence[str]) -> list[list[float]]:
     """Each way of reading all these texts as dates or times of day, in seconds. Only their digits count."""
-    digits = [re.sub(r"\D", "", text) for text in texts]
+    digits = [text if text.isdecimal() else re.sub(r"\D", "", text) for text in texts]
     if len(set(map(len, digits))) != 1 or int(max(digits) or 0) < 100:  # 000001 is a count, not a second past midnight.
         return []
     readings = []
