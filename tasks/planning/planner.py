@@ -1,7 +1,7 @@
 """Turns steps and one array into a job. It knows steps only by their contract, and writes nothing."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,8 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
 from tilewright.core.validation import parse_lengths
+from tilewright.storage.arrays.documents import Document
+from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.code_changes import RunOutputs
@@ -27,6 +29,7 @@ from tilewright.tasks.compute.tiling import check_tile
 from tilewright.tasks.compute.transposing import transposed_stage
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
+from tilewright.tasks.planning.axis_pairing import with_inputs_paired
 from tilewright.tasks.planning.format_1 import Format1Steps
 from tilewright.tasks.planning.format_1_nodata import with_format_1_nodata
 from tilewright.tasks.planning.format_1_output import with_format_1_keys
@@ -39,6 +42,8 @@ from tilewright.tasks.planning.pixel_size import PixelSizes
 from tilewright.tasks.planning.selection import plan_selection
 from tilewright.tasks.planning.sources import OpenedArray, open_array, open_source
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput, StepType, as_step
+
+_Selector = Callable[[ArrayDescription], Selection | None]
 
 
 class Planner:
@@ -81,53 +86,86 @@ class Planner:
     def _plan_array(
         self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None, known_tile: Shape | None = None
     ) -> tuple[Job, Shape | None, OutputDescription]:
+        """The job of one array, its --tile, and a description of its output."""
         store = store_at(pair.output)
-        replaced = pair.group.output if pair.group else store  # All that --overwrite may replace.
         store.require_writable()
-        main, further, described = self._open(pair, inputs, replaced)
-
-        is_partial, format_1 = mask is not None or self._options["region"] is not None, pair.reading.format_1
+        main, inputs_by_name = self._open(pair, inputs)
+        is_partial = mask is not None or self._options["region"] is not None
         # --tile is relative to the output, which follows from the steps. So at first they get a stand-in for it.
         given_tile = known_tile or (None if self._tile is None else 1)
-        step_input = StepInput(main.description, described, given_tile, self._shared, is_partial, format_1=format_1)
+        described = {name: array.description for name, array in inputs_by_name.items()}
+        step_input = StepInput(
+            main.description, described, given_tile, self._shared, is_partial, format_1=pair.reading.format_1
+        )
         steps = self._resolve(step_input)
-        last = list(steps.values())[-1]
-        chain = Chain(main.description, tuple(operation for step in steps.values() for operation in step.operations))
-        _require_fitting(chain, further)
-        if not pair.reading.format_1:
-            require_inputs_on_grid(main, chain, further)
-        # Shared steps may have another array's shape.
-        result = replace(last.result, shape=chain.descriptions[-1].shape)
-        if is_partial:
-            result = replace(result, source_values=False)
-            if not format_1:
-                result = with_rest_missing(result, main.metadata, is_image=bool(pair.axes or self.pyramid))
-
-        output = plan_output(pair, main, result, self._format, self.pyramid)
-        if format_1:
-            output = with_format_1_keys(output, main.source.layout)
-        if not pair.group:
-            require_matching_coordinates(store, output.metadata)
-        if tile := parse_shape("--tile", self._tile, result, output.metadata.layout.chunks):
+        chain = _chain_of(steps, main, inputs_by_name, format_1=pair.reading.format_1)
+        output = self._plan_output(pair, main, steps, chain, is_partial=is_partial)
+        if tile := parse_shape("--tile", self._tile, output.array, output.metadata.layout.chunks):
             check_tile(tile, output.metadata.layout)
             if not known_tile and any(operation.tile for operation in chain.operations):
                 return self._plan_array(pair, inputs, mask, tile)
-        region = parse_region(self._options["region"], main.description)
-        mask_array = None if mask is None else open_source(input_for(pair, mask), replaced, pair.reading)[0]
-        spanned = mask_axes(main, mask_array, format_1=pair.reading.format_1) if mask_array else ()
-        selection = plan_selection(main.description, result, region, mask_array, spanned)
 
+        select = self._selector(pair, main, mask)
+        sources = {SOURCE: main.source} | {name: array.source for name, array in inputs_by_name.items()}
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
-        stages = last.stages(JobChain(names, {SOURCE: main.source, **further}, chain, store, target, selection))
-        identity: dict[str, Any] = {"steps": {name: step.identity for name, step in steps.items()}}
-        # The attributes that say what stored values stand for, such as units and scale.
-        identity["attribute"] = decoding_attributes(output.metadata)
+        stages = list(steps.values())[-1].stages(JobChain(names, sources, chain, store, target, select(output.array)))
+        identity = _identity(steps, chain, output)
         # Up to here the axes have the source's order, which all parameters follow.
-        output, unordered = plan_image(pair, main, output, self.pyramid), tuple(stages)
+        output = plan_image(pair, main, output, self.pyramid)
+        job = self._assemble(store, output, stages, identity, select)
+        return self._format_1.recognising(job, step_input, main), tile, output
+
+    def _open(self, pair: ArrayPair, inputs: Mapping[str, Location]) -> tuple[OpenedArray, dict[str, OpenedArray]]:
+        """The source and the further inputs, with the chunks of the alternative that is being tried."""
+        output = _replaced_by(pair)
+        main = open_array(pair.source, output, pair.axes, self._options["nodata"], pair.reading)
+        if pair.reading.format_1:
+            main = with_format_1_nodata(main, self._options["nodata"], store_at(pair.output))
+        if self._pixel_sizes:
+            main = self._pixel_sizes.applied(main, pair.placement)
+        further = {
+            name: open_array(input_for(pair, inputs[name]), output, reading=pair.reading) for name in sorted(inputs)
+        }
+        return self._rechunked(SOURCE, main), {name: self._rechunked(name, array) for name, array in further.items()}
+
+    def _rechunked(self, name: str, array: OpenedArray) -> OpenedArray:
+        if not self._alternative.source_chunks:
+            return array
+        source = self._alternative.rechunked(name, array.source)
+        return array._replace(source=source, metadata=replace(array.metadata, layout=source.layout))
+
+    def _plan_output(
+        self, pair: ArrayPair, main: OpenedArray, steps: Mapping[str, ResolvedStep], chain: Chain, *, is_partial: bool
+    ) -> OutputDescription:
+        """How the steps' result is stored, with its axes still in their order."""
+        # Shared steps may have another array's shape.
+        result = replace(list(steps.values())[-1].result, shape=chain.descriptions[-1].shape)
+        if is_partial:
+            result = replace(result, source_values=False)
+            if not pair.reading.format_1:
+                result = with_rest_missing(result, main.metadata, is_image=bool(pair.axes or self.pyramid))
+        output = plan_output(pair, main, result, self._format, self.pyramid)
+        if pair.reading.format_1:
+            output = with_format_1_keys(output, main.source.layout)
+        if not pair.group:
+            require_matching_coordinates(store_at(pair.output), output.metadata)
+        return output
+
+    def _selector(self, pair: ArrayPair, main: OpenedArray, mask: Location | None) -> _Selector:
+        """The function that gives the part of a result that --region and --mask select."""
+        region = parse_region(self._options["region"], main.description)
+        array = None if mask is None else open_source(input_for(pair, mask), _replaced_by(pair), pair.reading)[0]
+        spanned = mask_axes(main, array, format_1=pair.reading.format_1) if array else ()
+        return lambda result: plan_selection(main.description, result, region, array, spanned)
+
+    def _assemble(
+        self, store: Store, output: OutputDescription, of_steps: Sequence[Stage], identity: Document, select: _Selector
+    ) -> Job:
+        """The job of the steps' stages, followed by what an image needs: its order of axes, and its pyramid."""
+        stages, identity, result = list(of_steps), dict(identity), output.array
         if order := output.reordering:
-            result, identity["axis order"] = output.array, order.describe()
-            selection = plan_selection(main.description, result, region, mask_array, spanned)
-            stages[-1] = transposed_stage(stages[-1], order, Target(output.metadata.layout), selection)
+            identity["axis order"] = order.describe()
+            stages[-1] = transposed_stage(stages[-1], order, Target(output.metadata.layout), select(result))
         if self.pyramid:
             method = pyramid_method(result, self.pyramid.method)
             levels = level_stages(stages[-1], result, store, output.levels, method)
@@ -137,25 +175,7 @@ class Planner:
         job = assemble(
             store, output.metadata, stages, identity, overwrite, self._accepted, output.levels, result.from_source
         )
-        job = replace(job, output=replace(job.output, run_outputs=self._run_outputs), unordered_stages=unordered)
-        return self._format_1.recognising(job, step_input, main), tile, output
-
-    def _open(
-        self, pair: ArrayPair, inputs: Mapping[str, Location], output: Store
-    ) -> tuple[OpenedArray, dict[str, Source], dict[str, ArrayDescription]]:
-        """The source and the further inputs, with the chunks of the alternative that is being tried."""
-        main = open_array(pair.source, output, pair.axes, self._options["nodata"], pair.reading)
-        if pair.reading.format_1:
-            main = with_format_1_nodata(main, self._options["nodata"], store_at(pair.output))
-        if self._pixel_sizes:
-            main = self._pixel_sizes.applied(main, pair.placement)
-        opened = {name: open_array(input_for(pair, at), output, reading=pair.reading) for name, at in inputs.items()}
-        further = {name: opened[name].source for name in sorted(inputs)}
-        if self._alternative.source_chunks:
-            further = {name: self._alternative.rechunked(name, source) for name, source in further.items()}
-            source = self._alternative.rechunked(SOURCE, main.source)
-            main = main._replace(source=source, metadata=replace(main.metadata, layout=source.layout))
-        return main, further, {name: opened[name].description for name in further}
+        return replace(job, output=replace(job.output, run_outputs=self._run_outputs), unordered_stages=tuple(of_steps))
 
     def _resolve(self, step_input: StepInput) -> dict[str, ResolvedStep]:
         """The resolved steps. Arrays that differ only in shape share them, unless a step looks at that."""
@@ -190,13 +210,43 @@ def _resolve(steps: Sequence[Step], step_input: StepInput) -> dict[str, Resolved
     return resolved
 
 
+def _replaced_by(pair: ArrayPair) -> Store:
+    """All that --overwrite may replace."""
+    return pair.group.output if pair.group else store_at(pair.output)
+
+
+def _chain_of(
+    steps: Mapping[str, ResolvedStep], main: OpenedArray, inputs: Mapping[str, OpenedArray], *, format_1: bool
+) -> Chain:
+    """The chain of the steps' operations. Refuses further inputs that do not go with it."""
+    chain = Chain(main.description, tuple(operation for step in steps.values() for operation in step.operations))
+    sources = {name: array.source for name, array in inputs.items()}
+    if not format_1:
+        chain = with_inputs_paired(chain, main, inputs)
+    _require_fitting(chain, sources)
+    if not format_1:
+        require_inputs_on_grid(main, chain, sources)
+    return chain
+
+
+def _identity(steps: Mapping[str, ResolvedStep], chain: Chain, output: OutputDescription) -> Document:
+    """What decides the values of the steps' result."""
+    identity: Document = {"steps": {name: step.identity for name, step in steps.items()}}
+    # The attributes that say what stored values stand for, such as units and scale.
+    identity["attribute"] = decoding_attributes(output.metadata)
+    if moved := {name: list(axes) for each in chain.operations for name, axes in each.moved_inputs.items()}:
+        identity["input axes"] = moved
+    return identity
+
+
 def _require_fitting(chain: Chain, inputs: Mapping[str, Source]) -> None:
     """Refuses an input that no step takes, or that has another shape than what its step is given."""
     if unused := set(inputs).difference(*(operation.inputs for operation in chain.operations)):
         raise RefusedError(f"No step has a parameter named {min(unused)}, so that input would go unused.")
     for operation, given in zip(chain.operations, chain.descriptions, strict=False):
         for name in operation.inputs:
-            if (shape := inputs[name].layout.shape) != given.shape:
+            shape = inputs[name].layout.shape
+            if shape != tuple(given.shape[axis] for axis in operation.input_axes(name, len(given.shape))):
                 raise RefusedError(
                     f"The input {name} has shape {format_shape(shape)}, but its step is given an array of "
                     f"{format_shape(given.shape)}. They need the same shape."
