@@ -121,10 +121,8 @@ def _still_holds(attribute: str, result: ArrayDescription) -> bool:
         return False
     if attribute in _STORED_UNIT_ATTRIBUTES and not result.source_packing:
         return False
-    if attribute == "channel_names":  # The axis of channels must be the source's own. The samples of RGB are not it.
-        axes = zip(result.from_source.axes, result.axes, result.types, strict=True)
-        channels = [axis for axis, name, kind in axes if kind == "channel" and name != "rgb"]
-        return bool(channels) and all(axis.origin is not None and axis.scale == 1 for axis in channels)
+    if attribute == "channel_names":  # They depend on the axes alone, so `regridded` has dropped any that are untrue.
+        return True
     if _SPATIAL_ATTRIBUTE.fullmatch(attribute) or result.source_values:
         return True
     return result.source_units and not is_statistic(attribute)

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.storage.conventions.axis_spellings import is_placeholder
-from tilewright.storage.conventions.coordinate_units import parse_unit
 from tilewright.storage.conventions.crs import differing_crs
 from tilewright.storage.conventions.stated_grid import Coordinate, Spacing, StatedGrid
+from tilewright.storage.conventions.units import parse_unit
 
 _TOLERANCE = 0.02  # How far apart two pixels may lie, as a part of the source's.
 _SIZE_TOLERANCE = 1e-3  # Of two pixel sizes, relative. Files and people round them to a few digits.

@@ -13,9 +13,9 @@ from tilewright.storage.conventions.axis_spellings import (
     is_longitude,
     with_ambiguous_names,
 )
-from tilewright.storage.conventions.coordinate_units import parse_unit
 from tilewright.storage.conventions.dataset import find_variable
 from tilewright.storage.conventions.raw_array import RawArray
+from tilewright.storage.conventions.units import parse_unit
 from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.store import Store
 

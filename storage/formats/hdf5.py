@@ -1,5 +1,7 @@
 """The reader of a dataset in an HDF5 file."""
 
+import contextlib
+import json
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,12 @@ class Hdf5Dataset(ArrayFile):
             self.dtype = np.dtype(dataset.dtype.str)  # Without h5py's notes, such as the names of an enumeration.
             self.names = _axis_names(dataset)
             self.attributes, missing = dataset_value_attributes(dataset.attrs, self.dtype, f"{path}/{self._name}")
+            sizes = np.ravel(dataset.attrs.get("element_size_um", ()))  # As Fiji's HDF5 plugin writes it.
+            names = self.names or tuple("zyx" if dataset.ndim == 3 else "")
+            if len(sizes) == 3 and sizes.dtype.kind in "iuf" and (sizes > 0).all() and set("zyx") <= set(names):
+                self.names = names
+                self.attributes["pixel_size"] = dict(zip("zyx", map(float, sizes.astype(str)), strict=True))
+                self.attributes["pixel_size_units"] = dict.fromkeys("zyx", "µm")
             has_fill = dataset.id.get_create_plist().fill_value_defined()
             unwritten = dataset.fillvalue.item() if has_fill else 0
             self.fill = unwritten if missing is None else missing
@@ -87,5 +95,8 @@ def _first_datasets(group: Any, path: str) -> list[str]:
 def _axis_names(dataset: Any) -> tuple[str, ...] | None:
     """The labels of a dataset's dimensions, if each has one of its own."""
     stated = np.ravel(dataset.attrs.get("DIMENSION_LABELS", ())).tolist()
+    if not stated:
+        with contextlib.suppress(LookupError, TypeError, ValueError):  # As ilastik writes them.
+            stated = [axis["key"] for axis in json.loads(dataset.attrs["axistags"])["axes"]]
     labels = tuple(label.decode(errors="replace") if isinstance(label, bytes) else str(label) for label in stated)
     return labels if labels and all(labels) and len(set(labels)) == len(labels) == dataset.ndim else None

@@ -1,13 +1,14 @@
 """The `measure` job: each labelled object's size, bounding box, centroid and mean intensity, from sums over blocks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
-from tilewright.core.grid import Box, Index, Shape
+from tilewright.core.grid import Box, Index
+from tilewright.storage.arrays.regrid import in_result_order
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.conventions.description import ArrayDescription
@@ -33,6 +34,15 @@ class MeasurePlan:
     labels: View
     image: View | None
     channel: int | None  # The image's channel axis, which the labels lack.
+    named_axes: tuple[int | None, ...] | None = None  # `image_axes`, if their names say otherwise than their order.
+
+    @property
+    def image_axes(self) -> tuple[int | None, ...]:
+        """For each axis of the image, the labels' axis that it runs along. None for one that they lack."""
+        axes = tuple(range(len(self.labels.array.shape)))
+        return self.named_axes or (
+            axes if self.channel is None else (*axes[: self.channel], None, *axes[self.channel :])
+        )
 
     @property
     def channel_count(self) -> int:
@@ -95,10 +105,6 @@ def _run_numbers(lengths: Array) -> Array:
     return steps.cumsum()
 
 
-def _inserted(values: Shape, axis: int, value: int) -> Shape:
-    return (*values[:axis], value, *values[axis:])
-
-
 @dataclass(frozen=True)
 class _BlockSums(BlockComputation):
     """Makes each block's table, with a row for each label in it."""
@@ -106,11 +112,7 @@ class _BlockSums(BlockComputation):
     plan: MeasurePlan
 
     def result_axes(self, name: str) -> tuple[int | None, ...] | None:
-        channel = self.plan.channel
-        if name == SOURCE or channel is None:
-            return None
-        axes = tuple(range(len(self.blocks.shape)))
-        return (*axes[:channel], None, *axes[channel:])
+        return None if name == SOURCE else self.plan.image_axes
 
     def constant_result(self, value: Any) -> Any:
         labels = self.plan.labels
@@ -136,25 +138,39 @@ class _BlockSums(BlockComputation):
 
     def _intensities(self, read: Read, box: Box, channel: int, mask: Array) -> tuple[Array, Array]:
         """One channel's values under a block's `mask`, as float64, and which of them are not missing."""
-        image, axis = self.plan.image, self.plan.channel
+        image, axes = self.plan.image, self.plan.image_axes
         assert image
-        if axis is not None:
-            box = Box(_inserted(box.start, axis, channel), _inserted(box.stop, axis, channel + 1))
-        values = image.apply(read(IMAGE, box).reshape(mask.shape)[mask])
+        starts = [channel if own == self.plan.channel else 0 for own in range(len(axes))]
+        spans = [
+            (n, n + 1) if axis is None else (box.start[axis], box.stop[axis])
+            for n, axis in zip(starts, axes, strict=True)
+        ]
+        stored = read(IMAGE, Box(*zip(*spans, strict=True)))
+        values = image.apply(in_result_order(stored, axes).reshape(mask.shape)[mask])
         valid = values == values  # False for NaN.
         if image.array.nodata is not None:
             valid &= values != image.array.dtype.type(image.array.nodata)
         return values.astype(np.float64), valid
 
 
-def plan_measure(labels: ArrayDescription, image: ArrayDescription | None) -> MeasurePlan:
-    """Checks that the labels and the image go together, and finds the image's channel axis."""
+def plan_measure(
+    labels: ArrayDescription, image: ArrayDescription | None, named_axes: tuple[int | None, ...] | None = None
+) -> MeasurePlan:
+    """Checks that the labels and the image go together, and finds the image's channel axis.
+
+    `named_axes` has the labels' axis for each of the image's, if their names say that.
+    """
     if labels.dtype.kind == "f":
         raise RefusedError(f"Labels must be integers, but these are {labels.dtype}. Run `label` or `cast` first.")
     if labels.packing and labels.packing.is_scaled:
         raise RefusedError(
             "Labels must be integers, but these have a scale or an offset. Run `cast` first, or add --stored-values."
         )
+    if image and named_axes:
+        further = [axis for axis, paired in enumerate(named_axes) if paired is None]
+        channel = max(further, key=lambda axis: (image.shape[axis], axis == image.channel), default=None)
+        plan = MeasurePlan(as_counts(labels), as_physical(image), channel)
+        return plan if plan.image_axes == named_axes else replace(plan, named_axes=named_axes)
     if image is None or image.shape == labels.shape:
         return MeasurePlan(as_counts(labels), as_physical(image) if image else None, None)
     for axis in (image.channel, 0, len(image.shape) - 1):

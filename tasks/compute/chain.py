@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.core.digest import Spans, stored_object_spans
 from tilewright.core.grid import Box, Shape
-from tilewright.storage.arrays.regrid import Regrid
+from tilewright.storage.arrays.regrid import Regrid, in_result_order
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.computation import SOURCE, Computation, Evaluate, Read
@@ -150,8 +150,15 @@ class Chain(Computation):
         return combined
 
     def result_axes(self, name: str) -> tuple[int | None, ...] | None:
-        changes_grid = any(operation.regrid for operation in self.operations)
-        return self.regrid(self.first_use(name)).result_axes if changes_grid else None
+        if not any(operation.regrid or operation.moved_inputs for operation in self.operations):
+            return None
+        first = self.first_use(name)
+        places = self.regrid(first).result_axes
+        return (
+            places
+            if name == SOURCE
+            else tuple(places[axis] for axis in self.operations[first].input_axes(name, len(places)))
+        )
 
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
         start, stop = spans
@@ -220,6 +227,9 @@ class _Evaluation:
         return values
 
     def _input(self, operation: Operation, name: str, box: Box) -> Array:
+        if axes := operation.moved_inputs.get(name):
+            stored = self.read(name, Regrid.permuting(len(axes), axes).box(box))
+            return operation.decode_input(name, self.run.device.xp.ascontiguousarray(in_result_order(stored, axes)))
         return operation.decode_input(name, self.read(name, box))
 
     def _apply(self, depth: int, box: Box, get: Callable[[Box], Array], *, sole_call: bool) -> Array:

@@ -1,7 +1,7 @@
 """The base of all operations. A step resolves to one or more of them for a given array."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -31,6 +31,8 @@ class Operation:
     mode: Mode | None = None
     cval: Any = 0  # The value that the mode "constant" pads with.
     inputs: tuple[str, ...] = ()  # The names of further arrays, which are given with the same extent as the tile.
+    # For those whose axes are stored in another order, the tile's axis that each stored one runs along.
+    moved_inputs: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     tile: Shape | None = None  # The shape of its tiles. Set only if the result depends on the tiling.
     trims_halo: bool = True  # The result has no halo. Otherwise it has the extent of the tile.
     position: int = 0  # Its step's position in the job.
@@ -67,6 +69,10 @@ class Operation:
     def apply(self, tile: Array, context: Context) -> Array:
         """Computes the result for one tile. An operation overrides either this or `start`."""
         raise NotImplementedError
+
+    def input_axes(self, name: str, rank: int) -> tuple[int, ...]:
+        """For each stored axis of an input, the axis of the tile that it runs along."""
+        return self.moved_inputs.get(name) or tuple(range(rank))
 
     def decode_input(self, name: str, values: Array) -> Array:
         """Stored values of a further input, as the operation is to be given them. They are padded afterwards."""

@@ -8,9 +8,10 @@ from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.conventions.axes import axis_names
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.grid_comparison import AxisPair, axis_keys, grid_difference
+from tilewright.storage.conventions.grid_comparison import AxisPair, grid_difference
 from tilewright.storage.conventions.stated_grid import StatedGrid
 from tilewright.tasks.compute.chain import Chain
+from tilewright.tasks.planning.axis_pairing import paired_axes, pairing_keys
 from tilewright.tasks.planning.sources import OpenedArray
 
 _MAX_FACTORS = 256  # If more could give a mask's length, only the powers of two that pyramids have are tried.
@@ -19,19 +20,19 @@ _MAX_FACTORS = 256  # If more could give a mask's length, only the powers of two
 def require_inputs_on_grid(source: OpenedArray, chain: Chain, inputs: Mapping[str, Source]) -> None:
     """Refuses an input that is not on the grid of what its step is given, which earlier steps may have rescaled."""
     for operation, given in zip(chain.operations, chain.descriptions, strict=False):
-        pairs = [
-            AxisPair(own, axis.origin, given.types[own], (float(1 / axis.scale),))
-            for own, axis in enumerate(given.from_source.axes)
-            if axis.origin is not None
-        ]
         for name in operation.inputs:
+            pairs = [
+                AxisPair(own, axis.origin, given.types[place], (float(1 / axis.scale),))
+                for own, place in enumerate(operation.input_axes(name, len(given.shape)))
+                for axis in [given.from_source.axes[place]]
+                if axis.origin is not None
+            ]
             _require_same_grid(f"input {name}", _grid_at(inputs[name]), _grid_of(source), pairs)
 
 
-def require_image_on_grid(labels: OpenedArray, image: OpenedArray, channel: int | None) -> None:
-    """Refuses an image to measure that is not on the labels' grid. `channel` is its axis that the labels lack."""
-    shared = [axis for axis in range(len(image.description.shape)) if axis != channel]
-    pairs = [AxisPair(own, axis, labels.description.types[axis]) for axis, own in enumerate(shared)]
+def require_image_on_grid(labels: OpenedArray, image: OpenedArray, axes: Sequence[int | None]) -> None:
+    """Refuses an image to measure that is not on the labels' grid. `axes` has theirs for each of its own."""
+    pairs = [AxisPair(own, axis, labels.description.types[axis]) for own, axis in enumerate(axes) if axis is not None]
     _require_same_grid("image", _grid_of(image), _grid_of(labels), pairs)
 
 
@@ -41,7 +42,9 @@ def mask_axes(source: OpenedArray, mask: Source, *, format_1: bool = False) -> t
     if format_1:
         return _fitting_axes(shape, array, None)
     grid, source_grid = _grid_at(mask), _grid_of(source)
-    axes = _fitting_axes(shape, array, _axes_by_name(axis_keys(grid), axis_keys(source_grid)))
+    keys, source_keys = pairing_keys(grid), pairing_keys(source_grid)
+    moved = tuple(axis for axis in paired_axes(keys, source_keys, array.types) or () if axis is not None)
+    axes = _fitting_axes(shape, array, moved if len(moved) == len(keys) else _axes_by_name(keys, source_keys))
     pairs = [
         AxisPair(own, axis, array.types[axis], _mask_factors(array.shape[axis], shape[own]))
         for own, axis in enumerate(axes)

@@ -31,6 +31,7 @@ from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.compute.tiling import choose_block
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
+from tilewright.tasks.planning.axis_pairing import image_axes
 from tilewright.tasks.planning.format_1_choice import plan_as_begun
 from tilewright.tasks.planning.format_1_nodata import with_format_1_nodata
 from tilewright.tasks.planning.format_1_output import with_format_1_record
@@ -166,12 +167,17 @@ class MeasureRequest(_SummaryRequest):
         arrays = {SOURCE: _open(source, file.checkpoint, None, reading)}
         if self.image is not None:
             arrays[IMAGE] = _open(with_name(self.image, name), file.checkpoint, nodata, reading)
-        measuring = plan_measure(arrays[SOURCE].description, arrays[IMAGE].description if IMAGE in arrays else None)
+        named = image_axes(arrays[SOURCE], arrays[IMAGE]) if IMAGE in arrays and not reading.format_1 else None
+        measuring = plan_measure(
+            arrays[SOURCE].description, arrays[IMAGE].description if IMAGE in arrays else None, named
+        )
         if IMAGE in arrays and not reading.format_1:
-            require_image_on_grid(arrays[SOURCE], arrays[IMAGE], measuring.channel)
+            require_image_on_grid(arrays[SOURCE], arrays[IMAGE], measuring.image_axes)
         stages = measuring.stages({key: array.source for key, array in arrays.items()}, file.checkpoint)
         parameters = {f"{key} nodata": describe_value(array.description.nodata) for key, array in arrays.items()}
         parameters |= _decodings(arrays)
+        if measuring.named_axes:
+            parameters["image axes"] = list(measuring.named_axes)
         table: dict[str, Any] = {"path": file.location.root}
 
         def content(tables: list[Table]) -> Iterable[bytes]:

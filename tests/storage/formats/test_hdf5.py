@@ -1,6 +1,7 @@
 """HDF5 and Imaris files as sources, against h5py."""
 
 import csv
+import json
 import subprocess
 import sys
 
@@ -394,7 +395,19 @@ def test_a_damaged_imaris_file_is_named(tmp_path, output):
 
 @pytest.mark.parametrize(("stated", "names"), [("GFP", ["GFP", ""]), ("(name not specified)", None)])
 def test_imaris_keeps_the_names_of_its_channels(stated, names, tmp_path, output):
-    with pytest.importorskip("h5py").File(path := save_imaris(tmp_path / "a.ims", noise((3, 2, 2, 9, 7))), "a") as file:
+    with h5py.File(path := save_imaris(tmp_path / "a.ims", noise((3, 2, 2, 9, 7))), "a") as file:
         file.require_group("DataSetInfo/Channel 0").attrs["Name"] = np.frombuffer(stated.encode(), "S1")
     run(path, output, tw.ops.copy)
     assert zarr.open_array(output).attrs.get("channel_names") == names
+
+
+def test_the_axes_of_ilastik_and_the_sizes_of_fiji(tmp_path):
+    data, path = noise((4, 6, 8, 2)), tmp_path / "a.h5"
+    with h5py.File(path, "w") as file:
+        file["classes"], file["raw"] = data, data[..., 0]
+        file["classes"].attrs["axistags"] = json.dumps({"axes": [{"key": key, "resolution": 0} for key in "zyxc"]})
+        file["raw"].attrs["element_size_um"] = np.array([2, 0.1, 0.3], "float32")
+    run(path / "classes", image := tmp_path / "classes.ome.zarr", tw.ops.maximum(size=3))
+    assert_same(read(image / "0"), scipy.ndimage.maximum_filter(data, (3, 3, 3, 1)).transpose(3, 0, 1, 2))
+    run(path / "raw", plain := tmp_path / "raw.zarr", tw.ops.copy)
+    assert zarr.open_array(plain).attrs["pixel_size"] == {"z": 2, "y": 0.1, "x": 0.3}
