@@ -6,20 +6,18 @@ import json
 import warnings
 from dataclasses import dataclass
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 
 from tilewright.core.errors import RefusedError, install_command
 from tilewright.storage.arrays.documents import Document
-from tilewright.storage.conventions.dataset import find_variable
+from tilewright.storage.conventions.dataset import find_variable, read_gdal_sidecar
 from tilewright.storage.stores.store import Store
 
 _ATTRIBUTES = (
     *("_CRS", "crs_wkt", "spatial_ref", "proj:wkt2", "proj:projjson", "proj:code", "proj:epsg"),
     *("esri_pe_string", "crs", "epsg_code", "proj4"),
 )
-_GDAL_SIDECAR = "pam.aux.xml"
 _EPSG_URL = "http://www.opengis.net/def/crs/EPSG/0/"
 _SURE = 90  # PROJ's confidence in a code whose definition is the same, and whose name is much the same.
 
@@ -40,24 +38,33 @@ def find_crs(store: Store, attributes: Document, grid_mapping: Document) -> Stat
             if name == "_CRS" and isinstance(value, dict):
                 value = value.get("wkt") or value.get("url") or value.get("projjson")
             if value:
-                text = json.dumps(value) if isinstance(value, dict) else str(value).strip().removeprefix(_EPSG_URL)
-                return StatedCrs(store, f"EPSG:{text}" if text.isdecimal() else text)
+                return StatedCrs(store, json.dumps(value) if isinstance(value, dict) else as_code(str(value)))
         if stated is grid_mapping and "grid_mapping_name" in stated:
             return StatedCrs(store, {key: value for key, value in stated.items() if key != "GeoTransform"})
     in_sidecar = None if store.is_virtual else _sidecar_crs(store)
     return StatedCrs(store, in_sidecar) if in_sidecar else None
 
 
+def as_code(text: str) -> str:
+    """The text of a CRS, in which a bare number or the URL of an EPSG code becomes that code."""
+    code = text.strip().removeprefix(_EPSG_URL)
+    return f"EPSG:{code}" if code.isdecimal() else text.strip()
+
+
+def grid_mapping_wkt(stated: StatedCrs) -> str:
+    """The WKT for a CF grid mapping of bare parameters. It needs pyproj."""
+    import pyproj
+
+    with warnings.catch_warnings(action="ignore"):
+        return str(_parse(pyproj, stated).to_wkt())
+
+
 def _sidecar_crs(store: Store) -> str | None:
     """The CRS of an array with several bands, which GDAL keeps in a file of the group."""
     variable = find_variable(store)
-    if variable is None or not (sidecar := variable.store.get(_GDAL_SIDECAR)):
+    if variable is None:
         return None
-    try:
-        arrays = ElementTree.fromstring(sidecar).findall("Array")
-    except ElementTree.ParseError as error:
-        path = variable.store.path(_GDAL_SIDECAR)
-        raise RefusedError(f"{path} is not valid XML ({error}). Restore that file.") from None
+    arrays = read_gdal_sidecar(variable.store).findall("Array")
     texts = (array.findtext("SRS") for array in arrays if f"/{variable.name} " in f"{array.get('name')} ")
     return next(filter(None, texts), None)
 

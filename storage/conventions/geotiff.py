@@ -1,6 +1,5 @@
 """A GeoTIFF's result as a dataset, since GDAL and xarray take its transform from coordinate arrays."""
 
-import json
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +14,7 @@ from tilewright.storage.conventions.coordinates import build_coordinate
 from tilewright.storage.conventions.dataset import Variable
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.output_description import OutputDescription
-from tilewright.storage.conventions.raster_attributes import CONTROL_POINTS, MASK
+from tilewright.storage.conventions.raster_attributes import CONTROL_POINTS, MASK, points_as_geojson
 from tilewright.storage.stores.store import Store
 
 _VARIABLE_NAME = "band_data"
@@ -87,15 +86,7 @@ def _grid_mapping(attributes: Document) -> Document:
         a, b, c, d, e, f = attributes[TRANSFORM]
         mapping["GeoTransform"] = " ".join(map(str, (c, a, b, f, d, e)))
     if gcps:
-        features = [
-            {
-                "type": "Feature",
-                "properties": {key: point[key] for key in ("id", "info", "row", "col")},
-                "geometry": {"type": "Point", "coordinates": [point["x"], point["y"], point["z"]]},
-            }
-            for point in gcps["points"]
-        ]
-        mapping["gcps"] = json.dumps({"type": "FeatureCollection", "features": features})
+        mapping[CONTROL_POINTS] = points_as_geojson(gcps)
     return mapping
 
 

@@ -35,6 +35,18 @@ def grid_difference(grid: StatedGrid, source: StatedGrid, pairs: Sequence[AxisPa
     return next(filter(None, _differences(grid, source, pairs)), None)
 
 
+def pixel_ratio(grid: StatedGrid, source: StatedGrid, pair: AxisPair) -> float | None:
+    """The size of an input's pixels along an axis, in the source's. None unless both state one."""
+    sizes = []
+    for each, axis in ((grid, pair.own), (source, pair.source)):
+        coordinate = each.coordinate(axis)
+        if coordinate and coordinate.values.dtype.kind == "f" and len(coordinate.values) > 1:
+            sizes.append(float(np.median(np.diff(coordinate.values))) * parse_unit(coordinate.unit).size)
+        elif spacing := each.spacing(axis):
+            sizes.append(spacing.step * parse_unit(spacing.unit).size)
+    return abs(sizes[0] / sizes[1]) if len(sizes) == 2 and sizes[1] else None
+
+
 def _differences(grid: StatedGrid, source: StatedGrid, pairs: Sequence[AxisPair]) -> Iterator[str | None]:
     """The result of each comparison, the most basic first."""
     yield _order_difference(grid, source, pairs)
@@ -113,13 +125,42 @@ def _curvilinear_difference(grid: StatedGrid, source: StatedGrid, rows: AxisPair
 
 
 def _control_point_difference(grid: StatedGrid, source: StatedGrid, rows: AxisPair, columns: AxisPair) -> str | None:
-    """Compares the places that control points give to the pixels that both rasters have one for."""
-    if (rows.factors[0], columns.factors[0]) == (1, 1):
-        theirs = source.control_points()
-        for pixel, place in grid.control_points().items():
-            if not np.allclose(place, theirs.get(pixel, place), rtol=1e-9):
+    """Compares control points with the other raster's at the same pixels, or else with the grid that it lies on."""
+    own, theirs = grid.control_points(), source.control_points()
+    factors = np.array([rows.factors[0], columns.factors[0]])
+    if (factors == 1).all() and (shared := own.keys() & theirs.keys()):
+        for pixel in sorted(shared):
+            if not np.allclose(place := own[pixel], theirs[pixel], rtol=1e-9):
                 return f"Its control point at {pixel} is {place}, and the source's is {theirs[pixel]}. {_RESAMPLE}."
-    return None
+        return None
+    if not (own or theirs):
+        return None
+    fits = [_fitted(each) for each in (grid, source)]
+    if fits[0] is None or fits[1] is None:
+        return None
+    (own_matrix, own_error), (matrix, error) = fits[0], fits[1]
+    lengths = np.array([grid.shape[rows.own], grid.shape[columns.own]])
+    corners = np.array([[0, 0], [0, 1], [1, 0], [1, 1]]) * lengths
+    here, there = corners @ own_matrix[:2] + own_matrix[2], corners * factors @ matrix[:2] + matrix[2]
+    # A plane fits a swath only roughly, and is extended beyond its points.
+    slack = 4 * (own_error + error) + np.abs(own_matrix[:2]).sum(axis=0).max()
+    if np.abs(here - there).max() <= slack:
+        return None
+    spans = [" to ".join(f"({x:.7g}, {y:.7g})" for x, y in each[[0, -1]]) for each in (here, there)]
+    return f"Going by the control points, it runs from {spans[0]}, and the source from {spans[1]}. {_RESAMPLE}."
+
+
+def _fitted(grid: StatedGrid) -> tuple[Floats, float] | None:
+    """The matrix that takes a row, a column and 1 to a raster's x and y, and its worst error at a control point."""
+    if grid.corner_transform:
+        a, b, c, d, e, f = grid.corner_transform
+        return np.array([[b, e], [a, d], [c, f]]), 0.0
+    points = grid.control_points()
+    pixels, places = np.array([(*pixel, 1) for pixel in points]), np.array(list(points.values()))
+    if not (points and np.isfinite(pixels).all() and np.isfinite(places).all()):
+        return None
+    matrix, _, rank, _ = np.linalg.lstsq(pixels, places, rcond=None)
+    return (matrix, float(np.abs(pixels @ matrix - places).max())) if rank == 3 else None
 
 
 def _axis_difference(grid: StatedGrid, source: StatedGrid, pair: AxisPair) -> str | None:

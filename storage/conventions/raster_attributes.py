@@ -1,5 +1,7 @@
 """The attributes in which an array keeps what a GeoTIFF says, and how they follow a change of grid."""
 
+import json
+
 from tilewright.storage.arrays.documents import Document
 
 # Ground control points, as {"crs": WKT, "points": [{"row", "col", "x", "y", "z", "id", "info"}]}.
@@ -10,7 +12,10 @@ COLOURS = "COLOR_INTERPRETATION"  # What each band shows, in GDAL's words.
 # Says that missing pixels were marked by a mask, as {"kind": "band" or "alpha", "dtype": the file's type}.
 MASK = "tilewright:mask"
 
-_BAND_LISTS = ("long_name", "channel_names", "band_units", "scales", "offsets", COLOURS)  # An item for each band.
+METADATA = "gdal_metadata"  # The file's free-form items, such as the date of a scene.
+BAND_METADATA = "gdal_band_metadata"  # Those of each band, such as its wavelength.
+# The attributes that have an item for each band.
+_BAND_LISTS = ("long_name", "channel_names", "band_units", "scales", "offsets", COLOURS, BAND_METADATA)
 _DAMAGE = (LookupError, TypeError, ValueError)
 
 
@@ -41,6 +46,48 @@ def _moved_rpcs(rpcs: Document, scale: tuple[float, float], start: tuple[int, in
     for axis, factor, first in zip(("line", "samp"), scale, start, strict=True):
         result[f"{axis}_off"] = (rpcs[f"{axis}_off"] - first + 0.5) * factor - 0.5  # RPCs count pixels' centres.
         result[f"{axis}_scale"] = rpcs[f"{axis}_scale"] * factor
+    return result
+
+
+def points_as_geojson(gcps: Document) -> str:
+    """Control points as rioxarray has them in a grid mapping."""
+    features = [
+        {
+            "type": "Feature",
+            "properties": {key: point.get(key) for key in ("id", "info", "row", "col")},
+            "geometry": {"type": "Point", "coordinates": [point["x"], point["y"], point.get("z")]},
+        }
+        for point in gcps["points"]
+    ]
+    return json.dumps({"type": "FeatureCollection", "features": features})
+
+
+def points_of_grid_mapping(mapping: Document) -> Document | None:
+    """The control points that rioxarray has put in a grid mapping, if any."""
+    try:
+        stated = mapping[CONTROL_POINTS]
+        points = [
+            {key: feature["properties"].get(key) for key in ("id", "info")}
+            | {key: float(feature["properties"][key]) for key in ("row", "col")}
+            | dict(zip("xyz", feature["geometry"]["coordinates"], strict=False))
+            for feature in (json.loads(stated) if isinstance(stated, str) else stated)["features"]
+        ]
+    except (*_DAMAGE, AttributeError):
+        return None
+    return {"crs": mapping.get("crs_wkt"), "points": points} if points else None
+
+
+def rescaled_grid_mapping(mapping: Document, scale: tuple[float, float]) -> Document:
+    """What only a grid mapping can state, after rows and columns are rescaled: control points, a rotated transform."""
+    result = {}
+    if gcps := points_of_grid_mapping(mapping):
+        result[CONTROL_POINTS] = points_as_geojson(_moved_points(gcps, scale, (0, 0)))
+    try:
+        c, a, b, f, d, e = map(float, str(mapping["GeoTransform"]).split())
+    except _DAMAGE:
+        return result
+    if b or d:
+        result["GeoTransform"] = " ".join(map(str, (c, a / scale[1], b / scale[0], f, d / scale[1], e / scale[0])))
     return result
 
 

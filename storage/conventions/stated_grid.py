@@ -18,11 +18,18 @@ from tilewright.storage.arrays.regrid import TRANSFORM, is_number
 from tilewright.storage.conventions.axes import find_image_level
 from tilewright.storage.conventions.axis_spellings import Direction, is_longitude
 from tilewright.storage.conventions.crs import StatedCrs, find_crs
+from tilewright.storage.conventions.dataset import require_finished
+from tilewright.storage.conventions.packing import packing_of
 from tilewright.storage.conventions.placement import Placement
+from tilewright.storage.conventions.raster_attributes import CONTROL_POINTS, points_of_grid_mapping
 from tilewright.storage.conventions.raw_array import RawArray
 from tilewright.storage.conventions.space import Coordinates, find_directions
 from tilewright.storage.stores.store import Store
 
+# x = a * column + b * row + c, and y = d * column + e * row + f, for the corners of pixels.
+Transform = tuple[float, ...]
+
+_IDENTITY = (1, 0, 0, 0, 1, 0)  # What GDAL gives for a raster that has no transform.
 _NEGLIGIBLE_SHEAR = 0.01  # In pixels, across the whole array.
 
 
@@ -74,7 +81,9 @@ class StatedGrid:
     @property
     def crs(self) -> StatedCrs | None:
         """Its coordinate reference system."""
-        return find_crs(self.store, self.attributes, self._grid_mapping)
+        stated = find_crs(self.store, self.attributes, self._grid_mapping)
+        of_points = self.gcps and self.gcps.get("crs")
+        return stated or (StatedCrs(self.store, str(of_points)) if of_points else None)
 
     @property
     def plane(self) -> tuple[int, int]:
@@ -84,26 +93,20 @@ class StatedGrid:
         return len(self.shape) - 2, len(self.shape) - 1
 
     @cached_property
+    def corner_transform(self) -> Transform | None:
+        """Its transform. rioxarray updates that of the grid mapping, and leaves any other as it was."""
+        if len(self.shape) < 2:
+            return None
+        return _stated_transform(self._grid_mapping) or _stated_transform(self.attributes)
+
+    @cached_property
     def transform(self) -> NDArray[np.float64] | None:
         """The matrix that takes a pixel's column, its row and 1 to the x and y of its centre."""
-        attributes = self.attributes | self._grid_mapping
-        for name in (TRANSFORM, "proj:transform", "GeoTransform", "transform"):
-            value = attributes.get(name)
-            if isinstance(value, str):
-                with contextlib.suppress(ValueError):
-                    value = [float(word) for word in value.replace(",", " ").split()]
-            is_valid = isinstance(value, list) and len(value) in (6, 9) and all(map(is_number, value))
-            if not is_valid or len(self.shape) < 2 or (name == "transform" and "crs" not in attributes):
-                continue
-            matrix = np.array(value, np.float64)[:6].reshape(2, 3)
-            if name == "GeoTransform":  # GDAL puts each offset first.
-                matrix = np.roll(matrix, -1, axis=1)
-            if np.array_equal(matrix, np.eye(2, 3)) or not np.linalg.det(matrix[:, :2]):  # GDAL's for no transform.
-                continue
-            if not (name == TRANSFORM and attributes.get("spatial:registration") == "node"):
-                matrix[:, 2] += matrix[:, :2].sum(axis=1) / 2
-            return matrix
-        return None
+        if self.corner_transform is None:
+            return None
+        matrix = np.array(self.corner_transform).reshape(2, 3)
+        matrix[:, 2] += matrix[:, :2].sum(axis=1) / 2
+        return matrix
 
     @property
     def is_rotated(self) -> bool:
@@ -114,13 +117,21 @@ class StatedGrid:
         rows, columns = (self.shape[axis] for axis in self.plane)
         return bool(b * rows > _NEGLIGIBLE_SHEAR * a or d * columns > _NEGLIGIBLE_SHEAR * e)
 
+    def stored_coordinate(self, axis: int) -> tuple[RawArray, NDArray[Any]] | None:
+        """The coordinate array along an axis, and its stored values."""
+        array = self._coordinates.along(self.names[axis])
+        if array is None:
+            return None
+        require_finished(array)
+        if array.document["shape"] != [self.shape[axis]]:
+            raise RefusedError(f"The coordinate {array.store} does not have the length of {self.store}. Mend it.")
+        with _refusing_damage(array):
+            return array, np.asarray(array.load()[...])
+
     def coordinate(self, axis: int) -> Coordinate | None:
         """The coordinate along an axis. An array outranks a transform, which xarray leaves as it was when it cuts."""
-        if array := self._coordinates.along(self.names[axis]):
-            if array.document["shape"] != [self.shape[axis]]:
-                raise RefusedError(f"The coordinate {array.store} does not have the length of {self.store}. Mend it.")
-            with _refusing_damage(array):
-                return _decoded(array, np.asarray(array.load()[...]), self.names[axis])
+        if stored := self.stored_coordinate(axis):
+            return _decoded(*stored, self.names[axis])
         if self.transform is None or self.is_rotated or axis not in self.plane:
             return None
         row = 1 if axis == self.plane[0] else 0
@@ -144,10 +155,16 @@ class StatedGrid:
         level = find_image_level(self.store, len(self.shape))
         return none_if_invalid(lambda: Placement.of_level(level)) if level else None
 
+    @cached_property
+    def gcps(self) -> Document | None:
+        """Its ground control points, in the form of Tilewright's attribute. rioxarray has them in the grid mapping."""
+        stated = points_of_grid_mapping(self._grid_mapping) or self.attributes.get(CONTROL_POINTS)
+        return stated if isinstance(stated, dict) else None
+
     def control_points(self) -> dict[tuple[float, float], tuple[float, float]]:
         """The x and y of each of a raster's ground control points, by its row and column."""
         with contextlib.suppress(LookupError, TypeError, ValueError):
-            points = self.attributes["gcps"]["points"]
+            points = (self.gcps or {})["points"]
             return {(float(p["row"]), float(p["col"])): (float(p["x"]), float(p["y"])) for p in points}
         return {}
 
@@ -157,6 +174,34 @@ class StatedGrid:
         if not {"y", "x"} <= set(arrays):
             return None
         return np.stack([_first_and_last(arrays["y"]), _first_and_last(arrays["x"])], axis=1)
+
+
+def _stated_transform(attributes: Document) -> Transform | None:
+    """The transform that an array's attributes or a grid mapping's state, if any does."""
+    for name in (TRANSFORM, "proj:transform", "GeoTransform", "transform"):
+        value = attributes.get(name)
+        if name == "transform" and "crs" not in attributes:  # The word has other uses.
+            continue
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError):
+                value = [float(word) for word in value.replace(",", " ").split()]
+        if isinstance(value, list) and len(value) in (6, 9) and all(map(is_number, value)):
+            order = (1, 2, 0, 4, 5, 3) if name == "GeoTransform" else range(6)  # GDAL puts each offset first.
+            a, b, c, d, e, f = (float(value[place]) for place in order)
+            if (a, b, c, d, e, f) == _IDENTITY or a * e == b * d:
+                continue
+            if name == TRANSFORM and attributes.get("spatial:registration") == "node":  # It locates centres.
+                c, f = c - (a + b) / 2, f - (d + e) / 2
+            return a, b, c, d, e, f
+    return None
+
+
+def unpacked(array: RawArray, stored: NDArray[Any]) -> NDArray[Any]:
+    """The physical values of a coordinate."""
+    packing = packing_of(array.attributes, stored.dtype, array.store)
+    if packing is None:
+        return stored
+    return stored.astype(packing.count_dtype).astype(np.float64) * packing.scale + packing.offset
 
 
 def _first_and_last(array: RawArray) -> NDArray[Any]:
@@ -178,8 +223,9 @@ def _decoded(array: RawArray, stored: NDArray[Any], name: str | None) -> Coordin
     if stored.dtype.kind not in "iuf":
         labels = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in stored.tolist()]
         return Coordinate(np.array(labels))
-    scale = float(np.asarray(attributes.get("scale_factor", 1)).item())
-    values = stored.astype(np.float64) * scale + float(np.asarray(attributes.get("add_offset", 0)).item())
+    packing = packing_of(attributes, stored.dtype, array.store)
+    scale = packing.scale if packing else 1.0
+    values = unpacked(array, stored).astype(np.float64)
     if stored.dtype.kind == "f":
         rounding = float(np.spacing(np.abs(stored[np.isfinite(stored)]).max(initial=0)))
     else:

@@ -20,10 +20,19 @@ import numpy as np
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Box
 from tilewright.storage.arrays.documents import Document
-from tilewright.storage.conventions.raster_attributes import COLOURS, CONTROL_POINTS, PALETTE, RPCS
+from tilewright.storage.arrays.regrid import is_number
+from tilewright.storage.conventions.raster_attributes import (
+    BAND_METADATA,
+    COLOURS,
+    CONTROL_POINTS,
+    METADATA,
+    PALETTE,
+    RPCS,
+)
+from tilewright.storage.conventions.stated_grid import Transform
 from tilewright.storage.export import cog_process
 from tilewright.storage.export.file_format import Advance, FileFormat, tiff_writer, write_level
-from tilewright.storage.export.georeference import Transform, find_control, find_crs, find_transform
+from tilewright.storage.export.georeference import file_crs, find_control, find_transform
 from tilewright.storage.export.image import Image, Values, import_library, printable, require_one_long_axis
 from tilewright.storage.export.mask import Mask
 from tilewright.storage.export.spool import Spool
@@ -52,7 +61,7 @@ class Cog(FileFormat):
     colours: list[str] | None  # What each band shows, in GDAL's words.
     palette: list[str] | None
     mask: Mask | None
-    extras: Document  # What else GDAL is to set: control points, RPCs, the bands' units, and whether pixels are points.
+    extras: Document  # What else GDAL is to set: control points, RPCs, metadata, and what differs by band.
 
     @classmethod
     def of(cls, image: Image, given_crs: str | None) -> "Cog":
@@ -64,17 +73,19 @@ class Cog(FileFormat):
         if bands > _MAX_BANDS:
             raise RefusedError(f"A GeoTIFF has up to {_MAX_BANDS:,} bands, not {bands:,}. Select some with --region.")
         names: list[str | None] = [None] * bands
-        colours = image.attributes.get(COLOURS)
+        colours, band_metadata = None, image.attributes.get(BAND_METADATA)
         extras = find_control(image) | {"is_point": image.attributes.get("AREA_OR_POINT") == "Point"}
         if bands == 1 and isinstance(name := image.attributes.get("long_name"), str):
             names = [printable(name)]
         if others:
             axis = max(others, key=lambda axis: (image.box.shape[axis], axis == image.array.channel))
             names = [channel.get("label") for channel in image.channels(axis)]
-            extras["units"] = _band_units(image, axis)
-            is_for_each_band = isinstance(colours, list) and len(colours) == image.array.shape[axis]
-            colours = colours[image.box.slices()[axis]] if colours and is_for_each_band else None
-        crs = find_crs(image, given_crs)
+            colours, band_metadata = image.for_each(COLOURS, axis), image.for_each(BAND_METADATA, axis)
+            extras |= _band_scaling(image, axis)
+        if not (isinstance(band_metadata, list) and len(band_metadata) == bands):
+            band_metadata = []
+        extras["metadata"] = [_items(each) for each in (image.attributes.get(METADATA), *band_metadata)]
+        crs = file_crs(image, given_crs)
         transform = find_transform(image, crs)
         notes = []
         has_control = CONTROL_POINTS in extras or RPCS in extras
@@ -85,7 +96,7 @@ class Cog(FileFormat):
         if transform is None and not has_control:
             notes.append(f"{image.store} has no transform or coordinates, so the file has no place on Earth.")
         values = Values.of(image, _SUBSTITUTE_TYPES)
-        colours = [str(colour).lower() for colour in colours] if others and colours else None
+        colours = [str(colour).lower() for colour in colours] if colours else None
         mask = Mask.of(image, values, colours)
         return cls(
             values,
@@ -159,12 +170,21 @@ def _palette(image: Image, dtype: np.dtype[Any]) -> list[str] | None:
     return palette if all(re.fullmatch("[0-9a-f]{8}", str(colour)) for colour in palette) else None
 
 
-def _band_units(image: Image, axis: int) -> list[str] | None:
-    """The unit of each band that is exported, if they differ."""
-    units = image.attributes.get("band_units")
-    if not isinstance(units, list) or len(units) != image.array.shape[axis]:
-        return None
-    return [printable(unit) for unit in units[image.box.slices()[axis]]]
+def _band_scaling(image: Image, axis: int) -> Document:
+    """The units, scales and offsets of the bands that are exported, as far as the array lists one for each."""
+    scaling: Document = {}
+    if units := image.for_each("band_units", axis) or image.for_each("units", axis):  # The second is rioxarray's.
+        scaling["units"] = [printable(unit or "") for unit in units]
+    for name in ("scales", "offsets"):
+        numbers = image.for_each(name, axis)
+        if numbers and all(map(is_number, numbers)) and not (image.array.packing and image.array.packing.is_scaled):
+            scaling[name] = numbers
+    return scaling
+
+
+def _items(metadata: object) -> dict[str, str]:
+    """The free-form metadata of a file or a band, from its attribute."""
+    return {str(key): str(value) for key, value in metadata.items()} if isinstance(metadata, dict) else {}
 
 
 def _write_mask(tiff: Any, mask: Spool, level: int, advance: Advance) -> None:

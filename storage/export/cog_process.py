@@ -58,8 +58,11 @@ def convert(task: dict[str, Any]) -> None:
 def _set_extras(rasterio: Any, plain: Any, task: dict[str, Any]) -> None:
     if task["palette"]:
         plain.write_colormap(1, {value: tuple(bytes.fromhex(colour)) for value, colour in enumerate(task["palette"])})
-    if task.get("units"):
-        plain.units = task["units"]
+    for name in ("units", "scales", "offsets"):
+        if task.get(name):
+            setattr(plain, name, task[name])
+    for band, items in enumerate(task["metadata"]):  # Band 0 is the file.
+        plain.update_tags(band, **{key: value for key, value in items.items() if key not in ("bidx", "ns")})
     if task["is_point"]:
         plain.update_tags(AREA_OR_POINT="Point")
     if task.get("rpcs"):

@@ -2,8 +2,8 @@
 
 import importlib
 import math
-import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from xml.etree import ElementTree
 
@@ -12,18 +12,13 @@ from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError, install_command
 from tilewright.core.grid import Box, Shape
-from tilewright.storage.arrays.documents import Document, is_inner_path
-from tilewright.storage.arrays.regrid import is_number
-from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
+from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.axes import enclosing_image
-from tilewright.storage.conventions.dataset import find_variable
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import can_represent
-from tilewright.storage.conventions.raw_array import RawArray
+from tilewright.storage.conventions.stated_grid import StatedGrid, unpacked
 from tilewright.storage.stores.store import Store
 
-_ROW_NAMES = ("y", "lat", "latitude")
-_COLUMN_NAMES = ("x", "lon", "longitude")
 _GDAL_METADATA_TAG = 42112
 _GDAL_NODATA_TAG = 42113
 
@@ -37,12 +32,16 @@ class Image:
     attributes: Document
     box: Box
 
-    @property
+    @cached_property
+    def grid(self) -> StatedGrid:
+        """What the whole array states of where its pixels lie."""
+        return StatedGrid(self.store, self.array.shape, self.array.axes, self.attributes)
+
+    @cached_property
     def plane_axes(self) -> tuple[int, int]:
-        """The axes of rows and of columns: those that are named so, or else the last of space."""
-        names = [str(name).lower() for name in self.array.axes]
-        row = next((axis for axis, name in enumerate(names) if name in _ROW_NAMES), None)
-        column = next((axis for axis, name in enumerate(names) if name in _COLUMN_NAMES), None)
+        """The axes of rows and of columns: those that are recognised as y and x, or else the last of space."""
+        names = self.grid.directions
+        row, column = (names.index(name) if name in names else None for name in ("y", "x"))
         others = [axis for axis in range(len(names)) if axis not in (row, column)]
         others.sort(key=self.array.spatial.__getitem__)
         if len(names) < 2:
@@ -65,35 +64,12 @@ class Image:
         """What a message calls an axis."""
         return self.array.axes[axis] or f"axis {axis}"
 
-    def companion(self, name: str | None) -> RawArray | None:
-        """The array of this name in the dataset that the image is a variable of, such as a coordinate."""
-        variable = find_variable(self.store)
-        if variable is None or not name or "/" in name or not is_inner_path(name):
-            return None
-        array = RawArray.read(variable.store.child(name))
-        mark = array.attributes.get(TILEWRIGHT_ATTRIBUTE) if array else None
-        if array and isinstance(mark, dict) and mark.get("state") != "complete":
-            raise RefusedError(f"{array.store} is the unfinished output of another job. Finish that job first.")
-        return array
-
-    def coordinate(self, axis: int) -> tuple[NDArray[Any], Document] | None:
-        """The unpacked values and the attributes of the coordinate along a whole axis, if it has one."""
-        name = self.array.axes[axis]
-        array = self.companion(name)
-        if array is None or array.dimensions != [name]:
-            return None
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                values = np.asarray(array.load()[...])
-            if {"scale_factor", "add_offset"} & set(array.attributes):
-                values = values * float(array.attributes.get("scale_factor", 1)) + array.attributes.get("add_offset", 0)
-        except OSError:
-            raise
-        except Exception as error:  # zarr-python raises many kinds.
-            raise RefusedError(f"Cannot read the coordinate {array.store}: {error}. Restore it.") from None
-        if len(values) != self.array.shape[axis]:
-            raise RefusedError(f"The coordinate {array.store} does not have the length of {self.store}. Mend it.")
-        return values, array.attributes
+    def for_each(self, attribute: str, axis: int) -> list[Any] | None:
+        """The box's part of an attribute that has an item for each position along an axis, if it has that."""
+        items = self.attributes.get(attribute)
+        if isinstance(items, list) and len(items) == self.array.shape[axis]:
+            return items[self.box.slices()[axis]]
+        return None
 
     def channels(self, axis: int) -> list[Document]:
         """For each position of the box along an axis, its "label" and "color" as far as they are known."""
@@ -107,9 +83,11 @@ class Image:
             found = [channel if isinstance(channel, dict) else {} for channel in listed]
         elif isinstance(long_names, list) and len(long_names) == length:
             found = [{"label": name} for name in long_names]
-        elif coordinate := self.coordinate(axis):
-            values, attributes = coordinate
-            if values.dtype.kind in "iuf":
+        elif stored := self.grid.stored_coordinate(axis):
+            values, attributes = unpacked(*stored), stored[0].attributes
+            if self.array.axes[axis] == "band" and values.tolist() == list(range(1, length + 1)):
+                labels = [""] * length  # rioxarray numbers the bands as any file does.
+            elif values.dtype.kind in "iuf":
                 labels = [f"{self.axis_name(axis)}={value} {attributes.get('units', '')}".strip() for value in values]
             else:
                 labels = [value.decode(errors="replace") if isinstance(value, bytes) else value for value in values]
@@ -133,15 +111,10 @@ class Values:
     @classmethod
     def of(cls, image: Image, substitutes: dict[str, str]) -> "Values":
         """The values of an image, in a format that has `substitutes` for the types that it lacks."""
-        attributes, stored, nodata = image.attributes, image.array.dtype, image.array.nodata
-        listed = attributes.get("missing_value")
-        candidates = [nodata, *(listed if isinstance(listed, list) else [listed])]
-        missing = [value for value in candidates if isinstance(value, int | float) and can_represent(stored, value)]
-        typed = np.array(missing, stored)
-        signedness = {"true": "u", "false": "i"}.get(str(attributes.get("_Unsigned")).lower())
-        if signedness and stored.kind in "iu":
-            stored = np.dtype(f"{signedness}{stored.itemsize}")
-        missing = list(dict.fromkeys(typed.view(stored).tolist()))
+        array, packing = image.array, image.array.packing
+        stored = packing.count_dtype if packing else array.dtype
+        nodata = [] if array.nodata is None else [array.nodata, *array.more_nodata]
+        missing = np.array(nodata, array.dtype).view(stored).tolist()
         dtype = np.dtype(substitutes.get(stored.name, stored))
         if missing and not can_represent(dtype, missing[0]):
             raise RefusedError(
@@ -149,15 +122,10 @@ class Values:
                 f"{image.store}. Use --format cog."
             )
         scaling: dict[str, float | str] = {}
-        for role, name in (("scale", "scale_factor"), ("offset", "add_offset")):
-            if name in attributes:
-                value = attributes[name]
-                value = value[0] if isinstance(value, list) and len(value) == 1 else value
-                if not is_number(value):
-                    raise RefusedError(f"The {name} of {image.store} is not one number, but {value!r}. Mend it.")
-                scaling[role] = float(value)
-        if isinstance(attributes.get("units"), str):
-            scaling["unittype"] = printable(attributes["units"])
+        if packing and packing.is_scaled:
+            scaling = {"scale": packing.scale, "offset": packing.offset}
+        if isinstance(units := image.attributes.get("units"), str):
+            scaling["unittype"] = printable(units)
         return cls(stored, dtype, missing[0] if missing else None, tuple(missing[1:]), scaling)
 
     @property

@@ -16,7 +16,7 @@ from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box
 from tilewright.storage.formats.array_file import ArrayFile, FileStamps, choose_chunks
 from tilewright.storage.formats.gdal_access import open_raster, raising_logged_damage
-from tilewright.storage.formats.geotiff_attributes import page_fill, raster_attributes
+from tilewright.storage.formats.geotiff_attributes import metadata_attributes, page_fill, raster_attributes
 from tilewright.storage.formats.geotiff_bands import Bands
 from tilewright.storage.formats.geotiff_files import LocalFiles, RasterFiles, is_sidecar
 from tilewright.storage.formats.geotiff_pages import VALUE_TAGS, index_blocks, is_for_gdal, is_one_raster, open_pages
@@ -39,7 +39,7 @@ class GeoTiff(ArrayFile):
         with files.for_gdal() as gdal_path, open_raster(gdal_path, path) as raster:
             _require_usable_mask(files, raster)
             self._bands = Bands.of(raster, stored_values=self.stored_values)
-            self.attributes = raster_attributes(raster, self._bands)
+            self.attributes = raster_attributes(raster, self._bands) | metadata_attributes(raster)
             shape, block = (raster.count, *raster.shape), raster.block_shapes[0]
         image = self._blocks[0]
         if image.is_compressed:  # GDAL shows a long strip as rows, but must decode it from its start.

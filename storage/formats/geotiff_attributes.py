@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,14 @@ from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.regrid import TRANSFORM
 from tilewright.storage.conventions.attributes import CATEGORICAL_ATTRIBUTE
 from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE, can_represent
-from tilewright.storage.conventions.raster_attributes import COLOURS, CONTROL_POINTS, PALETTE, RPCS
+from tilewright.storage.conventions.raster_attributes import (
+    BAND_METADATA,
+    COLOURS,
+    CONTROL_POINTS,
+    METADATA,
+    PALETTE,
+    RPCS,
+)
 from tilewright.storage.formats.gdal_access import open_raster
 from tilewright.storage.formats.geotiff_bands import Bands
 from tilewright.storage.formats.geotiff_files import LocalFiles
@@ -18,10 +26,17 @@ from tilewright.storage.formats.geotiff_pages import has_gdal_tags
 
 _IDENTITY = (1, 0, 0, 0, 1, 0)  # What GDAL gives for a raster that has no transform.
 _BLACK = "000000ff"  # The colour of the entries that fill up a TIFF's palette.
+# The items of metadata that tell how one file is stored, or which values it has. An export would make them untrue.
+_OF_THE_FILE = re.compile(
+    r"AREA_OR_POINT|NODATA_VALUES|OVR_RESAMPLING_ALG|STATISTICS_.*"
+    r"|TIFFTAG_(SOFTWARE|[XY]RESOLUTION|RESOLUTIONUNIT|M..SAMPLEVALUE|IMAGEDESCRIPTION)"
+    r"|_FillValue|missing_value|scale_factor|add_offset|_Unsigned|grid_mapping|coordinates|NETCDF_.*",
+    re.IGNORECASE,
+)
 
 
 def raster_attributes(raster: Any, bands: Bands) -> Document:
-    """All the attributes of the array that stands for a rasterio dataset."""
+    """The attributes that say what the values of a rasterio dataset mean, and where they lie."""
     attributes = bands.attributes | _units(raster) | _band_names(raster) | _colours(raster) | _place(raster)
     # These two are where rioxarray looks, in an array that has no coordinates.
     if raster.crs:
@@ -36,6 +51,15 @@ def raster_attributes(raster: Any, bands: Bands) -> Document:
     if area_or_point := raster.tags().get("AREA_OR_POINT"):
         attributes["AREA_OR_POINT"] = area_or_point
     return attributes
+
+
+def metadata_attributes(raster: Any) -> Document:
+    """The attributes for the free-form metadata of a file and of its bands."""
+    of_file, *of_bands = (
+        {key: value for key, value in raster.tags(band).items() if not _OF_THE_FILE.fullmatch(key)}
+        for band in (0, *raster.indexes)
+    )
+    return ({METADATA: of_file} if of_file else {}) | ({BAND_METADATA: of_bands} if any(of_bands) else {})
 
 
 def page_attributes(page: Any) -> Document:
