@@ -23,6 +23,7 @@ class MaskAxis(NamedTuple):
     output_axis: int | None  # None for an axis of length 1 that the output lacks.
     source_length: int
     scale: Fraction  # Elements of the output for each element of the source.
+    factors: tuple[int, ...] = ()  # The whole factors by which the mask may have been binned.
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Selection:
     region: Box | None = None  # In elements of the output.
     mask: Source | None = None
     axes: tuple[MaskAxis, ...] = ()  # One for each axis of the mask.
+    unset: tuple[float, ...] = (0,)  # The mask's stored values that do not select. NaN never does.
     # What `_touched` has returned, by a hash of the mask's versions.
     _cache: dict[int, Mask] = field(default_factory=dict, compare=False)
 
@@ -70,17 +72,19 @@ class Selection:
                 except Exception as error:  # Each codec has its own kinds of error.
                     raise mask.corrupt(chunk, error) from None
                 box = Box.single(chunk).scaled(mask_layout.chunks).clipped(mask_layout.shape)
-                _mark(touched, spans, box, np.broadcast_to(_is_set(values), mask_layout.chunks)[box.slices(box)])
+                _mark(touched, spans, box, np.broadcast_to(self._is_set(values), mask_layout.chunks)[box.slices(box)])
 
         with ThreadPoolExecutor(8) as threads:
-            numbers = range(mask_layout.total) if _is_set(mask_layout.fill_value) else stored
+            numbers = range(mask_layout.total) if self._is_set(mask_layout.fill_value) else stored
             list(threads.map(read_and_mark, (unravel(number, mask_layout.grid) for number in numbers)))
         return touched
 
-
-def _is_set(values: Any) -> Any:
-    """Which values of a mask select: those that are neither zero nor NaN."""
-    return (values != 0) & (values == values)
+    def _is_set(self, values: Any) -> Any:
+        """Which of a mask's values select."""
+        is_set = values == values
+        for value in self.unset:
+            is_set = is_set & (values != values.dtype.type(value))
+        return is_set
 
 
 def _mask_spans(axis: MaskAxis, layout: Layout, mask_length: int) -> Spans:
@@ -99,11 +103,9 @@ def _mask_spans(axis: MaskAxis, layout: Layout, mask_length: int) -> Spans:
     # Its span in a mask that was stretched.
     start = source_start * mask_length // length
     stop = -(-source_stop * mask_length // length)
-    # That is widened for each factor of binning that gives the mask's length, rounding either way.
-    for factor in {length // mask_length, -(-length // mask_length)} - {0}:
-        if mask_length in (length // factor, -(-length // factor)):
-            start = np.minimum(start, np.minimum(source_start // factor, mask_length - 1))
-            stop = np.maximum(stop, np.minimum(-(-source_stop // factor), mask_length))
+    for factor in axis.factors:
+        start = np.minimum(start, np.minimum(source_start // factor, mask_length - 1))
+        stop = np.maximum(stop, np.minimum(-(-source_stop // factor), mask_length))
     return start, stop
 
 

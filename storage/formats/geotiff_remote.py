@@ -8,7 +8,7 @@ import io
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any, ClassVar, TypeVar
+from typing import IO, Any, ClassVar, Literal, TypeVar
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Index
@@ -81,17 +81,23 @@ class RemoteFiles(RasterFiles):
         self._readers: dict[str, RemoteReader] = {}  # Each keeps what has been read of its file's header.
         self.versions = {self.name: _ranged_version(location)}
         names = sidecar_names(self.name)
-        for name, reader in zip(names, location.map(self._open_sidecar, names), strict=True):
-            if reader:
-                self.versions[name], self._readers[name] = reader.version, reader
+        answers = dict(zip(names, location.map(self._open_sidecar, names), strict=True))
+        for name, answer in answers.items():
+            if isinstance(answer, RemoteReader):
+                self.versions[name], self._readers[name] = answer.version, answer
+            elif answer == "denied" and None in answers.values():  # What is absent gets another answer here.
+                raise RefusedError(
+                    f"Access to {self.path_of(name)} was denied, and GDAL takes that file to describe {self.name}. "
+                    f"Get access to it, or download {self.name} to read that alone."
+                )
 
-    def _open_sidecar(self, name: str) -> RemoteReader | None:
+    def _open_sidecar(self, name: str) -> RemoteReader | Literal["denied"] | None:
         try:
             return self._location.open(f"../{name}", (0, 1))
         except StoreError as error:
             # That is the answer for what is absent from a bucket that may not be listed, or to a signed URL.
             if error.errno == errno.EACCES:
-                return None
+                return "denied"
             raise
 
     def _reader(self, name: str) -> RemoteReader:

@@ -8,7 +8,7 @@ from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.conventions.axes import axis_names
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.grid_comparison import AxisPair, axis_keys, grid_difference
+from tilewright.storage.conventions.grid_comparison import AxisPair, axis_keys, grid_difference, pixel_ratio
 from tilewright.storage.conventions.stated_grid import StatedGrid
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.planning.sources import OpenedArray
@@ -35,19 +35,45 @@ def require_image_on_grid(labels: OpenedArray, image: OpenedArray, channel: int 
     _require_same_grid("image", _grid_of(image), _grid_of(labels), pairs)
 
 
-def mask_axes(source: OpenedArray, mask: Source, *, format_1: bool = False) -> tuple[int, ...]:
-    """The axes of the source that a mask spans. Refuses one that does not cover the source's extent along them."""
-    array, shape = source.description, mask.layout.shape
+def mask_axes(source: OpenedArray, mask: OpenedArray, *, format_1: bool = False) -> dict[int, tuple[int, ...]]:
+    """The source's axes that a mask spans, each with the factors by which it may have been binned along that.
+
+    Refuses a mask that does not cover the source's extent along them.
+    """
+    array, shape = source.description, mask.description.shape
     if format_1:
-        return _fitting_axes(shape, array, None)
-    grid, source_grid = _grid_at(mask), _grid_of(source)
+        axes = _fitting_axes(shape, array, None)
+        return {axis: _nearest_factors(array.shape[axis], n) for axis, n in zip(axes, shape, strict=True)}
+    grid, source_grid = _grid_of(mask), _grid_of(source)
     axes = _fitting_axes(shape, array, _axes_by_name(axis_keys(grid), axis_keys(source_grid)))
     pairs = [
         AxisPair(own, axis, array.types[axis], _mask_factors(array.shape[axis], shape[own]))
         for own, axis in enumerate(axes)
     ]
     _require_same_grid("mask", grid, source_grid, pairs)
-    return axes
+    return {pair.source: _likely_factors(grid, source_grid, pair) for pair in pairs}
+
+
+def _likely_factors(mask: StatedGrid, source: StatedGrid, pair: AxisPair) -> tuple[int, ...]:
+    """The factor of binning that two grids show. If they show none, each that may have given the mask its length."""
+    length, mask_length = source.shape[pair.source], mask.shape[pair.own]
+    if length == mask_length:
+        return ()
+    stretch, *binned = pair.factors
+    ratio = pixel_ratio(mask, source, pair)
+    if ratio is not None:
+        nearest = min(pair.factors, key=lambda factor: abs(factor - ratio))
+        if abs(nearest - ratio) * (mask_length - 1) <= nearest:  # Or the grids' units say nothing.
+            return () if nearest == stretch else (int(nearest),)
+    if length % mask_length == 0:
+        return ()
+    return (*_nearest_factors(length, mask_length), *map(int, binned))
+
+
+def _nearest_factors(length: int, mask_length: int) -> tuple[int, ...]:
+    """Those of the two whole factors nearest to the ratio of the lengths that give the mask's."""
+    nearest = {length // mask_length, -(-length // mask_length)}
+    return tuple(factor for factor in nearest if mask_length in (length // factor, -(-length // factor)))
 
 
 def _axes_by_name(keys: Sequence[str | None], source_keys: Sequence[str | None]) -> tuple[int, ...] | None:

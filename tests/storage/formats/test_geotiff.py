@@ -358,14 +358,14 @@ def test_a_stack_of_geotiffs_has_their_masks_and_scale(source):
     for day in range(3):
         write(day)
     run(source, "out.zarr", tw.ops.copy)
-    assert zarr.open_array("out.zarr").attrs["scale_factor"] == 0.5
+    assert zarr.open_array("out.zarr/band_data").attrs["scale_factor"] == 0.5
     assert_same(presented(source, Reading(stored_values=True))[0], data)
     assert source_at(source).is_backed_by(os.path.abspath("days/day1.tif.msk"))
 
     valid[1] = valid[0]
     Path("days/day1.tif.msk").write_bytes(Path("days/day0.tif.msk").read_bytes())
     run(source, "out.zarr", tw.ops.copy)
-    assert_same(read("out.zarr"), np.where(valid, data, np.int16(-32768)))
+    assert_same(read("out.zarr/band_data"), np.where(valid, data, np.int16(-32768)))
     write(1, scale=2)
     with pytest.raises(tw.FailedError, match=r"day1\.tif and day0\.tif have different"):
         run(source, "out.zarr", tw.ops.copy)

@@ -84,6 +84,13 @@ def test_a_request_that_is_denied_fails_the_job(website):
         run(f"{website.url}/in.tif", "out.zarr", tw.ops.copy)
 
 
+def test_a_denied_sidecar_is_refused_if_the_server_tells_that_from_an_absent_one(website):
+    cog()
+    website.hook = lambda request: Response(status=403) if request.path == "/in.tif.aux.xml" else None
+    with pytest.raises(tw.RefusedError, match=r"in\.tif\.aux\.xml was denied"):
+        run(f"{website.url}/in.tif", "out.zarr", tw.ops.copy)
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
