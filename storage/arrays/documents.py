@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from tilewright.core.errors import RefusedError, UnreadableError, none_if_invalid
+from tilewright.storage.arrays.gdal_zarr3 import conforming
 from tilewright.storage.stores.store import Store
 
 Document = dict[str, Any]  # The content of a JSON file.
@@ -70,7 +71,7 @@ def read_document(store: Store, key: str) -> Document | None:
         )
     if data is not None and not isinstance(document, dict):
         raise RefusedError(f"{store.path(key)} is not a JSON object. Restore that file.")
-    return document
+    return conforming(document) if document and key.endswith("zarr.json") else document
 
 
 def dump_json(document: Any) -> bytes:

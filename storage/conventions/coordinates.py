@@ -19,6 +19,7 @@ from tilewright.storage.arrays.regrid import Regrid, without_grid
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, is_statistic, json_safe
 from tilewright.storage.conventions.conversion import convert_format
 from tilewright.storage.conventions.group_contents import GroupContents
+from tilewright.storage.conventions.raster_attributes import rescaled_grid_mapping
 from tilewright.storage.conventions.raw_array import RawArray
 
 # The attributes of a coordinate that do not carry over to new values.
@@ -67,7 +68,10 @@ def regrid_coordinate(array: RawArray, changes: DimensionChanges) -> RawArray | 
     own_changes = [changes[name] for name in array.dimensions if name in changes]
     if not own_changes:
         if any(changes.values()):  # It may be a grid mapping, whose transform is the old grid's.
-            return replace(array, attributes=without_grid(array.attributes))
+            rows, columns = (changes.get(name, Resampling(Fraction(1), 0)) for name in "yx")
+            scale = (float(rows.scale), float(columns.scale)) if rows and columns else None
+            moved = rescaled_grid_mapping(array.attributes, scale) if scale and changes.keys() & {"y", "x"} else {}
+            return replace(array, attributes=without_grid(array.attributes) | moved)
         return array
     resampling = own_changes[0]
     if len(array.dimensions) > 1 or resampling is None:

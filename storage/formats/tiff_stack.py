@@ -14,7 +14,13 @@ from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.axes import axis_type
 from tilewright.storage.formats.array_file import ArrayFile, FileStamps, choose_chunks
 from tilewright.storage.formats.geotiff import GeoTiff, geotiff_reader
-from tilewright.storage.formats.geotiff_slices import slices_described_by, value_attributes, with_sidecars
+from tilewright.storage.formats.geotiff_slices import (
+    place_attributes,
+    require_same_place,
+    slices_described_by,
+    value_attributes,
+    with_sidecars,
+)
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.formats.slice_axes import infer_grid
 from tilewright.storage.formats.slice_grid import SliceGrid
@@ -45,7 +51,10 @@ class TiffStack(ArrayFile):
         self.shape = (*grid.shape, *first.shape)
         self.dtype = first.dtype
         self.fill = first.fill
-        self.names = self._axis_names(grid.axes, first.names or ())
+        self._place = {} if self.reading.format_1 else place_attributes(first.attributes)
+        # Rasters of one place are days or bands, and so no slices of a volume.
+        stacked = ("file",) if self._place and grid.axes == ("",) else grid.axes
+        self.names = self._axis_names(stacked, first.names or ())
         if self.layer_axes == 1:  # Its chunks are the same whatever the axis is, so that jobs keep their layout.
             roles = [_unexplained_axis(first.names or ())]
         else:  # Chunks grow along slices and time, and along other axes as little as along channels.
@@ -53,8 +62,8 @@ class TiffStack(ArrayFile):
         read_unit = (1,) * self.layer_axes + first.read_unit
         self.chunks = choose_chunks(self.shape, read_unit, self.dtype.itemsize, [*roles, *(first.names or ())])
         self._ends = self._end_attributes()
-        # Where a slice lies is not kept, since each may lie elsewhere on Earth.
-        self.attributes = self._meaning(first.attributes)
+        self._require_same_place(self._files[-1], self._ends[1])
+        self.attributes = self._meaning(first.attributes) | self._place
         self.attributes |= self._calibration(grid)
 
     def _list_files(self) -> list[str]:
@@ -117,6 +126,7 @@ class TiffStack(ArrayFile):
                 )
             if not self._has_same_meaning(image):
                 raise ValueError(f"{name} and {self._files[0]} have different no-data values, masks, scales or units")
+            self._require_same_place(name, image.attributes)
             if _sizes_differ(self.attributes, image.attributes):
                 raise ValueError(f"{name} and {self._files[0]} have different pixel sizes")
             try:
@@ -174,6 +184,10 @@ class TiffStack(ArrayFile):
 
     def _has_same_shape_and_type(self, image: ArrayFile) -> bool:
         return (image.shape, image.dtype) == (self.shape[self.layer_axes :], self.dtype)
+
+    def _require_same_place(self, name: str, attributes: Document) -> None:
+        if not self.reading.format_1:
+            require_same_place((name, self._files[0]), attributes, self._place, self.shape)
 
     def _has_same_meaning(self, image: ArrayFile) -> bool:
         # They are compared as text, so that NaN equals NaN.

@@ -30,14 +30,14 @@ from tilewright.tasks.planning.assemble import assemble
 from tilewright.tasks.planning.format_1 import Format1Steps
 from tilewright.tasks.planning.format_1_nodata import with_format_1_nodata
 from tilewright.tasks.planning.format_1_output import with_format_1_keys
-from tilewright.tasks.planning.input_grids import mask_axes, require_inputs_on_grid
+from tilewright.tasks.planning.input_grids import require_inputs_on_grid
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.option_values import Format, Pyramid, parse_region, parse_shape
 from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.planning.output_plan import plan_image, plan_output
 from tilewright.tasks.planning.pixel_size import PixelSizes
-from tilewright.tasks.planning.selection import plan_selection
-from tilewright.tasks.planning.sources import OpenedArray, open_array, open_source
+from tilewright.tasks.planning.selection import open_mask, plan_selection
+from tilewright.tasks.planning.sources import OpenedArray, open_array
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput, StepType, as_step
 
 
@@ -113,9 +113,8 @@ class Planner:
             if not known_tile and any(operation.tile for operation in chain.operations):
                 return self._plan_array(pair, inputs, mask, tile)
         region = parse_region(self._options["region"], main.description)
-        mask_array = None if mask is None else open_source(input_for(pair, mask), replaced, pair.reading)[0]
-        spanned = mask_axes(main, mask_array, format_1=pair.reading.format_1) if mask_array else ()
-        selection = plan_selection(main.description, result, region, mask_array, spanned)
+        mask_array = None if mask is None else open_mask(input_for(pair, mask), replaced, main, pair.reading)
+        selection = plan_selection(main.description, result, region, mask_array)
 
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
         stages = last.stages(JobChain(names, {SOURCE: main.source, **further}, chain, store, target, selection))
@@ -126,7 +125,7 @@ class Planner:
         output, unordered = plan_image(pair, main, output, self.pyramid), tuple(stages)
         if order := output.reordering:
             result, identity["axis order"] = output.array, order.describe()
-            selection = plan_selection(main.description, result, region, mask_array, spanned)
+            selection = plan_selection(main.description, result, region, mask_array)
             stages[-1] = transposed_stage(stages[-1], order, Target(output.metadata.layout), selection)
         if self.pyramid:
             method = pyramid_method(result, self.pyramid.method)

@@ -37,12 +37,15 @@ class Marking:
     watched: Mapping[str, float] = field(default_factory=dict)
     puts_back: bool = False  # The result is missing wherever a tile has a sentinel.
     regrid: Regrid | None = None  # The task's.
+    blind_axes: tuple[int, ...] = ()  # Dropped axes along which one sentinel spoils the result.
 
     def gaps(self, tiles: Mapping[str, Array], context: Context) -> list[Gaps]:
         """The gaps in the watched tiles. Find them before the task runs, since it may change its tiles."""
         found = []
         for name, nodata in self.watched.items():
             missing = is_missing(tiles[name], nodata)
+            if self.blind_axes:
+                missing = missing.any(self.blind_axes, keepdims=True)
             masks = _regridded(missing, self.regrid, context) if self.regrid else (missing, missing)
             found.append(Gaps(nodata, *masks))
         return found

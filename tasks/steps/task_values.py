@@ -83,6 +83,9 @@ def task_values(
     marking = Marking(
         nodata=nodata, is_declared=is_declared, watched=watched, puts_back=bool(watched) and not fills, regrid=regrid
     )
+    if regrid and marking.puts_back and not is_reader:  # It has taken one band's sentinel for a value, as in an index.
+        dropped = [axis for axis, place in enumerate(regrid.result_axes) if place is None]
+        marking = replace(marking, blind_axes=tuple(axis for axis in dropped if array.types[axis] == "channel"))
     result = array.derived(dtype, regrid=regrid, nodata=nodata, categorical=labels)
     if array.nodata is not None:
         result = replace(result, source_nodata=False)
