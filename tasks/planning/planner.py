@@ -33,14 +33,14 @@ from tilewright.tasks.planning.axis_pairing import with_inputs_paired
 from tilewright.tasks.planning.format_1 import Format1Steps
 from tilewright.tasks.planning.format_1_nodata import with_format_1_nodata
 from tilewright.tasks.planning.format_1_output import with_format_1_keys
-from tilewright.tasks.planning.input_grids import mask_axes, require_inputs_on_grid
+from tilewright.tasks.planning.input_grids import require_inputs_on_grid
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.option_values import Format, Pyramid, parse_region, parse_shape
 from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.planning.output_plan import plan_image, plan_output
 from tilewright.tasks.planning.pixel_size import PixelSizes
-from tilewright.tasks.planning.selection import plan_selection
-from tilewright.tasks.planning.sources import OpenedArray, open_array, open_source
+from tilewright.tasks.planning.selection import open_mask, plan_selection
+from tilewright.tasks.planning.sources import OpenedArray, open_array
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput, StepType, as_step
 
 _Selector = Callable[[ArrayDescription], Selection | None]
@@ -154,9 +154,8 @@ class Planner:
     def _selector(self, pair: ArrayPair, main: OpenedArray, mask: Location | None) -> _Selector:
         """The function that gives the part of a result that --region and --mask select."""
         region = parse_region(self._options["region"], main.description)
-        array = None if mask is None else open_source(input_for(pair, mask), _replaced_by(pair), pair.reading)[0]
-        spanned = mask_axes(main, array, format_1=pair.reading.format_1) if array else ()
-        return lambda result: plan_selection(main.description, result, region, array, spanned)
+        opened = None if mask is None else open_mask(input_for(pair, mask), _replaced_by(pair), main, pair.reading)
+        return lambda result: plan_selection(main.description, result, region, opened)
 
     def _assemble(
         self, store: Store, output: OutputDescription, of_steps: Sequence[Stage], identity: Document, select: _Selector

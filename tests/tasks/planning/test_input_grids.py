@@ -211,9 +211,9 @@ def test_a_geotiff_and_its_outputs_are_on_one_grid(geotiff, fresh, differs, tran
     run(source, copy := fresh(), tw.ops.copy())
     run(source, small := fresh(), tw.ops.downsample(factor=5))
     run(source, levels := fresh(), tw.ops.copy(), pyramid=1)
-    copy, small = (path / "band_data" if transform is UTM else path for path in (copy, small))
+    copy, small = copy / "band_data", small / "band_data"
     run(source, total := fresh(), add, inputs={"more": copy}, mask=small)
-    assert_same(read(total / "band_data" if transform is UTM else total), VALUES + VALUES)
+    assert_same(read(total / "band_data"), VALUES + VALUES)
     assert not differs(copy, source)
     assert not differs(source, levels, mask=levels / "1")
     assert not differs(source, small, before=[tw.ops.downsample(factor=5)])
