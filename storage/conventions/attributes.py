@@ -16,7 +16,7 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import AxisNames, Metadata
 from tilewright.storage.conventions.axes import enclosing_image, is_image_level
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE, NODATA_ATTRIBUTES, masked_value
+from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE, NODATA_ATTRIBUTES, masked_value, not_a_time
 from tilewright.storage.conventions.packing import PACKING_ATTRIBUTES, UNPACKED_DTYPE_ATTRIBUTE
 from tilewright.storage.conventions.raster_attributes import without_stale_storage
 from tilewright.storage.stores.store import Store
@@ -30,6 +30,7 @@ CATEGORICAL_ATTRIBUTE = "categorical"
 _DECODING_ATTRIBUTES = (*NODATA_ATTRIBUTES, "scale_factor", "add_offset", "units", "calendar")
 # The attributes that, by the CF conventions, speak of the stored numbers of packed data.
 _STORED_UNIT_ATTRIBUTES = (*PACKING_ATTRIBUTES, "valid_min", "valid_max", "valid_range")
+_NO_UNITS = ("", "1", "-", "none", "n/a", "na", "unitless", "dimensionless", "flag", "class", "category")
 # The attributes that say where the pixels are, which no change to their values affects.
 _SPATIAL_ATTRIBUTE = re.compile(
     r"_CRS|AREA_OR_POINT|coordinates|grid_mapping|crs|crs_wkt|spatial_ref|esri_pe_string|transform|GeoTransform"
@@ -45,6 +46,12 @@ def is_categorical(store: Store, metadata: Metadata) -> bool:
     if metadata.layout.dtype.kind not in "iu":
         return False
     return metadata.attributes.get(CATEGORICAL_ATTRIBUTE) is True or "image-label" in enclosing_image(store).ome
+
+
+def has_flags(attributes: Document) -> bool:
+    """Whether an array holds CF flags or classes. A quantity with units may only list its special values that way."""
+    is_quantity = str(attributes.get("units", "")).strip().lower() not in _NO_UNITS
+    return not is_quantity and ("flag_values" in attributes or "flag_masks" in attributes)
 
 
 def apply_image_conventions(store: Store, metadata: Metadata, image_axes: AxisNames | None) -> Metadata:
@@ -80,6 +87,8 @@ def inherit_metadata(source: Metadata, layout: Layout, result: ArrayDescription)
     keeps_nodata = result.source_units and result.source_nodata
     if keeps_nodata:
         nodata = masked_value(source)
+        if nodata is None and layout.dtype.kind == "f" and result.nodata == not_a_time(source):
+            nodata = result.nodata  # Among floats, xarray does not know that number.
     else:
         nodata = result.nodata
         if result.more_nodata:
@@ -93,6 +102,9 @@ def inherit_metadata(source: Metadata, layout: Layout, result: ArrayDescription)
     if layout.zarr_format == 2 and has_named_axes and layout.dtype.kind in "iuf":
         attributes.pop(FILL_VALUE_ATTRIBUTE, None)
         layout = replace(layout, fill=_zarr2_fill(layout, nodata))
+    elif layout.zarr_format == 2 and has_named_axes and result.is_variable:  # xarray would mask False, or a complex 0.
+        if (source.layout.zarr_format, source.layout.dtype) != (2, layout.dtype):
+            layout = replace(layout, fill=_zarr2_fill(layout, None))
     elif nodata is not None:
         # GDAL's Zarr 3 states the value as its fill value alone, and then so does the output.
         stated_by_fill = keeps_nodata and source.layout.zarr_format == 3 and FILL_VALUE_ATTRIBUTE not in attributes
@@ -126,6 +138,8 @@ def _still_holds(attribute: str, result: ArrayDescription) -> bool:
         channels = [axis for axis, name, kind in axes if kind == "channel" and name != "rgb"]
         return bool(channels) and all(axis.origin is not None and axis.scale == 1 for axis in channels)
     if _SPATIAL_ATTRIBUTE.fullmatch(attribute) or result.source_values:
+        return True
+    if result.flags and attribute.startswith("flag_"):
         return True
     return result.source_units and not is_statistic(attribute)
 

@@ -97,5 +97,5 @@ def _numeric_metadata(array: RawArray, attributes: Document, zarr_format: int) -
     source = replace(read_metadata(array.store), names=tuple(array.dimensions), attributes=attributes)
     layout = derive_layout(source.layout, source.layout.dtype, shards=(), compressor="none", zarr_format=zarr_format)
     rank = len(layout.shape)
-    description = ArrayDescription(layout.shape, layout.dtype, (None,) * rank, ("space",) * rank)
+    description = ArrayDescription(layout.shape, layout.dtype, (None,) * rank, ("space",) * rank, is_variable=True)
     return encode_metadata(inherit_metadata(source, layout, description))

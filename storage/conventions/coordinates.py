@@ -80,6 +80,8 @@ def regrid_coordinate(array: RawArray, changes: DimensionChanges) -> RawArray | 
     except Exception as error:  # zarr-python raises many kinds.
         raise RefusedError(f"Cannot read the coordinate {array.store}: {error}") from None
     resampled = _resample(values, resampling)
+    if resampled is None and _is_longitude(array):
+        resampled = _resample_across_seam(values, resampling)
     if resampled is None:
         return None
     attributes = {
@@ -103,6 +105,22 @@ def _resample(values: NDArray[Any], resampling: Resampling) -> NDArray[np.float6
     below = centres.astype(int).clip(0, len(steps) - 1)  # Beyond either end, the nearest step carries on.
     resampled: NDArray[np.float64] = values[below] + steps[below] * (centres - below)
     return resampled
+
+
+def _is_longitude(array: RawArray) -> bool:
+    units = str(array.attributes.get("units", "")).lower()
+    return units.startswith(("degrees_e", "degree_e")) or (not units and array.dimensions[0] in ("lon", "longitude"))
+
+
+def _resample_across_seam(longitudes: NDArray[Any], resampling: Resampling) -> NDArray[np.float64] | None:
+    """Resamples longitudes that jump from 360 to 0, or from 180 to -180, and keeps them in the same range."""
+    if longitudes.dtype.kind not in "iuf":
+        return None
+    resampled = _resample(np.unwrap(longitudes.astype(np.float64), period=360), resampling)
+    if resampled is None:
+        return None
+    west = -180 if longitudes.min() < 0 else 0
+    return (resampled - west) % 360 + west
 
 
 def add_copies(contents: GroupContents, arrays: Mapping[str, RawArray], zarr_format: int) -> None:

@@ -27,6 +27,8 @@ class ArrayDescription:
     categorical: bool = False  # The values are labels, which must not be averaged.
     binary: bool = False  # The values are those of a mask: 0 and 1.
     knows_space: bool = False  # Its axes of space were recognised as such, so a new axis is not taken for one.
+    flags: bool = False  # The values are those that the source's CF flags explain, so they must not be averaged either.
+    is_variable: bool = False  # xarray or GDAL reads it, and takes whatever is not a no-data value for valid.
     # A step never meets these two, since it is given decoded values.
     packing: Packing | None = None  # How the stored numbers become physical values.
     more_nodata: tuple[float, ...] = ()  # Further stored values that mark missing data.
@@ -83,6 +85,7 @@ class ArrayDescription:
         binary: bool = False,
         keeps_units: bool = False,
         keeps_values: bool = False,
+        picks_values: bool = False,
     ) -> "ArrayDescription":
         """The description of a step's result. By default nothing that is known of the input's values still holds."""
         return replace(
@@ -90,6 +93,7 @@ class ArrayDescription:
             dtype=dtype,
             nodata=nodata,
             categorical=categorical,
+            flags=self.flags and keeps_units and picks_values,
             binary=binary,
             source_units=self.source_units and keeps_units,
             source_values=self.source_values and keeps_units and keeps_values,

@@ -58,6 +58,13 @@ def nodata_values(metadata: Metadata) -> tuple[float, ...]:
     return _representable(metadata, fallbacks)[:1]
 
 
+def not_a_time(metadata: Metadata) -> int | None:
+    """The number by which xarray marks a missing date or duration without stating it, if the array holds such."""
+    attributes = metadata.attributes
+    is_time = " since " in str(attributes.get("units")) or str(attributes.get("dtype")).startswith("timedelta64")
+    return spare_integer(metadata.layout.dtype) if is_time and metadata.layout.dtype == np.int64 else None
+
+
 def nodata_of(metadata: Metadata) -> float | None:
     """An array's first no-data value, or None if it has none."""
     return next(iter(nodata_values(metadata)), None)
@@ -130,6 +137,32 @@ def with_nodata(metadata: Metadata, values: Sequence[float]) -> Metadata:
     if values[1:]:
         attributes["missing_value"] = list(values[1:])
     return Metadata(layout, metadata.names, attributes)
+
+
+def as_stored(value: float, dtype: np.dtype[Any]) -> float:
+    """A no-data value as pixels of this type hold it. In float32, 1e20 is another number than in float64."""
+    return float(dtype.type(value)) if dtype.kind == "f" and float(dtype.type(value)) != value else value
+
+
+def with_exact_nodata(metadata: Metadata) -> Metadata:
+    """The metadata with its no-data values as its pixels hold them, since a reader may compare the two in float64."""
+    dtype = metadata.layout.dtype
+
+    def exact(stated: Any) -> Any:
+        if isinstance(stated, list):
+            return [exact(item) for item in stated]
+        value = _attribute_number(stated)
+        if value is None or not math.isfinite(value) or not can_represent(dtype, value):
+            return stated
+        return stated if as_stored(value, dtype) == value else as_stored(value, dtype)
+
+    attributes = {key: exact(item) if key in NODATA_ATTRIBUTES else item for key, item in metadata.attributes.items()}
+    return replace(metadata, attributes=attributes)
+
+
+def spare_integer(dtype: np.dtype[Any]) -> int:
+    """The value of an integer type that data is least likely to need: its least if signed, and else its greatest."""
+    return int(np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max)
 
 
 def can_represent(dtype: np.dtype[Any], value: float) -> bool:

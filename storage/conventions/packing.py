@@ -28,6 +28,10 @@ class Packing:
         """Whether the physical values differ from the counts."""
         return (self.scale, self.offset) != (1, 0)
 
+    def count_of(self, value: float) -> float:
+        """The count that stands for a physical value, before it is rounded."""
+        return (value - self.offset) / self.scale
+
     def physical_dtype(self, *, has_missing: bool) -> np.dtype[Any]:
         """The type in which xarray shows the values."""
         if self.is_scaled:

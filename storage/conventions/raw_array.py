@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.core.errors import none_if_invalid
+from tilewright.core.errors import RefusedError, none_if_invalid
 from tilewright.core.grid import count_chunks
 from tilewright.storage.arrays.documents import Document, is_inner_path, read_document
 from tilewright.storage.arrays.metadata import XARRAY_NAMES, open_in_memory, read_metadata
@@ -21,6 +21,10 @@ _TERM_ATTRIBUTES = ("cell_measures", "formula_terms")  # In their "term: name", 
 # The numeric and boolean types, as Zarr 2 and Zarr 3 spell them.
 _NUMERIC_TYPE = re.compile(r"[<>|][biufc](?P<bytes>\d+)|(u?int|float|complex)(?P<bits>\d+)|bool")
 LARGE_BYTES = 8 << 20  # An array with more values than fit in this is never held whole to be copied.
+
+
+class NoZarrTypeError(RefusedError):
+    """A file's variable holds records or lists, which Zarr cannot store."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tilewright.storage.conventions.dataset import (
 )
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.output_description import OutputDescription
-from tilewright.storage.conventions.raw_array import RawArray, referenced_arrays, with_references_to
+from tilewright.storage.conventions.raw_array import NoZarrTypeError, RawArray, referenced_arrays, with_references_to
 from tilewright.storage.stores.store import METADATA_FILES, Store
 
 _GRID_MAPPING_ATTRIBUTES = {"grid_mapping_name", "crs_wkt", "spatial_ref"}
@@ -32,6 +32,7 @@ class Dataset:
     arrays: dict[str, RawArray]  # All that lie directly within it, by name.
     variables: list[str]  # Its data variables: the arrays that are no coordinates, bounds or grid mappings.
     groups: list[str]  # The groups within it, which xarray does not read as part of it.
+    unstorable: list[str]  # A file's variables of records or lists, which Zarr cannot store.
 
     def holds_measurements(self, name: str) -> bool:
         """Whether a variable has numbers to compute with, rather than text, dates, bounds or a single value."""
@@ -103,9 +104,11 @@ def find_dataset(store: Store) -> Dataset | None:
     if attributes is None:
         return None
     names = _member_names(store)
-    arrays, groups = {}, []
-    for name, array in zip(names, store.map(lambda name: RawArray.read(store.child(name)), names), strict=True):
-        if array:
+    arrays, groups, unstorable = {}, [], []
+    for name, array in zip(names, store.map(lambda name: _read_member(store, name), names), strict=True):
+        if isinstance(array, NoZarrTypeError):
+            unstorable.append(name)
+        elif array:
             arrays[name] = array
         elif group_attributes(store.child(name)) is not None:
             groups.append(name)
@@ -120,7 +123,14 @@ def find_dataset(store: Store) -> Dataset | None:
         not_data.update(array.dimensions, set(referenced_arrays(array.attributes)) - {name})
         if not array.dimensions and not _GRID_MAPPING_ATTRIBUTES.isdisjoint(array.attributes):
             not_data.add(name)
-    return Dataset(store, arrays, [name for name in arrays if name not in not_data], groups)
+    return Dataset(store, arrays, [name for name in arrays if name not in not_data], groups, unstorable)
+
+
+def _read_member(group: Store, name: str) -> RawArray | NoZarrTypeError | None:
+    try:
+        return RawArray.read(group.child(name))
+    except NoZarrTypeError as error:
+        return error
 
 
 def _member_names(store: Store) -> list[str]:

@@ -44,7 +44,7 @@ def is_marked(path: str) -> bool:
 
 def read_group(path: str, group_path: str) -> NetcdfGroup:
     """The group at a path within the file. The root's is empty."""
-    h5netcdf = import_optional("h5netcdf", _EXTRA, path)
+    h5netcdf, h5py = import_optional("h5netcdf", _EXTRA, path), import_optional("h5py", _EXTRA, path)
     # "sort" names the axes of a plain HDF5 dataset as NetCDF's own library does.
     with open_hdf5(path, _EXTRA) as file, h5netcdf.File(file, "r", backend="h5py", phony_dims="sort") as root:
         find_node(file, path, group_path)  # It refuses a link to another file.
@@ -68,7 +68,8 @@ def read_group(path: str, group_path: str) -> NetcdfGroup:
                 unit, padding, refusal = read_unit(dataset), _padding(dataset, attributes, path), ""
             dtype = np.dtype(file[location].dtype.str)  # Without h5py's notes, such as an enumeration's names.
             read = functools.partial(_read, path, location, padding)
-            variables[name] = NetcdfVariable(dimensions, shape, dtype, attributes, unit, read, refusal)
+            is_user_defined = dtype.kind in "VO" and not h5py.check_string_dtype(file[location].dtype)
+            variables[name] = NetcdfVariable(dimensions, shape, dtype, attributes, unit, read, refusal, is_user_defined)
         return NetcdfGroup(_attributes(group.attrs), frozenset(group.dimensions), variables, tuple(group.groups))
 
 

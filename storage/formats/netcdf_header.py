@@ -21,6 +21,7 @@ class NetcdfVariable:
     read_unit: Shape  # The shape of the smallest box that is worth a read.
     read: Callable[[Box], NDArray[Any]]  # Gives the values in a box. A scalar's box has no axes.
     refusal: str = ""  # Why it cannot be read, if it cannot. The other variables still can.
+    is_user_defined: bool = False  # Its type is a compound, a list or opaque.
 
 
 @dataclass(frozen=True)

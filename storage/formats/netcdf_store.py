@@ -10,6 +10,7 @@ import xxhash
 
 from tilewright.core.errors import CorruptChunkError, FailedError, RefusedError, refusing_unreadable
 from tilewright.storage.arrays.documents import dump_json
+from tilewright.storage.conventions.raw_array import NoZarrTypeError
 from tilewright.storage.formats.array_file import format_listing
 from tilewright.storage.formats.netcdf import NetcdfArray, json_attributes
 from tilewright.storage.formats.netcdf_dataset import find_member, refusing_damage
@@ -62,7 +63,7 @@ class NetcdfStore(ReadOnlyStore):
         with refusing_unreadable():
             if isinstance(member := find_member(path, inner_path), NetcdfVariable):
                 if member.refusal:
-                    raise RefusedError(member.refusal)
+                    raise (NoZarrTypeError if member.is_user_defined else RefusedError)(member.refusal)
                 if member.dtype.kind not in "OS":
                     numbers = VirtualZarr.from_file(NetcdfArray, path, inner_path)
         return cls(f"{path}/{inner_path}" if inner_path else path, path, numbers)

@@ -165,7 +165,7 @@ def _sortable(dtype: DType) -> DType:
 
 def default_method(array: ArrayDescription) -> DownsampleMethod:
     """The mode for labels and other categories, which must not be averaged, and otherwise the mean."""
-    return "mode" if array.categorical else "mean"
+    return "mode" if array.categorical or array.flags else "mean"
 
 
 @builtin_step()
@@ -179,8 +179,13 @@ def downsample(step_input: StepInput, factor: Sizes = 2, *, method: DownsampleMe
     factors = whole_numbers("factor", per_spatial_axis("factor", factor, array, neutral=1), least=1)
     identity = {"parameters": {"factor": list(factors), "method": method}}
     operation = downsampling(array.dtype, factors, method, array.nodata)
-    categorical = array.categorical and method != "mean"
+    picks_values = method != "mean"
     result = array.derived(
-        array.dtype, regrid=operation.regrid, nodata=array.nodata, categorical=categorical, keeps_units=True
+        array.dtype,
+        regrid=operation.regrid,
+        nodata=array.nodata,
+        categorical=array.categorical and picks_values,
+        keeps_units=True,
+        picks_values=picks_values,
     )
     return ResolvedStep(result, (operation,), identity)

@@ -24,7 +24,7 @@ from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob
 from tilewright.tasks.planning.sources import open_array
 from tilewright.tasks.planning.variable_choice import Trial, choose_variables
-from tilewright.tasks.planning.variable_options import options_for
+from tilewright.tasks.planning.variable_options import options_for, step_for
 from tilewright.tasks.steps.filters import copy
 from tilewright.tasks.steps.step import Step, StepInput, StepType, as_step
 
@@ -71,9 +71,9 @@ class DatasetPlanner:
             )
         members = {pair.path: replace(pair, group=group) for pair in pairs}
         jobs: dict[str, tuple[Planner, Job, Shape | None]] = {}
-        for name, options in self._processed(dataset, members, inputs).items():
+        for name, (steps, options) in self._processed(dataset, members, inputs).items():
             interrupt()
-            planner = self._planner(self._steps, options)
+            planner = self._planner(steps, options)
             with _naming_variable(dataset, name):
                 jobs[name] = planner, *planner.plan(members[name], inputs, mask if options["mask"] else None)
         processed = list(jobs)
@@ -99,8 +99,8 @@ class DatasetPlanner:
 
     def _processed(
         self, dataset: Dataset, members: Mapping[str, ArrayPair], inputs: Mapping[str, Location]
-    ) -> dict[str, RunOptions]:
-        """The variables that the steps apply to, and the options for each."""
+    ) -> dict[str, tuple[Sequence[Step], RunOptions]]:
+        """The variables that the steps apply to, with the steps and the options as each takes them."""
         only_copies = all(step.type is copy for step in self._steps)
         opened = {}
         for name, pair in members.items():
@@ -120,36 +120,49 @@ class DatasetPlanner:
             for name, location in inputs.items()
         }
 
+        trials: list[Trial] = []
+
         def attempt(name: str) -> Trial:
             tile = None if self._options["tile"] is None else 1  # Its lengths do not affect the choice.
             with _naming_variable(dataset, name):
                 description = opened[name].description
                 if self._options["nodata"] is not None:  # It takes the place of what the metadata says.
                     description = replace(description, nodata=None, more_nodata=())
-                return _try_steps(self._steps, StepInput(description, further, tile, self._shared))
+                step_input = StepInput(description, further, tile, self._shared)
+                trials.append(_try_steps(self._steps, step_input, trials[0] if trials else None))
+                return trials[-1]
 
         descriptions = {name: array.description for name, array in opened.items()}
         chosen = choose_variables(descriptions, attempt, only_copies=only_copies)
         return {
-            name: options_for(self._options, variable, opened[name].metadata.layout.chunks, chosen.values())
+            name: (
+                variable.steps,
+                options_for(self._options, variable, opened[name].metadata.layout.chunks, chosen.values()),
+            )
             for name, variable in chosen.items()
         }
 
     def _planner(self, steps: Sequence[Step | StepType], options: RunOptions) -> Planner:
         """A planner for these steps and options. Like variables share one, and with it the resolved steps."""
-        key = repr((steps is self._steps, options))
+        key = repr((steps, options))
         if key not in self._planners:
             self._planners[key] = Planner(steps, options)
             self._planners[key].outputs = self._outputs
         return self._planners[key]
 
 
-def _try_steps(steps: Sequence[Step], step_input: StepInput) -> Trial:
-    """Resolves the steps against a variable, to see along which of its axes they work."""
+def _try_steps(steps: Sequence[Step], step_input: StepInput, first: Trial | None) -> Trial:
+    """Resolves the steps against a variable, to see along which of its axes they work.
+
+    Their values for each axis are for those of the `first` variable.
+    """
     source = array = step_input.array
     axes: set[str | None] = set()
-    for step in steps:
+    taken = []
+    for position, given in enumerate(steps):
+        step = step_for(given, first.steps[position][1].axes, array.axes) if first else given
         resolved = step.resolve(replace(step_input, array=array))
+        taken.append((step, array))
         for operation in resolved.operations:
             axes.update(axis for axis, halo in zip(array.axes, operation.halo, strict=False) if halo)
         if resolved.ends_chain:
@@ -157,7 +170,7 @@ def _try_steps(steps: Sequence[Step], step_input: StepInput) -> Trial:
         array = resolved.result
     unchanged = {axis.origin for axis in array.from_source.axes if axis.scale == 1}
     axes.update(axis for number, axis in enumerate(source.axes) if number not in unchanged)
-    return Trial(array, axes.intersection(source.axes))
+    return Trial(array, axes.intersection(source.axes), taken)
 
 
 @contextlib.contextmanager
@@ -182,6 +195,8 @@ def _summary(dataset: Dataset, processed: Sequence[str], carried: Mapping[str, o
         lines.append(f"  Left out, since they do not fit the new grid: {', '.join(left_out)}.")
     if dataset.groups:
         lines.append(f"  Left out, since they are groups of their own: {', '.join(dataset.groups)}.")
+    if dataset.unstorable:
+        lines.append(f"  Left out, since Zarr has no type for records or lists: {', '.join(dataset.unstorable)}.")
     return "\n".join(lines)
 
 

@@ -1,17 +1,28 @@
 """Opens the arrays that a job reads, refusing those that it cannot use."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.metadata import AxisNames, Metadata, read_metadata
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.marks import is_unfinished
-from tilewright.storage.conventions.attributes import apply_image_conventions, is_categorical
-from tilewright.storage.conventions.axes import axis_names
+from tilewright.storage.conventions.attributes import apply_image_conventions, has_flags, is_categorical
+from tilewright.storage.conventions.axes import axis_names, is_image_level
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.geotiff import require_no_mask
-from tilewright.storage.conventions.nodata import nodata_values, parse_nodata, with_nodata
+from tilewright.storage.conventions.nodata import (
+    as_stored,
+    can_represent,
+    nodata_values,
+    not_a_time,
+    parse_nodata,
+    with_exact_nodata,
+    with_nodata,
+)
 from tilewright.storage.conventions.packing import packing_of
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.conventions.space import find_axis_types
@@ -62,7 +73,9 @@ def open_array(
     require_no_mask(source.store, metadata.attributes, missing)
     nodata = None if missing is None else parse_nodata(missing, metadata)
     description = describe_array(source.store, metadata, image_axes, nodata, reading)
-    return OpenedArray(source, metadata if nodata is None else with_nodata(metadata, nodata), description)
+    if nodata is not None:
+        metadata = with_nodata(metadata, nodata)
+    return OpenedArray(source, metadata if reading.format_1 else with_exact_nodata(metadata), description)
 
 
 def describe_array(
@@ -75,7 +88,12 @@ def describe_array(
     """What an array's metadata means. `nodata` takes the place of the no-data values that it states."""
     layout = metadata.layout
     axes = image_axes or axis_names(store, metadata)
-    nodata = nodata_values(metadata) if nodata is None else nodata
+    if nodata is None:
+        nodata = nodata_values(metadata)
+        if not nodata and not reading.format_1 and (unstated := not_a_time(metadata)) is not None:
+            nodata = (unstated,)
+    if not reading.format_1:
+        nodata = tuple(as_stored(value, layout.dtype) for value in nodata)
     labels = is_categorical(store, metadata)
     types, knows_space = find_axis_types(store, axes, format_1=reading.format_1)
     description = ArrayDescription(
@@ -84,4 +102,23 @@ def describe_array(
     if reading.format_1:
         return description
     packing = None if reading.stored_values else packing_of(metadata.attributes, layout.dtype, store)
-    return replace(description, packing=packing, more_nodata=nodata[1:])
+    flags = has_flags(metadata.attributes) and not (packing and packing.is_scaled)
+    is_variable = bool(metadata.names and all(metadata.names)) and not is_image_level(store, len(axes))
+    return replace(description, packing=packing, more_nodata=nodata[1:], flags=flags, is_variable=is_variable)
+
+
+def mask_blanks(mask: Source | None, reading: Reading) -> tuple[float, ...]:
+    """The stored numbers of a --mask that select nothing, besides NaN: those that its reader shows as 0 or missing."""
+    if mask is None or reading.format_1:
+        return (0,)
+    array = describe_array(mask.store, read_metadata(mask.store), reading=reading)
+    blanks = [value for value in (array.nodata, *array.more_nodata) if value is not None and not math.isnan(value)]
+    counts = array.packing.count_dtype if array.packing else array.dtype
+    zero = array.packing.count_of(0) if array.packing and array.packing.offset else 0
+    if counts.kind in "iu" and abs(zero - round(zero)) < 0.01:  # The scale and the offset were rounded.
+        zero = round(zero)
+    if zero == 0:
+        blanks.append(0)
+    elif can_represent(counts, zero):
+        blanks.append(np.array(zero, counts).astype(array.dtype).item())
+    return tuple(sorted(set(blanks)))

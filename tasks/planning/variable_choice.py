@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tilewright.core.errors import MissingAxisError, RefusedError
 from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.tasks.steps.step import Step
 
 _VERTICAL = re.compile(r"z|depth\w*|height|alt(itude)?|p?lev(el)?", re.IGNORECASE)
 
@@ -17,6 +18,7 @@ class Trial(NamedTuple):
 
     result: ArrayDescription
     axes: set[str | None]  # The axes along which they read neighbours, or which they rescale or drop.
+    steps: list[tuple[Step, ArrayDescription]]  # Each as the variable takes it, with its input.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Chosen:
 
     source: ArrayDescription
     result: ArrayDescription
+    steps: list[Step]
     is_gridded: bool  # Whether it has the dataset's spatial axes.
 
 
@@ -60,7 +63,7 @@ def choose_variables(
                 f"The steps would treat the axis {min(map(str, unlike))} differently in {first} and {name}, whose axes "
                 "differ. Name the axes in the steps, as in sigma=y:2,x:2, or add the name of one variable to the path."
             )
-        chosen[name] = Chosen(source, trial.result, name in gridded)
+        chosen[name] = Chosen(source, trial.result, [step for step, _ in trial.steps], name in gridded)
     if missing and not chosen:
         raise MissingAxisError(f"No variable has the axes that the steps need. {missing}")
     order = sorted(chosen, key=lambda name: (not chosen[name].is_gridded, -len(chosen[name].source.axes), name))

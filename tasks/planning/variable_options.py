@@ -1,4 +1,4 @@
-"""Gives each variable of a dataset the options that have a value for each axis, in the order of its own axes."""
+"""Gives each variable of a dataset the options and parameters that have a value for each axis, for its own axes."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -6,8 +6,30 @@ from typing import Any, cast
 
 from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.planning.variable_choice import Chosen, axis_stem
+from tilewright.tasks.steps.builtin import Builtin
+from tilewright.tasks.steps.step import Step
 
 Axes = Sequence[str | None]
+
+# The built-in steps' parameters that have a value for each axis, and the value that leaves an axis alone.
+_NEUTRAL_VALUES = {"sigma": 0, "order": 0, "size": 1, "factor": 1}
+
+
+def step_for(step: Step, given_for: Axes, axes: Axes) -> Step:
+    """A step for a variable that lacks some of the axes `given_for`, less the values that leave those alone."""
+    stems = set(map(axis_stem, axes))
+    lacking = {axis for axis in given_for if axis_stem(axis) not in stems}
+    if not lacking or not isinstance(step.type, Builtin):
+        return step
+    values = dict(step.values)
+    for name, neutral in _NEUTRAL_VALUES.items():
+        value = values.get(name)
+        if isinstance(value, tuple | list) and len(value) == len(given_for) > len(axes):
+            value = _by_name(value, given_for, axes)
+            value = {axis: part for axis, part in value.items() if axis in axes or axis in lacking}
+        if isinstance(value, Mapping):
+            values[name] = {axis: part for axis, part in value.items() if axis not in lacking or part != neutral}
+    return Step(step.type, values)
 
 
 def options_for(options: RunOptions, variable: Chosen, chunks: Sequence[int], chosen: Collection[Chosen]) -> RunOptions:

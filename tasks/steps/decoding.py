@@ -112,6 +112,14 @@ def packed_physical(
     return (unscale, *packed.operations), packed.array
 
 
+def can_pack(array: ArrayDescription, value: float) -> bool:
+    """Whether a physical value lies within the range of an array's stored numbers. NaN is missing, and needs none."""
+    if array.packing is None or array.packing.count_dtype.kind == "f" or math.isnan(value):
+        return True
+    limits = np.iinfo(array.packing.count_dtype)
+    return limits.min - 0.5 <= array.packing.count_of(value) <= limits.max + 0.5
+
+
 def as_written(packing: Packing | None) -> Packing | None:
     """A packing as it is read from a Zarr output, so that a chain equals separate jobs."""
     return packing and replace(packing, in_float32=False)

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.core.errors import RefusedError
 from tilewright.core.validation import Real, whole_numbers
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.nodata import can_represent
+from tilewright.storage.conventions.nodata import can_represent, spare_integer
 from tilewright.tasks.compute.arrays import DType, work_dtype_for
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters import masking
@@ -76,6 +76,7 @@ class FilterStep(Builtin[P]):
             binary=binary,
             keeps_units=keeps_units,
             keeps_values=self._keeps_values,
+            picks_values=picks_values,
         )
         return ResolvedStep(result, tuple(operations), identity)
 
@@ -103,11 +104,14 @@ def _is_unpacked(step_input: StepInput) -> bool:
 
 
 def _result_nodata(step_input: StepInput, dtype: DType, *, keeps_units: bool) -> float | None:
-    """The no-data value of a result of `dtype`: the input's, decoded or as stored. With None, missing becomes 0."""
+    """The no-data value of a result of `dtype`, whose input has one. With None, missing becomes 0."""
     if dtype.kind == "f" and not keeps_units:
         return math.nan
-    stated = (array.nodata for array in (step_input.array, step_input.stored) if array)
-    return next((value for value in stated if value is not None and can_represent(dtype, value)), None)
+    array = step_input.array
+    if array.nodata is not None and can_represent(dtype, array.nodata):
+        return array.nodata
+    must_stay_missing = array.is_variable or _is_unpacked(step_input)
+    return spare_integer(dtype) if must_stay_missing and dtype.kind in "iu" else None
 
 
 def _normalised(name: str, value: Any, array: ArrayDescription) -> Any:

@@ -146,6 +146,8 @@ class Step:
         stored = step_input.array
         physical = self._resolve_on(decoding.as_physical(stored), step_input)
         keeps_meaning = physical.result.source_units and self.values.get("dtype") is None
+        if keeps_meaning and self.values.get("mode") == "constant":  # The edge may leave the range that is packed.
+            keeps_meaning = decoding.can_pack(stored, self.values.get("cval", 0.0))
         scale = stored.packing.scale if stored.packing else 1
         # Without a no-data value, packed numbers could not say that the rest of a partial result is missing.
         lacks_nodata = step_input.is_partial and stored.nodata is None and physical.result.dtype.kind == "f"
@@ -153,6 +155,8 @@ class Step:
             return replace(physical, result=replace(physical.result, source_values=False))
         if physical.result.source_values:  # A copy.
             copy = self._resolve_on(decoding.View(stored), step_input)
+            if stored.packing and stored.packing.count_dtype != stored.dtype:  # The output's `_Unsigned` must hold.
+                copy = replace(copy, identity=copy.identity | {"counts": stored.packing.count_dtype.name})
             return replace(copy, result=replace(copy.result, packing=decoding.as_written(stored.packing)))
         if not stored.packing:
             return physical

@@ -16,8 +16,8 @@ from tilewright.core.validation import Real
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.nodata import can_represent
-from tilewright.tasks.compute.arrays import DType, integer_range
+from tilewright.storage.conventions.nodata import can_represent, spare_integer
+from tilewright.tasks.compute.arrays import DType
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.steps import decoding
 from tilewright.tasks.steps.decoding import View
@@ -143,7 +143,8 @@ def _holds_labels(declared: bool | None, array: ArrayDescription, dtype: DType) 
     """Whether a task's result holds labels."""
     if declared and dtype.kind not in "iu":
         raise RefusedError(f'labels are integers, but its dtype is {dtype}. Declare one such as dtype="uint32".')
-    return array.categorical and dtype == array.dtype if declared is None else declared
+    is_given_labels = array.categorical or (array.flags and array.dtype.kind in "iu")
+    return is_given_labels and dtype == array.dtype if declared is None else declared
 
 
 def _declared_nodata(value: Any, dtype: DType) -> float | None:
@@ -164,8 +165,7 @@ def _default_nodata(tile: ArrayDescription, dtype: DType, *, is_reader: bool, la
         if is_reader or (dtype.kind != "f" and not needs_zero):
             return _rounded(sentinel, dtype)
     if dtype.kind in "iu":
-        least, greatest = integer_range(dtype)
-        return least if dtype.kind == "i" else greatest
+        return spare_integer(dtype)
     return math.nan if dtype.kind == "f" else None
 
 

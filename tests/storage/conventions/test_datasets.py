@@ -423,3 +423,44 @@ def test_a_second_name_is_added_and_loses_nothing(zarr_format, overwrite, source
     xarray.testing.assert_identical(found["heat"], expected["heat"])
     np.testing.assert_array_equal(found["warm"], original["sst"] > 9)
     assert names(tw.verify(output)) == ["depth", "heat", "warm"]
+
+
+@pytest.mark.parametrize("size", [(1, 3, 5), {"time": 1, "lat": 3, "lon": 5}], ids=["by position", "by name"])
+def test_a_variable_need_not_have_an_axis_that_the_steps_leave_alone(size, source, output, fresh):
+    original = ocean(source)
+    assert names(run(source, output, tw.ops.maximum(size))) == PROCESSED
+    np.testing.assert_array_equal(result(output)["depth"], ndimage.maximum_filter(original["depth"], (3, 5)))
+    assert names(run(source, fresh(), tw.ops.maximum((3, 3, 3)), dry_run=True)) == ["sst"]
+
+
+def test_a_staggered_surface_takes_the_values_of_its_axes(source, output):
+    made = {"temp": (("time", "eta_rho", "xi_rho"), noise((2, 6, 8))), "ubar": (("eta_u", "xi_u"), noise((6, 7)))}
+    original = save(xarray.Dataset(made), source)
+    run(source, output, tw.ops.maximum((1, 1, 3)))
+    np.testing.assert_array_equal(result(output)["ubar"], ndimage.maximum_filter(original["ubar"], (1, 3)))
+
+
+def test_false_and_a_complex_zero_are_not_missing_in_zarr_2(source, output, fresh):
+    sea = noise((4, 4)) % 2 == 0
+    variables = {"sea": (GRID[1:], sea), "wave": (GRID[1:], sea * 1j), "height": (GRID[1:], sea * 2.0)}
+    original = save(xarray.Dataset(variables, {"coast": ("lat", sea[0] != sea[0, 0])}), source)
+    run(source, output, tw.ops.copy, zarr_format=2)
+    xarray.testing.assert_identical(result(output), original)
+    run(output / "height", mask := fresh(), tw.ops.cast("bool"))
+    np.testing.assert_array_equal(result(mask)["height"], sea, strict=True)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("dtype", [None, "float64"])
+def test_a_missing_duration_is_a_gap(dtype, zarr_format, source, output):
+    ages = np.array([[4, 4, "NaT", 4]], "m8[D]").astype("m8[ns]")
+    save(xarray.Dataset({"age": (GRID[1:], ages)}), source, zarr_format)
+    run(source, output, tw.ops.maximum(3), tw.ops.minimum(3, dtype=dtype))
+    np.testing.assert_array_equal(result(output)["age"], ages)
+
+
+@pytest.mark.parametrize(("before", "after"), [([340, 350, 0, 10], [345, 5]), ([160, 170, -180, -170], [165, -175])])
+def test_a_longitude_that_jumps_follows_the_new_grid(before, after, source, output):
+    save(xarray.Dataset({"a": (GRID[1:], noise((2, 4)))}, {"lon": before}), source)
+    run(source, output, tw.ops.downsample(2))
+    assert result(output)["lon"].values.tolist() == after

@@ -416,3 +416,13 @@ def test_ray_workers_read_netcdf(tmp_path, output):
         patch.setattr(array_file, "CHUNK_BYTES", 4 << 20)  # As the workers have it.
         tw.run(path / "v", output, tw.ops.maximum(size=3), workers=1)
     assert_same(opened(output).v.values, scipy.ndimage.maximum_filter(data, 3))
+
+
+def test_records_and_lists_are_left_out_of_a_whole_file_by_name(tmp_path, output, said):
+    with netcdf4.Dataset(path := save(tmp_path / "a.nc"), "a") as file:
+        file.createVariable("other", "f4", file["v"].dimensions)[:] = 3
+        file.createVariable("ragged", file.createVLType("i4", "list"), ("x",))
+        file.createVariable("records", file.createCompoundType(np.dtype("f4,i4"), "pair"), ("x",))
+    run(path, output, tw.ops.maximum(3))
+    assert "Zarr has no type for records or lists: ragged, records." in "\n".join(said)
+    assert (xarray.open_zarr(output, chunks=None)["other"] == 3).all()

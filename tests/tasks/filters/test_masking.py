@@ -104,7 +104,7 @@ def test_diffusion_keeps_the_sum_of_the_valid_elements(source, output):
         ([tw.ops.rescale(scale=2, dtype="float32")], [2, np.nan, -14, 6]),
         ([tw.ops.rescale(offset=-10)], [-8, np.nan, -17, -7]),  # -9 would read as missing.
         ([tw.ops.cast("int8"), tw.ops.maximum(size=3)], [1, np.nan, 3, 3]),
-        ([tw.ops.cast("uint8")], [1, 0, 0, 3]),
+        ([tw.ops.cast("uint8")], [1, np.nan, 0, 3]),
         ([tw.ops.threshold(-100)], [1, 0, 1, 1]),
     ],
     ids=range(5),

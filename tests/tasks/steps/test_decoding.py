@@ -247,3 +247,115 @@ def test_real_sea_temperature(output):
     run(dataset / "analysed_sst", output, ops.threshold(290))
     np.testing.assert_array_equal(shown(output), kelvin > 290)
     assert stats(dataset / "analysed_sst")["mean"] == pytest.approx(np.nanmean(kelvin))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "fill", "gaps"),
+    [
+        ({"missing_value": -999.0}, np.nan, [-999]),
+        ({"missing_value": -999.0}, -888.0, [-999, -888]),
+        ({"missing_value": [-999.0, -888.0]}, None, [-999, -888]),
+    ],
+)
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_every_missing_value_is_a_gap(attributes, fill, gaps, zarr_format, source, output):
+    stored = np.array([[10, 10, gap, 10, 10] for gap in gaps], "float32")
+    run(write_variable(source, stored, attributes, zarr_format, fill), output, ops.uniform(3))
+    np.testing.assert_allclose(shown(output), [[10, 10, np.nan, 10, 10]] * len(gaps), rtol=1e-6)
+
+
+def test_the_maximum_under_a_negative_scale(source, output):
+    run(write_variable(source, np.array([[1, 2, 3]], "int16"), {"scale_factor": -2.0}), output, ops.maximum(3))
+    assert shown(output).values.tolist() == [[-2, -2, -4]]
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    ("stored", "attributes", "fill"),
+    [
+        (np.array([[0, np.nan, 7]], "float32"), {}, np.nan),
+        (np.array([[0, 1e20, 7]], "float32"), {}, 1e20),
+        (np.array([[0, -99999, 7]], "int32"), {}, -99999),
+        (np.array([[30, 0, 100]], "uint8"), {"scale_factor": 0.1, "add_offset": -3.0}, 0),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["int16", "uint8"])
+def test_gaps_stay_missing_in_integers(dtype, stored, attributes, fill, zarr_format, source, output):
+    run(write_variable(source, stored, attributes, zarr_format, fill), output, ops.cast(dtype))
+    np.testing.assert_array_equal(shown(output), [[0, np.nan, 7]])
+
+
+def test_without_a_no_data_value_integers_have_their_whole_range(source, output):
+    variable = write_variable(source, np.array([[0.0, 1.0]]), {}, fill=np.nan)
+    run(variable, output, ops.rescale(in_range=(0, 1), dtype="uint8"), nodata="none")
+    assert_same(shown(output).values, np.array([[0, 255]], "uint8"))
+
+
+@pytest.mark.parametrize("step", [ops.uniform, ops.minimum], ids=lambda step: step.name)
+def test_a_constant_edge_beyond_the_packed_range_is_not_clipped(step, source, output):
+    variable = write_variable(source, np.arange(20, dtype="int16").reshape(4, 5), KELVIN, fill=-32768)
+    run(variable, output, step(3, mode="constant"))
+    expected = getattr(ndimage, f"{step.name}_filter")(shown(source).values, 3, mode="constant")
+    np.testing.assert_allclose(shown(output), expected)
+    assert shown(output).attrs["units"] == "K"
+
+
+def test_a_changed_sign_makes_another_copy(source, output):
+    variable = write_variable(source, np.full((4, 4), -5, "int8"), {})
+    run(variable, output, ops.copy())
+    zarr.open_array(variable).attrs["_Unsigned"] = "true"
+    with pytest.raises(tw.RefusedError, match=r"different job.*uint8"):
+        run(variable, output, ops.copy())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "attributes", "fill"),
+    [("int16", {}, None), ("int8", {"_Unsigned": "true", "units": "1"}, -1), ("float64", {}, np.nan)],
+)
+@pytest.mark.parametrize("name", ["flag_values", "flag_masks"])
+def test_flags_are_not_averaged(name, dtype, attributes, fill, source, output, fresh):
+    flags = {name: [2, 64], "flag_meanings": "land cloud"}
+    variable = write_variable(
+        source, np.tile(np.array([[64, 64], [2, 64]], dtype), (2, 2)), attributes | flags, 3, fill
+    )
+    run(variable, output, ops.downsample())
+    assert shown(output).values.tolist() == [[64, 64]] * 2 and flags.items() <= shown(output).attrs.items()
+    run(variable, image := fresh(), tw.task(halo=0)(lambda tile: tile) if dtype == "int16" else ops.copy(), pyramid=1)
+    assert zarr.open_array(image / "1")[...].tolist() == [[64, 64]] * 2
+    run(variable, averaged := fresh(), ops.downsample(method="mean"))
+    assert name not in shown(averaged).attrs
+
+
+@pytest.mark.parametrize("attributes", [{"units": "percent"}, {"scale_factor": 0.5}])
+def test_a_quantity_with_special_values_is_averaged(attributes, source, output):
+    variable = write_variable(source, np.array([[2, 6]], "uint8"), attributes | {"flag_values": [254]})
+    run(variable, output, ops.downsample())
+    assert shown(output).item() == shown(source).mean()
+
+
+@pytest.mark.parametrize(
+    ("stored", "attributes", "fill"),
+    [
+        (np.array([1, -9, 0], "int16"), {}, -9),
+        (np.array([1, 1e20, -999], "float32"), {"missing_value": -999.0}, float(np.float32(1e20))),
+        (np.array([0, -32767, -2], "int16"), {"scale_factor": 0.5, "add_offset": 1.0}, -32767),
+        (np.array([0, -1, -56], "int8"), {"_Unsigned": "true", "add_offset": -200.0}, -1),
+    ],
+)
+def test_a_mask_selects_by_the_values_that_xarray_shows(stored, attributes, fill, source, output, fresh):
+    mask = write_variable(fresh(), np.tile(stored.repeat(4), (4, 1)), attributes, fill=fill)
+    run(write_variable(source, np.ones((4, 12)), {}), output, ops.copy(), mask=mask)
+    np.testing.assert_array_equal(shown(output).notnull(), shown(mask.parent).fillna(0) != 0)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "fill", "nodata"),
+    [({}, -99.9, None), ({"missing_value": [1e20, -99.9]}, None, None), ({}, None, "-99.9")],
+)
+@pytest.mark.parametrize(
+    "steps", [[ops.copy()], [ops.cast("float64")], [ops.cast("float64"), ops.uniform(3)]], ids=["copy", "cast", "chain"]
+)
+def test_a_no_data_value_that_float32_rounds_stays_missing(steps, attributes, fill, nodata, source, output):
+    variable = write_variable(source, np.array([[1, -99.9, 1]], "float32"), attributes, fill=fill)
+    run(variable, output, *steps, nodata=nodata)
+    np.testing.assert_allclose(shown(output), [[1, np.nan, 1]])
