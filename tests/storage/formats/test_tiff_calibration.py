@@ -165,6 +165,8 @@ def test_micro_manager_states_positions_sizes_and_channels(saved, tmp_path, outp
     assert (array.metadata.dimension_names, array.chunks[1]) == (("t", "position", "z", "c", "y", "x"), 1)
     assert array.attrs["channel_names"] == ["DAPI", "GFP"]
     assert sizes_of(path) == {"t": (500, "ms"), "z": (2, "µm"), "y": (0.65, "µm"), "x": (0.65, "µm")}
+    run(path, filtered := tmp_path / "filtered.zarr", tw.ops.maximum(17))
+    assert (zarr.open_array(filtered)[:] == data.max((2, 4, 5), keepdims=True)).all()  # Positions stay apart.
     old = read_metadata(source_at(path, FORMAT_1))
     assert (old.names[1], old.layout.chunks[1], old.attributes) == ("tile", 3, {})
     assert sizes_of(save_micro_manager(tmp_path / "b_MMStack.ome.tif", data, PixelSize_um=0, Interval_ms=0)) == {}
