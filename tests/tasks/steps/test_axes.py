@@ -165,7 +165,7 @@ def test_dicts_give_scipys_values_and_travel(weather, output):
     (step,) = (each.to_step() for each in pickle.loads(pickle.dumps(sent)))
     run(weather, output, step, chunks={"time": -1}, region={"lat": slice(5, None)}, tile={"lon": -1})
     expected = ndimage.gaussian_filter(DATA, (0, 1, 0, 2))
-    expected[:, :, :5] = 0
+    expected[:, :, :5] = np.nan
     np.testing.assert_allclose(read(output), expected, atol=1e-3)
     assert zarr.open_array(output).chunks == (3, 2, 5, 4)
 
