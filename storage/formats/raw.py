@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.grid import Box, Shape, ravel
+from tilewright.core.grid import Box, Shape
+from tilewright.storage.native.files import read_runs
 from tilewright.storage.stores.folder import FileReader
 
 _MIN_READ_BYTES = 4096  # Shorter reads cost more in calls than in bytes.
@@ -26,9 +27,11 @@ class RawReader:
         self._shape = shape
         self._dtype = dtype
         self._gap = gap
+        self._strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
         size = os.path.getsize(path)
         needed = offset + math.prod(shape) * dtype.itemsize
         if gap:
+            self._strides[0] += gap
             needed += gap * (shape[0] - 1)
         if size < needed:
             raise ValueError(f"it has {size:,} bytes of {needed:,}")
@@ -45,13 +48,13 @@ class RawReader:
         run_axis = max((axis for axis, length in enumerate(box.shape) if length < self._shape[axis]), default=0)
         if self._gap:
             run_axis = max(run_axis, 1)
-        run_starts = Box(box.start[:run_axis], box.stop[:run_axis])
+        offsets = np.array([self._offset + int(np.dot(box.start, self._strides))])
+        for length, stride in zip(box.shape[:run_axis], self._strides, strict=False):
+            offsets = np.add.outer(offsets, np.arange(length) * stride).reshape(-1)
+        runs = values.reshape(len(offsets), -1).view(np.uint8)
         with FileReader(self._path) as file:
-            runs = values.reshape(run_starts.size, -1).view(np.uint8)
-            for start, run in zip(run_starts.indices(), runs, strict=True):
-                offset = self._offset + ravel(start + box.start[run_axis:], self._shape) * self._dtype.itemsize
-                if self._gap:
-                    offset += start[0] * self._gap
+            done = read_runs(file.descriptor, offsets, runs)
+            for offset, run in zip(offsets[done:].tolist(), runs[done:], strict=True):  # This names the error.
                 if file.read_into(run.data, offset) < run.size:
                     raise ValueError("it ends early")
         return values

@@ -112,11 +112,16 @@ int64_t tw_list_rows(const Keys* keys, Chunk* rows, int64_t count, Chunk* found,
     return total;
 }
 
+// Reads `size` bytes from an offset of a file. Returns 0 on an error, or if the file ends before them.
+static int read_fully(int file, int64_t from, uint8_t* buffer, int64_t size) {
+    for (int64_t done = 0, got; done < size; done += got)
+        if ((got = pread(file, buffer + done, size - done, from + done)) <= 0) return 0;
+    return 1;
+}
+
 // Reads a chunk's bytes from an offset of a file, to after the buffer's `used` bytes. Returns how many are then.
 static int64_t read_chunk(int file, int64_t from, Chunk* chunk, uint8_t* buffer, int64_t used, int64_t room) {
-    if (chunk->length > room - used) return used;
-    for (int64_t done = 0, got; done < chunk->length; done += got)
-        if ((got = pread(file, buffer + used + done, chunk->length - done, from + done)) <= 0) return used;
+    if (chunk->length > room - used || !read_fully(file, from, buffer + used, chunk->length)) return used;
     chunk->offset = used;
     chunk->checksum = tw_xxh3(buffer + used, chunk->length);
     chunk->served = 1;
@@ -149,6 +154,13 @@ int64_t tw_read_ranges(int64_t file, Chunk* chunks, int64_t count, uint8_t* buff
         if (chunk->length < 0) chunk->served = 1;
         else used = read_chunk(file, chunk->offset, chunk, buffer, used, room);
     return used;
+}
+
+// Reads runs of `size` bytes from these offsets of a file, end to end. Returns how many before the first error.
+int64_t tw_read_runs(int64_t file, const int64_t* offsets, int64_t count, int64_t size, uint8_t* buffer) {
+    for (int64_t run = 0; run < count; run++)
+        if (!read_fully(file, offsets[run], buffer + run * size, size)) return run;
+    return count;
 }
 
 // Writes and syncs a new file. Returns 0 on an error.

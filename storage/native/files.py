@@ -69,6 +69,11 @@ def read_ranges(descriptor: int, chunks: Chunks, buffer: NDArray[np.uint8], used
     return call("read_ranges", descriptor, chunks, len(chunks), buffer, used, buffer.size)
 
 
+def read_runs(descriptor: int, offsets: NDArray[np.int64], runs: NDArray[np.uint8]) -> int:
+    """Fills each row of `runs` from its offset in a file. Returns how many come before the first error."""
+    return call("read_runs", descriptor, offsets, *runs.shape, runs)
+
+
 def commit_files(keys: Keys, chunks: Chunks, data: NDArray[Any], staged: str) -> None:
     """Writes, syncs and renames each chunk's bytes of `data`, or removes the file of one that has none.
 
