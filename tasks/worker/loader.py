@@ -91,7 +91,9 @@ class Loader:
     def run_lane(self, decoders: Mapping[str, Decoder | None]) -> None:
         """Loads batches of missing chunks until closed. `decoders` are this lane's on the device, by input."""
         fallbacks = {name: CpuDecoder(self._device, source) for name, source in self._stage.input_arrays.items()}
-        limit = -(-self._budget.load_batch // _FIRST_BATCH_DIVISOR)
+        # A batch from a bucket takes one round trip, however many requests it has.
+        is_remote = any(source.store.remote for source in self._stage.input_arrays.values())
+        limit = self._budget.load_batch if is_remote else -(-self._budget.load_batch // _FIRST_BATCH_DIVISOR)
         while batch := self._missing.take(limit):
             for name, fallback in fallbacks.items():
                 if runs := [slots for of_input, slots in batch if of_input == name]:

@@ -12,8 +12,9 @@ from scipy import ndimage
 from support import assert_same, noise, read, run, snapshot, write
 
 import tilewright as tw
+from tilewright.storage.arrays import local_listing
 from tilewright.storage.arrays.source import Source
-from tilewright.storage.stores import disk, folder
+from tilewright.storage.stores import disk
 from tilewright.tasks.worker import visibility
 
 ERODE = tw.ops.minimum(size=3)
@@ -134,8 +135,14 @@ def test_a_saved_iteration_is_for_the_content_that_it_was_made_from(source, outp
 
 def test_ctimes_that_move_by_themselves_are_given_up(source, output, monkeypatch, capsys):
     write(source, data := noise((8, 8)), 4)
-    ticks, original = iter(range(1, 10**6)), folder.version_of
-    monkeypatch.setattr(folder, "version_of", lambda status: original(status)._replace(ctime=next(ticks)))
+    ticks, original = iter(range(1, 10**6)), local_listing._completed
+
+    def with_new_ctimes(*arguments):
+        chunks = original(*arguments)
+        chunks["ctime"] = next(ticks)
+        return chunks
+
+    monkeypatch.setattr(local_listing, "_completed", with_new_ctimes)
     assert run(source, output, tw.ops.copy).objects.computed == 4
     assert "ctimes no longer count" in capsys.readouterr().err
     run(source, output, tw.ops.copy)

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 
+import numpy as np
 import pytest
 from support import assert_same, job_of, noise, read, run_job, write
 
@@ -20,12 +21,14 @@ def copy(source, output, monkeypatch):
     """Runs a copy of eight tiles, whose device is done with each when `work(number)` returns."""
 
     def copy(work, **options):
-        done, split = [], Device.split
+        done, pending, split = [], [], Device.split
 
-        def late(device, values, layout):
-            rows, event = split(device, values, layout), threading.Event()
-            done.append(event)
-            return (row if event.is_set() else None for row in rows)
+        def late(device, *arguments):
+            result = split(device, *arguments)
+            done.append(threading.Event())
+            pending.append((result.block, result.block.copy()))
+            result.block[...] = 0
+            return result
 
         def mark(device):
             number = len(done) - 1
@@ -33,6 +36,7 @@ def copy(source, output, monkeypatch):
             def wait():
                 assert number == 0 or done[number - 1].wait(30)
                 work(number)
+                np.copyto(*pending[number])
                 done[number].set()
 
             return wait
