@@ -83,8 +83,12 @@ def convert_source(value: str, takes: DType, dtype: DType) -> str:
     """An expression that converts as `arrays.convert` does. To integers it rounds and clips, and NaN is 0."""
     if dtype.kind != "f" and takes != dtype:
         low, high = integer_range(dtype)
-        if takes.kind != "f":
-            value = _clip_source(f"(long long){value}", f"{low}LL", f"{high}LL")
+        # Integers are clipped as floats, which is exact. For Hopper, CUDA 13.0 merges a clip of integers with a
+        # later comparison into one instruction that compares wrongly.
+        if takes.kind != "f" and dtype.itemsize < 4:
+            value = f"fminf(fmaxf((float){value}, {low}.f), {high}.f)"
+        elif takes.kind != "f":
+            value = f"fmin(fmax((double){value}, {low}.), {high}.)"
         elif takes == np.float32 and dtype.itemsize < 4:
             value = f"({value} != {value} ? 0.f : {_clip_source(f'rintf({value})', f'{low}.f', f'{high}.f')})"
         else:

@@ -16,7 +16,7 @@ FILES = [("zcyx", (3, 3, 3, 3)), ("tzcyx", (2, 3, 2, 2, 3)), ("yxc", (6, 3, 3))]
 
 @tw.task(halo=1, dtype="int32")
 def less_peaks(tile, other):
-    return tile.astype("int32") - ndimage.maximum_filter(other, 3)
+    return tile.astype("int32") - tw.backend(tile)[1].maximum_filter(other, 3)
 
 
 def in_order(data, axes, wanted):

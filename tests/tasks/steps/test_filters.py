@@ -304,3 +304,16 @@ def test_integers_are_rescaled_to_fractions_only_with_a_dtype(source, output, fr
 def test_a_parameter_that_is_given_twice_is_refused():
     with pytest.raises(tw.RefusedError, match="given sigma twice"):
         tw.ops.gaussian(np.zeros(4), sigma=2)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16", "uint32", "int32"])
+@pytest.mark.parametrize("stored", ["int16", "int32", "uint32"])
+def test_a_clipped_integer_is_compared_rightly_with_its_bounds(stored, dtype, source, fresh):
+    """On a GPU the two steps are one kernel, whose compiler sees both comparisons."""
+    limits, own = np.iinfo(dtype), np.iinfo(stored)
+    near = np.add.outer([own.min, limits.min, 0, limits.max, own.max], [-1, 0, 1]).reshape(-1)
+    write(source, data := near.clip(own.min, own.max).astype(stored), 8)
+    clipped = data.astype("int64").clip(limits.min, limits.max)
+    for level in (limits.min, limits.max - 1):
+        run(source, output := fresh(), tw.ops.cast(dtype), tw.ops.threshold(level))
+        assert read(output).tolist() == (clipped > level).tolist()

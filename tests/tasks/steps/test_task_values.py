@@ -285,7 +285,8 @@ def test_every_no_data_value_of_a_further_input_counts(dtype, source, output, fr
     write(other := fresh(), np.array([1, -1, -2, 4], dtype), 2, attributes={"missing_value": [-1, -2]})
     write(source, np.ones(4, "float32"), 2)
     run(source, output, tw.task(halo=0)(lambda tile, other: tile + other), inputs={"other": other})
-    assert_same(read(output), np.array([2, np.nan, np.nan, 5], "float32"))
+    # A GPU's arithmetic gives a NaN with other bits.
+    np.testing.assert_array_equal(read(output), np.array([2, np.nan, np.nan, 5], "float32"), strict=True)
 
 
 @pytest.mark.parametrize("edit", [{"scale_factor": 2}, {"missing_value": 2}])
