@@ -118,7 +118,7 @@ class TiffImage(ArrayFile):
     def _calibrate(self, file: Any, series: Any, names: list[str]) -> list[str]:
         """Adds what a microscope's metadata says to the attributes, and returns the axes' names with it."""
         self.attributes |= read_calibration(file, series, names)
-        return tiff_tags.with_positions_named(series, names)
+        return tiff_tags.with_full_names(series, names)
 
     @classmethod
     def reader_for(cls, path: str, reading: Reading) -> type[ArrayFile]:

@@ -1,5 +1,6 @@
 """What a TIFF's tags say about its axes."""
 
+import importlib
 from typing import Any
 
 # tifffile's letter for the axis of stage positions, in each kind of series that has one.
@@ -15,14 +16,17 @@ def axis_names(series: Any, *, is_geotiff: bool) -> list[str]:
     return names[::-1]
 
 
-def with_positions_named(series: Any, names: list[str]) -> list[str]:
-    """The names of a series' axes, with `position` for that of stage positions."""
-    code = _POSITION_CODES.get(series.kind)
-    return ["position" if own == code else name for own, name in zip(series.axes, names, strict=True)]
+def with_full_names(series: Any, names: list[str]) -> list[str]:
+    """The names of a series' axes, with `position` for stage positions, and words where tifffile gives letters."""
+    position = _POSITION_CODES.get(series.kind)
+    words = importlib.import_module("tifffile").TIFF.AXES_NAMES
+    return [
+        "position" if code == position else words.get(name, name) for code, name in zip(series.axes, names, strict=True)
+    ]
 
 
 def _axis_name(code: str, long_name: str, all_codes: str, is_geotiff: bool) -> str:
-    """The name for an axis that tifffile knows by a letter and by a word."""
+    """The name for an axis that tifffile knows by a letter, and in its older versions by a word too."""
     if code == "S":  # The samples of a pixel.
         if is_geotiff:
             return "band"

@@ -5,6 +5,7 @@ import struct
 
 import numpy as np
 import pytest
+import tifffile
 import zarr
 from scipy import ndimage
 from support import noise, run
@@ -169,7 +170,8 @@ def test_micro_manager_states_positions_sizes_and_channels(saved, tmp_path, outp
     run(path, filtered := tmp_path / "filtered.zarr", tw.ops.maximum(17))
     assert (zarr.open_array(filtered)[:] == data.max((2, 4, 5), keepdims=True)).all()  # Positions stay apart.
     old = read_metadata(source_at(path, FORMAT_1))
-    assert (old.names[1], old.layout.chunks[1], old.attributes) == ("tile", 3, {})
+    with tifffile.TiffFile(path) as file:  # By its version, tifffile calls the positions "tile" or "R".
+        assert (old.names[1], old.layout.chunks[1], old.attributes) == (file.series[0].dims[1], 3, {})
     assert sizes_of(save_micro_manager(tmp_path / "b_MMStack.ome.tif", data, PixelSize_um=0, Interval_ms=0)) == {}
 
 
@@ -252,3 +254,8 @@ def test_an_ome_tiff_needs_no_number_for_the_sake_of_its_thumbnail(name, width, 
 def test_a_pyramid_halves_a_plane_whose_size_is_not_known(saved, output):
     run(saved((8, 8, 8), ome=True, metadata={"axes": "ZYX", "PhysicalSizeZ": 2}), output, tw.ops.copy, pyramid=2)
     assert [zarr.open_array(output / level).shape for level in "12"] == [(8, 4, 4), (4, 2, 2)]
+
+
+def test_other_axes_are_named_by_words_with_any_version_of_tifffile(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", noise((2, 5, 6, 7)), metadata={"axes": "AHYX"})
+    assert read_metadata(source_at(path)).names == ("angle", "lifetime", "y", "x")

@@ -10,9 +10,8 @@ import zarr
 from support import assert_same, noise, read, run, snapshot
 
 import tilewright as tw
-from tilewright.storage.formats import array_file
+from tilewright.storage.formats import array_file, raw
 from tilewright.storage.locations import source_at
-from tilewright.storage.stores.folder import FileReader
 
 tifffile = pytest.importorskip("tifffile")
 
@@ -150,8 +149,8 @@ def test_an_image_that_lies_wholly_in_another_file_is_read_from_there(tmp_path, 
 
 def test_a_chunk_reads_only_its_own_bytes(tmp_path, monkeypatch):
     store = source_at(ome_set(tmp_path, noise((3, 2, 300, 300)))[0])
-    sizes, original = [], FileReader.read_into
-    monkeypatch.setattr(FileReader, "read_into", lambda *call: sizes.append(len(call[1])) or original(*call))
+    sizes, original = [], raw.read_runs
+    monkeypatch.setattr(raw, "read_runs", lambda *call: sizes.append(call[2].size) or original(*call))
     assert len(store.get("c/1/0/0/0")) == sum(sizes) <= 16 << 10
 
 
