@@ -5,16 +5,20 @@ environment, and `private_ray.py` loads this file by path, without the package.
 """
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any
 
+_REGISTRATION_SECONDS = 5  # After that Ray waits by itself, and reports a failure.
+_UNUSED_PORT = 1
 _DRAIN_REASON_PREEMPTION = 2  # Ray's DrainNodeReason. A node cannot turn this one down.
 
 
 def import_ray() -> None:
     """Imports Ray and the private modules that connecting needs, so that the caller decides when that happens."""
     import ray._private.authentication_test_utils
-    import ray._private.ray_constants  # noqa: F401
+    import ray._private.ray_constants
+    import ray.dag.compiled_dag_node  # noqa: F401
 
 
 def start_head(folder: str, cpus: int, gpus: int) -> Any:
@@ -23,6 +27,7 @@ def start_head(folder: str, cpus: int, gpus: int) -> Any:
     It does what `ray.init` would, less the services that take half of its time and that one machine has no use for.
     `ray.init` has no option to leave those out.
     """
+    from ray._private import utils
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -30,16 +35,27 @@ def start_head(folder: str, cpus: int, gpus: int) -> Any:
         def start_api_server(self, **options: Any) -> None:
             """Starts nothing. This server is also what asks the cloud metadata addresses."""
 
+        def start_ray_processes(self) -> None:
+            """Also waits for the node to register, which Ray would look for only once a second."""
+            super().start_ray_processes()  # type: ignore[no-untyped-call]
+            client = self.get_gcs_client()  # type: ignore[no-untyped-call]
+            deadline = time.monotonic() + _REGISTRATION_SECONDS
+            while not client.get_all_node_info() and time.monotonic() < deadline:
+                time.sleep(0.01)
+
     settings = RayParams(
         num_cpus=cpus,
         num_gpus=gpus,
         temp_dir=folder,
         no_monitor=True,
+        dashboard_agent_listen_port=_UNUSED_PORT,  # Nothing listens, but the node would wait to be told a port.
         include_dashboard=False,
         include_log_monitor=False,  # type: ignore[arg-type]
         object_store_memory=256 << 20,  # It carries the job's description, never array data.
     )
-    return Head(settings, head=True, shutdown_at_exit=False, spawn_reaper=True)
+    # The node waits for its agent, which starts much sooner as in a Ray that was installed without the dashboard.
+    with _overridden(utils, "get_dashboard_dependency_error", ImportError):
+        return Head(settings, head=True, shutdown_at_exit=False, spawn_reaper=True)
 
 
 def without_crash_handler() -> contextlib.AbstractContextManager[None]:
