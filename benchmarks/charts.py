@@ -70,7 +70,8 @@ def timeline(results: dict[str, Any]) -> Figure:
 
 
 def main() -> None:
-    results, folder = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
+    rows, folder = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
+    results = {row.partition(":")[0]: figures for row, figures in rows.items()}  # A row may name its peers.
     races(results).savefig(folder / "throughput.png")
     timeline(results).savefig(folder / "timeline.png")
 
