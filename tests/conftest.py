@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import socket
+import sys
 
 import pytest
 from support import GPU
@@ -30,6 +31,17 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise each collection of garbage walks through every library that the tests import.
+
+
+@pytest.fixture(autouse=True)
+def _own_modules_forgotten(tmp_path_factory):
+    """Unloads the modules that a test wrote, or a later test's `steps.py` would not be the one that it imports."""
+    before = set(sys.modules)
+    yield
+    for name in set(sys.modules) - before:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        if str(file).startswith(str(tmp_path_factory.getbasetemp())):
+            del sys.modules[name]
 
 
 @pytest.fixture

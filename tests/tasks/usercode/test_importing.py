@@ -18,10 +18,7 @@ def write(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
         return tmp_path / name
 
-    yield write
-    for name, module in list(sys.modules.items()):
-        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
-            del sys.modules[name]
+    return write
 
 
 def test_a_file_imports_its_siblings_early_and_late(write, tmp_path, monkeypatch):
