@@ -11,6 +11,7 @@ import scipy.ndimage
 import xarray
 import zarr
 from support import DTYPES, assert_same, half_done, noise, read, run
+from support.containers import assert_overwrite_spares
 
 import tilewright as tw
 from tilewright.storage.arrays.metadata import read_metadata
@@ -244,17 +245,7 @@ def test_globs_measure_and_stats(tmp_path):
 
 
 def test_overwrite_never_deletes_the_file(tmp_path, output):
-    run(path := save(tmp_path / "a.h5", noise(9, "u1")), output, tw.ops.copy)
-    content = path.read_bytes()
-    inside, unnamed, table = output / "b.h5", tmp_path / "plain", tmp_path / "c.csv"
-    for copy in (inside, unnamed, table):
-        copy.write_bytes(content)
-    for source, target in [(path, path), (path, path / "new"), (path, tmp_path), (inside, output), (unnamed, unnamed)]:
-        with pytest.raises(tw.RefusedError):
-            run(source / "raw", target, tw.ops.maximum(size=3), overwrite=True)
-    with pytest.raises(tw.RefusedError, match="the source itself"):
-        tw.measure(table / "raw", to=table, overwrite=True, inline=True)
-    assert {file.read_bytes() for file in (path, inside, unnamed, table)} == {content}
+    assert_overwrite_spares(save(tmp_path / "a.h5", noise(9, "u1")), "raw", output)
 
 
 @pytest.mark.parametrize("kind", ["gzip", "checksum"])

@@ -10,6 +10,7 @@ import scipy.ndimage
 import xarray
 import zarr
 from support import assert_same, half_done, noise, read, run
+from support.containers import assert_overwrite_spares
 
 import tilewright as tw
 from tilewright.storage.arrays.documents import group_attributes
@@ -362,17 +363,7 @@ def test_a_missing_library_is_named_with_its_extra(tmp_path, monkeypatch):
 
 
 def test_overwrite_never_deletes_the_file(tmp_path, output):
-    run((path := save(tmp_path / "a.nc", noise((9, 9), "u1"))) / "v", output, tw.ops.copy)
-    content = path.read_bytes()
-    inside, unnamed, table = output / "b.nc", tmp_path / "plain", tmp_path / "c.csv"
-    for copy in (inside, unnamed, table):
-        copy.write_bytes(content)
-    for source, target in [(path, path), (path, path / "new"), (path, tmp_path), (inside, output), (unnamed, unnamed)]:
-        with pytest.raises(tw.RefusedError):
-            run(source / "v", target, tw.ops.maximum(size=3), overwrite=True)
-    with pytest.raises(tw.RefusedError, match="the source itself"):
-        tw.measure(table / "v", to=table, overwrite=True, inline=True)
-    assert {file.read_bytes() for file in (path, inside, unnamed, table)} == {content}
+    assert_overwrite_spares(save(tmp_path / "a.nc", noise((9, 9), "u1")), "v", output)
 
 
 def add(tile, other):

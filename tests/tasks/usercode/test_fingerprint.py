@@ -33,10 +33,7 @@ def load(tmp_path, monkeypatch):
             (folder / name).write_text(source + "\n")
         return load_object(f"{folder}/steps.py:step")
 
-    yield load
-    for name, module in list(sys.modules.items()):
-        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
-            del sys.modules[name]
+    return load
 
 
 def python(*arguments, seed="0", **options):
