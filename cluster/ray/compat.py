@@ -18,7 +18,7 @@ def import_ray() -> None:
     """Imports Ray and the private modules that connecting needs, so that the caller decides when that happens."""
     import ray._private.authentication_test_utils
     import ray._private.ray_constants
-    import ray.dag.compiled_dag_node  # noqa: F401
+    import ray.dag.compiled_dag_node  # noqa: F401  `ray.shutdown` would import it, and delay the exit.
 
 
 def start_head(folder: str, cpus: int, gpus: int) -> Any:
