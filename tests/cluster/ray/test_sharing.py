@@ -52,7 +52,8 @@ def test_a_job_waits_for_room_and_gets_what_another_no_longer_needs(cluster, sou
     cluster.add(cpus=3)
     for gate in (gates := [tmp_path / f"gate{tile}" for tile in range(3)]):
         gate.touch()
-    options = "--tile", "1", "--address", cluster.address, "--json"
+    wait_until(lambda: cluster.free("CPU") == 3)  # Or the first worker might be given every tile.
+    options = "--tile", "1", "--address", cluster.address, "--no-check", "--json"  # A check would be one more call.
     with started("run", source, "a.zarr", "steps.py:gated", f"folder={tmp_path}", *options) as first:
         wait_until(lambda: len(lines("calls")) == 3)
         with started("run", source, "b.zarr", "copy", "--workers", "2", *options) as second:
