@@ -16,11 +16,9 @@ from tilewright.cluster.driver.driver import drive
 from tilewright.cluster.driver.signals import suspending
 from tilewright.cluster.ray.connection import keeping_exit_status
 from tilewright.cluster.submit.bootstrap import MANIFEST_FILE, PAYLOAD_FILE, send_to_client
-from tilewright.cluster.submit.client import Payload
-from tilewright.core.errors import RefusedError, TilewrightError
+from tilewright.cluster.submit.payload import Payload
+from tilewright.core.errors import TilewrightError
 from tilewright.core.result import Result, error_result
-from tilewright.tasks.usercode.parameters import conceal_secrets
-from tilewright.tasks.usercode.shipping import unpack
 
 
 class _JobLog(ProgressDisplay):
@@ -47,7 +45,7 @@ def serve(folder: Path) -> int:
         return 0
     with suspending(exiting=True):
         try:
-            result, status, message = _run(name, address, _unpacked(pickled)), 0, ""
+            result, status, message = _run(name, address, Payload.decode(pickled)), 0, ""
         except TilewrightError as error:
             result, status, message = error_result(error), error.exit_status, error_text(error)
         described = result.to_dict()
@@ -59,24 +57,9 @@ def serve(folder: Path) -> int:
     return status
 
 
-def _unpacked(pickled: bytes) -> Payload:
-    try:
-        payload = pickle.loads(pickled)
-        return payload if isinstance(payload, Payload) else unpack(payload)
-    except (ImportError, AttributeError) as error:
-        raise RefusedError(
-            f"The cluster's head cannot load the task: {error}. Your own files travel with a job, but libraries "
-            "do not. Install the same ones on every node, or import GPU libraries inside the task."
-        ) from None
-
-
 def _run(name: str, address: str, payload: Payload) -> Result:
-    for variable, value in payload.environment.items():
-        os.environ.setdefault(variable, value)
-    steps = [step.to_step() for step in payload.steps]
-    for step in steps:
-        conceal_secrets(step.values)
-    request = replace(payload.request, steps=steps, options=payload.request.options | {"address": address})
+    request = payload.restore()
+    request = replace(request, options=request.options | {"address": address})
     with showing_messages(_JobLog(name)) as progress:
         return drive(request, progress, payload.command)
 

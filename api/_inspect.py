@@ -4,11 +4,13 @@ import os
 import time
 from dataclasses import replace
 
+from tilewright.cluster.join.meeting_place import MeetingPlace
 from tilewright.core.errors import (
     FailedError,
     RefusedError,
     SuspendedError,
     TilewrightError,
+    none_if_invalid,
     refusing_unreadable,
 )
 from tilewright.core.formatting import format_first_few
@@ -68,6 +70,13 @@ def status(output: Location) -> Result:
 def pause(output: Location) -> Result:
     """Asks the run that holds an output to suspend, waits until it has, and returns the output's state."""
     deadline = time.monotonic() + _PAUSE_SECONDS
+
+    def require_time_left() -> None:
+        if time.monotonic() > deadline:
+            raise SuspendedError("The copies were asked to suspend, but have not done so yet.")
+
+    if store_at(output).listable and MeetingPlace(output).pause_copies(require_time_left):
+        return none_if_invalid(lambda: status(output)) or Result(state="suspended")  # They may not have begun it yet.
     runs: set[str] = set()
     # A run of many arrays moves on from one to the next, so it is known by its process.
     while live := [holder for store in _outputs(output) if (holder := _ask_to_pause(store, runs))]:

@@ -1,21 +1,37 @@
 """Runs or submits a request, and shows its messages on the terminal. The Python functions and the commands use it."""
 
+from collections.abc import Sequence
+
 from tilewright._terminal.handler import showing_messages
 from tilewright._terminal.progress import ProgressDisplay
 from tilewright.cluster.driver.driver import drive
+from tilewright.cluster.join.copy import Copy
+from tilewright.cluster.join.meeting_place import MeetingPlace
+from tilewright.cluster.slurm.client import submit_copies
 from tilewright.cluster.submit.client import submit_request
 from tilewright.core.errors import RefusedError
 from tilewright.core.result import Result
+from tilewright.tasks.planning.array_request import ArrayRequest
 from tilewright.tasks.planning.request import Request
 from tilewright.tasks.usercode.importing import require_not_importing
 
 
 def run_here(request: Request, command: str | None = None) -> Result:
-    """Runs a request with this process as its driver. `command` is the command line that made it."""
+    """Runs a request with this process as its driver, or as one of the copies that join.
+
+    `command` is the command line that made it.
+    """
     require_not_importing()
-    display = ProgressDisplay(quiet=request.options["quiet"], plain=request.options["inline"])
+    options = request.options
+    display = ProgressDisplay(quiet=options["quiet"], plain=options["inline"])
     with showing_messages(display):
-        return drive(request, display, command)
+        if options["dry_run"] or not isinstance(request, ArrayRequest):
+            return drive(request, display, command)
+        if options["join"]:
+            return Copy(request, display, display, command).run()
+        result = drive(request, display, command)
+        MeetingPlace(request.output).remove_if_abandoned()
+        return result
 
 
 def run_on_cluster(request: Request, server: str | None, *, wait: bool, command: str | None = None) -> Result:
@@ -23,6 +39,29 @@ def run_on_cluster(request: Request, server: str | None, *, wait: bool, command:
     require_not_importing()
     with showing_messages(ProgressDisplay(quiet=request.options["quiet"], plain=True)):
         return submit_request(request, server, wait=wait, command=command)
+
+
+def submit_arrays(
+    request: ArrayRequest,
+    server: str | None,
+    slurm: int | None,
+    sbatch: str | Sequence[str] | None,
+    *,
+    wait: bool,
+    command: str | None = None,
+) -> Result:
+    """Submits a `run` to Slurm if `slurm` is given, and otherwise to Ray's job server."""
+    if slurm is None:
+        if sbatch:
+            raise RefusedError("--sbatch is for jobs on Slurm. Add --slurm with their number, or leave it out.")
+        return run_on_cluster(request, server, wait=wait, command=command)
+    if server:
+        raise RefusedError("Give --slurm or --server, but not both.")
+    if request.options["dry_run"]:
+        return run_here(request, command)
+    require_not_importing()
+    with showing_messages(ProgressDisplay(quiet=request.options["quiet"], plain=True)):
+        return submit_copies(request, slurm, sbatch, wait=wait, command=command)
 
 
 def run_summary(

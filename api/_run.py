@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-from tilewright._launch import run_here, run_on_cluster, run_summary
+from tilewright._launch import run_here, run_summary, submit_arrays
 from tilewright.cluster.submit.client import require_no_local_options
 from tilewright.core.result import Result
 from tilewright.storage.locations import Location
@@ -34,20 +34,24 @@ def submit(
     output: Location,
     *steps: Step | StepType,
     server: str | None = None,
+    slurm: int | None = None,
+    sbatch: str | Sequence[str] | None = None,
     wait: bool = False,
     **options: Unpack[SubmitOptions],
 ) -> Result:
-    """Has a Ray cluster do what `run` would, with no need for this machine to stay on or to see the stores.
+    """Has a Ray cluster or Slurm do what `run` would, with no need for this machine to stay on.
 
     server: Ray's job server, such as http://HEAD:8265. By default RAY_API_SERVER_ADDRESS.
+    slurm: instead queue so many single-GPU jobs, which work together and requeue until the output is complete.
+    sbatch: options for each of those, such as "--partition=preempt --time=60 --cpus-per-task=8".
     wait: follow the job to its end, then return or raise as `run` does. Otherwise this returns once the
         cluster has accepted the job, with the state "submitted" unless it has ended by then.
-    options: the keywords of `run`, but for `address` and `inline`.
+    options: the keywords of `run`, but for `address`, `inline` and `join`.
     """
     require_no_local_options(options)
     chosen = with_defaults(options, SubmitOptions)
     request = ArrayRequest(sources=source_list(source), output=output, steps=steps, options=chosen)
-    return run_on_cluster(request, server, wait=wait)
+    return submit_arrays(request, server, slurm, sbatch, wait=wait)
 
 
 def measure(
@@ -66,7 +70,8 @@ def measure(
     image: its missing values, which `nodata` may name, count for nothing.
     to: a .csv or .parquet file. By default NAME-objects.csv in the current folder.
     submit: have a Ray cluster do it. `server`, which implies that, and `wait` are as for `submit`.
-    options: nodata, stored_values, device, workers, address, inline, memory, accept, overwrite and quiet, as for `run`.
+    options: nodata, stored_values, device, workers, address, inline, memory, priority, accept, overwrite and quiet,
+        as for `run`.
     """
     chosen = with_defaults(options, SummaryOptions)
     request = MeasureRequest(sources=source_list(labels), image=image, output=to, options=chosen)
@@ -91,7 +96,8 @@ def stats(
     to: a JSON file to write them to. Without one, the checkpoint is hidden in the current folder until the job ends.
     channel_axis: by number or name, if not the metadata's; or "none" to take all values together.
     submit: have a Ray cluster do it. `server`, which implies that, and `wait` are as for `submit`.
-    options: nodata, stored_values, device, workers, address, inline, memory, accept, overwrite and quiet, as for `run`.
+    options: nodata, stored_values, device, workers, address, inline, memory, priority, accept, overwrite and quiet,
+        as for `run`.
     """
     request = StatsRequest(
         sources=source_list(source),

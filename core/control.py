@@ -8,6 +8,10 @@ from tilewright.core.errors import SuspendedError
 # Called now and then during long work. It raises if the work is to stop.
 InterruptCheck = Callable[[], None]
 
+# Reasons for a suspension, besides the names of signals.
+PAUSE_REASON = "`tilewright pause`"
+PREEMPTION_REASON = "a preemption notice"
+
 
 class SuspendControl:
     """The request that a run suspend, if there is one. Safe to set in a signal handler, since it takes no lock."""

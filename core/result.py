@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass, field
 from typing import Any
 
-from tilewright.core.errors import TilewrightError
+from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
 from tilewright.core.grid import Box
 
 
@@ -72,7 +72,7 @@ class Result:
     bottleneck: str | None = None  # The phase of the workers' pipeline that set the pace.
     absent: int = 0  # How many chunks or shards of the sources are absent, and count as fill.
     plan: dict[str, Any] | None = None  # From a dry run: what the run would do.
-    submission: str | None = None  # A submitted job's name on Ray's job server.
+    submission: str | None = None  # A submitted job's name.
     table: dict[str, Any] | None = None  # The output's `table`, if there is only one output.
     statistics: list[dict[str, Any]] | None = None  # The output's `statistics`, if there is only one output.
     export: dict[str, Any] | None = None  # From `export`: the file that it wrote.
@@ -111,6 +111,16 @@ def total_counts(stages: Iterable[StageResult]) -> Counts:
 def error_result(error: TilewrightError) -> Result:
     """The result that an error carries. If its job never started, one with just its state and message."""
     return error.result or Result(state=error.state, error=str(error))
+
+
+def require_success(result: Result) -> Result:
+    """Returns another process's result if its run returned, and otherwise raises what that run raised."""
+    if result.state in ("complete", "planned"):
+        return result
+    error_types = {"refused": RefusedError, "suspended": SuspendedError, "running": SuspendedError}
+    error = error_types.get(result.state, FailedError)(result.error)
+    error.result = result
+    raise error
 
 
 def result_from_dict(document: dict[str, Any]) -> Result:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from tilewright import _export, _inspect
-from tilewright._cli import step_parser
+from tilewright._cli import step_parser, submitted
 from tilewright._cli.command import (
     command_line,
     detaching_on_interrupt,
@@ -21,7 +21,7 @@ from tilewright._cli.command import (
 )
 from tilewright._cli.options import RunCommand, SubmitCommand, SummaryCommand
 from tilewright._cli.receive import run_receiver as receive_stream
-from tilewright._launch import run_here, run_on_cluster, run_summary
+from tilewright._launch import run_here, run_summary, submit_arrays
 from tilewright._terminal.jobs import job_lines
 from tilewright._terminal.plan import plan_lines
 from tilewright._terminal.status import status_lines
@@ -31,9 +31,7 @@ from tilewright.cluster.doctor.doctor import finding_lines as doctor_lines
 from tilewright.cluster.doctor.doctor import run_checks
 from tilewright.cluster.driver.signals import suspending
 from tilewright.cluster.ray.connection import keeping_exit_status
-from tilewright.cluster.submit import submission
-from tilewright.cluster.submit.client import wait_for_result
-from tilewright.cluster.submit.job_server import SERVER_VARIABLE, JobServer
+from tilewright.cluster.submit.job_server import SERVER_VARIABLE
 from tilewright.core.errors import SuspendedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.redaction import escape_controls
@@ -244,18 +242,20 @@ def submit(
     output: Output,
     steps: Steps = None,
     server: Server = None,
+    slurm: Annotated[int | None, _option("N", "Instead queue N single-GPU jobs in Slurm, which join.")] = None,
+    sbatch: Annotated[str | None, _option("OPTIONS", "For each of those, in quotes, such as '--time=60 -c 8'.")] = None,
     wait: Wait = False,
     as_json: Json = False,
 ) -> None:
-    """Have a Ray cluster do a `run`, and print the job's name. The same command resumes.
+    """Have a Ray cluster or Slurm do a `run`, and print the job's name. The same command resumes.
 
-    Your tasks travel with the job. The cluster's token goes in RAY_AUTH_TOKEN.
+    Your tasks travel with the job. A Ray cluster's token goes in RAY_AUTH_TOKEN.
     """
 
     def action() -> Result:
         with detaching_on_interrupt(), stdout_to_stderr():
             request = _array_request([source, output, *(steps or [])], context.obj)
-            return run_on_cluster(request, server, wait=wait, command=command_line())
+            return submit_arrays(request, server, slurm, sbatch, wait=wait, command=command_line())
 
     run_and_print(
         action,
@@ -266,9 +266,9 @@ def submit(
 
 @app.command()
 def jobs(server: Server = None, as_json: Json = False) -> None:
-    """List the jobs that were submitted to a cluster."""
+    """List the jobs that were submitted to Slurm or to a Ray cluster."""
     with exiting_on_error(as_json):
-        found = submission.list_jobs(JobServer(server))
+        found = submitted.list_jobs(server)
     print(json.dumps({"jobs": found}) if as_json else escape_controls("\n".join(job_lines(found))))
 
 
@@ -280,12 +280,7 @@ def logs(
 ) -> None:
     """Print a submitted job's log."""
     with exiting_on_error(False), detaching_on_interrupt():
-        found = submission.Submission.find(JobServer(server), job)
-        if follow:
-            wait_for_result(found, lambda line: print(escape_controls(line), flush=True))
-        else:
-            found.refresh()
-            print(escape_controls("\n".join(found.log_lines)))
+        submitted.show_log(job, server, lambda line: print(escape_controls(line), flush=True), follow=follow)
 
 
 @app.command()
@@ -295,10 +290,8 @@ def cancel(job: Job, server: Server = None, as_json: Json = False) -> None:
     `pause` suspends any run, by its output.
     """
     with exiting_on_error(as_json):
-        found = submission.Submission.find(JobServer(server), job)
-        found.stop()
-    described = submission.describe_job(found.details)
-    print(json.dumps(described) if as_json else f"{found.name}: {described['state']}")
+        described = submitted.cancel_job(job, server)
+    print(json.dumps(described) if as_json else f"{described['submission']}: {described['state']}")
 
 
 @app.command()

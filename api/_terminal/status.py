@@ -11,6 +11,8 @@ _MAX_OUTPUTS = 20
 
 def status_lines(result: Result, draw_map: Callable[[OutputResult], list[str]] = lambda output: []) -> list[str]:
     """The state of each output, and the command that resumes the job. Of many, complete ones are only counted."""
+    if not result.outputs:
+        return [f"{result.state}: no output has been begun yet"]
     lines = []
     listed = result.outputs
     if len(result.outputs) > 1 or result.state != result.outputs[0].state:

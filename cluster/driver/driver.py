@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.cluster.driver import summary
 from tilewright.cluster.driver.batch import Batch
 from tilewright.cluster.driver.dry_run import dry_run
-from tilewright.cluster.driver.memory_plan import plan_memory
+from tilewright.cluster.driver.memory_plan import MemoryPlan, plan_memory
 from tilewright.cluster.driver.open_pool import open_pool
 from tilewright.cluster.driver.outcome import output_result, refuse_whole_groups, require_any_job, run_result
 from tilewright.cluster.driver.signals import suspending
@@ -22,7 +22,7 @@ from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.pools.preemption import WARNING_SECONDS, Preemption
-from tilewright.core.control import SuspendControl
+from tilewright.core.control import PREEMPTION_REASON, SuspendControl
 from tilewright.core.errors import RefusedError, TilewrightError, refusing_unreadable
 from tilewright.core.result import Result
 from tilewright.core.validation import parse_choice, parse_size, require_positive
@@ -42,22 +42,10 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
     `command` is the command line that made the request, for `status` to print.
     """
     began, options = time.monotonic(), request.options
-    _require_workers(options)
-    settings = _engine_settings(options)
-    require_positive("--gpu-fraction", options["gpu_fraction"])
-    cloud = parse_choice("--preemption", options["preemption"] or None, WARNING_SECONDS)
-    preemption = Preemption.for_cloud(cloud) if cloud else None
-
+    settings, preemption = parse_settings(options), parse_preemption(options)
     with suspending() as control, refusing_unreadable(), contextlib.ExitStack() as stack:
-        planned = request.plan(control.check)  # Before any remark about devices, so that a refusal stands alone.
-        require_any_job(planned)
+        planned = plan_jobs(request, settings, control)  # Before any remark about devices, so a refusal stands alone.
         log_earlier_meanings(planned)
-        jobs = [each.job for each in planned if each.job]
-        if settings.stream:
-            require_streamable(jobs[0], len(planned))
-            if not options["dry_run"]:
-                settings.stream.require_reachable(control.check)
-
         pool = open_pool(
             control.check,
             device=options["device"],
@@ -66,14 +54,11 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
             inline=options["inline"],
             gpu_fraction=options["gpu_fraction"],
             preemption=preemption,
+            priority=int(options["priority"]),
+            grace=settings.grace,
         )
         stack.callback(pool.close)
-        memory = plan_memory(planned, pool, settings.memory)
-        refuse_whole_groups(planned)
-        require_any_job(planned)
-        if settings.codec_device == "gpu":
-            for job in jobs:
-                require_gpu_codecs(job, gpu=pool.gpu)
+        memory = fit_to_pool(planned, pool, settings)
         if options["dry_run"]:
             if settings.check:
                 log.info("A dry run computes nothing, so the halo was not checked. Try --check with --region.")
@@ -82,11 +67,34 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
         for note in memory.notes:
             log.info(note)
         if preemption:
-            stack.enter_context(preemption.watching(lambda: control.suspend("a preemption notice")))
+            stack.enter_context(preemption.watching(lambda: control.suspend(PREEMPTION_REASON)))
         result, _ = run_jobs(planned, pool, settings, control, progress, began, command)
         for each in planned:
             each.clean_up()
         return result
+
+
+def plan_jobs(request: Request, settings: EngineSettings, control: SuspendControl) -> list[PlannedJob]:
+    """Plans a request, and refuses it unless some job can run. It writes nothing."""
+    planned = request.plan(control.check)
+    require_any_job(planned)
+    if settings.stream:
+        require_streamable(next(each.job for each in planned if each.job), len(planned))
+        if not request.options["dry_run"]:
+            settings.stream.require_reachable(control.check)
+    return planned
+
+
+def fit_to_pool(planned: Sequence[PlannedJob], pool: Pool, settings: EngineSettings) -> MemoryPlan:
+    """Plans the workers' memory, and refuses the jobs that this pool cannot run."""
+    jobs = [each.job for each in planned if each.job]
+    memory = plan_memory(planned, pool, settings.memory)
+    refuse_whole_groups(planned)
+    require_any_job(planned)
+    if settings.codec_device == "gpu":
+        for job in jobs:
+            require_gpu_codecs(job, gpu=pool.gpu)
+    return memory
 
 
 def run_jobs(
@@ -131,16 +139,15 @@ def run_jobs(
     return conclude("complete"), engine.stats
 
 
-def _require_workers(options: RunOptions) -> None:
-    """Checks --device and --workers."""
+def parse_settings(options: RunOptions) -> EngineSettings:
+    """Checks the options that say how a job runs, and returns those that the engine acts on."""
     parse_choice("--device", options["device"], get_args(DeviceChoice))
     workers = require_positive("--workers", options["workers"])
     if workers and not isinstance(workers, int | np.integer):
         raise RefusedError(f"--workers must be a whole number, but is {workers!r}.")
-
-
-def _engine_settings(options: RunOptions) -> EngineSettings:
-    """Parses the options that the engine acts on."""
+    if not isinstance(options["priority"], int | np.integer):
+        raise RefusedError(f"--priority must be a whole number, but is {options['priority']!r}.")
+    require_positive("--gpu-fraction", options["gpu_fraction"])
     return EngineSettings(
         memory=parse_size("--memory", options["memory"]),
         codec_device=parse_choice("--codec-device", options["codec_device"], get_args(DeviceChoice)),
@@ -149,3 +156,9 @@ def _engine_settings(options: RunOptions) -> EngineSettings:
         check=options["check"],
         stream=parse_stream(options["emit"], options["emit_rate"], options["emit_mtu"]),
     )
+
+
+def parse_preemption(options: RunOptions) -> Preemption | None:
+    """The watch that --preemption asks for."""
+    cloud = parse_choice("--preemption", options["preemption"] or None, WARNING_SECONDS)
+    return Preemption.for_cloud(cloud) if cloud else None

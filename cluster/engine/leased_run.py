@@ -7,7 +7,7 @@ from tilewright.cluster.engine.review import Review
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.cluster.engine.status_reporter import StatusReporter
 from tilewright.cluster.pools.pool import Pool
-from tilewright.core.control import SuspendControl
+from tilewright.core.control import PAUSE_REASON, SuspendControl
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.core.logs import job_logger
 from tilewright.storage.checkpoint.code_changes import dependency_change
@@ -20,8 +20,6 @@ from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.tasks.compute.job import Job
 
 log = job_logger(__name__)
-
-_PAUSE_REASON = "`tilewright pause`"
 
 
 class RestartJob(Exception):
@@ -73,7 +71,7 @@ class LeasedRun:
         finally:
             self.lease.release(state)
         if self.lease.pause_requested:  # The run may have more arrays to do.
-            self._control.suspend(_PAUSE_REASON)
+            self._control.suspend(PAUSE_REASON)
 
     def save_record(self, record: JobRecord) -> None:
         """Makes this the job's record, and stores it if it differs."""
@@ -146,4 +144,4 @@ class LeasedRun:
         if self.lease.lost:
             raise self.lease.lost
         if self.lease.pause_requested:
-            self._control.suspend(_PAUSE_REASON)
+            self._control.suspend(PAUSE_REASON)

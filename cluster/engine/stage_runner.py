@@ -18,7 +18,7 @@ from tilewright.cluster.engine.progress import Progress
 from tilewright.cluster.engine.run_stats import Failure, RunStats, StageStats
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.metrics_sample import MetricsSample
-from tilewright.cluster.pools.pool import NodeDraining, Pool, WorkerDied, WorkerEvent
+from tilewright.cluster.pools.pool import Pool, WorkerDied, WorkerEvent, WorkerLeaving, WorkerTaken
 from tilewright.core.control import SuspendControl
 from tilewright.core.digest import Integers
 from tilewright.core.errors import FailedError, FencedError
@@ -221,10 +221,13 @@ class StageRunner:
         self._progress.advance(0)
 
     def _on_event(self, worker: int, event: WorkerEvent) -> None:
-        if isinstance(event, WorkerDied):
+        if isinstance(event, WorkerTaken):
+            self._remove_worker(worker, evict=False)
+        elif isinstance(event, WorkerDied):
             self._lose_worker(worker, event.fault, event.cause)
-        elif isinstance(event, NodeDraining):
-            log.info(f"The node of worker {worker} is draining. Its tiles go to the others.")
+        elif isinstance(event, WorkerLeaving):
+            if worker not in self._draining:
+                log.info(f"Worker {worker} is leaving, as {event.cause}. Its tiles go to the others.")
             self._drain(worker)
         elif worker not in self._ready and (fault := self._setup_timeout(worker)):
             self._lose_worker(worker, fault, fault.summary)

@@ -18,11 +18,21 @@ class WorkerDied:
 
 
 @dataclass(frozen=True)
-class NodeDraining:
-    """A worker's node is being drained, so the worker should commit what it has and stop."""
+class WorkerTaken(WorkerDied):
+    """A worker was ended to make room for another job."""
+
+    fault: None = None
+    cause: str = "another job needs its room"
 
 
-WorkerEvent = Reply | WorkerDied | NodeDraining
+@dataclass(frozen=True)
+class WorkerLeaving:
+    """A worker should commit what it has and stop. It is repeated until the worker has."""
+
+    cause: str  # A clause for the log, such as "its node is draining".
+
+
+WorkerEvent = Reply | WorkerDied | WorkerLeaving
 
 
 class Pool(Protocol):

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import ray
 
@@ -23,6 +24,13 @@ from tilewright.tasks.worker.worker import Worker
 log = logging.getLogger(__name__)
 
 _CAPTURED_CHARACTERS = 1 << 16  # Output beyond this between two exchanges reaches only Ray's log.
+
+
+class Place(NamedTuple):
+    """Where Ray has put an actor."""
+
+    node: str
+    gpu: str  # As CUDA_VISIBLE_DEVICES names it. Empty for a worker on a CPU.
 
 
 class _Tee:
@@ -51,23 +59,24 @@ class Actor:
         version: str,
         gpu: bool,
         share: float,
-        environment: dict[str, str],
-        path: list[str],
+        path: list[str] | None,
         preemption: Preemption | None,
         driver_node: str,
         workers_per_node: int,
     ) -> None:
-        """`version` is the driver's. `environment` and `path` are empty except on a private Ray."""
-        os.environ.update(environment)
-        sys.path += [folder for folder in path if folder not in sys.path and os.path.isdir(folder)]
+        """`version` is the driver's, and so is the import `path`, which is None on a cluster of the user's."""
+        sys.path += [folder for folder in path or () if folder not in sys.path and os.path.isdir(folder)]
         node_version = installed_version()
         if version != node_version:  # A step's meaning may differ between them.
             raise RuntimeError(
                 f"{os.uname().nodename} has Tilewright {node_version}, but the driver has {version}. "
                 "Install the same on every node."
             )
-        if not environment:  # A private Ray has a folder for all its workers.
+        if path is None:  # A node that Tilewright has started has a folder for all its workers.
             os.environ[SCRATCH_VARIABLE] = _scratch_folder()
+        self._place = Place(ray.get_runtime_context().get_node_id(), ",".join(map(str, ray.get_gpu_ids())))
+        if gpu:  # A cluster may be set to leave this variable alone, and all its workers would then use GPU 0.
+            os.environ["CUDA_VISIBLE_DEVICES"] = self._place.gpu
         signal.signal(signal.SIGUSR1, lambda *_: None)  # The driver suspends the job; workers must outlast it.
         self._printed: list[str] = []
         sys.stdout = _Tee(sys.stdout, self._printed)
@@ -75,17 +84,17 @@ class Actor:
         PACKAGE_LOGGER.addHandler(logging.StreamHandler(sys.stdout))  # So that the driver shows its messages too.
         self._worker = Worker(gpu=gpu, share=share)
         if preemption:
-            node = ray.get_runtime_context().get_node_id()
+            node = self._place.node
             if node != driver_node:  # The driver watches its own node, and suspends the run rather than drain it.
                 on_this_node = Preemption.for_cloud(preemption.cloud, preemption.url)
                 on_this_node.watch(lambda: _drain_node(node, preemption.cloud), workers_per_node)
 
-    def exchange(self, commands: Sequence[Command], wait: float) -> tuple[Reply, str, str]:
-        """Delivers commands, and returns the worker's reply, its node's id, and what it has printed meanwhile."""
+    def exchange(self, commands: Sequence[Command], wait: float) -> tuple[Reply, Place, str]:
+        """Delivers commands, and returns the worker's reply, its place, and what it has printed meanwhile."""
         reply = self._worker.exchange(commands, wait)
         # One at a time, since other threads may be adding more.
         printed = "".join(self._printed.pop(0) for _ in range(len(self._printed)))
-        return reply, ray.get_runtime_context().get_node_id(), printed
+        return reply, self._place, printed
 
 
 def _scratch_folder() -> str:

@@ -1,16 +1,19 @@
 """Every use of Ray's private interface. Check this module first when moving to a new version of Ray.
 
 It imports only the standard library at its top, and Ray inside each function. Importing Ray is slow and reads the
-environment, and `private_ray.py` loads this file by path, without the package.
+environment, and `supervisor.py` loads this file by path, without the package.
 """
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 _REGISTRATION_SECONDS = 5  # After that Ray waits by itself, and reports a failure.
 _UNUSED_PORT = 1
+_QUOTED_CHARACTERS = 400  # Of a daemon's log.
 _DRAIN_REASON_PREEMPTION = 2  # Ray's DrainNodeReason. A node cannot turn this one down.
 
 
@@ -21,32 +24,36 @@ def import_ray() -> None:
     import ray.dag.compiled_dag_node  # noqa: F401  `ray.shutdown` would import it, and delay the exit.
 
 
-def start_head(folder: str, cpus: int, gpus: int) -> Any:
-    """Starts a head node with its files in `folder`, and returns it. Its `gcs_address` is where to connect.
+def start_node(folder: str, cpus: int, gpus: int, host: str | None, head: str | None, home: str) -> Any:
+    """Starts a node with its files in `folder`, and returns it. Its `gcs_address` is where to connect.
 
-    It does what `ray.init` would, less the services that take half of its time and that one machine has no use for.
-    `ray.init` has no option to leave those out.
+    It listens at `host`, and joins the cluster at the address `head`, or else is a head itself. Its workers get `home`
+    as their HOME. It does what `ray start` would, less the services that take half of its time and that a job has no
+    use for. Ray has no option to leave those out.
     """
     from ray._private import utils
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    class Head(Node):
+    class LeanNode(Node):
         def start_api_server(self, **options: Any) -> None:
             """Starts nothing. This server is also what asks the cloud metadata addresses."""
 
         def start_ray_processes(self) -> None:
-            """Also waits for the node to register, which Ray would look for only once a second."""
+            """Also waits for a head to register, which Ray would look for only once a second."""
+            os.environ["HOME"] = home
             super().start_ray_processes()  # type: ignore[no-untyped-call]
             client = self.get_gcs_client()  # type: ignore[no-untyped-call]
             deadline = time.monotonic() + _REGISTRATION_SECONDS
-            while not client.get_all_node_info() and time.monotonic() < deadline:
+            while self.head and not client.get_all_node_info() and time.monotonic() < deadline:
                 time.sleep(0.01)
 
     settings = RayParams(
         num_cpus=cpus,
         num_gpus=gpus,
         temp_dir=folder,
+        node_ip_address=host,
+        gcs_address=head,
         no_monitor=True,
         dashboard_agent_listen_port=_UNUSED_PORT,  # Nothing listens, but the node would wait to be told a port.
         include_dashboard=False,
@@ -55,7 +62,16 @@ def start_head(folder: str, cpus: int, gpus: int) -> Any:
     )
     # The node waits for its agent, which starts much sooner as in a Ray that was installed without the dashboard.
     with _overridden(utils, "get_dashboard_dependency_error", ImportError):
-        return Head(settings, head=True, shutdown_at_exit=False, spawn_reaper=True)
+        return LeanNode(settings, head=head is None, shutdown_at_exit=False, spawn_reaper=True)
+
+
+def cause_of_end(node: Any) -> str | None:
+    """Which daemon of a node from `start_node` has ended, and the last that it wrote. None while all of them run."""
+    for name, process in node.dead_processes():
+        log = Path(node.get_logs_dir_path(), f"{name}.err")
+        last_words = log.read_text(errors="replace").partition("*** StackTrace")[0] if log.exists() else ""
+        return f"its {name} exited with status {process.returncode}. {last_words[-_QUOTED_CHARACTERS:]}".strip()
+    return None
 
 
 def without_crash_handler() -> contextlib.AbstractContextManager[None]:
@@ -76,14 +92,14 @@ def without_worker_logs() -> contextlib.AbstractContextManager[None]:
     return _overridden(worker, "_worker_logs_enabled", False)
 
 
-def loopback_only() -> contextlib.AbstractContextManager[None]:
-    """Keeps Ray from swapping loopback for this host's address.
+def loopback_only(wanted: bool) -> contextlib.AbstractContextManager[None]:
+    """Sets whether Ray keeps to loopback, rather than swap it for this host's address.
 
     The environment variable for this is read only when Ray is imported.
     """
     from ray._private import ray_constants
 
-    return _overridden(ray_constants, "ENABLE_RAY_CLUSTER", False)
+    return _overridden(ray_constants, "ENABLE_RAY_CLUSTER", not wanted)
 
 
 def reload_auth_token() -> None:
@@ -113,15 +129,22 @@ def draining_nodes() -> set[str]:
     return set(state.get_draining_nodes())
 
 
-def drain_node(node: str, message: str, deadline: float) -> None:
-    """Tells Ray that a node will be preempted at `deadline`, in Unix time.
+def drain_node(node: str, message: str, deadline: float, client: Any = None) -> None:
+    """Tells Ray that a node will be preempted at `deadline`, in Unix time. By default it uses this worker's client.
 
     Ray offers this only as the command `ray drain-node`, and not as a function.
     """
     from ray._private.worker import global_worker
 
-    client = global_worker.gcs_client  # type: ignore[attr-defined]
+    client = client or global_worker.gcs_client  # type: ignore[attr-defined]
     client.drain_node(node, _DRAIN_REASON_PREEMPTION, message, int(1000 * deadline))
+
+
+def key_value_store() -> Any:
+    """The client of the head's key-value store. Unlike `ray.experimental.internal_kv`, its calls take a timeout."""
+    from ray._private.worker import global_worker
+
+    return global_worker.gcs_client  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

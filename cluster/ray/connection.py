@@ -1,32 +1,18 @@
-"""Connects the driver to Ray: to a cluster that exists, or to a private one."""
+"""Connects the driver to Ray: to a cluster that exists, or to one whose head it starts."""
 
 import atexit
 import contextlib
 import logging
 import os
-import secrets
-import site
 import socket
-import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from tilewright.cluster.ray import compat
+from tilewright.cluster.ray.node import QUIET_ENVIRONMENT, Node, NodeSettings
 from tilewright.core.errors import FailedError, RefusedError
-from tilewright.tasks.usercode.shipped_files import SCRATCH_VARIABLE
-
-# The environment in which Ray reports no usage statistics and uploads nothing.
-QUIET_ENVIRONMENT = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "disabled",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or under `uv run`, Ray uploads the working folder.
-}
-_MULTI_NODE_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # At "0", Ray uses loopback only.
-_LONGEST_FOLDER = 38  # Ray's socket paths begin with it, and must fit in 107 bytes.
 
 _ray_in_use = threading.Event()  # Set from the start of connecting until the end of disconnecting.
 
@@ -130,64 +116,32 @@ def offers_gpus() -> bool:
     return bool(ray.cluster_resources().get("GPU") or possible.get("GPU"))
 
 
-class PrivateRay:
-    """A Ray of this process's own, which begins to start at once under the supervisor in `private_ray.py`.
+class OwnHead:
+    """The head of a cluster of this process's own, which begins to start at once."""
 
-    It listens on loopback only, contacts nothing, and writes nothing outside a temporary folder.
-    """
-
-    def __init__(self, cpus: int, gpus: int) -> None:
-        fits = len(tempfile.gettempdir()) + len("/tw-12345678") <= _LONGEST_FOLDER
-        folder = tempfile.mkdtemp(prefix="tw-", dir=None if fits else "/tmp")
-        # Should Ray ever start its API server after all, this file in its HOME keeps that from the network.
-        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-        self._settings = {
-            **QUIET_ENVIRONMENT,
-            _MULTI_NODE_VARIABLE: "0",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        }
+    def __init__(self, settings: NodeSettings) -> None:
+        self.node = Node(settings)
+        self._settings = settings
         self._lock = threading.Lock()
         self._cancelled = False
         self._connecting = False  # Once set, it is too late to cancel.
-        self.worker_environment = {"HOME": os.path.expanduser("~")}  # Tasks get the real one back.
-        supervisor_environment = {
-            "HOME": folder,
-            "PYTHONUSERBASE": site.getuserbase(),
-            SCRATCH_VARIABLE: folder,
-            # Ray would kill workers for other programs' use of memory, and they would be taken for crashes.
-            "RAY_memory_monitor_refresh_ms": "0",
-        }
-        with open(Path(folder, "private_ray.log"), "wb") as log:
-            self._supervisor = subprocess.Popen(
-                # By path, so that it starts without importing the package. -P keeps its siblings off the path.
-                [sys.executable, "-P", str(Path(__file__).with_name("private_ray.py")), folder, str(cpus), str(gpus)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env={**os.environ, **self._settings, **supervisor_environment},
-                start_new_session=True,
-                text=True,
-            )
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[None]:
         """Waits for Ray to come up, and connects to it until the block ends."""
-        assert self._supervisor.stdout is not None
         with _environment(QUIET_ENVIRONMENT):
             compat.import_ray()
-        with self._supervisor.stdout as answer:
-            address = answer.readline().strip()
+        self.node.wait_for_start()
         with self._lock:
             if self._cancelled:
                 raise FailedError("Ray is no longer wanted.")
             self._connecting = True
-        if not address or address.startswith("!"):
-            raise FailedError(f"Ray did not start: {address[2:] or 'it was killed'}. --inline runs without it.")
+        if not self.node.address:
+            raise FailedError(f"Ray did not start: {self.node.cause_of_end}. --inline runs without it.")
         try:
-            with _environment(self._settings), compat.loopback_only():
+            with _environment(self._settings.environment), compat.loopback_only(self._settings.is_on_loopback):
                 compat.reload_auth_token()
-                with _connected(address):
+                with _connected(self.node.address):
                     yield
         finally:
             compat.reload_auth_token()
@@ -197,11 +151,3 @@ class PrivateRay:
         with self._lock:
             self._cancelled = not self._connecting
         return self._connecting
-
-    def stop(self) -> None:
-        """Ends Ray, and waits until its processes and files are gone."""
-        assert self._supervisor.stdin is not None
-        # A byte rather than just the end of input: a forked child may hold the pipe open.
-        with contextlib.suppress(OSError, ValueError), self._supervisor.stdin as pipe:
-            pipe.write("\n")
-        self._supervisor.wait()

@@ -12,11 +12,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilewright.cluster.pools.fair_shares import PARTS, Claim, Limit
 from tilewright.cluster.pools.metrics_sample import MetricsSample
-from tilewright.cluster.pools.pool import Mailbox, NodeDraining, WorkerDied, WorkerEvent
+from tilewright.cluster.pools.pool import Mailbox, WorkerDied, WorkerEvent, WorkerLeaving, WorkerTaken
 from tilewright.cluster.pools.preemption import Preemption
 from tilewright.cluster.ray import compat, connection, shared_connection
+from tilewright.cluster.ray.arbiter import Arbiter
 from tilewright.cluster.ray.metrics import Metrics
+from tilewright.cluster.ray.node import Node, NodeSettings
 from tilewright.cluster.ray.shared_connection import Cluster, PrivateCluster, SharedConnection
 from tilewright.core.errors import FailedError, TilewrightError
 from tilewright.core.version import installed_version
@@ -29,17 +32,18 @@ _EXCHANGE_SECONDS = 0.2  # The longest that a worker with nothing to report hold
 _REFRESH_SECONDS = 1.0  # Between two listings of the cluster's nodes.
 _WAITING_SECONDS = 2.0  # Before the wait for another run's connection is logged. One that is merely closing is quicker.
 _MAX_SPARE_ACTORS = 64  # Actors that wait beyond the cluster's capacity.
-GPU_PARTS = 10_000  # Ray counts a GPU in so many parts.
+_DEMAND_SECONDS = 10.0  # A run that has asked for no worker for so long, as in an audit, claims none.
+_IDLE_SECONDS = 3.0  # A worker that has not been polled for so long has no tile.
 
 
 def workers_per_gpu(fraction: float) -> int:
     """How many workers fit on one GPU if each takes this fraction of it."""
-    return GPU_PARTS // _gpu_parts(fraction)
+    return PARTS // _gpu_parts(fraction)
 
 
 def _gpu_parts(fraction: float) -> int:
     """A fraction of a GPU in Ray's whole parts, rounded down."""
-    return math.floor(fraction * GPU_PARTS + 1e-6)
+    return math.floor(fraction * PARTS + 1e-6)
 
 
 @dataclass
@@ -53,12 +57,15 @@ class _ActorState:
     silent_seconds: float = 0.0  # Since its last reply.
     last_polled: float = -math.inf
     listed: bool = False  # The engine has been told of it.
-    draining: bool = False  # Its node is being drained, and `poll` has said so.
+    gpu: str = ""  # Which of its node's GPUs it has.
+    leaving: str | None = None  # Why it must commit what it has and stop, if it must.
+    deadline: float = math.inf  # When it is killed for another job, unless it has stopped by then.
+    taken: bool = False  # It has been killed for another job, and `poll` has yet to say so.
     partial_line: str = ""  # What it has printed since its last newline.
 
 
 class RayPool:
-    """A `Pool` of Ray actors for one run. Make one with `private` or `on_cluster`.
+    """A `Pool` of Ray actors for one run. Make one with `private`, `on_cluster` or `joinable`.
 
     Pools on other threads may share its connection to Ray. Calls to Ray's head block while that is down, so the
     driver's own thread makes none: a background thread kills actors and lists the nodes.
@@ -70,10 +77,18 @@ class RayPool:
         self._cluster = cluster
         self._is_private = isinstance(cluster, PrivateCluster)
         self._max_workers = max_workers
-        self._gpu_fraction = _gpu_parts(fraction) / GPU_PARTS  # For each worker.
+        self._gpu_fraction = _gpu_parts(fraction) / PARTS  # For each worker.
         self._reserved_memory = 0  # Bytes that each worker reserves on its node.
         self._preemption: Preemption | None = None
         self._version = installed_version()
+
+        # Its share of a cluster that other jobs use too.
+        self._arbiter: Arbiter | None = None
+        self._priority = 0
+        self._grace = math.inf  # Seconds in which a worker must make way for a higher priority.
+        self._began = time.time()
+        self._demand = (0, -math.inf)  # The most workers that the run last asked for, and when.
+        self._limit: Limit | None = None
 
         # The connection, and the thread that uses it.
         self._connection: SharedConnection | None = None
@@ -115,6 +130,8 @@ class RayPool:
         max_workers: int | None,
         fraction: float = 1.0,
         preemption: Preemption | None = None,
+        priority: int = 0,
+        grace: float = math.inf,
     ) -> "RayPool":
         """A pool on a cluster that exists. Returns once it is connected.
 
@@ -122,14 +139,38 @@ class RayPool:
         """
         pool = cls(address, gpu=gpu, max_workers=max_workers, fraction=fraction)
         pool._preemption = preemption
+        pool._priority = priority
+        pool._grace = grace
         try:
-            while not pool._wait_until_ready(0.05):
-                interrupt()
+            pool.connect(interrupt)
         except BaseException:
             # Or the connection would never close. A silent head must not delay the exit.
             threading.Thread(target=pool.close, name="close", daemon=True).start()
             raise
         return pool
+
+    @classmethod
+    def joinable(cls, head: NodeSettings, fraction: float) -> "RayPool":
+        """A pool on a new cluster, which other nodes may join. Each has room for as many workers as it offers CPUs."""
+        return cls(head, gpu=head.gpus > 0, max_workers=None, fraction=fraction)
+
+    def connect(self, interrupt: Callable[[], None]) -> None:
+        """Returns once Ray can be used."""
+        while not self._wait_until_ready(0.05):
+            interrupt()
+
+    @property
+    def own_head(self) -> Node | None:
+        """The cluster's head, if this process has started it."""
+        return self._connection.own_head.node if self._connection and self._connection.own_head else None
+
+    @property
+    def _worker_cpus(self) -> int:
+        """The CPUs that each worker reserves."""
+        if isinstance(self._cluster, NodeSettings):
+            return 1
+        # On a private Ray each run gets the CPU workers that it asked for, whichever run started that Ray.
+        return 0 if self.gpu or self._is_private else 1
 
     @property
     def local_workers(self) -> int | None:
@@ -178,25 +219,29 @@ class RayPool:
         return False
 
     def workers(self, limit: int) -> list[int]:
+        if limit:
+            self._demand = limit, time.monotonic()
         with self._lock:
             return self._scale_up(limit) if self._wait_until_ready(0) else []
 
     def _scale_up(self, limit: int) -> list[int]:
         """Creates the actors that are lacking, and returns the workers that the engine may count on."""
-        staying = [state for state in self._actors.values() if not state.draining]
+        staying = [state for state in self._actors.values() if not state.leaving]
         started = sum(state.node is not None for state in staying)
         # Pending actors are what asks an autoscaler for nodes. With no cap, each answer doubles the request.
         uncapped = max(self._capacity, started + min(started, _MAX_SPARE_ACTORS), 1)
         wanted = min(limit, self._max_workers or uncapped)
+        if self._limit:
+            wanted = min(wanted, self._limit.workers)
         for _ in range(wanted - len(staying)):
             self._actors[next(self._numbers)] = _ActorState(self._create_actor())
 
         # The scheduler keeps tiles back for every worker that it expects, so it hears only of those with room.
         # While none has started, it hears of one all the same.
         vacancies = max(self._capacity - started, 0 if started else 1)
-        pending = (worker for worker, state in self._actors.items() if state.node is None)
+        pending = (worker for worker, state in self._actors.items() if state.node is None and not state.taken)
         expected = list(itertools.islice(pending, vacancies))
-        listed = [worker for worker, state in self._actors.items() if state.node] + expected
+        listed = [worker for worker, state in self._actors.items() if state.node or state.taken] + expected
         for worker in listed:
             self._actors[worker].listed = True
         return listed
@@ -235,24 +280,66 @@ class RayPool:
 
         if self._detects_device:
             self.gpu = connection.offers_gpus()
-        if not self._is_private:
+        if not self.own_head:
             self._metrics = Metrics()
+            self._arbiter = Arbiter("GPU" if self.gpu else "CPU")
         self._driver_node = ray.get_runtime_context().get_node_id()
         self._refresh_nodes()
 
     def _kill_and_refresh(self) -> None:
-        """Kills the evicted actors, and lists the nodes whenever there are none, until the pool closes."""
+        """Kills the evicted actors, and follows the nodes and the other jobs, until the pool closes."""
         import ray
 
+        refresh_at = time.monotonic() + _REFRESH_SECONDS
         while True:
             with contextlib.suppress(ray.exceptions.RayError):
                 try:
-                    actor = self._kill_queue.get(timeout=_REFRESH_SECONDS)
-                    if actor is None:
-                        return
-                    ray.kill(actor)
+                    actor = self._kill_queue.get(timeout=max(refresh_at - time.monotonic(), 0))
                 except queue.Empty:
+                    refresh_at = time.monotonic() + _REFRESH_SECONDS
                     self._refresh_nodes()
+                    self._keep_to_share()
+                    continue
+                if actor is None:
+                    break
+                ray.kill(actor)
+        if self._arbiter:
+            self._arbiter.withdraw()
+
+    def _keep_to_share(self) -> None:
+        """Posts the run's claim on the cluster, and gives up the workers that other jobs have a better claim to."""
+        if not self._arbiter:
+            return
+        demand, asked_at = self._demand
+        wanted = min(demand, self._max_workers or demand, self._capacity)
+        claim = Claim(
+            self._priority,
+            self._began,
+            parts=_gpu_parts(self._gpu_fraction) if self.gpu else PARTS,
+            wanted=wanted if time.monotonic() - asked_at < _DEMAND_SECONDS else 0,
+            held=sum(1 for state in self._actors.copy().values() if state.node and not state.taken),
+        )
+        total = sum(node.get("GPU" if self.gpu else "CPU", 0) for node in self.nodes)
+        self._limit = self._arbiter.limit(claim, total)
+        if self._limit:
+            with self._lock:
+                self._hand_over(self._limit)
+
+    def _hand_over(self, limit: Limit) -> None:
+        """Has the workers beyond a limit leave, and kills those of them that are idle or have run out of time."""
+        now = time.monotonic()
+        staying = [state for state in self._actors.values() if not state.leaving]
+        # Those that wait for room go first, and then whole GPUs, since another job may have no use for a part of one.
+        staying.sort(key=lambda state: (state.node is None, state.node or "", state.gpu))
+        for state in staying[limit.workers :]:
+            state.leaving = "another job needs its room"
+        for state in self._actors.values():
+            if state.leaving and not state.taken:
+                if limit.outranked:
+                    state.deadline = min(state.deadline, now + self._grace)
+                if state.node is None or now - state.last_polled > _IDLE_SECONDS or now > state.deadline:
+                    state.taken = True
+                    self._kill_queue.put(state.actor)
 
     def _refresh_nodes(self) -> None:
         import ray
@@ -274,10 +361,11 @@ class RayPool:
 
     def _node_capacity(self, resources: dict[str, float]) -> int:
         """How many workers fit on a node with these resources."""
+        workers = cpus = int(resources.get("CPU", 0))
         if self.gpu:
             workers = int(resources.get("GPU", 0)) * workers_per_gpu(self._gpu_fraction)
-        else:
-            workers = int(resources.get("CPU", 0))
+        if self._worker_cpus:
+            workers = min(workers, cpus)
         if self._reserved_memory:
             workers = min(workers, int(resources.get("memory", 0) // self._reserved_memory))
         return workers
@@ -288,20 +376,16 @@ class RayPool:
 
         from tilewright.cluster.ray.actor import Actor
 
-        # On a private Ray each run gets the CPU workers that it asked for, whichever run started that Ray.
-        cpus = 0 if self.gpu or self._is_private else 1
-        resources: dict[str, Any] = {"num_cpus": cpus, "num_gpus": self._gpu_fraction if self.gpu else 0}
+        resources: dict[str, Any] = {"num_cpus": self._worker_cpus, "num_gpus": self._gpu_fraction if self.gpu else 0}
         if self._reserved_memory:
             resources["memory"] = self._reserved_memory
-        private = self._connection.private if self._connection else None
         # Ray cannot restart an actor whose large arguments were lost, so the pool replaces actors itself.
         actor_class: Any = ray.remote(max_restarts=0, **resources)(Actor)
         return actor_class.remote(
             version=self._version,
             gpu=self.gpu,
             share=self.share,
-            environment=private.worker_environment if private else {},
-            path=sys.path if private else [],
+            path=sys.path if self.own_head else None,
             preemption=self._preemption,
             driver_node=self._driver_node,
             workers_per_node=self._workers_per_node,
@@ -334,7 +418,10 @@ class RayPool:
                 # A long gap means that the driver itself was frozen or busy.
                 state.silent_seconds += min(now - state.last_polled, 1.0)
             state.last_polled = now
-            if state.call in returned:
+            if state.taken:
+                self.evict(worker)
+                events.append((worker, WorkerTaken()))
+            elif state.call in returned:
                 if event := self._receive(worker, state):
                     events.append((worker, event))
             elif state.silent_seconds > self._silence_limit:
@@ -342,9 +429,10 @@ class RayPool:
                 # A task that holds Python's lock looks the same, and must get through in the end.
                 self._silence_limit *= 1.5
                 self.evict(worker)
-            if worker in self._actors and state.node in self._draining_nodes and not state.draining:
-                state.draining = True
-                events.append((worker, NodeDraining()))
+            if state.node in self._draining_nodes:
+                state.leaving = "its node is draining"
+            if worker in self._actors and state.leaving:
+                events.append((worker, WorkerLeaving(state.leaving)))
                 if not state.listed:  # The engine does not know of it, and so will not end it.
                     self.evict(worker)
         return events
@@ -357,7 +445,7 @@ class RayPool:
         state.call = None
         state.silent_seconds = 0.0
         try:
-            reply, state.node, printed = ray.get(call)
+            reply, (state.node, state.gpu), printed = ray.get(call)
         except ray.exceptions.RayError as error:
             self.evict(worker)
             return self._classify_death(state, error)
@@ -370,6 +458,8 @@ class RayPool:
         """Tells from Ray's error whether a worker was lost with its node, or crashed, perhaps through a tile."""
         import ray
 
+        if state.taken:
+            return WorkerTaken()
         text = str(error)
         if state.node in self._draining_nodes or "node has died" in text or "node was terminated" in text:
             return WorkerDied(None, "its node was lost")

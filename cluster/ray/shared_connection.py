@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.cluster.ray import connection
+from tilewright.cluster.ray.node import NodeSettings
 from tilewright.core.errors import FailedError, RefusedError, TilewrightError
 
 _CONNECT_SECONDS = 15.0
@@ -30,7 +31,8 @@ class PrivateCluster:
     gpus: int
 
 
-Cluster = PrivateCluster | str | None  # Text is an address. None is the caller's own connection.
+# Settings are those of a head to start, for others to join. Text is an address. None is the caller's own connection.
+Cluster = PrivateCluster | NodeSettings | str | None
 
 
 def caller_is_connected() -> bool:
@@ -48,7 +50,7 @@ def acquire(cluster: Cluster) -> "SharedConnection | None":
     """Begins connecting, or shares the present connection. Returns None while that is to another cluster."""
     global _current
     with _lock:
-        if not isinstance(cluster, PrivateCluster) and _caller_is_connected():
+        if isinstance(cluster, str) and _caller_is_connected():
             cluster = None
         if _current is None:
             _current = SharedConnection(cluster)
@@ -82,9 +84,11 @@ class SharedConnection:
         self.cluster = cluster
         self.users = 0
         self.closing_since = math.inf  # When the last user left, by `time.monotonic`.
-        self.private: connection.PrivateRay | None = None
+        self.own_head: connection.OwnHead | None = None
         if isinstance(cluster, PrivateCluster):
-            self.private = connection.PrivateRay(cluster.cpus, cluster.gpus)
+            self.own_head = connection.OwnHead(NodeSettings(cluster.cpus, cluster.gpus))
+        elif isinstance(cluster, NodeSettings):
+            self.own_head = connection.OwnHead(cluster)
         self._exit_stack = contextlib.ExitStack()
         self._error: BaseException | None = None
         # Threads of users that have left. They may still be in a call to Ray.
@@ -94,8 +98,8 @@ class SharedConnection:
 
     def _connect(self) -> None:
         try:
-            if self.private:
-                self._exit_stack.enter_context(self.private.connected())
+            if self.own_head:
+                self._exit_stack.enter_context(self.own_head.connected())
             elif isinstance(self.cluster, str):
                 self._exit_stack.enter_context(connection.to_cluster(self.cluster))
         except BaseException as error:
@@ -134,7 +138,7 @@ class SharedConnection:
                 return
             self.closing_since = time.monotonic()
         try:
-            began_connecting = self.private is None or self.private.cancel()
+            began_connecting = self.own_head is None or self.own_head.cancel()
             disconnecting = threading.Thread(target=self._disconnect, name="disconnect", daemon=True)
             disconnecting.start()
             if began_connecting:  # Ray cannot be left half-way through connecting, which takes it a second or two.
@@ -143,8 +147,8 @@ class SharedConnection:
                 if disconnecting.is_alive() and self.cluster is not None:
                     connection.abandon_connection()
         finally:
-            if self.private:
-                self.private.stop()
+            if self.own_head:
+                self.own_head.node.stop()
 
     def _disconnect(self) -> None:
         global _current

@@ -1,43 +1,25 @@
 """Submits a request to a job server, and follows the job there."""
 
 import logging
-import os
-import pickle
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from tilewright.cluster.pools.preemption import URL_VARIABLE
-from tilewright.cluster.submit.absolute_paths import absolute_location
 from tilewright.cluster.submit.job_server import JobServer
-from tilewright.cluster.submit.step_transport import PortableStep, to_portable
+from tilewright.cluster.submit.payload import Payload
 from tilewright.cluster.submit.submission import ACTION_LABEL, Submission
-from tilewright.core.errors import FailedError, RefusedError, SuspendedError
+from tilewright.core.errors import RefusedError
 from tilewright.core.redaction import redact_word
-from tilewright.core.result import Result, error_result, result_from_dict
+from tilewright.core.result import Result, error_result, require_success, result_from_dict
 from tilewright.core.validation import require_positive
 from tilewright.tasks.planning.options import LocalOptions, declared
-from tilewright.tasks.planning.patterns import anchored_glob
 from tilewright.tasks.planning.request import Request
-from tilewright.tasks.usercode.shipping import pack
 
 log = logging.getLogger(__name__)
 
 # How long to wait for the cluster to accept a job. The first audit of a large output, or a --check that waits for a
 # GPU, takes longer.
 _ACCEPT_TIMEOUT_SECONDS = 60.0
-# The error to raise for a job's final state. Any other state but success raises FailedError.
-_ERROR_BY_STATE = {"refused": RefusedError, "suspended": SuspendedError, "running": SuspendedError}
-
-
-@dataclass(frozen=True)
-class Payload:
-    """What a submitted job brings to the cluster's head."""
-
-    request: Request  # With absolute paths, and without its steps.
-    steps: list[PortableStep]
-    command: str | None  # The command line that submitted the job.
-    environment: dict[str, str]  # Variables for the head to set, unless it has its own.
 
 
 def submit_request(request: Request, server: str | None, *, wait: bool, command: str | None = None) -> Result:
@@ -48,20 +30,14 @@ def submit_request(request: Request, server: str | None, *, wait: bool, command:
         raise RefusedError("A submitted job needs --to, a file in a place that every node of the cluster sees.")
     grace = require_positive("--grace", options["grace"])
 
-    request = request.with_inputs_at(absolute_location)
-    sources = [absolute_location(anchored_glob(source)) for source in request.sources]
-    output = absolute_location(request.output or "")
-    steps = to_portable(request.steps, request.options["inputs"] or {})
-    environment = {URL_VARIABLE: os.environ[URL_VARIABLE]} if URL_VARIABLE in os.environ else {}
-    payload = Payload(replace(request, sources=sources, output=output, steps=()), steps, command, environment)
-    has_code = any(step.has_code for step in steps)
-    pickled = pickle.dumps(pack(payload) if has_code else payload, protocol=5)  # Plain pickles suit any Python.
+    payload = Payload.of(request, command)
     action = "plan" if options["dry_run"] else "run"
-    labels = {ACTION_LABEL: action, "steps": request.title, "output": redact_word(output)}
+    labels = {ACTION_LABEL: action, "steps": request.title, "output": redact_word(str(payload.request.output))}
+    pickled = payload.encode()
 
     client = JobServer(server)
     client.ray_version()  # Refuses an address that is not a job server's.
-    job = Submission.create(client, pickled, labels, has_code=has_code, grace=grace)
+    job = Submission.create(client, pickled, labels, has_code=payload.has_code, grace=grace)
     log.info(f"Submitted {job.name}. To follow it: tilewright logs --server {client.url} {job.name} --follow")
     deadline = time.monotonic() + _ACCEPT_TIMEOUT_SECONDS
 
@@ -96,16 +72,11 @@ def wait_for_result(
     if "result" in job.messages:
         result = result_from_dict(job.messages["result"])
         outputs = [replace(output, command=command) for output in result.outputs]
-        result = replace(result, submission=job.name, outputs=outputs)
-        if result.state in ("complete", "planned"):
-            return result
-        error = _ERROR_BY_STATE.get(result.state, FailedError)(result.error)
-    elif job.ended:
+        return require_success(replace(result, submission=job.name, outputs=outputs))
+    if job.ended:
         error = job.missing_result_error()
-        result = replace(error_result(error), submission=job.name)
-    else:
-        if "accepted" not in job.messages:
-            show("The cluster is still checking the job, and may yet refuse it. Its log will say.")
-        return Result(state="submitted", submission=job.name)
-    error.result = result
-    raise error
+        error.result = replace(error_result(error), submission=job.name)
+        raise error
+    if "accepted" not in job.messages:
+        show("The cluster is still checking the job, and may yet refuse it. Its log will say.")
+    return Result(state="submitted", submission=job.name)

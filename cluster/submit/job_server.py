@@ -9,10 +9,10 @@ import json
 import os
 import urllib.error
 import urllib.request
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from tilewright.cluster.ray.token import find_token
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_bytes
 
@@ -43,7 +43,7 @@ class JobServer:
 
     def __init__(self, url: str | None) -> None:
         self.url = _validate_url(url or os.environ.get(SERVER_VARIABLE))
-        self._token, self._token_origin = _find_token()
+        self._token, self._token_origin = find_token()
         self._opener = urllib.request.build_opener(_NoRedirects)
 
     def ray_version(self) -> str:
@@ -161,22 +161,3 @@ def _validate_url(url: str | None) -> str:
         f"--server takes an http:// or https:// address with no password or query. {_ADDRESS_HINT}. "
         "The token goes in RAY_AUTH_TOKEN."
     )
-
-
-def _find_token() -> tuple[str, str]:
-    """The cluster's token, looked for as Ray does, and the variable or file that it came from. It may be empty."""
-    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
-        return "", ""
-    origin = "RAY_AUTH_TOKEN"
-    token = os.environ.get(origin, "").strip()
-    if not token:
-        explicit_path = os.environ.get("RAY_AUTH_TOKEN_PATH")
-        origin = explicit_path or os.path.expanduser("~/.ray/auth_token")
-        try:
-            token = Path(origin).read_text(errors="replace").strip()
-        except OSError as error:
-            if explicit_path:
-                raise RefusedError(f"Cannot read RAY_AUTH_TOKEN_PATH, {explicit_path}: {error.strerror}.") from None
-    if not (token.isascii() and token.isprintable()):  # http.client's own complaint would quote it.
-        raise RefusedError(f"The token in {origin} is not one line of plain text. Copy it again.")
-    return token, origin

@@ -15,7 +15,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from tilewright.cluster.ray.connection import QUIET_ENVIRONMENT
+from tilewright.cluster.ray.node import QUIET_ENVIRONMENT
 from tilewright.cluster.submit import bootstrap
 from tilewright.cluster.submit.job_server import FINAL_STATUSES, JobDetails, JobServer, UnreachableError
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError

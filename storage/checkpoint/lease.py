@@ -32,6 +32,7 @@ LEASES = f"{CHECKPOINT}/lease"
 TAKEOVER_SECONDS = 20.0
 _BEAT_SECONDS = 0.5
 _REMOTE_BEAT_SECONDS = 1.5  # Google Cloud Storage allows an object one write a second.
+_MAX_FAILED_BEATS = 3  # After so many in a row, and TAKEOVER_SECONDS, a run stops.
 _PAUSE_FILE = "pause"  # In a run's staging folder, it asks the run to suspend.
 
 
@@ -66,6 +67,12 @@ class Holder:
             return cls(store, epoch, status, process, document["staging"], document["time"], document["beat"])
         except (ValueError, TypeError, KeyError):
             return cls(store, epoch)
+
+    def reread(self) -> "Holder | None":
+        """The store's latest holder now. A lease that has been renewed is still the latest, which saves a listing."""
+        data = self.store.get(f"{LEASES}/{self.epoch}")
+        now = None if data is None else Holder.decode(self.store, self.epoch, data)
+        return now if now and now != self else latest_holder(self.store)
 
     @property
     def released(self) -> bool:
@@ -142,9 +149,10 @@ class Lease:
         self._process = Process(socket.gethostname(), _machine_id(), os.getpid(), _start_time(os.getpid()))
         self._key = f"{LEASES}/{self.epoch}"
         self._claim()
-        self.lost: FencedError | None = None  # Set once a heartbeat finds that another run has taken over.
+        self.lost: FencedError | None = None  # Set once another run has taken over, or is free to.
         self.pause_requested = False
         self._stopping = threading.Event()
+        self._writing = threading.Lock()
         self._heartbeat = threading.Thread(target=self._beat, name="lease", daemon=True)
         self._heartbeat.start()
 
@@ -179,29 +187,53 @@ class Lease:
 
     def _beat(self) -> None:
         """Renews the lease on the heartbeat's thread, until it is stopped or lost."""
-        warned = False
+        renewed_at = time.monotonic()
+        failures = 0
         while not self._stopping.wait(_beat_seconds(self._store)):
             try:
                 self._renew()
+                renewed_at = time.monotonic()
+                failures = 0
             except FencedError as error:
                 self.lost = error
                 return
-            except OSError:  # The writers meet the same fault, and report it.
-                pass
-            except Exception as error:  # If this thread ended, a live run would look dead and could not be paused.
-                if not warned:
-                    log.warning(redact(f"Cannot renew the lease on {self._store} ({error!r}). The run keeps trying."))
-                    warned = True
+            except Exception as error:  # If this thread just ended, a live run would look dead.
+                failures += 1
+                if failures >= _MAX_FAILED_BEATS and time.monotonic() - renewed_at > TAKEOVER_SECONDS:
+                    cause = redact(str(getattr(error, "strerror", None) or repr(error)))
+                    self.lost = FencedError(
+                        f"Cannot renew the lease on {self._store} ({cause}), so this run has stopped. "
+                        "Once the store can be written again, the same command continues."
+                    )
+                    return
 
     def _renew(self) -> None:
         """Looks for a request to pause, and rewrites the lease file."""
         self.pause_requested = self._store.version(f"{self.staging.folder}/{_PAUSE_FILE}") != ABSENT
-        self.staging.put(self._key, self._encode())
+        with self._writing:  # Or an older status could land last.
+            self.staging.put(self._key, self._encode())
 
     def stop(self) -> None:
         """Ends the heartbeat, but leaves the staging folder open."""
         self._stopping.set()
         self._heartbeat.join()
+
+    def publish(self, status: RunStatus) -> None:
+        """Stores a status at once. Raises if the lease is lost, or the store cannot be written."""
+        self.status = status
+        if self.lost:
+            raise self.lost
+        self._renew()
+
+    def remove(self) -> None:
+        """Ends the lease, and removes its files and the folders that are then empty. Epochs begin again after it."""
+        self.stop()
+        self.staging.remove_folder(LEASES)
+        self.staging.close()
+        if not self._store.remote:
+            with contextlib.suppress(OSError):  # Not empty if another run has just come.
+                os.rmdir(self._store.path(STAGING))
+                os.rmdir(self._store.path(CHECKPOINT))
 
     def release(self, state: str) -> None:
         """Stores the run's final state for `tilewright status`, and fences every writer of this run."""

@@ -35,6 +35,7 @@ class RunStatus:
     failed: dict[str, int] = field(default_factory=dict)  # The number of stored objects that failed, by stage.
     batch: tuple[int, int] = (0, 0)  # In a run of many arrays: when it began, in nanoseconds, and how many it has.
     history: ThroughputHistory | None = None  # It passes from each run to the next.
+    notice: Document | None = None  # Only in the lease that leads joined copies: what their driver tells them.
 
     def encode(self) -> Document:
         """The status's keys in the lease file."""

@@ -1,8 +1,6 @@
 """An output that is a Zarr group: the files around its arrays, each of which has its own checkpoint."""
 
-import contextlib
 import json
-import os
 import posixpath
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,7 +13,7 @@ from tilewright.core.errors import FencedError, RefusedError
 from tilewright.storage.arrays.documents import Document, attributes_of, dump_json, read_document_or_empty
 from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.checkpoint.dependencies import Dependencies, DependencyNotes
-from tilewright.storage.checkpoint.lease import LEASES, Lease, fence_last_holder
+from tilewright.storage.checkpoint.lease import Lease, fence_last_holder
 from tilewright.storage.checkpoint.marks import has_record, listed_arrays, mark_of
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
@@ -29,10 +27,11 @@ from tilewright.storage.outputs.output import Output, clear_checkpoint, require_
 from tilewright.storage.outputs.overwrite_guard import Replacement, needs_overwrite_error, occupants, plan_replacement
 from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
 from tilewright.storage.outputs.unfinished_fill import with_missing_fill
-from tilewright.storage.stores.staging import CHECKPOINT, STAGING, Staging
+from tilewright.storage.stores.staging import CHECKPOINT, MEETING_PLACE, STAGING, Staging
 from tilewright.storage.stores.store import ABSENT, ARRAY_FILES, METADATA_FILES, Store
 
 REPLACING = f"{CHECKPOINT}/replacing.json"  # What a replacement under way deletes and keeps, for a rerun.
+_MEETING_PLACE_NAME = posixpath.basename(MEETING_PLACE)
 
 
 class _Comparison(NamedTuple):
@@ -217,7 +216,7 @@ class Group:
                 except BaseException:
                     lease.release("interrupted")
                     raise
-                _remove_checkpoint(self.store, lease)
+                lease.remove()  # Readers warn about a checkpoint folder in a group.
             self._prepared = True
 
     def _require_sources_of_copies(self) -> None:
@@ -237,7 +236,8 @@ class Group:
 
     def is_up_to_date(self) -> bool:
         """Whether the group's own files are already what this run would write."""
-        if CHECKPOINT in self.store.names() or self._plan() is not None or self._first.compare().record is None:
+        was_interrupted = CHECKPOINT in self.store.names() and self.store.names(CHECKPOINT) != [_MEETING_PLACE_NAME]
+        if was_interrupted or self._plan() is not None or self._first.compare().record is None:
             return False
         return next(self._pending_writes(), None) is None
 
@@ -388,14 +388,3 @@ def _prune(staging: Staging, folder: str, kept: Collection[str]) -> None:
     for name, paths in kept_within.items():
         if "" not in paths:
             _prune(staging, posixpath.join(folder, name), paths)
-
-
-def _remove_checkpoint(store: Store, lease: Lease) -> None:
-    """Ends a group's lease and removes its checkpoint folder, since readers warn about one in a group."""
-    lease.stop()
-    lease.staging.remove_folder(LEASES)
-    lease.staging.close()
-    if not store.remote:
-        with contextlib.suppress(OSError):  # Not empty if another run has just come.
-            os.rmdir(store.path(STAGING))
-            os.rmdir(store.path(CHECKPOINT))

@@ -27,7 +27,7 @@ from tilewright.storage.outputs.overwrite_guard import (
 )
 from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
 from tilewright.storage.outputs.unfinished_fill import with_missing_fill, with_true_fill
-from tilewright.storage.stores.staging import CHECKPOINT, STAGING, Staging
+from tilewright.storage.stores.staging import CHECKPOINT, MEETING_PLACE, STAGING, Staging
 from tilewright.storage.stores.store import ARRAY_FILES, METADATA_FILES, SIBLING_PREFIX, Store
 
 _MAX_LISTED = 6  # Differences that one message spells out.
@@ -40,8 +40,8 @@ def require_known_format(store: Store) -> None:
 
 
 def clear_checkpoint(staging: Staging, intent: str) -> None:
-    """Empties a checkpoint, but for the running lease and the file `intent`, from which a rerun would finish."""
-    staging.clear(CHECKPOINT, keep=[posixpath.basename(key) for key in (LEASES, STAGING, intent)])
+    """Empties a checkpoint, but for the running leases and the file `intent`, from which a rerun would finish."""
+    staging.clear(CHECKPOINT, keep=[posixpath.basename(key) for key in (LEASES, STAGING, MEETING_PLACE, intent)])
 
 
 def _has_zarr_metadata(store: Store) -> bool:

@@ -13,6 +13,7 @@ from tilewright.storage.stores.store import Store, Version
 
 CHECKPOINT = ".tilewright"  # The folder of an output that holds its checkpoint.
 STAGING = f"{CHECKPOINT}/tmp"  # Holds a staging folder for each run.
+MEETING_PLACE = f"{CHECKPOINT}/join"  # Where the copies of a command with --join find each other.
 
 
 class Draft(Protocol):

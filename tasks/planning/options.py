@@ -45,6 +45,9 @@ class CommonOptions(TypedDict, total=False):
     ]
     workers: Annotated[int | None, Option("By default one for each GPU, or each CPU core.", "N", word=int)]
     memory: Annotated[int | str | None, Option("Each worker's budget for buffers, such as 4GiB.", "SIZE")]
+    priority: Annotated[
+        int, Option("On a shared Ray cluster, a higher one takes workers from a lower. By default 0.", "N", 0, word=int)
+    ]
     accept: Annotated[
         str | Sequence[str] | None,
         Option("Go on despite missing-source, lost-edits or new-code. It may be repeated.", "KIND", repeats=True),
@@ -117,6 +120,8 @@ class ArrayOptions(TypedDict, total=False):
 
 class RunOptions(ArrayOptions, LocalOptions, CommonOptions, total=False):
     """The options of `run`. Those of the other commands are among them."""
+
+    join: Annotated[bool, Option("Work together with other copies of this command, on any machines.", default=False)]
 
 
 class SubmitOptions(ArrayOptions, CommonOptions, total=False):

@@ -212,10 +212,15 @@ def _matches(pattern: str) -> list[str]:
     paths = [""]
     for part in pattern.split("/"):
         if "*" in part:
-            paths = [f"{p}{name}/" for p in paths for name in fnmatch.filter(sorted(store_at(p).names()), part)]
+            paths = [f"{p}{name}/" for p in paths for name in fnmatch.filter(_listed_names(store_at(p)), part)]
         else:
             paths = [f"{path}{part}/" for path in paths]
     return [path.rstrip("/") for path in paths]
+
+
+def _listed_names(folder: Store) -> list[str]:
+    """The names in a bucket's folder that a wildcard may match, sorted: all but Tilewright's own."""
+    return sorted(name for name in folder.names() if not name.startswith(CHECKPOINT))
 
 
 def _matches_within_files(pattern: str) -> set[str]:

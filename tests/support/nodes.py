@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from support.ports import reserved_port
-from tilewright.cluster.ray.connection import QUIET_ENVIRONMENT
+from tilewright.cluster.ray.node import QUIET_ENVIRONMENT
 
 
 class Nodes:
@@ -93,7 +93,7 @@ def cluster(job_server=False):
     folder = tempfile.mkdtemp(prefix="tw-", dir="/tmp")
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     private = {"HOME": folder, "RAY_AUTH_TOKEN": secrets.token_hex(16), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    private["RAY_TMPDIR"] = folder
+    private |= {"RAY_TMPDIR": folder, "RAY_AUTH_MODE": "token"}
     private["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # Jobs run `python`.
     private["RAY_metrics_report_interval_ms"] = "1000"
     with contextlib.ExitStack() as stack:

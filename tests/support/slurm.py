@@ -38,7 +38,10 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 GresTypes=gpu
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 PartitionName=all Nodes=ALL Default=YES
+PartitionName=urgent Nodes=ALL PriorityTier=10
 """
 
 _BOOT = """
@@ -71,9 +74,14 @@ class Slurm:
         self.folder, self.environment, self._init = folder, environment, init
         self.home, self.scratch = folder / "home", folder / "t"
 
+    def run(self, *words, **settings):
+        """Runs a command on the login node, in the cluster's folder."""
+        inside = "nsenter", f"--target={self._init.pid}", "--net", "--uts", "--mount", f"--wd={self.folder}"
+        command, environment = [*inside, *map(str, words)], self.environment | settings
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+
     def call(self, *words, check=True, **settings):
-        command = ["nsenter", f"--target={self._init.pid}", "--net", "--uts", "--mount", *map(str, words)]
-        done = subprocess.run(command, env=self.environment | settings, capture_output=True, text=True, timeout=60)
+        done = self.run(*words, **settings)
         assert not (check and done.returncode), done.stderr
         return done.stdout
 
@@ -98,6 +106,16 @@ class Slurm:
                     found.append(" ".join(process.cmdline()).strip())
         return found
 
+    def copy_of(self, job):
+        """The process of the copy that a job of `submit --slurm` runs."""
+        for process in self._init.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "tilewright._queued" in process.cmdline():
+                    environment = process.environ()
+                    if f"{environment['SLURM_ARRAY_JOB_ID']}_{environment['SLURM_ARRAY_TASK_ID']}" == job:
+                        return process
+        return None
+
     def connections(self):
         """Every call by which a job or its node tried to connect to an IP address."""
         return [line for node in NODES for line in lines(self.folder / f"{node}.trace") if "AF_INET" in line]
@@ -112,6 +130,7 @@ def cluster():
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
             "HOME": str(folder / "home"),
             "TMPDIR": str(folder / "t"),
+            "XDG_STATE_HOME": str(folder / "submissions"),
             "PYTHONFAULTHANDLER": "1",
             "SLURM_CONF": str(folder / "slurm.conf"),
         }

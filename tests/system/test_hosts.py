@@ -21,7 +21,7 @@ from support import COMMAND, assert_same, chunk_files, noise, read, run, wait_un
 from support.servers import S3, Place
 
 import tilewright as tw
-from tilewright.cluster.ray.connection import QUIET_ENVIRONMENT
+from tilewright.cluster.ray.node import QUIET_ENVIRONMENT
 
 pytestmark = [
     pytest.mark.system,

@@ -1,64 +1,46 @@
-"""The shipped script on a real Slurm. Its jobs share two nodes, at the same time."""
+"""The shipped script and `submit --slurm` on a real Slurm. Their jobs share two nodes."""
 
+import json
 import re
 import time
+from pathlib import Path
 
 import pytest
 from support import assert_same, chunk_files, cli, lines, noise, read, recorded, wait_until, write
 from support import slurm as private
 
 import tilewright as tw
+from tilewright.cluster.join.meeting_place import MeetingPlace
 
 pytestmark = pytest.mark.system
 
 TASKS = """
-import atexit, os, signal, subprocess, sys, time
-import psutil, ray
+import os, subprocess, time
+import psutil
 import tilewright as tw
 
 @tw.task(halo=1, mode="reflect")
 def smooth(tile, context, *, folder: str):
     if "SLURM_JOB_ID" in os.environ:
-        (node,) = (node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
-        names = "SLURM_RESTART_COUNT", "SLURMD_NODENAME", "RAY_AUTH_TOKEN", "HOME"
+        names = "SLURM_RESTART_COUNT", "SLURMD_NODENAME", "RAY_AUTH_TOKEN", "HOME", "SLURM_ARRAY_TASK_ID"
         with open(f"{folder}/calls", "a") as calls:
-            print(context.origin[0], *(os.environ.get(name, 0) for name in names), node["Resources"]["GPU"], file=calls)
-        time.sleep(0.3 * os.path.exists(f"{folder}/dawdle"))
+            print(context.origin[0], *(os.environ.get(name, 0) for name in names), file=calls)
+        time.sleep(os.path.exists(f"{folder}/dawdle"))
     return tw.backend(tile)[1].median_filter(tile, 3)
 
 @tw.task(halo=0)
 def trouble(tile, context, *, kind: str, output: str):
     if kind == "raises":
         raise ValueError("a real failure")
-    if context.origin[0] == (0 if kind == "stalls" else 3):
+    if kind != "waits" and context.origin[0] == (0 if kind == "stalls" else 3):
         if kind == "paused":
             subprocess.Popen(["tilewright", "pause", output])
         elif kind == "stranded":
-            next(each for each in psutil.Process().parents() if each.name() == "raylet").kill()
+            next(each for each in psutil.Process().parent().parent().children() if each.name() == "gcs_server").kill()
         else:
             subprocess.run(["scancel", "--batch", "--signal=USR1", os.environ["SLURM_JOB_ID"]], check=True)
-        if kind == "capped":  # It also dies as it exits, which must not hide that it was suspended.
-            atexit.register(lambda: (sys.stdout.flush(), os.kill(os.getpid(), signal.SIGKILL)))
     time.sleep(100 if kind == "stalls" else 0.3)
     return tile
-"""
-
-# Ray takes ten seconds of CPU to start, so the endings in which it has no part do without it.
-# This head fails at its first try, and whenever another process could take the port that it was given.
-IDLE_RAY = """#!/bin/sh
-case "$*" in *--head*)
-  mkdir "$HOME/tried" && exit 1
-  port=$(echo "$*" | grep -oP 'client-server-port=\\K\\d+') || exit 1
-  python3 -c "import socket; socket.socket().bind(('', $port))" && exit 1
-  echo unused > "$HOME/ray_current_cluster"
-  if [ "$DOOMED" ]; then
-    sleep 600 &
-    sleep 0.2
-    echo "A daemon has died."
-    exit 1
-  fi
-esac
-exec sleep 600
 """
 
 # Each kind of trouble, the script's exit status, and its reason.
@@ -66,8 +48,8 @@ ENDINGS = {
     "raises": (1, "ValueError: a real failure"),
     "stalls": (75, "Not requeued: this attempt finished no chunk"),
     "paused": (75, "Not requeued: the run was paused"),
-    "capped": (75, "which is TILEWRIGHT_MAX_REQUEUES"),
-    "stranded": (1, "Not requeued: Ray's head, or every node, ended"),
+    "capped": (75, "it has reached TILEWRIGHT_MAX_REQUEUES"),
+    "stranded": (1, "Ray's head has ended: its gcs_server exited"),
 }
 
 
@@ -84,19 +66,17 @@ def slurm():
 def troubled(slurm):
     """A job for each kind of trouble. They queue for the GPUs that the long job leaves."""
     write(source := slurm.folder / "in.zarr", noise(1000), 1)
-    (stand_ins := slurm.folder / "bin").mkdir()
-    (stand_ins / "ray").write_text(IDLE_RAY)
-    (stand_ins / "ray").chmod(0o755)
     jobs = {}
-    for kind in (*ENDINGS, "beheaded"):
+    for kind in ENDINGS:
         output, settings = slurm.folder / f"{kind}.zarr", {"TILEWRIGHT_MAX_REQUEUES": "0" if kind == "capped" else "9"}
         words = [source, output, "steps.py:trouble", f"kind={kind}", f"output={output}", "--tile", "1", "--grace", "2"]
         words += ["--device", "cpu", "--no-check"]
-        if kind != "stranded":
-            words += ["--inline", "--address="]
-            settings |= {"PATH": f"{stand_ins}:{slurm.environment['PATH']}", "DOOMED": "yes" * (kind == "beheaded")}
-        jobs[kind] = slurm.submit(["--nodes=1"], *words, **settings)
+        jobs[kind] = slurm.submit(["--nodes=1", "--gpus-per-node=2"], *words, **settings)
     return jobs
+
+
+def stored(path):
+    return {key: data for key, (data, _) in chunk_files(path).items()}
 
 
 def reach(slurm, job, **wanted):
@@ -150,15 +130,14 @@ def test_a_job_outlives_its_time_limit_and_a_requeue(slurm, request, source, out
     assert "--device gpu" in tw.status(output).outputs[0].command  # The script's choice, which ours replaced.
     assert tw.verify(output).state == "complete"
     assert_same(read(output), read(clean))
-    ours, theirs = ({key: data for key, (data, _) in chunk_files(each).items()} for each in (output, clean))
-    assert ours == theirs
+    assert stored(output) == stored(clean)
 
     assert len({call[0] for call in calls(0)}) == len(calls(0))
     assert not {call[0] for call in calls(0)} & {call[0] for call in calls(1) + calls(2)}  # The warning lost no tile.
     every = calls(0) + calls(1) + calls(2)
     assert len({call[3] for call in every}) == 3  # A token for each attempt.
     assert not any(call[3] in slurm.log(job) for call in every)
-    assert {(call[4], call[5]) for call in every} == {(str(slurm.home), "2.0")}
+    assert {call[4] for call in every} == {str(slurm.home)}
 
 
 @pytest.mark.parametrize("kind", ENDINGS)
@@ -169,9 +148,140 @@ def test_a_job_that_requeueing_would_not_help_ends(slurm, troubled, kind):
     assert tw.status(slurm.folder / f"{kind}.zarr").state == ("failed" if kind == "raises" else "suspended")
 
 
-def test_a_head_that_ends_as_the_run_starts_is_quoted(slurm, troubled):
-    assert reach(slurm, troubled["beheaded"], JobState="FAILED")["ExitCode"] == "1:0"
-    assert re.search("Ray's head ended: .*A daemon has died.*Not requeued", slurm.log(troubled["beheaded"]), re.S)
+class Submission:
+    """A job of `submit --slurm`, whose copies each take a whole node's GPUs, so that two run at a time."""
+
+    def __init__(self, slurm, copies, *words, sbatch=""):
+        self.slurm = slurm
+        self.words = "tilewright", "submit", *words, "--device=cpu", "--no-check", f"--slurm={copies}"
+        self.words += (f"--sbatch=--gres=gpu:4 --mem=1G --time=60 {sbatch}",)
+
+    def submit(self):
+        done = self.slurm.run(*self.words)
+        assert done.returncode == 0, done.stderr
+        self.name, self.array = done.stdout.strip(), re.search(r"Slurm's job (\d+)", done.stderr)[1]
+        return self
+
+    def queue(self):
+        """The state of each copy that is in the queue, by its job."""
+        time.sleep(0.3)
+        listed = self.slurm.call("squeue", "--noheader", "--array", f"--name={self.name}", "--format=%i %T")
+        return dict(map(str.split, listed.splitlines()))
+
+    def state(self):
+        jobs = json.loads(self.slurm.call("tilewright", "jobs", "--json"))["jobs"]
+        return next(job["state"] for job in jobs if job["submission"] == self.name)
+
+    def log(self):
+        return self.slurm.call("tilewright", "logs", self.name)
+
+
+@pytest.mark.timeout(900)
+def test_an_array_finishes_one_output_whatever_becomes_of_its_jobs(slurm, source, output, tmp_path):
+    write(source, noise((3200, 4, 4)), 4)
+    (tmp_path / "dawdle").touch()
+    words = f"{slurm.folder}/steps.py:smooth", f"folder={tmp_path}", "--tile=4"
+    submission = Submission(slurm, 5, source, output, *words, sbatch="--signal=B:USR1@600").submit()
+
+    def two_at_work():
+        """Waits until two copies have each computed, with one of them driving. Returns the driver's job first."""
+        since = len(lines(tmp_path / "calls"))
+
+        def found():
+            calls = [line.split() for line in lines(tmp_path / "calls")[since:]]
+            running = [job for job, state in submission.queue().items() if state == "RUNNING"]
+            assert submission.queue(), submission.log()
+            working = [job for job in running if sum(call[5] == job.partition("_")[2] for call in calls) >= 4]
+            place.look()
+            driver = place.holder.process.pid if place.holder and not place.holder.released else None
+            drivers = [job for job in working if driver == inner_pid(slurm.copy_of(job))]
+            return len(working) == 2 and drivers and sorted(working, key=lambda job: job not in drivers)
+
+        return wait_until(found, 300)
+
+    def inner_pid(process):
+        return process and int(re.search(r"NSpid:.*?(\d+)\n", Path(f"/proc/{process.pid}/status").read_text())[1])
+
+    def await_requeue(job, restarts):
+        reach(slurm, job, Restarts=str(int(restarts) + 1), JobState="PENDING|RUNNING")
+
+    place = MeetingPlace(output)
+    driver, _ = two_at_work()
+    assert submission.state() == "running"
+    again = slurm.run(*submission.words)
+    assert (again.returncode, f"{submission.name} is queued for" in again.stderr) == (75, True)
+
+    # The driver is preempted from another partition, and a copy that has waited starts late.
+    fields = slurm.show(driver)
+    slurm.call("sbatch", "--partition=urgent", "--exclusive", "--mem=1G", f"-w{fields['NodeList']}", "--wrap=true")
+    await_requeue(driver, fields["Restarts"])
+
+    # The other copy nears its time limit. Slurm's warning comes at its next look at the clock, within 30 s.
+    _, other = two_at_work()
+    restarts = slurm.show(other)["Restarts"]
+    slurm.call("scontrol", "update", f"JobId={other}", "TimeLimit=10")
+    await_requeue(other, restarts)
+    slurm.call("scontrol", "update", f"JobId={other}", "TimeLimit=60")
+
+    # The driver's process is killed, as for lack of memory. Then the next driver's whole job is.
+    driver, _ = two_at_work()
+    restarts = slurm.show(driver)["Restarts"]
+    slurm.copy_of(driver).kill()
+    await_requeue(driver, restarts)
+    driver, _ = two_at_work()
+    slurm.call("scancel", "--full", "--signal=KILL", driver)
+    wait_until(lambda: driver not in submission.queue())
+    two_at_work()
+
+    waiting = [job for job, state in submission.queue().items() if state == "PENDING"]
+    slurm.call("scontrol", "hold", ",".join(waiting))  # Or they could start in the room that the others leave.
+    (tmp_path / "dawdle").unlink()
+    followed = slurm.run("tilewright", "logs", submission.name, "--follow")
+    assert followed.returncode == 0, followed.stdout + followed.stderr
+    wait_until(lambda: not submission.queue())
+    assert [slurm.show(job)["JobState"] for job in waiting] == ["CANCELLED"] * 2
+    assert submission.state() == "complete"
+
+    assert cli("run", source, clean := tmp_path / "clean.zarr", *words, "--device=cpu", "--inline").returncode == 0
+    assert tw.verify(output).state == "complete"
+    assert stored(output) == stored(clean)
+    log = submission.log()
+    for text in ("Suspended by SIGTERM", "Suspended by SIGUSR1", "the copy has died (status -9)"):
+        assert text in log
+    (token,) = {line.split()[3] for line in lines(tmp_path / "calls")}
+    assert token not in log
+    assert not any(token.encode() in file.read_bytes() for file in slurm.folder.glob("submissions/*/*/*/*"))
+
+
+@pytest.mark.parametrize("ending", ["raises", "paused", "cancelled"])
+def test_a_failure_a_pause_or_cancel_ends_every_copy_of_an_array(slurm, source, output, ending):
+    write(source, noise(1000), 1)
+    kind = "waits" if ending == "cancelled" else ending
+    submission = Submission(
+        slurm, 4, source, output, "steps.py:trouble", f"kind={kind}", f"output={output}", "--tile=1"
+    )
+    if ending == "cancelled":
+        submission.submit()
+        wait_until(lambda: recorded(output))
+        assert slurm.call("tilewright", "cancel", submission.name).strip() == f"{submission.name}: suspended"
+        assert submission.queue() == {}
+    else:
+        done = slurm.run(*submission.words, "--wait", "--json")
+        result = json.loads(done.stdout)
+        submission.name = result["submission"]
+        assert done.returncode == (1 if ending == "raises" else 75), done.stderr
+        assert ("a real failure" if ending == "raises" else "tilewright pause") in done.stderr.rpartition(
+            "\ntilewright: "
+        )[2]
+        wait_until(lambda: not submission.queue())
+    assert submission.state() == tw.status(output).state == ("failed" if ending == "raises" else "suspended")
+    assert not re.search("Requeueing|Attempt 2", submission.log())
+
+
+def test_what_slurm_refuses_is_quoted(slurm, source, output):
+    write(source, noise(4), 1)
+    done = slurm.run(*Submission(slurm, 2, source, output, "copy", sbatch="--partition=absent").words)
+    assert (done.returncode, "invalid partition specified: absent" in done.stderr) == (2, True)
 
 
 def test_jobs_leave_nothing_behind_and_contact_nothing(slurm, troubled):

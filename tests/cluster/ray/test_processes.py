@@ -71,7 +71,7 @@ def survivors(processes):
 
 def family(process):
     children = psutil.Process(process.pid).children(recursive=True)
-    (supervisor,) = (child for child in children if "private_ray.py" in " ".join(child.cmdline()))
+    (supervisor,) = (child for child in children if "supervisor.py" in " ".join(child.cmdline()))
     return children, supervisor.cmdline()[-3]
 
 

@@ -86,7 +86,8 @@ def test_an_interrupt_while_joining_leaves_no_connection_for_a_later_run(cluster
     wait_until(lambda: not connection.already_connected())
 
 
-def test_fractions_pack_onto_gpus_and_an_autoscaler_sees_what_is_missing(cluster):
+@pytest.mark.parametrize("setting", [{}, {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}], ids=["set", "noset"])
+def test_fractions_pack_onto_gpus_and_an_autoscaler_sees_what_is_missing(cluster, setting):
     """CUDA is not started, so the GPUs need not exist."""
     import ray
     from ray.core.generated.autoscaler_pb2 import ClusterConfig
@@ -104,7 +105,7 @@ def test_fractions_pack_onto_gpus_and_an_autoscaler_sees_what_is_missing(cluster
 
             assert pool.gpu
             wait_until(lambda: asks_for(1))
-            cluster.add(gpus=2, cpus=0, environment={"CUDA_VISIBLE_DEVICES": "0,1"})
+            cluster.add(gpus=2, cpus=0, environment={"CUDA_VISIBLE_DEVICES": "0,1"} | setting)
             wait_until(lambda: asks_for(4) and sum(bool(state.node) for state in pool._actors.values()) == 4)
             working = pool.workers(100)
             assert len(working) == 4

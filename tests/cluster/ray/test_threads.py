@@ -28,7 +28,7 @@ def gated(tile, *, folder: str):
 
 
 def supervisors():
-    return [child for child in psutil.Process().children() if "private_ray.py" in " ".join(child.cmdline())]
+    return [child for child in psutil.Process().children() if "supervisor.py" in " ".join(child.cmdline())]
 
 
 def is_alive(process):

@@ -1,0 +1,94 @@
+"""What the driver tells the other copies, in the lease that they all watch."""
+
+import hmac
+import importlib.metadata
+import json
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+from tilewright.cluster.ray.token import TOKEN_VARIABLE
+from tilewright.core.errors import RefusedError
+from tilewright.core.version import installed_version
+from tilewright.storage.arrays.documents import Document
+from tilewright.storage.checkpoint.lease import Holder
+from tilewright.tasks.planning.request import PlannedJob
+
+BATCH_VARIABLE = "TILEWRIGHT_BATCH"
+
+
+class OtherJobError(RefusedError):
+    """The driver is at work on another job than this copy's."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A driver's notice. Its signature covers the versions, the job and the address, and shows nothing of the token."""
+
+    versions: dict[str, str] = field(default_factory=dict)  # Of all that must be equal on every node.
+    job: str = ""  # See `job_digest`.
+    address: str = ""  # Of Ray's head. Empty while that starts.
+    signature: str = ""
+    gpu: bool = False  # Whether the workers compute on GPUs.
+    batches: list[str] = field(default_factory=list)  # Those of the drivers so far. See `own_batch`.
+    progress: Document | None = None  # A `StageProgress`.
+    outcome: Document | None = None  # The `Result` that ends every copy, once there is one.
+
+    @classmethod
+    def of(cls, holder: Holder | None) -> "Notice | None":
+        """The notice in a lease, if it has one. Of another version's, it takes the fields that this one knows."""
+        if not (holder and holder.status.notice):
+            return None
+        known = {each.name for each in fields(cls)}
+        return cls(**{name: value for name, value in holder.status.notice.items() if name in known})
+
+    def encode(self) -> Document:
+        """The notice as the lease holds it."""
+        return asdict(self)
+
+    def signed(self, token: str) -> "Notice":
+        """The notice with its signature under a token."""
+        return replace(self, signature=_keyed_digest(token, [self.versions, self.job, self.address]))
+
+    def require_compatible(self, own: "Notice", token: str, driver: Holder) -> None:
+        """Refuses unless a copy with this token, which would post the notice `own`, may join the driver."""
+        for name, version in own.versions.items():
+            if self.versions.get(name) != version:
+                raise RefusedError(
+                    f"The driver ({driver}) has {name} {self.versions.get(name)}, but this copy has {version}. "
+                    "Install the same for every copy."
+                )
+        if not hmac.compare_digest(self.signed(token).signature.encode(), str(self.signature).encode()):
+            raise RefusedError(
+                f"This copy's token is not that of the driver ({driver}), or else the driver's address was altered in "
+                f"the store. Give every copy the same {TOKEN_VARIABLE}."
+            )
+        if self.job != own.job:
+            raise OtherJobError(
+                f"The driver ({driver}) is at work on another job: its sources, steps, tasks' code or output's layout "
+                "differ from this copy's. Give every copy the same command and files, or `tilewright pause` that job."
+            )
+
+
+def own_versions() -> dict[str, str]:
+    """The versions that every copy must share. Ray demands the same Python, to its last number."""
+    ray = importlib.metadata.version("ray")
+    return {"Tilewright": installed_version(), "Ray": ray, "Python": platform.python_version()}
+
+
+def own_batch() -> str | None:
+    """What names the copies that were queued together with this one. A pause or a failure ends them all."""
+    array = os.environ.get("SLURM_ARRAY_JOB_ID")
+    return os.environ.get(BATCH_VARIABLE) or (array and f"{os.environ.get('SLURM_CLUSTER_NAME', '')}:{array}")
+
+
+def job_digest(planned: Sequence[PlannedJob], token: str) -> str:
+    """A digest of all that tells these jobs from others. It is keyed, since their parameters may be secret."""
+    records = {each.path: each.job.output.record for each in planned if each.job and not each.error}
+    return _keyed_digest(token, {path: [each.sources, each.identity, each.stages] for path, each in records.items()})
+
+
+def _keyed_digest(token: str, content: Any) -> str:
+    return hmac.digest(token.encode(), json.dumps(content, sort_keys=True).encode(), "sha256").hex()
