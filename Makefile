@@ -39,7 +39,7 @@ install: $(INSTALLED)
 install-torch: $(VENV)/torch-installed
 
 $(VENV)/torch-installed: pyproject.toml | install
-	$(PIP_INSTALL) '.[dev-torch]'
+	$(PIP_INSTALL) '.[dev-torch,dev-recipes]'
 	@touch $@
 
 $(INSTALLED): pyproject.toml setup.py $(wildcard storage/native/*.[ch] tasks/*/*.c) $(if $(wildcard build/__editable__*),,FORCE)

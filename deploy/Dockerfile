@@ -18,7 +18,8 @@ COPY tasks /src/tasks
 
 # The extra brings CUDA's libraries, so the node supplies only the driver. No venv: a login shell resets PATH.
 ARG EXTRA=cuda12
-RUN pip install --no-cache-dir "/src${EXTRA:+[$EXTRA]}" \
+ARG RAY=2.61.0
+RUN pip install --no-cache-dir "/src${EXTRA:+[$EXTRA]}" "ray==$RAY" \
  && rm -rf /src \
  && tilewright ops > /dev/null
 

@@ -198,9 +198,11 @@ class Lease:
                 self.lost = error
                 return
             except Exception as error:  # If this thread just ended, a live run would look dead.
+                cause = redact(str(getattr(error, "strerror", None) or repr(error)))
                 failures += 1
+                if failures == _MAX_FAILED_BEATS:
+                    log.warning(f"Cannot renew the lease on {self._store} ({cause}). The run stops if that goes on.")
                 if failures >= _MAX_FAILED_BEATS and time.monotonic() - renewed_at > TAKEOVER_SECONDS:
-                    cause = redact(str(getattr(error, "strerror", None) or repr(error)))
                     self.lost = FencedError(
                         f"Cannot renew the lease on {self._store} ({cause}), so this run has stopped. "
                         "Once the store can be written again, the same command continues."

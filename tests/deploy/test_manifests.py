@@ -7,7 +7,6 @@ import json
 import re
 import shlex
 import tomllib
-from importlib.metadata import version
 from importlib.resources import files
 
 import jsonschema
@@ -87,8 +86,8 @@ def test_the_head_keeps_off_the_spot_nodes_that_the_workers_ask_for(spec):
 
 
 @SPECS
-def test_a_manifest_suits_the_installed_ray(spec):
-    assert spec["rayVersion"].split(".")[:2] == version("ray").split(".")[:2]
+def test_a_manifest_suits_the_images_ray(spec):
+    assert f"ARG RAY={spec['rayVersion']}\n" in (DEPLOY / "Dockerfile").read_text()
     head, workers = (
         parse_ray_start(f"--{name}={value}" for name, value in group["rayStartParams"].items())
         for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])

@@ -13,6 +13,7 @@ TICK_SECONDS = 0.1
 ROUND_TRIP_SECONDS = 0.05  # From a tile's end until the driver's answer reaches the worker.
 NOTICED_SECONDS = 20.0  # The longest that the pool takes to give up on a silent worker.
 REPLACED_SECONDS = 30.0
+TAKEOVER_SECONDS = 120.0  # From a driver's death until work resumes: silence, a new Ray, and the audit.
 
 
 @dataclass
@@ -105,3 +106,30 @@ class Fleet:
                     self._at(machine.free, self._finish, order.worker, order.unit, seconds)
             else:
                 assert isinstance(order, s.WarnOfDuplicate | s.Cancel), order
+
+
+class JoinedFleet(Fleet):
+    """Copies that join. The driver is preempted as often as any other, and all the tiles in flight go with it.
+
+    A new copy is alive for the time that a replacement takes, so `of_full_fleet` is the share of their useful time.
+    """
+
+    drivers_lost = 0
+
+    def run(self) -> Fleet:
+        self._at(self._random.expovariate(self._hazard), self._lose_driver)
+        return super().run()
+
+    def _lose_driver(self) -> None:
+        self.drivers_lost += 1
+        for worker in list(self._machines):
+            self._tell(s.Draining(worker))
+        for worker in list(self._machines):
+            self.alive += self.now - self._machines.pop(worker).joined
+            self._tell(s.Lost(worker))
+            self._at(self.now + TAKEOVER_SECONDS, self._join)
+        self._at(self.now + self._random.expovariate(self._hazard), self._lose_driver)
+
+    def _preempt(self, worker: int) -> None:
+        if worker in self._machines:
+            super()._preempt(worker)

@@ -76,7 +76,7 @@ class Slurm:
 
     def run(self, *words, **settings):
         """Runs a command on the login node, in the cluster's folder."""
-        inside = "nsenter", f"--target={self._init.pid}", "--net", "--uts", "--mount", f"--wd={self.folder}"
+        inside = "nsenter", f"--target={self._init.pid}", "--net", "--uts", "--mount", "--pid", f"--wd={self.folder}"
         command, environment = [*inside, *map(str, words)], self.environment | settings
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 

@@ -20,7 +20,7 @@ def dawdle(tile, context, *, name: str):
         print(os.getpid(), context.origin[0], file=calls)
     while os.path.exists(f"{name}.stuck"):
         time.sleep(0.05)
-    time.sleep(0 if os.path.exists(f"{name}.hurry") else 0.3)
+    time.sleep(0 if os.path.exists(f"{name}.hurry") else 1)
     return tile
 """
 
@@ -37,7 +37,7 @@ def start(cluster, source, tmp_path, monkeypatch):
     """Starts a job of a name."""
     monkeypatch.chdir(tmp_path)
     Path("steps.py").write_text(STEPS)
-    write(source, noise(1000), 1)
+    write(source, noise(200), 1)
     wait_until(lambda: cluster.free("CPU") == 2)
     options = "--tile=1", f"--address={cluster.address}", "--no-check", "--json"
     with contextlib.ExitStack() as stack:
@@ -68,9 +68,9 @@ def test_equals_share_and_a_higher_priority_takes_what_it_can_use(start, source)
     wait_until(lambda: (workers("first"), workers("second"), workers("urgent")) == (0, 0, 2))
     finish("urgent", urgent, source)
     wait_until(lambda: (workers("first"), workers("second")) == (1, 1))
-    assert len(finish("second", second, source)) == 1000  # Workers were handed over between tiles.
+    assert len(finish("second", second, source)) == 200  # Workers were handed over between tiles.
     wait_until(lambda: workers("first") == 2)
-    assert len(finish("first", first, source)) == 1000
+    assert len(finish("first", first, source)) == 200
 
 
 def test_a_long_tile_makes_way_for_a_higher_priority_whose_claim_ends_with_its_driver(start, source):
@@ -84,7 +84,8 @@ def test_a_long_tile_makes_way_for_a_higher_priority_whose_claim_ends_with_its_d
     Path("patient.stuck").unlink()
     urgent.send_signal(signal.SIGKILL)
     wait_until(lambda: workers("patient") == 2)
-    assert len(finish("patient", patient, source)) <= 1000 + 2 * 3  # Each worker lost only what it had not recorded.
+    begun = finish("patient", patient, source)
+    assert len(begun) <= 200 + 2 * 2  # Each worker lost the tile that was stuck, and at most the one before.
 
 
 def test_jobs_share_what_other_programs_leave(cluster, start, source):

@@ -1,7 +1,9 @@
 """One live run for each output, and no harm from one that was replaced."""
 
+import errno
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +13,7 @@ import tilewright as tw
 from tilewright.core.errors import FencedError
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.run_status import RunStatus
+from tilewright.storage.checkpoint.sink import Sink
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores import disk
 
@@ -48,6 +51,23 @@ def test_the_heartbeat_outlasts_an_unexpected_error_and_warns_once(output, monke
     held.release("suspended")
     assert len(warnings) == 1
     assert "a passing fault" in warnings[0]
+
+
+def test_a_run_that_cannot_renew_its_lease_stops_and_says_why(source, output, monkeypatch):
+    def refuse(held):
+        raise OSError(errno.EIO, "the server refuses")
+
+    write(source, data := noise(200), 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(lease, "_BEAT_SECONDS", 0.01)
+        patch.setattr(lease, "TAKEOVER_SECONDS", 0.05)
+        patch.setattr(lease.Lease, "_renew", refuse)
+        patch.setattr(Sink, "publish", lambda *_: time.sleep(0.5))
+        with pytest.raises(tw.SuspendedError, match=r"Cannot renew the lease on .* \(the server refuses\)"):
+            run(source, output, tw.ops.copy, tile=1)
+    assert tw.status(output).state != "complete"
+    run(source, output, tw.ops.copy)
+    assert_same(read(output), data)
 
 
 def test_a_release_fences_the_writers_even_if_it_cannot_store_the_state(output, monkeypatch):
