@@ -115,6 +115,8 @@ def use(running, monkeypatch):
 
     def use(kind):
         if kind in PROGRAMS and not shutil.which(PROGRAMS[kind]):
+            if kind == "az" and os.environ.get("TILEWRIGHT_REQUIRE_SYSTEM"):  # .ci/install_packages installs it.
+                pytest.fail(f"TILEWRIGHT_REQUIRE_SYSTEM is set, and {PROGRAMS[kind]} is not installed")
             pytest.skip(f"{PROGRAMS[kind]} is not installed")
         server = running(kind)
         if kind not in PROGRAMS:
