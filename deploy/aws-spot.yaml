@@ -16,7 +16,10 @@ auth:
 docker:
   image: registry.example.com/tilewright:0.1.0
   container_name: tilewright
-  run_options: ["--user=root", "--ulimit=nofile=65536:65536"]  # The launcher's files belong to the machine's user.
+  run_options:
+    - --user=root  # The launcher's files belong to the machine's user.
+    - --ulimit=nofile=65536:65536
+    - --env=AWS_REGION=us-west-2  # As `provider.region`. A bucket elsewhere is found through it.
   worker_run_options: ["--gpus=all"]
 
 head_node_type: head

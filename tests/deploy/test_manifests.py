@@ -132,6 +132,10 @@ def test_the_launchers_machines_fit_ec2s_schema_and_only_workers_are_spot():
         assert ("InstanceMarketOptions" in machine) == (name != LAUNCHER["head_node_type"])
 
 
+def test_the_launchers_containers_ask_s3_in_their_own_region():
+    assert f"--env=AWS_REGION={LAUNCHER['provider']['region']}" in LAUNCHER["docker"]["run_options"]
+
+
 def test_the_image_gets_all_that_the_package_is_built_from():
     text, project = (DEPLOY / "Dockerfile").read_text(), tomllib.loads((ROOT / "pyproject.toml").read_text())
     copied = {name for names in re.findall(r"^COPY (.*) /src", text, re.MULTILINE) for name in names.split()}
