@@ -9,7 +9,10 @@ from tilewright.core.errors import RefusedError, refusing_unreadable
 from tilewright.storage.formats.detect import detect_format, require_same_as_link
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.stores.folder import FolderStore
-from tilewright.storage.stores.remote.stores import remote_store
+from tilewright.storage.stores.remote import urls
+from tilewright.storage.stores.remote.connection import Connection
+from tilewright.storage.stores.remote.stores import BucketStore
+from tilewright.storage.stores.remote.web import WebStore
 from tilewright.storage.stores.store import Store
 
 Location = str | os.PathLike[str]
@@ -24,7 +27,9 @@ def store_at(location: Location) -> Store:
     if one_slash := re.match(r"(s3|gs|az|https?):/(?!/)", text):
         raise RefusedError(f"A URL begins {one_slash[1]}://, with two slashes. In Python, give it as a str.")
     if "://" in text and not text.startswith("file://"):
-        return remote_store(text)
+        origin, path = urls.parse(text)
+        kind = WebStore if origin.is_web else BucketStore
+        return kind(f"{origin}/{path}".rstrip("/"), Connection(origin))
     return FolderStore.named(text)
 
 

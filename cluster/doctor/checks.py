@@ -1,9 +1,7 @@
 """What `doctor` checks on one machine."""
 
-import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -16,6 +14,8 @@ from tilewright.core.redaction import redact_word
 from tilewright.storage.arrays.listing import scan
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.locations import store_at
+from tilewright.storage.stores.probe import probe_output
+from tilewright.storage.stores.retry import UnsupportedStore
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning.array_pairs import arrays_at
 
@@ -113,6 +113,9 @@ def _check_store(check: str, location: str, attempt: Callable[[str], str]) -> Fi
         return Finding(check, "ok", attempt(location))
     except TilewrightError as error:
         detail = str(error)
+    except UnsupportedStore as error:
+        cause, _, remedy = str(error.strerror).partition(". ")
+        return Finding(check, "failed", f"{redact_word(location)}: {cause}.", f"{remedy}.")
     except OSError as error:
         cause = str(error.strerror or error).rstrip(".")
         detail = f"{redact_word(location)}: {cause}."
@@ -144,14 +147,7 @@ def _try_array(store: Store) -> str:
 
 
 def _try_writing(location: str) -> str:
-    """Writes a byte in the nearest folder that exists, or only lists a remote store, and says which it did."""
+    """Probes an output's store as a run does at its start."""
     store = store_at(location)
-    store.names()
-    if store.remote:
-        return f"{store} can be listed. Writing was not tried."
-    folder = store.root
-    while not os.path.exists(folder):
-        folder = os.path.dirname(folder)
-    with tempfile.TemporaryFile(dir=folder) as file:  # It has no name, so nothing is left behind.
-        file.write(b"\0")
+    probe_output(store)
     return f"{store} can be written."

@@ -24,6 +24,7 @@ from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.checkpoint.partials import PARTIALS
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.run_status import RunStatus
+from tilewright.storage.stores.retry import UnsupportedStore
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.usercode.packed_task import code_uses_of
@@ -72,7 +73,7 @@ class Engine:
             if stored_record and self._is_already_complete(review):
                 end_stream(self._job, stored_record, self._settings, self.stats, interrupt)
                 return
-            if output.store.remote:
+            if output.store.remote or isinstance(error, UnsupportedStore):
                 raise RefusedError(f"Cannot write to {output.store}: {error.strerror}.") from None
             raise storage_failure(self._job, error) from error
         run = LeasedRun(self._job, held_lease, review, self._pool, self._control, self.stats)

@@ -20,6 +20,7 @@ from tilewright.storage.formats.geotiff_pages import is_for_gdal, is_one_raster,
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.formats.virtual_zarr import VirtualZarr, cached_reader, zarr_layout
 from tilewright.storage.stores.remote.errors import Absent, NoRange, StoreError
+from tilewright.storage.stores.remote.fetch import fetch_range
 from tilewright.storage.stores.remote.reader import RemoteReader, version_of
 from tilewright.storage.stores.remote.stores import RemoteStore
 from tilewright.storage.stores.store import Extent, Store, Version
@@ -132,7 +133,7 @@ def _ranged_version(location: RemoteStore) -> Version:
     """The version of an object. Refuses one that could only be read whole, or whose edits would go unnoticed."""
     path = location.locate("")
     try:
-        meta = location.connection.request(path, lambda client: client.get(path, options={"range": (0, 1)}).meta)
+        meta = fetch_range(location.connection, path, (0, 1)).meta
     except Absent:
         raise FileNotFoundError(errno.ENOENT, "there is no such file", location.root) from None
     except NoRange:

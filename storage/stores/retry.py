@@ -32,6 +32,10 @@ _REMEDIES = {
 }
 
 
+class UnsupportedStore(OSError):
+    """A store lacks an operation that an output needs. `strerror` has the cause and the remedy."""
+
+
 def retrying(attempt: Callable[[], T]) -> T:
     """Calls `attempt`, and again after each pause for as long as it raises a transient OSError."""
     for pause in PAUSES:
@@ -48,6 +52,8 @@ def fatal_write_message(error: BaseException, output: str) -> str | None:
     """The message for a write error that every other tile would meet too, or None for any other error."""
     if isinstance(error, StreamError):
         return f"{error} Mend that, then run the same command again; finished chunks are kept."
+    if isinstance(error, UnsupportedStore):
+        return f"Cannot write to {output}: {error.strerror}."
     if not isinstance(error, OSError) or error.errno not in _REMEDIES:
         return None
     return (

@@ -4,9 +4,11 @@ import base64
 import contextlib
 import email.utils
 import hmac
+import http.client
 import json
 import logging
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -16,6 +18,7 @@ import urllib.request
 import zlib
 from io import BytesIO
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from werkzeug import Request, Response
@@ -151,6 +154,59 @@ class Azurite(Program):
             urllib.request.Request(f"{self.url}/{name}?restype=container", None, headers, method="PUT")
         )
         return f"az://{name}"
+
+
+class HierarchicalAzure(Server):
+    """Azurite behind a proxy that imitates a hierarchical namespace, in which a folder outlives its blobs."""
+
+    def __init__(self, azurite):
+        self._azurite, self._lock = azurite, threading.Lock()
+        self.folders = set()  # Each as /ACCOUNT/CONTAINER/PATH.
+        self._blobs = set()
+        self.deletes_folders = True
+        super().__init__()
+        self.bucket = azurite.bucket
+        self.environment = azurite.environment | {"AZURE_STORAGE_ENDPOINT": f"{self.url}/tests"}
+
+    def answer(self, request):
+        with self._lock:
+            if request.path in self.folders:
+                if request.method == "PUT":
+                    return error(409, "PathConflict")
+                headers = {"x-ms-resource-type": "directory", "ETag": '"0x1"'}
+                return Response(headers=headers | {"Last-Modified": email.utils.formatdate(usegmt=True)})
+            response = self._forward(request)
+            if request.method == "PUT" and response.status_code == 201:
+                self._blobs.add(request.path)
+                self.folders.update(map(str, Path(request.path).parents[:-3]))
+            elif request.args.get("comp") == "batch":
+                for path in re.findall(r"DELETE (\S+) HTTP", request.get_data(as_text=True)):
+                    self._delete(unquote(path))
+            elif "delimiter" in request.args:
+                self._list_folders(request, response)
+            return response
+
+    def _forward(self, request):
+        with contextlib.closing(http.client.HTTPConnection(self._azurite.url.split("/")[2])) as connection:
+            connection.request(request.method, request.environ["RAW_URI"], request.get_data(), dict(request.headers))
+            answer = connection.getresponse()
+            headers = [header for header in answer.getheaders() if header[0].lower() != "transfer-encoding"]
+            response = Response(answer.read(), answer.status, headers)
+            if request.method == "HEAD":
+                response.headers["Content-Length"] = answer.getheader("Content-Length", "0")
+            return response
+
+    def _delete(self, path):
+        self._blobs.discard(path)
+        if self.deletes_folders and not any(other.startswith(f"{path}/") for other in self.folders | self._blobs):
+            self.folders.discard(path)
+
+    def _list_folders(self, request, response):
+        listed = Path(request.path, request.args.get("prefix", ""))
+        names = (Path(folder).relative_to(request.path) for folder in self.folders if Path(folder).parent == listed)
+        text = response.get_data(as_text=True).replace("<Blobs/>", "<Blobs></Blobs>")
+        entries = (f"<BlobPrefix><Name>{name}/</Name></BlobPrefix>" for name in names)
+        response.set_data(text.replace("<Blobs>", "<Blobs>" + "".join(each for each in entries if each not in text)))
 
 
 class Seaweed(Program):

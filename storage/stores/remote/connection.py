@@ -8,8 +8,16 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from tilewright.core.errors import TilewrightError, refusing_unreadable
-from tilewright.storage.stores.remote import credentials
-from tilewright.storage.stores.remote.errors import Busy, StoreError, Unreachable, translate_error
+from tilewright.storage.stores.remote import credentials, plain_http
+from tilewright.storage.stores.remote.errors import (
+    BadRequest,
+    Busy,
+    StoreError,
+    Unreachable,
+    WrongRegion,
+    translate_error,
+)
+from tilewright.storage.stores.remote.traits import Traits
 from tilewright.storage.stores.remote.urls import Origin
 
 T = TypeVar("T")
@@ -27,8 +35,11 @@ class Connection:
     A worker's copy has the driver's endpoint to fall back on, but finds its own credentials.
     """
 
-    def __init__(self, origin: Origin, inherited: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, origin: Origin, inherited: Mapping[str, str] | None = None, traits: Traits | None = None
+    ) -> None:
         self.origin = origin
+        self.traits = traits or Traits()
         with refusing_unreadable():
             self._settings = credentials.read_settings(origin) if inherited is None else inherited
         self._clients: dict[tuple[bool, bool], Any] = {}  # By the arguments of `_client`.
@@ -36,7 +47,17 @@ class Connection:
         self._answered = False  # Whether the server has ever answered.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Connection, (self.origin, self._settings)
+        return Connection, (self.origin, self._settings, self.traits)
+
+    @property
+    def address(self) -> tuple[object, ...]:
+        """What tells this bucket from one of the same name at another endpoint."""
+        return self.origin, *sorted(self._settings.items())
+
+    @property
+    def takes_403_as_absent(self) -> bool:
+        """Whether the user has said that a web server withholds no chunk."""
+        return credentials.is_true(self._settings.get("absent_403", ""))
 
     def request(self, path: str, action: Callable[[Any], T], *, large: bool = False) -> T:
         """Calls `action` with obstore's client, again and again while the server is busy or away.
@@ -45,9 +66,15 @@ class Connection:
         """
         first_failure = None
         pause = _FIRST_PAUSE
+        region = self.traits.region
         while True:
             try:
                 return self._attempt(path, action, large, retrying=False)
+            except (WrongRegion, BadRequest):
+                self._find_region()
+                if self.traits.region == region:
+                    raise
+                region = self.traits.region
             except (Busy, Unreachable) as error:
                 if first_failure is None:
                     first_failure = time.monotonic()
@@ -59,6 +86,18 @@ class Connection:
             time.sleep(random.uniform(pause / 2, pause))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
+    def _find_region(self) -> None:
+        """Asks S3 for the bucket's region, unless it has told that before, and makes later requests there."""
+        with self._clients_lock:
+            if self.origin.scheme == "s3" and self.traits.region is None:
+                self.traits.region = plain_http.bucket_region(self.origin.host, self._current_settings())
+                self._clients.clear()
+
+    def _current_settings(self) -> dict[str, str]:
+        """This process's settings, filled in with the driver's. The region that S3 has named overrides both."""
+        settings = {**self._settings, **credentials.read_settings(self.origin)}
+        return settings | {"region": self.traits.region} if self.traits.region else settings
+
     def multi_request(self, path: str, action: Callable[[Any], T], *, large: bool = False) -> T:
         """Calls an action that makes many requests, such as a listing or an upload in parts.
 
@@ -66,6 +105,7 @@ class Connection:
         """
         if not self._answered and not large:
             # A small request comes first, so that a wrong address gets the short limit and not obstore's retries.
+            # It also settles the region, which a listing cannot change once it has begun.
             self.request(path, lambda client: client.list_with_delimiter(f"{path}/.tilewright/lease".lstrip("/")))
         return self._attempt(path, action, large, retrying=True)
 
@@ -83,7 +123,7 @@ class Connection:
         else:
             self._answered = True
             return result
-        if not isinstance(failure, Unreachable):
+        if not isinstance(failure, Unreachable | WrongRegion | BadRequest):
             self._answered = True
         failure.filename = f"{self.origin}/{path}"
         raise failure  # Out here, it keeps no link to obstore's error.
@@ -99,5 +139,6 @@ class Connection:
                     "retry_timeout": timedelta(seconds=RETRY_SECONDS * (10 if large else 1)),
                     "backoff": {"max_backoff": timedelta(seconds=_LONGEST_PAUSE)},
                 }
-                self._clients[large, retrying] = credentials.build_client(self.origin, self._settings, options, retries)
+                settings = self._current_settings()
+                self._clients[large, retrying] = credentials.build_client(self.origin, settings, options, retries)
             return self._clients[large, retrying]

@@ -3,7 +3,6 @@
 obstore and boto3 are imported late, so that a job on local files does not wait for them.
 """
 
-import base64
 import contextlib
 import errno
 import os
@@ -14,7 +13,8 @@ from typing import Any
 from tilewright.storage.stores.remote.errors import StoreError, no_credentials
 from tilewright.storage.stores.remote.urls import WEB_SCHEMES, Origin
 
-# The settings that are no secret, by obstore's name, and the variables that give each.
+ABSENT_403_VARIABLE = "TILEWRIGHT_403_IS_ABSENT"
+# The settings that are no secret, by name (obstore's, for a bucket), and the variables that give each.
 _SETTINGS: dict[str, dict[str, tuple[str, ...]]] = {
     "s3": {
         "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
@@ -27,13 +27,14 @@ _SETTINGS: dict[str, dict[str, tuple[str, ...]]] = {
         "account_name": ("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT"),
         "skip_signature": ("AZURE_SKIP_SIGNATURE",),
     },
+    **{scheme: {"absent_403": (ABSENT_403_VARIABLE,)} for scheme in WEB_SCHEMES},
 }
 # botocore renews keys 15 minutes before they expire, and obstore asks again 5 before this time is up.
 _AWS_KEYS_TTL = timedelta(minutes=10)
 
 
 def read_settings(origin: Origin) -> dict[str, str]:
-    """The settings that say where a bucket is, from this process's environment or else its AWS profile."""
+    """A store's settings that are no secret, from this process's environment or else its AWS profile."""
     settings = {}
     if origin.scheme == "s3":
         with _translating_aws_errors():
@@ -48,30 +49,25 @@ def read_settings(origin: Origin) -> dict[str, str]:
     return {name: value for name, value in settings.items() if value}
 
 
-def build_client(origin: Origin, inherited: Mapping[str, str], options: dict[str, Any], retries: dict[str, Any]) -> Any:
-    """Builds obstore's client for a bucket or web server.
-
-    `inherited` fills in the settings that this process lacks. obstore reads the other variables itself.
-    """
+def build_client(origin: Origin, settings: Mapping[str, str], options: dict[str, Any], retries: dict[str, Any]) -> Any:
+    """Builds obstore's client for a bucket or web server. obstore reads the variables beyond `settings` itself."""
     from obstore import store
 
     stores: Any = store
     # Plain HTTP is used only where the user's own URL or endpoint says so.
     common = {"client_options": {**options, "allow_http": True}, "retry_config": retries}
-    if origin.scheme in WEB_SCHEMES:
-        if origin.login:
-            login = origin.login if ":" in origin.login else f"{origin.login}:"
-            headers = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
-            common["client_options"]["default_headers"] = headers
+    if origin.is_web:
+        common["client_options"]["default_headers"] = origin.headers
         return stores.HTTPStore(f"{origin}/?{origin.query}" if origin.query else str(origin), **common)
-    config: dict[str, Any] = {**inherited, **read_settings(origin)}
-    if origin.scheme == "s3" and not _is_true(config.get("skip_signature", "")):
+    config: dict[str, Any] = dict(settings)
+    if origin.scheme == "s3" and not is_true(config.get("skip_signature", "")):
         config |= _aws_credentials()
     store_class = {"s3": stores.S3Store, "gs": stores.GCSStore, "az": stores.AzureStore}[origin.scheme]
     return store_class(origin.host, **config, **common)
 
 
-def _is_true(text: str) -> bool:
+def is_true(text: str) -> bool:
+    """Whether a setting's text means yes."""
     return text.lower() in ("1", "true", "on", "yes", "y")
 
 
@@ -99,7 +95,7 @@ def _aws_credentials() -> dict[str, Any]:
 
 def _machine_role() -> dict[str, Any]:
     """obstore's options for asking the metadata service. It does not read AWS's own switches for that."""
-    if _is_true(os.environ.get("AWS_EC2_METADATA_DISABLED", "")):
+    if is_true(os.environ.get("AWS_EC2_METADATA_DISABLED", "")):
         raise no_credentials("s3")
     service = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT")
     return {"metadata_endpoint": service.rstrip("/")} if service else {}

@@ -1,6 +1,7 @@
 """Reads one remote object, whole or in ranges, never mixing two versions of it."""
 
 import bisect
+import contextlib
 import errno
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import xxhash
 
 from tilewright.storage.stores.remote.connection import Connection
 from tilewright.storage.stores.remote.errors import Absent, NoRange, StoreError
+from tilewright.storage.stores.remote.fetch import fetch_range, fetch_whole
 from tilewright.storage.stores.remote.parallel import parallel_map
 from tilewright.storage.stores.store import Extent, Reader, Version
 
@@ -50,26 +52,14 @@ class RemoteReader(Reader):
 
     def _fetch(self, extent: Extent | None) -> tuple[Version, _Piece]:
         """Fetches a range, or the whole object if the server gives no ranges or no version."""
-        options: dict[str, Any] = {}
         if extent:
-            offset, size = extent
-            options["range"] = {"suffix": size} if offset < 0 else (offset, offset + size)
-
-        def get(client: Any) -> tuple[Version | None, _Piece]:
-            answer = client.get(self._path, options=options)
-            return version_of(answer.meta), _Piece(answer.range[0], memoryview(answer.bytes()))
-
-        try:
-            version, piece = self._connection.request(self._path, get)
-        except NoRange:  # A simple server, or an empty object.
-            if extent is None:
-                raise
-            return self._fetch(None)
-        if version is None:  # Only the whole content can tell it.
-            if extent:
-                return self._fetch(None)
-            version = Version(len(piece.data), xxhash.xxh3_64_intdigest(piece.data))
-        return version, piece
+            with contextlib.suppress(NoRange):  # A simple server, or an empty object.
+                meta, offset, data = fetch_range(self._connection, self._path, extent)
+                if version := version_of(meta):
+                    return version, _Piece(offset, data)
+        meta, _, data = fetch_whole(self._connection, self._path)
+        # Without an ETag or a time, only the whole content can tell the version.
+        return version_of(meta) or Version(len(data), xxhash.xxh3_64_intdigest(data)), _Piece(0, data)
 
     def _fetch_same_version(self, extent: Extent) -> _Piece:
         """Fetches a further range, and raises if the object has changed since it was opened."""

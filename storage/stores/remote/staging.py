@@ -5,16 +5,24 @@ Whatever a later run has put there therefore stays, however late the write arriv
 """
 
 import contextlib
-import errno
 import itertools
 import math
+import posixpath
+import secrets
 import threading
 import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from tilewright.storage.stores.disk import BytesLike
-from tilewright.storage.stores.remote.errors import Absent, Conflict, StoreError
+from tilewright.storage.stores.remote.conditions import (
+    CREATE,
+    Condition,
+    try_conditions,
+    unchanged_since,
+    unsupported_conditions,
+)
+from tilewright.storage.stores.remote.errors import Absent, Conflict, NotImplementedByServer, StoreError
 from tilewright.storage.stores.remote.reader import stamp_of
 from tilewright.storage.stores.remote.stores import PAGE_SIZE, BucketStore
 from tilewright.storage.stores.remote.upload import Upload
@@ -48,17 +56,17 @@ class BucketStaging(Staging):
         return BucketStaging, (self.store, self.folder)
 
     def open(self) -> None:
-        self.signal(_OPEN)
-        # Making the marker a second time must conflict. That tests the server's conditional writes.
-        with contextlib.suppress(Conflict):
-            self._send(f"{self.folder}/{_OPEN}", b"", "create", fenced=False)
-            self.close()
-            raise StoreError(errno.ENOTSUP, "the server ignores conditional writes, which keep two runs apart")
+        try:
+            self.signal(_OPEN)
+        except NotImplementedByServer:
+            raise unsupported_conditions("has no") from None
+        self.store.keeps_folders(self.folder)  # Found out now, while this folder is sure to exist.
 
     def close(self) -> None:
         self._checked_at = -math.inf
         self._delete([f"{self.folder}/{_OPEN}"])  # First, or a revoked worker would be let in again.
         self._delete([key for key, _ in self.store.objects(self.folder)])
+        self.remove_empty_folders(self.folder, fenced=False)
 
     def is_open(self) -> bool:
         began = time.monotonic()
@@ -84,17 +92,17 @@ class BucketStaging(Staging):
         self._check_if_due()
         if other.folder.startswith(f"{self.folder}/"):
             other.signal(_REVOKED)
-        else:
+        elif self.store.child(other.folder).exists():  # Some servers go on listing the folder of a run that has ended.
             other.close()
             time.sleep(TRUSTED_SECONDS)  # Until its workers must have checked their fence again.
 
     def signal(self, name: str) -> None:
         with contextlib.suppress(Conflict):
-            self._send(f"{self.folder}/{name}", b"", "create", fenced=False)
+            self._send(f"{self.folder}/{name}", b"", CREATE, fenced=False)
 
     def claim(self, key: str, data: bytes) -> bool:
         try:
-            self._send(key, data, "create")
+            self._send(key, data, CREATE)
         except Conflict:  # Perhaps with our own attempt, whose answer was lost.
             return self.store.get(key) == data
         return True
@@ -116,35 +124,47 @@ class BucketStaging(Staging):
     def write(self, key: str, data: BytesLike) -> Version:
         """Stores a whole object, and returns its version. It takes one request if the key is new, as nearly all are."""
         try:
-            return self._send(key, data, "create")
+            return self._send(key, data, CREATE)
         except Conflict:
             return self._replace(key, data)
 
     def _replace(self, key: str, data: BytesLike) -> Version:
         """Stores an object on condition that it has not changed since just before the fence was checked."""
+        traits = self.store.connection.traits
         conflicts = 0
+        rejected = None  # The object as it was seen before the last conflict.
         while True:
             seen = self.store.head(key)
-            mode: str | dict[str, str] = "create"
-            if seen:
-                mode = {name: seen[name] for name in ("e_tag", "version") if seen[name]}
+            if seen and seen == rejected and traits.bare_etags is None:  # The condition held, but not in that form.
+                self.learn_conditions(trial := f"{self.folder}/{secrets.token_hex(8)}")
+                self._delete([trial])
             self.check()
             try:
-                return self._send(key, data, mode)
+                return self._send(key, data, unchanged_since(seen, bare=bool(traits.bare_etags)))
             except Conflict:  # A second worker has the same tile, or this one is fenced by now.
                 conflicts += 1
                 if conflicts == _MAX_CONFLICTS:
                     raise
+            rejected = seen
             time.sleep(0.01 * conflicts)
 
-    def _send(self, key: str, data: BytesLike, mode: Any, *, fenced: bool = True) -> Version:
-        """Makes one conditional write. `mode` is "create", or the ETag and version that the object must have."""
+    def learn_conditions(self, key: str) -> None:
+        """Finds the form of condition that the server honours, on a new object. Raises UnsupportedStore for none."""
+        try:
+            bare = try_conditions(self.store, key, lambda data, condition: self._send(key, data, condition))
+        except OSError:
+            self.check()  # A run that takes over deletes that object.
+            raise
+        self.store.connection.traits.bare_etags = bare
+
+    def _send(self, key: str, data: BytesLike, condition: Condition, *, fenced: bool = True) -> Version:
+        """Makes one conditional write."""
         path = self.store.locate(key)
 
         def put(client: Any) -> Any:
             if fenced:
                 self._check_if_due()
-            return client.put(path, data, mode=mode, use_multipart=False)
+            return client.put(path, data, mode=condition, use_multipart=False)
 
         return self.version(len(data), self.store.connection.request(path, put, large=len(data) > _LARGE_BYTES))
 
@@ -166,9 +186,28 @@ class BucketStaging(Staging):
         self._delete(keys, fenced=True)
 
     def remove_folder(self, folder: str) -> None:
-        self.clear(folder, ())
+        self._remove_objects(folder, ())
+        self.remove_empty_folders(folder)
 
     def clear(self, folder: str, keep: Collection[str]) -> None:
+        self._remove_objects(folder, keep)
+        if self.store.connection.traits.keeps_folders:
+            for name in set(self.store.listed_entries(folder)[0]).difference(keep):
+                self.remove_empty_folders(posixpath.join(folder, name))
+
+    def remove_empty_folders(self, folder: str, *, fenced: bool = True) -> None:
+        """Removes a folder and those within it, where a bucket would keep them. Each may be in a later chunk's way.
+
+        The server refuses for a folder that holds anything. Listings pass over an empty one, so a failure is no fault.
+        """
+        if self.store.connection.traits.keeps_folders:
+            names, objects = self.store.listed_entries(folder)
+            list(self.store.map(lambda name: self.remove_empty_folders(f"{folder}/{name}", fenced=fenced), names))
+            if not objects and self.store.head(folder) is None:  # An object may have taken the folder's name.
+                with contextlib.suppress(StoreError):
+                    self._delete([folder], fenced=fenced)
+
+    def _remove_objects(self, folder: str, keep: Collection[str]) -> None:
         start = len(folder) + 1 if folder else 0  # Of the part of a key below the folder.
         unwanted = (key for key, _ in self.store.objects(folder) if key[start:].partition("/")[0] not in keep)
         while keys := list(itertools.islice(unwanted, 16 * PAGE_SIZE)):
@@ -185,8 +224,11 @@ class BucketStaging(Staging):
                     self.check()
                 client.delete(paths)
 
-            with contextlib.suppress(Absent):
+            try:
                 self.store.connection.request(paths[0], attempt)
+            except Absent:
+                if len(batch) > 1:  # obstore tells only of the first key that failed.
+                    list(self.store.map(delete, ([key] for key in batch)))
 
         # Only S3 takes many keys in a request and passes over those that are gone.
         size = PAGE_SIZE if self.store.connection.origin.scheme == "s3" else 1

@@ -1,16 +1,13 @@
-"""A prefix in a bucket, or on a web server, as a store."""
+"""A prefix in a bucket as a store, and what that shares with a folder on a web server."""
 
-import errno
 import itertools
 import posixpath
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from tilewright.core.errors import RefusedError
-from tilewright.storage.stores.remote import urls
 from tilewright.storage.stores.remote.connection import Connection
-from tilewright.storage.stores.remote.errors import Absent, StoreError
+from tilewright.storage.stores.remote.errors import Absent, Folder
 from tilewright.storage.stores.remote.parallel import parallel_map
 from tilewright.storage.stores.remote.reader import RemoteReader, version_of
 from tilewright.storage.stores.store import ABSENT, Extent, Store, Version
@@ -20,13 +17,6 @@ R = TypeVar("R")
 
 PAGE_SIZE = 1000  # Keys in one page of a listing, or in one request to delete.
 _PARALLEL_LISTINGS = 16  # Folders that are listed at a time. Each listing is held whole.
-
-
-def remote_store(url: str) -> "RemoteStore":
-    """The store at a URL. No request is made yet."""
-    origin, path = urls.parse(url)
-    kind = WebStore if origin.scheme in urls.WEB_SCHEMES else BucketStore
-    return kind(f"{origin}/{path}".rstrip("/"), Connection(origin))
 
 
 @dataclass(frozen=True)
@@ -58,19 +48,7 @@ class RemoteStore(Store):
         except Absent:
             return None
 
-    def head(self, key: str) -> dict[str, Any] | None:
-        """An object's metadata as obstore gives it, or None if it is absent."""
-        path = self.locate(key)
-        try:
-            return dict(self.connection.request(path, lambda client: client.head(path)))
-        except Absent:
-            return None
-
-    def version(self, key: str) -> Version:
-        meta = self.head(key)
-        return ABSENT if meta is None else self._version(key, meta)
-
-    def _version(self, key: str, meta: dict[str, Any]) -> Version:
+    def _version(self, key: str, meta: Mapping[str, Any]) -> Version:
         """An object's version, from its metadata if that tells it, or else from its content."""
         if version := version_of(meta):
             return version
@@ -84,8 +62,42 @@ class RemoteStore(Store):
 class BucketStore(RemoteStore):
     """A prefix in an S3, Google Cloud or Azure bucket."""
 
+    def head(self, key: str) -> dict[str, Any] | None:
+        """An object's metadata as obstore gives it, or None if it is absent."""
+        path = self.locate(key)
+        try:
+            return dict(self.connection.request(path, lambda client: client.head(path)))
+        except Absent:
+            return None
+
+    def version(self, key: str) -> Version:
+        meta = self.head(key)
+        return ABSENT if meta is None else self._version(key, meta)
+
     def entries(self, folder: str = "") -> tuple[list[str], list[str]]:
-        """The names of the folders, and of the objects, directly within a folder."""
+        """The names of the folders, and of the objects, directly within a folder. An empty folder does not count."""
+        folders, objects = self.listed_entries(folder)
+        keys = [posixpath.join(folder, name) for name in folders]
+        if keys and self.keeps_folders(keys[0]):
+            folders = list(itertools.compress(folders, self.map(self._holds_objects, keys)))
+        return folders, objects
+
+    def keeps_folders(self, folder: str) -> bool:
+        """Whether folders outlive their objects here. The first time, it finds out from this one, which must exist."""
+        traits = self.connection.traits
+        if traits.keeps_folders is None and self.connection.origin.scheme == "az":
+            path = self.locate(folder)
+            try:
+                self.connection.request(path, lambda client: client.head(path))
+            except Absent as error:
+                traits.keeps_folders = isinstance(error, Folder)
+        return bool(traits.keeps_folders)
+
+    def _holds_objects(self, folder: str) -> bool:
+        return next(self.objects(folder), None) is not None
+
+    def listed_entries(self, folder: str) -> tuple[list[str], list[str]]:
+        """What `entries` gives, but with any empty folders that the server lists."""
         path = self.locate(folder)
         listing = self.connection.multi_request(path, lambda client: client.list_with_delimiter(path))
         # Some tools mark a folder with an empty object of its name.
@@ -96,7 +108,7 @@ class BucketStore(RemoteStore):
         return list(dict.fromkeys(itertools.chain(*self.entries(folder))))
 
     def exists(self) -> bool:
-        return next(self.objects(), None) is not None
+        return self._holds_objects("")
 
     def objects(self, folder: str = "") -> Iterator[tuple[str, Version]]:
         """The key and version of every object within a folder, at any depth, fetched a page at a time."""
@@ -133,7 +145,8 @@ class BucketStore(RemoteStore):
         listing = self.objects(folder)
         first_page = list(itertools.islice(listing, PAGE_SIZE))
         if depth > 1 and len(first_page) == PAGE_SIZE:
-            subfolders = [posixpath.join(folder, name) for name in self.entries(folder)[0] if not name.startswith(".")]
+            names, _ = self.listed_entries(folder)
+            subfolders = [posixpath.join(folder, name) for name in names if not name.startswith(".")]
             if len(subfolders) == 1:
                 return self._list_in_parallel(subfolders[0], depth - 1)
             # Where the first page spans many folders, a request for each would be slower.
@@ -145,22 +158,3 @@ class BucketStore(RemoteStore):
 
     def require_writable(self) -> None:
         pass
-
-
-class WebStore(RemoteStore):
-    """A folder on a web server, which can be neither listed nor written."""
-
-    listable = False
-
-    def exists(self) -> bool:
-        return any(self.head(key) for key in ("zarr.json", ".zarray", ".zgroup"))
-
-    def names(self, folder: str = "") -> list[str]:
-        """Always raises. An empty answer would pass for an array of nothing but fill."""
-        raise StoreError(errno.ENOTSUP, "a web server cannot be listed", self.path(folder))
-
-    def walk(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
-        raise StoreError(errno.ENOTSUP, "a web server cannot be listed", self.path(folder))
-
-    def require_writable(self) -> None:
-        raise RefusedError(f"{self} can only be read. For an output give a path, or an s3://, gs:// or az:// URL.")

@@ -1,5 +1,6 @@
 """Takes URLs apart, so that their secrets go to the server and nowhere else."""
 
+import base64
 import re
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
@@ -20,6 +21,20 @@ class Origin:
     host: str  # A bucket's name, or a server's name and port.
     login: str = field(default="", repr=False)
     query: str = field(default="", repr=False)
+
+    @property
+    def is_web(self) -> bool:
+        """Whether this is a web server, and not a bucket."""
+        return self.scheme in WEB_SCHEMES
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The headers of every request to a web server."""
+        headers = {"Accept-Encoding": "identity"}  # Without it, a server may compress in any way it likes.
+        if self.login:
+            login = self.login if ":" in self.login else f"{self.login}:"
+            headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+        return headers
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.host}"

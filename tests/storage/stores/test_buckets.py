@@ -15,6 +15,7 @@ import zarr
 from support import assert_same, cli, job_of, noise, read, run, wait_until, write
 from support.ports import reserved_port
 from support.servers import KEY, SECRET, Place, error
+from werkzeug import Response
 
 import tilewright as tw
 from tilewright.core.errors import FencedError
@@ -82,6 +83,69 @@ def test_a_store_out_of_reach_is_refused_with_the_cause(s3, bucket, data, source
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     both("no credentials were found")
     assert not output.exists()
+
+
+@pytest.mark.parametrize("status", [301, 400])
+def test_a_bucket_is_followed_to_its_region(status, s3, bucket, data, source, fresh, monkeypatch):
+    there, output = Place(f"{bucket}/in").upload(source), Place(f"{bucket}/out")
+    monkeypatch.setenv("AWS_REGION", "us-west-2")
+
+    def in_ireland(request):
+        if "/eu-west-1/" not in request.headers.get("Authorization", ""):
+            response = error(status, "PermanentRedirect" if status == 301 else "AuthorizationHeaderMalformed")
+            response.headers["x-amz-bucket-region"] = "eu-west-1"
+            return response
+
+    s3.hook = in_ireland
+    run(there, output, tw.ops.copy)
+    assert store_at(there).version("zarr.json").size > 0  # The answer to HEAD has no body to name the error.
+    assert len(list((store := store_at(there)).objects())) == 5
+    s3.log.clear()
+    assert pickle.loads(pickle.dumps(store)).get("zarr.json")
+    assert len(s3.log) == 1  # A worker need not ask again.
+    s3.reset()
+    assert_same(read(output.download(fresh())), data)
+
+
+@pytest.mark.parametrize(
+    "headers", [{}, {"x-amz-bucket-region": "eu-west-1"}, {"x-amz-bucket-region": "a.b/"}], ids=str
+)
+def test_a_redirect_that_leads_nowhere_is_refused(headers, s3, bucket, output):
+    s3.hook = lambda request: Response(status=301, headers=headers)
+    assert "is in another region" in refusal(f"{bucket}/in", output)
+    assert not any("a.b" in request.headers.get("Authorization", "") for request in s3.log)
+
+
+def key_error(key, code):
+    """S3's answer to a bulk delete in which one key has failed."""
+    return Response(
+        f"<DeleteResult><Error><Key>{key}</Key><Code>{code}</Code><Message>No.</Message></Error></DeleteResult>"
+    )
+
+
+@pytest.mark.parametrize("code", ["InternalError", "ServiceUnavailable", "OperationAborted", "NoSuchKey"])
+def test_a_bulk_delete_in_which_a_key_fails_is_repeated(code, s3, bucket):
+    place = Place(bucket)
+    place["c/0"] = place["c/1"] = b""
+    (writer := staging_for(store_at(bucket), ".tilewright/tmp/1-a")).open()
+    answers = [key_error("c/0", code)]
+    s3.hook = lambda request: answers.pop() if answers and "delete" in request.args else None
+    writer.remove_all(["c/0", "c/1"])
+    assert (answers, place.keys("c")) == ([], [])
+    s3.hook = lambda request: key_error("c/0", "AccessDenied") if "delete" in request.args else None
+    with pytest.raises(OSError, match=r"access was denied \(AccessDenied\)"):
+        writer.remove_all(["c/0", "c/1"])
+
+
+def test_a_404_from_the_service_that_gives_tokens_is_no_absent_object(use, website, monkeypatch):
+    container = use("az").bucket()
+    monkeypatch.delenv("AZURE_STORAGE_ACCOUNT_KEY")
+    for name in ("CLIENT_ID", "CLIENT_SECRET", "TENANT_ID"):
+        monkeypatch.setenv(f"AZURE_{name}", "test")
+    monkeypatch.setenv("AZURE_AUTHORITY_HOST", website.url)
+    with pytest.raises(OSError, match="answered 404"):
+        store_at(container).get("c/0")
+    assert website.log[0].path.endswith("/token")
 
 
 def test_credentials_come_from_where_aws_keeps_them(s3, bucket, website, tmp_path, monkeypatch):

@@ -117,6 +117,14 @@ def test_a_fenced_writer_changes_nothing(place, monkeypatch):
     assert (here["kept/0"], lease.latest_holder(store_at(here)).status.state) == (b"kept", "complete")
 
 
+def test_to_remove_what_is_absent_is_no_error(held):
+    held.put("c/1", b"")
+    held.remove_all(["c/0", "c/1", "c/2"])
+    held.remove("c/1")
+    held.remove_folder("none")
+    assert held.store.names("c") == []
+
+
 def test_of_many_contenders_one_wins(place):
     here = place()
 
