@@ -3,9 +3,9 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 
-# The CUDA extra that the driver supports, where there is a GPU.
-DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -oEm1 '^[0-9]+')
-CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+# The CUDA extra that suits the driver and the oldest GPU, where there is one. core/cuda_support.py has the same rule.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, '/^[0-9]/ { gpu = 1; if (int($$1) < 580 || ($$2 + 0 > 0 && $$2 + 0 < 7.5)) old = 1 } END { if (gpu) print old ? "cuda12" : "cuda13" }')
 EXTRAS := dev$(CUDA:%=,%)
 
 # A strict editable install links each file, so it is redone when the list of files changes.

@@ -86,12 +86,13 @@ def none_if_invalid(read: Callable[[], T]) -> T | None:
         return None
 
 
-def install_command(extra: str) -> str:
-    """The command that installs an optional extra, for a message.
+def install_command(extra: str, *requirements: str) -> str:
+    """The command that installs an optional extra, with any further requirements, for a message.
 
     It installs by path, since a registry's package of this name would be someone else's.
     """
-    return f'`pip install ".[{extra}]"` in Tilewright\'s folder'
+    words = " ".join(f'"{requirement}"' for requirement in (f".[{extra}]", *requirements))
+    return f"`pip install {words}` in Tilewright's folder"
 
 
 def suggest_name(word: str, known: Iterable[str]) -> str:

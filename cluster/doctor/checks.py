@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tilewright.cluster.pools import hardware
+from tilewright.core.cuda_support import CudaSupport
 from tilewright.core.errors import TilewrightError
 from tilewright.core.formatting import format_shape, plural
 from tilewright.core.grid import unravel
@@ -34,7 +35,7 @@ _NVCOMP_PROBE = """
 from nvidia import libnvcomp
 from tilewright.tasks.gpu import nvcomp
 assert nvcomp.library(), f"version {libnvcomp.__version__} is not 6, or its library does not load"
-nvcomp.Codec("Zstd").bound(1 << 16)
+nvcomp.ZSTD.workspace(1, 1 << 16, 1 << 16)
 print(f"nvCOMP {libnvcomp.__version__} loads")
 """
 
@@ -58,11 +59,15 @@ def check_gpu(*, required: bool) -> list[Finding]:
     driver = _check_driver(required=required)
     if driver.state != "ok":
         return [driver]
-    install = f"Run {hardware.cuda_install_command()}"
+    support = CudaSupport.of_this_machine()
+    install = f"Run {support.install_command()}"
     passed, detail = _run_probe(_CUPY_PROBE)
     if not passed:
         return [driver, Finding("CuPy", "failed", detail, f"{install}, after uninstalling any other CuPy.")]
     cupy = Finding("CuPy", "ok", detail)
+    if not support.has_codecs:
+        detail = "It needs a GPU of compute capability 7.0 or later, so codecs run on the CPU, slowly."
+        return [driver, cupy, Finding("nvCOMP", "warning", detail, "Use a newer GPU, or uncompressed arrays.")]
     passed, detail = _run_probe(_NVCOMP_PROBE)
     if not passed:
         remedy = f"{install}. Until then codecs run on the CPU, slowly."

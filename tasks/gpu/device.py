@@ -10,7 +10,9 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
+from tilewright.core.cuda_support import FIRST_CUDA13_CAPABILITY, CudaSupport
 from tilewright.core.digest import Integers
+from tilewright.core.errors import FailedError
 from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.codecs import Bytes
 from tilewright.storage.arrays.layout import Layout
@@ -53,7 +55,15 @@ class GpuDevice(Device):
     def __init__(self, share: float = 1.0) -> None:
         cores = len(os.sched_getaffinity(0))
         super().__init__(share, threads=max(4, min(cores, 16)))
-        self.name = cp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+        properties = cp.cuda.runtime.getDeviceProperties(0)
+        self.name = properties["name"].decode()
+        capability = properties["major"], properties["minor"]
+        self._support = CudaSupport(capability=capability)
+        if capability < FIRST_CUDA13_CAPABILITY and cp.cuda.runtime.runtimeGetVersion() >= 13000:
+            raise FailedError(
+                f"CUDA 13 cannot compile for the {self.name}. Uninstall CuPy and nvCOMP, "
+                f"and run {self._support.install_command()}."
+            )
         cp.cuda.runtime.memGetInfo()  # Makes the context. A Stream that cannot prints a second, misleading error.
         self.ring = PinnedRing()
         self._pool = cp.get_default_memory_pool()
@@ -150,11 +160,15 @@ class GpuDevice(Device):
 
     def decoder(self, layout: Layout) -> Decoder | None:
         """A new decoder for one lane, or None if the CPU must decode this layout."""
-        return GpuDecoder(self, self.ring, layout) if gpu_handles(layout) and _has_codec_library(layout) else None
+        return GpuDecoder(self, self.ring, layout) if self._handles(layout) and _has_codec_library(layout) else None
 
     def encoder(self, layout: Layout) -> Encoder | None:
         """A new encoder for one lane, or None if the CPU must encode this layout."""
-        return _ENCODERS[layout.compressor.name](self, self.ring, layout) if gpu_handles(layout) else None
+        return _ENCODERS[layout.compressor.name](self, self.ring, layout) if self._handles(layout) else None
+
+    def _handles(self, layout: Layout) -> bool:
+        """Whether this GPU can decode and encode a layout's chunks."""
+        return gpu_handles(layout) and (layout.compressor.name == "none" or self._support.has_codecs)
 
 
 def _has_codec_library(layout: Layout) -> bool:

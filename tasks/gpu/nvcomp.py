@@ -16,9 +16,13 @@ _Address = ctypes.c_void_p
 
 
 class _Options(ctypes.Structure):
-    """The options that nvCOMP's calls take by value. All zero is the default."""
+    """The 64 bytes of options that nvCOMP's calls take by value. Zero is the default of each."""
 
-    _fields_ = (("defaults", ctypes.c_int * 16),)
+    _fields_ = (("backend", ctypes.c_int), ("others", ctypes.c_int * 15))
+
+
+# NVCOMP_DECOMPRESS_BACKEND_CUDA. The default may choose Blackwell's hardware engine, which reports no corrupt input.
+_OPTIONS = _Options(backend=2)
 
 
 @functools.cache
@@ -47,7 +51,7 @@ class Codec:
     def workspace(self, count: int, longest: int, total: int) -> int:
         """The bytes of working memory to decompress a batch, from its uncompressed sizes."""
         size = _Size()
-        arguments = _Size(count), _Size(longest), _Options(), ctypes.byref(size), _Size(total), _current_stream()
+        arguments = _Size(count), _Size(longest), _OPTIONS, ctypes.byref(size), _Size(total), _current_stream()
         self._call("DecompressGetTempSize", *arguments)
         return size.value
 
@@ -70,7 +74,7 @@ class Codec:
                 workspace,
                 _Size(workspace_bytes),
                 _address(target_table),
-                _Options(),
+                _OPTIONS,
                 _address(status),
                 _current_stream(),
             ),

@@ -18,8 +18,9 @@ def driver(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
-    def install(version):
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {version}\n")
+    def install(version, capability="9.0"):
+        script = f"case $1 in *compute_cap) echo {version}, {capability};; *) echo {version};; esac"
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
 
     return install
@@ -40,6 +41,15 @@ def test_each_missing_part_comes_with_its_remedy(driver, monkeypatch):
     assert "warning nvCOMP    It crashed with status 139" in invoke("doctor").stdout
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "Unset CUDA_VISIBLE_DEVICES" in invoke("doctor").stdout
+
+
+def test_an_old_gpu_under_a_new_driver_is_told_what_suits_it(driver, monkeypatch):
+    driver("580.65.06", "7.0")
+    monkeypatch.setattr(checks, "_CUPY_PROBE", "import cupy_of_another_name")
+    assert 'pip install ".[cuda12]"' in invoke("doctor", status=1).stdout
+    driver("580.65.06", "6.0")
+    monkeypatch.setattr(checks, "_CUPY_PROBE", "print('It works')")
+    assert "warning nvCOMP    It needs a GPU of compute capability 7.0" in invoke("doctor").stdout
 
 
 def test_stores_are_tried_and_left_as_they_were(driver, source, tmp_path):
