@@ -1,14 +1,13 @@
 """What `doctor` checks on one machine."""
 
-import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from tilewright.cluster.pools import hardware
+from tilewright.core.cuda_support import CudaSupport
 from tilewright.core.errors import TilewrightError
 from tilewright.core.formatting import format_shape, plural
 from tilewright.core.grid import unravel
@@ -16,6 +15,8 @@ from tilewright.core.redaction import redact_word
 from tilewright.storage.arrays.listing import scan
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.locations import store_at
+from tilewright.storage.stores.probe import probe_output
+from tilewright.storage.stores.retry import UnsupportedStore
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning.array_pairs import arrays_at
 
@@ -34,7 +35,7 @@ _NVCOMP_PROBE = """
 from nvidia import libnvcomp
 from tilewright.tasks.gpu import nvcomp
 assert nvcomp.library(), f"version {libnvcomp.__version__} is not 6, or its library does not load"
-nvcomp.Codec("Zstd").bound(1 << 16)
+nvcomp.ZSTD.workspace(1, 1 << 16, 1 << 16)
 print(f"nvCOMP {libnvcomp.__version__} loads")
 """
 
@@ -58,11 +59,15 @@ def check_gpu(*, required: bool) -> list[Finding]:
     driver = _check_driver(required=required)
     if driver.state != "ok":
         return [driver]
-    install = f"Run {hardware.cuda_install_command()}"
+    support = CudaSupport.of_this_machine()
+    install = f"Run {support.install_command()}"
     passed, detail = _run_probe(_CUPY_PROBE)
     if not passed:
         return [driver, Finding("CuPy", "failed", detail, f"{install}, after uninstalling any other CuPy.")]
     cupy = Finding("CuPy", "ok", detail)
+    if not support.has_codecs:
+        detail = "It needs a GPU of compute capability 7.0 or later, so codecs run on the CPU, slowly."
+        return [driver, cupy, Finding("nvCOMP", "warning", detail, "Use a newer GPU, or uncompressed arrays.")]
     passed, detail = _run_probe(_NVCOMP_PROBE)
     if not passed:
         remedy = f"{install}. Until then codecs run on the CPU, slowly."
@@ -113,6 +118,9 @@ def _check_store(check: str, location: str, attempt: Callable[[str], str]) -> Fi
         return Finding(check, "ok", attempt(location))
     except TilewrightError as error:
         detail = str(error)
+    except UnsupportedStore as error:
+        cause, _, remedy = str(error.strerror).partition(". ")
+        return Finding(check, "failed", f"{redact_word(location)}: {cause}.", f"{remedy}.")
     except OSError as error:
         cause = str(error.strerror or error).rstrip(".")
         detail = f"{redact_word(location)}: {cause}."
@@ -144,14 +152,7 @@ def _try_array(store: Store) -> str:
 
 
 def _try_writing(location: str) -> str:
-    """Writes a byte in the nearest folder that exists, or only lists a remote store, and says which it did."""
+    """Probes an output's store as a run does at its start."""
     store = store_at(location)
-    store.names()
-    if store.remote:
-        return f"{store} can be listed. Writing was not tried."
-    folder = store.root
-    while not os.path.exists(folder):
-        folder = os.path.dirname(folder)
-    with tempfile.TemporaryFile(dir=folder) as file:  # It has no name, so nothing is left behind.
-        file.write(b"\0")
+    probe_output(store)
     return f"{store} can be written."
