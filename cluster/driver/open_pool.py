@@ -10,6 +10,7 @@ from tilewright.cluster.pools.pool import InlinePool, Pool
 from tilewright.cluster.pools.preemption import Preemption
 from tilewright.cluster.ray import shared_connection
 from tilewright.cluster.ray.pool import RayPool, workers_per_gpu
+from tilewright.core.cuda_support import CudaSupport
 from tilewright.core.errors import RefusedError
 
 log = logging.getLogger(__name__)
@@ -80,13 +81,13 @@ def usable_gpus(device: str) -> int:
     if gpus and hardware.has_cupy():
         return gpus
     if gpus:
-        problem = f"There is a GPU, but CuPy is not installed: run {hardware.cuda_install_command()}."
+        problem = f"There is a GPU, but CuPy is not installed: run {CudaSupport.of_this_machine().install_command()}."
     else:
         problem = "No GPU was found."
         if device == "gpu":
             problem += (
                 " It takes an NVIDIA card that `nvidia-smi` lists and CUDA_VISIBLE_DEVICES allows, "
-                f"its driver, and {hardware.cuda_install_command()}."
+                f"its driver, and {CudaSupport.of_this_machine().install_command()}."
             )
     if device == "gpu":
         raise RefusedError(f"{problem} Or use --device cpu.")

@@ -20,6 +20,7 @@ from tilewright.core.control import PREEMPTION_REASON, SuspendControl
 from tilewright.core.errors import RefusedError, SuspendedError, refusing_unreadable
 from tilewright.core.result import Result, require_success, result_from_dict
 from tilewright.storage.checkpoint.lease import Holder, Lease
+from tilewright.storage.stores.retry import UnsupportedStore
 from tilewright.tasks.planning.format_1_choice import log_earlier_meanings
 from tilewright.tasks.planning.request import PlannedJob, Request
 
@@ -192,7 +193,8 @@ class Copy:
         """Raises for a store that cannot be used, unless copies have met there and it may yet come back."""
         self._control.check()
         problem = f"Cannot use {self._place.store}: {error.strerror or error}."
-        if self._place.holder is None and error.errno != errno.ENOENT:  # That is a meeting place being removed.
+        is_being_removed = error.errno == errno.ENOENT
+        if isinstance(error, UnsupportedStore) or (self._place.holder is None and not is_being_removed):
             raise RefusedError(problem) from None
         if time.monotonic() - answered_at > _OUTAGE_SECONDS:
             raise SuspendedError(f"{problem} Once that is mended, the same command continues.") from None

@@ -5,11 +5,9 @@ import itertools
 import os
 import subprocess
 
-from tilewright.core.errors import install_command
 from tilewright.core.memory import available_memory
 
 _BYTES_PER_CPU_WORKER = 1 << 30
-_FIRST_CUDA13_DRIVER = 580
 
 
 def _query_gpus(field: str) -> list[str]:
@@ -56,14 +54,6 @@ def has_cupy() -> bool:
 def driver_version() -> str | None:
     """The version of NVIDIA's driver, or None if `nvidia-smi` does not say."""
     return next((version for version in _query_gpus("driver_version") if version.partition(".")[0].isdecimal()), None)
-
-
-def cuda_install_command() -> str:
-    """The command that installs the CUDA libraries which suit this machine's driver."""
-    driver = driver_version()
-    if driver and int(driver.partition(".")[0]) < _FIRST_CUDA13_DRIVER:
-        return install_command("cuda12")
-    return install_command("cuda13")
 
 
 def default_cpu_workers() -> int:

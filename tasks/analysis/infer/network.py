@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.errors import FailedError, RefusedError, install_command
+from tilewright.core.cuda_support import CudaSupport
+from tilewright.core.errors import FailedError, RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.tasks.analysis.infer.graphs import exported_calls, require_evaluation_mode, traced_calls
 from tilewright.tasks.analysis.infer.modes import refusing_training, switch_to_evaluation
@@ -24,7 +25,9 @@ def import_torch() -> Any:
     try:
         import torch
     except ImportError:
-        raise RefusedError(f"it needs PyTorch, here and on each worker. Run {install_command('torch')}.") from None
+        raise RefusedError(
+            f"it needs PyTorch, here and on each worker. Run {CudaSupport.of_this_machine().torch_install_command()}."
+        ) from None
     return torch
 
 
