@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: install
 	$(BIN)/tilewright demo
 
-test: install-torch
+test: install-torch $(BIN)/snakemake
 	$(BIN)/pytest -n $(JOBS) -m 'not system'
 
 # These need root and the packages in .ci/install_packages. Each starts a cluster, so they take turns.
@@ -41,6 +41,12 @@ install-torch: $(VENV)/torch-installed
 $(VENV)/torch-installed: pyproject.toml | install
 	$(PIP_INSTALL) '.[dev-torch,dev-recipes]'
 	@touch $@
+
+# In an environment of its own, since it and Ray want different versions of one library.
+$(BIN)/snakemake: | install
+	$(PYTHON) -m venv $(VENV)/snakemake
+	$(VENV)/snakemake/bin/pip install --quiet --no-compile snakemake
+	ln -sf ../snakemake/bin/snakemake $@
 
 $(INSTALLED): pyproject.toml setup.py $(wildcard storage/native/*.[ch] tasks/*/*.c) $(if $(wildcard build/__editable__*),,FORCE)
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Tilewright needs Python 3.11 or later: try make PYTHON=python3.12")'

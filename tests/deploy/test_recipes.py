@@ -18,14 +18,15 @@ JOB = yaml.safe_load((ROOT / "deploy/kubernetes-job.yaml").read_text())
 
 @pytest.mark.ray
 def test_snakemake_retries_a_suspended_job_and_keeps_its_chunks(tmp_path, fresh):
-    pytest.importorskip("snakemake")
+    programs = Path(sys.executable).parent
+    if not (programs / "snakemake").exists():
+        pytest.skip("needs Snakemake, which `make test` installs")
     source, output, flag = (tmp_path / name for name in ("raw/a b.zarr", "smooth/a b.zarr", "smooth/a b.done"))
     write(source, noise((64, 512, 512)), 32)
     run(source, expected := fresh(), tw.ops.gaussian(sigma=2))
     # A first attempt left half of the chunks, so Snakemake finds a store that it must not delete.
     half_done(source, output, tw.ops.gaussian(sigma=2))
     kept = chunk_files(output)
-    programs = Path(sys.executable).parent
     environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "XDG_CACHE_HOME": str(tmp_path / "cache")}
     command = [programs / "snakemake", "--snakefile", ROOT / "deploy/Snakefile", "--cores=1", "smooth/a b.done"]
     with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True) as snakemake:
