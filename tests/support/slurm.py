@@ -41,6 +41,7 @@ GresTypes=gpu
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=all Nodes=ALL Default=YES
+PartitionName=unforgiving Nodes=ALL PreemptMode=CANCEL
 PartitionName=urgent Nodes=ALL PriorityTier=10
 """
 

@@ -1,11 +1,14 @@
 """The shipped script and `submit --slurm` on a real Slurm. Their jobs share two nodes."""
 
+import contextlib
 import json
 import re
 import time
 from pathlib import Path
 
+import psutil
 import pytest
+import scipy.ndimage
 from support import assert_same, chunk_files, cli, lines, noise, read, recorded, wait_until, write
 from support import slurm as private
 
@@ -178,7 +181,7 @@ class Submission:
 
 @pytest.mark.timeout(900)
 def test_an_array_finishes_one_output_whatever_becomes_of_its_jobs(slurm, source, output, tmp_path):
-    write(source, noise((3200, 4, 4)), 4)
+    write(source, noise((2400, 4, 4)), 4)
     (tmp_path / "dawdle").touch()
     words = f"{slurm.folder}/steps.py:smooth", f"folder={tmp_path}", "--tile=4"
     submission = Submission(slurm, 5, source, output, *words, sbatch="--signal=B:USR1@600").submit()
@@ -229,7 +232,10 @@ def test_an_array_finishes_one_output_whatever_becomes_of_its_jobs(slurm, source
     slurm.copy_of(driver).kill()
     await_requeue(driver, restarts)
     driver, _ = two_at_work()
-    slurm.call("scancel", "--full", "--signal=KILL", driver)
+    batch_job = slurm.copy_of(driver).parent()
+    for process in (batch_job, *batch_job.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     wait_until(lambda: driver not in submission.queue())
     two_at_work()
 
@@ -251,6 +257,33 @@ def test_an_array_finishes_one_output_whatever_becomes_of_its_jobs(slurm, source
     (token,) = {line.split()[3] for line in lines(tmp_path / "calls")}
     assert token not in log
     assert not any(token.encode() in file.read_bytes() for file in slurm.folder.glob("submissions/*/*/*/*"))
+
+
+@pytest.mark.timeout(600)
+def test_a_job_requeues_itself_where_slurm_would_end_it(slurm, source, output, tmp_path):
+    write(source, data := noise(200), 1)
+    (tmp_path / "dawdle").touch()
+    words = source, output, f"{slurm.folder}/steps.py:smooth", f"folder={tmp_path}", "--tile=1"
+    # SIGURG is ignored, so the time limit comes unwarned.
+    submission = Submission(slurm, 1, *words, sbatch="--partition=unforgiving --signal=B:URG@1").submit()
+    job = f"{submission.array}_1"
+
+    def await_work(restarts):
+        fields, before = reach(slurm, job, Restarts=restarts, JobState="RUNNING"), recorded(output)
+        wait_until(lambda: recorded(output) > before + 2)
+        return fields
+
+    node = await_work("0")["NodeList"]
+    slurm.call("sbatch", "--partition=urgent", "--exclusive", "--mem=1G", f"-w{node}", "--wrap=true")
+    await_work("1")
+    slurm.call("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+    wait_until(lambda: submission.log().count("Requeueing") == 2)
+    assert re.search("DUE TO PREEMPTION.*DUE TO TIME LIMIT", submission.log(), re.DOTALL)
+    reach(slurm, job, Restarts="2", JobState="PENDING|RUNNING")
+    slurm.call("scontrol", "update", f"JobId={job}", "TimeLimit=60")
+    (tmp_path / "dawdle").unlink()
+    assert slurm.run("tilewright", "logs", submission.name, "--follow").returncode == 0
+    assert_same(read(output), scipy.ndimage.median_filter(data, 3))
 
 
 @pytest.mark.parametrize("ending", ["raises", "paused", "cancelled"])
