@@ -173,7 +173,7 @@ def _all_resumed(job: Job, first: Tile, hosts: int) -> float | None:
 
 
 def isolation(folder: Path, hosts: Network) -> None:
-    """Once a driver is replaced, its workers return wrong values. So the output is exact only if they cannot write."""
+    """A driver's host that is out of touch computes wrong values. So the output is exact only if it cannot write."""
     with _bucket(hosts) as (bucket, environment):
         job = Job(folder, hosts.hosts, 100 * len(hosts.hosts), f"{bucket}/out.zarr")
         for host in job.hosts:
@@ -182,8 +182,8 @@ def isolation(folder: Path, hosts: Network) -> None:
             host, address = job.await_all_at_work()
             since = time.time()
             host.signal_all(signal.SIGSTOP) if how == "frozen" else host.plug(False)
+            Path(f"{job.log}.stale-{host.name}-{address}").touch()
             first = job.await_other_driver(address, since)
-            Path(f"{job.log}.replaced-{address}").touch()
             host.signal_all(signal.SIGCONT) if how == "frozen" else host.plug(True)
             job.await_all_at_work()
             stale = sum(tile.is_stale and tile.driver == address for tile in job.tiles())
