@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,9 @@ from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import SuspendControl
 from tilewright.core.result import Result
-from tilewright.tasks.planning.array_pairs import array_pairs
+from tilewright.tasks.planning.array_request import ArrayRequest
 from tilewright.tasks.planning.options import with_defaults
-from tilewright.tasks.planning.planner import Planner
-from tilewright.tasks.planning.request import PlannedJob
+from tilewright.tasks.planning.request import Request
 
 
 @dataclass(frozen=True)
@@ -56,13 +55,18 @@ def remove(path: Path) -> None:
 
 def ours(pool: Pool, source: Path, output: Path, step: Any, repeats: int = 3, **options: Any) -> Timed:
     """From reading the source's metadata to "complete": checksums, fsync, ledger and final audit included."""
+    request = ArrayRequest(sources=[source], output=output, steps=[step], options=with_defaults({}))
+    return timed(pool, request, repeats, **options)
+
+
+def timed(pool: Pool, request: Request, repeats: int = 3, **options: Any) -> Timed:
+    """As `ours`, for any request. The options are those of the engine."""
     seconds = []
     for _ in range(repeats):
-        remove(output)
+        remove(Path(str(request.output)))
         began = time.monotonic()
-        job, _ = Planner([step], with_defaults({})).plan(*array_pairs(source, output), {})
         settings = EngineSettings(**options)
-        planned = [PlannedJob(str(output), job, settings.tile)]
+        planned = [replace(each, tile=settings.tile) for each in request.plan(lambda: None)]
         result, tally = run_jobs(planned, pool, settings, SuspendControl(), Progress(), began)
         seconds.append(time.monotonic() - began)
     return Timed(seconds, result, tally)

@@ -41,7 +41,9 @@ def median(x: Any, xp: Any, ndimage: Any) -> Any:
 
 
 STEPS = {"gaussian": blur, "maps": functools.partial(blur, sigma=(0, 2, 2)), "sharpen": sharpen, "median": median}
+STEPS |= {"narrow": functools.partial(blur, sigma=1), "wide": functools.partial(blur, sigma=5)}
 HALOS: dict[str, Any] = {"gaussian": 8, "maps": (0, 8, 8), "sharpen": 8, "median": 2, "scipy": 8, "label": 0}
+HALOS |= {"narrow": 4, "wide": 20}
 
 
 def apply(block: Any, step: str) -> Any:

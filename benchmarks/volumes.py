@@ -58,6 +58,9 @@ KINDS = {
     "bitshuffle": Kind(blosc(cname="zstd", shuffle="bitshuffle", clevel=3), objects=(64, 64, 64)),
     "small": Kind(blosc(), objects=(32, 32, 32)),
     "gzip": Kind([BYTES, {"name": "gzip", "configuration": {"level": 1}}]),
+    "uint8": Kind([BYTES, ZSTD], shape=(1024, SIDE, SIDE), dtype="uint8"),
+    "thin": Kind([BYTES, ZSTD], objects=(4, 256, 256)),
+    "odd": Kind([BYTES, ZSTD], objects=(64, 100, 301)),
     "nuclei": Kind([BYTES, ZSTD], content="nuclei"),
     "climate": Kind(blosc(typesize=4), (1, 721, 1440), (1032 if GPU else 64, 721, 1440), "float32", "climate"),
     "raster": Kind([BYTES, ZSTD], objects=(512, 512), shape=(16 * SIDE,) * 2, dtype="float32"),
@@ -102,7 +105,10 @@ def _values(content: str, shape: tuple[int, ...], dtype: str) -> Any:
     if content == "nuclei":
         return nuclei(shape)
     make, slab = climate if content == "climate" else microscope, (shape[0] // 4, *shape[1:])
-    values = np.concatenate([to_host(make(slab, seed).astype(dtype)) for seed in range(4)])
+    slabs = (make(slab, seed) for seed in range(4))
+    if dtype == "uint8":  # As a camera with fewer bits would see the same light.
+        slabs = ((each / 16).clip(0, 255) for each in slabs)
+    values = np.concatenate([to_host(each.astype(dtype)) for each in slabs])
     free_memory()
     return values
 
@@ -155,7 +161,7 @@ def largest_difference(ours: Path, theirs: Path) -> float:
     """Over the first 4 GiB, which the rest repeats, less the last cells, whose neighbours differ in a longer array."""
     xp, arrays = backend()[0], (open_array(ours), open_array(theirs))
     planes = 4 * GIB // math.prod(arrays[1].shape[1:]) // arrays[1].dtype.numpy_dtype.itemsize
-    length, step, largest = planes - 8, planes // 4, 0.0
+    length, step, largest = planes - 20, planes // 4, 0.0
     for start in range(0, length, step):
         reads = [array[start : min(start + step, length)].read() for array in arrays]
         a, b = (xp.asarray(read.result()).astype(np.float32) for read in reads)
