@@ -75,8 +75,9 @@ def pause(output: Location) -> Result:
         if time.monotonic() > deadline:
             raise SuspendedError("The copies were asked to suspend, but have not done so yet.")
 
-    if store_at(output).listable and MeetingPlace(output).pause_copies(require_time_left):
-        return none_if_invalid(lambda: status(output)) or Result(state="suspended")  # They may not have begun it yet.
+    had_copies = store_at(output).listable and MeetingPlace(output).pause_copies(require_time_left)
+    if had_copies and none_if_invalid(lambda: _outputs(output)) is None:  # They had not begun it yet.
+        return Result(state="suspended")
     runs: set[str] = set()
     # A run of many arrays moves on from one to the next, so it is known by its process.
     while live := [holder for store in _outputs(output) if (holder := _ask_to_pause(store, runs))]:

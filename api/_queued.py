@@ -1,5 +1,6 @@
 """The program of a copy that `submit --slurm` has queued. Its argument is the submission's folder."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -10,12 +11,13 @@ from tilewright._terminal.progress import ProgressDisplay
 from tilewright.cluster.driver.signals import suspending
 from tilewright.cluster.engine.progress import Progress
 from tilewright.cluster.join.copy import Copy
+from tilewright.cluster.join.errors import LocalError
 from tilewright.cluster.ray.connection import keeping_exit_status
 from tilewright.cluster.ray.token import MODE_VARIABLE, TOKEN_VARIABLE
-from tilewright.cluster.slurm.batch_job import PROGRESS_SUFFIX
+from tilewright.cluster.slurm.batch_job import LOCAL_TROUBLE, PROGRESS_SUFFIX
 from tilewright.cluster.slurm.submission import SlurmSubmission
 from tilewright.cluster.submit.payload import Payload
-from tilewright.core.errors import TilewrightError
+from tilewright.core.errors import TilewrightError, UnreadableError
 from tilewright.core.result import Result, error_result, require_success
 
 
@@ -28,8 +30,9 @@ class _ProgressMarker(Progress):
 
     def advance(self, objects: int) -> None:
         if objects and not self._is_made:
-            self._file.touch()
-            self._is_made = True
+            with contextlib.suppress(OSError):  # The job must not fail for it.
+                self._file.touch()
+                self._is_made = True
 
 
 class _DriverLog(ProgressDisplay):
@@ -54,14 +57,16 @@ class _QueuedCopy:
 
     def serve(self) -> int:
         """Runs the copy, notes how it has ended, and returns the exit status."""
+        is_local = False
         try:
             result, status = self._run(), 0
         except TilewrightError as error:
             print(error_text(error), file=sys.stderr)
             result, status = error_result(error), error.exit_status
+            is_local = isinstance(error, LocalError | UnreadableError)
         ends_all = self._copy is not None and (self._copy.ended_with_all or status == 0)
         self._submission.note_ending(self._number, result, ends_all=ends_all)
-        return status
+        return LOCAL_TROUBLE if is_local and not ends_all else status
 
     def _run(self) -> Result:
         if outcome := self._submission.outcome():

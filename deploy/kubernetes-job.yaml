@@ -9,14 +9,12 @@ metadata:
     kueue.x-k8s.io/job-min-parallelism: "1"  # Kueue may admit it with fewer pods.
 spec:
   parallelism: 16  # With no `completions`, no pod is replaced once one has seen the output complete.
-  backoffLimit: 32  # Of pods that are paused, or killed for lack of memory.
+  backoffLimit: 32  # Of pods that end in any other way. After a failure or a pause, each new one does at once.
   podFailurePolicy:
     rules:
       - action: Ignore  # A preempted pod is always replaced.
         onPodConditions:
           - {type: DisruptionTarget, status: "True"}
-      - action: FailJob  # The job has failed, or was refused.
-        onExitCodes: {containerName: copy, operator: In, values: [1, 2]}
   template:
     spec:
       restartPolicy: Never

@@ -5,6 +5,7 @@ holds several. Here units are numbered from 0 among those that are not done.
 
 - Each worker reserves a run of consecutive units, and an idle one steals half of the longest run.
 - A unit that fails is retried, and then set aside. After a crash, each unit that the worker had is tried in isolation.
+- A worker whose units keep failing leaves the retries to others, and rests, since its node may be what is wrong.
 - While nothing has succeeded, a failure makes it probe far-apart units, and it gives up if those fail too.
 - When nothing else waits, an idle worker duplicates a straggler's units, and the first copy to finish counts.
 """
@@ -19,6 +20,8 @@ from tilewright.tasks.worker.messages import Fault
 RETRY_PAUSES = (0.2, 1.0)  # Seconds after a unit's first and second error. The third sets it aside.
 MAX_CRASHES = 2  # A unit is set aside once so many workers have crashed with just that unit.
 MAX_FAILED_PROBES = 6  # Far-apart units that may fail, with no success at all, before the job is given up.
+MAX_FAILURES_IN_A_ROW = 3  # After so many, a worker is not trusted until it has a success.
+REST_SECONDS = 5.0  # After each further failure, such a worker gets no unit for so long, if another is trusted.
 STRAGGLER_SECONDS = 5.0  # A unit is not duplicated before it has taken so long, and three times the mean.
 
 
@@ -141,6 +144,7 @@ class _WorkerState:
     in_flight: dict[int, float] = field(default_factory=dict)  # Its units, and when each was assigned.
     isolated: bool = False  # It has one unit and gets no other, so that a crash can be blamed on that.
     draining: bool = False
+    failures_in_a_row: int = 0
 
 
 class Scheduler:
@@ -154,6 +158,7 @@ class Scheduler:
         self.gave_up = False  # Every probe has failed, so the other units are not tried.
         self._tile_timeout = tile_timeout
         self._workers: dict[int, _WorkerState] = {}
+        self._trusted: set[int] = set()  # The workers that take new units, and whose last ones have not all failed.
         self._expected_workers = 0
         self._instructions: list[Instruction] = []  # The answer to the event being handled.
 
@@ -190,6 +195,7 @@ class Scheduler:
             self._tick(event, now)
         elif isinstance(event, Joined):
             self._workers[event.worker] = _WorkerState(event.window, now)
+            self._trusted.add(event.worker)
             self._fill_window(event.worker, now)
         elif event.worker in self._workers:
             self._handle_worker_event(event, now)
@@ -203,6 +209,7 @@ class Scheduler:
             self._lose_worker(event, now)
         elif isinstance(event, Draining):
             state.draining = True
+            self._trusted.discard(event.worker)
             self._release_run(state)
         else:
             state.last_progress = now
@@ -217,6 +224,7 @@ class Scheduler:
         latency = now - state.in_flight.pop(unit)
         isolated = state.isolated
         state.isolated = False
+        self._update_trust(event)
         if event.worker not in self._holders.get(unit, ()):  # Another worker's copy finished first.
             return
         if isinstance(event, Finished):
@@ -232,9 +240,25 @@ class Scheduler:
             if self._record_failure(unit, event.fault, isolated=isolated, final=final):
                 heapq.heappush(self._retries, (now + RETRY_PAUSES[self._errors[unit] - 1], unit))
 
+    def _update_trust(self, event: Finished | Returned) -> None:
+        state = self._workers[event.worker]
+        if isinstance(event, Finished):
+            state.failures_in_a_row = 0
+        elif event.fault:
+            state.failures_in_a_row += 1
+        if state.draining or state.failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
+            self._trusted.discard(event.worker)
+        else:
+            self._trusted.add(event.worker)
+
+    def _is_suspect(self, worker: int) -> bool:
+        """Whether a worker's units keep failing, while another's do not."""
+        return bool(self._trusted) and worker not in self._trusted
+
     def _lose_worker(self, event: Lost, now: float) -> None:
         """Forgets a worker, and queues its units again unless they are to be set aside."""
         state = self._workers.pop(event.worker)
+        self._trusted.discard(event.worker)
         self._release_run(state)
         for unit in state.in_flight:
             if not self._drop_holder(event.worker, unit):
@@ -298,7 +322,10 @@ class Scheduler:
                 )
                 self._instructions.append(Evict(worker, fault))
             elif not state.in_flight and not state.draining:
-                idle.append(worker)
+                if self._is_suspect(worker):
+                    self._fill_window(worker, now)
+                else:
+                    idle.append(worker)
         while idle:
             self._fill_window(idle[-1], now)
             if not self._workers[idle[-1]].in_flight:  # Nothing waits, for the others either.
@@ -337,11 +364,13 @@ class Scheduler:
         state = self._workers[worker]
         if state.draining or state.isolated or self.finished:
             return
+        if self._is_suspect(worker) and now - state.last_progress < REST_SECONDS:
+            return
         probing = self._has_failures and self._mean_latency is None
         if not state.in_flight:
             # While nothing has worked, look elsewhere: the trouble may be one corner's, or every tile's.
             unit = self._take_probe() if probing else None
-            if unit is None and self._crash_suspects:
+            if unit is None and self._crash_suspects and not self._is_suspect(worker):
                 unit = self._crash_suspects.popleft()
             if unit is not None:
                 self._assign(worker, unit, now, isolated=True)
@@ -367,7 +396,7 @@ class Scheduler:
 
     def _next_unit(self, worker: int, now: float) -> int | None:
         """Takes a retry that is due, or else the next unit of the worker's run, which is renewed if it is used up."""
-        if self._retries and self._retries[0][0] <= now:
+        if self._retries and self._retries[0][0] <= now and not self._is_suspect(worker):
             return heapq.heappop(self._retries)[1]
         state = self._workers[worker]
         if not state.run:

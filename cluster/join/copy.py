@@ -5,15 +5,15 @@ import errno
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tilewright.cluster.driver.driver import parse_preemption, parse_settings, plan_jobs
 from tilewright.cluster.driver.signals import suspending
 from tilewright.cluster.engine.progress import Progress
+from tilewright.cluster.join.errors import CannotTakePart
 from tilewright.cluster.join.following import MAX_NODE_FAILURES, Follower
-from tilewright.cluster.join.leading import HeadDidNotStart, Leader, LeaseLost
+from tilewright.cluster.join.leading import HeadDidNotStart, Leader, LeaseLost, Setback
 from tilewright.cluster.join.meeting_place import MeetingPlace
-from tilewright.cluster.join.notice import Notice, OtherJobError, job_digest, own_batch, own_versions
+from tilewright.cluster.join.notice import Notice, OtherJobError, PlanDigests, own_batch
 from tilewright.cluster.join.offer import Offer, require_token
 from tilewright.cluster.join.shared_progress import MirroredProgress, StageProgress
 from tilewright.core.control import PREEMPTION_REASON, SuspendControl
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _PLANS = 3  # A plan that was made while a driver created the output may be wrong, so it is made up to so many times.
 _OUTAGE_SECONDS = 300.0  # For so long a copy waits for a store that has answered before.
+_SETBACK_SECONDS = 15.0  # For so long after a setback, a copy leaves the lease to others.
 _CLOSING_SECONDS = 1.0  # The part of the grace period that is kept for ending the node.
 
 
@@ -49,8 +50,9 @@ class Copy:
         self._control = SuspendControl()
         self._planned: Sequence[PlannedJob] = ()
         self._plan_is_fresh = False  # Whether nobody has driven since it was made.
-        self._own_notice = Notice()  # What it would post as the driver.
-        self._holder_at_start: Holder | None = None
+        self._digests = PlanDigests({}, "")
+        self._earlier_holder: Holder | None = None  # An outcome that it had posted is from before this copy's time.
+        self._may_lead_at = 0.0
         self._failed_heads = 0
         self.ended_with_all = False  # Whether what ended it ends every copy: completion, a failure or a pause.
 
@@ -59,7 +61,7 @@ class Copy:
         with suspending() as self._control, contextlib.ExitStack() as stack:
             with refusing_unreadable():
                 self._place.look()
-                self._holder_at_start = self._place.holder
+                self._earlier_holder = self._place.holder
                 self._plan_beside_driver()
             log_earlier_meanings(self._planned)
             offer = Offer.of_this_machine(self._request.options, self._token)
@@ -75,7 +77,7 @@ class Copy:
         """The jobs, planned again unless the last plan is fresh. Planning looks at the outputs."""
         if not self._plan_is_fresh:
             self._planned = plan_jobs(self._request, self._settings, self._control)
-            self._own_notice = Notice(own_versions(), job_digest(self._planned, self._token))
+            self._digests = PlanDigests.of(self._planned, self._token)
         self._plan_is_fresh = False
         return self._planned
 
@@ -99,7 +101,7 @@ class Copy:
         while True:
             try:
                 notice, holder = self._place.look(), self._place.holder
-                if holder != self._holder_at_start:
+                if self._place.has_seen_life:
                     self._plan_is_fresh = False
                 if notice and holder and notice.outcome and self._is_bound_by(notice, holder):
                     return self._adopt_outcome(notice, holder)
@@ -107,9 +109,11 @@ class Copy:
                     self._leave_gracefully(follower)
                 if self._place.is_vacant:
                     notice = self._opening_notice(notice, offer)
-                    if lease := self._place.take(notice, self._control.check):
+                    may_lead = time.monotonic() >= self._may_lead_at
+                    if may_lead and (lease := self._place.take(notice, self._control.check)):
                         break
-                elif notice and holder and not notice.outcome:
+                # A dead driver's token, versions and job are no reason to refuse.
+                elif notice and holder and not notice.outcome and self._place.has_seen_life:
                     self._require_compatible(notice, holder)
                     follower.follow(notice, holder)
                     if notice.progress:
@@ -123,19 +127,23 @@ class Copy:
 
     def _is_bound_by(self, notice: Notice, holder: Holder) -> bool:
         """Whether an outcome ends this copy. One from before its start does not, unless it was queued by then."""
-        start = self._holder_at_start
-        notice_at_start = Notice.of(start)
-        was_there = start and notice_at_start and notice_at_start.outcome == notice.outcome
-        if not (start and was_there and start.staging == holder.staging):
-            return True
-        # That the output was complete says nothing of the sources now.
-        is_complete = notice.outcome and notice.outcome["state"] == "complete"
-        return not is_complete and own_batch() in notice.batches and notice.job == self._own_notice.job
+        assert notice.outcome
+        is_complete = notice.outcome["state"] == "complete"
+        earlier, earlier_notice = self._earlier_holder, Notice.of(self._earlier_holder)
+        if earlier and earlier_notice and earlier_notice.outcome and earlier.staging == holder.staging:
+            # That the output was complete says nothing of the sources now.
+            return not is_complete and own_batch() in notice.batches and self._digests.agrees_with(notice)
+        self._require_compatible(notice, holder)
+        if is_complete and notice.jobs != self._digests.of_all:  # This copy's plan may be the older.
+            self._plan()
+        if is_complete and notice.jobs != self._digests.of_all:  # Its glob has missed sources that there are now.
+            self._earlier_holder = holder
+            return False
+        return True
 
     def _adopt_outcome(self, notice: Notice, holder: Holder) -> Result:
         """Returns or raises as the driver did."""
         assert notice.outcome
-        self._require_compatible(notice, holder)
         self.ended_with_all = True
         self._mirror.end()
         result = require_success(result_from_dict(notice.outcome))
@@ -146,7 +154,7 @@ class Copy:
         """Refuses a driver with other versions, another token or another job."""
         for plans_left in reversed(range(_PLANS)):
             try:
-                notice.require_compatible(self._own_notice, self._token, holder)
+                notice.require_compatible(self._digests, self._token, holder)
                 return
             except OtherJobError:
                 if not plans_left:
@@ -157,9 +165,10 @@ class Copy:
 
     def _opening_notice(self, last: Notice | None, offer: Offer) -> Notice:
         """What this copy posts as it takes the lease."""
-        batches = [*(last.batches if last and not last.outcome else ()), own_batch()]
-        named = list(dict.fromkeys(filter(None, batches)))
-        return replace(self._own_notice, gpu=offer.gpus > 0, batches=named).signed(self._token)
+        last = last if last and not last.outcome else Notice()
+        batches = list(dict.fromkeys(filter(None, [*last.batches, own_batch()])))
+        notice = Notice(gpu=offer.gpus > 0, batches=batches, setbacks=last.setbacks)
+        return self._digests.added_to(notice).signed(self._token)
 
     def _lead(self, lease: Lease, notice: Notice, offer: Offer) -> Result | None:
         """Drives. Returns None if another copy must, and this one can go on as a follower."""
@@ -168,6 +177,9 @@ class Copy:
             return leader.run(self._plan, self._control, self._began, self._command)
         except LeaseLost as loss:
             log.warning(f"This copy drives no longer. {loss}")
+        except Setback as setback:
+            log.warning(f"{setback} Another copy may take over.")
+            self._may_lead_at = time.monotonic() + _SETBACK_SECONDS
         except HeadDidNotStart as error:
             self._failed_heads += 1
             if self._failed_heads == MAX_NODE_FAILURES:
@@ -194,8 +206,10 @@ class Copy:
         self._control.check()
         problem = f"Cannot use {self._place.store}: {error.strerror or error}."
         is_being_removed = error.errno == errno.ENOENT
-        if isinstance(error, UnsupportedStore) or (self._place.holder is None and not is_being_removed):
+        if isinstance(error, UnsupportedStore):
             raise RefusedError(problem) from None
+        if self._place.holder is None and not is_being_removed:
+            raise CannotTakePart(problem) from None
         if time.monotonic() - answered_at > _OUTAGE_SECONDS:
             raise SuspendedError(f"{problem} Once that is mended, the same command continues.") from None
 

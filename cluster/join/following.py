@@ -4,11 +4,11 @@ import logging
 import math
 import time
 
+from tilewright.cluster.join.errors import CannotTakePart, RayFailed
 from tilewright.cluster.join.network import NETWORK_VARIABLE, address_seen_by
 from tilewright.cluster.join.notice import Notice
 from tilewright.cluster.join.offer import Offer
 from tilewright.cluster.ray.node import Node
-from tilewright.core.errors import FailedError, RefusedError
 from tilewright.storage.checkpoint.lease import TAKEOVER_SECONDS, Holder
 
 log = logging.getLogger(__name__)
@@ -45,14 +45,14 @@ class Follower:
             self._node_failures = 0
             self._unreachable_since = None
             if notice.gpu and not self._offer.gpus:
-                raise RefusedError(f"The driver ({driver}) computes on GPUs, and this copy has none that it can use.")
+                raise CannotTakePart(f"The driver ({driver}) computes on GPUs, and this copy has none that it can use.")
         self._has_joined |= self.is_in_cluster
         if self._node and (cause := self._node.cause_of_end):
             self.leave()
             was_sound = time.monotonic() - self._started_at > _SOUND_SECONDS
             self._node_failures = 1 if was_sound else self._node_failures + 1
             if self._node_failures == MAX_NODE_FAILURES:
-                raise FailedError(f"Ray keeps ending on this machine: {cause}. {_REMEDY}")
+                raise RayFailed(f"Ray keeps ending on this machine: {cause}. {_REMEDY}")
             log.warning(f"Ray has ended on this machine: {cause}.")
         elif not self._node and notice.address and (host := self._reach(notice.address, driver)):
             log.info(f"Joining the driver ({driver}) at {notice.address}.")
@@ -72,7 +72,7 @@ class Follower:
                 self._unreachable_since = time.monotonic()
                 log.warning(f"{problem} Trying again.")
             if not self._has_joined and time.monotonic() - self._unreachable_since > _UNREACHABLE_SECONDS:
-                raise RefusedError(f"{problem} {_REMEDY}") from None
+                raise CannotTakePart(f"{problem} {_REMEDY}") from None
             return None
         self._unreachable_since = None
         return host

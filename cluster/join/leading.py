@@ -11,8 +11,10 @@ from typing import Any
 from tilewright.cluster.driver.driver import fit_to_pool, run_jobs
 from tilewright.cluster.engine.progress import Progress
 from tilewright.cluster.engine.settings import EngineSettings
+from tilewright.cluster.engine.stage_runner import SetupError
+from tilewright.cluster.join.errors import RayFailed
 from tilewright.cluster.join.meeting_place import MeetingPlace
-from tilewright.cluster.join.notice import Notice
+from tilewright.cluster.join.notice import Notice, PlanDigests
 from tilewright.cluster.join.offer import Offer
 from tilewright.cluster.join.shared_progress import RecordedProgress
 from tilewright.cluster.ray.pool import RayPool
@@ -23,6 +25,7 @@ from tilewright.core.errors import (
     HeldError,
     SuspendedError,
     TilewrightError,
+    UnreadableError,
     refusing_unreadable,
 )
 from tilewright.core.redaction import map_strings, redact
@@ -34,15 +37,20 @@ from tilewright.tasks.planning.request import PlannedJob
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.05
+_MAX_SETBACKS = 3  # Of drivers in a row. The last of them ends every copy.
 _POLLS_TO_LINGER = 4  # The outcome stays for so many of the other copies' polls.
 
 
-class HeadDidNotStart(FailedError):
+class HeadDidNotStart(RayFailed):
     """Ray's head did not start on this machine. Another copy's may."""
 
 
 class LeaseLost(Exception):
     """Another copy drives by now, or is free to."""
+
+
+class Setback(Exception):
+    """The driver has met what may be its own machine's trouble, or a passing one. Another copy should try."""
 
 
 class Leader:
@@ -76,11 +84,11 @@ class Leader:
     def run(
         self, plan: Callable[[], Sequence[PlannedJob]], copy_control: SuspendControl, began: float, command: str | None
     ) -> Result:
-        """Returns or raises as a run does, or raises LeaseLost."""
+        """Returns or raises as a run does, or raises LeaseLost or Setback."""
         try:
             with self._watching(copy_control), refusing_unreadable():
                 self._pool.prepare()
-                planned = plan()
+                planned = self._plan_and_post(plan)
                 self._start_head()
                 self._fence_silent_driver(planned)
                 result = self._run_jobs(plan, planned, began, command)
@@ -89,17 +97,35 @@ class Leader:
         except HeadDidNotStart:
             raise
         except TilewrightError as error:
+            if not self._control.reason and self._count_setback(error):
+                raise Setback(str(error).partition("\n")[0]) from None
             if self._control.reason == PAUSE_REASON or not self._control.reason:
                 self._post_outcome(error_result(error))
             elif not copy_control.reason:
                 head = self._pool.own_head
                 if head and head.cause_of_end:
-                    raise FailedError(f"Ray's head has ended: {head.cause_of_end}.") from None
+                    raise RayFailed(f"Ray's head has ended: {head.cause_of_end}.") from None
                 raise LeaseLost(self._lease.lost) from None
             raise
         with contextlib.suppress(LeaseLost):  # The output is complete all the same, as the next driver will find.
             self._post_outcome(result)
         return result
+
+    def _plan_and_post(self, plan: Callable[[], Sequence[PlannedJob]]) -> Sequence[PlannedJob]:
+        """Plans, and has the notice say which jobs these are. A glob may match others than it did."""
+        planned = plan()
+        described = PlanDigests.of(planned, self._offer.token).added_to(self._notice)
+        self._post(jobs=described.jobs, samples=described.samples)
+        return planned
+
+    def _count_setback(self, error: TilewrightError) -> bool:
+        """Returns whether another driver should try after this error, and if so counts it in the notice."""
+        may_be_local = isinstance(error, UnreadableError | SetupError) or isinstance(error.__cause__, OSError)
+        setbacks = self._notice.setbacks + 1
+        if may_be_local and setbacks < _MAX_SETBACKS:
+            self._post(setbacks=setbacks)
+            return True
+        return False
 
     def _start_head(self) -> None:
         """Waits for Ray, and posts its address."""
@@ -146,7 +172,7 @@ class Leader:
                 if not replaced_silent_driver or time.monotonic() > retry_until:
                     raise
             time.sleep(self._place.poll_seconds)
-            planned = plan()
+            planned = self._plan_and_post(plan)
 
     def _still_leads(self) -> bool:
         with contextlib.suppress(OSError):
@@ -171,7 +197,7 @@ class Leader:
                 elif head and head.address and head.cause_of_end:
                     self._control.suspend("the end of Ray's head")
                 if progress := self._progress.latest:
-                    self._post(progress=asdict(progress))
+                    self._post(progress=asdict(progress), setbacks=0 if progress.computed else self._notice.setbacks)
 
         watcher = threading.Thread(target=watch, name="leader", daemon=True)
         watcher.start()

@@ -1,6 +1,7 @@
 """Where the copies of a command meet: a folder with one lease, whose holder drives the whole command."""
 
 import contextlib
+import math
 import os
 import time
 from dataclasses import replace
@@ -41,12 +42,14 @@ class MeetingPlace:
         self._root_is_new = not (self.store.remote or self._root.exists())
         self.poll_seconds = _REMOTE_POLL_SECONDS if self.store.remote else _POLL_SECONDS
         self.holder: Holder | None = None  # As of the last `look`.
+        self.has_seen_life = False  # Whether the lease has changed since the first `look`.
         self._changed_at = time.monotonic()
-        self._looked_at = time.monotonic()
+        self._looked_at = -math.inf
 
     def look(self) -> Notice | None:
         """Reads the lease again, and returns its notice."""
         holder = self.holder.reread() if self.holder else latest_holder(self.store)
+        self.has_seen_life |= holder != self.holder and self._looked_at > -math.inf
         self._looked_at = time.monotonic()
         if holder != self.holder:
             self.holder = holder

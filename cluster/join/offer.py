@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 
 from tilewright.cluster.driver.open_pool import local_workers, require_valid_fraction, usable_gpus
+from tilewright.cluster.join.errors import CannotTakePart
 from tilewright.cluster.join.network import own_address
 from tilewright.cluster.pools import hardware
 from tilewright.cluster.ray import shared_connection
@@ -44,12 +45,15 @@ class Offer:
     def of_this_machine(cls, options: RunOptions, token: str) -> "Offer":
         """The workers that the command would have here without --join, within the cores that Slurm has given it."""
         require_valid_fraction(options["gpu_fraction"], options["device"])
-        gpus = usable_gpus(options["device"])
+        try:
+            gpus, host = usable_gpus(options["device"]), own_address()
+        except RefusedError as error:
+            raise CannotTakePart(str(error)) from None
         asked = options["workers"] and int(options["workers"])
         workers = local_workers(gpus, asked, options["gpu_fraction"]) if gpus else asked or _cpu_workers()
         fraction = options["gpu_fraction"] or (1 / math.ceil(workers / gpus) if gpus else 1.0)
         gpus_in_use = min(gpus, math.ceil(workers / workers_per_gpu(fraction)))
-        return cls(workers, gpus_in_use, fraction, own_address(), token)
+        return cls(workers, gpus_in_use, fraction, host, token)
 
     def node(self, host: str) -> NodeSettings:
         """The settings of a node that makes this offer at an address."""

@@ -315,7 +315,7 @@ class RayPool:
         claim = Claim(
             self._priority,
             self._began,
-            parts=_gpu_parts(self._gpu_fraction) if self.gpu else PARTS,
+            parts=PARTS // workers_per_gpu(self._gpu_fraction) if self.gpu else PARTS,  # With what it leaves unusable.
             wanted=wanted if time.monotonic() - asked_at < _DEMAND_SECONDS else 0,
             held=sum(1 for state in self._actors.copy().values() if state.node and not state.taken),
         )

@@ -5,10 +5,12 @@ It uses only the standard library, so that it is ready for signals at once.
 """
 
 import os
+import random
 import re
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,8 +24,11 @@ _CRASHES_SUFFIX = ".crashes"  # How many attempts in a row have crashed with no 
 MAX_REQUEUES_VARIABLE = "TILEWRIGHT_MAX_REQUEUES"
 DEFAULT_MAX_REQUEUES = 100
 _MAX_CRASHES = 3
+_SLURM_TRIES = 5
+LOCAL_TROUBLE = 71  # A copy's exit status if its node or a passing outage may be to blame. It counts as a crash.
 _SUSPENDED = 75
 _FINAL_STATUSES = (0, 1, 2)  # Complete, failed and refused.
+_BUSY = re.compile("timed out|Unable to contact|temporarily|Zero Bytes")  # In the errors of Slurm's programs.
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ def reason_not_to_requeue(attempt: Attempt) -> str | None:
     if attempt.near_time_limit and not attempt.made_progress:
         return "this attempt finished no chunk, so the next would not either. Give it a longer --time"
     if attempt.crashes >= _MAX_CRASHES:
-        return f"it was killed {attempt.crashes} times before a chunk was finished, perhaps for lack of memory"
+        return f"it has died or been unable to work {attempt.crashes} times in a row before a chunk was finished"
     if attempt.restarts >= attempt.max_restarts:
         return f"it has restarted {attempt.restarts} times, which is {MAX_REQUEUES_VARIABLE}"
     return None
@@ -67,7 +72,7 @@ def main() -> int:
     stopped = status in (_SUSPENDED, -signal.SIGTERM, -signal.SIGUSR1)  # By the last two before it was ready for them.
     exit_status = status if status in _FINAL_STATUSES else _SUSPENDED
     if (folder / OUTCOME_FILE).exists():
-        subprocess.run(["scancel", "--state=PENDING", array], check=False)
+        _call_slurm("scancel", "--state=PENDING", array)
         return exit_status
 
     job = f"{array}_{number}"
@@ -90,9 +95,11 @@ def main() -> int:
     if reason := reason_not_to_requeue(attempt):
         _say(f"Not requeued: {reason}.")
     else:
-        _say("Requeueing." if stopped else f"Requeueing, as the copy has died (status {status}).")
+        _say("Requeueing." if stopped else f"Requeueing, as the copy has ended with status {status}.")
         # This fails if Slurm has requeued it already, as most preemptible partitions do.
-        subprocess.run(["scontrol", "requeue", job], stderr=subprocess.DEVNULL if preempted else None, check=False)
+        done = _call_slurm("scontrol", "requeue", job)
+        if done.returncode and not preempted:
+            _say(f"scontrol requeue failed: {done.stderr.strip()}")
     return exit_status
 
 
@@ -112,9 +119,19 @@ def _run_copy(folder: Path) -> tuple[int, set[int]]:
                 passed_on = True
 
 
+def _call_slurm(*words: str) -> "subprocess.CompletedProcess[str]":
+    """Runs one of Slurm's programs, again if the controller is too busy. Many copies reach their limit together."""
+    for _ in range(_SLURM_TRIES):
+        done = subprocess.run(words, capture_output=True, text=True, check=False)
+        if not (done.returncode and _BUSY.search(done.stderr + done.stdout)):
+            break
+        time.sleep(random.uniform(0.5, 3))
+    return done
+
+
 def _job_fields(job: str) -> dict[str, str]:
     """What `scontrol show job` says of a job. Empty if Slurm does not answer."""
-    shown = subprocess.run(["scontrol", "show", "job", job], capture_output=True, text=True, check=False).stdout
+    shown = _call_slurm("scontrol", "show", "job", job).stdout
     return dict(re.findall(r"(\w+)=(\S*)", shown))
 
 

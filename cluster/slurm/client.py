@@ -24,7 +24,8 @@ from tilewright.tasks.planning.request import Request
 log = logging.getLogger(__name__)
 
 _WARNING_SECONDS = 60  # Before the time limit. Slurm may give its warning up to a minute sooner.
-_GPU_OPTION = re.compile(r"-G|--(gpus|gres(=|$)|tres-per-task)")
+_GPU_OPTION = re.compile(r"(^| )(-G|--gpus|--(gres|tres-per-task)[= ](\S*gpu|none))")
+_GRES_OPTION = re.compile(r"(?:^| )--gres[= ](\S+)")
 _RESERVED_OPTION = re.compile(r"-[aoeJW]|--(array|output|error|job-name|no-requeue|wait|wrap|test-only)(=|$)")
 _SIZE_OPTION = re.compile(r"(?:-[Nn] ?|--(?:nodes|ntasks)[= ])(\S+)")
 
@@ -36,8 +37,8 @@ def submit_copies(
     if isinstance(copies, bool) or not isinstance(copies, Integral) or int(copies) < 1:
         raise RefusedError(f"--slurm takes the number of jobs to queue, from 1 up, not {copies!r}.")
     sbatch_options = _parse_sbatch_options(sbatch)
-    if request.options["device"] != "cpu" and not any(map(_GPU_OPTION.match, sbatch_options)):
-        sbatch_options.append("--gres=gpu:1")
+    if request.options["device"] != "cpu":
+        sbatch_options = with_one_gpu(sbatch_options)
     _require_runnable(request)
     payload = Payload.of(request, command)
     output = redact_word(str(payload.request.output))
@@ -75,6 +76,15 @@ def _parse_sbatch_options(sbatch: str | Sequence[str] | None) -> list[str]:
         if (size := _SIZE_OPTION.match(f"{word} {following}")) and size[1] != "1":
             raise RefusedError(f"Each job is one task on one node, so leave {word} out of --sbatch. Raise --slurm.")
     return words
+
+
+def with_one_gpu(words: list[str]) -> list[str]:
+    """sbatch's options with a request for a GPU, unless they have one. Of two --gres, sbatch takes the last."""
+    text = " ".join(words)
+    if _GPU_OPTION.search(text):
+        return words
+    others = _GRES_OPTION.findall(text)[-1:]
+    return [*words, f"--gres={','.join([*others, 'gpu:1'])}"]
 
 
 def _require_runnable(request: Request) -> None:

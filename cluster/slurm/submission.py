@@ -99,6 +99,8 @@ class SlurmSubmission:
 
     def note_ending(self, copy: str, result: Result, *, ends_all: bool) -> None:
         """Stores how a copy has ended. If that ends them all, the request and the token are no longer needed."""
+        if result.state == "running":  # That is said of another run, which holds the output.
+            result = replace(result, state="suspended")
         _write_json(self.folder / (OUTCOME_FILE if ends_all else copy + _ENDING_SUFFIX), result.to_dict())
         if ends_all:
             self._forget_request()
@@ -174,15 +176,15 @@ class SlurmSubmission:
             for line in self.new_log_lines():
                 show(line)
             if ended:
+                self._forget_request()
                 return self.final_result()
             time.sleep(_POLL_SECONDS)
 
     def stop(self) -> None:
         """Suspends the copies that run, cancels those that wait, and returns once none is left."""
-        if self.name not in commands.queued_jobs():
-            return
-        (self.folder / CANCELLED_FILE).touch()  # First, so that no copy requeues itself.
-        commands.cancel_jobs(self.name)
+        if self.name in commands.queued_jobs():
+            (self.folder / CANCELLED_FILE).touch()  # First, so that no copy requeues itself.
+            commands.cancel_jobs(self.name)
         while states := commands.queued_jobs().get(self.name):
             if "PENDING" in states:  # It was being requeued just then.
                 commands.cancel_jobs(self.name)

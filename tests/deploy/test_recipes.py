@@ -45,7 +45,7 @@ def test_the_job_fits_kubernetes_schema_which_notices_a_slip():
     checker = pytest.importorskip("kubernetes_validate")
     checker.validate(JOB, "1.31", strict=True)
     slip = copy.deepcopy(JOB)
-    slip["spec"]["podFailurePolicy"]["rules"][1]["onExitCodes"]["value"] = [1]
+    slip["spec"]["podFailurePolicy"]["rules"][0]["onPodConditions"][0]["value"] = "True"
     with pytest.raises(checker.ValidationError, match="'value' was unexpected"):
         checker.validate(slip, "1.31", strict=True)
 

@@ -252,7 +252,7 @@ def test_an_array_finishes_one_output_whatever_becomes_of_its_jobs(slurm, source
     assert tw.verify(output).state == "complete"
     assert stored(output) == stored(clean)
     log = submission.log()
-    for text in ("Suspended by SIGTERM", "Suspended by SIGUSR1", "the copy has died (status -9)"):
+    for text in ("Suspended by SIGTERM", "Suspended by SIGUSR1", "the copy has ended with status -9"):
         assert text in log
     (token,) = {line.split()[3] for line in lines(tmp_path / "calls")}
     assert token not in log

@@ -8,11 +8,13 @@ import pytest
 from support import noise, run, wait_until, write
 
 import tilewright as tw
-from tilewright.cluster.join import copy, following, network
+from tilewright.cluster.join import copy, following, meeting_place, network
 from tilewright.cluster.join.meeting_place import MeetingPlace
-from tilewright.cluster.join.notice import Notice, job_digest, own_versions
+from tilewright.cluster.join.notice import Notice, PlanDigests
 from tilewright.core.result import Result
+from tilewright.storage.checkpoint.lease import Lease
 from tilewright.storage.checkpoint.run_status import RunStatus
+from tilewright.storage.locations import store_at
 from tilewright.tasks.planning.array_request import ArrayRequest
 from tilewright.tasks.planning.options import with_defaults
 
@@ -37,8 +39,12 @@ def _never_leads(source, monkeypatch):
 @pytest.fixture
 def notice(source, output, token):
     """What a driver of the same job would post."""
+    return notice_of(source, output, token)
+
+
+def notice_of(source, output, token):
     request = ArrayRequest(sources=[source], output=output, steps=[STEP], options=with_defaults({}))
-    return Notice(own_versions(), job_digest(request.plan(lambda: None), token)).signed(token)
+    return PlanDigests.of(request.plan(lambda: None), token).added_to(Notice()).signed(token)
 
 
 @contextlib.contextmanager
@@ -76,6 +82,37 @@ def test_an_address_that_was_altered_in_the_store_is_not_contacted(source, outpu
 def test_another_job_is_refused_even_with_overwrite(source, output, notice, change):
     with posted(output, notice), pytest.raises(tw.RefusedError, match="at work on another job"):
         join(source, output, overwrite=True, **change)
+
+
+@pytest.mark.parametrize(
+    "change", [{"signature": "of another token"}, {"versions": {}}, {"samples": {}}, {"gpu": True}]
+)
+def test_a_dead_driver_on_another_machine_is_replaced_whatever_it_was(source, output, notice, monkeypatch, change):
+    monkeypatch.setattr(meeting_place, "TAKEOVER_SECONDS", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr("tilewright.storage.checkpoint.lease._machine_id", lambda: "elsewhere")
+        MeetingPlace(output).take(replace(notice, **change), lambda: None).stop()
+    with pytest.raises(TookTheLead):
+        join(source, output)
+
+
+@pytest.mark.parametrize("grown", [False, True])
+def test_a_copy_whose_glob_matches_more_helps_and_then_drives_the_rest(token, monkeypatch, grown):
+    for name in "bc":
+        write(f"in/{name}.zarr", noise(8), 4)
+    theirs = notice_of("in/*.zarr", pattern := "out/{name}.zarr", token)
+    if grown:
+        write("in/a.zarr", noise(8), 4)
+    lease = MeetingPlace(pattern).take(theirs, lambda: None)
+
+    def complete(*_):
+        lease.status = RunStatus(notice=replace(theirs, outcome=Result(state="complete").to_dict()).encode())
+        lease.release("complete")
+
+    monkeypatch.setattr(following.Follower, "follow", complete)
+    with pytest.raises(TookTheLead) if grown else contextlib.nullcontext():
+        assert join("in/*.zarr", pattern).state == "complete"
+    assert lease.status.state == "complete"
 
 
 def test_a_driver_out_of_reach_is_named(source, output, notice, token, closed_address, monkeypatch):
@@ -169,6 +206,14 @@ def test_a_pause_between_two_drivers_ends_the_copies_that_are_queued(source, out
     with pytest.raises(tw.SuspendedError, match="tilewright pause"):
         join(source, output)
     assert run(source, output, STEP).state == "complete"
+
+
+def test_a_pause_reaches_a_plain_run_that_has_resumed_after_the_copies(source, output, notice):
+    with posted(output, notice):
+        pass
+    plain = Lease(store_at(output), RunStatus(), lambda: None)
+    threading.Thread(target=lambda: wait_until(lambda: plain.pause_requested) and plain.release("suspended")).start()
+    assert tw.pause(output).state == "suspended"
 
 
 def test_patterns_meet_apart_and_beside_their_outputs(tmp_path):

@@ -1,6 +1,7 @@
 """Real copies of one command, each a process with a Ray node of its own."""
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -14,6 +15,7 @@ from support import COMMAND, assert_same, chunk_files, lines, noise, read, recor
 from support.servers import Place
 
 import tilewright as tw
+from tilewright.cluster.join.leading import Leader
 from tilewright.cluster.join.meeting_place import MeetingPlace
 
 pytestmark = pytest.mark.ray
@@ -217,6 +219,26 @@ def test_a_copy_alone_from_python_leaves_a_clean_group_and_sees_a_later_edit(sou
     array[0, 0] = data[0, 0] = 7
     assert tw.run(source, output, tw.ops.copy, **options).objects.computed == 2
     assert_same(read(output / "0"), data)
+
+
+@pytest.mark.parametrize("outages", [2, 3])
+def test_only_the_third_storage_error_of_drivers_in_a_row_ends_the_job(source, output, monkeypatch, outages):
+    def start_head(leader, original=Leader._start_head):
+        if errors:
+            raise errors.pop()
+        original(leader)
+
+    write(source, data := noise(8), 4)
+    errors = [OSError(errno.EIO, "Input/output error") for _ in range(outages)]
+    monkeypatch.setattr(Leader, "_start_head", start_head)
+    monkeypatch.setattr("tilewright.cluster.join.copy._SETBACK_SECONDS", 0)
+    if outages == 3:
+        with pytest.raises(tw.RefusedError, match="Input/output error"):
+            tw.run(source, output, tw.ops.copy, join=True, workers=1)
+        assert (errors, output.exists()) == ([], False)
+    else:
+        tw.run(source, output, tw.ops.copy, join=True, workers=1)
+        assert_same(read(output), data)
 
 
 def test_a_copy_whose_ray_ends_starts_it_again_unless_it_drives(copies, source, output):

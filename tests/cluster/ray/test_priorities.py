@@ -77,15 +77,14 @@ def test_a_long_tile_makes_way_for_a_higher_priority_whose_claim_ends_with_its_d
     patient = start("patient", "--grace=1")
     wait_until(lambda: workers("patient") == 2 and recorded("patient.zarr"))
     Path("patient.stuck").touch()
-    before = recorded("patient.zarr")
     urgent = start("urgent", "--priority=5")
     wait_until(lambda: (workers("patient"), workers("urgent")) == (0, 2))
-    assert recorded("patient.zarr") >= before
+    kept, begun_by_then = recorded("patient.zarr"), len(lines("patient.calls"))
     Path("patient.stuck").unlink()
     urgent.send_signal(signal.SIGKILL)
     wait_until(lambda: workers("patient") == 2)
     begun = finish("patient", patient, source)
-    assert len(begun) <= 200 + 2 * 2  # Each worker lost the tile that was stuck, and at most the one before.
+    assert len(begun) - begun_by_then == 200 - kept  # No recorded tile was begun again.
 
 
 def test_jobs_share_what_other_programs_leave(cluster, start, source):

@@ -6,7 +6,9 @@ import pytest
 from support import noise, write
 
 import tilewright as tw
-from tilewright.cluster.slurm.batch_job import Attempt, reason_not_to_requeue
+from tilewright.cluster.slurm.batch_job import LOCAL_TROUBLE, Attempt, reason_not_to_requeue
+from tilewright.cluster.slurm.client import with_one_gpu
+from tilewright.cluster.slurm.submission import SlurmSubmission, list_submissions
 
 AT_TIME_LIMIT = Attempt(75, True, cancelled=False, made_progress=True, crashes=0, restarts=0, max_restarts=100)
 
@@ -17,7 +19,8 @@ AT_TIME_LIMIT = Attempt(75, True, cancelled=False, made_progress=True, crashes=0
         ({}, None),
         ({"near_time_limit": False, "made_progress": False}, None),
         ({"near_time_limit": False, "status": -9, "made_progress": False, "crashes": 2}, None),
-        ({"near_time_limit": False, "status": -9, "made_progress": False, "crashes": 3}, "killed 3 times"),
+        ({"near_time_limit": False, "status": -9, "made_progress": False, "crashes": 3}, "3 times in a row"),
+        ({"near_time_limit": False, "status": LOCAL_TROUBLE, "made_progress": False, "crashes": 1}, None),
         ({"made_progress": False}, "finished no chunk"),
         ({"cancelled": True}, "cancelled"),
         ({"status": 1}, "failed"),
@@ -56,3 +59,29 @@ def test_a_bad_submission_is_refused_and_leaves_nothing(source, output, tmp_path
         tw.submit(source, output, tw.ops.copy, **options)
     assert not output.exists()
     assert list(tmp_path.glob("state/tilewright/slurm/*")) == []
+
+
+@pytest.mark.parametrize(
+    ("given", "added"),
+    [
+        ("--time=5", "--gres=gpu:1"),
+        ("--gres=lscratch:100", "--gres=lscratch:100,gpu:1"),
+        ("--gres lscratch:100 --partition=gpu", "--gres=lscratch:100,gpu:1"),
+        ("--gres=lscratch:100,gpu:a100:1", ""),
+        ("--gres gpu:2", ""),
+        ("--gpus-per-node=1", ""),
+        ("-G1", ""),
+        ("--gres=none", ""),
+    ],
+)
+def test_a_gpu_is_asked_for_unless_the_user_has(given, added):
+    assert with_one_gpu(given.split()) == f"{given} {added}".split()
+
+
+def test_a_submission_that_found_its_output_held_has_ended(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    submission = SlurmSubmission.create(b"a secret", "copy", "out.zarr")
+    assert submission.folder.stat().st_mode & 0o777 == 0o700
+    submission.note_ending("1", tw.Result(state="running", error="held by another run"), ends_all=True)
+    assert [job["state"] for job in list_submissions()] == ["suspended"]
+    assert sorted(file.name for file in submission.folder.iterdir()) == ["outcome.json", "submission.json"]
