@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from tilewright.core.control import InterruptCheck
 from tilewright.core.grid import Box, unravel
-from tilewright.storage.arrays import chunk_keys, local_listing
+from tilewright.storage.arrays import chunk_keys
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.local_keys import local_keys
+from tilewright.storage.arrays.local_listing import LocalListing, in_batches
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.native.chunks import Chunks
 from tilewright.storage.stores.folder import FolderStore
@@ -43,14 +44,16 @@ def _rows(tables: Iterable[Versions]) -> Iterator[tuple[int, Version]]:
 
 
 def _scan(store: Store, layout: Layout, interrupt: InterruptCheck) -> Iterator[Versions]:
-    keys = local_keys(store, layout)
-    if keys and isinstance(store, FolderStore):
-        if layout.separator == "/":
-            return map(_as_versions, local_listing.list_nested(store, layout, keys, interrupt))
-        numbers = (number for number in map(layout.numbering(), store.keys("", 1)) if number is not None)
-        return map(_as_versions, local_listing.stat_listed(store, layout, keys, numbers, interrupt))
+    if local := _local_listing(store, layout, interrupt):
+        return map(_as_versions, local.with_versions(local.find()))
     listing = store.walk(*_chunk_folder(layout)) if store.listable else _probe_every_key(store, layout)
     return _tables(listing, layout.numbering(), interrupt)
+
+
+def _local_listing(store: Store, layout: Layout, interrupt: InterruptCheck) -> LocalListing | None:
+    """The quick way to list an array, if its stored objects are local files."""
+    keys = local_keys(store, layout)
+    return LocalListing(store, layout, keys, interrupt) if keys and isinstance(store, FolderStore) else None
 
 
 def _as_versions(chunks: Chunks) -> Versions:
@@ -95,12 +98,9 @@ def _scan_flat_source(store: Store, layout: Layout, interrupt: InterruptCheck) -
             others.append(name)
         return number
 
-    keys = local_keys(store, layout)
-    if keys and isinstance(store, FolderStore):
-        numbers = (number for number in map(number_of, store.keys("", 1)) if number is not None)
-        tables: Iterator[Versions] = map(
-            _as_versions, local_listing.stat_listed(store, layout, keys, numbers, interrupt)
-        )
+    tables: Iterator[Versions]
+    if local := _local_listing(store, layout, interrupt):
+        tables = map(_as_versions, local.with_versions(in_batches(map(number_of, store.keys("", 1)))))
     else:
         tables = _tables(store.walk_root(), number_of, interrupt)
     own_key = yield from _noting_a_key(layout, tables)
@@ -151,9 +151,13 @@ def _scan_unlisted_source(store: Store, layout: Layout, interrupt: InterruptChec
 
 def presence_mask(store: Store, layout: Layout) -> NDArray[np.bool_]:
     """For each stored object of an array, whether it exists. It takes listings only, so is quicker than `scan`."""
-    numbers = map(layout.numbering(), store.keys(*_chunk_folder(layout)))
+    if local := _local_listing(store, layout, lambda: None):
+        batches = local.find()
+    else:
+        batches = in_batches(map(layout.numbering(), store.keys(*_chunk_folder(layout))))
     present = np.zeros(layout.total, bool)
-    present[np.fromiter((number for number in numbers if number is not None), np.int64)] = True
+    for chunks in batches:
+        present[chunks["number"]] = True
     return present
 
 

@@ -1,68 +1,118 @@
-"""Lists the chunks or shards of an array in a local folder, by the native library and on several threads."""
+"""Lists the chunks or shards of an array in a local folder, by the native library and on many threads."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from tilewright.core.control import InterruptCheck
+from tilewright.core.digest import Integers
 from tilewright.core.grid import unravel
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.native import files
 from tilewright.storage.native.chunks import Chunks, new_chunks
 from tilewright.storage.stores.folder import FolderStore
+from tilewright.storage.stores.folder_threads import MAX_IN_FLIGHT, shares, threaded_map
 
-_THREADS = 16  # A file system's answers take longer than the work of asking.
 _FILES_PER_CALL = 1024
+_FILES_PER_BATCH = MAX_IN_FLIGHT * _FILES_PER_CALL
+_CALLS_PER_LISTING = 4  # To open a folder, read it, find its end and close it.
 
 
-def list_nested(store: FolderStore, layout: Layout, keys: files.Keys, interrupt: InterruptCheck) -> Iterator[Chunks]:
-    """The stored objects and their versions, in batches, where each row along the last axis has a folder."""
-    root, depth = layout.key_prefix.rstrip("/"), len(layout.grid) - 1
-    folders = store.keys(root, depth) if depth else iter([root])
-    first_numbers = (layout.number(f"{folder}/0".lstrip("/")) for folder in folders)
+@dataclass(frozen=True)
+class LocalListing:
+    """Finds the files of one array's stored objects.
 
-    def list_rows(numbers: list[int]) -> Chunks:
-        rows = new_chunks(numbers)
-        found = files.list_rows(keys, rows)
-        for first in rows["number"][rows["served"] == 0].tolist():
-            names = store.keys(layout.key(unravel(first, layout.grid)).rpartition("/")[0], 1)
-            found = np.concatenate([found, new_chunks([n for n in map(layout.number, names) if n is not None])])
-        return _completed(store, layout, found)
+    With nested keys, a folder at depth `axis` holds the entries along that axis. It is known by the number of the first
+    stored object that could lie below it.
+    """
 
-    rows_per_call = max(_FILES_PER_CALL // layout.grid[-1], 1)
-    return _in_parallel(list_rows, (n for n in first_numbers if n is not None), rows_per_call, interrupt)
+    store: FolderStore
+    layout: Layout
+    keys: files.Keys
+    interrupt: InterruptCheck
+
+    def find(self) -> Iterator[Chunks]:
+        """The stored objects, in batches. Only those that are marked as served have their versions."""
+        if self.layout.separator == "/":
+            return self._below(np.zeros(1, np.int64), 0)
+        return in_batches(map(self.layout.numbering(), self.store.keys("", 1)))
+
+    def with_versions(self, batches: Iterable[Chunks]) -> Iterator[Chunks]:
+        """Gives every stored object in these batches its version, and leaves out those that have gone."""
+        for chunks in batches:
+            self._stat(chunks)
+            yield _completed(self.store, self.layout, chunks)
+
+    def _below(self, folders: Integers, axis: int) -> Iterator[Chunks]:
+        """The stored objects below some folders of one depth."""
+        grid = self.layout.grid
+        if axis == len(grid):  # These are the files themselves.
+            for start in range(0, len(folders), _FILES_PER_BATCH):
+                yield new_chunks(folders[start : start + _FILES_PER_BATCH])
+            return
+        capacity = math.prod(grid[axis:])
+        # As where each chunk is a whole plane. Asking for the few files by name costs less than listing them.
+        by_name = axis > 0 and capacity <= _CALLS_PER_LISTING < capacity * grid[axis - 1]
+        step = max(_FILES_PER_BATCH // grid[axis], MAX_IN_FLIGHT)
+        for start in range(0, len(folders), step):
+            some = folders[start : start + step]
+            if by_name:
+                chunks = new_chunks(np.add.outer(some, np.arange(capacity)).ravel())
+                self._stat(chunks)
+                is_full = chunks["served"].reshape(-1, capacity).all(axis=1)
+                yield chunks[is_full.repeat(capacity)]
+                some = some[~is_full]  # Only a listing tells what is absent from a broken link.
+            yield from self._below(self._entries(some, axis), axis + 1)
+
+    def _entries(self, folders: Integers, axis: int) -> Integers:
+        """What some folders of one depth hold: files at the last axis, and otherwise folders."""
+
+        def list_some(part: slice) -> Integers:
+            records = new_chunks(folders[part])
+            found = files.list_folders(self.keys, axis, records)
+            unserved = records["number"][records["served"] == 0].tolist()
+            return np.concatenate([found, *(self._entries_by_store(folder, axis) for folder in unserved)])
+
+        most = max(_FILES_PER_CALL // (self.layout.grid[axis] + _CALLS_PER_LISTING), 1)
+        entries = [np.zeros(0, np.int64)]
+        for found in threaded_map(list_some, shares(len(folders), most, least=_CALLS_PER_LISTING)):
+            self.interrupt()
+            entries.append(found)
+        return np.concatenate(entries)
+
+    def _entries_by_store(self, folder: int, axis: int) -> Integers:
+        """What a folder holds that the library could not list. The store retries, or names the cause."""
+        layout = self.layout
+        path = layout.key_prefix + "/".join(map(str, unravel(folder, layout.grid)[:axis]))
+        first_below = "/0" * (len(layout.grid) - axis - 1)
+        numbers = (layout.number(key + first_below) for key in self.store.keys(path.rstrip("/"), 1))
+        return np.array([number for number in numbers if number is not None], np.int64)
+
+    def _stat(self, chunks: Chunks) -> None:
+        """Fills in the versions of the chunks that are not yet served, as far as the library finds them."""
+        unserved = chunks["served"] == 0
+        asked = chunks[unserved]
+        for _ in threaded_map(
+            lambda part: files.stat_files(self.keys, asked[part]), shares(len(asked), _FILES_PER_CALL)
+        ):
+            self.interrupt()
+        chunks[unserved] = asked
 
 
-def stat_listed(
-    store: FolderStore, layout: Layout, keys: files.Keys, numbers: Iterable[int], interrupt: InterruptCheck
-) -> Iterator[Chunks]:
-    """The versions of stored objects that a listing has shown, in batches."""
-
-    def stat(some: list[int]) -> Chunks:
-        chunks = new_chunks(some)
-        files.stat_files(keys, chunks)
-        return _completed(store, layout, chunks)
-
-    return _in_parallel(stat, numbers, _FILES_PER_CALL, interrupt)
+def in_batches(numbers: Iterable[int | None]) -> Iterator[Chunks]:
+    """Batches of the stored objects with these numbers. None stands for some other file."""
+    remaining = (number for number in numbers if number is not None)
+    while batch := list(itertools.islice(remaining, _FILES_PER_BATCH)):
+        yield new_chunks(batch)
 
 
 def _completed(store: FolderStore, layout: Layout, chunks: Chunks) -> Chunks:
     """Asks the store for the versions that the library could not find, and leaves out the files that have gone."""
-    for place in np.flatnonzero(chunks["served"] == 0).tolist():
-        version = store.listed_version(layout.key(unravel(chunks["number"][place], layout.grid)))
+    places = np.flatnonzero(chunks["served"] == 0)
+    keys = (layout.key(unravel(number, layout.grid)) for number in chunks["number"][places].tolist())
+    for place, version in zip(places, store.map(store.listed_version, keys), strict=True):
         chunks["size"][place], chunks["stamp"][place], chunks["ctime"][place] = version
     return chunks[chunks["size"] >= 0]
-
-
-def _in_parallel(
-    work: Callable[[list[int]], Chunks], numbers: Iterable[int], per_call: int, interrupt: InterruptCheck
-) -> Iterator[Chunks]:
-    """Applies `work` to a few numbers at a time. Each batch has the results of a few calls for each thread."""
-    numbers = iter(numbers)
-    calls = iter(lambda: list(itertools.islice(numbers, per_call)), [])
-    with ThreadPoolExecutor(_THREADS) as threads:
-        while results := list(threads.map(work, itertools.islice(calls, 4 * _THREADS))):
-            interrupt()
-            yield np.concatenate(results)

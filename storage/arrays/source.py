@@ -11,6 +11,7 @@ from tilewright.core.grid import Index
 from tilewright.storage.arrays import shards
 from tilewright.storage.arrays.codecs import CpuCodec, max_chunk_bytes
 from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.remote.errors import Unreachable
 from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Store, Version
@@ -62,7 +63,8 @@ class Source:
                     outage.append(error)
                 return error
 
-        yield from self.store.map(attempt, objects)
+        each = map if isinstance(self.store, FolderStore) else self.store.map  # A worker has its own threads for files.
+        yield from each(attempt, objects)
 
     def _read(self, chunks: Sequence[Index]) -> list[StoredChunk]:
         layout = self.layout

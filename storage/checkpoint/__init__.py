@@ -4,8 +4,8 @@ It lives in the output's `.tilewright/` folder, and docs/format.md describes eac
 or a shard if the array has shards. Start with `audit`, which decides whether one is done.
 
 - Which job is this? `record` is the job record, `job_identity` compares two, and `marks` recognises a job's output.
-- What is done? `sink` commits stored objects and records them in the `ledger`, which `audit` checks against the store.
-  `partials` saves the iterations of a tile that is not done yet.
+- What is done? `sink` commits stored objects and records them in the `ledger`, which `audit` checks against the store,
+  if need be by their `checksums`. `partials` saves the iterations of a tile that is not done yet.
 - Who may write? The one run that holds the `lease`. It keeps its `run_status` in the lease file.
 - What has changed since the last run? `code_changes` and `dependencies` cover the tasks, and `seen_sources` and
   `missing_chunks` the sources. `consent` decides whether `--accept` covers a change.

@@ -11,8 +11,6 @@ The done rule has three parts:
 No part depends on the order of the records, so any number of writers may add them.
 """
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -23,13 +21,10 @@ from tilewright.core.grid import Mask, unravel
 from tilewright.storage.arrays.listing import scan_in_batches
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.target import Target
+from tilewright.storage.checkpoint.checksums import read_checksums, read_in_parallel
 from tilewright.storage.checkpoint.ledger import BLANK, OUTSIDE, RECORD, REWRITING, Ledger, Records, rewriting_notes
 from tilewright.storage.conventions.attributes import CATEGORICAL_ATTRIBUTE
-from tilewright.storage.stores.staging import CHECKPOINT, Staging, read_checksum
-
-_LOCAL_READ_THREADS = 8
-_REMOTE_READ_THREADS = 32
-_READS_QUEUED = 1 << 14  # At most so many at a time, since a future takes far more memory than its result.
+from tilewright.storage.stores.staging import CHECKPOINT, Staging
 
 
 class Expectation(NamedTuple):
@@ -201,21 +196,12 @@ class Audit:
 
     def _with_matching_checksum(self, records: Records) -> Records:
         """Reads each record's stored object, and returns the records that match it, with its present stamp."""
-
-        def matches(row: int) -> bool:
-            key = self._target.key(unravel(records["number"][row], self._ledger.grid))
-            stored = read_checksum(self._ledger.store, key)
-            if stored is None:
-                return False
-            version, stored_checksum = stored
-            if version.size != records["size"][row] or stored_checksum != records["checksum"][row]:
-                return False
-            if records["stamp"][row] != version.stamp:
-                records["stamp"][row] = version.stamp
-                self._restamped = True
-            return True
-
-        return records[self._test_in_parallel(matches, len(records))]
+        stored = read_checksums(self._ledger.store, self._target, records, self._interrupt)
+        matches = (stored["size"] == records["size"]) & (stored["checksum"] == records["checksum"])
+        matching: Records = records[matches]
+        self._restamped |= bool((matching["stamp"] != stored["stamp"][matches]).any())
+        matching["stamp"] = stored["stamp"][matches]
+        return matching
 
     def _find_edits(self, erasable: bool) -> None:
         """Tells what another program did on purpose from damage, and from the job's own unrecorded work."""
@@ -228,26 +214,12 @@ class Audit:
         def decodes(position: int) -> bool:
             return self._array.decodes(unravel(rewritten[position], self._ledger.grid))
 
-        self.edited[rewritten] = self._test_in_parallel(decodes, len(rewritten))
+        self.edited[rewritten] = read_in_parallel(self._ledger.store, decodes, len(rewritten), self._interrupt)
         if erasable:
             self.edited |= changed & self.recorded & ~self.stored
         if self.edited.any():  # Their records are the evidence, so they stay.
             tables = self._ledger.read(self._batch_names)
             self._edited_records = [records[self.edited[records["number"]]] for records in tables]
-
-    def _test_in_parallel(self, test: Callable[[int], bool], count: int) -> Mask:
-        """Applies a test that reads a stored object to each number below `count`, several at a time."""
-
-        def interruptible(number: int) -> bool:
-            self._interrupt()
-            return test(number)
-
-        results = np.zeros(count, bool)
-        with ThreadPoolExecutor(_REMOTE_READ_THREADS if self._ledger.store.remote else _LOCAL_READ_THREADS) as threads:
-            for start in range(0, count, _READS_QUEUED):
-                part = range(start, min(start + _READS_QUEUED, count))
-                results[part] = list(threads.map(interruptible, part))
-        return results
 
 
 def deletions_are_edits(result: Metadata, was_complete: bool) -> bool:

@@ -2,6 +2,8 @@
 
 import errno
 import functools
+import itertools
+import math
 import os
 import threading
 from collections import OrderedDict
@@ -18,11 +20,13 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.formats.array_file import ArrayFile, ChunkFolder, FileStamps
+from tilewright.storage.stores.folder_threads import shares, threaded_map
 from tilewright.storage.stores.readonly import ReadOnlyStore
 from tilewright.storage.stores.remote.errors import StoreError
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Version
 
 _METADATA_KEY = "zarr.json"
+_LAYERS_PER_CALL = 256  # In a folder of slices, each layer has files of its own to look at.
 _MAX_CACHED_FILES = 32
 _file_cache: OrderedDict[object, ArrayFile] = OrderedDict()  # The least recently used comes first.
 _file_cache_lock = threading.Lock()
@@ -108,8 +112,11 @@ class VirtualZarr(ReadOnlyStore):
                 yield self.layout.key(index), self._chunk_version(_stamps_of(file_version))
             return
         grid, split = self.layout.grid, array_file.layer_axes
-        for layer, layer_index in enumerate(Box.whole(grid[:split]).indices()):
-            version = self._chunk_version(array_file.file_stamps(layer))
+        layers = range(math.prod(grid[:split]))
+        parts = shares(len(layers), _LAYERS_PER_CALL)
+        stamps = threaded_map(lambda part: list(map(array_file.file_stamps, layers[part])), parts)
+        versions = map(self._chunk_version, itertools.chain.from_iterable(stamps))
+        for layer_index, version in zip(Box.whole(grid[:split]).indices(), versions, strict=True):
             for index_in_layer in Box.whole(grid[split:]).indices():
                 yield self.layout.key((*layer_index, *index_in_layer)), version
 

@@ -62,18 +62,14 @@ static int read_version(int file, Chunk* chunk) {
     return 1;
 }
 
-// Notes the version of a file that a listing has shown.
-static void stat_listed(int folder, const char* name, Chunk* chunk) {
-    struct stat status;
-    chunk->served = !fstatat(folder, name, &status, 0);
-    if (chunk->served) set_version(chunk, &status);
-}
-
 // Notes the version of each chunk's file.
 void tw_stat_files(const Keys* keys, Chunk* chunks, int64_t count) {
     Path path;
-    for (Chunk* chunk = chunks; chunk < chunks + count; chunk++)
-        if (chunk_path(keys, chunk->number, path)) stat_listed(AT_FDCWD, path, chunk);
+    struct stat status;
+    for (Chunk* chunk = chunks; chunk < chunks + count; chunk++) {
+        chunk->served = chunk_path(keys, chunk->number, path) && !stat(path, &status);
+        if (chunk->served) set_version(chunk, &status);
+    }
 }
 
 // The index that a file's name is, or -1 if it is no number as Zarr writes them, or not below `limit`.
@@ -86,27 +82,28 @@ static int64_t index_of(const char* name, int64_t limit) {
     return index;
 }
 
-// Lists the folders that each hold a row of chunks along the last axis. A row is given by its first chunk.
-// Returns how many chunks they hold, of which the first `room` are in `found`.
-int64_t tw_list_rows(const Keys* keys, Chunk* rows, int64_t count, Chunk* found, int64_t room) {
-    int64_t total = 0;
+// Lists folders whose entries are the indices along one axis. A folder is given by the first chunk that could lie below
+// it, and so is each entry in `found`, which has room for the axis's length for each folder. Returns how many there are.
+int64_t tw_list_folders(const Keys* keys, int64_t axis, Chunk* folders, int64_t count, int64_t* found) {
+    int64_t total = 0, stride = 1;
+    for (int64_t later = axis + 1; later < keys->rank; later++) stride *= keys->grid[later];
     Path path;
-    for (Chunk* row = rows; row < rows + count; row++) {
-        row->served = 0;
-        if (!chunk_path(keys, row->number, path)) continue;
-        *strrchr(path, '/') = 0;
+    for (Chunk* first = folders; first < folders + count; first++) {
+        first->served = 0;
+        if (!chunk_path(keys, first->number, path)) continue;
+        for (int64_t level = axis; level < keys->rank; level++) *strrchr(path, '/') = 0;
         DIR* folder = opendir(path);
         if (!folder) continue;
-        const int64_t before = total;
-        for (struct dirent* entry; errno = 0, entry = readdir(folder);) {
-            const int64_t index = index_of(entry->d_name, keys->grid[keys->rank - 1]);
-            if (index >= 0 && total++ < room) {
-                found[total - 1].number = row->number + index;
-                stat_listed(dirfd(folder), entry->d_name, found + total - 1);
-            }
+        int64_t held = 0;
+        struct dirent* entry;
+        while (errno = 0, entry = readdir(folder)) {
+            const int64_t index = index_of(entry->d_name, keys->grid[axis]);
+            if (index < 0) continue;
+            if (held == keys->grid[axis]) break;  // A file that is replaced meanwhile can show twice.
+            found[total + held++] = first->number + index * stride;
         }
-        row->served = !errno;
-        if (!row->served) total = before;
+        first->served = !entry && !errno;
+        if (first->served) total += held;
         closedir(folder);
     }
     return total;

@@ -15,9 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.grid import Shape
-from tilewright.storage.native.chunks import CHUNK, Chunks, call
+from tilewright.storage.native.chunks import Chunks, call
 
-_FIRST_LISTING_ROOM = 1 << 14  # In chunks.
 _FOLDERS_PER_CALL = 64
 _SYNC_THREADS = 8
 
@@ -45,18 +44,14 @@ def stat_files(keys: Keys, chunks: Chunks) -> None:
     call("stat_files", ctypes.byref(keys), chunks, len(chunks))
 
 
-def list_rows(keys: Keys, rows: Chunks) -> Chunks:
-    """The chunks in the folders that each hold a row along the last axis, with their versions.
+def list_folders(keys: Keys, axis: int, folders: Chunks) -> NDArray[np.int64]:
+    """The entries of folders that hold the indices along one axis of nested keys.
 
-    `rows` has each folder's first chunk, and is marked as served where the folder could be listed.
+    A folder or an entry is given by the number of the first chunk that could lie at or below it. Each of the `folders`
+    is marked as served if it could be listed.
     """
-    room = _FIRST_LISTING_ROOM
-    while True:
-        found = np.zeros(room, CHUNK)
-        count = call("list_rows", ctypes.byref(keys), rows, len(rows), found, room)
-        if count <= room:
-            return found[:count]
-        room = count
+    found = np.empty(len(folders) * keys.grid[axis], np.int64)
+    return found[: call("list_folders", ctypes.byref(keys), axis, folders, len(folders), found)].copy()
 
 
 def read_files(keys: Keys, chunks: Chunks, buffer: NDArray[np.uint8]) -> int:

@@ -3,12 +3,17 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
 from tilewright.core.errors import FailedError, RefusedError
+from tilewright.storage.stores.folder_threads import threaded_map
 from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.store import ABSENT, METADATA_FILES, Extent, Reader, Store, Version
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _UINT64_MASK = (1 << 64) - 1
 
@@ -90,7 +95,7 @@ class FolderStore(Store):
             return []
 
     def walk(self, folder: str, depth: int) -> Iterator[tuple[str, Version]]:
-        versions = ((key, self.listed_version(key)) for key in self.keys(folder, depth))
+        versions = self.map(lambda key: (key, self.listed_version(key)), self.keys(folder, depth))
         return ((key, version) for key, version in versions if version is not ABSENT)
 
     def listed_version(self, key: str) -> Version:
@@ -101,19 +106,26 @@ class FolderStore(Store):
         return version
 
     def keys(self, folder: str, depth: int) -> Iterator[str]:
+        keys: Iterator[str] = iter(self._keys_in(folder))
+        for _ in range(depth - 1):
+            keys = itertools.chain.from_iterable(self.map(self._keys_in, keys))
+        return keys
+
+    def _keys_in(self, folder: str) -> list[str]:
+        """The keys directly within a folder, hidden ones aside."""
         names = self.names(folder)
         if not names:
             self._require_no_broken_link(folder)
-        keys = [f"{folder}/{name}" if folder else name for name in names if not name.startswith(".")]
-        if depth > 1:
-            return itertools.chain.from_iterable(self.keys(key, depth - 1) for key in keys)
-        return iter(keys)
+        return [f"{folder}/{name}" if folder else name for name in names if not name.startswith(".")]
 
     def walk_root(self) -> Iterator[tuple[str, Version]]:
         return self.walk("", 1)
 
     def is_folder(self, key: str) -> bool:
         return os.path.isdir(self.path(key))
+
+    def map(self, request: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        return threaded_map(request, items)
 
     def _require_no_broken_link(self, key: str) -> None:
         """Fails on a link to nothing. Data that was never fetched, as in git-annex, must not pass for fill."""

@@ -13,9 +13,12 @@ import xxhash
 from tilewright.storage.native import files
 from tilewright.storage.stores import disk
 from tilewright.storage.stores.folder import version_of
+from tilewright.storage.stores.folder_threads import shares, threaded_map
 from tilewright.storage.stores.retry import retrying
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store, Version
+
+_REMOVALS_PER_CALL = 16  # Those of one call keep their order, as an array's few metadata files must.
 
 # Together they give unique names for temporary files, with no system call for each.
 _PROCESS_TOKEN = secrets.token_hex(8)
@@ -86,8 +89,11 @@ class FolderStaging(Staging):
             disk.delete(removed)
 
     def remove_all(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            self.remove(key)
+        def remove_in_order(part: slice) -> None:
+            for key in keys[part]:
+                self.remove(key)
+
+        list(threaded_map(remove_in_order, shares(len(keys), _REMOVALS_PER_CALL)))
         self.sync(keys)
 
     def remove_folder(self, folder: str) -> None:

@@ -82,8 +82,7 @@ def test_checksums_of_every_length_are_xxh3s(source, output):
 
 @pytest.mark.parametrize("shape", [(30,), (3, 12), (2, 3, 11)], ids=str)
 @pytest.mark.parametrize("encoding", [("default", "/"), ("default", "."), ("v2", "/"), ("v2", ".")], ids=str)
-def test_listings_match_pythons(encoding, shape, source, output, monkeypatch):
-    monkeypatch.setattr(files, "_FIRST_LISTING_ROOM", 2)
+def test_listings_match_pythons(encoding, shape, source, output):
     write(source, noise(shape) % 3, 1, chunk_key_encoding={"name": encoding[0], "separator": encoding[1]})
     array = job_of(source, output, tw.ops.copy).stages[0].inputs["source"]
     store, layout = array.store, array.layout
