@@ -130,7 +130,7 @@ def test_the_batches_of_a_ledger_are_read_and_removed_many_at_once(tmp_path, ove
     ledger = Ledger(staging.store, "00" * 16, 0, (CHUNKS,))
     for number in range(CHUNKS):
         ledger.publish(staging, [Record(number, 1, 1, 1)])
-    overlapped = [overlapping(FolderStore, "version"), overlapping(FolderStore, "get"), overlapping(disk, "delete")]
+    overlapped = [overlapping(FolderStore, "version"), overlapping(FolderStore, "get"), overlapping(disk, "rename")]
     ledger.compact(staging, ledger.batch_names())
     assert all(met() for met in overlapped)
     assert (len(ledger.batch_names()), ledger.recorded().all()) == (1, True)
