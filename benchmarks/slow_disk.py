@@ -1,7 +1,7 @@
-"""Times whole commands on a file system that takes a millisecond for each call, as one across a network does.
+"""Times audits and commits on a file system that takes a while for each call, as one across a network does.
 
 usage: python benchmarks/slow_disk.py audits [--layouts nested flat ...] [--folder DIR]
-       python benchmarks/slow_disk.py commits [--workers N] [--milliseconds MS]
+       python benchmarks/slow_disk.py commits --milliseconds 5
 
 slow_disk.c adds the delay, to the calls of Python and of C alike. It needs Linux, glibc 2.33 or later, and `cc`.
 A `--folder` keeps the arrays for the next time. By default they lie in memory, so that only the delay counts.
@@ -11,15 +11,23 @@ import argparse
 import json
 import os
 import resource
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import zarr
+
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.target import Target
+from tilewright.storage.checkpoint.ledger import RECORD, Ledger
+from tilewright.storage.checkpoint.sink import Sink
+from tilewright.storage.native.chunks import new_chunks
+from tilewright.storage.stores.folder import FolderStore
+from tilewright.storage.stores.folder_staging import FolderStaging
 
 COMMAND = [sys.executable, "-m", "tilewright"]
 CHUNK_SIDE = 4
@@ -30,17 +38,19 @@ LAYOUTS = {
     "planes": ((100_000, 1, 1), 3),
     "line": ((100_000,), 3),
 }
+WORKERS, THREADS_PER_WORKER = 8, 16  # As on a node of eight GPUs.
+PLANES_PER_WORKER, CHUNKS_PER_ROW = 2, 32
 
 
 class SlowDisk:
-    """A folder that is slow for the commands which `timed` runs."""
+    """A folder that is slow for the programs which have its `environment`."""
 
     def __init__(self, root: Path, scratch: Path, milliseconds: float) -> None:
         self.root = root
         library = scratch / "slow_disk.so"
         source = Path(__file__).with_suffix(".c")
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
-        self._environment = os.environ | {
+        self.environment = os.environ | {
             "LD_PRELOAD": str(library),
             "SLOW_DISK_ROOT": str(root),
             "SLOW_DISK_LOCKS": str(scratch / "locks"),
@@ -48,14 +58,14 @@ class SlowDisk:
         }
         # A Python that was built for an older glibc calls other functions, which are not delayed.
         stats = f"import os, timeit; print(min(timeit.repeat(lambda: os.stat({str(root)!r}), number=1)))"
-        quickest = float(subprocess.check_output([sys.executable, "-c", stats], env=self._environment))
+        quickest = float(subprocess.check_output([sys.executable, "-c", stats], env=self.environment))
         if 1000 * quickest < milliseconds:
             raise SystemExit("The delay does not reach this Python's calls.")
 
     def timed(self, *words: object) -> dict[str, float]:
         """Runs a command, which must leave its output complete. The seconds include Python's start."""
         began, cpu_before = time.monotonic(), cpu_seconds()
-        printed = subprocess.check_output([*COMMAND, *map(str, words), "--json"], env=self._environment)
+        printed = subprocess.check_output([*COMMAND, *map(str, words), "--json"], env=self.environment)
         seconds, cpu = time.monotonic() - began, cpu_seconds() - cpu_before
         result = json.loads(printed)
         assert result["state"] == "complete"
@@ -97,26 +107,54 @@ def audits(disk: SlowDisk, layouts: list[str]) -> None:
             print(json.dumps({"layout": name, "command": words[0], **disk.timed(*words)}), flush=True)
 
 
-def commits(disk: SlowDisk, workers: int) -> None:
-    """New outputs, by workers that share one node's locks. Each is also timed at a fifth of the size."""
-    cases = {"nested": (3, ["copy"]), "flat": (2, ["copy"]), "all fill": (3, ["rescale", "scale=0"])}
-    for name, (zarr_format, step) in cases.items():
-        times = []
-        for planes in (16, 80):
-            source, output = disk.root / f"{planes}-{zarr_format}.zarr", disk.root / "new.zarr"
-            write_source(source, (planes, 4, 32), zarr_format)
-            shutil.rmtree(output, ignore_errors=True)
-            options = ["--chunks", CHUNK_SIDE, "--tile", "4,16,128", "--workers", workers, "--device", "cpu", "--quiet"]
-            times.append(disk.timed("run", source, output, *step, *options))
-        small, large = times
-        rate = (large["computed"] - small["computed"]) / (large["seconds"] - small["seconds"])  # Without the start.
-        print(json.dumps({"output": name, "chunks_a_second": round(rate), **large}), flush=True)
+def commits(disk: SlowDisk) -> None:
+    """The rate at which one node's writers store chunks. It is the workers' own code, with nothing to compute."""
+    for case in ("new, nested", "replacing, nested", "new, flat", "all fill, nested"):
+        program = [sys.executable, "-c", f"import slow_disk; slow_disk.commit_chunks({str(disk.root)!r}, {case!r})"]
+        subprocess.run(program, env=disk.environment, cwd=Path(__file__).parent, check=True)
+
+
+def commit_chunks(root: str, case: str) -> None:
+    """Has each worker commit and record its planes, with a row at a time for each of its threads."""
+    name = "flat" if "flat" in case else "nested"
+    grid = (WORKERS * PLANES_PER_WORKER, THREADS_PER_WORKER, CHUNKS_PER_ROW)
+    target = Target(Layout.plain(grid, np.dtype("u1"), (1, 1, 1), b"\0", 2 if name == "flat" else 3))
+    store = FolderStore(f"{root}/{name}")
+    if not case.startswith("replacing"):
+        subprocess.run(["rm", "-rf", store.root], env={"PATH": os.environ["PATH"]}, check=True)  # Without the delay.
+    staging = FolderStaging(store, f"staging/{os.getpid()}")
+    staging.open()
+
+    def work(worker: int) -> None:
+        sink = Sink(target, staging.delegate(str(worker)), Ledger(store, "00" * 16, 0, grid))
+
+        def commit_row(numbers: np.ndarray) -> None:
+            chunks = new_chunks(numbers)
+            chunks["length"] = -1 if "fill" in case else 1
+            sink.commit_batch(chunks, b"x")
+            assert chunks["served"].all()
+
+        planes = np.arange(target.layout.total).reshape(WORKERS, -1, *grid[1:])[worker]
+        with ThreadPoolExecutor(THREADS_PER_WORKER) as writers, ThreadPoolExecutor(1) as ledger_lane:
+            published = []
+            for plane in planes:
+                list(writers.map(commit_row, plane))
+                records = np.zeros(plane.size, RECORD)
+                records["number"] = plane.ravel()
+                published.append(ledger_lane.submit(sink.publish, records))
+        assert not any(batch.exception() for batch in published)
+
+    began, cpu_before = time.monotonic(), time.process_time()
+    with ThreadPoolExecutor(WORKERS) as workers:
+        list(workers.map(work, range(WORKERS)))
+    rate, cpu = target.layout.total / (time.monotonic() - began), time.process_time() - cpu_before
+    figures = {"chunks_a_second": round(rate), "cpu_seconds": round(cpu, 1), "load": round(os.getloadavg()[0], 1)}
+    print(json.dumps({"chunks": case, **figures}))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["audits", "commits"])
-    parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--layouts", nargs="+", choices=list(LAYOUTS), default=list(LAYOUTS))
     parser.add_argument("--milliseconds", type=float, default=1.0)
     parser.add_argument("--folder", type=Path)
@@ -128,7 +166,7 @@ def main() -> None:
         if options.part == "audits":
             audits(disk, options.layouts)
         else:
-            commits(disk, options.workers)
+            commits(disk)
 
 
 if __name__ == "__main__":
