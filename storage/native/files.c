@@ -62,18 +62,14 @@ static int read_version(int file, Chunk* chunk) {
     return 1;
 }
 
-// Notes the version of a file that a listing has shown.
-static void stat_listed(int folder, const char* name, Chunk* chunk) {
-    struct stat status;
-    chunk->served = !fstatat(folder, name, &status, 0);
-    if (chunk->served) set_version(chunk, &status);
-}
-
 // Notes the version of each chunk's file.
 void tw_stat_files(const Keys* keys, Chunk* chunks, int64_t count) {
     Path path;
-    for (Chunk* chunk = chunks; chunk < chunks + count; chunk++)
-        if (chunk_path(keys, chunk->number, path)) stat_listed(AT_FDCWD, path, chunk);
+    struct stat status;
+    for (Chunk* chunk = chunks; chunk < chunks + count; chunk++) {
+        chunk->served = chunk_path(keys, chunk->number, path) && !stat(path, &status);
+        if (chunk->served) set_version(chunk, &status);
+    }
 }
 
 // The index that a file's name is, or -1 if it is no number as Zarr writes them, or not below `limit`.
@@ -86,27 +82,28 @@ static int64_t index_of(const char* name, int64_t limit) {
     return index;
 }
 
-// Lists the folders that each hold a row of chunks along the last axis. A row is given by its first chunk.
-// Returns how many chunks they hold, of which the first `room` are in `found`.
-int64_t tw_list_rows(const Keys* keys, Chunk* rows, int64_t count, Chunk* found, int64_t room) {
-    int64_t total = 0;
+// Lists folders whose entries are the indices along one axis. A folder is given by the first chunk that could lie below
+// it, and so is each entry in `found`, which has room for the axis's length for each folder. Returns how many there are.
+int64_t tw_list_folders(const Keys* keys, int64_t axis, Chunk* folders, int64_t count, int64_t* found) {
+    int64_t total = 0, stride = 1;
+    for (int64_t later = axis + 1; later < keys->rank; later++) stride *= keys->grid[later];
     Path path;
-    for (Chunk* row = rows; row < rows + count; row++) {
-        row->served = 0;
-        if (!chunk_path(keys, row->number, path)) continue;
-        *strrchr(path, '/') = 0;
+    for (Chunk* first = folders; first < folders + count; first++) {
+        first->served = 0;
+        if (!chunk_path(keys, first->number, path)) continue;
+        for (int64_t level = axis; level < keys->rank; level++) *strrchr(path, '/') = 0;
         DIR* folder = opendir(path);
         if (!folder) continue;
-        const int64_t before = total;
-        for (struct dirent* entry; errno = 0, entry = readdir(folder);) {
-            const int64_t index = index_of(entry->d_name, keys->grid[keys->rank - 1]);
-            if (index >= 0 && total++ < room) {
-                found[total - 1].number = row->number + index;
-                stat_listed(dirfd(folder), entry->d_name, found + total - 1);
-            }
+        int64_t held = 0;
+        struct dirent* entry;
+        while (errno = 0, entry = readdir(folder)) {
+            const int64_t index = index_of(entry->d_name, keys->grid[axis]);
+            if (index < 0) continue;
+            if (held == keys->grid[axis]) break;  // A file that is replaced meanwhile can show twice.
+            found[total + held++] = first->number + index * stride;
         }
-        row->served = !errno;
-        if (!row->served) total = before;
+        first->served = !entry && !errno;
+        if (first->served) total += held;
         closedir(folder);
     }
     return total;
@@ -173,21 +170,38 @@ static int write_durably(const char* path, const uint8_t* data, Chunk* chunk) {
     return !close(file) && durable;
 }
 
-// Renames a staged file into place, and makes the folders above that if need be. Returns 0 on an error.
-static int place(const char* staged, const Keys* keys, Path path) {
-    if (!rename(staged, path)) return 1;
-    if (errno != ENOENT || access(staged, F_OK)) return 0;  // A writer whose staging folder is gone is fenced.
-    // Level by level, so that a deleted output does not come back.
-    for (char* slash = path + keys->root_length; (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = 0;
+// Moves a staged file to a path, as `place` in stores/disk.py does. Returns 0 on an error.
+static int move(const char* staged, const char* path) {
+    if (link(staged, path)) return errno != ENOENT && !rename(staged, path);
+    unlink(staged);
+    return 1;
+}
+
+// Makes the folders above a path, but never the store's own, so that a deleted output does not come back.
+// The innermost is tried first: a call for one that exists would still hold up all other writers of its parent.
+static void make_folders_above(const Keys* keys, Path path) {
+    char* slash = strrchr(path, '/');
+    if (slash <= path + keys->root_length) return;
+    *slash = 0;
+    if (mkdir(path, 0777) && errno == ENOENT) {
+        make_folders_above(keys, path);
         mkdir(path, 0777);
     }
-    return !rename(staged, path);
+    *slash = '/';
+}
+
+// Moves a staged file into place, and makes the folders above that if need be. Returns 0 on an error.
+static int place(const char* staged, const Keys* keys, Path path) {
+    if (move(staged, path)) return 1;
+    if (errno != ENOENT || access(staged, F_OK)) return 0;  // A writer whose staging folder is gone is fenced.
+    make_folders_above(keys, path);
+    return move(staged, path);
 }
 
 // Removes a chunk's file by way of the staging folder. Returns 0 on an error.
 static int displace(const char* staged, const char* staging, const char* path) {
-    if (rename(path, staged)) return errno == ENOENT && !access(staging, F_OK);
+    struct stat status;  // A rename waits for its turn even if there is nothing to move.
+    if (lstat(path, &status) || rename(path, staged)) return errno == ENOENT && !access(staging, F_OK);
     return !unlink(staged);
 }
 
@@ -211,13 +225,14 @@ void tw_commit_files(
 }
 
 // Makes the entries of folders durable, in order, and returns how many before the first error.
-// Their paths lie end to end, each with its NUL. One that is absent needs nothing.
+// Their paths lie end to end, each with its NUL. One that is absent needs nothing, and nothing can be done for one
+// whose file system cannot sync folders.
 int64_t tw_sync_folders(const char* path, int64_t count) {
     for (int64_t done = 0; done < count; done++, path += strlen(path) + 1) {
         const int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
         if (folder < 0 && errno == ENOENT) continue;
         if (folder < 0) return done;
-        const int failed = fsync(folder);
+        const int failed = fsync(folder) && errno != EINVAL && errno != ENOTSUP && errno != EOPNOTSUPP;
         close(folder);
         if (failed) return done;
     }

@@ -3,11 +3,14 @@
 They are all here, and called through the module, so that a test can crash at each one.
 """
 
+import errno
 import os
 import shutil
 from typing import TypeAlias
 
 BytesLike: TypeAlias = bytes | bytearray | memoryview
+
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 def create(path: str) -> int:
@@ -28,10 +31,13 @@ def sync(descriptor: int) -> None:
 
 
 def sync_folder(path: str) -> None:
-    """Makes a folder's entries durable."""
+    """Makes a folder's entries durable. A file system that cannot sync folders, such as SMB, has to do that itself."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
     finally:
         os.close(descriptor)
 
@@ -39,6 +45,27 @@ def sync_folder(path: str) -> None:
 def make_folder(path: str) -> None:
     """Makes a folder, whose parent must exist."""
     os.mkdir(path)
+
+
+def link(old: str, new: str) -> None:
+    """Gives a file a further path, at which there must be nothing yet."""
+    os.link(old, new)
+
+
+def place(old: str, new: str) -> None:
+    """Moves a file to another folder. It appears there atomically, replacing any file at the new path.
+
+    Linux and Lustre do one rename between folders at a time, for a whole file system. A link takes no such lock, and
+    fails just as a rename does once the old path is gone.
+    """
+    try:
+        link(old, new)
+    except FileNotFoundError:
+        raise
+    except OSError:  # There is a file to replace, or this file system has no hard links.
+        rename(old, new)
+    else:
+        delete(old)
 
 
 def rename(old: str, new: str) -> None:

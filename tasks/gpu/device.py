@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
+from tilewright.core.cgroups import usable_cores
 from tilewright.core.cuda_support import FIRST_CUDA13_CAPABILITY, CudaSupport
 from tilewright.core.digest import Integers
 from tilewright.core.errors import FailedError
@@ -53,8 +53,7 @@ class GpuDevice(Device):
     max_units_in_flight = 256
 
     def __init__(self, share: float = 1.0) -> None:
-        cores = len(os.sched_getaffinity(0))
-        super().__init__(share, threads=max(4, min(cores, 16)))
+        super().__init__(share, threads=max(4, min(usable_cores(), 16)))
         properties = cp.cuda.runtime.getDeviceProperties(0)
         self.name = properties["name"].decode()
         capability = properties["major"], properties["minor"]
