@@ -16,7 +16,7 @@ from tilewright.cluster.driver.driver import drive
 from tilewright.cluster.driver.signals import suspending
 from tilewright.cluster.ray.connection import keeping_exit_status
 from tilewright.cluster.submit.bootstrap import MANIFEST_FILE, PAYLOAD_FILE, send_to_client
-from tilewright.cluster.submit.payload import Payload
+from tilewright.cluster.submit.portable_request import PortableRequest
 from tilewright.core.errors import TilewrightError
 from tilewright.core.result import Result, error_result
 
@@ -45,7 +45,7 @@ def serve(folder: Path) -> int:
         return 0
     with suspending(exiting=True):
         try:
-            result, status, message = _run(name, address, Payload.decode(pickled)), 0, ""
+            result, status, message = _run(name, address, PortableRequest.decode(pickled)), 0, ""
         except TilewrightError as error:
             result, status, message = error_result(error), error.exit_status, error_text(error)
         described = result.to_dict()
@@ -57,7 +57,7 @@ def serve(folder: Path) -> int:
     return status
 
 
-def _run(name: str, address: str, payload: Payload) -> Result:
+def _run(name: str, address: str, payload: PortableRequest) -> Result:
     request = payload.restore()
     request = replace(request, options=request.options | {"address": address})
     with showing_messages(_JobLog(name)) as progress:

@@ -16,7 +16,7 @@ from tilewright.cluster.ray.connection import keeping_exit_status
 from tilewright.cluster.ray.token import MODE_VARIABLE, TOKEN_VARIABLE
 from tilewright.cluster.slurm.batch_job import LOCAL_TROUBLE, PROGRESS_SUFFIX
 from tilewright.cluster.slurm.submission import SlurmSubmission
-from tilewright.cluster.submit.payload import Payload
+from tilewright.cluster.submit.portable_request import PortableRequest
 from tilewright.core.errors import TilewrightError, UnreadableError
 from tilewright.core.result import Result, error_result, require_success
 
@@ -73,7 +73,7 @@ class _QueuedCopy:
             return require_success(outcome)
         pickled, os.environ[TOKEN_VARIABLE] = self._submission.payload_and_token()
         os.environ[MODE_VARIABLE] = "token"
-        payload = Payload.decode(pickled)
+        payload = PortableRequest.decode(pickled)
         request = payload.restore()
         if request.options["device"] == "auto" and int(os.environ.get("SLURM_GPUS_ON_NODE", 0)):
             request.options["device"] = "gpu"  # Or a GPU that cannot be used would be held for slow work on CPUs.

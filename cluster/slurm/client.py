@@ -15,7 +15,7 @@ from tilewright.cluster.driver.outcome import require_any_job
 from tilewright.cluster.join.meeting_place import MeetingPlace
 from tilewright.cluster.slurm import batch_job, commands
 from tilewright.cluster.slurm.submission import SlurmSubmission, list_submissions
-from tilewright.cluster.submit.payload import Payload
+from tilewright.cluster.submit.portable_request import PortableRequest
 from tilewright.core.errors import HeldError, RefusedError, refusing_unreadable
 from tilewright.core.redaction import redact_word
 from tilewright.core.result import Result, require_success
@@ -40,7 +40,7 @@ def submit_copies(
     if request.options["device"] != "cpu":
         sbatch_options = with_one_gpu(sbatch_options)
     _require_runnable(request)
-    payload = Payload.of(request, command)
+    payload = PortableRequest.of(request, command)
     output = redact_word(str(payload.request.output))
     _require_no_other_copies(request, output)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from tilewright.cluster.submit.job_server import JobServer
-from tilewright.cluster.submit.payload import Payload
+from tilewright.cluster.submit.portable_request import PortableRequest
 from tilewright.cluster.submit.submission import ACTION_LABEL, Submission
 from tilewright.core.errors import RefusedError
 from tilewright.core.redaction import redact_word
@@ -30,7 +30,7 @@ def submit_request(request: Request, server: str | None, *, wait: bool, command:
         raise RefusedError("A submitted job needs --to, a file in a place that every node of the cluster sees.")
     grace = require_positive("--grace", options["grace"])
 
-    payload = Payload.of(request, command)
+    payload = PortableRequest.of(request, command)
     action = "plan" if options["dry_run"] else "run"
     labels = {ACTION_LABEL: action, "steps": request.title, "output": redact_word(str(payload.request.output))}
     pickled = payload.encode()

@@ -15,7 +15,7 @@ from tilewright.tasks.usercode.shipping import pack, unpack
 
 
 @dataclass(frozen=True)
-class Payload:
+class PortableRequest:
     """What a submitted job brings to the cluster."""
 
     request: Request  # With absolute paths, and without its steps.
@@ -24,8 +24,8 @@ class Payload:
     environment: dict[str, str]  # Variables for the cluster to set, unless it has its own.
 
     @classmethod
-    def of(cls, request: Request, command: str | None) -> "Payload":
-        """The payload of a request, with the files that its Path parameters name as they are now."""
+    def of(cls, request: Request, command: str | None) -> "PortableRequest":
+        """The portable form of a request, with the files that its Path parameters name as they are now."""
         request = request.with_inputs_at(absolute_location)
         sources = [absolute_location(anchored_glob(source)) for source in request.sources]
         output = absolute_location(request.output or "")
@@ -39,15 +39,15 @@ class Payload:
         return any(step.has_code for step in self.steps)
 
     def encode(self) -> bytes:
-        """The payload as a pickle. Without code it is a plain one, which suits any Python."""
+        """The request as a pickle. Without code it is a plain one, which suits any Python."""
         return pickle.dumps(pack(self) if self.has_code else self, protocol=5)
 
     @classmethod
-    def decode(cls, pickled: bytes) -> "Payload":
+    def decode(cls, pickled: bytes) -> "PortableRequest":
         """The inverse of `encode`. Refuses a task whose libraries are not installed here."""
         try:
             payload = pickle.loads(pickled)
-            return payload if isinstance(payload, Payload) else unpack(payload)
+            return payload if isinstance(payload, PortableRequest) else unpack(payload)
         except (ImportError, AttributeError) as error:
             raise RefusedError(
                 f"The cluster's head cannot load the task: {error}. Your own files travel with a job, but libraries "
