@@ -20,6 +20,7 @@ from tilewright.tasks.steps.filters import (
     threshold,
     uniform,
 )
+from tilewright.tasks.steps.indexing import select, transpose
 
 __all__ = [
     "cast",
@@ -38,6 +39,8 @@ __all__ = [
     "minimum",
     "opening",
     "rescale",
+    "select",
     "threshold",
+    "transpose",
     "uniform",
 ]

@@ -112,7 +112,8 @@ def sums_within_reach(stage: Stage, name: str, values: Hashes) -> Hashes:
     if not layout.total:
         return np.zeros(0, np.uint64)
     spans = stage.object_spans(name, Box.whole(layout.shape))
-    return stage.digest_terms(name, values.reshape(stage.inputs[name].layout.grid), spans, layout.grid).reshape(-1)
+    stage.clear_unused(name, values := values.reshape(stage.inputs[name].layout.grid))
+    return stage.digest_terms(name, values, spans, layout.grid).reshape(-1)
 
 
 def _as_listing(audit: Audit, *, by_checksum: bool) -> Versions:

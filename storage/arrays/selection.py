@@ -24,6 +24,7 @@ class MaskAxis(NamedTuple):
     source_length: int
     scale: Fraction  # Elements of the output for each element of the source.
     factors: tuple[int, ...] = ()  # The whole factors by which the mask may have been binned.
+    shift: Fraction = Fraction(0)  # Where the output begins, in elements of the source.
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,14 @@ def _mask_spans(axis: MaskAxis, layout: Layout, mask_length: int) -> Spans:
     if axis.output_axis is None:
         return np.array([0]), np.array([1])
     length = axis.source_length
-    numerator, denominator = axis.scale.as_integer_ratio()
-    # Each stored object's span in the source.
-    edges = np.arange(layout.grid[axis.output_axis] + 1) * layout.stored_object_shape[axis.output_axis] * denominator
-    source_start = edges[:-1] // numerator
-    source_stop = np.minimum(-(-edges[1:] // numerator), length)
+    # Each stored object's span in the source. Python's integers hold the fractions of any scale.
+    step = layout.stored_object_shape[axis.output_axis] / axis.scale
+    denominator = step.denominator * axis.shift.denominator
+    edges = np.arange(layout.grid[axis.output_axis] + 1, dtype=object) * int(step * denominator)
+    edges += int(axis.shift * denominator)
+    low, high = (edges[:-1], edges[1:]) if step > 0 else (edges[1:], edges[:-1])
+    source_start = (low // denominator).clip(0, length - 1).astype(np.int64)
+    source_stop = (-(-high // denominator)).clip(1, length).astype(np.int64)
     # Its span in a mask that was stretched.
     start = source_start * mask_length // length
     stop = -(-source_stop * mask_length // length)
@@ -116,7 +120,10 @@ def _mark(touched: Mask, spans: list[Spans], box: Box, is_set: Mask) -> None:
     overlapping = []  # For each axis, the stored objects whose spans meet the box.
     spans_in_box = []
     for (starts, stops), low, high in zip(spans, box.start, box.stop, strict=True):
-        over = slice(np.searchsorted(stops, low, "right"), np.searchsorted(starts, high))
+        meeting = np.flatnonzero((stops > low) & (starts < high))
+        if not len(meeting):
+            return
+        over = slice(meeting[0], meeting[-1] + 1)
         overlapping.append(over)
         spans_in_box.append((starts[over].clip(low) - low, stops[over].clip(max=high) - low))
     touched[tuple(overlapping)][box_sums(is_set.astype(np.uint64), spans_in_box) > 0] = True

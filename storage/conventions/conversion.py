@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Box, Index, count_chunks
 from tilewright.storage.arrays.documents import Document, dump_json
-from tilewright.storage.arrays.metadata import XARRAY_NAMES, read_metadata
+from tilewright.storage.arrays.metadata import XARRAY_NAMES, layout_of, read_metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.arrays.output_layout import derive_layout
 from tilewright.storage.conventions.attributes import inherit_metadata
@@ -95,6 +95,8 @@ class _Converter:
 def _numeric_metadata(array: RawArray, attributes: Document, zarr_format: int) -> dict[str, bytes]:
     """A numeric array's metadata files in the other format, as the output of a `copy` would have them."""
     source = replace(read_metadata(array.store), names=tuple(array.dimensions), attributes=attributes)
+    if array.chunk_reader:  # It is a part of what its store holds.
+        source = replace(source, layout=layout_of(array.document))
     layout = derive_layout(source.layout, source.layout.dtype, shards=(), compressor="none", zarr_format=zarr_format)
     rank = len(layout.shape)
     description = ArrayDescription(layout.shape, layout.dtype, (None,) * rank, ("space",) * rank, is_variable=True)

@@ -1,10 +1,10 @@
 """Makes the arrays of an output dataset that no job computes: copied as they are, or moved to a new grid."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,36 +15,53 @@ from tilewright.storage.arrays.documents import Document, dump_json
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import XARRAY_NAMES, Metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
-from tilewright.storage.arrays.regrid import Regrid, without_grid
+from tilewright.storage.arrays.regrid import Axis, Regrid, without_grid
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, is_statistic, json_safe
 from tilewright.storage.conventions.conversion import convert_format
 from tilewright.storage.conventions.group_contents import GroupContents
-from tilewright.storage.conventions.raster_attributes import rescaled_grid_mapping
+from tilewright.storage.conventions.raster_attributes import moved_grid_mapping
 from tilewright.storage.conventions.raw_array import RawArray
+from tilewright.storage.conventions.slicing import SlicedArray, slice_array
 
 # The attributes of a coordinate that do not carry over to new values.
 _STALE_AFTER_RESAMPLING = ("bounds", "climatology", "_FillValue", "missing_value", "resolution", XARRAY_NAMES)
 
 
 class Resampling(NamedTuple):
-    """How a job rescales one dimension."""
+    """How a job rescales or cuts one dimension."""
 
-    scale: Fraction  # Elements of the result for each of the source.
-    length: int  # The dimension's length in the result.
+    axis: Axis  # With the dimension's length in the result, and 0 for an origin.
+    is_dropped: bool = False  # The result has one element of it, and not the dimension itself.
+
+    @classmethod
+    def of(cls, axis: Axis, length: int) -> "Resampling | None":
+        """What a result's axis of this length does to its dimension. None if no coordinate can follow it."""
+        return None if axis.origin is None or axis.is_mixed else cls(axis._replace(origin=0, length=length))
 
 
-# For each dimension that a job changes, by name: how it is rescaled, or None if it is gone or new.
+# For each dimension that a job changes, by name: how it is rescaled or cut, or None if it is gone or new.
 DimensionChanges = dict[str | None, Resampling | None]
 
 
 def dimension_changes(before: Sequence[str | None], result: Metadata, regrid: Regrid) -> DimensionChanges:
-    """The dimensions that a job rescales, drops or adds. `before` names those of its source."""
+    """The dimensions that a job rescales, cuts, drops or adds. `before` names those of its source."""
     if not regrid.changes:
         return {}
     changes: DimensionChanges = dict.fromkeys(before)  # Each is gone, unless the result has it.
     for name, axis, length in zip(result.names or (), regrid.axes, result.layout.shape, strict=True):
-        changes[name] = None if axis.origin is None else Resampling(axis.scale, length)
-    return {name: change for name, change in changes.items() if change is None or change.scale != 1}
+        changes[name] = Resampling.of(axis, length)
+        if axis.is_unchanged:
+            del changes[name]
+    return changes | fixed_dimensions(before, regrid)
+
+
+def fixed_dimensions(before: Sequence[str | None], regrid: Regrid) -> DimensionChanges:
+    """The dimensions of which a job takes one element. Their coordinates become single values, as in xarray."""
+    return {
+        before[axis.origin]: Resampling(axis._replace(origin=0), is_dropped=True)
+        for axis in regrid.fixed
+        if axis.origin is not None and not axis.is_mixed
+    }
 
 
 class ArrayFiles(NamedTuple):
@@ -63,26 +80,21 @@ def build_coordinate(name: str, values: NDArray[np.float64], attributes: Documen
 def regrid_coordinate(array: RawArray, changes: DimensionChanges) -> RawArray | None:
     """A coordinate on the result's grid, or None if it cannot be moved there.
 
-    Of those along a changed dimension, only one that has one axis, and strictly rises or falls, can be moved.
+    Any can be cut. Only one that has one axis, and strictly rises or falls, can be rescaled.
     """
     own_changes = [changes[name] for name in array.dimensions if name in changes]
     if not own_changes:
-        if any(changes.values()):  # It may be a grid mapping, whose transform is the old grid's.
-            rows, columns = (changes.get(name, Resampling(Fraction(1), 0)) for name in "yx")
-            scale = (float(rows.scale), float(columns.scale)) if rows and columns else None
-            moved = rescaled_grid_mapping(array.attributes, scale) if scale and changes.keys() & {"y", "x"} else {}
-            return replace(array, attributes=without_grid(array.attributes) | moved)
-        return array
+        return _on_moved_grid(array, changes)
     resampling = own_changes[0]
-    if len(array.dimensions) > 1 or resampling is None:
+    if all(change and change.axis.picks for change in own_changes):
+        picked = {name: change for name, change in changes.items() if change}
+        with _refusing_damage(array):
+            dropped = [name for name, change in picked.items() if change.is_dropped]
+            return slice_array(array, {name: change.axis.indices for name, change in picked.items()}, dropped)
+    if len(array.dimensions) > 1 or resampling is None or resampling.is_dropped:
         return None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            values = array.load()[...]
-    except OSError:
-        raise
-    except Exception as error:  # zarr-python raises many kinds.
-        raise RefusedError(f"Cannot read the coordinate {array.store}: {error}") from None
+    with _refusing_damage(array):
+        values = array.load()[...]
     resampled = _resample(values, resampling)
     if resampled is None and _is_longitude(array):
         resampled = _resample_across_seam(values, resampling)
@@ -97,6 +109,30 @@ def regrid_coordinate(array: RawArray, changes: DimensionChanges) -> RawArray | 
     return RawArray.from_files(array.store, files.documents, files.chunks.get)
 
 
+def _on_moved_grid(array: RawArray, changes: DimensionChanges) -> RawArray:
+    """An array along no changed dimension. It may be a grid mapping, whose transform is the old grid's."""
+    rows, columns = (changes.get(name, Resampling(Axis(0))) for name in "yx")
+    if not any(changes.values()) and rows and columns:
+        return array
+    moved = {}
+    if rows and columns:
+        axes = rows.axis, columns.axis
+        scale, start = (float(axes[0].scale), float(axes[1].scale)), (float(axes[0].shift), float(axes[1].shift))
+        moved = moved_grid_mapping(array.attributes, scale, start)
+    return replace(array, attributes=without_grid(array.attributes) | moved)
+
+
+@contextlib.contextmanager
+def _refusing_damage(array: RawArray) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except OSError:
+        raise
+    except Exception as error:  # zarr-python raises many kinds.
+        raise RefusedError(f"Cannot read the coordinate {array.store}: {error}") from None
+
+
 def _resample(values: NDArray[Any], resampling: Resampling) -> NDArray[np.float64] | None:
     """Interpolates a coordinate linearly at the new pixels' centres. None unless it is numeric and monotonic."""
     if values.dtype.kind not in "iuf" or len(values) < 2:
@@ -105,7 +141,8 @@ def _resample(values: NDArray[Any], resampling: Resampling) -> NDArray[np.float6
     steps = np.diff(values)
     if not ((steps > 0).all() or (steps < 0).all()):
         return None
-    centres = (np.arange(resampling.length) + 0.5) / float(resampling.scale) - 0.5  # As indices into the source.
+    axis = resampling.axis
+    centres = (np.arange(axis.length) + 0.5) / float(axis.scale) - 0.5 + float(axis.shift)  # As indices of the source.
     below = centres.astype(int).clip(0, len(steps) - 1)  # Beyond either end, the nearest step carries on.
     resampled: NDArray[np.float64] = values[below] + steps[below] * (centres - below)
     return resampled
@@ -143,7 +180,7 @@ def _add_copy(contents: GroupContents, name: str, array: RawArray, zarr_format: 
     attributes = json_safe({key: value for key, value in array.attributes.items() if key != TILEWRIGHT_ATTRIBUTE})
     array = replace(array, attributes=attributes)
     if array.document["zarr_format"] != zarr_format:
-        if array.chunk_reader:  # `regrid_coordinate` made it.
+        if array.chunk_reader and not isinstance(array, SlicedArray):  # It was interpolated.
             attributes = {key: value for key, value in attributes.items() if key != XARRAY_NAMES}
             contents.add_array(name, *build_coordinate(array.dimensions[0], array.load()[...], attributes, zarr_format))
             return

@@ -13,7 +13,12 @@ from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.arrays.regrid import Regrid, without_grid
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, is_statistic, json_safe
 from tilewright.storage.conventions.axes import axis_names, is_image_level
-from tilewright.storage.conventions.coordinates import add_copies, dimension_changes, regrid_coordinate
+from tilewright.storage.conventions.coordinates import (
+    add_copies,
+    dimension_changes,
+    fixed_dimensions,
+    regrid_coordinate,
+)
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE, masked_value
 from tilewright.storage.conventions.output_description import OutputDescription
@@ -38,6 +43,11 @@ class Variable:
 
     def drop_stale_references(self, result: Metadata, regrid: Regrid) -> Metadata:
         """A result's metadata without references to coordinates that a change of axes has left behind."""
+        if regrid.fixed:  # What was the coordinate of a dimension is now a single value, and must be named.
+            before = read_metadata(self.store.child(self.stored_name or self.name)).names or ()
+            named = [*str(result.attributes.get("coordinates", "")).split(), *fixed_dimensions(before, regrid)]
+            listed = " ".join(map(str, dict.fromkeys(named)))
+            result = replace(result, attributes=result.attributes | {"coordinates": listed})
         return replace(result, attributes=with_references_to(self._coordinates(result, [], regrid), result.attributes))
 
     def group_contents(self, output: OutputDescription) -> GroupContents:
@@ -120,7 +130,7 @@ class LoneArray(Variable):
 
 def inherited_group_attributes(group: Store, outputs: Collection[OutputDescription]) -> Document:
     """Those of a source group's attributes that are true of a group with these outputs."""
-    keeps_statistics = all(output.array.source_values for output in outputs)
+    keeps_statistics = all(output.array.source_values and not output.array.from_source.may_crop for output in outputs)
     attributes = {
         key: value
         for key, value in (group_attributes(group) or {}).items()

@@ -29,6 +29,9 @@ class ArrayDescription:
     knows_space: bool = False  # Its axes of space were recognised as such, so a new axis is not taken for one.
     flags: bool = False  # The values are those that the source's CF flags explain, so they must not be averaged either.
     is_variable: bool = False  # xarray or GDAL reads it, and takes whatever is not a no-data value for valid.
+    # These two are looked up only for a step that asks for them. See `details.py`.
+    channel_names: tuple[str, ...] = ()
+    pixel_sizes: tuple[float | None, ...] = ()  # In micrometres, for each axis that states a length.
     # A step never meets these two, since it is given decoded values.
     packing: Packing | None = None  # How the stored numbers become physical values.
     more_nodata: tuple[float, ...] = ()  # Further stored values that mark missing data.
@@ -73,7 +76,19 @@ class ArrayDescription:
             axes=regrid.map_axes(self.axes, lambda axis: axis.name),
             types=regrid.map_axes(self.types, lambda axis: axis_type(axis.name, knows_space=self.knows_space)),
             regrid=self.from_source.then(regrid),
+            channel_names=self._channel_names_after(regrid),
+            pixel_sizes=self._pixel_sizes_after(regrid),
         )
+
+    def _channel_names_after(self, regrid: Regrid) -> tuple[str, ...]:
+        axis = regrid.axis_from(self.types.index("channel")) if self.channel_names else None
+        return tuple(axis.taken(list(self.channel_names)) or ()) if axis and axis in regrid.axes else ()
+
+    def _pixel_sizes_after(self, regrid: Regrid) -> tuple[float | None, ...]:
+        if not self.pixel_sizes:
+            return ()
+        sizes = zip(regrid.axes, regrid.map_axes(self.pixel_sizes, lambda axis: None), strict=True)
+        return tuple(axis.size or (size and size / abs(float(axis.scale))) for axis, size in sizes)
 
     def derived(
         self,

@@ -28,6 +28,8 @@ class AxisPair(NamedTuple):
     source: int
     kind: str  # The type of the source's axis.
     factors: tuple[float, ...] = (1.0,)  # The source's pixels for each of the input's. Any one of them may hold.
+    shift: float = 0.0  # Where the input begins, in the source's pixels.
+    is_cut: bool = False  # The input need not span the source.
 
 
 def grid_difference(grid: StatedGrid, source: StatedGrid, pairs: Sequence[AxisPair]) -> str | None:
@@ -57,7 +59,7 @@ def _differences(grid: StatedGrid, source: StatedGrid, pairs: Sequence[AxisPair]
         )
     along = {pair.source: pair for pair in pairs}
     plane = [along[axis] for axis in source.plane if axis in along]
-    if len(plane) == 2:
+    if len(plane) == 2 and not any(pair.is_cut for pair in plane):
         yield _rotation_difference(grid, source, *plane)
         yield _curvilinear_difference(grid, source, *plane)
         yield _control_point_difference(grid, source, *plane)
@@ -167,10 +169,10 @@ def _axis_difference(grid: StatedGrid, source: StatedGrid, pair: AxisPair) -> st
     name = grid.names[pair.own] or source.names[pair.source] or f"axis {pair.own}"
     own, theirs = grid.coordinate(pair.own), source.coordinate(pair.source)
     if own and theirs:
-        if _coordinates_agree(own, theirs, pair.factors):
+        if _coordinates_agree(own, theirs, pair):
             return None
         remedy = _RESAMPLE
-        if _coordinates_agree(replace(own, values=own.values[::-1]), theirs, pair.factors):
+        if _coordinates_agree(replace(own, values=own.values[::-1]), theirs, pair):
             remedy = f"Reverse it along {name}"
         elif pair.kind != "space":
             remedy = f"Select the source's {name} of it, or if the difference is meant, drop its coordinate {name}"
@@ -184,14 +186,14 @@ def _axis_difference(grid: StatedGrid, source: StatedGrid, pair: AxisPair) -> st
     source_spacing = _even_spacing(theirs) if theirs else source.spacing(pair.source)
     if own_spacing is None or source_spacing is None:
         return None
-    return _spacing_difference(name, own_spacing, source_spacing, pair.factors, grid.shape[pair.own])
+    return _spacing_difference(name, own_spacing, source_spacing, pair, grid.shape[pair.own])
 
 
-def _coordinates_agree(own: Coordinate, source: Coordinate, factors: Sequence[float]) -> bool:
+def _coordinates_agree(own: Coordinate, source: Coordinate, pair: AxisPair) -> bool:
     """Whether each of an input's pixels lies where the source's coordinate has it."""
     if "U" in (own.values.dtype.kind, source.values.dtype.kind):
         are_comparable = own.values.dtype.kind == source.values.dtype.kind and own.values.shape == source.values.shape
-        return not are_comparable or np.array_equal(own.values, source.values)
+        return not are_comparable or pair.is_cut or np.array_equal(own.values, source.values)
     unit, source_unit = parse_unit(own.unit, own.calendar), parse_unit(source.unit, source.calendar)
     if own.unit == source.unit:
         ratios = [1.0]
@@ -207,22 +209,22 @@ def _coordinates_agree(own: Coordinate, source: Coordinate, factors: Sequence[fl
         values = own.values * ratio
         if own.unit != source.unit and unit.quantity == source_unit.quantity == "time":
             if unit.zero is None or source_unit.zero is None:  # Only their steps can be compared.
-                values += source.values[0] - values[0]
+                values += source.values[min(max(round(pair.shift), 0), len(source.values) - 1)] - values[0]
             else:
                 values += (unit.zero - source_unit.zero) / source_unit.size
         rounding = own.rounding * ratio + source.rounding
         wraps = own.is_longitude or source.is_longitude
-        if any(_lie_on(values, source.values, factor, rounding, wraps=wraps) for factor in factors):
+        if any(_lie_on(values, source.values, factor, pair.shift, rounding, wraps=wraps) for factor in pair.factors):
             return True
     return False
 
 
-def _lie_on(values: Floats, source: Floats, factor: float, rounding: float, *, wraps: bool) -> bool:
-    """Whether these are the positions of pixels that each cover `factor` of the source's."""
+def _lie_on(values: Floats, source: Floats, factor: float, shift: float, rounding: float, *, wraps: bool) -> bool:
+    """Whether these are the positions of pixels that each cover `factor` of the source's, from `shift` on."""
     if wraps:
         source = np.unwrap(source, period=360)
     steps = np.diff(source) if len(source) > 1 else np.zeros(1)
-    centres = _centres(np.arange(len(values), dtype=np.float64), factor)
+    centres = _centres(np.arange(len(values), dtype=np.float64), factor) + shift
     nearest = centres.round().astype(int).clip(0, len(source) - 1)
     before, after = steps[(nearest - 1).clip(0, len(steps) - 1)], steps[nearest.clip(0, len(steps) - 1)]
     if factor == 1:
@@ -243,7 +245,8 @@ def _even_spacing(coordinate: Coordinate) -> Spacing | None:
     return Spacing(step, None, coordinate.unit) if step else None
 
 
-def _spacing_difference(name: str, own: Spacing, source: Spacing, factors: Sequence[float], length: int) -> str | None:
+def _spacing_difference(name: str, own: Spacing, source: Spacing, pair: AxisPair, length: int) -> str | None:
+    factors = pair.factors
     unit, source_unit = parse_unit(own.unit), parse_unit(source.unit)
     if unit.quantity != source_unit.quantity or (not unit.quantity and own.unit != source.unit):
         return None  # A scale with no unit only relates an image's levels to one another.
@@ -252,7 +255,7 @@ def _spacing_difference(name: str, own: Spacing, source: Spacing, factors: Seque
     ratio = unit.size / source_unit.size
     found = own.step * ratio / source.step
     if own.first is None or source.first is None:
-        found = abs(found)
+        found = math.copysign(found, factors[0])
     factor = next((each for each in factors if math.isclose(found, each, rel_tol=_SIZE_TOLERANCE)), None)
     if factor is None and length > 1:
         expected = "" if factors[0] == 1 else f", so over the same extent they would be {source.step * factors[0]:.6g}"
@@ -263,7 +266,7 @@ def _spacing_difference(name: str, own: Spacing, source: Spacing, factors: Seque
     if own.first is None or source.first is None:
         return None
     factor = factor or factors[0]
-    offset = (own.first * ratio - source.first) / source.step - (factor - 1) / 2
+    offset = (own.first * ratio - source.first) / source.step - (factor - 1) / 2 - pair.shift
     if abs(offset) <= _slack(factor) + abs(source.first / source.step) * float(np.finfo(np.float32).eps):
         return None
     return (
@@ -279,7 +282,7 @@ def _centres(indices: Floats, factor: float) -> Floats:
 
 def _slack(factor: float) -> float:
     """How far a pixel may lie from its centre, in the source's. A coarse one may be placed at any that it covers."""
-    return _TOLERANCE + abs(factor - 1) / 2
+    return _TOLERANCE + abs(abs(factor) - 1) / 2
 
 
 def _wrapped(degrees: Floats) -> Floats:

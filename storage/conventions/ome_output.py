@@ -60,18 +60,27 @@ def image_attributes(source: Document, output: OutputDescription) -> Document:
 def _inherited_omero(omero: Any, output: OutputDescription) -> Any:
     """The source's display settings as they hold for the output. None if its channels may be others."""
     array, regrid = output.array, output.array.from_source
-    drops_or_adds = None in regrid.result_axes or any(axis.origin is None for axis in regrid.axes)
-    if drops_or_adds or (array.channel is not None and regrid.axes[array.channel].scale != 1):
+    channels = output.source_channels
+    if channels is None or any(axis.origin is None for axis in regrid.axes):
         return None
     if not isinstance(omero, dict):
         return omero
+    if not channels.is_unchanged:
+        kept = channels.taken(omero["channels"]) if isinstance(omero.get("channels"), list) else None
+        if kept is None:
+            return None
+        omero = omero | {"channels": kept}
+    if isinstance(defaults := omero.get("rdefs"), dict) and None in regrid.result_axes:
+        gone = {f"default{name}" for name in "ZT" if name.lower() not in array.axes}
+        omero = omero | {"rdefs": {key: 0 if key in gone else value for key, value in defaults.items()}}
     if not array.source_units:
         window = _display_window(output)
         omero = omero | {"channels": [channel | {"window": window} for channel in omero.get("channels", [])]}
     for name, axis in zip(array.axes, regrid.axes, strict=True):
         key, defaults = f"default{str(name).upper()}", omero.get("rdefs")  # The plane that a viewer shows first.
         if isinstance(defaults, dict) and isinstance(defaults.get(key), int):
-            omero = omero | {"rdefs": defaults | {key: int(defaults[key] * axis.scale)}}
+            plane = axis.span(defaults[key], defaults[key] + 1)[0]
+            omero = omero | {"rdefs": defaults | {key: min(plane, axis.length - 1) if axis.length else plane}}
     return omero
 
 

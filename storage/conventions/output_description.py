@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.metadata import Metadata
-from tilewright.storage.arrays.regrid import Regrid
+from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.conventions.pyramid import PyramidLevel
+
+_ALL_CHANNELS = Axis(0)
 
 
 @dataclass(frozen=True)
@@ -23,3 +25,4 @@ class OutputDescription:
     reordering: Regrid | None = None  # From the axes of the steps' result to the image's, if those differ.
     channel_names: Sequence[str] = ()  # The names of an image's channels, for one that has no display settings.
     omero: Document | None = None  # The display settings of the image that the source is one resolution of.
+    source_channels: Axis | None = _ALL_CHANNELS  # What is left of the source's channels. None if they are merged.

@@ -16,6 +16,7 @@ from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.units import ome_unit
 from tilewright.storage.stores.store import Store
 
+MICROMETRE = 1e-6  # In metres.
 # The units of length that jobs of checkpoint format 1 knew, when they chose their pyramids' levels.
 _FORMAT_1_UNITS = ("angstrom", "nanometer", "micrometer", "millimeter", "centimeter", "meter", "kilometer")
 _FORMAT_1_SYMBOLS = ("Å", "nm", "µm", "mm", "cm", "m", "km")
@@ -55,12 +56,12 @@ class Transform:
         )
 
     def regridded(self, regrid: Regrid) -> "Transform":
-        """The transform of a result's grid. The first voxel's corner stays where it was, so its centre moves."""
+        """The transform of a result's grid. The first voxel's corner moves only by each axis's shift."""
         old = self.on_result_axes(regrid)
         scale = tuple(size / axis.scale for size, axis in zip(old.scale, regrid.axes, strict=True))
         translation = tuple(
-            centre + (new_size - old_size) / 2
-            for centre, old_size, new_size in zip(old.translation, old.scale, scale, strict=True)
+            centre + (new_size - old_size) / 2 + old_size * axis.shift
+            for centre, old_size, new_size, axis in zip(old.translation, old.scale, scale, regrid.axes, strict=True)
         )
         return Transform(scale, translation)
 
@@ -120,7 +121,31 @@ class Placement:
         """The placement of the result that `regrid` leads to."""
         axes = regrid.map_axes(self.axes, lambda axis: {"name": axis.name})
         image_transform = self.image_transform.on_result_axes(regrid) if self.image_transform else None
-        return Placement(axes, self.level_transform.regridded(regrid), image_transform)
+        placement = Placement(axes, self.level_transform.regridded(regrid), image_transform)
+        for number, axis in enumerate(regrid.axes):
+            if axis.size:
+                placement = placement._with_size(number, axis.size)
+        return placement
+
+    @property
+    def micrometres(self) -> tuple[float | None, ...]:
+        """The size of a voxel along each axis that has a unit of length."""
+        shared = self.image_transform.scale if self.image_transform else (1.0,) * len(self.axes)
+        units = (ome_unit(axis.get("unit")) for axis in self.axes)
+        return tuple(
+            abs(size * factor) * (unit.size / MICROMETRE) if unit and unit.quantity == "length" else None
+            for size, factor, unit in zip(self.level_transform.scale, shared, units, strict=True)
+        )
+
+    def _with_size(self, number: int, micrometres: float) -> "Placement":
+        """This placement with another size of a voxel along one axis. A unit of length that it has stays."""
+        axes, scale = list(self.axes), list(self.level_transform.scale)
+        if stated := self.micrometres[number]:
+            scale[number] = abs(scale[number]) * micrometres / stated
+        else:
+            axes[number] = axes[number] | {"unit": "micrometer"}
+            scale[number] = micrometres / ((self.image_transform.scale[number] if self.image_transform else 1) or 1)
+        return replace(self, axes=tuple(axes), level_transform=replace(self.level_transform, scale=tuple(scale)))
 
     def typed(self, array: ArrayDescription, *, format_1: bool = False) -> "Placement":
         """This placement of `array`, with a name and a type for each axis.

@@ -3,6 +3,7 @@
 import json
 
 from tilewright.storage.arrays.documents import Document
+from tilewright.storage.arrays.regrid import Axis
 
 # Ground control points, as {"crs": WKT, "points": [{"row", "col", "x", "y", "z", "id", "info"}]}.
 CONTROL_POINTS = "gcps"
@@ -19,7 +20,7 @@ _BAND_LISTS = ("long_name", "channel_names", "band_units", "scales", "offsets", 
 _DAMAGE = (LookupError, TypeError, ValueError)
 
 
-def moved(attributes: Document, scale: tuple[float, float], start: tuple[int, int] = (0, 0)) -> Document:
+def moved(attributes: Document, scale: tuple[float, float], start: tuple[float, float] = (0, 0)) -> Document:
     """The control points and RPCs for a grid that begins at the row and column `start`, and is then rescaled.
 
     Those that are not in the form that Tilewright writes are left out.
@@ -33,7 +34,7 @@ def moved(attributes: Document, scale: tuple[float, float], start: tuple[int, in
     return result
 
 
-def _moved_points(gcps: Document, scale: tuple[float, float], start: tuple[int, int]) -> Document:
+def _moved_points(gcps: Document, scale: tuple[float, float], start: tuple[float, float]) -> Document:
     points = [
         point | {"row": (point["row"] - start[0]) * scale[0], "col": (point["col"] - start[1]) * scale[1]}
         for point in gcps["points"]
@@ -41,7 +42,7 @@ def _moved_points(gcps: Document, scale: tuple[float, float], start: tuple[int, 
     return gcps | {"points": points}
 
 
-def _moved_rpcs(rpcs: Document, scale: tuple[float, float], start: tuple[int, int]) -> Document:
+def _moved_rpcs(rpcs: Document, scale: tuple[float, float], start: tuple[float, float]) -> Document:
     result = dict(rpcs)
     for axis, factor, first in zip(("line", "samp"), scale, start, strict=True):
         result[f"{axis}_off"] = (rpcs[f"{axis}_off"] - first + 0.5) * factor - 0.5  # RPCs count pixels' centres.
@@ -77,23 +78,30 @@ def points_of_grid_mapping(mapping: Document) -> Document | None:
     return {"crs": mapping.get("crs_wkt"), "points": points} if points else None
 
 
-def rescaled_grid_mapping(mapping: Document, scale: tuple[float, float]) -> Document:
-    """What only a grid mapping can state, after rows and columns are rescaled: control points, a rotated transform."""
+def moved_grid_mapping(mapping: Document, scale: tuple[float, float], start: tuple[float, float]) -> Document:
+    """What only a grid mapping can state, for a grid as `moved` takes it: control points, and a rotated transform."""
     result = {}
     if gcps := points_of_grid_mapping(mapping):
-        result[CONTROL_POINTS] = points_as_geojson(_moved_points(gcps, scale, (0, 0)))
+        result[CONTROL_POINTS] = points_as_geojson(_moved_points(gcps, scale, start))
     try:
         c, a, b, f, d, e = map(float, str(mapping["GeoTransform"]).split())
     except _DAMAGE:
         return result
     if b or d:
+        c, f = c + a * start[1] + b * start[0], f + d * start[1] + e * start[0]
         result["GeoTransform"] = " ".join(map(str, (c, a / scale[1], b / scale[0], f, d / scale[1], e / scale[0])))
     return result
 
 
-def without_band_lists(attributes: Document) -> Document:
-    """The attributes without those that have an item for each band."""
-    return {key: value for key, value in attributes.items() if not (key in _BAND_LISTS and isinstance(value, list))}
+def with_bands(attributes: Document, bands: Axis | None) -> Document:
+    """The attributes for what a result has of the bands. Lists with an item for each band follow them, or else go."""
+    kept = dict(attributes)
+    for key in _BAND_LISTS:
+        if isinstance(kept.get(key), list):
+            kept[key] = bands and bands.taken(kept[key])
+            if kept[key] is None:
+                del kept[key]
+    return kept
 
 
 def without_stale_storage(attributes: Document, *, keeps_type: bool) -> Document:

@@ -1,7 +1,6 @@
 """An array's metadata on another grid. Attributes whose meaning is certain follow the grid, and the others go."""
 
-from collections.abc import Sequence
-from fractions import Fraction
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright.core.grid import Shape
@@ -16,7 +15,8 @@ from tilewright.storage.arrays.regrid import (
     regridded_layout,
     without_grid,
 )
-from tilewright.storage.conventions.raster_attributes import moved, without_band_lists
+from tilewright.storage.conventions.attributes import is_statistic
+from tilewright.storage.conventions.raster_attributes import moved, with_bands
 
 CHANNEL_NAMES = "channel_names"  # The attribute that has a name for each position along the channel axis.
 _AXIS_LISTS = ("axis_names", "axes", "units", "types")  # As lists they describe each axis, whatever its scale.
@@ -44,23 +44,27 @@ def kept_channel_names(attributes: Document, regrid: Regrid, types: Sequence[str
     names = attributes.get(CHANNEL_NAMES)
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         return None
-    channels = [Axis(axis) for axis, kind in enumerate(types) if kind == "channel"]
+    channels = [axis for axis, kind in enumerate(types) if kind == "channel"]
     after = [axis for axis in regrid.axes if axis.origin is None or types[axis.origin] == "channel"]
-    return names if after == channels or (len(names) == 1 and not after) else None
+    if len(names) == 1 and not after:
+        return names
+    after += [axis for axis in regrid.fixed if axis.origin in channels]
+    if after == list(map(Axis, channels)):
+        return names
+    return after[0].taken(names) if len(after) == len(channels) == 1 else None
 
 
 def _regridded_attributes(source: Document, regrid: Regrid, names: AxisNames, types: Sequence[str]) -> Document:
     """The attributes that hold on the result's grid."""
     kept = without_grid(source) | _raster_attributes(source, regrid, names, types)
-    scales = {names[axis.origin]: axis.scale for axis in regrid.axes if axis.origin is not None}
-    if "band" in names and scales.get("band") != 1:
-        kept = without_band_lists(kept)
-    if isinstance(sizes := source.get("pixel_size"), dict):
-        kept["pixel_size"] = {key: float(n) / scales[key] for key, n in sizes.items() if key in scales and is_number(n)}
-    if isinstance(units := source.get("pixel_size_units"), dict):
-        kept["pixel_size_units"] = {key: unit for key, unit in units.items() if key in scales}
-    if kept_channel_names(source, regrid, types) is None:
-        kept.pop(CHANNEL_NAMES, None)
+    if regrid.may_crop:
+        kept = {key: value for key, value in kept.items() if key.startswith("flag_") or not is_statistic(key)}
+    if "band" in names:
+        kept = with_bands(kept, regrid.axis_from(names.index("band")))
+    kept |= _pixel_sizes(source, {names[axis.origin]: axis for axis in regrid.axes if axis.origin is not None})
+    kept.pop(CHANNEL_NAMES, None)
+    if channel_names := kept_channel_names(source, regrid, types):
+        kept[CHANNEL_NAMES] = channel_names
     for key, value in _per_axis_attributes(source, regrid, types).items():
         if value is None:
             kept.pop(key, None)
@@ -69,19 +73,38 @@ def _regridded_attributes(source: Document, regrid: Regrid, names: AxisNames, ty
     return kept
 
 
+def _pixel_sizes(source: Document, axes: Mapping[str | None, Axis]) -> Document:
+    """The attributes `pixel_size` and `pixel_size_units` for a result with these of the source's axes, by name."""
+    found: Document = {}
+    if isinstance(sizes := source.get("pixel_size"), dict):
+        found["pixel_size"] = {
+            key: float(n) / abs(axes[key].scale) for key, n in sizes.items() if key in axes and is_number(n)
+        }
+    if isinstance(units := source.get("pixel_size_units"), dict):
+        found["pixel_size_units"] = {key: unit for key, unit in units.items() if key in axes}
+    for name, axis in axes.items():
+        if name and axis.size:
+            found.setdefault("pixel_size", {})[name] = axis.size
+            found.setdefault("pixel_size_units", {})[name] = "µm"
+    return found
+
+
 def _raster_attributes(source: Document, regrid: Regrid, names: AxisNames, types: Sequence[str]) -> Document:
-    """A raster's attributes: all if its rows and columns are as they were, and else those that can be rescaled."""
-    old_axes = {axis.origin: axis.scale for axis in regrid.axes if axis.origin is not None}
+    """A raster's attributes: all if its rows and columns are as they were, and else those that can be moved."""
+    old_axes = {axis.origin: axis for axis in regrid.axes if axis.origin is not None}
     space = [axis for axis in old_axes if types[axis] == "space"]
-    if len(old_axes) == regrid.rank and set(old_axes.values()) == {1} and space == sorted(space):
+    if len(old_axes) == regrid.rank and all(axis.is_unchanged for axis in old_axes.values()) and space == sorted(space):
         return {key: source[key] for key in RASTER_ATTRIBUTES if key in source}
-    scales = {names[axis]: scale for axis, scale in old_axes.items()}
-    if not {"y", "x"} <= set(scales):
+    by_name = {names[origin]: axis for origin, axis in old_axes.items() if not axis.is_mixed}
+    if not {"y", "x"} <= set(by_name):
         return {}
-    kept = moved(source, (float(scales["y"]), float(scales["x"])))
+    rows, columns = by_name["y"], by_name["x"]
+    kept = moved(source, (float(rows.scale), float(columns.scale)), (float(rows.shift), float(columns.shift)))
     if _is_numbers(source.get(TRANSFORM)) and len(source[TRANSFORM]) == 6:
-        divisors = (scales["x"], scales["y"], Fraction(1)) * 2
-        kept[TRANSFORM] = [float(n) / scale for n, scale in zip(source[TRANSFORM], divisors, strict=True)]
+        kept[TRANSFORM] = []
+        for by_column, by_row, corner in (map(float, source[TRANSFORM][part : part + 3]) for part in (0, 3)):
+            corner += by_column * columns.shift + by_row * rows.shift
+            kept[TRANSFORM] += [by_column / columns.scale, by_row / rows.scale, corner]
         if source.get("transform") == source[TRANSFORM]:
             kept["transform"] = kept[TRANSFORM]
     return kept
@@ -99,7 +122,7 @@ def _per_axis_attributes(source: Document, regrid: Regrid, types: Sequence[str])
         if not isinstance(values, list) or (sizes and not _is_numbers(values)):
             return None
         listed = _listed_axes(len(values), types, source.get("axis_names") if is_funlib else None)
-        if listed is None or any(axis.origin is None for axis in regrid.axes):
+        if listed is None or any(axis.origin is None or (sizes and axis.size) for axis in regrid.axes):
             return None
         forward = _followed(values, listed, regrid, sizes=sizes)
         return forward if in_order or forward == _followed(values[::-1], listed, regrid, sizes=sizes)[::-1] else None
@@ -110,14 +133,27 @@ def _per_axis_attributes(source: Document, regrid: Regrid, types: Sequence[str])
     if "downsamplingFactors" in source:  # Writers differ on whether the sizes include them.
         return found
     found["voxel_size"] = follow(source.get("voxel_size"), sizes=True)
-    if is_funlib and isinstance(source.get("offset"), list):  # It is the first voxel's corner, which stays put.
-        found["offset"] = follow(source["offset"])
+    if is_funlib and isinstance(source.get("offset"), list):
+        found["offset"] = follow(_shifted_offset(source, regrid, types))
     found["element_size_um"] = follow(source.get("element_size_um"), sizes=True, in_order=True)
     found["resolution"] = follow(source.get("resolution"), sizes=True, in_order=False)
     stated = source.get("pixelResolution")
     lengths = follow(stated.get("dimensions") if isinstance(stated, dict) else stated, sizes=True, in_order=False)
     found["pixelResolution"] = stated | {"dimensions": lengths} if lengths and isinstance(stated, dict) else lengths
     return found
+
+
+def _shifted_offset(source: Document, regrid: Regrid, types: Sequence[str]) -> Any:
+    """funlib's offset, which is the first voxel's corner, where the result begins. None if that is not known."""
+    offset, sizes = source["offset"], source["voxel_size"]
+    shifts = {axis.origin: axis.shift for axis in regrid.axes if axis.shift}
+    if not shifts:
+        return offset
+    listed = _listed_axes(len(offset), types, source.get("axis_names"))
+    if listed is None or not _is_numbers(offset) or not _is_numbers(sizes) or len(sizes) != len(offset):
+        return None
+    corners = (corner + size * shifts.get(axis, 0) for axis, corner, size in zip(listed, offset, sizes, strict=True))
+    return [int(corner) if corner % 1 == 0 else float(corner) for corner in corners]
 
 
 def _listed_axes(count: int, types: Sequence[str], funlib_names: Any) -> list[int] | None:

@@ -3,11 +3,16 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from fractions import Fraction
 
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.documents import group_attributes, is_inner_path, read_document
-from tilewright.storage.conventions.coordinates import DimensionChanges, Resampling, add_copies, regrid_coordinate
+from tilewright.storage.conventions.coordinates import (
+    DimensionChanges,
+    Resampling,
+    add_copies,
+    fixed_dimensions,
+    regrid_coordinate,
+)
 from tilewright.storage.conventions.dataset import (
     GDAL_SIDECAR,
     gdal_sidecar,
@@ -16,7 +21,13 @@ from tilewright.storage.conventions.dataset import (
 )
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.output_description import OutputDescription
-from tilewright.storage.conventions.raw_array import NoZarrTypeError, RawArray, referenced_arrays, with_references_to
+from tilewright.storage.conventions.raw_array import (
+    LARGE_BYTES,
+    NoZarrTypeError,
+    RawArray,
+    referenced_arrays,
+    with_references_to,
+)
 from tilewright.storage.stores.store import METADATA_FILES, Store
 
 _GRID_MAPPING_ATTRIBUTES = {"grid_mapping_name", "crs_wkt", "spatial_ref"}
@@ -45,12 +56,15 @@ class Dataset:
     def carried(self, outputs: Mapping[str, OutputDescription]) -> dict[str, RawArray]:
         """The other arrays that are still true beside these outputs, by name and on their grid.
 
-        Coordinates follow a dimension that is rescaled. Data variables along one do not, and are left out.
+        Coordinates follow a dimension that is rescaled or cut. Data variables along one are left out, unless they are
+        small and it is only cut.
         """
         changes = self._dimension_changes(outputs)
         carried = {}
         for name, array in self.arrays.items():
-            if name in outputs or (name in self.variables and not changes.keys().isdisjoint(array.dimensions)):
+            own = [changes[dimension] for dimension in array.dimensions if dimension in changes]
+            can_be_cut = (array.numeric_bytes or 0) <= LARGE_BYTES and all(each and each.axis.picks for each in own)
+            if name in outputs or (name in self.variables and own and not can_be_cut):
                 continue
             require_finished(array)
             if moved := regrid_coordinate(array, changes):
@@ -75,27 +89,26 @@ class Dataset:
         return contents
 
     def _dimension_changes(self, outputs: Mapping[str, OutputDescription]) -> DimensionChanges:
-        """The dimensions that the outputs rescale or add. Refuses outputs that disagree about one.
+        """The dimensions that the outputs rescale, cut or add. Refuses outputs that disagree about one.
 
-        One that they drop is not among them, since what lies along it is as true as before.
+        One that they need whole and drop is not among them, since what lies along it is as true as before.
         """
-        found: dict[str | None, tuple[str, Fraction | None, int]] = {}  # The first output with it; scale; length.
+        found: dict[str | None, tuple[str, Resampling | None, int]] = {}  # The first output with it; change; length.
+        changes: DimensionChanges = {}
         for name, output in outputs.items():
-            metadata = output.metadata
-            axes = zip(metadata.names or (), output.array.from_source.axes, metadata.layout.shape, strict=True)
-            for dimension, axis, length in axes:
-                scale = None if axis.origin is None else axis.scale
-                first, *expected = found.setdefault(dimension, (name, scale, length))
-                if expected != [scale, length]:
+            metadata, regrid = output.metadata, output.array.from_source
+            for dimension, axis, length in zip(metadata.names or (), regrid.axes, metadata.layout.shape, strict=True):
+                change = Resampling.of(axis, length)
+                first, *expected = found.setdefault(dimension, (name, change, length))
+                if expected != [change, length]:
                     raise RefusedError(
                         f"The results of {first} and {name} would not agree along {dimension}, so they cannot be in "
                         f"one dataset. Name the axes in the steps, or give one variable: {self.store.path(name)}."
                     )
-        return {
-            dimension: None if scale is None else Resampling(scale, length)
-            for dimension, (_, scale, length) in found.items()
-            if scale != 1
-        }
+                if not axis.is_unchanged:
+                    changes[dimension] = change
+            changes |= fixed_dimensions(self.arrays[name].dimensions, regrid)
+        return changes
 
 
 def find_dataset(store: Store) -> Dataset | None:

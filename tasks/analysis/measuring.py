@@ -1,13 +1,14 @@
 """The `measure` job: each labelled object's size, bounding box, centroid and mean intensity, from sums over blocks."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
-from tilewright.core.grid import Box, Index
+from tilewright.core.grid import Box, Index, Shape
 from tilewright.storage.arrays.regrid import in_result_order
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
@@ -33,23 +34,27 @@ class MeasurePlan:
 
     labels: View
     image: View | None
-    channel: int | None  # The image's channel axis, which the labels lack.
-    named_axes: tuple[int | None, ...] | None = None  # `image_axes`, if their names say otherwise than their order.
+    channel: int | None  # The image's channel axis, which the labels lack. Of several such, the longest.
+    named_axes: tuple[int | None, ...] | None = None  # `image_axes`, if they do not follow from that.
 
     @property
     def image_axes(self) -> tuple[int | None, ...]:
-        """For each axis of the image, the labels' axis that it runs along. None for one that they lack."""
+        """For each axis of the image, the labels' axis that it runs along. None for one that runs along none."""
         axes = tuple(range(len(self.labels.array.shape)))
         return self.named_axes or (
             axes if self.channel is None else (*axes[: self.channel], None, *axes[self.channel :])
         )
 
-    @property
-    def channel_count(self) -> int:
-        """The number of mean intensities for each object."""
+    @cached_property
+    def channels(self) -> list[dict[int, int]]:
+        """For each mean intensity of an object, its position along each axis that the labels are broadcast along."""
         if self.image is None:
-            return 0
-        return 1 if self.channel is None else self.image.array.shape[self.channel]
+            return []
+        shape = self.image.array.shape
+        further = [
+            own for own, axis in enumerate(self.image_axes) if axis is None and (shape[own] > 1 or own == self.channel)
+        ]
+        return [dict(zip(further, index, strict=True)) for index in np.ndindex(*(shape[own] for own in further))]
 
     def stages(self, inputs: dict[str, Source], output: Store) -> list[Stage]:
         """The stage that takes each block's sums, and the one that merges those."""
@@ -62,7 +67,7 @@ class MeasurePlan:
         rank = len(self.labels.array.shape)
         if not table:  # There are no objects, but the columns are still wanted.
             no_labels = np.zeros(0, self.labels.array.dtype)
-            table = _run_table(no_labels, np.zeros((0, rank), int), np.zeros(0, int), self.channel_count)
+            table = _run_table(no_labels, np.zeros((0, rank), int), np.zeros(0, int), len(self.channels))
         has_distinct_names = len(set(self.labels.array.axes) - {None}) == rank
         axes = self.labels.array.axes if has_distinct_names else range(rank)
         with np.errstate(invalid="ignore"):
@@ -71,8 +76,8 @@ class MeasurePlan:
         columns = {"label": table["label"], "size": table["size"]}
         for name, values in (("start", table["start"]), ("stop", table["stop"]), ("centroid", centroids)):
             columns |= {f"{name}_{axis}": column for axis, column in zip(axes, values.T, strict=True)}
-        for number, column in enumerate(means.T):
-            columns["mean_intensity" if self.channel is None else f"mean_intensity_{number}"] = column
+        for channel, column in zip(self.channels, means.T, strict=True):
+            columns["_".join(["mean_intensity", *map(str, channel.values())])] = column
         return columns
 
 
@@ -127,26 +132,28 @@ class _BlockSums(BlockComputation):
         if not len(flat_starts):
             return {}
         start = np.stack(np.unravel_index(to_host(flat_starts), box.shape), axis=1) + box.start
-        channel_count = self.plan.channel_count
+        channel_count = len(self.plan.channels)
         table = _run_table(to_host(labels.ravel()[flat_starts]), start, to_host(lengths), channel_count)
         run_numbers = _run_numbers(lengths) if channel_count else None
-        for channel in range(channel_count):
-            values, valid = self._intensities(read, box, channel, mask)
+        for channel, position in enumerate(self.plan.channels):
+            values, valid = self._intensities(read, box, position, mask)
             table["intensity"][:, channel] = to_host(xp.bincount(run_numbers, weights=xp.where(valid, values, 0.0)))
             table["valid"][:, channel] = to_host(xp.bincount(run_numbers, weights=valid.astype(np.float64)))
         return _reduce_by_label(table)
 
-    def _intensities(self, read: Read, box: Box, channel: int, mask: Array) -> tuple[Array, Array]:
+    def _intensities(self, read: Read, box: Box, position: dict[int, int], mask: Array) -> tuple[Array, Array]:
         """One channel's values under a block's `mask`, as float64, and which of them are not missing."""
         image, axes = self.plan.image, self.plan.image_axes
         assert image
-        starts = [channel if own == self.plan.channel else 0 for own in range(len(axes))]
+        starts = [position.get(own, 0) for own in range(len(axes))]
         spans = [
             (n, n + 1) if axis is None else (box.start[axis], box.stop[axis])
             for n, axis in zip(starts, axes, strict=True)
         ]
         stored = read(IMAGE, Box(*zip(*spans, strict=True)))
-        values = image.apply(in_result_order(stored, axes).reshape(mask.shape)[mask])
+        shape = [length if axis in axes else 1 for axis, length in enumerate(mask.shape)]
+        aligned = in_result_order(stored, axes).reshape(shape)
+        values = image.apply(array_module(mask).broadcast_to(aligned, mask.shape)[mask])
         valid = values == values  # False for NaN.
         if image.array.nodata is not None:
             valid &= values != image.array.dtype.type(image.array.nodata)
@@ -176,7 +183,19 @@ def plan_measure(
     for axis in (image.channel, 0, len(image.shape) - 1):
         if axis is not None and (*image.shape[:axis], *image.shape[axis + 1 :]) == labels.shape:
             return MeasurePlan(as_counts(labels), as_physical(image), axis)
+    if axes := _broadcast_axes(labels.shape, image.shape):
+        return plan_measure(labels, image, axes)
     raise RefusedError(
         f"The labels have shape {format_shape(labels.shape)}, and the image {format_shape(image.shape)}. "
-        "It needs their shape, with at most one more axis, of channels."
+        "Along each axis they need the same length, or one of them 1. Axes are paired by name, or else from the last."
     )
+
+
+def _broadcast_axes(labels: Shape, image: Shape) -> tuple[int | None, ...] | None:
+    """For each axis of an image, the labels' axis that it runs along by NumPy's rule. None if they do not broadcast."""
+    axes = []
+    for axis, length in enumerate(image, len(labels) - len(image)):
+        if axis >= 0 and 1 != labels[axis] != length != 1:
+            return None
+        axes.append(axis if axis >= 0 and labels[axis] == length else None)
+    return tuple(axes)

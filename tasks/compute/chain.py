@@ -18,8 +18,9 @@ from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.computation import SOURCE, Computation, Evaluate, Read
 from tilewright.tasks.compute.context import Context, TileRun
 from tilewright.tasks.compute.device import Device
-from tilewright.tasks.compute.operation import Kernel, Operation, input_box
+from tilewright.tasks.compute.operation import Kernel, Operation, Remapping, input_box
 from tilewright.tasks.compute.padding import Padding, box_product, merge_intervals
+from tilewright.tasks.compute.reach import whole_axis, without_wrapping
 
 MAX_STEPS = 1000  # In one job.
 
@@ -56,8 +57,12 @@ class Chain(Computation):
     @cached_property
     def expansion(self) -> float:
         sizes = [max(math.prod(array.shape), 1) for array in self.descriptions]
-        working_sizes = (operation.expansion * size for operation, size in zip(self.operations, sizes[1:], strict=True))
-        return max([*sizes, *working_sizes]) / sizes[-1]
+        most = size = 1.0  # For each element of the result.
+        for depth, operation in reversed(list(enumerate(self.operations))):
+            most = max(most, operation.expansion * size)
+            size *= operation.density if isinstance(operation, Remapping) else sizes[depth] / sizes[depth + 1]
+            most = max(most, size)
+        return most
 
     @property
     def caches_predictions(self) -> bool:
@@ -133,14 +138,16 @@ class Chain(Computation):
             previous_result_bytes = result_bytes
         return highest_peak
 
-    def first_use(self, name: str) -> int:
-        """The depth of the first operation that takes the named input.
+    def _uses(self, name: str) -> list[int]:
+        """The depths of the operations that decide what is read of the named input.
 
-        That one decides what is read of the input, since its span holds those of the later ones.
+        The reach of the first that takes it holds those of the later ones, unless a `Remapping` lies between.
         """
         if name == SOURCE:
-            return 0
-        return next(depth for depth, operation in enumerate(self.operations) if name in operation.inputs)
+            return [0]
+        depths = [depth for depth, operation in enumerate(self.operations) if name in operation.inputs]
+        is_remapped = any(isinstance(each, Remapping) for each in self.operations[depths[0] : depths[-1]])
+        return depths if is_remapped else depths[:1]
 
     def regrid(self, first: int = 0) -> Regrid:
         """How the result's axes relate to those of the array that the operation at depth `first` is given."""
@@ -152,34 +159,58 @@ class Chain(Computation):
     def result_axes(self, name: str) -> tuple[int | None, ...] | None:
         if not any(operation.regrid or operation.moved_inputs for operation in self.operations):
             return None
-        first = self.first_use(name)
+        first = self._uses(name)[0]
         places = self.regrid(first).result_axes
-        return (
-            places
-            if name == SOURCE
-            else tuple(places[axis] for axis in self.operations[first].input_axes(name, len(places)))
-        )
+        if name == SOURCE:
+            return places
+        axes = self.operations[first].input_axes(name, len(places))
+        return tuple(None if axis is None else places[axis] for axis in axes)
 
-    def reach(self, name: str, axis: int, spans: Spans) -> Spans:
-        start, stop = spans
-        for depth in reversed(range(self.first_use(name), len(self.operations))):
-            operation = self.operations[depth]
-            length = self.descriptions[depth + 1].shape[axis]
+    def reach_boxes(self, name: str, boxes: Sequence[Spans], shape: Shape) -> list[Spans]:
+        uses, reaches = self._uses(name), []
+        for depth in reversed(range(uses[0], len(self.operations))):
+            boxes = self._input_boxes(depth, boxes)
+            if depth in uses and name != SOURCE:
+                axes = self.operations[depth].input_axes(name, len(boxes))
+                reaches.append([whole_axis(1) if axis is None else boxes[axis] for axis in axes])
+        if name == SOURCE:
+            return list(boxes)
+        return [
+            functools.reduce(lambda a, b: (np.minimum(a[0], b[0]), np.maximum(a[1], b[1])), along_axis)
+            for along_axis in zip(*reaches, strict=True)
+        ]
+
+    def _input_boxes(self, depth: int, boxes: Sequence[Spans]) -> list[Spans]:
+        """For boxes of the result of the operation at `depth`, the boxes of its input that they depend on."""
+        operation, shape = self.operations[depth], self.descriptions[depth].shape
+        result_shape = self.descriptions[depth + 1].shape
+        if isinstance(operation, Remapping):
+            return operation.input_boxes(list(map(without_wrapping, boxes, result_shape)), shape)
+        reach = list(map(whole_axis, shape))
+        origins = [axis.origin for axis in operation.regrid.axes] if operation.regrid else range(len(shape))
+        for axis, (origin, (start, stop), length) in enumerate(zip(origins, boxes, result_shape, strict=True)):
+            if origin is None:
+                continue
             if operation.tile:
                 start, stop = _whole_tiles((start, stop), length, operation.tile[axis])
             # A span that wraps around the array is left sticking out of it. Any other is clipped.
             wraps = (start < 0) | (stop > length) | (operation.mode == "wrap")
             if operation.regrid:
-                input_axis = operation.regrid.axes[axis].origin
-                assert input_axis is not None
-                input_length = self.descriptions[depth].shape[input_axis]
-                start, stop = _regridded_reach(operation, axis, (start, stop), length, input_length)
-                axis, length = input_axis, input_length
+                start, stop = _regridded_reach(operation, axis, (start, stop), length, shape[origin])
             else:
                 start, stop = start - operation.halo[axis], stop + operation.halo[axis]
-            start = np.where(wraps, start, start.clip(0))
-            stop = np.where(wraps, stop, stop.clip(max=length))
-        return start, stop
+            reach[origin] = np.where(wraps, start, start.clip(0)), np.where(wraps, stop, stop.clip(max=shape[origin]))
+        return reach
+
+    def has_irregular_reach(self, name: str) -> bool:
+        uses = self._uses(name)
+        regrids = (operation.regrid for operation in self.operations[uses[0] :] if operation.regrid)
+        return len(uses) > 1 or any(axis.is_mixed for regrid in regrids for axis in regrid.axes)
+
+    @property
+    def skips_elements(self) -> bool:
+        remappings = (operation for operation in self.operations if isinstance(operation, Remapping))
+        return any(abs(axis.scale) < 1 for operation in remappings for axis in operation.regrid.axes)
 
     def constant_result(self, value: Any) -> Any:
         for operation in self.operations:
@@ -226,11 +257,22 @@ class _Evaluation:
             values[part.slices(box)] = self._apply(depth, call, get, sole_call=False)[part.slices(call)]
         return values
 
-    def _input(self, operation: Operation, name: str, box: Box) -> Array:
-        if axes := operation.moved_inputs.get(name):
-            stored = self.read(name, Regrid.permuting(len(axes), axes).box(box))
-            return operation.decode_input(name, self.run.device.xp.ascontiguousarray(in_result_order(stored, axes)))
-        return operation.decode_input(name, self.read(name, box))
+    def _input(self, operation: Operation, name: str, padding: Padding) -> Array:
+        """The tile of a further input. It has a length of 1 along the axes that the input does not run along."""
+        axes = operation.moved_inputs.get(name)
+        if not axes:
+            return padding.padded(lambda box: operation.decode_input(name, self.read(name, box)))
+
+        def get(box: Box) -> Array:
+            spans = [(0, 1) if axis is None else (box.start[axis], box.stop[axis]) for axis in axes]
+            stored = in_result_order(self.read(name, Box(*zip(*spans, strict=True))), axes)
+            return operation.decode_input(name, self.run.device.xp.ascontiguousarray(stored).reshape(box.shape))
+
+        def along_own_axes(values: Shape, otherwise: int) -> Shape:
+            return tuple(value if axis in axes else otherwise for axis, value in enumerate(values))
+
+        box = Box(along_own_axes(padding.box.start, 0), along_own_axes(padding.box.stop, 1))
+        return replace(padding, box=box, shape=along_own_axes(padding.shape, 1)).padded(get)
 
     def _apply(self, depth: int, box: Box, get: Callable[[Box], Array], *, sole_call: bool) -> Array:
         """Calls one operation. `sole_call` says that no other call needs the values that `get` gives."""
@@ -245,7 +287,7 @@ class _Evaluation:
                 get.values.clear()  # Lets go of the last operation's result before this one runs.
             else:
                 tile = tile.copy()
-        inputs = {name: padding.padded(functools.partial(self._input, operation, name)) for name in operation.inputs}
+        inputs = {name: self._input(operation, name, padding) for name in operation.inputs}
         array = self.chain.descriptions[depth]
         context = Context(
             origin=padding.box.start,

@@ -1,12 +1,13 @@
 """What a stage computes, and what that needs of each input."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright.core.digest import Spans
 from tilewright.core.grid import Box, Shape
 from tilewright.tasks.compute.context import TileRun
 from tilewright.tasks.compute.device import Device
+from tilewright.tasks.compute.reach import whole_axis
 
 SOURCE = "source"  # The name of a stage's main input.
 
@@ -62,6 +63,27 @@ class Computation:
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
         """For spans of the result along an axis, the spans of the named input that they depend on."""
         return spans
+
+    def reach_boxes(self, name: str, boxes: Sequence[Spans], shape: Shape) -> list[Spans]:
+        """For boxes of the result, the boxes of the named input, of `shape`, that they depend on.
+
+        Boxes have spans for each axis, in arrays that broadcast against each other. By default each axis of the input
+        follows one of the result, as `result_axes` and `reach` say.
+        """
+        followers = self.result_axes(name) or range(len(boxes))
+        return [
+            whole_axis(length) if axis is None else self.reach(name, axis, boxes[axis])
+            for axis, length in zip(followers, shape, strict=True)
+        ]
+
+    def has_irregular_reach(self, name: str) -> bool:
+        """Whether the reach of a box may hold what that of none of its parts does, as under a rotation."""
+        return False
+
+    @property
+    def skips_elements(self) -> bool:
+        """Whether the reach of a box may have gaps, which no element of the result depends on."""
+        return False
 
     def constant_result(self, value: Any) -> Any:
         """The result wherever all that is read has this value, if that is known. Otherwise None."""

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tilewright.core.digest import Hashes, Integers, Spans, box_sums, stored_object_spans
-from tilewright.core.grid import Box, Shape
-from tilewright.storage.arrays.regrid import Regrid, in_result_order
+from tilewright.core.digest import Hashes, Integers, Spans, stored_object_spans
+from tilewright.core.grid import Box, Mask, Shape, count_chunks, replace_axis
+from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import TableSource
@@ -19,27 +20,45 @@ from tilewright.storage.checkpoint.consent import DetectedChange
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.staging import Staging
 from tilewright.tasks.compute.computation import Computation
+from tilewright.tasks.compute.reach import only_box, parts_of, sums_in_boxes
 
 MASK = "--mask"  # The name of a job's mask among its sources.
+_SLICES_PER_BATCH = 1 << 20  # The most slices of a result whose reaches are worked out at once.
 
 
 @dataclass(frozen=True)
 class NeededChunks:
-    """A box of an array's chunks, which may wrap around its edges."""
+    """A box of an array's chunks, which may wrap around its edges, less those in gaps that nothing depends on."""
 
     box: Box
     grid: Shape  # The array's chunks along each axis.
+    used: Sequence[Mask] | None = None  # For each axis, the chunks along it that are in no gap. None if all are so.
+
+    @cached_property
+    def _kept(self) -> list[Mask]:
+        """For each axis, which positions of the box are in no gap."""
+        assert self.used
+        return [used[indices % len(used)] for used, indices in zip(self.used, _ranges(self.box), strict=True)]
 
     @cached_property
     def numbers(self) -> Integers:
         """The chunks' numbers, in the box's C order."""
-        return np.ravel_multi_index(np.ix_(*_ranges(self.box)), self.grid, mode="wrap").ravel()
+        ranges = _ranges(self.box)
+        if self.used:
+            ranges = [indices[kept] for indices, kept in zip(ranges, self._kept, strict=True)]
+        return np.ravel_multi_index(np.ix_(*ranges), self.grid, mode="wrap").ravel()
 
     def places(self, part: Box) -> Integers:
-        """Where the chunks of a box within the array come among the `numbers`."""
+        """Where the chunks of a box within the array come among the `numbers`. It is -1 for one in a gap."""
         axes = zip(_ranges(part), self.box.start, self.grid, strict=True)
-        within = [(indices - start) % length for indices, start, length in axes]
-        return np.ravel_multi_index(np.ix_(*within), self.box.shape).ravel()
+        within = np.ix_(*[(indices - start) % length for indices, start, length in axes])
+        if not self.used:
+            return np.ravel_multi_index(within, self.box.shape).ravel()
+        places, is_kept = np.array(0), np.array(True)
+        for kept, indices in zip(self._kept, within, strict=True):
+            places = places * kept.sum() + (kept.cumsum() - 1)[indices]
+            is_kept = is_kept & kept[indices]
+        return np.where(is_kept, places, -1).ravel()
 
 
 def _ranges(box: Box) -> list[Integers]:
@@ -92,53 +111,78 @@ class Stage:
         return result is not None and bool(result.tobytes() == self.target.layout.fill)
 
     def _result_axes(self, name: str) -> tuple[int | None, ...]:
-        """For each axis of an input, the axis of the result that runs along it, or None if all of it is needed."""
+        """For each axis of an input, the axis of the result that runs along it, or None if none does."""
         return self.computation.result_axes(name) or tuple(range(len(self.target.layout.shape)))
 
     def spans(self, name: str, box: Box, step: Shape, source_step: Shape) -> list[Spans]:
         """What each part of a box of the result needs of an input, along each axis of that input.
 
         The box is cut into parts of the shape `step`. The spans count blocks of the shape `source_step`, such as the
-        input's chunks.
+        input's chunks. They are in arrays that broadcast to the grid of the parts.
         """
-        result_shape, input_shape = self.target.layout.shape, self.inputs[name].layout.shape
-        spans = []
-        for axis, length, block_length in zip(self._result_axes(name), input_shape, source_step, strict=True):
-            if axis is None:
-                elements = np.array([0]), np.array([length])
-            else:
-                starts = np.arange(box.start[axis], box.stop[axis], step[axis])
-                stops = np.minimum(starts + step[axis], result_shape[axis])
-                elements = self.computation.reach(name, axis, (starts, stops))
-            spans.append(stored_object_spans(elements, length, block_length))
-        return spans
+        input_shape = self.inputs[name].layout.shape
+        elements = self.computation.reach_boxes(name, parts_of(box, step, self.target.layout.shape), input_shape)
+        return list(map(stored_object_spans, elements, input_shape, source_step))
+
+    def digest_step(self, name: str) -> Shape:
+        """The shape of the parts of the result whose reaches into an input make up a stored object's digest.
+
+        A shard is computed tile by tile. If its reach holds what no tile reads, those of its chunks count instead.
+        """
+        layout = self.target.layout
+        return layout.chunks if self.computation.has_irregular_reach(name) else layout.stored_object_shape
 
     def object_spans(self, name: str, box: Box) -> list[Spans]:
-        """For each stored object of the result in `box`, the stored objects of an input that it depends on."""
-        return self.spans(
-            name, box, self.target.layout.stored_object_shape, self.inputs[name].layout.stored_object_shape
-        )
+        """The stored objects of an input that the result's in `box` depend on, as `digest_terms` takes them."""
+        return self.spans(name, box, self.digest_step(name), self.inputs[name].layout.stored_object_shape)
 
     def needed_blocks(self, name: str, box: Box, source_step: Shape) -> Box:
         """The blocks of an input, of the shape `source_step`, that `box` needs. Indices outside their grid wrap."""
-        spans = self.spans(name, box, box.shape, source_step)
-        return Box(tuple(int(start[0]) for start, _ in spans), tuple(int(stop[0]) for _, stop in spans))
+        return only_box(self.spans(name, box, box.shape, source_step))
 
     def needed_chunks(self, name: str, box: Box) -> NeededChunks:
         """The chunks of an input that `box` needs."""
         layout = self.inputs[name].layout
-        return NeededChunks(self.needed_blocks(name, box, layout.chunks), layout.chunk_grid)
+        return NeededChunks(self.needed_blocks(name, box, layout.chunks), layout.chunk_grid, self.used_chunks.get(name))
+
+    @cached_property
+    def used_chunks(self) -> dict[str, list[Mask]]:
+        """For each input whose reach has gaps, the chunks along each of its axes that the result depends on."""
+        if not self.computation.skips_elements or not self.target.layout.total:
+            return {}
+        names = (name for name in self.input_arrays if not self.computation.has_irregular_reach(name))
+        return {name: [self._used_along(name, axis) for axis in range(len(self._result_axes(name)))] for name in names}
+
+    def _used_along(self, name: str, axis: int) -> Mask:
+        """The chunks along one axis of an input that some element of the result depends on."""
+        layout, shape, follower = self.inputs[name].layout, self.target.layout.shape, self._result_axes(name)[axis]
+        count = layout.chunk_grid[axis]
+        if follower is None:
+            return np.ones(count, bool)
+        changes = np.zeros(2 * count + 1, np.int64)  # Two laps, for spans that wrap around.
+        for batch in Box.whole(shape).tiles(replace_axis(shape, follower, _SLICES_PER_BATCH)):
+            spans = self.spans(name, batch, replace_axis(shape, follower, 1), layout.chunks)[axis]
+            start, stop = (edges.ravel() for edges in np.broadcast_arrays(*spans))
+            np.add.at(changes, start % count, 1)
+            np.add.at(changes, start % count + stop - start, -1)
+        return np.asarray((changes.cumsum()[:-1] > 0).reshape(2, count).any(axis=0))
+
+    def clear_unused(self, name: str, values: NDArray[Any]) -> None:
+        """Of a value for each stored object of an input, in its grid, sets to 0 those in the gaps of the reach."""
+        for axis, used in enumerate(self.used_chunks.get(name, ())):
+            starts = np.arange(0, len(used), self.inputs[name].layout.chunks_per_object[axis])
+            np.moveaxis(values, axis, 0)[~np.logical_or.reduceat(used, starts)] = 0
 
     def digest_terms(self, name: str, hashes: Hashes, spans: list[Spans], box_shape: Shape) -> Hashes:
         """An input's term in the digest of each stored object in a box of the result: its `hashes` summed over `spans`.
 
         `box_shape` counts stored objects. Any axes that `hashes` has beyond the input's own are kept.
         """
-        result_axes = self._result_axes(name)
-        sums = in_result_order(box_sums(hashes, spans), result_axes)
-        extra_axes = hashes.shape[len(spans) :]
-        shape = [length if axis in result_axes else 1 for axis, length in enumerate(box_shape)]
-        return np.broadcast_to(sums.reshape(*shape, *extra_axes), (*box_shape, *extra_axes))
+        sums = sums_in_boxes(hashes, spans, len(box_shape))
+        for axis, parts in enumerate(count_chunks(self.target.layout.stored_object_shape, self.digest_step(name))):
+            if parts > 1:
+                sums = np.add.reduceat(sums, np.arange(0, sums.shape[axis], parts), axis)
+        return np.broadcast_to(sums, (*box_shape, *hashes.shape[len(spans) :]))
 
 
 def sources_of(stages: Sequence[Stage]) -> dict[str, Source]:

@@ -1,6 +1,6 @@
 """The base of all operations. A step resolves to one or more of them for a given array."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from tilewright.storage.arrays.regrid import Regrid
 from tilewright.tasks.compute.arrays import Array, DType, work_dtype_for
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.device import Device
+from tilewright.tasks.compute.reach import only_box, parts_of
 
 Mode = Literal["reflect", "constant", "nearest", "mirror", "wrap"]  # The ways to pad an edge, as SciPy names them.
 # Computes an operation from its tile, the tiles of its further inputs by name, and the context.
@@ -31,8 +32,9 @@ class Operation:
     mode: Mode | None = None
     cval: Any = 0  # The value that the mode "constant" pads with.
     inputs: tuple[str, ...] = ()  # The names of further arrays, which are given with the same extent as the tile.
-    # For those whose axes are stored in another order, the tile's axis that each stored one runs along.
-    moved_inputs: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # For those with other axes than the tile, the tile's axis that each stored one runs along, or None for one of
+    # length 1 that runs along none. They are given with a length of 1 along the tile's other axes.
+    moved_inputs: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
     tile: Shape | None = None  # The shape of its tiles. Set only if the result depends on the tiling.
     trims_halo: bool = True  # The result has no halo. Otherwise it has the extent of the tile.
     position: int = 0  # Its step's position in the job.
@@ -70,7 +72,7 @@ class Operation:
         """Computes the result for one tile. An operation overrides either this or `start`."""
         raise NotImplementedError
 
-    def input_axes(self, name: str, rank: int) -> tuple[int, ...]:
+    def input_axes(self, name: str, rank: int) -> tuple[int | None, ...]:
         """For each stored axis of an input, the axis of the tile that it runs along."""
         return self.moved_inputs.get(name) or tuple(range(rank))
 
@@ -102,8 +104,29 @@ class Operation:
         return 0
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Remapping(Operation):
+    """An operation that takes each element from another place, as a crop or a rotation does. It has no halo."""
+
+    regrid: Regrid = field()  # Required here, unlike in the base class.
+
+    @property
+    def density(self) -> float:
+        """About how many elements of the input lie within the reach of each element of the result."""
+        raise NotImplementedError
+
+    def input_boxes(self, boxes: Sequence[Spans], shape: Shape) -> list[Spans]:
+        """For boxes of the result, those that it is given of an input of `shape`. All lie within their arrays.
+
+        None may be empty, and that of a box must hold those of its parts.
+        """
+        raise NotImplementedError
+
+
 def input_box(operation: Operation, box: Box, shape: Shape) -> Box:
     """The tile of an input of this shape that an operation is given in order to compute `box`."""
+    if isinstance(operation, Remapping):
+        return only_box(operation.input_boxes(parts_of(box, box.shape, box.stop), shape))
     if operation.regrid:
         starts, stops = [], []
         for axis, length in zip(operation.regrid.result_axes, shape, strict=True):

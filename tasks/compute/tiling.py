@@ -110,7 +110,11 @@ def chunks_needed(stage: Stage, name: str, shape: Shape) -> int:
     """The most chunks of an input that a box of this shape, on a grid of such boxes, can need."""
     whole = Box.whole(stage.target.layout.shape)
     spans = stage.spans(name, whole, shape, stage.inputs[name].layout.chunks)
-    return math.prod(int((stop - start).max()) for start, stop in spans)
+    counts = [stop - start for start, stop in spans]
+    for axis, used in enumerate(stage.used_chunks.get(name, ())):
+        totals, first = np.concatenate([[0], used, used]).cumsum(), spans[axis][0] % len(used)
+        counts[axis] = totals[first + counts[axis]] - totals[first]
+    return math.prod(int(count.max()) for count in counts)
 
 
 def chunk_bytes_needed(stage: Stage, shape: Shape) -> int:

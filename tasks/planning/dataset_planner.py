@@ -125,7 +125,8 @@ class DatasetPlanner:
         def attempt(name: str) -> Trial:
             tile = None if self._options["tile"] is None else 1  # Its lengths do not affect the choice.
             with _naming_variable(dataset, name):
-                description = opened[name].description
+                reads_details = any(step.type.reads_details for step in self._steps)
+                description = (opened[name].with_details(None) if reads_details else opened[name]).description
                 if self._options["nodata"] is not None:  # It takes the place of what the metadata says.
                     description = replace(description, nodata=None, more_nodata=())
                 step_input = StepInput(description, further, tile, self._shared)
@@ -168,7 +169,7 @@ def _try_steps(steps: Sequence[Step], step_input: StepInput, first: Trial | None
         if resolved.ends_chain:
             axes.update(axis for axis, spatial in zip(array.axes, array.spatial, strict=True) if spatial)
         array = resolved.result
-    unchanged = {axis.origin for axis in array.from_source.axes if axis.scale == 1}
+    unchanged = {axis.origin for axis in array.from_source.axes if axis.is_unchanged}
     axes.update(axis for number, axis in enumerate(source.axes) if number not in unchanged)
     return Trial(array, axes.intersection(source.axes), taken)
 

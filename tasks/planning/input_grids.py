@@ -22,10 +22,13 @@ def require_inputs_on_grid(source: OpenedArray, chain: Chain, inputs: Mapping[st
     for operation, given in zip(chain.operations, chain.descriptions, strict=False):
         for name in operation.inputs:
             pairs = [
-                AxisPair(own, axis.origin, given.types[place], (float(1 / axis.scale),))
+                AxisPair(
+                    own, axis.origin, given.types[place], (float(1 / axis.scale),), float(axis.shift), bool(axis.length)
+                )
                 for own, place in enumerate(operation.input_axes(name, len(given.shape)))
+                if place is not None
                 for axis in [given.from_source.axes[place]]
-                if axis.origin is not None
+                if axis.origin is not None and not axis.is_mixed
             ]
             _require_same_grid(f"input {name}", _grid_at(inputs[name]), _grid_of(source), pairs)
 

@@ -4,7 +4,7 @@ import posixpath
 from dataclasses import replace
 
 from tilewright.storage.arrays.metadata import Metadata
-from tilewright.storage.arrays.regrid import Regrid
+from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, inherit_metadata
 from tilewright.storage.conventions.axes import enclosing_image, is_image_level
 from tilewright.storage.conventions.axis_order import has_image_name, image_order, is_image_order
@@ -58,7 +58,8 @@ def plan_output(
         metadata = replace(metadata, names=image_axes)
     metadata.attributes.pop(TILEWRIGHT_ATTRIBUTE, None)
 
-    return OutputDescription(result, pair.drop_stale_references(metadata, regrid), placement)
+    channels = regrid.axis_from(given.types.index("channel")) if "channel" in given.types else Axis(0)
+    return OutputDescription(result, pair.drop_stale_references(metadata, regrid), placement, source_channels=channels)
 
 
 def plan_image(
@@ -73,7 +74,9 @@ def plan_image(
     if order.changes:
         metadata = _reordered(output.metadata, order, placement)
         placement = placement.regridded(order)
-        output = OutputDescription(output.array.regridded(order), metadata, placement, reordering=order)
+        output = replace(
+            output, array=output.array.regridded(order), metadata=metadata, placement=placement, reordering=order
+        )
 
     result, store = output.array, source.source.store
     names = kept_channel_names(source.metadata.attributes, result.from_source, source.description.types)

@@ -123,6 +123,8 @@ class Planner:
             main = with_format_1_nodata(main, self._options["nodata"], store_at(pair.output))
         if self._pixel_sizes:
             main = self._pixel_sizes.applied(main, pair.placement)
+        if any(step.type.reads_details for step in self._steps):
+            main = main.with_details(pair.placement)
         further = {
             name: open_array(input_for(pair, inputs[name]), output, reading=pair.reading) for name in sorted(inputs)
         }
@@ -245,7 +247,7 @@ def _require_fitting(chain: Chain, inputs: Mapping[str, Source]) -> None:
     for operation, given in zip(chain.operations, chain.descriptions, strict=False):
         for name in operation.inputs:
             shape = inputs[name].layout.shape
-            if shape != tuple(given.shape[axis] for axis in operation.input_axes(name, len(given.shape))):
+            if name not in operation.moved_inputs and shape != given.shape:
                 raise RefusedError(
                     f"The input {name} has shape {format_shape(shape)}, but its step is given an array of "
                     f"{format_shape(given.shape)}. They need the same shape."

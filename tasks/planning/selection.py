@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Box
+from tilewright.storage.arrays.regrid import Axis
 from tilewright.storage.arrays.selection import MaskAxis, Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.conventions.description import ArrayDescription
@@ -57,14 +57,19 @@ def plan_selection(
     if mask:
         cut_axes += [axis for axis, length in zip(mask.axes, mask.array.layout.shape, strict=True) if length > 1]
     places = regrid.result_axes
-    if lost := [axis for axis in cut_axes if places[axis] is None and source.shape[axis] != 1]:
-        raise RefusedError(f"A step needs all of axis {lost[0]}, so --region and --mask cannot select along it.")
+    for axis in (axis for axis in cut_axes if source.shape[axis] != 1):
+        own = regrid.axis_from(axis)
+        if own is None or own.is_mixed:
+            raise RefusedError(f"A step needs all of axis {axis}, so --region and --mask cannot select along it.")
+        if places[axis] is None:
+            raise RefusedError(f"A step takes one position of axis {axis}, so --region and --mask cannot cut it too.")
     box = region and regrid.box(region).overlap(Box.whole(result.shape))
+    if box and min(box.shape) <= 0 < min(result.shape):
+        raise RefusedError(f"--region is {region} of the source, and the steps keep nothing of that.")
     if mask is None:
         return Selection(box)
-    scales = {axis.origin: axis.scale for axis in regrid.axes}
-    axes = tuple(
-        MaskAxis(places[axis], source.shape[axis], scales.get(axis, Fraction(1)), factors)
-        for axis, factors in mask.axes.items()
-    )
-    return Selection(box, mask.array, axes, mask.unset)
+    axes = []
+    for axis, factors in mask.axes.items():
+        own = regrid.axis_from(axis) or Axis(axis)
+        axes.append(MaskAxis(places[axis], source.shape[axis], own.scale, factors, own.shift))
+    return Selection(box, mask.array, tuple(axes), mask.unset)

@@ -10,6 +10,7 @@ from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.conventions.attributes import apply_image_conventions, has_flags, is_categorical
 from tilewright.storage.conventions.axes import axis_names, is_image_level
 from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.details import with_details
 from tilewright.storage.conventions.geotiff import require_no_mask
 from tilewright.storage.conventions.nodata import (
     as_stored,
@@ -35,6 +36,11 @@ class OpenedArray(NamedTuple):
     metadata: Metadata  # After --nodata and an image's conventions, so it may differ from the stored one.
     description: ArrayDescription
     placement: Placement | None = None  # That of its image, if --pixel-size has changed it.
+
+    def with_details(self, placement: Placement | None) -> "OpenedArray":
+        """The array, with its channels' names and its pixels' sizes. `placement` is its image's, if it has one."""
+        described = with_details(self.description, self.source.store, self.metadata, self.placement or placement)
+        return self._replace(description=described)
 
 
 def open_source(location: Location, output: Store, reading: Reading = DEFAULT_READING) -> tuple[Source, Metadata]:

@@ -17,6 +17,8 @@ _NEUTRAL_VALUES = {"sigma": 0, "order": 0, "size": 1, "factor": 1}
 
 def step_for(step: Step, given_for: Axes, axes: Axes) -> Step:
     """A step for a variable that lacks some of the axes `given_for`, less the values that leave those alone."""
+    if tuple(given_for) != tuple(axes) and isinstance(step.type, Builtin):
+        step = Step(step.type, step.type.for_variable(step.values, tuple(given_for), tuple(axes)))
     stems = set(map(axis_stem, axes))
     lacking = {axis for axis in given_for if axis_stem(axis) not in stems}
     if not lacking or not isinstance(step.type, Builtin):

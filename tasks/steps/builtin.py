@@ -19,6 +19,7 @@ P = ParamSpec("P")
 # Annotations of parameters, by which command-line words are parsed.
 Numbers = float | tuple[float, ...] | Mapping[AxisName, float]
 Sizes = int | tuple[int, ...] | Mapping[AxisName, int]
+AxisList = int | tuple[int | str, ...] | str  # One axis or several, by name or position.
 DTypeLike = DType | type | str
 
 BUILTINS: dict[str, StepType] = {}  # By name. `tilewright.ops` imports every module that adds to it.

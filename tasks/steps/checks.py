@@ -49,6 +49,14 @@ def axis_index(name: str, value: Any, array: ArrayDescription) -> int:
     raise MissingAxisError(f"{name} is {value!r}, but the array's axes are {known}.")
 
 
+def axis_indices(name: str, value: Any, array: ArrayDescription) -> tuple[int, ...]:
+    """The indices of one axis or several, each given as `axis_index` takes it. Refuses one that is given twice."""
+    indices = tuple(axis_index(name, axis, array) for axis in (value if isinstance(value, tuple | list) else [value]))
+    if not indices or len(set(indices)) < len(indices):
+        raise RefusedError(f"{name} must list some axes, each once, but is {value!r}.")
+    return indices
+
+
 def require_real(array: ArrayDescription) -> None:
     """Refuses an array of complex values."""
     if array.dtype.kind == "c":

@@ -13,6 +13,7 @@ from tilewright.core.errors import MissingAxisError, RefusedError, suggest_name
 from tilewright.core.grid import Shape
 from tilewright.core.redaction import redact, redact_word
 from tilewright.storage.arrays.documents import Document
+from tilewright.storage.arrays.metadata import AxisNames
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
@@ -80,10 +81,15 @@ class StepType:
     parameters: Mapping[str, inspect.Parameter]  # The parameters that a user may set.
     takes_any_keyword: bool = False  # It takes **parameters.
     reads_lengths: bool = False  # How it resolves depends on the array's shape, and not just on its axes.
+    reads_details: bool = False  # It needs the names of the array's channels, or the sizes of its pixels.
 
     def resolve(self, values: dict[str, Any], step_input: StepInput) -> ResolvedStep:
         """Applies the step with these parameters to an array. Raises ValueError if they do not suit it."""
         raise NotImplementedError
+
+    def for_variable(self, values: dict[str, Any], given_for: AxisNames, axes: AxisNames) -> dict[str, Any]:
+        """Parameters that were given for one variable of a dataset, as another with these axes takes them."""
+        return values
 
     def step(self, values: Mapping[str, Any]) -> "Step":
         """Makes a step from Python values."""

@@ -15,6 +15,7 @@ from tilewright.core.grid import Box
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.conventions.nodata import can_represent
 from tilewright.tasks.compute.arrays import Array, array_module, slice_along, to_device_of, to_host
+from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.filters.masking import is_missing
 
@@ -44,6 +45,8 @@ class Marking:
         found = []
         for name, nodata in self.watched.items():
             missing = is_missing(tiles[name], nodata)
+            if missing.shape != tiles[SOURCE].shape:
+                missing = array_module(missing).broadcast_to(missing, tiles[SOURCE].shape)
             if self.blind_axes:
                 missing = missing.any(self.blind_axes, keepdims=True)
             masks = _regridded(missing, self.regrid, context) if self.regrid else (missing, missing)

@@ -145,8 +145,9 @@ class Computer:
             return self._read_tables(tile.unit, name, source, box)
         layout = source.layout
         cache = self._caches[name]
-        slots = tile.slots[name][tile.needed[name].places(box.covering(layout.chunks))]
-        is_stored = cache.chunks["length"][slots] >= 0
+        places = tile.needed[name].places(box.covering(layout.chunks))
+        slots = tile.slots[name][places]
+        is_stored = (cache.chunks["length"][slots] >= 0) & (places >= 0)  # No result depends on what lies in a gap.
         return self._device.gather(row_addresses(cache.block, slots) * is_stored, layout, box)
 
     def _read_tables(self, unit: Unit, name: str, source: TableSource, box: Box) -> Iterator[Table]:

@@ -21,6 +21,7 @@ from tilewright.tasks.steps.task import UserOperation
 from tilewright.tasks.worker.messages import HaloCheckResult
 
 _SAMPLE_ELEMENTS = 1 << 18
+_MAX_READ_ELEMENTS = 1 << 23  # Of the source, for one sample.
 _SHORTEST_SIDE = 2  # A sample's side must have room for a seam.
 _MAX_SAMPLES = 3  # After the first, samples are tried only while the result is flat.
 _MAX_CHUNKS_SEARCHED = 16  # How many chunks of one shard are searched for data.
@@ -68,7 +69,7 @@ class _TaskCheck:
         self._stage = stage
         self._task = task
         self._run = run
-        self._to_result = Chain(chain.source_description, chain.operations[: position + 1]).regrid()
+        self._up_to_task = Chain(chain.source_description, chain.operations[: position + 1])
         self._alone = Chain(chain.descriptions[position], (task,))
         self._evaluate = self._alone.start(run.device)
         self._earlier_steps = (
@@ -80,8 +81,11 @@ class _TaskCheck:
         """Computes a sample whole, and again with a seam across each axis. The seams meet at this source element."""
         name, tolerance, nodata = self._task.name, self._task.tolerance, self._task.marking.nodata
         axes = [axis for axis, result_axis in enumerate(self._alone.regrid().axes) if result_axis.origin is not None]
-        centre = self._to_result.box(Box.single(point)).start
-        sample = _sample_box(centre, self._alone.descriptions[-1].shape, axes, _SAMPLE_ELEMENTS / self._alone.expansion)
+        shape, to_result = self._alone.descriptions[-1].shape, self._up_to_task.regrid()
+        # The steps before may have left that element out, or may read far more than they give.
+        centre = tuple(min(at, n - 1) for at, n in zip(to_result.box(Box.single(point)).start, shape, strict=True))
+        max_elements = min(_SAMPLE_ELEMENTS / self._alone.expansion, _MAX_READ_ELEMENTS / self._up_to_task.expansion)
+        sample = _sample_box(centre, shape, axes, max_elements)
         whole = self._compute(sample)
         for axis in (axis for axis in axes if sample.shape[axis] > 1):
             halves = sample.cut(axis, max(centre[axis], sample.start[axis] + 1))

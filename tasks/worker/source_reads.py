@@ -61,7 +61,7 @@ class SourceReadings:
         placed = np.zeros((*needed.shape, hashes.shape[-1]), np.uint64)
         placed[tuple(((indices - needed.start) % grid).T)] = hashes
         spans = []
-        reach = stage.spans(name, self._region, stage.target.layout.stored_object_shape, step)
+        reach = stage.spans(name, self._region, stage.digest_step(name), step)
         for (start, stop), origin, length in zip(reach, needed.start, grid, strict=True):
             first = (start - origin) % length
             spans.append((first, first + stop - start))

@@ -99,6 +99,8 @@ FINGERPRINTS = {
     "convolve weights=weights.npy": "edc77fad76b6cfbc",
     "diffuse iterations=2 kappa=9": "8c48c39cef486b37",
     "downsample factor=2": "37b14b3d982f66b9",
+    "select index=2:9,3": "4faf85942b7d25c1",
+    "transpose": "811ae8516062d072",
     "label": "7b5ece98732f8a34",
     "gaussian sigma=1 threshold level=9 label connectivity=full min_size=2": "3a01347cebf72a5f",
     "measure in.zarr --to out.csv": "5aa402095743e634",
