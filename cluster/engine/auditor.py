@@ -36,6 +36,7 @@ class Auditor:
         self._listings: dict[Store, Versions] = {}
         # The results of the stages that others read, as of their last audits.
         self._result_listings: dict[Store, Versions] = {}
+        self._required: dict[int, Mask] = {}  # By stage, the deleted temporary objects that were found to be needed.
 
     def ledger(self, number: int) -> Ledger:
         """The ledger of the stage with this number."""
@@ -80,10 +81,33 @@ class Auditor:
             if reader.is_intermediate and reader.store == result_store:
                 self._result_listings[result_store] = _as_listing(audit, by_checksum=reader.by_checksum)
                 break
+        if stage.target.is_temporary and audit.deleted.any():
+            audit.require(self._deleted_but_needed(number, audit.deleted))
         return StageAudit(audit, ctimes)
 
+    def _deleted_but_needed(self, number: int, deleted: Mask) -> Mask:
+        """Those of the deleted objects of a temporary array that its reader needs, for what that has left to do."""
+        reader, name = self._reader_of(self._job.stages[number])
+        *_, (audit, _) = map(self.audit, range(number + 1, reader + 1))
+        needed = deleted & self._job.stages[reader].objects_read(name, ~audit.done & ~audit.unwanted)
+        # Another device may make them with other bytes, which outdates their neighbours' readers, and so on.
+        if needed.any() and (needed & ~self._required.setdefault(number, needed)).any():
+            return deleted
+        return needed
+
+    def _reader_of(self, stage: Stage) -> tuple[int, str]:
+        """The number of the one stage that reads a stage's temporary array, and its name for that input."""
+        result = stage.target.source(self._job.output.store)
+        stages = enumerate(self._job.stages)
+        return next((number, name) for number, each in stages for name in each.inputs if each.inputs[name] == result)
+
     def outside(self, stage: Stage) -> Mask | None:
-        """The stored objects of a stage that its region or mask leave out. None if it has neither."""
+        """The stored objects of a stage that its region or mask leave out, or that nothing reads. None if none."""
+        if stage.target.is_temporary:
+            number, name = self._reader_of(stage)
+            reader = self._job.stages[number]
+            unread = self.outside(reader)
+            return ~reader.objects_read(name, np.ones(reader.target.layout.total, bool) if unread is None else ~unread)
         if stage.selection is None:
             return None
         outside = stage.selection.outside(stage.target.layout, self.interrupt)

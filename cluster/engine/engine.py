@@ -17,6 +17,7 @@ from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import SuspendControl
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, UnreadableError
 from tilewright.storage.arrays.metadata import read_metadata
+from tilewright.storage.arrays.target import TEMPORARY
 from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.consent import with_consents_applied
 from tilewright.storage.checkpoint.dependencies import DependencyNotes
@@ -90,8 +91,10 @@ class Engine:
             raise
 
     def _check_halos(self, review: Review, packed_stage: bytes) -> None:
-        """Checks the halos of the first stage, the only one that can have a user's task."""
-        stage = self._job.stages[0]
+        """Checks the halos of the steps' first stage, the only one that can have a user's task, as if in one pass."""
+        stage = (self._job.unordered_stages or self._job.stages)[0]
+        if stage is not self._job.stages[0]:
+            packed_stage = pack(stage)
         listing = review.auditor.listing(stage.inputs[SOURCE])
         HaloCheck(self._pool, self._settings, self._control).run(stage, packed_stage, listing, self._job.output.store)
 
@@ -159,6 +162,8 @@ class Engine:
         job = self._job
         staging = run.lease.staging
         staging.remove_folder(PARTIALS)
+        if any(stage.target.is_temporary for stage in job.stages):
+            staging.remove_folder(TEMPORARY)
         if job.finish:
             job.finish(staging)
         end_stream(job, run.record, self._settings, self.stats, run.check_cancelled)

@@ -71,6 +71,10 @@ class StageLoop:
                 continue
 
             comparing = len(audited.audit.suspects) > 0
+            # What has come to be needed since the last pass may need temporary chunks that were deleted.
+            if passes[number, comparing] and (earlier := self._first_temporary_to_make(number)) is not None:
+                number, clean_audits = earlier, 0
+                continue
             if passes[number, comparing] == _MAX_PASSES:
                 raise FailedError(
                     f"The result was out of date again after each of {_MAX_PASSES} passes: another program keeps "
@@ -101,6 +105,11 @@ class StageLoop:
             if not self._audit(earlier).audit.done.all():
                 return earlier
         return None
+
+    def _first_temporary_to_make(self, number: int) -> int | None:
+        """If a stage follows passes, the first of the stages before it that is not done."""
+        follows_passes = any(stage.target.is_temporary for stage in self._job.stages[:number])
+        return self._first_unfinished_before(number) if follows_passes else None
 
     def _audit(self, number: int) -> StageAudit:
         """Audits a stage, and drops the records that no longer hold. It stops at a change that needs consent."""

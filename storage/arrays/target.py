@@ -8,7 +8,10 @@ from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import TableGrid, TableSource
+from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import Store
+
+TEMPORARY = f"{CHECKPOINT}/temporary"  # Where in an output its job keeps the arrays between its passes.
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,11 @@ class Target:
 
     layout: Layout
     folder: str = ""  # Its folder within the output, or "" for the output itself.
+
+    @property
+    def is_temporary(self) -> bool:
+        """Whether it is deleted when its job is complete. Its records stay, and stand for it."""
+        return self.folder.startswith(f"{TEMPORARY}/")
 
     def key(self, index: Index) -> str:
         """The key, within the output, of the stored object at this index."""

@@ -8,6 +8,9 @@ The done rule has three parts:
 - A stored object is *done* if one and the same record is both intact and current. One that needs no record, since it
   is outside the selection or blank, is done if it is absent.
 
+A temporary array is deleted when its job is complete. So there a record of an absent object is intact too, until a
+later stage needs that object: see `require`.
+
 No part depends on the order of the records, so any number of writers may add them.
 """
 
@@ -138,6 +141,21 @@ class Audit:
         matches_no_record = self.recorded & ~self._intact
         return matches_no_record & ~self._needs_no_record & ~self.edited
 
+    @property
+    def deleted(self) -> Mask:
+        """The objects of a temporary array that are done by their records alone."""
+        written = np.zeros(len(self.done), bool)
+        for records in (*self.records, self.suspects):
+            written[records["number"][records["size"] >= 0]] = True
+        return written & ~self.stored
+
+    def require(self, deleted: Mask) -> None:
+        """Makes these of the `deleted` objects count as never computed."""
+        for mask in (self.done, self.recorded, self._intact):
+            mask &= ~deleted
+        self.records = [records[~deleted[records["number"]]] for records in self.records]
+        self.suspects = self.suspects[~deleted[self.suspects["number"]]]
+
     def commit(self, staging: Staging) -> None:
         """Rewrites the ledger with just the entries that still hold.
 
@@ -172,6 +190,8 @@ class Audit:
             is_stored = self.stored[numbers]
             # A run takes the size and stamp as proof. `verify` does so only where there is nothing to read.
             known_intact = same_stamp if expectation else same_stamp & ~is_stored
+            if self._target.is_temporary:
+                known_intact = known_intact | ~is_stored
             self._add_intact(records[known_intact], expectation)
             has_checksum = records["size"] >= 0
             to_checksum.append(records[~known_intact & is_stored & has_checksum])

@@ -52,7 +52,8 @@ def output_status(store: Store) -> tuple[OutputResult, RunStatus]:
     missing_keys: list[str] = []
     for name, target, ledger in recorded_stages(store, record) if record else ():
         done = ledger.recorded()
-        if not is_live:  # A live run has just looked, and may be removing what is outdated.
+        # A live run has just looked, and may be removing what is outdated. Temporary arrays are meant to go.
+        if not is_live and not target.is_temporary:
             present = presence_mask(store.child(target.folder), target.layout)
             missing = np.flatnonzero(done & ~present & ~ledger.known_absent())
             done[missing] = False

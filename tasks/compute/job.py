@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.digest import Hashes, Integers, Spans, stored_object_spans
-from tilewright.core.grid import Box, Mask, Shape, count_chunks, replace_axis
+from tilewright.core.grid import Box, Mask, Shape, count_chunks, mask_to_boxes, replace_axis
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
@@ -100,7 +100,7 @@ class Stage:
     @cached_property
     def divisible_axes(self) -> tuple[int, ...]:
         """The axes along which a smaller box is less work. A new axis is computed whole."""
-        from_inputs = {axis for name in self.inputs for axis in self._result_axes(name) if axis is not None}
+        from_inputs = {axis for name in self.inputs for axis in self.result_axes(name) if axis is not None}
         return tuple(sorted(from_inputs or range(len(self.target.layout.shape))))
 
     @property
@@ -110,7 +110,7 @@ class Stage:
         result = self.computation.constant_result(fills[0]) if len(fills) == 1 else None
         return result is not None and bool(result.tobytes() == self.target.layout.fill)
 
-    def _result_axes(self, name: str) -> tuple[int | None, ...]:
+    def result_axes(self, name: str) -> tuple[int | None, ...]:
         """For each axis of an input, the axis of the result that runs along it, or None if none does."""
         return self.computation.result_axes(name) or tuple(range(len(self.target.layout.shape)))
 
@@ -151,11 +151,11 @@ class Stage:
         if not self.computation.skips_elements or not self.target.layout.total:
             return {}
         names = (name for name in self.input_arrays if not self.computation.has_irregular_reach(name))
-        return {name: [self._used_along(name, axis) for axis in range(len(self._result_axes(name)))] for name in names}
+        return {name: [self._used_along(name, axis) for axis in range(len(self.result_axes(name)))] for name in names}
 
     def _used_along(self, name: str, axis: int) -> Mask:
         """The chunks along one axis of an input that some element of the result depends on."""
-        layout, shape, follower = self.inputs[name].layout, self.target.layout.shape, self._result_axes(name)[axis]
+        layout, shape, follower = self.inputs[name].layout, self.target.layout.shape, self.result_axes(name)[axis]
         count = layout.chunk_grid[axis]
         if follower is None:
             return np.ones(count, bool)
@@ -173,6 +173,17 @@ class Stage:
             starts = np.arange(0, len(used), self.inputs[name].layout.chunks_per_object[axis])
             np.moveaxis(values, axis, 0)[~np.logical_or.reduceat(used, starts)] = 0
 
+    def objects_read(self, name: str, wanted: Mask) -> Mask:
+        """The stored objects of an input that these of the result depend on. Both masks are by number."""
+        layout, source = self.target.layout, self.inputs[name].layout
+        is_read = np.zeros(source.grid, bool)
+        for objects in mask_to_boxes(wanted.reshape(layout.grid), Box.whole(layout.grid)):
+            box = objects.scaled(layout.stored_object_shape).clipped(layout.shape)
+            ranges = _ranges(self.needed_blocks(name, box, source.stored_object_shape))
+            is_read[np.ix_(*(indices % count for indices, count in zip(ranges, source.grid, strict=True)))] = True
+        self.clear_unused(name, is_read)
+        return is_read.ravel()
+
     def digest_terms(self, name: str, hashes: Hashes, spans: list[Spans], box_shape: Shape) -> Hashes:
         """An input's term in the digest of each stored object in a box of the result: its `hashes` summed over `spans`.
 
@@ -185,10 +196,15 @@ class Stage:
         return np.broadcast_to(sums, (*box_shape, *hashes.shape[len(spans) :]))
 
 
+def selection_of(stages: Sequence[Stage]) -> Selection | None:
+    """What --region and --mask select of the first of these stages that they apply to."""
+    return next((stage.selection for stage in stages if stage.selection), None)
+
+
 def sources_of(stages: Sequence[Stage]) -> dict[str, Source]:
     """The arrays that these stages read and do not make, by name. A mask is among them."""
     sources = {name: source for stage in stages for name, source in stage.inputs.items() if not source.is_intermediate}
-    selection = stages[0].selection
+    selection = selection_of(stages)
     if selection and selection.mask:
         sources[MASK] = selection.mask
     return sources
@@ -212,6 +228,6 @@ class Job:
     stages: tuple[Stage, ...]
     finish: Callable[[Staging], None] | None = None  # Called once all stages are done, before "complete".
     file: JobFile | None = None  # The file that `finish` writes.
-    # The stages of its steps, before any change to the order of the output's axes. Options follow their order.
+    # The stages of its steps, before they are split into passes or their axes reordered. Options follow their order.
     unordered_stages: tuple[Stage, ...] = ()
     replaces: "Job | None" = None  # The same job as it began in format 1, if --overwrite replaces that for new code.
