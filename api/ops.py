@@ -1,8 +1,11 @@
 """The built-in steps. Call one with its parameters, and pass what it returns to `run`."""
 
+from tilewright.tasks.analysis.deconvolution import deconvolve
 from tilewright.tasks.analysis.downsampling import downsample
 from tilewright.tasks.analysis.infer.step import infer
 from tilewright.tasks.analysis.label.step import label
+from tilewright.tasks.analysis.reduction import reduce
+from tilewright.tasks.steps.affine import affine, deskew
 from tilewright.tasks.steps.filters import (
     cast,
     closing,
@@ -21,12 +24,16 @@ from tilewright.tasks.steps.filters import (
     uniform,
 )
 from tilewright.tasks.steps.indexing import select, transpose
+from tilewright.tasks.steps.tophat import tophat
 
 __all__ = [
+    "affine",
     "cast",
     "closing",
     "convolve",
     "copy",
+    "deconvolve",
+    "deskew",
     "diffuse",
     "downsample",
     "gaussian",
@@ -38,9 +45,11 @@ __all__ = [
     "median",
     "minimum",
     "opening",
+    "reduce",
     "rescale",
     "select",
     "threshold",
+    "tophat",
     "transpose",
     "uniform",
 ]

@@ -34,6 +34,9 @@ def plan_lines(result: Result) -> list[str]:
         *(f"           {note}" for note in plan["notes"]),
         f"  To do    {counts.total - counts.done:,} of {counts.total:,} stored objects; {counts.reused:,} are done",
     ]
+    if plan["temporary_bytes"]:
+        temporary = format_bytes(plan["temporary_bytes"])
+        lines.append(f"  Passes   {plan['passes']}, through up to {temporary} in the output, deleted at the end")
     if plan["compare"]:
         lines.append(f"  Compare  {plan['compare']:,} of those to do are kept if only their sources' times are new")
     lines += [f"  Deletes  {path}" for path in plan["deletes"]]

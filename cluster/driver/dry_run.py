@@ -45,7 +45,7 @@ def dry_run(
     replacements = [planned.job.output.replacement() for planned in planned_jobs if planned.job and not planned.error]
     plan = {
         **plans[0],
-        **{key: sum(each[key] for each in plans) for key in ("bytes", "tiles", "compare")},
+        **{key: sum(each[key] for each in plans) for key in ("bytes", "tiles", "compare", "temporary_bytes")},
         "deletes": list(dict.fromkeys(path for each in replacements for path in each.deleted)),
         "keeps": list(dict.fromkeys(path for each in replacements for path in each.kept)),
         "device": "gpu" if gpu else "cpu",
@@ -78,11 +78,16 @@ def _plan(job: Job, stats: RunStats, settings: EngineSettings, gpu: bool) -> dic
     """One job's part of the plan."""
     layout, tilings = job.output.metadata.layout, [tiling_for(stage, settings, gpu=gpu) for stage in job.stages]
     described = layout.describe()
+    lasting = [pair for pair in zip(tilings, job.stages, strict=True) if not pair[1].target.is_temporary]
     return {
         **{key: described[key] for key in ("shape", "dtype", "chunks", "shards", "zarr_format", "compressor")},
         "bytes": math.prod(layout.shape) * layout.dtype.itemsize,
-        "tile": list(
-            next(tiling.tile for tiling, stage in zip(tilings, job.stages, strict=True) if not stage.makes_tables)
+        "tile": list(next(tiling.tile for tiling, stage in lasting if not stage.makes_tables)),
+        "passes": 1 + sum(stage.target.is_temporary for stage in job.stages),
+        "temporary_bytes": sum(
+            (counts.total - counts.outside) * stage.target.layout.chunk_bytes
+            for stage, counts in zip(job.stages, stats.stages, strict=True)
+            if stage.target.is_temporary
         ),
         "tiles": sum(len(tiling.pending(stage.done)) for tiling, stage in zip(tilings, stats.stages, strict=True)),
     }

@@ -87,6 +87,11 @@ class JobRecord:
         return {stage["folder"].removeprefix(SIBLING_PREFIX): stage for stage in beside}
 
     @property
+    def pass_budget(self) -> int | None:
+        """The memory that the job's passes were planned for. None if it has no temporary array."""
+        return next((stage["budget"] for stage in self.stages if "budget" in stage), None)
+
+    @property
     def code_changes(self) -> list[str]:
         """What has changed between the versions of the code that made the output, in words."""
         return [consent.changes for consent in self.consents if consent.kind == "new-code" and consent.changes]

@@ -187,7 +187,8 @@ def plan_measure(
         return plan_measure(labels, image, axes)
     raise RefusedError(
         f"The labels have shape {format_shape(labels.shape)}, and the image {format_shape(image.shape)}. "
-        "Along each axis they need the same length, or one of them 1. Axes are paired by name, or else from the last."
+        "It needs their shape along each axis, unless one of the two has a length of 1 there or lacks it. "
+        "Axes are paired by name, or else from the last."
     )
 
 

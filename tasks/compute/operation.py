@@ -36,12 +36,14 @@ class Operation:
     # length 1 that runs along none. They are given with a length of 1 along the tile's other axes.
     moved_inputs: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
     tile: Shape | None = None  # The shape of its tiles. Set only if the result depends on the tiling.
+    owns_tile: bool = False  # It chose that shape itself, whatever --tile says.
     trims_halo: bool = True  # The result has no halo. Otherwise it has the extent of the tile.
     position: int = 0  # Its step's position in the job.
     nodata: float | None = None  # The input's no-data value.
     regrid: Regrid | None = None  # Set if the result has other axes or lengths, or if `input_spans` is overridden.
     expansion: float = 1.0  # The elements that it works on, for each element of its result.
     caches_predictions: bool = False  # It uses the worker's prediction cache.
+    shape_dependent_axes: tuple[int, ...] = ()  # Those whose length may affect its result far from their ends.
     runs_ahead: bool = False  # It has so many launches that a GPU would idle at each tile's start.
 
     def input_spans(self, axis: int, spans: Spans, length: int) -> Spans:
@@ -119,6 +121,22 @@ class Remapping(Operation):
         """For boxes of the result, those that it is given of an input of `shape`. All lie within their arrays.
 
         None may be empty, and that of a box must hold those of its parts.
+        """
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Folding(Operation):
+    """An operation that drops axes by combining the elements along them, and can do so in several passes."""
+
+    folded_axes: tuple[int, ...]  # The axes of its input that it drops, in the order in which it folds them.
+    factors: Shape | None = None  # Set if it only shrinks them so much, as the first operation of a `split`.
+
+    def split(self, factors: Shape) -> tuple[Operation, "Folding"]:
+        """An operation that shrinks the folded axes by these powers of two, and one that does the rest.
+
+        Together they give the very same result, if each axis is folded whole before the next is begun. The result of
+        the first has a new leading axis, for its partial results, and then all the axes of the data.
         """
         raise NotImplementedError
 

@@ -1,7 +1,7 @@
 """Cuts a stage into numbered units, in an order that lets a worker reuse its neighbours' chunks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -171,11 +171,18 @@ def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> 
     tiling = Tiling(layout, tile, grid, order)
     while True:
         layer_units = replace_axis(tiling.panel, order[0], 1)
-        widest = max(layer_units)
-        if widest <= 1 or chunk_bytes_needed(stage, panel_layer(tiling)) <= 0.75 * CACHE_SHARE * memory:
+        layer_bytes = chunk_bytes_needed(stage, panel_layer(tiling))
+        if layer_bytes <= 0.75 * CACHE_SHARE * memory:
             return tiling
-        panel = replace_axis(tiling.panel, layer_units.index(widest), -(-widest // 2))
-        tiling = Tiling(layout, tile, panel, order)
+        # Tiles that read the very same chunks stay together, or each would read them again.
+        thinnest = (replace(tiling, panel=replace_axis(tiling.panel, axis, 1)) for axis in range(rank))
+        axes = [
+            axis for axis, thin in enumerate(thinnest) if chunk_bytes_needed(stage, panel_layer(thin)) < layer_bytes
+        ]
+        if not axes:
+            return tiling
+        widest = max(axes, key=layer_units.__getitem__)
+        tiling = replace(tiling, panel=replace_axis(tiling.panel, widest, -(-layer_units[widest] // 2)))
 
 
 def panel_layer(tiling: Tiling) -> Shape:

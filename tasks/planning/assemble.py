@@ -11,7 +11,7 @@ from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.pyramid import PyramidLevel
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.store import Store, is_in_stores
-from tilewright.tasks.compute.job import Job, Stage, sources_of
+from tilewright.tasks.compute.job import Job, Stage, selection_of, sources_of
 from tilewright.tasks.usercode.packed_task import code_uses_of
 
 
@@ -24,14 +24,15 @@ def assemble(
     accepted: AcceptOption,
     levels: Sequence[PyramidLevel] = (),
     regrid: Regrid | None = None,
+    budget: int | None = None,
 ) -> Job:
     """The job that runs these stages and writes to `store`.
 
     `identity` describes the steps. The sources' layouts and the region are added to it here. `regrid` leads from the
-    source's axes to the output's.
+    source's axes to the output's. `budget` is the memory that any passes were planned for.
     """
     sources = sources_of(stages)
-    if selection := stages[0].selection:
+    if selection := selection_of(stages):
         identity = {**identity, "region": selection.region and str(selection.region)}
     record = JobRecord.new(
         store,
@@ -40,6 +41,7 @@ def assemble(
         [
             {"name": stage.name, "folder": stage.target.folder, "layout": stage.target.layout.describe()}
             | ({"axes": regrid.encode()} if regrid and not stage.target.folder else {})
+            | ({"budget": budget} if stage.target.is_temporary else {})
             for stage in stages
         ],
     )

@@ -80,7 +80,7 @@ class DatasetPlanner:
 
         carried = dataset.carried(group.results)
         zarr_format = group.results[processed[0]].metadata.layout.zarr_format
-        copying = {"zarr_format": zarr_format, **{key: self._options[key] for key in ("overwrite", "accept")}}
+        copying = {"zarr_format": zarr_format, **{key: self._options[key] for key in ("overwrite", "accept", "memory")}}
         for name, pair in members.items():
             if name in carried and (carried[name].numeric_bytes or 0) > LARGE_BYTES:
                 planner = self._planner([copy], with_defaults(copying))

@@ -73,7 +73,7 @@ def layout_remedy(
     stages = job.unordered_stages or job.stages
     first, output = stages[0], next((stage for stage in stages if not stage.target.folder), None)
     operations = first.computation.operations if isinstance(first.computation, Chain) else ()
-    tile = next((operation.tile for operation in operations if operation.tile), None)
+    tile = next((operation.tile for operation in operations if operation.tile and not operation.owns_tile), None)
 
     def best(alternatives: Iterable[Alternative]) -> Alternative | None:
         found = None

@@ -1,20 +1,22 @@
 """Turns steps and one array into a job. It knows steps only by their contract, and writes nothing."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.core.errors import RefusedError
+from tilewright.core.errors import RefusedError, none_if_invalid
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
-from tilewright.core.validation import parse_lengths
+from tilewright.core.validation import parse_lengths, parse_size
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.code_changes import RunOutputs
 from tilewright.storage.checkpoint.consent import AcceptOption
+from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.conventions.attributes import decoding_attributes, with_rest_missing
 from tilewright.storage.conventions.dataset import require_matching_coordinates
 from tilewright.storage.conventions.description import ArrayDescription
@@ -24,9 +26,12 @@ from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.pyramid import level_stages, pyramid_method
 from tilewright.tasks.compute.chain import MAX_STEPS, Chain
 from tilewright.tasks.compute.computation import SOURCE
+from tilewright.tasks.compute.device import default_memory
 from tilewright.tasks.compute.job import Job, Stage
+from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.compute.tiling import check_tile
 from tilewright.tasks.compute.transposing import transposed_stage
+from tilewright.tasks.passes.plan import plan_passes
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
 from tilewright.tasks.planning.axis_pairing import with_inputs_paired
@@ -56,6 +61,7 @@ class Planner:
         self._steps = _checked(steps)
         self._pixel_sizes = PixelSizes.parse(options["pixel_size"])
         self._tile = parse_lengths("--tile", options["tile"])
+        self._budget = parse_size("--memory", options["memory"]) or default_memory(gpu=False)  # For any device.
         self._alternative = Alternative()
         self._resolved: dict[
             str, dict[str, ResolvedStep]
@@ -102,7 +108,7 @@ class Planner:
         output = self._plan_output(pair, main, steps, chain, is_partial=is_partial)
         if tile := parse_shape("--tile", self._tile, output.array, output.metadata.layout.chunks):
             check_tile(tile, output.metadata.layout)
-            if not known_tile and any(operation.tile for operation in chain.operations):
+            if not known_tile and any(map(_follows_tile, chain.operations)):
                 return self._plan_array(pair, inputs, mask, tile)
 
         select = self._selector(pair, main, mask)
@@ -112,7 +118,8 @@ class Planner:
         identity = _identity(steps, chain, output)
         # Up to here the axes have the source's order, which all parameters follow.
         output = plan_image(pair, main, output, self.pyramid)
-        job = self._assemble(store, output, stages, identity, select)
+        assemble_for = functools.partial(self._assemble, store, output, stages, identity, select, tile)
+        job = assemble_for(None) if pair.reading.format_1 else _with_passes_as_begun(assemble_for, self._budget)
         return self._format_1.recognising(job, step_input, main), tile, output
 
     def _open(self, pair: ArrayPair, inputs: Mapping[str, Location]) -> tuple[OpenedArray, dict[str, OpenedArray]]:
@@ -160,13 +167,25 @@ class Planner:
         return lambda result: plan_selection(main.description, result, region, opened)
 
     def _assemble(
-        self, store: Store, output: OutputDescription, of_steps: Sequence[Stage], identity: Document, select: _Selector
+        self,
+        store: Store,
+        output: OutputDescription,
+        of_steps: Sequence[Stage],
+        identity: Document,
+        select: _Selector,
+        tile: Shape | None,
+        budget: int | None,
     ) -> Job:
-        """The job of the steps' stages, followed by what an image needs: its order of axes, and its pyramid."""
+        """The job of the steps' stages, followed by what an image needs: its order of axes, and its pyramid.
+
+        With a `budget`, those stages are split into passes that fit it.
+        """
         stages, identity, result = list(of_steps), dict(identity), output.array
         if order := output.reordering:
             identity["axis order"] = order.describe()
             stages[-1] = transposed_stage(stages[-1], order, Target(output.metadata.layout), select(result))
+        if budget:
+            stages = plan_passes(stages, tile, budget, store)
         if self.pyramid:
             method = pyramid_method(result, self.pyramid.method)
             levels = level_stages(stages[-1], result, store, output.levels, method)
@@ -174,7 +193,15 @@ class Planner:
             identity["pyramid"] = {"method": method, "levels": [format_shape(level.factors) for level in output.levels]}
         overwrite = self._options["overwrite"]
         job = assemble(
-            store, output.metadata, stages, identity, overwrite, self._accepted, output.levels, result.from_source
+            store,
+            output.metadata,
+            stages,
+            identity,
+            overwrite,
+            self._accepted,
+            output.levels,
+            result.from_source,
+            budget,
         )
         return replace(job, output=replace(job.output, run_outputs=self._run_outputs), unordered_stages=tuple(of_steps))
 
@@ -207,8 +234,19 @@ def _resolve(steps: Sequence[Step], step_input: StepInput) -> dict[str, Resolved
         resolved[f"{name} (step {position + 1})"] = replace(found, operations=operations)
         step_input = replace(step_input, array=found.result)
         whole_array_step = name if found.ends_chain else None
-        tiling_matters |= any(operation.tile for operation in operations)
+        tiling_matters |= any(map(_follows_tile, operations))
     return resolved
+
+
+def _with_passes_as_begun(assemble_for: Callable[[int | None], Job], budget: int) -> Job:
+    """The job with passes for this budget, or with those that it began with, so that it resumes under any."""
+    job = assemble_for(budget)
+    stored = none_if_invalid(lambda: read_record(job.output.store))
+    if stored and stored.pass_budget != job.output.record.pass_budget:
+        as_begun = assemble_for(stored.pass_budget)
+        if not stored.differences(as_begun.output.record):
+            return as_begun
+    return job
 
 
 def _replaced_by(pair: ArrayPair) -> Store:
@@ -228,6 +266,11 @@ def _chain_of(
     if not format_1:
         require_inputs_on_grid(main, chain, sources)
     return chain
+
+
+def _follows_tile(operation: Operation) -> bool:
+    """Whether an operation's result depends on --tile."""
+    return operation.tile is not None and not operation.owns_tile
 
 
 def _identity(steps: Mapping[str, ResolvedStep], chain: Chain, output: OutputDescription) -> Document:

@@ -58,18 +58,19 @@ class Builtin(StepType, Generic[P]):
 
 
 def builtin_step(
-    *, version: int = 1, reads_lengths: bool = False
+    *, version: int = 1, reads_lengths: bool = False, reads_details: bool = False
 ) -> Callable[[Callable[Concatenate[StepInput, P], ResolvedStep]], Builtin[P]]:
     """Registers a function of a `StepInput` and parameters as a step.
 
     The function checks its parameters, and handles missing data itself.
     Raise `version` when the step's results change, so that a half-done output is not continued.
-    Set `reads_lengths` if the function looks at the array's shape.
+    Set `reads_lengths` if the function looks at the array's shape, and `reads_details` if at its channels' names or its
+    pixels' sizes.
     """
 
     def register(build: Callable[Concatenate[StepInput, P], ResolvedStep]) -> Builtin[P]:
         step_type = Builtin[P](build, version)
-        step_type.reads_lengths = reads_lengths
+        step_type.reads_lengths, step_type.reads_details = reads_lengths, reads_details
         BUILTINS[build.__name__] = step_type
         return step_type
 

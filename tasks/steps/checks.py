@@ -82,4 +82,4 @@ def check_edge(mode: Any, cval: Any, dtype: DType) -> None:
 def require_choice(name: str, value: Any, allowed: Any) -> None:
     """Refuses a parameter's value unless the `Literal` type `allowed` lists it."""
     if value not in get_args(allowed):
-        raise RefusedError(f"{name} cannot be {value!r}. {suggest_name(str(value), get_args(allowed))}")
+        raise RefusedError(f"{name} cannot be {value!r}. {suggest_name(str(value), list(map(str, get_args(allowed))))}")

@@ -65,7 +65,7 @@ class FilterStep(Builtin[P]):
         # A cast that loses nothing carries the no-data value along as it does any other.
         is_lossless_cast = keeps_units and isinstance(first, op.Cast)
         if array.nodata is not None and not is_lossless_cast:
-            nodata = None if binary else _result_nodata(step_input, dtype, keeps_units=keeps_units)
+            nodata = None if binary else result_nodata(step_input, dtype, keeps_units=keeps_units)
             operations = [masking.masked(operation, array.nodata, array.nodata) for operation in operations[:-1]]
             operations.append(masking.masked(last, array.nodata, nodata))
             identity["nodata"] = describe_value(array.nodata)
@@ -103,7 +103,7 @@ def _is_unpacked(step_input: StepInput) -> bool:
     return bool(step_input.stored and step_input.stored.packing) and not step_input.array.source_packing
 
 
-def _result_nodata(step_input: StepInput, dtype: DType, *, keeps_units: bool) -> float | None:
+def result_nodata(step_input: StepInput, dtype: DType, *, keeps_units: bool) -> float | None:
     """The no-data value of a result of `dtype`, whose input has one. With None, missing becomes 0."""
     if dtype.kind == "f" and not keeps_units:
         return math.nan

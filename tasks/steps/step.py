@@ -66,6 +66,7 @@ class ResolvedStep:
     identity: Document  # All that decides the result's values. Another identity makes another job.
     # A step that needs the whole array supplies stages of its own, and must then be the last.
     stages: Callable[[JobChain], list[Stage]] = single_stage
+    repacks: bool = True  # A result in the units of a packed input is packed as that was.
 
     @property
     def ends_chain(self) -> bool:
@@ -151,7 +152,7 @@ class Step:
         """Applies the step to an array's physical values. A result that keeps their meaning is packed again."""
         stored = step_input.array
         physical = self._resolve_on(decoding.as_physical(stored), step_input)
-        keeps_meaning = physical.result.source_units and self.values.get("dtype") is None
+        keeps_meaning = physical.result.source_units and physical.repacks and self.values.get("dtype") is None
         if keeps_meaning and self.values.get("mode") == "constant":  # The edge may leave the range that is packed.
             keeps_meaning = decoding.can_pack(stored, self.values.get("cval", 0.0))
         scale = stored.packing.scale if stored.packing else 1

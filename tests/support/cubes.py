@@ -71,3 +71,7 @@ def climate(days=12, rows=6, columns=8):
 
 def open_dataset(path):
     return xarray.open_zarr(path, chunks=None).load()
+
+
+def stage_count(result):
+    return len(result.outputs[0].stages)

@@ -74,6 +74,20 @@ def remedy(message, start):
     return options_in(line)
 
 
+@pytest.fixture
+def one_pass(monkeypatch):
+    """Plans no passes, as for a job that an earlier release began."""
+    monkeypatch.setattr("tilewright.tasks.planning.planner.plan_passes", lambda stages, *_: stages)
+
+
+def test_a_mean_over_ten_years_of_hourly_slices_is_planned_within_the_budget(source, output, machine):
+    machine(16 * GIB)
+    declare(source, (87_600, 721, 1440), (1, 721, 1440))
+    plan = run(source, output, peak, dry_run=True).plan
+    assert (plan["least_memory"] <= 2 * GIB, plan["passes"] > 1) == (True, True)
+
+
+@pytest.mark.usefixtures("one_pass")
 def test_a_mean_over_ten_years_of_hourly_slices_is_refused_before_anything_changes(source, output, tmp_path, machine):
     machine(16 * GIB)
     declare(source, (87_600, 721, 1440), (1, 721, 1440))
@@ -97,6 +111,7 @@ def test_a_mean_over_ten_years_of_hourly_slices_is_refused_before_anything_chang
 
 
 @pytest.mark.parametrize("given", [{}, {"chunks": (128, 128)}, {"shards": (128, 128)}])
+@pytest.mark.usefixtures("one_pass")
 def test_rechunking_the_source_as_told_makes_a_reduction_fit(given, source, output, fresh, machine):
     machine(6 * MIB)
     write(source, data := noise((256, 128, 128)), (1, 128, 128))
@@ -133,6 +148,7 @@ def test_a_tile_that_is_too_large_for_a_task_that_needs_it_whole(source, output)
     assert_same(read(output), ~data)
 
 
+@pytest.mark.usefixtures("one_pass")
 def test_an_input_with_large_chunks_is_named(source, output, fresh):
     write(source, data := noise((16, 512, 512)), (16, 128, 128), compressors=None)
     write(mask := fresh(), cells := noise(data.shape) % 2, (1, 512, 512), compressors=None)
@@ -177,6 +193,7 @@ def test_measure_and_stats_are_planned_too(summary, name, source, tmp_path, fres
     assert (result.table["rows"] if result.table else result.statistics[0]["max"]) == 3
 
 
+@pytest.mark.usefixtures("one_pass")
 def test_of_many_sources_only_the_one_that_cannot_fit_is_refused(tmp_path, machine):
     machine(GIB)
     write(tmp_path / "in" / "small.zarr", data := noise((4, 8, 8), "float32"), 4)
@@ -262,6 +279,7 @@ def test_a_containers_limit_bounds_the_machines_memory(membership, file, tmp_pat
 
 
 @pytest.mark.ray
+@pytest.mark.usefixtures("one_pass")
 def test_a_cluster_is_planned_by_its_nodes(source, output, fresh, monkeypatch, capsys):
     declare(huge := fresh(), (876_000, 721, 1440), (1, 721, 1440))
     write(source, data := noise((1024, 1024)), 512)

@@ -65,7 +65,7 @@ def test_labels_of_one_channel_are_measured_in_each(label_axes, label_shape, axe
 
 
 @pytest.mark.parametrize(
-    ("axes", "shape"), [("czxy", (3, 3, 3, 3)), ("zcyx", (3, 2, 3, 3)), ("tpczyx", (2, 2, 3, 3, 3, 3))]
+    ("axes", "shape"), [("czxy", (3, 3, 3, 3)), ("zcyx", (3, 2, 3, 3)), ("tpczyx", (2, 2, 3, 2, 3, 3))]
 )
 def test_an_image_that_differs_otherwise_is_refused(axes, shape, fresh, tmp_path):
     write(labels := fresh(), noise((3, 3, 3, 3)), 2, dimension_names=list("czyx"))

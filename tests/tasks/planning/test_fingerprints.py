@@ -101,6 +101,10 @@ FINGERPRINTS = {
     "downsample factor=2": "37b14b3d982f66b9",
     "select index=2:9,3": "4faf85942b7d25c1",
     "transpose": "811ae8516062d072",
+    "reduce axis=0 method=std": "c9d921122fe09459",
+    "affine matrix=0.5,2 offset=1": "c3b57c6b3fd7404b",
+    "tophat size=3": "6b527552d5dcd823",
+    "deconvolve psf=weights.npy iterations=2": "a97a199eda4da059",
     "label": "7b5ece98732f8a34",
     "gaussian sigma=1 threshold level=9 label connectivity=full min_size=2": "3a01347cebf72a5f",
     "measure in.zarr --to out.csv": "5aa402095743e634",
@@ -132,6 +136,19 @@ def test_a_job_keeps_its_fingerprint(job, tmp_path):
     else:
         invoke("run", "in.zarr", "out.zarr", name, *words, "--inline")
     assert fingerprint(tmp_path) == FINGERPRINTS[job]
+
+
+def test_deskew_keeps_its_fingerprint(source, tmp_path):
+    write(source, np.zeros((4, 4, 4), "u1"), 2)
+    run("in.zarr", "out.zarr", tw.ops.deskew(30, 2, pixel_size=1))
+    assert fingerprint(tmp_path) == "5d60babd38cf5adf"
+
+
+def test_passes_keep_their_fingerprint(source, tmp_path):
+    write(source, np.zeros((160, 32, 32), "f4"), (1, 32, 32))
+    run("in.zarr", "out.zarr", tw.ops.copy, chunks=(-1, 8, 8), memory="512KiB")
+    run("in.zarr", "mean/out.zarr", tw.ops.reduce(0), memory="1MiB")
+    assert (fingerprint(tmp_path / "out.zarr"), fingerprint(tmp_path / "mean")) == ("97e1ed19d9c8dfe3", "7cc631239649876a")
 
 
 def doubled(batch):

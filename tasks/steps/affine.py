@@ -1,0 +1,190 @@
+"""The `affine` and `deskew` steps: their parameters, and what they do to the grid."""
+
+import math
+from fractions import Fraction
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.core.errors import RefusedError
+from tilewright.core.grid import Shape, replace_axis
+from tilewright.core.named_axes import is_per_axis, spread
+from tilewright.core.validation import Real, require_positive, whole_number
+from tilewright.storage.arrays.regrid import Axis, Regrid
+from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.tasks.filters.resampling import Affine
+from tilewright.tasks.steps import decoding
+from tilewright.tasks.steps.builtin import Numbers, Sizes, builtin_step
+from tilewright.tasks.steps.checks import axis_index, check_edge, per_spatial_axis, require_choice
+from tilewright.tasks.steps.step import ResolvedStep, StepInput
+from tilewright.tasks.usercode.fingerprint import describe_value
+
+Floats = NDArray[np.float64]
+EdgeMode = Literal["constant", "nearest"]
+Order = Literal[0, 1]
+
+_MAX_DENOMINATOR = 10**9  # Of the fractions by which metadata follows.
+_MAX_PLACE = 2.0**52  # Beyond this, a float cannot tell neighbouring pixels apart.
+
+
+@builtin_step(reads_lengths=True, reads_details=True)
+def affine(
+    step_input: StepInput,
+    matrix: NDArray[Any],
+    offset: Numbers = 0.0,
+    output_shape: Sizes | None = None,
+    *,
+    order: Order | None = None,
+    mode: EdgeMode = "constant",
+    cval: float | None = None,
+) -> ResolvedStep:
+    """SciPy's affine_transform: each pixel is the input at matrix @ index + offset. Labels are not interpolated."""
+    array = step_input.array
+    require_choice("mode", mode, EdgeMode)
+    full_matrix, full_offset = _full_transform(matrix, offset, array)
+    given: tuple[Any, ...] = (None,) * len(array.shape)
+    if output_shape is not None:
+        lengths = output_shape if is_per_axis(output_shape) else (output_shape,) * sum(array.spatial)
+        given = spread("output_shape", lengths, array.axes, array.spatial, given)
+    given = tuple(None if length is None else whole_number("output_shape", length, least=1) for length in given)
+    shape = tuple(length or own for length, own in zip(given, array.shape, strict=True))
+    axes = [_result_axis(axis, full_matrix, full_offset, shape, array) for axis in range(len(shape))]
+    parameters = {"output_shape": list(given), "mode": mode}
+    return _resampling(step_input, full_matrix, full_offset, axes, order, cval, parameters)
+
+
+@builtin_step(reads_lengths=True, reads_details=True)
+def deskew(
+    step_input: StepInput,
+    angle: float,
+    step: float | None = None,
+    *,
+    along: int | str | None = None,
+    pixel_size: float | None = None,
+    order: Order | None = None,
+    cval: float | None = None,
+) -> ResolvedStep:
+    """Shears a stage-scanned light sheet upright. angle is the sheet's to the scan, and step the scan's in µm."""
+    array = step_input.array
+    space = [axis for axis, spatial in enumerate(array.spatial) if spatial][-3:]
+    if len(space) < 3:
+        raise RefusedError("it needs three axes of space: the planes, and each plane's rows and columns.")
+    planes = array.axes.index("z") if "z" in array.axes else space[0]
+    if along is None:
+        along = "y" if "y" in array.axes else space[1]
+    if (skewed := axis_index("along", along, array)) == planes or not array.spatial[skewed]:
+        raise RefusedError(f"along must be an axis within each plane, such as y or x, but is {along!r}.")
+    if not isinstance(angle, Real) or not 0 < abs(angle) < 180:
+        raise RefusedError(f"angle is in degrees, above 0 and below 180, but is {angle!r}.")
+    sizes = array.pixel_sizes or (None,) * len(array.shape)
+    step, pixel = sizes[planes] if step is None else step, require_positive("pixel_size", pixel_size) or sizes[skewed]
+    if not isinstance(step, Real) or not 0 < abs(step) < math.inf:
+        raise RefusedError("it needs the distance that the stage moves between planes. Add step=, in micrometres.")
+    if not pixel:
+        raise RefusedError(
+            "the source states no pixel size to compare step with. Add pixel_size= in micrometres, or --pixel-size."
+        )
+
+    # Pixels for each plane. Rounding keeps a whole number whole, or it would lose each plane's first row.
+    shear = round(step * math.cos(math.radians(angle)) / pixel, 9) * (1 if angle > 0 else -1)
+    margin = math.ceil(abs(shear) * max(array.shape[planes] - 1, 0))
+    matrix, offset = np.eye(len(array.shape)), np.zeros(len(array.shape))
+    matrix[skewed, planes], offset[skewed] = -shear, -margin if shear < 0 else 0
+    shape = replace_axis(array.shape, skewed, array.shape[skewed] + margin)
+    axes = [Axis(axis, size=pixel_size if axis in space else None) for axis in range(len(shape))]
+    axes[planes] = Axis(planes, size=abs(step * math.sin(math.radians(angle))))
+    axes[skewed] = Axis(skewed, length=shape[skewed], shift=Fraction(offset[skewed]), is_mixed=True, size=pixel_size)
+    parameters = {"angle": float(angle), "step": float(step), "mode": "constant"}
+    return _resampling(step_input, matrix, offset, axes, order, cval, parameters)
+
+
+def _resampling(
+    step_input: StepInput,
+    matrix: Floats,
+    offset: Floats,
+    axes: list[Axis],
+    order: Order | None,
+    cval: float | None,
+    parameters: dict[str, Any],
+) -> ResolvedStep:
+    """The step that applies a transform of all axes. `parameters` are for its identity, and have its mode."""
+    array, regrid = step_input.array, Regrid(len(axes), tuple(axes))
+    if order is None:
+        order = 0 if array.categorical or array.flags else 1
+    require_choice("order", order, Order)
+    if (np.abs(matrix) @ regrid.shape(array.shape) + np.abs(offset)).max() > _MAX_PLACE:
+        raise RefusedError("the transform leads too far from the array to tell its pixels apart.")
+    outside = None
+    if parameters["mode"] == "constant":
+        cval = (array.nodata or 0) if cval is None else cval
+        check_edge("constant", cval, array.dtype)
+        outside = array.dtype.type(cval)
+    operation = Affine(
+        input_dtype=array.dtype,
+        dtype=array.dtype,
+        halo=(0,) * len(axes),
+        nodata=array.nodata,
+        regrid=regrid,
+        matrix=matrix,
+        offset=offset,
+        order=int(order),
+        outside=outside,
+    )
+    kept = {"categorical": array.categorical and not order, "picks_values": not order, "keeps_units": True}
+    result = array.derived(array.dtype, regrid=regrid, nodata=array.nodata, **kept)
+    parameters |= {"matrix": matrix.tolist(), "offset": offset.tolist(), "order": int(order)}
+    repacks = outside is None or decoding.can_pack(step_input.stored or array, float(outside.real))
+    identity = {"parameters": parameters | {"cval": None if outside is None else describe_value(outside.item())}}
+    return ResolvedStep(result, (operation,), identity, repacks=repacks)
+
+
+def _full_transform(matrix: Any, offset: Any, array: ArrayDescription) -> tuple[Floats, Floats]:
+    """The matrix and the offset for all axes, from any of SciPy's forms for all of them or for those of space."""
+    rank, space = len(array.shape), np.flatnonzero(array.spatial)
+    try:
+        given = np.asarray(matrix, np.float64)
+        offsets = np.array(per_spatial_axis("offset", offset, array, neutral=0), np.float64)
+    except RefusedError:
+        raise
+    except (TypeError, ValueError):
+        raise RefusedError("matrix and offset must be numbers, as in matrix=[[0,1],[1,0]] offset=2,0.") from None
+    if not (np.isfinite(given).all() and np.isfinite(offsets).all()):
+        raise RefusedError("matrix and offset must be finite.")
+    if given.ndim < 2:
+        given = np.diag(np.full(len(space), given.item()) if given.size == 1 else given)
+    for axes in (np.arange(rank), space):
+        count = len(axes)
+        is_homogeneous = given.shape == (count + 1,) * 2 and (given[-1] == np.eye(count + 1)[-1]).all()
+        if is_homogeneous or given.shape == (count, count + 1):
+            if offsets.any():
+                raise RefusedError("the last column of matrix is its offset. Leave offset out.")
+            offsets[axes] = given[:count, -1]
+        elif given.shape != (count, count):
+            continue
+        full = np.eye(rank)
+        full[np.ix_(axes, axes)] = given[:count, :count]
+        if not full.any(axis=1).all():
+            raise RefusedError("a row of matrix is all 0. To take one position of an axis, use `select`.")
+        return full + 0.0, offsets + 0.0  # Without -0.0, which would make another job.
+    raise RefusedError(
+        f"matrix has shape {given.shape}, but the array has {rank} axes, {len(space)} of them of space. Give a square "
+        "matrix for either, its diagonal, or a homogeneous one."
+    )
+
+
+def _result_axis(axis: int, matrix: Floats, offset: Floats, shape: Shape, array: ArrayDescription) -> Axis:
+    """How an axis of the result relates to the input's. One that is rotated has only a pixel size left to state."""
+    is_mixed = (matrix != np.diag(np.diag(matrix))).any(axis=1)
+    step, first = matrix[axis, axis], offset[axis]
+    if is_mixed[axis]:
+        sizes = np.array([size or math.nan for size in array.pixel_sizes or [None] * len(shape)])
+        moved = is_mixed & (matrix[:, axis] != 0)
+        ratios = np.nan_to_num(sizes[moved] / sizes[axis], nan=1.0)
+        step, first = float(np.linalg.norm(matrix[moved, axis] * ratios)) or 1.0, 0.0
+    elif (step, first, shape[axis]) == (1, 0, array.shape[axis]):
+        return Axis(axis)
+    exact_step, exact_first = (Fraction(value).limit_denominator(_MAX_DENOMINATOR) for value in (step, first))
+    exact_step = exact_step or Fraction(step)
+    shift = exact_first + (1 - exact_step) / 2
+    return Axis(axis, 1 / exact_step, shape[axis], shift=shift, is_mixed=bool(is_mixed[axis]))
