@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,6 +94,11 @@ class Box(NamedTuple):
 def count_chunks(shape: Shape, chunk: Shape) -> Shape:
     """How many chunks cover `shape` along each axis."""
     return tuple(-(-n // c) for n, c in zip(shape, chunk, strict=True))
+
+
+def fits_within(shape: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether a shape has the axes of another, and is no longer along any."""
+    return len(shape) == len(other) and all(a <= b for a, b in zip(shape, other, strict=True))
 
 
 def replace_axis(values: Shape, axis: int, value: int) -> Shape:

@@ -8,7 +8,8 @@ or a shard if the array has shards. Start with `audit`, which decides whether on
   if need be by their `checksums`. `partials` saves the iterations of a tile that is not done yet.
 - Who may write? The one run that holds the `lease`. It keeps its `run_status` in the lease file.
 - What has changed since the last run? `code_changes` and `dependencies` cover the tasks, and `seen_sources` and
-  `missing_chunks` the sources. `consent` decides whether `--accept` covers a change.
+  `missing_chunks` the sources. `consent` decides whether `--accept` covers a change. `growth` carries it all over to
+  sources that have grown.
 
 `envelope` gives each binary file its header and checksum.
 """

@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from tilewright.core.errors import NewerFormatError, RefusedError
+from tilewright.core.grid import fits_within
 from tilewright.storage.arrays.documents import Document, dump_json, read_document
 from tilewright.storage.checkpoint.job_identity import compare, hash_secrets, hash_urls, without_code
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
@@ -101,8 +102,19 @@ class JobRecord:
         document = asdict(self) | {"identity": hash_secrets(self.identity, self.salt), "format_version": FORMAT_VERSION}
         return dump_json({**document, "fingerprint": json_digest(document)})
 
+    def has_grown_to(self, wanted: "JobRecord") -> bool:
+        """Whether some of the job's sources are longer in another record. Only one that writes an array can follow."""
+        if not (self.sources and self.main_stage and wanted.main_stage) or self.began_in_format_1:
+            return False
+        return self.identity_grown_to(wanted) != self.identity
+
+    def identity_grown_to(self, wanted: "JobRecord") -> Document:
+        """The identity, with the shapes that its sources have in another record, where those are no smaller."""
+        inputs, wanted_inputs = self.identity["inputs"], wanted.identity.get("inputs", {})
+        return self.identity | {"inputs": {name: _grown(inputs[name], wanted_inputs.get(name)) for name in inputs}}
+
     def differences(self, wanted: "JobRecord") -> list[str]:
-        """What makes `wanted` another job, in words. New code does not: see `code_differences`."""
+        """What makes `wanted` another job, in words. New code does not, nor do sources that have grown."""
         differences = []
         for name in self.sources.keys() & wanted.sources.keys():
             was, now = self.sources[name], wanted.sources[name]
@@ -111,10 +123,15 @@ class JobRecord:
                 differences.append(f"{name} was {was['path']}, now {now['path']}")
         own_identity, wanted_identity = self._hashed_identities(wanted)
         differences += compare("", without_code(own_identity), without_code(wanted_identity))
-        if not differences and self.main_stage and wanted.main_stage:  # The other stages' layouts follow from this one.
+        layouts, wanted_layouts = self._layouts(), wanted._layouts()
+        if self.has_grown_to(wanted):  # The arrays that users see may only grow. The others can be made anew.
+            wanted_layouts = {each["name"]: each["layout"] for each in wanted.stages if _is_public(each)}
+            public = (each for each in self.stages if _is_public(each))
+            layouts = {each["name"]: _grown(each["layout"], wanted_layouts.get(each["name"])) for each in public}
+        elif not differences and self.main_stage and wanted.main_stage:  # The other layouts follow from this one.
             differences += compare(self.main_stage["name"], self.main_stage["layout"], wanted.main_stage["layout"])
         if not differences:
-            differences += compare("", self._layouts(), wanted._layouts())
+            differences += compare("", layouts, wanted_layouts)
         # An identity need not show a change of meaning. A received array has no sources, and no meaning of its own.
         if not differences and self.sources and self.began_in_format_1 != wanted.began_in_format_1:
             differences.append("another version of Tilewright began it, and may have given it another meaning")
@@ -127,11 +144,22 @@ class JobRecord:
 
     def _hashed_identities(self, other: "JobRecord") -> tuple[Document, Document]:
         """The identities of this record and another, with their secrets hashed under one salt so that they compare."""
-        return hash_secrets(self.identity, self.salt), hash_secrets(other.identity, self.salt)
+        identity = self.identity_grown_to(other) if self.has_grown_to(other) else self.identity
+        return hash_secrets(identity, self.salt), hash_secrets(other.identity, self.salt)
 
     def _layouts(self) -> Document:
         """Each stage's layout, by the stage's name."""
         return {stage["name"]: stage["layout"] for stage in self.stages}
+
+
+def _is_public(stage: Document) -> bool:
+    """Whether a stage fills the output's own array or a level of its pyramid."""
+    return not stage["folder"] or stage["folder"].startswith(SIBLING_PREFIX)
+
+
+def _grown(layout: Document, wanted: Document | None) -> Document:
+    """A recorded layout with the shape of another, if that is no shorter along any axis."""
+    return layout | {"shape": wanted["shape"]} if wanted and fits_within(layout["shape"], wanted["shape"]) else layout
 
 
 def json_digest(content: Any) -> str:

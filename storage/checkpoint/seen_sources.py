@@ -40,6 +40,10 @@ class SeenObjects(NamedTuple):
         """The stored objects whose absence the user has accepted."""
         return self._row(_ACCEPTED_ABSENT_ROW)
 
+    def equals(self, other: "SeenObjects") -> bool:
+        """Whether another list says the same, on the same grid."""
+        return self.grid == other.grid and np.array_equal(self.bits, other.bits)
+
     def has_any(self, numbers: NDArray[np.int64]) -> bool:
         """Whether any of these stored objects is among the `present`. It does not unpack the rest."""
         return bool((self.bits[_PRESENT_ROW, numbers // 8] & (0x80 >> numbers % 8)).any())

@@ -7,12 +7,16 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tilewright.core.errors import NewerFormatError, RefusedError, UnreadableError, none_if_invalid
+from tilewright.core.grid import Mask, Shape, fits_within
 from tilewright.storage.arrays.documents import group_attributes, read_document_or_empty
+from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.checkpoint.code_changes import RunOutputs, code_change
 from tilewright.storage.checkpoint.consent import AcceptOption, DetectedChange, format_refusal
+from tilewright.storage.checkpoint.growth import GrownLedger, carry_over
 from tilewright.storage.checkpoint.lease import LEASES, Holder, fence_last_holder, wait_for_vacancy
+from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.marks import INTENT, JOB, has_record, listed_arrays, read_record
 from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, spatial_attributes
@@ -51,6 +55,13 @@ def _has_zarr_metadata(store: Store) -> bool:
     return any("zarr_format" in read_document_or_empty(store, key) for key in ARRAY_FILES)
 
 
+def _is_like(stored: Layout, planned: Layout, grows: bool) -> bool:
+    """Whether an array's chunks read as a job has planned. If it `grows`, it may be shorter as yet."""
+    if grows and fits_within(stored.shape, planned.shape):
+        stored = replace(stored, shape=planned.shape)
+    return stored.reads_like(planned)
+
+
 class Occupancy(NamedTuple):
     """What a folder holds, as far as one job is concerned. With neither field set, it is free."""
 
@@ -75,6 +86,8 @@ class Output:
     accepted: AcceptOption = field(default_factory=AcceptOption)
     run_outputs: RunOutputs = field(default_factory=RunOutputs)
     in_format_1: Callable[[], JobRecord] | None = None  # Gives `record` as format 1 had it, if that may differ.
+    # For a stored record whose sources have grown since, and a stage's number: the stored objects that this affects.
+    outdated: Callable[[JobRecord, int], Mask] | None = None
 
     def inspect(self) -> JobRecord | None:
         """Returns the record to resume, or None to begin afresh. Refuses what may not be replaced; writes nothing."""
@@ -170,7 +183,8 @@ class Output:
                 return Occupancy(problem=f"{store} holds a different job, whose output is a group.")
             return Occupancy(problem=f"{store} already exists, and is not the output of a Tilewright job.")
         differences = stored.differences(self.comparable_record(stored))
-        if not differences and self._layout_was_changed():
+        grows = stored.has_grown_to(self.record)
+        if not differences and self._layout_was_changed(grows=grows):
             differences = ["its Zarr metadata was changed by another program"]
         if differences:
             return Occupancy(problem=f"{store} holds a different job: {'; '.join(differences[:_MAX_LISTED])}.")
@@ -182,16 +196,16 @@ class Output:
                 raise RefusedError(refusal)
             return Occupancy(problem=refusal)
 
-        if problem := self._level_problem():
+        if problem := self._level_problem(grows=grows):
             return Occupancy(problem=problem)
         return Occupancy(record=stored)
 
-    def _level_problem(self) -> str | None:
+    def _level_problem(self, *, grows: bool = False) -> str | None:
         """The problem, in words, if something that this job did not write is where a pyramid level would go."""
         for name, level in self.levels.items():
             store = self.store.child(SIBLING_PREFIX + name)
             if stored := self._stored_with_true_fill(SIBLING_PREFIX + name):
-                is_own = TILEWRIGHT_ATTRIBUTE in stored.attributes and stored.layout.reads_like(level.layout)
+                is_own = TILEWRIGHT_ATTRIBUTE in stored.attributes and _is_like(stored.layout, level.layout, grows)
                 is_foreign = not is_own
             else:  # It may still be a group, or an array of text or dates.
                 is_foreign = _has_zarr_metadata(store)
@@ -199,10 +213,10 @@ class Output:
                 return f"{store} is an array that this job did not write."
         return None
 
-    def _layout_was_changed(self) -> bool:
+    def _layout_was_changed(self, *, grows: bool) -> bool:
         """Whether another program has changed the array's Zarr metadata, so that its chunks read differently."""
         stored = self._stored_with_true_fill()
-        if stored is None or stored.layout.reads_like(self.metadata.layout):
+        if stored is None or _is_like(stored.layout, self.metadata.layout, grows):
             return False
         return not self.store.get(INTENT)  # With an intent, it is the metadata of what this job is replacing.
 
@@ -253,10 +267,24 @@ class Output:
             staging.put(JOB, record.encode())
             staging.remove(INTENT)
             staging.sync([INTENT])
+        if record.has_grown_to(self.record):
+            self.mark(staging, record, complete=False)  # With the new shape.
+            views = [self._grown_ledger(record, number) for number in range(len(self.record.stages))]
+            record = carry_over(staging, record, self.record, views)
         stored = self._stored_with_true_fill()
         if stored is None or TILEWRIGHT_ATTRIBUTE not in stored.attributes:
             self.mark(staging, record, complete=False)
         return record
+
+    def ledger(self, record: JobRecord, number: int, grid: Shape) -> Ledger:
+        """The ledger of one of this job's stages, which has this grid, under a record that may predate a growth."""
+        if record.has_grown_to(self.record):
+            return self._grown_ledger(record, number)
+        return Ledger(self.store, record.job_id, number, grid)
+
+    def _grown_ledger(self, stored: JobRecord, number: int) -> GrownLedger:
+        assert self.outdated
+        return GrownLedger.of(self.store, stored, self.record, number, self.outdated(stored, number))
 
     def _clear(self, staging: Staging) -> None:
         """Deletes all that the folder holds, but for this run's lease and intent."""
@@ -314,9 +342,9 @@ class Output:
         layout = planned.layout if mark["state"] == "complete" else with_missing_fill(planned).layout
         own_attributes = {**spatial_attributes(planned), TILEWRIGHT_ATTRIBUTE: mark}
         base = planned
-        if stored and with_true_fill(stored, planned.layout, planned).layout.reads_like(planned.layout):
+        if stored and _is_like(with_true_fill(stored, planned.layout, planned).layout, planned.layout, grows=True):
             has_own_attributes = own_attributes.items() <= stored.attributes.items()
-            if has_own_attributes and stored.layout.fill == layout.fill:
+            if has_own_attributes and (stored.layout.fill, stored.layout.shape) == (layout.fill, layout.shape):
                 return None
             stored_mark = stored.attributes.get(TILEWRIGHT_ATTRIBUTE)
             # A write by the job that this one replaced can arrive late.

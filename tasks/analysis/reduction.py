@@ -218,6 +218,7 @@ class Reduce(Folding):
             halo=(0,) * rank,
             regrid=_without(rank, (0, *folded_axes)),
             folded_axes=folded_axes,
+            shape_dependent_axes=folded_axes,  # A mean divides by their lengths.
             takes_partials=True,
         )
         return replace(self, dtype=dtype, regrid=to_partials, factors=factors), rest

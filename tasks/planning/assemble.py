@@ -1,5 +1,6 @@
 """Makes a job of its stages, by adding the record that identifies it and the output that it claims."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,8 @@ from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.pyramid import PyramidLevel
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.store import Store, is_in_stores
+from tilewright.tasks.compute.chain import Chain
+from tilewright.tasks.compute.growth import outdated_by_growth
 from tilewright.tasks.compute.job import Job, Stage, selection_of, sources_of
 from tilewright.tasks.usercode.packed_task import code_uses_of
 
@@ -41,7 +44,7 @@ def assemble(
         [
             {"name": stage.name, "folder": stage.target.folder, "layout": stage.target.layout.describe()}
             | ({"axes": regrid.encode()} if regrid and not stage.target.folder else {})
-            | ({"budget": budget} if stage.target.is_temporary else {})
+            | ({"budget": budget, "pass": _describe_pass(stage)} if stage.target.is_temporary else {})
             for stage in stages
         ],
     )
@@ -49,6 +52,11 @@ def assemble(
     read = [source.store for source in sources.values()]
     named = {file for uses in code_uses_of(stages) for file in uses.files if not is_in_stores(file, [store, *read])}
     record = replace(record, named_files=sorted(named))
-    return Job(
-        Output(store, metadata, record, overwrite, levels=beside, sources=read, accepted=accepted), tuple(stages)
-    )
+    output = Output(store, metadata, record, overwrite, levels=beside, sources=read, accepted=accepted)
+    return Job(replace(output, outdated=functools.partial(outdated_by_growth, stages, store, record)), tuple(stages))
+
+
+def _describe_pass(stage: Stage) -> list[Any] | None:
+    """What tells a pass from another with the same layout: how far along the chain it gets, and on which grid."""
+    chain = stage.computation
+    return [len(chain.operations), chain.regrid().encode()] if isinstance(chain, Chain) else None

@@ -243,6 +243,8 @@ def _with_passes_as_begun(assemble_for: Callable[[int | None], Job], budget: int
     job = assemble_for(budget)
     stored = none_if_invalid(lambda: read_record(job.output.store))
     if stored and stored.pass_budget != job.output.record.pass_budget:
+        if stored.pass_budget is None and stored.has_grown_to(job.output.record):  # One pass may no longer do.
+            return job
         as_begun = assemble_for(stored.pass_budget)
         if not stored.differences(as_begun.output.record):
             return as_begun

@@ -73,6 +73,7 @@ def infer(
         nodata=array.nodata,
         regrid=Regrid(len(array.axes), tuple(result_axes)),
         expansion=output_channels if activation == "argmax" else 1,
+        shape_dependent_axes=tuple(sizes),  # The last window ends at the array's edge.
         packed_task=loaded.packed_task,
         window=tuple(sizes.get(axis, 1) for axis in kept_axes),
         stride=tuple(strides.get(axis, 1) for axis in kept_axes),

@@ -148,7 +148,10 @@ def test_passes_keep_their_fingerprint(source, tmp_path):
     write(source, np.zeros((160, 32, 32), "f4"), (1, 32, 32))
     run("in.zarr", "out.zarr", tw.ops.copy, chunks=(-1, 8, 8), memory="512KiB")
     run("in.zarr", "mean/out.zarr", tw.ops.reduce(0), memory="1MiB")
-    assert (fingerprint(tmp_path / "out.zarr"), fingerprint(tmp_path / "mean")) == ("97e1ed19d9c8dfe3", "7cc631239649876a")
+    assert (fingerprint(tmp_path / "out.zarr"), fingerprint(tmp_path / "mean")) == (
+        "97e1ed19d9c8dfe3",
+        "7cc631239649876a",
+    )
 
 
 def doubled(batch):
