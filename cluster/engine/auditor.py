@@ -40,7 +40,7 @@ class Auditor:
 
     def ledger(self, number: int) -> Ledger:
         """The ledger of the stage with this number."""
-        return Ledger(self._job.output.store, self.record.job_id, number, self._job.stages[number].target.layout.grid)
+        return self._job.output.ledger(self.record, number, self._job.stages[number].target.layout.grid)
 
     def forget_sources(self) -> None:
         """Makes the next audit list the sources again."""

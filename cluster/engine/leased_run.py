@@ -57,7 +57,7 @@ class LeasedRun:
         opened = self._job.output.open(staging, afresh=afresh or self.review.afresh)
         is_other_job = opened.job_id != self.record.job_id
         another_run_intervened = self.review.resumes and self.lease.previous != last_holder
-        if is_other_job or another_run_intervened:
+        if is_other_job or another_run_intervened or self.record.has_grown_to(opened):
             self.review = Review(self._job, opened, self._pool, self.housekeep_and_check)
         self.review.auditor.interrupt = self.housekeep_and_check
         self.reporter.start_history(opened.job_id)

@@ -11,6 +11,7 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.audit import Audit
 from tilewright.storage.checkpoint.consent import DetectedChange, change_digest
+from tilewright.storage.checkpoint.growth import on_larger_grid
 from tilewright.storage.checkpoint.missing_chunks import missing_chunks
 from tilewright.storage.checkpoint.seen_sources import SeenObjects, read_seen, write_seen
 from tilewright.storage.stores.staging import Staging
@@ -40,7 +41,8 @@ class MissingSources:
             present = self._auditor.present(source)
             seen = self._seen.get(name)
             if seen:
-                expected, excused = seen.expected, seen.accepted_absent
+                rows = seen.expected, seen.accepted_absent  # The source may have grown since.
+                expected, excused = (on_larger_grid(row, seen.grid, source.layout.grid) for row in rows)
             else:
                 expected = excused = np.zeros(source.layout.total, bool)
             if seen is None and self._may_have_lost(name, ~present, audits):
@@ -152,7 +154,7 @@ class MissingSources:
             present = self._auditor.present(self._sources[name])
             self._seen[name] = SeenObjects.of(seen.grid, seen.expected | present, seen.accepted_absent & ~present)
         stored = self._stored
-        if any(name not in stored or (seen.bits != stored[name].bits).any() for name, seen in self._seen.items()):
+        if any(name not in stored or not seen.equals(stored[name]) for name, seen in self._seen.items()):
             write_seen(staging, self._auditor.record.job_id, self._seen)
             self._stored = dict(self._seen)
 

@@ -29,7 +29,7 @@ from tilewright.tasks.steps.step import ResolvedStep, StepInput, StepType
 from tilewright.tasks.steps.task_marking import Marking
 from tilewright.tasks.steps.task_values import task_values
 from tilewright.tasks.usercode import format_1
-from tilewright.tasks.usercode.context_use import reads_context_nodata
+from tilewright.tasks.usercode.context_use import may_read_context_shape, reads_context_nodata
 from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
 from tilewright.tasks.usercode.packed_task import PackedTask
 from tilewright.tasks.usercode.parameters import Secret, map_instances, parameters_of
@@ -200,6 +200,7 @@ class Task(StepType):
             nodata_refusal=meaning.nodata_refusal,
             tolerance=float(tolerance),
             wants_context="context" in call_parameters,
+            shape_dependent_axes=tuple(range(len(array.shape))) if self._reads_shape() else (),
             hints=tuple(
                 f"{name} is given as a path. For tiles of that array, write --input {name}=PATH."
                 for name, value in values.items()
@@ -211,6 +212,9 @@ class Task(StepType):
 
     def _reads_nodata(self) -> bool:
         return "context" in self._call_parameters and reads_context_nodata(self.__wrapped__)
+
+    def _reads_shape(self) -> bool:
+        return "context" in self._call_parameters and may_read_context_shape(self.__wrapped__)
 
     def _identity(self, operation: "UserOperation", values: dict[str, Any], array: ArrayDescription) -> Document:
         """All that decides the step's results, as the job's record stores it."""

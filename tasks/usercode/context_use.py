@@ -1,4 +1,4 @@
-"""Finds out from a task's bytecode whether it reads `context.nodata`."""
+"""Finds out from a task's bytecode whether it reads `context.nodata` or `context.shape`."""
 
 import functools
 import inspect
@@ -29,6 +29,13 @@ def reads_context_nodata(target: Any) -> bool:
         or (first.name in _VARIABLE_LOADS and second.name == "LOAD_CONST" and second.argument == "nodata")
         for first, second in pairs
     )
+
+
+def may_read_context_shape(target: Any) -> bool:
+    """Whether a task's code reads `context.shape`, or hands its context to code that might."""
+    pairs = (pair for function in _functions_used_by(target) for pair in _instruction_pairs(function))
+    after_context = (second for first, second in pairs if _loads_variable(first, "context"))
+    return any(second.name not in _ATTRIBUTE_LOADS or second.argument == "shape" for second in after_context)
 
 
 def _loads_variable(instruction: Instruction, name: str) -> bool:
