@@ -54,13 +54,21 @@ def remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
-def ours(pool: Pool, source: Path, output: Path, step: Any, repeats: int = 3, **options: Any) -> Timed:
+def ours(
+    pool: Pool,
+    source: Path,
+    output: Path,
+    step: Any,
+    repeats: int = 3,
+    planning: dict[str, Any] | None = None,
+    **options: Any,
+) -> Timed:
     """From reading the source's metadata to "complete": checksums, fsync, ledger and final audit included."""
     seconds = []
     for _ in range(repeats):
         remove(output)
         began = time.monotonic()
-        job, _ = Planner([step], with_defaults({})).plan(*array_pairs(source, output), {})
+        job, _ = Planner([step], with_defaults(planning or {})).plan(*array_pairs(source, output), {})
         settings = EngineSettings(**options)
         planned = [PlannedJob(str(output), job, settings.tile)]
         result, tally = run_jobs(planned, pool, settings, SuspendControl(), Progress(), began)

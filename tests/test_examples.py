@@ -3,6 +3,7 @@
 import functools
 import runpy
 
+import numpy as np
 import pytest
 import tifffile
 import xarray
@@ -30,6 +31,26 @@ def test_geospatial(tmp_path):
     assert abs(after - (310 - after["lat"] / 2)).max() < 1.5
     assert after.attrs.pop("tilewright")["state"] == "complete"
     assert after.attrs == {"units": "kelvin"}
+
+
+def test_light_sheet(tmp_path):
+    walk_through("light_sheet.py", tmp_path)
+    projection = read(tmp_path / "projection.ome.zarr/0")
+    peaks = (projection == ndimage.maximum_filter(projection, 9)) & (projection > 1000)
+    assert np.argwhere(peaks).tolist() == [[60, 20], [75, 48], [90, 70]]
+    # The beads are equally bright again, and sharper than they were.
+    assert 10_000 < projection[peaks].min() < projection[peaks].max() < 1.05 * projection[peaks].min()
+    (image,) = zarr.open_group(tmp_path / "projection.ome.zarr").attrs["ome"]["multiscales"]
+    assert image["datasets"][0]["coordinateTransformations"][0]["scale"] == [0.1, 0.1]
+
+
+def test_anomaly(tmp_path, capsys):
+    walk_through("anomaly.py", tmp_path)
+    assert "for one more day: [1, 0, 1]" in capsys.readouterr().out
+    bands, result = (xarray.open_zarr(tmp_path / name, chunks=None) for name in ("scenes.zarr", "anomaly.zarr"))
+    index = (bands["nir"] - bands["red"]) / (bands["nir"] + bands["red"])
+    assert result.sizes["time"] == 25
+    xarray.testing.assert_allclose(result["ndvi"], index - index[:20].mean("time"))
 
 
 @needs_data
