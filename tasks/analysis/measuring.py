@@ -1,5 +1,7 @@
 """The `measure` job: each labelled object's size, bounding box, centroid and mean intensity, from sums over blocks."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -26,6 +28,8 @@ IMAGE = "image"  # The name of the input that holds the intensities.
 # The columns that add up over an object's parts: its elements, their coordinates, and for each channel their
 # intensities and how many of those are valid.
 _SUM_COLUMNS = ("size", "moment", "intensity", "valid")
+_SLAB_BYTES = 256 << 20  # The most that a block reads of the image, unless one layer of its chunks is more.
+_SLAB_LENGTH = 256  # A block's table has columns for each position, in a row for each run of a label.
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class MeasurePlan:
     image: View | None
     channel: int | None  # The image's channel axis, which the labels lack. Of several such, the longest.
     named_axes: tuple[int | None, ...] | None = None  # `image_axes`, if they do not follow from that.
+    slab: int | None = None  # How much of the channel axis a block takes, if not all.
 
     @property
     def image_axes(self) -> tuple[int | None, ...]:
@@ -56,11 +61,43 @@ class MeasurePlan:
         ]
         return [dict(zip(further, index, strict=True)) for index in np.ndindex(*(shape[own] for own in further))]
 
+    def in_slabs(self, inputs: Mapping[str, Source]) -> "MeasurePlan":
+        """The plan that takes the image's channel axis in slabs, if a block would otherwise read too much of it."""
+        if self.channel is None or not self.channels:
+            return self
+        image, block = inputs[IMAGE].layout, choose_block(inputs[SOURCE].layout)
+        axes = zip(self.image_axes, image.shape, image.chunks, strict=True)
+        read = math.prod(n if axis is None else min(max(block[axis], chunk), n) for axis, n, chunk in axes)
+        length, chunk = image.shape[self.channel], image.chunks[self.channel]
+        slab = max(min(_SLAB_BYTES * length // max(read * image.dtype.itemsize, 1), _SLAB_LENGTH) // chunk, 1) * chunk
+        return replace(self, slab=slab) if slab < length else self
+
+    @cached_property
+    def slabs(self) -> list[list[int]]:
+        """For each slab, the numbers of its `channels`."""
+        slabs: dict[int, list[int]] = {}
+        for number, position in enumerate(self.channels):
+            slab = position[self.channel] // self.slab if self.slab and self.channel is not None else 0
+            slabs.setdefault(slab, []).append(number)
+        return list(slabs.values()) or [[]]
+
     def stages(self, inputs: dict[str, Source], output: Store) -> list[Stage]:
         """The stage that takes each block's sums, and the one that merges those."""
         blocks = Blocks(self.labels.array.shape, choose_block(inputs[SOURCE].layout))
+        if self.slab and self.channel is not None:  # The slabs are the first axis of the blocks' grid.
+            blocks = Blocks((inputs[IMAGE].layout.shape[self.channel], *blocks.shape), (self.slab, *blocks.block))
         sums = table_stage("measure", inputs, _BlockSums(blocks, self), blocks.grid)
         return [sums, merge_stage("merge", sums, blocks.grid, _reduce_by_label, output)]
+
+    def _with_slabs_joined(self, table: Table) -> Table:
+        """The merged sums with one row for each label, in place of one for each slab and label."""
+        count = len(table["label"]) // len(self.slabs)
+        joined = {name: column[:count] for name, column in table.items()}
+        for name in ("intensity", "valid"):
+            joined[name] = np.empty((count, len(self.channels)))
+            for numbers, rows in zip(self.slabs, np.split(table[name], len(self.slabs)), strict=True):
+                joined[name][:, numbers] = rows[:, : len(numbers)]
+        return joined
 
     def columns(self, table: Table) -> Table:
         """The table that users get, from the merged sums."""
@@ -68,6 +105,8 @@ class MeasurePlan:
         if not table:  # There are no objects, but the columns are still wanted.
             no_labels = np.zeros(0, self.labels.array.dtype)
             table = _run_table(no_labels, np.zeros((0, rank), int), np.zeros(0, int), len(self.channels))
+        elif self.slab:
+            table = self._with_slabs_joined(table)
         has_distinct_names = len(set(self.labels.array.axes) - {None}) == rank
         axes = self.labels.array.axes if has_distinct_names else range(rank)
         with np.errstate(invalid="ignore"):
@@ -82,7 +121,14 @@ class MeasurePlan:
 
 
 def _reduce_by_label(table: Table) -> Table:
-    return group_by(table, "label", {"start": np.minimum, "stop": np.maximum, **dict.fromkeys(_SUM_COLUMNS, np.add)})
+    """A row for each label, or if there are slabs, for each slab and each label within it."""
+    reducers = {"start": np.minimum, "stop": np.maximum, **dict.fromkeys(_SUM_COLUMNS, np.add)}
+    if "slab" not in table:
+        return group_by(table, "label", reducers)
+    labels, ranks = np.unique(table["label"], return_inverse=True)
+    merged = group_by(table | {"key": table["slab"] * len(labels) + ranks}, "key", reducers)
+    slabs, ranks = np.divmod(merged.pop("key"), len(labels))
+    return merged | {"slab": slabs, "label": labels[ranks]}
 
 
 def _run_table(labels: Any, start: Any, length: Any, channel_count: int) -> Table:
@@ -117,14 +163,25 @@ class _BlockSums(BlockComputation):
     plan: MeasurePlan
 
     def result_axes(self, name: str) -> tuple[int | None, ...] | None:
-        return None if name == SOURCE else self.plan.image_axes
+        if not self.plan.slab:
+            return None if name == SOURCE else self.plan.image_axes
+        if name == SOURCE:
+            return tuple(range(1, len(self.blocks.shape)))
+        axes = enumerate(self.plan.image_axes)
+        return tuple(0 if own == self.plan.channel else None if axis is None else axis + 1 for own, axis in axes)
+
+    def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
+        """A slab's channels are worked on one at a time."""
+        return super().working_bytes(box, itemsizes) // (self.plan.slab or 1)
 
     def constant_result(self, value: Any) -> Any:
         labels = self.plan.labels
         return None if foreground(labels.apply(np.full(1, value)), labels.array.nodata)[0] else np.uint8(0)
 
     def table(self, index: Index, read: Read) -> Table:
-        box = self.blocks.box(index)
+        box, slab = self.blocks.box(index), 0
+        if self.plan.slab:
+            box, slab = Box(box.start[1:], box.stop[1:]), index[0]
         labels = self.plan.labels.apply(read(SOURCE, box))
         xp = array_module(labels)
         mask = foreground(labels, self.plan.labels.array.nodata)
@@ -132,14 +189,14 @@ class _BlockSums(BlockComputation):
         if not len(flat_starts):
             return {}
         start = np.stack(np.unravel_index(to_host(flat_starts), box.shape), axis=1) + box.start
-        channel_count = len(self.plan.channels)
+        channel_count = len(self.plan.slabs[0])  # The last slab may leave some columns at zero.
         table = _run_table(to_host(labels.ravel()[flat_starts]), start, to_host(lengths), channel_count)
         run_numbers = _run_numbers(lengths) if channel_count else None
-        for channel, position in enumerate(self.plan.channels):
-            values, valid = self._intensities(read, box, position, mask)
+        for channel, number in enumerate(self.plan.slabs[slab]):
+            values, valid = self._intensities(read, box, self.plan.channels[number], mask)
             table["intensity"][:, channel] = to_host(xp.bincount(run_numbers, weights=xp.where(valid, values, 0.0)))
             table["valid"][:, channel] = to_host(xp.bincount(run_numbers, weights=valid.astype(np.float64)))
-        return _reduce_by_label(table)
+        return _reduce_by_label(table | {"slab": np.full(len(start), slab)} if self.plan.slab else table)
 
     def _intensities(self, read: Read, box: Box, position: dict[int, int], mask: Array) -> tuple[Array, Array]:
         """One channel's values under a block's `mask`, as float64, and which of them are not missing."""

@@ -107,7 +107,9 @@ class Affine(Remapping):
         values = self._interpolated(rows, nearest, neighbours) if self.order else _sample(rows, nearest)
         if self.outside is not None:
             values = xp.where(is_inside[..., None], values, self.outside)
-        return xp.ascontiguousarray(xp.broadcast_to(values, (*box.shape[:rank], rows.shape[1]))).reshape(box.shape)
+        if values.size < box.size:  # The matrix is singular, and the values repeat along an axis.
+            values = xp.broadcast_to(values, (*box.shape[:rank], rows.shape[1])).copy()
+        return values.reshape(box.shape)
 
     def _neighbours(self, axis: int, place: Array, origin: int, stride: int) -> _Neighbours:
         xp = array_module(place)

@@ -10,7 +10,7 @@ from tilewright.storage.arrays.target import Target
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.footprint import footprint
 from tilewright.tasks.compute.job import Stage
-from tilewright.tasks.compute.tiling import chunks_needed
+from tilewright.tasks.compute.tiling import chunk_bytes_needed, chunks_needed
 from tilewright.tasks.passes.temporaries import Temporaries, with_chunks, with_input
 
 _READ_SHARE = 0.15  # Of the budget, for what one tile reads. The cache then has room for the next tile's too.
@@ -27,6 +27,8 @@ def rechunked(stage: Stage, tile: Shape, budget: int, temporaries: Temporaries) 
     and the output's chunks are whole maps, it is computed in smaller tiles, and its result is rechunked too.
     """
     chain = stage.computation
+    if chunk_bytes_needed(stage, tile) <= _STRADDLING * math.prod(tile) * stage.target.layout.dtype.itemsize:
+        return [stage]  # What it reads is not the trouble.
     if isinstance(chain, Chain) and chain.splittable and _least_bytes(stage, tile) > budget:
         for chunks in _smaller_tiles(stage, tile):
             trial = replace(stage, target=Target(replace(stage.target.layout, chunks=chunks, shards=None)))

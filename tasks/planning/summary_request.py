@@ -10,12 +10,14 @@ from typing import Any, Self
 import xxhash
 
 from tilewright.core.control import InterruptCheck
-from tilewright.core.errors import RefusedError
+from tilewright.core.errors import RefusedError, none_if_invalid
 from tilewright.core.result import OutputResult
 from tilewright.storage.arrays.documents import dump_json
 from tilewright.storage.arrays.metadata import EMPTY_METADATA
+from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.checkpoint.consent import AcceptOption
+from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.formats.slice_pattern import without_fields
 from tilewright.storage.locations import Location, store_at
@@ -24,7 +26,7 @@ from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.blocks import BlockComputation, Blocks, merged_tables, table_stage
-from tilewright.tasks.analysis.measuring import IMAGE, plan_measure
+from tilewright.tasks.analysis.measuring import IMAGE, MeasurePlan, plan_measure
 from tilewright.tasks.analysis.statistics import DEFAULT_BINS, DEFAULT_PERCENTILES, plan_stats
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job, Stage
@@ -173,7 +175,10 @@ class MeasureRequest(_SummaryRequest):
         )
         if IMAGE in arrays and not reading.format_1:
             require_image_on_grid(arrays[SOURCE], arrays[IMAGE], measuring.image_axes)
-        stages = measuring.stages({key: array.source for key, array in arrays.items()}, file.checkpoint)
+        inputs = {key: array.source for key, array in arrays.items()}
+        if not reading.format_1 and not _began_without_slabs(file.checkpoint, measuring, inputs):
+            measuring = measuring.in_slabs(inputs)
+        stages = measuring.stages(inputs, file.checkpoint)
         parameters = {f"{key} nodata": describe_value(array.description.nodata) for key, array in arrays.items()}
         parameters |= _decodings(arrays)
         if measuring.named_axes:
@@ -248,6 +253,16 @@ class StatsRequest(_SummaryRequest):
         return store_at(f".{_stem(source)}-stats-{xxhash.xxh3_64_hexdigest(asked.encode())}{CHECKPOINT_SUFFIX}")
 
 
+def _began_without_slabs(checkpoint: Store, measuring: MeasurePlan, inputs: dict[str, Source]) -> bool:
+    """Whether a checkpoint is that of these arrays, and has all of the image's channels in each block."""
+    stored = none_if_invalid(lambda: read_record(checkpoint))
+    if stored is None or stored.identity.get("inputs") != {
+        name: each.layout.describe() for name, each in inputs.items()
+    }:
+        return False
+    return bool(stored.stages[0]["layout"] == measuring.stages(inputs, checkpoint)[0].target.layout.describe())
+
+
 def _stem(location: Location) -> str:
     """The name of a source, up to its first dot."""
     name = store_at(location).split()[1]
@@ -277,6 +292,7 @@ def _replan(job: Job, alternative: Alternative) -> list[Stage]:
     for stage in job.stages:
         if isinstance(stage.computation, BlockComputation):
             inputs = {name: alternative.rechunked(name, source) for name, source in stage.inputs.items()}
-            blocks = Blocks(inputs[SOURCE].layout.shape, choose_block(inputs[SOURCE].layout))
+            before, block = stage.computation.blocks, choose_block(inputs[SOURCE].layout)
+            blocks = Blocks(before.shape, before.block[: -len(block)] + block)  # Any slabs come first, and stay.
             stages.append(table_stage(stage.name, inputs, replace(stage.computation, blocks=blocks), blocks.grid))
     return stages

@@ -233,6 +233,7 @@ def test_a_budget_beyond_the_machine_is_lowered(source, output, machine):
 
 @pytest.mark.parametrize("step", [tw.ops.copy, tw.ops.gaussian(sigma=2), tw.ops.median(size=(1, 3, 3)), peak])
 @pytest.mark.parametrize("chunks", [(32, 256, 256), (16, 256, 128)])
+@pytest.mark.usefixtures("one_pass")
 def test_a_run_stays_within_the_least_budget_that_is_accepted(step, chunks, source, output):
     write(source, noise((32, 256, 512)), chunks)
     least = run(source, output, step, device="cpu", dry_run=True).plan["least_memory"]

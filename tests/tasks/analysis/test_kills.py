@@ -42,7 +42,7 @@ MODEL = "torch.manual_seed(0) and torch.nn.Conv2d(1, 2, 3, padding=1)"
 CALLS = {
     "label": ("out", "tw.run('image', name, tw.ops.gaussian(1), tw.ops.threshold(5), tw.ops.label, pyramid=2, {})", 6),
     "infer": ("out", f"tw.run('image', name, tw.ops.infer({MODEL}, window=8, batch=1), pyramid=1, {{}})", 2),
-    "reduce": ("out", "tw.run('cube', name, tw.ops.gaussian(1), tw.ops.reduce(0, 'std'), memory='1MiB', {})", 3),
+    "reduce": ("out", "tw.run('cube', name, tw.ops.gaussian(1), tw.ops.reduce(0, 'std'), memory='400KiB', {})", 3),
     "rechunk": ("out", "tw.run('cube', name, tw.ops.copy, chunks=(-1, 8, 8), memory='512KiB', {})", 2),
     "deconvolve": ("out", "tw.run('image', name, tw.ops.deconvolve([1, 2, 1], 2, block=8), tw.ops.affine(0.7), {})", 2),
     "measure": ("t.csv", "tw.measure('labels', 'image', to=name, {})", 2),

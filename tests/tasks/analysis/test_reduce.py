@@ -148,6 +148,7 @@ def test_a_projection_may_be_labelled_and_be_an_image(source, tmp_path, small_re
     run(source, image := tmp_path / "a.ome.zarr", reduce("z", "max"), select(c=0), tw.ops.label, pyramid=1)
     assert_same(read(image / "0"), ndimage.label(data.max(0)[..., 0])[0].astype("uint32"))
     run(source, image := tmp_path / "b.ome.zarr", reduce("z", "max"), tile=(8, 8, 2))
+    invoke("report", image, "--to", tmp_path / "report.html")
     assert_same(read(image / "0"), np.moveaxis(data.max(0), -1, 0))
     assert [axis["name"] for axis in zarr.open_group(image).attrs["ome"]["multiscales"][0]["axes"]] == list("cyx")
 

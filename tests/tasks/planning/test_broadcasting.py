@@ -11,6 +11,7 @@ from support.cubes import climate, computed, open_dataset, random_layout, random
 
 import tilewright as tw
 from tilewright.ops import select
+from tilewright.tasks.analysis import measuring
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Consolidated metadata")
 
@@ -92,8 +93,10 @@ def test_an_input_that_does_not_broadcast_is_refused(shape, names, source, outpu
     ("label_axes", "image_axes", "named"),
     [("yx", "tcyx", True), ("yx", "tcyx", False), ("tyx", "yx", True), ("tyx", "yx", False), ("tyx", "ytcx", True)],
 )
-def test_measure_broadcasts_its_labels_and_its_image(label_axes, image_axes, named, fresh, tmp_path):
-    random, lengths = np.random.default_rng(0), {"t": 3, "c": 2, "y": 9, "x": 7}
+@pytest.mark.parametrize("slab", [256, 2])
+def test_measure_broadcasts_its_labels_and_its_image(label_axes, image_axes, named, slab, fresh, tmp_path, monkeypatch):
+    monkeypatch.setattr(measuring, "_SLAB_LENGTH", slab)
+    random, lengths = np.random.default_rng(0), {"t": 7, "c": 2, "y": 9, "x": 7}
     labels = xarray.DataArray(random.integers(0, 4, [lengths[axis] for axis in label_axes]), dims=list(label_axes))
     image = xarray.DataArray(with_gaps(random, random.random([lengths[a] for a in image_axes])), dims=list(image_axes))
     write_randomly(random, label_path := fresh(), labels.values, dimension_names=labels.dims if named else None)
@@ -105,3 +108,17 @@ def test_measure_broadcasts_its_labels_and_its_image(label_axes, image_axes, nam
         means = image.where(labels == int(row["label"])).mean(labels.dims).values
         for index in np.ndindex(means.shape):
             assert float(row["_".join(["mean_intensity", *map(str, index)])]) == pytest.approx(means[index])
+
+
+def test_zones_are_measured_in_more_maps_than_memory_holds(source, fresh, tmp_path, monkeypatch):
+    write(source, noise((600, 64, 64), "float32"), (4, 64, 64))
+    write(zones := fresh(), np.ones((64, 64), "uint8"), 64)
+    table, options = tmp_path / "table.csv", {"inline": True, "memory": "6MiB"}
+    tw.measure(zones, source, to=table, **options)
+    means = np.array(table.read_text().splitlines()[1].split(",")[-600:], float)
+    np.testing.assert_allclose(means, read(source).mean((1, 2), "float64"))
+
+    with monkeypatch.context() as patch:  # As an earlier release began it.
+        patch.setattr(measuring, "_SLAB_LENGTH", 600)
+        tw.measure(zones, source, to=tmp_path / "earlier.csv", inline=True)
+    assert tw.measure(zones, source, to=tmp_path / "earlier.csv", inline=True).objects.computed == 0
