@@ -1,6 +1,7 @@
 """Times whole commands on a file system that takes a millisecond for each call, as one across a network does.
 
 usage: python benchmarks/slow_disk.py audits [--layouts nested flat ...] [--folder DIR]
+       python benchmarks/slow_disk.py commits [--workers N] [--milliseconds MS]
 
 slow_disk.c adds the delay, to the calls of Python and of C alike. It needs Linux, glibc 2.33 or later, and `cc`.
 A `--folder` keeps the arrays for the next time. By default they lie in memory, so that only the delay counts.
@@ -10,6 +11,7 @@ import argparse
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -95,9 +97,26 @@ def audits(disk: SlowDisk, layouts: list[str]) -> None:
             print(json.dumps({"layout": name, "command": words[0], **disk.timed(*words)}), flush=True)
 
 
+def commits(disk: SlowDisk, workers: int) -> None:
+    """New outputs, by workers that share one node's locks. Each is also timed at a fifth of the size."""
+    cases = {"nested": (3, ["copy"]), "flat": (2, ["copy"]), "all fill": (3, ["rescale", "scale=0"])}
+    for name, (zarr_format, step) in cases.items():
+        times = []
+        for planes in (16, 80):
+            source, output = disk.root / f"{planes}-{zarr_format}.zarr", disk.root / "new.zarr"
+            write_source(source, (planes, 4, 32), zarr_format)
+            shutil.rmtree(output, ignore_errors=True)
+            options = ["--chunks", CHUNK_SIDE, "--tile", "4,16,128", "--workers", workers, "--device", "cpu", "--quiet"]
+            times.append(disk.timed("run", source, output, *step, *options))
+        small, large = times
+        rate = (large["computed"] - small["computed"]) / (large["seconds"] - small["seconds"])  # Without the start.
+        print(json.dumps({"output": name, "chunks_a_second": round(rate), **large}), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["audits"])
+    parser.add_argument("part", choices=["audits", "commits"])
+    parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--layouts", nargs="+", choices=list(LAYOUTS), default=list(LAYOUTS))
     parser.add_argument("--milliseconds", type=float, default=1.0)
     parser.add_argument("--folder", type=Path)
@@ -105,7 +124,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
         root = (options.folder or Path(in_memory)).resolve()
         root.mkdir(exist_ok=True)
-        audits(SlowDisk(root, Path(scratch), options.milliseconds), options.layouts)
+        disk = SlowDisk(root, Path(scratch), options.milliseconds)
+        if options.part == "audits":
+            audits(disk, options.layouts)
+        else:
+            commits(disk, options.workers)
 
 
 if __name__ == "__main__":

@@ -170,21 +170,38 @@ static int write_durably(const char* path, const uint8_t* data, Chunk* chunk) {
     return !close(file) && durable;
 }
 
-// Renames a staged file into place, and makes the folders above that if need be. Returns 0 on an error.
-static int place(const char* staged, const Keys* keys, Path path) {
-    if (!rename(staged, path)) return 1;
-    if (errno != ENOENT || access(staged, F_OK)) return 0;  // A writer whose staging folder is gone is fenced.
-    // Level by level, so that a deleted output does not come back.
-    for (char* slash = path + keys->root_length; (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = 0;
+// Moves a staged file to a path, as `place` in stores/disk.py does. Returns 0 on an error.
+static int move(const char* staged, const char* path) {
+    if (link(staged, path)) return errno != ENOENT && !rename(staged, path);
+    unlink(staged);
+    return 1;
+}
+
+// Makes the folders above a path, but never the store's own, so that a deleted output does not come back.
+// The innermost is tried first: a call for one that exists would still hold up all other writers of its parent.
+static void make_folders_above(const Keys* keys, Path path) {
+    char* slash = strrchr(path, '/');
+    if (slash <= path + keys->root_length) return;
+    *slash = 0;
+    if (mkdir(path, 0777) && errno == ENOENT) {
+        make_folders_above(keys, path);
         mkdir(path, 0777);
     }
-    return !rename(staged, path);
+    *slash = '/';
+}
+
+// Moves a staged file into place, and makes the folders above that if need be. Returns 0 on an error.
+static int place(const char* staged, const Keys* keys, Path path) {
+    if (move(staged, path)) return 1;
+    if (errno != ENOENT || access(staged, F_OK)) return 0;  // A writer whose staging folder is gone is fenced.
+    make_folders_above(keys, path);
+    return move(staged, path);
 }
 
 // Removes a chunk's file by way of the staging folder. Returns 0 on an error.
 static int displace(const char* staged, const char* staging, const char* path) {
-    if (rename(path, staged)) return errno == ENOENT && !access(staging, F_OK);
+    struct stat status;  // A rename waits for its turn even if there is nothing to move.
+    if (lstat(path, &status) || rename(path, staged)) return errno == ENOENT && !access(staging, F_OK);
     return !unlink(staged);
 }
 

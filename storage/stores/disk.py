@@ -41,6 +41,27 @@ def make_folder(path: str) -> None:
     os.mkdir(path)
 
 
+def link(old: str, new: str) -> None:
+    """Gives a file a further path, at which there must be nothing yet."""
+    os.link(old, new)
+
+
+def place(old: str, new: str) -> None:
+    """Moves a file to another folder. It appears there atomically, replacing any file at the new path.
+
+    Linux and Lustre do one rename between folders at a time, for a whole file system. A link takes no such lock, and
+    fails just as a rename does once the old path is gone.
+    """
+    try:
+        link(old, new)
+    except FileNotFoundError:
+        raise
+    except OSError:  # There is a file to replace, or this file system has no hard links.
+        rename(old, new)
+    else:
+        delete(old)
+
+
 def rename(old: str, new: str) -> None:
     """Moves a file or folder atomically, replacing any file at the new path."""
     os.rename(old, new)

@@ -1,4 +1,4 @@
-"""Changes a folder by renames into and out of a staging folder, which fail once that is gone."""
+"""Changes a folder by moving files into and out of a staging folder, which fails once that is gone."""
 
 import contextlib
 import functools
@@ -81,8 +81,10 @@ class FolderStaging(Staging):
 
     def remove(self, key: str) -> None:
         removed = self.temporary_path()
+        path = self.store.path(key)
         try:
-            retrying(lambda: disk.rename(self.store.path(key), removed))
+            retrying(lambda: os.lstat(path))  # A rename waits for its turn even if there is nothing to move.
+            retrying(lambda: disk.rename(path, removed))
         except FileNotFoundError:
             self.check()
         else:
@@ -133,25 +135,31 @@ class FolderStaging(Staging):
         return self.store.path(f"{self.folder}/{_PROCESS_TOKEN}{next(_file_numbers):x}")
 
     def move_into_place(self, path: str, key: str) -> None:
-        """Renames a staged file to its key, making the folders above that if need be."""
+        """Moves a staged file to its key, making the folders above that if need be."""
         try:
-            disk.rename(path, self.store.path(key))
+            disk.place(path, self.store.path(key))
         except FileNotFoundError:
             self.check()
-            # Level by level, so that a deleted output does not come back.
-            parts = key.split("/")
-            for depth in range(1, len(parts)):
-                with contextlib.suppress(FileExistsError):
-                    disk.make_folder(self.store.path("/".join(parts[:depth])))
+            self._make_folders_above(key)
             try:
-                disk.rename(path, self.store.path(key))
+                disk.place(path, self.store.path(key))
             except FileNotFoundError:
                 self.check()
                 raise
 
+    def _make_folders_above(self, key: str) -> None:
+        """Makes the folders above a key, but never the store's own, so that a deleted output does not come back."""
+        if folder := key.rpartition("/")[0]:
+            with contextlib.suppress(FileExistsError):
+                try:
+                    disk.make_folder(self.store.path(folder))
+                except FileNotFoundError:
+                    self._make_folders_above(folder)
+                    disk.make_folder(self.store.path(folder))
+
 
 class StagedFile:
-    """A `Draft` in a local folder: a temporary file that is renamed to its key once it is whole."""
+    """A `Draft` in a local folder: a temporary file that is moved to its key once it is whole."""
 
     def __init__(self, staging: FolderStaging, key: str) -> None:
         self._staging = staging

@@ -37,6 +37,7 @@ static int reported_fsync(int file) {
 static int reported_mkdir(const char* path, int mode) { REPORTED("make_folder", mkdir(path, mode), -1, path, NULL); }
 
 static int reported_rename(const char* old, const char* new) { REPORTED("rename", rename(old, new), -1, old, new); }
+static int reported_link(const char* old, const char* new) { REPORTED("link", link(old, new), -1, old, new); }
 static int reported_unlink(const char* path) { REPORTED("delete", unlink(path), -1, path, NULL); }
 
 #define open(...) reported_open(__VA_ARGS__, 0)
@@ -44,6 +45,7 @@ static int reported_unlink(const char* path) { REPORTED("delete", unlink(path), 
 #define fsync reported_fsync
 #define mkdir reported_mkdir
 #define rename reported_rename
+#define link reported_link
 #define unlink reported_unlink
 #include "../../storage/native/boxes.c"
 #include "../../storage/native/checksums.c"

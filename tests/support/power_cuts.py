@@ -34,7 +34,7 @@ def recording(root):
     """Gives a Recorder of all that this process does to a folder."""
     recorder = Recorder(root)
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("create", "write", "sync", "sync_folder", "make_folder", "rename", "delete"):
+        for name in ("create", "write", "sync", "sync_folder", "make_folder", "link", "rename", "delete"):
             patch.setattr(disk, name, functools.partial(recorder._python_call, name, getattr(disk, name)))
         _observed_library().observe(*recorder._callbacks)
         patch.setattr(chunks, "library", _observed_library)
@@ -44,6 +44,16 @@ def recording(root):
     files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
     mirrored = {key: content for key, (content, _) in recorder._survivors(recorder.tree, "", 1.0)}
     assert mirrored == files, "The folder was changed by a call that the recorder does not observe."
+
+
+@contextlib.contextmanager
+def before_each_native_change(callback):
+    """Calls back before each system call by which the C library changes a file."""
+    callbacks = _BEFORE(callback), _AFTER(lambda *_: None)
+    with pytest.MonkeyPatch.context() as patch:
+        _observed_library().observe(*callbacks)
+        patch.setattr(chunks, "library", _observed_library)
+        yield
 
 
 @functools.cache
@@ -147,6 +157,9 @@ class Recorder:
 
     def _make_folder(self, path):
         self._entries(path)[os.path.basename(path)] = Node({}, {})
+
+    def _link(self, old, new):
+        self._entries(new)[os.path.basename(new)] = self._entries(old)[os.path.basename(old)]
 
     def _rename(self, old, new):
         self._entries(new)[os.path.basename(new)] = self._entries(old).pop(os.path.basename(old))

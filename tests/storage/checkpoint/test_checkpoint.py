@@ -315,7 +315,9 @@ def flaky(monkeypatch, owner, name, number, fails):
 
 @pytest.mark.usefixtures("python_io")
 @pytest.mark.parametrize("shards", ["none", 8])
-@pytest.mark.parametrize(("owner", "name"), [(disk, "write"), (disk, "sync"), (disk, "rename"), (FileReader, "read")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(disk, "write"), (disk, "sync"), (disk, "place"), (disk, "link"), (FileReader, "read")]
+)
 def test_passing_storage_errors_are_retried(owner, name, shards, data, source, output, monkeypatch):
     monkeypatch.setattr(retry, "PAUSES", (0.001,) * 4)
     flaky(monkeypatch, owner, name, errno.EIO, lambda call: call in (3, 4, 10, 15, 16, 23))

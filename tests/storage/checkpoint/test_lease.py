@@ -1,5 +1,6 @@
 """One live run for each output, and no harm from one that was replaced."""
 
+import functools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -61,25 +62,26 @@ def test_a_release_fences_the_writers_even_if_it_cannot_store_the_state(output, 
 
 
 @pytest.mark.usefixtures("python_io")
-@pytest.mark.parametrize("frozen_at", ["c/0/0", "zarr.json"])
-def test_a_writer_frozen_before_its_rename_cannot_harm_the_job_that_overwrote_it(
-    frozen_at, source, output, monkeypatch
+@pytest.mark.parametrize(("frozen_at", "frozen_in"), [("c/0/0", "link"), ("zarr.json", "rename")])
+def test_a_writer_frozen_before_its_move_cannot_harm_the_job_that_overwrote_it(
+    frozen_at, frozen_in, source, output, monkeypatch
 ):
     write(source, data := noise((4, 4)), 2, compressors=None)
     frozen, thaw, old_epoch = threading.Event(), threading.Event(), "/tmp/1-"
-    rename = disk.rename
 
-    def freezing(old, new):
+    def freezing(move, old, new):
         late = frozen_at != "zarr.json" or (output / "c").exists()  # As it marks the output complete.
-        if old_epoch in old.partition(".tilewright")[2] and (frozen.is_set() or (new.endswith(frozen_at) and late)):
+        # The takeover's own renames pass: their targets are in its staging folder.
+        is_old_run = old_epoch in old.partition(".tilewright")[2] and "/tmp/2-" not in new
+        if is_old_run and (frozen.is_set() or (new.endswith(frozen_at) and late and move.__name__ == frozen_in)):
             frozen.set()
             thaw.wait()
-        rename(old, new)
+        move(old, new)
 
     monkeypatch.setattr(lease, "TAKEOVER_SECONDS", 1.5)
     with ThreadPoolExecutor(1) as threads:
-        # The takeover's own renames pass: their targets are in its staging folder.
-        monkeypatch.setattr(disk, "rename", lambda old, new: (rename if "/tmp/2-" in new else freezing)(old, new))
+        for name in ("link", "rename"):
+            monkeypatch.setattr(disk, name, functools.partial(freezing, getattr(disk, name)))
         old_run = threads.submit(run, source, output, tw.ops.rescale(scale=0.5))
         try:
             wait_until(frozen.is_set)

@@ -353,8 +353,8 @@ def test_the_same_command_mends_a_kill_at_any_change_to_the_group(history, sourc
         planner = Planner([tw.ops.copy], with_defaults({"overwrite": overwrite}))
         return planner.plan(*array_pairs(source / "a", path), {})[0]
 
-    def rename(old, new):
-        original(old, new)
+    def pictured(move, old, new):
+        move(old, new)
         if "/lease/" not in new and str(output) in new:
             shutil.copytree(output, picture := fresh())
             pictures.append(picture)
@@ -366,9 +366,10 @@ def test_the_same_command_mends_a_kill_at_any_change_to_the_group(history, sourc
         run(source / "a", output, tw.ops.threshold(1) if history == "another job" else tw.ops.copy)
     earlier = contents(output)
     zarr.open_array(source / "x")[0] = 4
-    original, pictures = disk.rename, []
+    pictures = []
     with monkeypatch.context() as patch:
-        patch.setattr(disk, "rename", rename)
+        for name in ("link", "rename"):
+            patch.setattr(disk, name, functools.partial(pictured, getattr(disk, name)))
         patch.setattr(lease, "_BEAT_SECONDS", 60)
         planned(output).output.prepare(lambda: None)
     assert len(pictures) > 3

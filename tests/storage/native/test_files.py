@@ -110,14 +110,16 @@ def test_commits_match_pythons(source, output, fresh, request):
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_each_chunk_is_synced_before_it_is_placed_and_its_folder_before_it_is_recorded(source, output, tmp_path):
     write(source, noise((4, 16)), 2)
-    trace = ["strace", "-f", "-y", "--seccomp-bpf", "-o", tmp_path / "trace", "-e", "write,fsync,/^rename"]
+    trace = ["strace", "-f", "-y", "--seccomp-bpf", "-o", tmp_path / "trace", "-e", "write,fsync,/^(rename|link)"]
     subprocess.run([*trace, *COMMAND, "run", source, output, "copy", "--tile", "4,16", "--inline"], check=True)
     calls = [
         (found[1], re.findall(rf"{output}/([^\">]*)", line))
         for line in lines(tmp_path / "trace")
-        if (found := re.match(r"\d+ +(write|fsync|rename)", line))
+        if (found := re.match(r"\d+ +(write|fsync|rename|link)", line))
     ]
-    placed = {paths[1]: (at, paths[0]) for at, (name, paths) in enumerate(calls) if name == "rename" and paths}
+    placed = {
+        paths[1]: (at, paths[0]) for at, (name, paths) in enumerate(calls) if name in ("link", "rename") and paths
+    }
     (recorded,) = (at for key, (at, _) in placed.items() if "/ledger/" in key)
     for key in chunk_files(output):
         at, staged = placed[key]

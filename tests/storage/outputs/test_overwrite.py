@@ -1,5 +1,6 @@
 """`--overwrite` deletes a job's output or one plain array, and nothing that cannot be made again."""
 
+import functools
 import shutil
 import threading
 import warnings
@@ -271,16 +272,17 @@ def test_a_dry_run_lists_what_would_go(source, output, fresh):
 
 
 def test_a_kill_at_any_change_keeps_an_added_variable(source, output, fresh, monkeypatch):
-    def rename(old, new):
-        original(old, new)
+    def pictured(move, old, new):
+        move(old, new)
         if "/lease/" not in new:
             pictures.append(shutil.copytree(output, fresh()))
 
     run(variable := series(source), output, COPY)
     add_variable(output, mine=("x", [7, 8]))
-    original, pictures = disk.rename, []
+    pictures = []
     with monkeypatch.context() as patch:
-        patch.setattr(disk, "rename", rename)
+        for name in ("link", "rename"):
+            patch.setattr(disk, name, functools.partial(pictured, getattr(disk, name)))
         patch.setattr(lease, "_BEAT_SECONDS", 60)
         job_of(variable, output, DOUBLE, overwrite=True).output.prepare(lambda: None)
     assert len(pictures) > 10
