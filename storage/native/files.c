@@ -225,13 +225,14 @@ void tw_commit_files(
 }
 
 // Makes the entries of folders durable, in order, and returns how many before the first error.
-// Their paths lie end to end, each with its NUL. One that is absent needs nothing.
+// Their paths lie end to end, each with its NUL. One that is absent needs nothing, and nothing can be done for one
+// whose file system cannot sync folders.
 int64_t tw_sync_folders(const char* path, int64_t count) {
     for (int64_t done = 0; done < count; done++, path += strlen(path) + 1) {
         const int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
         if (folder < 0 && errno == ENOENT) continue;
         if (folder < 0) return done;
-        const int failed = fsync(folder);
+        const int failed = fsync(folder) && errno != EINVAL && errno != ENOTSUP && errno != EOPNOTSUPP;
         close(folder);
         if (failed) return done;
     }

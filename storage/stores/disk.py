@@ -3,11 +3,14 @@
 They are all here, and called through the module, so that a test can crash at each one.
 """
 
+import errno
 import os
 import shutil
 from typing import TypeAlias
 
 BytesLike: TypeAlias = bytes | bytearray | memoryview
+
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 def create(path: str) -> int:
@@ -28,10 +31,13 @@ def sync(descriptor: int) -> None:
 
 
 def sync_folder(path: str) -> None:
-    """Makes a folder's entries durable."""
+    """Makes a folder's entries durable. A file system that cannot sync folders, such as SMB, has to do that itself."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
     finally:
         os.close(descriptor)
 
