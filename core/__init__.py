@@ -2,5 +2,6 @@
 
 `errors` and `result` say how a job ends, and `control` how it is suspended. `grid` has the boxes and chunk arithmetic
 that most code is written in, so start there. `digest` hashes the inputs of each output chunk. `validation` checks what
-users give. `formatting`, `redaction` and `logs` shape what they are shown.
+users give. `formatting`, `redaction` and `logs` shape what they are shown. `cgroups` and `memory` say what this
+process may use.
 """

@@ -5,6 +5,7 @@ import itertools
 import os
 import subprocess
 
+from tilewright.core.cgroups import usable_cores
 from tilewright.core.errors import install_command
 from tilewright.core.memory import available_memory
 
@@ -68,5 +69,4 @@ def cuda_install_command() -> str:
 
 def default_cpu_workers() -> int:
     """The default number of CPU workers: one for each usable core, as far as memory allows."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, available_memory() // _BYTES_PER_CPU_WORKER))
+    return max(1, min(usable_cores(), available_memory() // _BYTES_PER_CPU_WORKER))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from tilewright.core.cgroups import usable_cores
 from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import FailedError
 from tilewright.core.grid import Box, Index, Shape, ravel, replace_axis
@@ -80,7 +80,7 @@ class Writer:
         self.progress.advance(tiles)
 
     def _thread_count(self) -> int:
-        wanted = _MAX_THREADS if self.image.store.remote else min(os.cpu_count() or 1, _MAX_THREADS)
+        wanted = _MAX_THREADS if self.image.store.remote else min(usable_cores(), _MAX_THREADS)
         return max(min(wanted, _DECODING_BYTES // self.reader.layout.chunk_bytes), 1)
 
     def _blocks(self, tile: Shape) -> Iterator[Box]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
+from tilewright.core.cgroups import usable_cores
 from tilewright.core.digest import Integers
 from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.codecs import Bytes
@@ -51,8 +51,7 @@ class GpuDevice(Device):
     max_units_in_flight = 256
 
     def __init__(self, share: float = 1.0) -> None:
-        cores = len(os.sched_getaffinity(0))
-        super().__init__(share, threads=max(4, min(cores, 16)))
+        super().__init__(share, threads=max(4, min(usable_cores(), 16)))
         self.name = cp.cuda.runtime.getDeviceProperties(0)["name"].decode()
         cp.cuda.runtime.memGetInfo()  # Makes the context. A Stream that cannot prints a second, misleading error.
         self.ring = PinnedRing()

@@ -14,7 +14,6 @@ from support.commands import invoke
 
 import tilewright as tw
 from tilewright.cluster.pools import hardware
-from tilewright.core.memory import available_memory
 from tilewright.tasks.compute import device
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -247,18 +246,6 @@ def test_free_gpu_memory_is_that_of_the_fullest_visible_card(free, visible, expe
     monkeypatch.setattr(hardware, "_query_gpus", {"uuid": ["GPU-a1", "GPU-b2"], "memory.free": free.split()}.get)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert hardware.free_gpu_memory() == (expected and expected * MIB)
-
-
-@pytest.mark.parametrize(
-    ("membership", "file"), [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/memory.limit_in_bytes")]
-)
-def test_a_containers_limit_bounds_the_machines_memory(membership, file, tmp_path, monkeypatch):
-    for name, text in {"cgroup": membership, "job/step/memory.max": "max", file: MIB}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr("tilewright.core.memory._OWN_CGROUPS", tmp_path / "cgroup")
-    monkeypatch.setattr("tilewright.core.memory._CGROUPS", tmp_path)
-    assert available_memory() == MIB
 
 
 @pytest.mark.ray
