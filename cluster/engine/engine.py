@@ -26,8 +26,8 @@ from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job
+from tilewright.tasks.usercode.packed_stage import PackedStage
 from tilewright.tasks.usercode.packed_task import code_uses_of
-from tilewright.tasks.usercode.shipping import pack
 from tilewright.tasks.worker.source_comparison import find_unchanged_suspects
 
 
@@ -54,7 +54,7 @@ class Engine:
 
         # Nothing is written until the review and the halo check have passed.
         stored_record = output.inspect()
-        packed_stages = [pack(stage) for stage in self._job.stages]
+        packed_stages = [PackedStage.of(stage) for stage in self._job.stages]
         try:
             last_holder = output.wait_for_last_holder(interrupt)
             if stored_record is None:
@@ -89,7 +89,7 @@ class Engine:
                 output.wait_for_last_holder(self._control.check)
             raise
 
-    def _check_halos(self, review: Review, packed_stage: bytes) -> None:
+    def _check_halos(self, review: Review, packed_stage: PackedStage) -> None:
         """Checks the halos of the first stage, the only one that can have a user's task."""
         stage = self._job.stages[0]
         listing = review.auditor.listing(stage.inputs[SOURCE])
@@ -112,7 +112,7 @@ class Engine:
         return False
 
     def _run_and_release(
-        self, run: LeasedRun, packed_stages: Sequence[bytes], last_holder: lease.Holder | None
+        self, run: LeasedRun, packed_stages: Sequence[PackedStage], last_holder: lease.Holder | None
     ) -> None:
         """Completes the job, and releases the lease with the state in which the run ended."""
         state = "failed"
@@ -135,7 +135,7 @@ class Engine:
         finally:
             run.release(state)
 
-    def _complete_stages(self, run: LeasedRun, packed_stages: Sequence[bytes]) -> None:
+    def _complete_stages(self, run: LeasedRun, packed_stages: Sequence[PackedStage]) -> None:
         """Audits and computes until every stage is done. New code under --overwrite makes that start again, once."""
         loop = StageLoop(self._job, packed_stages, run, self._pool, self._settings, self._control, self._progress)
         try:

@@ -13,6 +13,7 @@ from tilewright.core.logs import job_logger
 from tilewright.storage.arrays.listing import Versions
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.job import Stage
+from tilewright.tasks.usercode.packed_stage import PackedStage
 from tilewright.tasks.worker import messages as m
 from tilewright.tasks.worker.halo_check import tasks_declaring_halos
 
@@ -34,7 +35,7 @@ class HaloCheck:
         self._settings = settings
         self._control = control
 
-    def run(self, stage: Stage, packed: bytes, listing: Versions, output: Store) -> None:
+    def run(self, stage: Stage, packed: PackedStage, listing: Versions, output: Store) -> None:
         """Checks the tasks that this run has not checked yet, and refuses the job if a halo is too small.
 
         `listing` is that of the stage's source. Of a run's many arrays, one with data in it stands for all.

@@ -21,6 +21,7 @@ from tilewright.core.grid import Mask
 from tilewright.core.logs import job_logger
 from tilewright.storage.checkpoint.audit import Audit
 from tilewright.tasks.compute.job import Job, Stage, sources_of
+from tilewright.tasks.usercode.packed_stage import PackedStage
 from tilewright.tasks.worker import messages as m
 from tilewright.tasks.worker.visibility import publish_source_samples, sample_sources
 
@@ -40,7 +41,7 @@ class StageLoop:
     def __init__(
         self,
         job: Job,
-        packed_stages: Sequence[bytes],
+        packed_stages: Sequence[PackedStage],
         run: LeasedRun,
         pool: Pool,
         settings: EngineSettings,

@@ -1,10 +1,13 @@
 """The interface through which the engine uses workers, and the pool that needs no Ray."""
 
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from tilewright.cluster.pools.metrics_sample import MetricsSample
+from tilewright.tasks.usercode.packed_stage import PackedStage
+from tilewright.tasks.usercode.payloads import PIECE_BYTES, Piece
 from tilewright.tasks.worker.messages import Begin, CheckHalos, Command, Fault, Reply
 from tilewright.tasks.worker.worker import Worker
 
@@ -69,21 +72,32 @@ class Pool(Protocol):
 
 
 class Mailbox:
-    """Commands that wait for a worker's next exchange."""
+    """Commands that wait for a worker's next exchanges."""
 
     def __init__(self) -> None:
-        self._commands: list[Command] = []
+        self._commands: deque[Command] = deque()
         self._session = 0  # The number of Begin and Check commands so far. The worker counts them too.
+        self._sent_payloads: set[str] = set()  # By their keys.
 
     def put(self, command: Command) -> None:
-        """Queues a command. A Begin or a Check starts a new session."""
-        self._commands.append(command)
+        """Queues a command. A Begin or a Check starts a new session, and follows the payloads that the worker lacks."""
         if isinstance(command, Begin | CheckHalos):
             self._session += 1
+            for payload in command.stage.payloads:
+                if payload.key not in self._sent_payloads:
+                    self._sent_payloads.add(payload.key)
+                    self._commands.extend(payload.pieces)
+            command = replace(command, stage=PackedStage(command.stage.data))
+        self._commands.append(command)
 
     def take(self) -> list[Command]:
-        """Removes and returns all the queued commands."""
-        commands, self._commands = self._commands, []
+        """Removes and returns the commands for one exchange. That is also the heartbeat, so it must not take long."""
+        commands: list[Command] = []
+        size = 0
+        while self._commands and size < PIECE_BYTES:
+            commands.append(command := self._commands.popleft())
+            if isinstance(command, Piece):
+                size += command.size
         return commands
 
     def is_current(self, reply: Reply) -> bool:
@@ -117,7 +131,8 @@ class InlinePool:
             self._mailbox.put(command)
 
     def poll(self, wait: float, among: Sequence[int] | None = None) -> list[tuple[int, WorkerEvent]]:
-        return [(self._number, self._worker.exchange(self._mailbox.take(), wait))]
+        reply = self._worker.exchange(self._mailbox.take(), wait)
+        return [(self._number, reply)] if self._mailbox.is_current(reply) else []
 
     def evict(self, worker: int) -> None:
         """Replaces the worker. A thread cannot be killed, so a stuck one is left behind. Its writes are fenced."""

@@ -7,7 +7,8 @@ function refers to by reading its `bytecode`. Fingerprinting and shipping both f
 - Identity: `fingerprint` hashes the code, with `source_code` for functions and `object_state` for other values.
   `format_1` reproduces the identities of the first checkpoint format.
 - Transport: `shipping` pickles the code, and `shipped_files` copies the files of Path parameters. `packed_task` holds
-  both for one task, and sets the task up on a worker.
+  both for one task, and sets the task up on a worker. They go there once, as one of the `payloads`, which a
+  `packed_stage` only refers to.
 - Dependencies: `code_survey` finds the files and libraries that the code names, and `file_log` the files that it
   opens. Both leave out `environment_files`.
 """

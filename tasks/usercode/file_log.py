@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
@@ -78,7 +79,8 @@ class FileLog:
     values that a file can have: a checksum, GONE, WRITTEN or FRESH.
     """
 
-    def __init__(self, uses: CodeUses) -> None:
+    def __init__(self, uses: CodeUses, shipped_folder: Path | None = None) -> None:
+        """`shipped_folder` has the copies of the task's Path parameters, which count in the job's identity instead."""
         self.uses = uses
         self.observed = Dependencies()
         self.events: list[tuple[str, str]] = []  # Each name and value of `observed`, in the order of their coming.
@@ -87,6 +89,8 @@ class FileLog:
         self._updatable: set[str] = set()  # The names of files opened for reading and writing, which may mean either.
         self._held_open: set[str] = set()  # The paths that were still open after a call, or mapped into memory.
         self._temporary: set[str] = set()  # The files and folders that `tempfile` made.
+        if shipped_folder:
+            self._temporary.add(os.path.abspath(shipped_folder))
         self._new_file_count = 0
         self._call_began = self._named_files_checked_at = _file_clock()
         self._listener: FileListener | None = None  # Set during a call.

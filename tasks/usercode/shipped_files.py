@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import tempfile
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,13 @@ from tilewright.core.errors import RefusedError
 
 # The environment variable that names a folder which is deleted even if its workers are killed.
 SCRATCH_VARIABLE = "TILEWRIGHT_SCRATCH"
+
+
+def scratch_folder() -> Path:
+    """Makes a folder for copies of a task's files, which is deleted at exit."""
+    folder = tempfile.mkdtemp(prefix="tilewright-", dir=os.environ.get(SCRATCH_VARIABLE))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 @dataclass(frozen=True)
@@ -28,12 +36,13 @@ class ShippedPath:
         path = path.expanduser().absolute()
         try:
             files = sorted(entry for entry in path.rglob("*") if entry.is_file()) if path.is_dir() else [path]
-            return cls(path.name, {str(file.relative_to(path)): file.read_bytes() for file in files})
+            shipped = cls(path.name, {str(file.relative_to(path)): file.read_bytes() for file in files})
         except OSError as error:
             raise RefusedError(
                 f"cannot read {error.filename}: {error.strerror}. A Path parameter names a file or folder "
                 "to ship to the workers; for any other path use a str."
             ) from None
+        return _in_memory.setdefault((shipped.name, shipped.describe()["content"]), shipped)
 
     def describe(self) -> dict[str, str]:
         """What the job's identity holds: a digest of the content, and of the paths within a folder."""
@@ -45,12 +54,14 @@ class ShippedPath:
 
     def unpack(self) -> Path:
         """Writes a temporary copy, which is deleted at exit, and returns its path."""
-        folder = tempfile.mkdtemp(prefix="tilewright-", dir=os.environ.get(SCRATCH_VARIABLE))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        root = Path(folder, self.name)
+        root = scratch_folder() / self.name
         if "." not in self.files:
             root.mkdir()
         for name, data in self.files.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(data)
         return root
+
+
+# By name and digest. A task is planned anew for each kind of array in a run, and one copy of its files will do.
+_in_memory: weakref.WeakValueDictionary[tuple[str, str], ShippedPath] = weakref.WeakValueDictionary()

@@ -44,9 +44,9 @@ _Reduction = tuple[Any, ...]
 _TASK_REMEDY = "Make the task a class and build this object in its __init__, which runs once on each worker."
 
 
-def pack(obj: object) -> bytes:
+def pack(obj: object, pickler_class: "type[Pickler] | None" = None) -> bytes:
     """Serialises an object, with as much of the user's code as it needs."""
-    return user_code.repeat_until_no_imports(lambda: _dump(obj, Pickler, _TASK_REMEDY))
+    return user_code.repeat_until_no_imports(lambda: _dump(obj, pickler_class or Pickler, _TASK_REMEDY))
 
 
 def reachable_objects(obj: object, opaque: type, remedy: str) -> list[Any]:
@@ -85,7 +85,7 @@ def _dump(obj: object, pickler_class: "type[Pickler]", remedy: str) -> bytes:
     return stream.getvalue()
 
 
-def unpack(data: bytes) -> Any:
+def unpack(data: bytes, unpickler_class: type[pickle.Unpickler] = pickle.Unpickler) -> Any:
     """Rebuilds what `pack` was given."""
     stream = io.BytesIO(data)
     packed_on = pickle.load(stream)
@@ -95,7 +95,7 @@ def unpack(data: bytes) -> Any:
             f"The job was started on Python {packed_on[0]}.{packed_on[1]}, but this worker runs "
             f"{running[0]}.{running[1]}. Use the same version on both."
         )
-    return pickle.load(stream)
+    return unpickler_class(stream).load()
 
 
 class _Call:

@@ -16,13 +16,15 @@ from tilewright.storage.stores.store import Store
 from tilewright.storage.stream.emit import StreamSettings
 from tilewright.tasks.chunkio.meter import Span
 from tilewright.tasks.compute.tiling import Tiling
+from tilewright.tasks.usercode.packed_stage import PackedStage
+from tilewright.tasks.usercode.payloads import Piece
 
 
 @dataclass(frozen=True)
 class Begin:
     """Starts a worker on a stage, in place of whatever it was doing."""
 
-    stage: bytes  # The packed stage, since it may hold the user's code.
+    stage: PackedStage
     tiling: Tiling
     record: JobRecord
     ledger: Ledger
@@ -38,7 +40,7 @@ class Begin:
 class CheckHalos:
     """Asks whether a sample of the stage's result depends on the tiling."""
 
-    stage: bytes  # The packed stage.
+    stage: PackedStage
     candidates: list[int]  # Stored objects of the source that may hold data.
     output: Store
 
@@ -74,7 +76,7 @@ class Finish:
     """Tells a worker to start no more tiles, commit those that are computed, and answer with Stopped."""
 
 
-Command = Begin | CheckHalos | Work | Duplicate | Drop | Finish
+Command = Piece | Begin | CheckHalos | Work | Duplicate | Drop | Finish
 # How a pipeline ended: for good, or to go on with a smaller budget ("shrink") or with the full one ("restore").
 Ending = Literal["finished", "shrink", "restore"]
 

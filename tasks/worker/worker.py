@@ -12,7 +12,8 @@ from tilewright.tasks.compute.context import StopSignal, TileRun
 from tilewright.tasks.compute.device import USABLE_SHARE, Device, default_memory
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.usercode.file_log import FILE_LISTENER
-from tilewright.tasks.usercode.shipping import unpack
+from tilewright.tasks.usercode.packed_stage import PackedStage
+from tilewright.tasks.usercode.payloads import Inbox, Piece
 from tilewright.tasks.worker import messages as m
 from tilewright.tasks.worker.budget import least_memory
 from tilewright.tasks.worker.halo_check import check_halos
@@ -25,7 +26,7 @@ from tilewright.tasks.worker.source_comparison import ComparisonPipeline
 class _SetUpStage(NamedTuple):
     """The stage whose tasks are set up on the device. It is kept, so that the next session need not do that again."""
 
-    packed: bytes
+    packed: PackedStage
     stage: Stage
     evaluate: Evaluate
 
@@ -39,6 +40,7 @@ class Worker:
         self._share = share
         self._device: Device | None = None
         self._set_up_stage: _SetUpStage | None = None
+        self._inbox = Inbox()
         self._session = Session(0, tracing=False)
         self._thread: threading.Thread | None = None  # Runs the latest session.
         self._file_listener: PassiveFileListener | None = None
@@ -53,6 +55,9 @@ class Worker:
                 arguments = (self._thread, self._session, command)
                 self._thread = threading.Thread(target=self._run_session, args=arguments, name="compute", daemon=True)
                 self._thread.start()
+            elif isinstance(command, Piece):
+                self._inbox.receive(command)
+                wait = 0  # The next one may be waiting for this reply.
             else:
                 self._session.handle(command)
         session = self._session
@@ -62,7 +67,7 @@ class Worker:
         return m.Reply(session.number, reports, totals, spans, memory_held)
 
     def close(self) -> None:
-        """Ends its threads and frees its device, once its tile returns. For a worker whose process lives on."""
+        """Frees its threads, device and files, once its tile returns. For a worker whose process lives on."""
         if self._file_listener:
             self._file_listener.abandoned = True
         self._session.handle(m.Finish())
@@ -71,6 +76,7 @@ class Worker:
             if self._thread:
                 self._thread.join()
             self._set_up_stage = None
+            self._inbox.close()
             if self._device:
                 self._device.close()
 
@@ -113,14 +119,13 @@ class Worker:
             ) from None
         return GpuDevice(self._share)
 
-    def _unpack(self, packed: bytes) -> Stage:
+    def _unpack(self, packed: PackedStage) -> Stage:
         """Unpacks a stage, unless it is the one that is set up."""
         if self._set_up_stage and self._set_up_stage.packed == packed:
             return self._set_up_stage.stage
-        stage: Stage = unpack(packed)
-        return stage
+        return packed.unpack(self._inbox)
 
-    def _set_up(self, packed: bytes, stage: Stage, device: Device) -> Evaluate:
+    def _set_up(self, packed: PackedStage, stage: Stage, device: Device) -> Evaluate:
         """Sets up the stage's tasks on the device, unless that is done already."""
         if self._set_up_stage is None or self._set_up_stage.packed != packed:
             device.limit_memory(None)
