@@ -80,9 +80,10 @@ class Actor:
                 on_this_node = Preemption.for_cloud(preemption.cloud, preemption.url)
                 on_this_node.watch(lambda: _drain_node(node, preemption.cloud), workers_per_node)
 
-    def exchange(self, commands: Sequence[Command], wait: float) -> tuple[Reply, str, str]:
+    def exchange(self, commands: "Sequence[Command | ray.ObjectRef[Command]]", wait: float) -> tuple[Reply, str, str]:
         """Delivers commands, and returns the worker's reply, its node's id, and what it has printed meanwhile."""
-        reply = self._worker.exchange(commands, wait)
+        fetched = [ray.get(command) if isinstance(command, ray.ObjectRef) else command for command in commands]
+        reply = self._worker.exchange(fetched, wait)
         # One at a time, since other threads may be adding more.
         printed = "".join(self._printed.pop(0) for _ in range(len(self._printed)))
         return reply, ray.get_runtime_context().get_node_id(), printed

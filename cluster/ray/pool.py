@@ -20,6 +20,7 @@ from tilewright.cluster.ray.metrics import Metrics
 from tilewright.cluster.ray.shared_connection import Cluster, PrivateCluster, SharedConnection
 from tilewright.core.errors import FailedError, TilewrightError
 from tilewright.core.version import installed_version
+from tilewright.tasks.usercode.payloads import Piece
 from tilewright.tasks.worker.messages import Command, Fault
 
 log = logging.getLogger(__name__)
@@ -97,6 +98,8 @@ class RayPool:
         self._lock = threading.Lock()  # Held to add or remove a worker, or to go through them.
         self._numbers = itertools.count()
         self._silence_limit = SILENCE_SECONDS
+        self._stored_pieces: dict[Piece, Any] = {}  # Ray's reference to each piece that is in its object store.
+        self._storing = threading.Lock()  # The jobs of a run poll on threads of their own.
 
     @classmethod
     def private(cls, *, gpus: int, workers: int, fraction: float | None = None) -> "RayPool":
@@ -323,7 +326,8 @@ class RayPool:
 
         for state in polled.values():
             if state.call is None:
-                state.call = state.actor.exchange.remote(state.mailbox.take(), _EXCHANGE_SECONDS)
+                commands = [self._by_reference(command) for command in state.mailbox.take()]
+                state.call = state.actor.exchange.remote(commands, _EXCHANGE_SECONDS)
         calls = [state.call for state in polled.values()]
         ray.wait(calls, timeout=wait)  # For the first to return.
         returned = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0])
@@ -348,6 +352,20 @@ class RayPool:
                 if not state.listed:  # The engine does not know of it, and so will not end it.
                     self.evict(worker)
         return events
+
+    def _by_reference(self, command: Command) -> Any:
+        """A command as it is sent. A piece of a task goes to a cluster's object store, whence each node copies it once.
+
+        A private Ray has one node, and no room to keep the pieces.
+        """
+        import ray
+
+        if self._is_private or not isinstance(command, Piece):
+            return command
+        with self._storing:
+            if command not in self._stored_pieces:
+                self._stored_pieces[command] = ray.put(command)
+            return self._stored_pieces[command]
 
     def _receive(self, worker: int, state: _ActorState) -> WorkerEvent | None:
         """Takes the outcome of a call, and logs what the worker printed. None for a reply of an earlier session."""
@@ -393,6 +411,7 @@ class RayPool:
         self._closed = True
         for worker in list(self._actors):
             self.evict(worker)
+        self._stored_pieces.clear()
         self._kill_queue.put(None)
         if self._connection:
             self._connection.release(self._background)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same, job_of, lines, noise, read, run, wait_until, write
+from support import assert_same, job_of, lines, nodes, noise, read, run, wait_until, write
 
 import tilewright as tw
 from tilewright.cluster.pools.pool import Mailbox
@@ -62,6 +62,21 @@ def test_a_file_goes_once_to_each_worker_for_eight_arrays(options, weights, sent
         assert_same(read(tmp_path / f"out/{number}.zarr"), data + 7)
     assert SIZE < max(map(sum, sent.values())) < 1.2 * SIZE
     assert max(map(max, sent.values())) < 2.2 * MIB
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("sent")
+def test_the_workers_of_a_cluster_share_one_copy_in_its_object_store(weights, tmp_path, monkeypatch):
+    arrays, stored = eight_arrays(tmp_path), []
+    with nodes.cluster() as cluster:
+        import ray
+
+        monkeypatch.setattr(ray, "put", lambda piece, put=ray.put: stored.append(piece.size) or put(piece))
+        cluster.add(cpus=2)
+        step = add_last(weights=weights)
+        tw.run(tmp_path / "in/*.zarr", tmp_path / "out/{name}.zarr", step, address=cluster.address, workers=2)
+    assert_same(read(tmp_path / "out/7.zarr"), arrays[7] + 7)
+    assert SIZE < sum(stored) < 1.2 * SIZE
 
 
 def test_large_values_in_the_code_go_once_too(sent, tmp_path):
