@@ -27,8 +27,8 @@ from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Job
+from tilewright.tasks.usercode.packed_stage import PackedStage
 from tilewright.tasks.usercode.packed_task import code_uses_of
-from tilewright.tasks.usercode.shipping import pack
 from tilewright.tasks.worker.source_comparison import find_unchanged_suspects
 
 
@@ -55,7 +55,7 @@ class Engine:
 
         # Nothing is written until the review and the halo check have passed.
         stored_record = output.inspect()
-        packed_stages = [pack(stage) for stage in self._job.stages]
+        packed_stages = [PackedStage.of(stage) for stage in self._job.stages]
         try:
             last_holder = output.wait_for_last_holder(interrupt)
             if stored_record is None:
@@ -90,11 +90,11 @@ class Engine:
                 output.wait_for_last_holder(self._control.check)
             raise
 
-    def _check_halos(self, review: Review, packed_stage: bytes) -> None:
+    def _check_halos(self, review: Review, packed_stage: PackedStage) -> None:
         """Checks the halos of the steps' first stage, the only one that can have a user's task, as if in one pass."""
         stage = (self._job.unordered_stages or self._job.stages)[0]
         if stage is not self._job.stages[0]:
-            packed_stage = pack(stage)
+            packed_stage = PackedStage.of(stage)
         listing = review.auditor.listing(stage.inputs[SOURCE])
         HaloCheck(self._pool, self._settings, self._control).run(stage, packed_stage, listing, self._job.output.store)
 
@@ -115,7 +115,7 @@ class Engine:
         return False
 
     def _run_and_release(
-        self, run: LeasedRun, packed_stages: Sequence[bytes], last_holder: lease.Holder | None
+        self, run: LeasedRun, packed_stages: Sequence[PackedStage], last_holder: lease.Holder | None
     ) -> None:
         """Completes the job, and releases the lease with the state in which the run ended."""
         state = "failed"
@@ -138,7 +138,7 @@ class Engine:
         finally:
             run.release(state)
 
-    def _complete_stages(self, run: LeasedRun, packed_stages: Sequence[bytes]) -> None:
+    def _complete_stages(self, run: LeasedRun, packed_stages: Sequence[PackedStage]) -> None:
         """Audits and computes until every stage is done. New code under --overwrite makes that start again, once."""
         loop = StageLoop(self._job, packed_stages, run, self._pool, self._settings, self._control, self._progress)
         try:
