@@ -22,6 +22,7 @@ from tilewright.tasks.worker.messages import HaloCheckResult
 
 _SAMPLE_ELEMENTS = 1 << 18
 _MAX_READ_ELEMENTS = 1 << 23  # Of the source, for one sample.
+_FEWEST_ELEMENTS = 1 << 9  # A halo shrinks a sample no further.
 _SHORTEST_SIDE = 2  # A sample's side must have room for a seam.
 _MAX_SAMPLES = 3  # After the first, samples are tried only while the result is flat.
 _MAX_CHUNKS_SEARCHED = 16  # How many chunks of one shard are searched for data.
@@ -86,6 +87,9 @@ class _TaskCheck:
         centre = tuple(min(at, n - 1) for at, n in zip(to_result.box(Box.single(point)).start, shape, strict=True))
         max_elements = min(_SAMPLE_ELEMENTS / self._alone.expansion, _MAX_READ_ELEMENTS / self._up_to_task.expansion)
         sample = _sample_box(centre, shape, axes, max_elements)
+        # A halo that spans a long axis makes a small sample read much.
+        while max_elements > _FEWEST_ELEMENTS and self._given_elements(sample) > _MAX_READ_ELEMENTS:
+            sample = _sample_box(centre, shape, axes, max_elements := max_elements / 2)
         whole = self._compute(sample)
         for axis in (axis for axis in axes if sample.shape[axis] > 1):
             halves = sample.cut(axis, max(centre[axis], sample.start[axis] + 1))
@@ -108,6 +112,9 @@ class _TaskCheck:
             return HaloCheckResult()
         remark = f"The check of the halo of {name} shows little: the result is the same in every cell of its sample."
         return HaloCheckResult(remark=remark, conclusive=False)
+
+    def _given_elements(self, box: Box) -> int:
+        return math.prod(self._alone.input_tile(0, box).read_shape)
 
     def _compute(self, box: Box) -> NDArray[Any]:
         return np.array(to_host(self._evaluate(box, self._read, self._run)))

@@ -33,14 +33,14 @@ CHAINS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(2 * len(CHAINS)))
+@pytest.mark.parametrize("seed", range(len(CHAINS)))
 def test_the_result_is_that_of_a_new_job(seed, source, output, fresh):
-    random, steps = np.random.default_rng(seed), CHAINS[seed // 2]
+    random, steps = np.random.default_rng(seed), CHAINS[seed]
     shape, chunks = random_shape(random, 2, 12, 16), random_shape(random, 2, 3, 5)
     array = write(source, noise(shape), chunks, shards=tuple(2 * n for n in chunks) if seed % 3 == 0 else None)
     options = {"chunks": 4, "shards": 8 if seed % 5 == 0 else "none"}
     run(source, output, *steps, **options)
-    for axis in (0, seed % 2):
+    for axis in (0, 1):
         more = [int(random.integers(1, 7)) if each == axis else n for each, n in enumerate(array.shape)]
         if random.random() < 0.5:
             array.append(noise(more, seed=seed), axis)

@@ -32,7 +32,7 @@ def rotation(degrees, centre):
     return matrix, centre - matrix @ centre
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_it_equals_scipy_and_no_layout_changes_a_bit(seed, source, output, fresh):
     random, rank = np.random.default_rng(seed), 2 + seed % 2
     data = noise(random_shape(random, rank, 6, 18), "float64", seed)

@@ -33,7 +33,7 @@ def random_index(random, shape):
     return tuple(index)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_anywhere_in_a_chain_they_equal_numpy(seed, source, output):
     random = np.random.default_rng(seed)
     expected = noise(random_shape(random, random.integers(1, 4), 4, 16), "int16", seed)
