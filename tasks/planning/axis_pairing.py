@@ -59,8 +59,8 @@ def _broadcast_axes(name: str, array: OpenedArray, given: ArrayDescription, give
     if any(own not in (1, length) for own, length in zip(shape, lengths, strict=True)):
         raise RefusedError(
             f"The input {name} has shape {_format_axes(array.description)}, but its step is given an array of "
-            f"{_format_axes(given)}. Each axis of the input needs the same length or 1. They are paired by name, "
-            "or else from the last, as in NumPy."
+            f"{_format_axes(given)}. It needs the same shape, but may lack axes or have a length of 1 along them. "
+            "Axes are paired by name, or else from the last, as in NumPy."
         )
     return tuple(axis if own == length else None for axis, own, length in zip(axes, shape, lengths, strict=True))
 

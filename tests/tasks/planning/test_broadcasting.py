@@ -85,7 +85,7 @@ def test_an_input_after_a_crop_must_lie_on_the_cropped_grid(source, output, fres
 def test_an_input_that_does_not_broadcast_is_refused(shape, names, source, output, fresh):
     write(source, noise((3, 4, 4)), 2, dimension_names="tyx")
     write(path := fresh(), noise(shape), 2, dimension_names=names)
-    with pytest.raises(tw.RefusedError, match="needs the same length or 1"):
+    with pytest.raises(tw.RefusedError, match="may lack axes or have a length of 1"):
         run(source, output, minus, inputs={"other": path})
 
 
