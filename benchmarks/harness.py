@@ -53,9 +53,17 @@ def remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
-def ours(pool: Pool, source: Path, output: Path, step: Any, repeats: int = 3, **options: Any) -> Timed:
+def ours(
+    pool: Pool,
+    source: Path,
+    output: Path,
+    step: Any,
+    repeats: int = 3,
+    planning: dict[str, Any] | None = None,
+    **options: Any,
+) -> Timed:
     """From reading the source's metadata to "complete": checksums, fsync, ledger and final audit included."""
-    request = ArrayRequest(sources=[source], output=output, steps=[step], options=with_defaults({}))
+    request = ArrayRequest(sources=[source], output=output, steps=[step], options=with_defaults(planning or {}))
     return timed(pool, request, repeats, **options)
 
 

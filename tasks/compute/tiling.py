@@ -1,7 +1,7 @@
 """Cuts a stage into numbered units, in an order that lets a worker reuse its neighbours' chunks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -110,7 +110,11 @@ def chunks_needed(stage: Stage, name: str, shape: Shape) -> int:
     """The most chunks of an input that a box of this shape, on a grid of such boxes, can need."""
     whole = Box.whole(stage.target.layout.shape)
     spans = stage.spans(name, whole, shape, stage.inputs[name].layout.chunks)
-    return math.prod(int((stop - start).max()) for start, stop in spans)
+    counts = [stop - start for start, stop in spans]
+    for axis, used in enumerate(stage.used_chunks.get(name, ())):
+        totals, first = np.concatenate([[0], used, used]).cumsum(), spans[axis][0] % len(used)
+        counts[axis] = totals[first + counts[axis]] - totals[first]
+    return math.prod(int(count.max()) for count in counts)
 
 
 def chunk_bytes_needed(stage: Stage, shape: Shape) -> int:
@@ -167,11 +171,18 @@ def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> 
     tiling = Tiling(layout, tile, grid, order)
     while True:
         layer_units = replace_axis(tiling.panel, order[0], 1)
-        widest = max(layer_units)
-        if widest <= 1 or chunk_bytes_needed(stage, panel_layer(tiling)) <= 0.75 * CACHE_SHARE * memory:
+        layer_bytes = chunk_bytes_needed(stage, panel_layer(tiling))
+        if layer_bytes <= 0.75 * CACHE_SHARE * memory:
             return tiling
-        panel = replace_axis(tiling.panel, layer_units.index(widest), -(-widest // 2))
-        tiling = Tiling(layout, tile, panel, order)
+        # Tiles that read the very same chunks stay together, or each would read them again.
+        thinnest = (replace(tiling, panel=replace_axis(tiling.panel, axis, 1)) for axis in range(rank))
+        axes = [
+            axis for axis, thin in enumerate(thinnest) if chunk_bytes_needed(stage, panel_layer(thin)) < layer_bytes
+        ]
+        if not axes:
+            return tiling
+        widest = max(axes, key=layer_units.__getitem__)
+        tiling = replace(tiling, panel=replace_axis(tiling.panel, widest, -(-layer_units[widest] // 2)))
 
 
 def panel_layer(tiling: Tiling) -> Shape:

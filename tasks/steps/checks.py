@@ -49,6 +49,14 @@ def axis_index(name: str, value: Any, array: ArrayDescription) -> int:
     raise MissingAxisError(f"{name} is {value!r}, but the array's axes are {known}.")
 
 
+def axis_indices(name: str, value: Any, array: ArrayDescription) -> tuple[int, ...]:
+    """The indices of one axis or several, each given as `axis_index` takes it. Refuses one that is given twice."""
+    indices = tuple(axis_index(name, axis, array) for axis in (value if isinstance(value, tuple | list) else [value]))
+    if not indices or len(set(indices)) < len(indices):
+        raise RefusedError(f"{name} must list some axes, each once, but is {value!r}.")
+    return indices
+
+
 def require_real(array: ArrayDescription) -> None:
     """Refuses an array of complex values."""
     if array.dtype.kind == "c":
@@ -74,4 +82,4 @@ def check_edge(mode: Any, cval: Any, dtype: DType) -> None:
 def require_choice(name: str, value: Any, allowed: Any) -> None:
     """Refuses a parameter's value unless the `Literal` type `allowed` lists it."""
     if value not in get_args(allowed):
-        raise RefusedError(f"{name} cannot be {value!r}. {suggest_name(str(value), get_args(allowed))}")
+        raise RefusedError(f"{name} cannot be {value!r}. {suggest_name(str(value), list(map(str, get_args(allowed))))}")

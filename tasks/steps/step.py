@@ -13,6 +13,7 @@ from tilewright.core.errors import MissingAxisError, RefusedError, suggest_name
 from tilewright.core.grid import Shape
 from tilewright.core.redaction import redact, redact_word
 from tilewright.storage.arrays.documents import Document
+from tilewright.storage.arrays.metadata import AxisNames
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
@@ -65,6 +66,7 @@ class ResolvedStep:
     identity: Document  # All that decides the result's values. Another identity makes another job.
     # A step that needs the whole array supplies stages of its own, and must then be the last.
     stages: Callable[[JobChain], list[Stage]] = single_stage
+    repacks: bool = True  # A result in the units of a packed input is packed as that was.
 
     @property
     def ends_chain(self) -> bool:
@@ -80,10 +82,15 @@ class StepType:
     parameters: Mapping[str, inspect.Parameter]  # The parameters that a user may set.
     takes_any_keyword: bool = False  # It takes **parameters.
     reads_lengths: bool = False  # How it resolves depends on the array's shape, and not just on its axes.
+    reads_details: bool = False  # It needs the names of the array's channels, or the sizes of its pixels.
 
     def resolve(self, values: dict[str, Any], step_input: StepInput) -> ResolvedStep:
         """Applies the step with these parameters to an array. Raises ValueError if they do not suit it."""
         raise NotImplementedError
+
+    def for_variable(self, values: dict[str, Any], given_for: AxisNames, axes: AxisNames) -> dict[str, Any]:
+        """Parameters that were given for one variable of a dataset, as another with these axes takes them."""
+        return values
 
     def step(self, values: Mapping[str, Any]) -> "Step":
         """Makes a step from Python values."""
@@ -145,7 +152,7 @@ class Step:
         """Applies the step to an array's physical values. A result that keeps their meaning is packed again."""
         stored = step_input.array
         physical = self._resolve_on(decoding.as_physical(stored), step_input)
-        keeps_meaning = physical.result.source_units and self.values.get("dtype") is None
+        keeps_meaning = physical.result.source_units and physical.repacks and self.values.get("dtype") is None
         if keeps_meaning and self.values.get("mode") == "constant":  # The edge may leave the range that is packed.
             keeps_meaning = decoding.can_pack(stored, self.values.get("cval", 0.0))
         scale = stored.packing.scale if stored.packing else 1
