@@ -120,9 +120,9 @@ class Leader:
 
     def _count_setback(self, error: TilewrightError) -> bool:
         """Returns whether another driver should try after this error, and if so counts it in the notice."""
-        may_be_local = isinstance(error, UnreadableError | SetupError) or isinstance(error.__cause__, OSError)
+        is_from_storage = isinstance(error, UnreadableError | FencedError) or isinstance(error.__cause__, OSError)
         setbacks = self._notice.setbacks + 1
-        if may_be_local and setbacks < _MAX_SETBACKS:
+        if (is_from_storage or isinstance(error, SetupError)) and setbacks < _MAX_SETBACKS:
             self._post(setbacks=setbacks)
             return True
         return False
@@ -225,14 +225,14 @@ class Leader:
         self._outcome_posted_at = time.monotonic()
 
     def close(self) -> None:
-        """Gives the lease up, and ends Ray. Without an outcome, the next driver need not wait for the second."""
+        """Gives the lease up, and only then ends Ray, so that the next driver can begin meanwhile."""
         if self._outcome_posted_at is None or self._notice.outcome is None:
             self._lease.release("interrupted")
             self._pool.close()
             return
         state = self._notice.outcome["state"]
         try:
-            # First, or the other copies would lose their nodes, and start them again.
+            # The other copies must see the outcome before they lose their nodes, or they would start them again.
             linger = _POLLS_TO_LINGER * self._place.poll_seconds
             time.sleep(max(self._outcome_posted_at + linger - time.monotonic(), 0))
         finally:

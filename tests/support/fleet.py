@@ -109,7 +109,7 @@ class Fleet:
 
 
 class JoinedFleet(Fleet):
-    """Copies that join. The driver is preempted as often as any other, and all the tiles in flight go with it.
+    """Copies that join. A driver lives for the mean lifetime, and all the tiles in flight go with it.
 
     A new copy is alive for the time that a replacement takes, so `of_full_fleet` is the share of their useful time.
     """
@@ -117,7 +117,7 @@ class JoinedFleet(Fleet):
     drivers_lost = 0
 
     def run(self) -> Fleet:
-        self._at(self._random.expovariate(self._hazard), self._lose_driver)
+        self._at(0.5 / self._hazard, self._lose_driver)
         return super().run()
 
     def _lose_driver(self) -> None:
@@ -128,7 +128,7 @@ class JoinedFleet(Fleet):
             self.alive += self.now - self._machines.pop(worker).joined
             self._tell(s.Lost(worker))
             self._at(self.now + TAKEOVER_SECONDS, self._join)
-        self._at(self.now + self._random.expovariate(self._hazard), self._lose_driver)
+        self._at(self.now + 1 / self._hazard, self._lose_driver)
 
     def _preempt(self, worker: int) -> None:
         if worker in self._machines:

@@ -17,6 +17,7 @@ from support.servers import Place
 import tilewright as tw
 from tilewright.cluster.join.leading import Leader
 from tilewright.cluster.join.meeting_place import MeetingPlace
+from tilewright.core.errors import FencedError
 
 pytestmark = pytest.mark.ray
 
@@ -229,7 +230,8 @@ def test_only_the_third_storage_error_of_drivers_in_a_row_ends_the_job(source, o
         original(leader)
 
     write(source, data := noise(8), 4)
-    errors = [OSError(errno.EIO, "Input/output error") for _ in range(outages)]
+    errors = [OSError(errno.EIO, "Input/output error") for _ in range(outages - 1)]
+    errors.append(FencedError("Cannot renew the lease"))
     monkeypatch.setattr(Leader, "_start_head", start_head)
     monkeypatch.setattr("tilewright.cluster.join.copy._SETBACK_SECONDS", 0)
     if outages == 3:
