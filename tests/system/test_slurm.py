@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import time
 from pathlib import Path
 
@@ -233,10 +234,13 @@ def test_an_array_finishes_one_output_whatever_becomes_of_its_jobs(slurm, source
     await_requeue(driver, restarts)
     driver, _ = two_at_work()
     batch_job = slurm.copy_of(driver).parent()
+    (supervisor,) = slurm.copy_of(driver).children()
+    rays_folder = supervisor.environ()["TILEWRIGHT_SCRATCH"]
     for process in (batch_job, *batch_job.children(recursive=True)):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     wait_until(lambda: driver not in submission.queue())
+    shutil.rmtree(rays_folder, ignore_errors=True)  # Nothing is left of that job to remove it.
     two_at_work()
 
     waiting = [job for job, state in submission.queue().items() if state == "PENDING"]
