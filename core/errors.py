@@ -24,7 +24,7 @@ class RefusedError(TilewrightError, ValueError):
 
 
 class MissingAxisError(RefusedError):
-    """A step names an axis that the array lacks, or has values for more axes than it has."""
+    """A step names an axis that the array lacks, has values for more axes than it has, or would leave it none."""
 
 
 class UnreadableError(RefusedError):

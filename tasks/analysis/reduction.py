@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilewright.core.errors import RefusedError
+from tilewright.core.errors import MissingAxisError, RefusedError
 from tilewright.core.grid import Shape
 from tilewright.core.validation import whole_number
 from tilewright.storage.arrays.metadata import AxisNames
@@ -235,7 +235,7 @@ def _reduce(step_input: StepInput, axis: AxisList, method: ReduceMethod = "mean"
     require_real(array)
     axes = tuple(sorted(axis_indices("axis", axis, array), reverse=True))
     if len(axes) == len(array.shape):
-        raise RefusedError("it would leave no axis. For a summary of a whole array, see `tilewright stats`.")
+        raise MissingAxisError("it would leave no axis. For a summary of a whole array, see `tilewright stats`.")
     if whole_number("ddof", ddof, least=0) and method != "std":
         raise RefusedError("ddof is for method=std.")
     regrid = _without(len(array.shape), axes)

@@ -13,6 +13,7 @@ from tilewright.core.formatting import format_first_few
 from tilewright.core.grid import Shape
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.raw_array import LARGE_BYTES
+from tilewright.storage.conventions.slicing import SlicedArray
 from tilewright.storage.conventions.variables import Dataset
 from tilewright.storage.formats.reading import DEFAULT_READING
 from tilewright.storage.locations import Location, store_at
@@ -190,8 +191,12 @@ def _summary(dataset: Dataset, processed: Sequence[str], carried: Mapping[str, o
     """What becomes of each of a dataset's variables."""
     others = [name for name in dataset.arrays if name not in processed]
     lines = [f"{dataset.store}: processing {_listed(processed)}."]
-    if variables := [name for name in others if name in carried and name in dataset.variables]:
-        lines.append(f"  Carried over unchanged: {_listed(variables)}.")
+    variables = [name for name in others if name in carried and name in dataset.variables]
+    cut = [name for name in variables if isinstance(carried[name], SlicedArray)]
+    if unchanged := [name for name in variables if name not in cut]:
+        lines.append(f"  Carried over unchanged: {_listed(unchanged)}.")
+    if cut:
+        lines.append(f"  Cut to the selection: {_listed(cut)}.")
     if left_out := [name for name in others if name not in carried]:
         lines.append(f"  Left out, since they do not fit the new grid: {', '.join(left_out)}.")
     if dataset.groups:

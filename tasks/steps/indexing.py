@@ -87,7 +87,7 @@ def _select(step_input: StepInput, index: str | None = None, **axes: Any) -> Res
         stop = indices.stop if choice.stop is not None and (choice.stop < 0 or indices.step < 0) else choice.stop
         described.append(f"{indices.start}:{'' if stop is None else stop}:{indices.step}")
     if not kept:
-        raise RefusedError("it would leave no axis. Keep one with a slice, such as 3:4 in place of 3.")
+        raise MissingAxisError("it would leave no axis. Keep one with a slice, such as 3:4 in place of 3.")
     return _indexing(array, Regrid(len(array.shape), tuple(kept), tuple(fixed)), {"index": described})
 
 

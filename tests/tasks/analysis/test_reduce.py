@@ -167,3 +167,11 @@ def test_bad_parameters_are_refused(step, message, source, output):
     write(source, noise((4, 4)), 2, dimension_names="yx")
     with pytest.raises(tw.RefusedError, match=message):
         run(source, output, step)
+
+
+def test_a_mean_over_an_area_carries_a_static_map_over(source, output):
+    climate().to_zarr(source)
+    run(source, output, reduce(("lat", "lon")))
+    given, result = open_dataset(source), open_dataset(output)
+    xarray.testing.assert_allclose(result[["sst", "wind"]], given[["sst", "wind"]].mean(("lat", "lon")))
+    xarray.testing.assert_equal(result["depth"], given["depth"])

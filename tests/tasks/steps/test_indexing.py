@@ -163,3 +163,12 @@ def test_a_region_and_a_mask_lie_over_the_source(source, output, fresh):
     assert_same(read(masked), expected)
     with pytest.raises(tw.RefusedError, match="keep nothing of that"):
         run(source, fresh(), select("8:"), region=":4")
+
+
+def test_a_point_of_a_dataset_has_one_value_of_a_static_map(source, output, capsys):
+    climate().to_zarr(source)
+    run(source, output, select(lat=1, lon=2))
+    xarray.testing.assert_equal(open_dataset(output), open_dataset(source).isel(lat=1, lon=2))
+    said = capsys.readouterr().err
+    assert "Carried over unchanged: index." in said
+    assert "Cut to the selection: depth." in said
