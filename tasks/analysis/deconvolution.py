@@ -60,6 +60,8 @@ def deconvolve(
         halo=halos,
         tile=tuple(max(min(n, length), 1) for n, length in zip(blocks, array.shape, strict=True)),
         nodata=array.nodata,
+        # A block sees the array's edge from a PSF's radius beyond its halo.
+        shape_dependent_axes=tuple(axis for axis, blurred in enumerate(is_blurred) if blurred),
         psf=weights,
         iterations=count,
     )

@@ -107,6 +107,15 @@ def test_a_rechunked_output_grows(source, output):
     assert_same(read(output), array[...])
 
 
+def test_a_deconvolved_block_whose_halo_ends_just_before_the_old_end_is_computed_again(source, output, fresh):
+    array, step = write(source, noise((20, 8), "float32"), 4), tw.ops.deconvolve(np.ones((7, 1)), 3, halo=3, block=8)
+    run(source, output, step)
+    array.append(noise((12, 8), "float32", 1))
+    run(source, output, step)
+    run(source, anew := fresh(), step)
+    assert_same(read(output), read(anew))
+
+
 def test_edits_and_vanished_chunks_still_need_consent(source, output):
     array = write(source, noise((6, 8)), 4)
     run(source, output, copy)
