@@ -28,15 +28,15 @@ _STALE_AFTER_RESAMPLING = ("bounds", "climatology", "_FillValue", "missing_value
 
 
 class Resampling(NamedTuple):
-    """How a job rescales or cuts one dimension."""
+    """How a job rescales, cuts or rotates one dimension."""
 
     axis: Axis  # With the dimension's length in the result, and 0 for an origin.
     is_dropped: bool = False  # The result has one element of it, and not the dimension itself.
 
     @classmethod
     def of(cls, axis: Axis, length: int) -> "Resampling | None":
-        """What a result's axis of this length does to its dimension. None if no coordinate can follow it."""
-        return None if axis.origin is None or axis.is_mixed else cls(axis._replace(origin=0, length=length))
+        """What a result's axis of this length does to its dimension. None for a new one."""
+        return None if axis.origin is None else cls(axis._replace(origin=0, length=length))
 
 
 # For each dimension that a job changes, by name: how it is rescaled or cut, or None if it is gone or new.
@@ -91,7 +91,7 @@ def regrid_coordinate(array: RawArray, changes: DimensionChanges) -> RawArray | 
         with _refusing_damage(array):
             dropped = [name for name, change in picked.items() if change.is_dropped]
             return slice_array(array, {name: change.axis.indices for name, change in picked.items()}, dropped)
-    if len(array.dimensions) > 1 or resampling is None or resampling.is_dropped:
+    if len(array.dimensions) > 1 or resampling is None or resampling.is_dropped or resampling.axis.is_mixed:
         return None
     with _refusing_damage(array):
         values = array.load()[...]
@@ -115,7 +115,7 @@ def _on_moved_grid(array: RawArray, changes: DimensionChanges) -> RawArray:
     if not any(changes.values()) and rows and columns:
         return array
     moved = {}
-    if rows and columns:
+    if rows and columns and not any(change and change.axis.is_mixed for change in changes.values()):
         axes = rows.axis, columns.axis
         scale, start = (float(axes[0].scale), float(axes[1].scale)), (float(axes[0].shift), float(axes[1].shift))
         moved = moved_grid_mapping(array.attributes, scale, start)

@@ -152,3 +152,13 @@ def test_bad_parameters_are_refused(step, message, source, output):
     write(source, noise((4, 4, 4)), 2, dimension_names="zyx")
     with pytest.raises(tw.RefusedError, match=message):
         run(source, output, step)
+
+
+@pytest.mark.parametrize("variable", ["", "sst"])
+def test_a_rotated_result_does_not_keep_the_transform_of_its_grid_mapping(variable, source, output):
+    dataset = climate().assign_coords(crs=((), 0, {"crs_wkt": "a CRS", "GeoTransform": "-1 2 0 50.5 0 -1"}))
+    dataset["sst"].attrs["grid_mapping"] = "crs"
+    dataset.to_zarr(source)
+    run(source / variable, output, affine(*rotation(30, np.full(2, 3.0))))
+    assert open_dataset(output)["crs"].attrs == {"crs_wkt": "a CRS"}
+    assert "lat" not in open_dataset(output).coords
