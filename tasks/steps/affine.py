@@ -153,6 +153,11 @@ def _full_transform(matrix: Any, offset: Any, array: ArrayDescription) -> tuple[
         raise RefusedError("matrix and offset must be finite.")
     if given.ndim < 2:
         given = np.diag(np.full(len(space), given.item()) if given.size == 1 else given)
+    elif not offsets.any() and _may_be_for_space_alone(given, array):
+        raise RefusedError(
+            f"matrix may be a homogeneous one for the {len(space)} axes of space, or a square one for all {rank}. "
+            "For the first, leave out its last row. For the second, add a column of zeros."
+        )
     for axes in (np.arange(rank), space):
         count = len(axes)
         is_homogeneous = given.shape == (count + 1,) * 2 and (given[-1] == np.eye(count + 1)[-1]).all()
@@ -171,6 +176,19 @@ def _full_transform(matrix: Any, offset: Any, array: ArrayDescription) -> tuple[
         f"matrix has shape {given.shape}, but the array has {rank} axes, {len(space)} of them of space. Give a square "
         "matrix for either, its diagonal, or a homogeneous one."
     )
+
+
+def _may_be_for_space_alone(matrix: Floats, array: ArrayDescription) -> bool:
+    """Whether a square matrix for all axes looks like a homogeneous one for space, and would then do otherwise.
+
+    It does not if it has no offset and leaves the one other axis alone.
+    """
+    rank = len(array.shape)
+    identity = np.eye(rank)
+    if sum(array.spatial) != rank - 1 or matrix.shape != identity.shape or (matrix[-1] != identity[-1]).any():
+        return False
+    other = array.spatial.index(False)
+    return bool(matrix[:-1, -1].any() or (matrix[other] != identity[other]).any())
 
 
 def _result_axis(axis: int, matrix: Floats, offset: Floats, shape: Shape, array: ArrayDescription) -> Axis:

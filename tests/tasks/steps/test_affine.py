@@ -162,3 +162,14 @@ def test_a_rotated_result_does_not_keep_the_transform_of_its_grid_mapping(variab
     run(source / variable, output, affine(*rotation(30, np.full(2, 3.0))))
     assert open_dataset(output)["crs"].attrs == {"crs_wkt": "a CRS"}
     assert "lat" not in open_dataset(output).coords
+
+
+@pytest.mark.parametrize("matrix", [[[1, 0, 0], [0, 1, 2], [0, 0, 1]], [[0.8, -0.6, 0], [0.6, 0.8, 0], [0, 0, 1]]])
+def test_a_matrix_that_may_be_homogeneous_or_for_all_axes_is_refused(matrix, source, output, fresh):
+    write(source, data := noise((2, 9, 9), "float64"), 4, dimension_names="cyx")
+    with pytest.raises(tw.RefusedError, match=r"leave out its last row.*add a column of zeros"):
+        run(source, output, affine(matrix))
+    run(source, output, affine(matrix[:-1]))
+    np.testing.assert_allclose(read(output), [ndimage.affine_transform(each, matrix, order=1) for each in data])
+    run(source, square := fresh(), affine(np.pad(matrix, [(0, 0), (0, 1)])))
+    np.testing.assert_allclose(read(square), ndimage.affine_transform(data, matrix, order=1))
