@@ -285,9 +285,9 @@ class _ReduceType(Builtin[...]):
         super().__init__(_reduce, version=1)
         self.name = "reduce"
 
-    def for_variable(self, values: dict[str, Any], given_for: AxisNames, axes: AxisNames) -> dict[str, Any]:
+    def for_variable(self, values: dict[str, Any], given_for: ArrayDescription, axes: AxisNames) -> dict[str, Any]:
         given = values["axis"] if isinstance(values["axis"], tuple | list) else [values["axis"]]
-        names = [axis if isinstance(axis, str) else given_for[axis] for axis in given]
+        names = [axis if isinstance(axis, str) else given_for.axes[axis] for axis in given]
         return values | {"axis": tuple(name for name in names if name in axes) or tuple(names)}
 
 

@@ -162,7 +162,7 @@ def _try_steps(steps: Sequence[Step], step_input: StepInput, first: Trial | None
     axes: set[str | None] = set()
     taken = []
     for position, given in enumerate(steps):
-        step = step_for(given, first.steps[position][1].axes, array.axes) if first else given
+        step = step_for(given, first.steps[position][1], array.axes) if first else given
         resolved = step.resolve(replace(step_input, array=array))
         taken.append((step, array))
         for operation in resolved.operations:

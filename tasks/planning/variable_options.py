@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, cast
 
+from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.planning.variable_choice import Chosen, axis_stem
 from tilewright.tasks.steps.builtin import Builtin
@@ -15,10 +16,11 @@ Axes = Sequence[str | None]
 _NEUTRAL_VALUES = {"sigma": 0, "order": 0, "size": 1, "factor": 1}
 
 
-def step_for(step: Step, given_for: Axes, axes: Axes) -> Step:
-    """A step for a variable that lacks some of the axes `given_for`, less the values that leave those alone."""
+def step_for(step: Step, first: ArrayDescription, axes: Axes) -> Step:
+    """A step for a variable that lacks some of the axes of the `first`, less the values that leave those alone."""
+    given_for = first.axes
     if tuple(given_for) != tuple(axes) and isinstance(step.type, Builtin):
-        step = Step(step.type, step.type.for_variable(step.values, tuple(given_for), tuple(axes)))
+        step = Step(step.type, step.type.for_variable(step.values, first, tuple(axes)))
     stems = set(map(axis_stem, axes))
     lacking = {axis for axis in given_for if axis_stem(axis) not in stems}
     if not lacking or not isinstance(step.type, Builtin):

@@ -1,21 +1,23 @@
 """The `affine` and `deskew` steps: their parameters, and what they do to the grid."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Concatenate, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.errors import RefusedError
+from tilewright.core.errors import MissingAxisError, RefusedError
 from tilewright.core.grid import Shape, replace_axis
 from tilewright.core.named_axes import is_per_axis, spread
 from tilewright.core.validation import Real, require_positive, whole_number
+from tilewright.storage.arrays.metadata import AxisNames
 from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.filters.resampling import Affine
 from tilewright.tasks.steps import decoding
-from tilewright.tasks.steps.builtin import Numbers, Sizes, builtin_step
+from tilewright.tasks.steps.builtin import BUILTINS, Builtin, Numbers, P, Sizes, builtin_step
 from tilewright.tasks.steps.checks import axis_index, check_edge, per_spatial_axis, require_choice
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
 from tilewright.tasks.usercode.fingerprint import describe_value
@@ -28,7 +30,31 @@ _MAX_DENOMINATOR = 10**9  # Of the fractions by which metadata follows.
 _MAX_PLACE = 2.0**52  # Beyond this, a float cannot tell neighbouring pixels apart.
 
 
-@builtin_step(reads_lengths=True, reads_details=True)
+class _AffineType(Builtin[P]):
+    """The type of `affine`."""
+
+    reads_lengths = reads_details = True
+
+    def __init__(self, build: Callable[Concatenate[StepInput, P], ResolvedStep]) -> None:
+        super().__init__(build, version=1)
+        BUILTINS[self.name] = self
+
+    def for_variable(self, values: dict[str, Any], given_for: ArrayDescription, axes: AxisNames) -> dict[str, Any]:
+        if not set(axes) <= set(given_for.axes):
+            return values
+        matrix, offset = _full_transform(values["matrix"], values.get("offset", 0.0), given_for)
+        places = [given_for.axes.index(name) for name in axes]
+        if np.delete(matrix[places], places, axis=1).any():
+            raise MissingAxisError("affine: matrix moves the array by its position along an axis that it lacks.")
+        lengths = _given_lengths(values.get("output_shape"), given_for)
+        return values | {
+            "matrix": np.column_stack([matrix[np.ix_(places, places)], offset[places]]),
+            "offset": 0.0,
+            "output_shape": {name: lengths[place] for name, place in zip(axes, places, strict=True) if lengths[place]},
+        }
+
+
+@_AffineType
 def affine(
     step_input: StepInput,
     matrix: NDArray[Any],
@@ -43,11 +69,7 @@ def affine(
     array = step_input.array
     require_choice("mode", mode, EdgeMode)
     full_matrix, full_offset = _full_transform(matrix, offset, array)
-    given: tuple[Any, ...] = (None,) * len(array.shape)
-    if output_shape is not None:
-        lengths = output_shape if is_per_axis(output_shape) else (output_shape,) * sum(array.spatial)
-        given = spread("output_shape", lengths, array.axes, array.spatial, given)
-    given = tuple(None if length is None else whole_number("output_shape", length, least=1) for length in given)
+    given = _given_lengths(output_shape, array)
     shape = tuple(length or own for length, own in zip(given, array.shape, strict=True))
     axes = [_result_axis(axis, full_matrix, full_offset, shape, array) for axis in range(len(shape))]
     parameters = {"output_shape": list(given), "mode": mode}
@@ -137,6 +159,15 @@ def _resampling(
     repacks = outside is None or decoding.can_pack(step_input.stored or array, float(outside.real))
     identity = {"parameters": parameters | {"cval": None if outside is None else describe_value(outside.item())}}
     return ResolvedStep(result, (operation,), identity, repacks=repacks)
+
+
+def _given_lengths(output_shape: Any, array: ArrayDescription) -> tuple[int | None, ...]:
+    """The result's length along each axis, or None where it is the input's."""
+    given: tuple[Any, ...] = (None,) * len(array.shape)
+    if output_shape is not None:
+        lengths = output_shape if is_per_axis(output_shape) else (output_shape,) * sum(array.spatial)
+        given = spread("output_shape", lengths, array.axes, array.spatial, given)
+    return tuple(None if length is None else whole_number("output_shape", length, least=1) for length in given)
 
 
 def _full_transform(matrix: Any, offset: Any, array: ArrayDescription) -> tuple[Floats, Floats]:

@@ -152,8 +152,9 @@ class _Select(Builtin[...]):
     def step(self, values: Mapping[str, Any]) -> Step:
         return Step(self, {name: _as_words(value) for name, value in values.items() if value is not None})
 
-    def for_variable(self, values: dict[str, Any], given_for: AxisNames, axes: AxisNames) -> dict[str, Any]:
-        placed = {given_for[axis]: word for axis, word in _by_place(values.get("index"), len(given_for)).items()}
+    def for_variable(self, values: dict[str, Any], given_for: ArrayDescription, axes: AxisNames) -> dict[str, Any]:
+        words = _by_place(values.get("index"), len(given_for.axes))
+        placed = {given_for.axes[axis]: word for axis, word in words.items()}
         named = {name: word for name, word in (placed | values).items() if name and name in axes}
         return named or {"index": _OTHER_AXES}
 
@@ -175,10 +176,10 @@ class _Transpose(Builtin[...]):
         super().__init__(_transpose, version=1)
         self.name = "transpose"
 
-    def for_variable(self, values: dict[str, Any], given_for: AxisNames, axes: AxisNames) -> dict[str, Any]:
+    def for_variable(self, values: dict[str, Any], given_for: ArrayDescription, axes: AxisNames) -> dict[str, Any]:
         if not isinstance(order := values.get("axes"), tuple | list):
             return values
-        names = [axis if isinstance(axis, str) else given_for[axis] for axis in order]
+        names = [axis if isinstance(axis, str) else given_for.axes[axis] for axis in order]
         others = [name for name in axes if name not in names]
         return {"axes": (*others, *(name for name in names if name in axes))}
 

@@ -88,7 +88,7 @@ class StepType:
         """Applies the step with these parameters to an array. Raises ValueError if they do not suit it."""
         raise NotImplementedError
 
-    def for_variable(self, values: dict[str, Any], given_for: AxisNames, axes: AxisNames) -> dict[str, Any]:
+    def for_variable(self, values: dict[str, Any], given_for: ArrayDescription, axes: AxisNames) -> dict[str, Any]:
         """Parameters that were given for one variable of a dataset, as another with these axes takes them."""
         return values
 

@@ -173,3 +173,19 @@ def test_a_matrix_that_may_be_homogeneous_or_for_all_axes_is_refused(matrix, sou
     np.testing.assert_allclose(read(output), [ndimage.affine_transform(each, matrix, order=1) for each in data])
     run(source, square := fresh(), affine(np.pad(matrix, [(0, 0), (0, 1)])))
     np.testing.assert_allclose(read(square), ndimage.affine_transform(data, matrix, order=1))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [affine([1, 0.5, 0.5], (0, 1, 2), (12, 5, 7)), affine(*rotation(30, np.full(2, 3.0)))],
+    ids=["for all axes", "for space"],
+)
+def test_each_variable_of_a_dataset_is_moved_alike_whatever_its_axes(step, source, output):
+    wind = climate()["wind"].drop_encoding()
+    xarray.Dataset({"wind": wind, "day": wind[0].drop_vars("time"), "turned": wind[0].drop_vars("time").T}).to_zarr(
+        source
+    )
+    run(source, output, step)
+    result = open_dataset(output)
+    for name in ("day", "turned"):
+        np.testing.assert_allclose(result[name].transpose("lat", "lon"), result["wind"][0], atol=1e-6)
