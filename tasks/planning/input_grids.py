@@ -28,7 +28,8 @@ def require_inputs_on_grid(source: OpenedArray, chain: Chain, inputs: Mapping[st
                 for own, place in enumerate(operation.input_axes(name, len(given.shape)))
                 if place is not None
                 for axis in [given.from_source.axes[place]]
-                if axis.origin is not None and not axis.is_mixed
+                # A rotated axis, or one with a pixel size of its own, does not lie along the source's.
+                if axis.origin is not None and not axis.is_mixed and not axis.size
             ]
             _require_same_grid(f"input {name}", _grid_at(inputs[name]), _grid_of(source), pairs)
 

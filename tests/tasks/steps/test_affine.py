@@ -189,3 +189,16 @@ def test_each_variable_of_a_dataset_is_moved_alike_whatever_its_axes(step, sourc
     result = open_dataset(output)
     for name in ("day", "turned"):
         np.testing.assert_allclose(result[name].transpose("lat", "lon"), result["wind"][0], atol=1e-6)
+
+
+@tw.task(halo=0)
+def minus(tile, other):
+    return tile - other
+
+
+def test_a_task_after_deskew_takes_a_deskewed_input(source, output, tmp_path):
+    write(source, noise((5, 8, 8)), 4, dimension_names="zyx")
+    run(source, scan := tmp_path / "scan.ome.zarr", tw.ops.copy, pixel_size="z:2um,y:0.5um,x:0.5um")
+    run(scan, upright := tmp_path / "upright.ome.zarr", deskew(30))
+    run(scan, output, deskew(30), minus, inputs={"other": upright})
+    assert not read(output / "0").any()
