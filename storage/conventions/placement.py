@@ -9,7 +9,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Shape
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.metadata import Metadata
-from tilewright.storage.arrays.regrid import Regrid, is_number
+from tilewright.storage.arrays.regrid import Axis, Regrid, is_number
 from tilewright.storage.conventions.axes import OTHER, ImageLevel, axis_type, enclosing_image, find_image_level
 from tilewright.storage.conventions.axis_spellings import is_placeholder
 from tilewright.storage.conventions.description import ArrayDescription
@@ -121,7 +121,12 @@ class Placement:
         """The placement of the result that `regrid` leads to."""
         axes = regrid.map_axes(self.axes, lambda axis: {"name": axis.name})
         image_transform = self.image_transform.on_result_axes(regrid) if self.image_transform else None
-        placement = Placement(axes, self.level_transform.regridded(regrid), image_transform)
+        # Channels lie nowhere, so taking some of them moves nothing.
+        in_place = tuple(
+            Axis(axis.origin) if axis.picks and own.get("type", axis_type(own["name"])) == "channel" else axis
+            for axis, own in zip(regrid.axes, axes, strict=True)
+        )
+        placement = Placement(axes, self.level_transform.regridded(replace(regrid, axes=in_place)), image_transform)
         for number, axis in enumerate(regrid.axes):
             if axis.size:
                 placement = placement._with_size(number, axis.size)

@@ -172,3 +172,11 @@ def test_a_point_of_a_dataset_has_one_value_of_a_static_map(source, output, caps
     said = capsys.readouterr().err
     assert "Carried over unchanged: index." in said
     assert "Cut to the selection: depth." in said
+
+
+def test_channels_that_are_selected_get_no_scale_or_translation(source, tmp_path):
+    write(source, noise((3, 8, 8)), 4, dimension_names="cyx")
+    run(source, image := tmp_path / "a.ome.zarr", select(c="::-2", x="4:"))
+    (multiscale,) = zarr.open_group(image).attrs["ome"]["multiscales"]
+    scale, translation = multiscale["datasets"][0]["coordinateTransformations"]
+    assert (scale["scale"], translation["translation"]) == ([1, 1, 1], [0, 0, 4])
