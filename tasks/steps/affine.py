@@ -139,7 +139,8 @@ def _resampling(
         raise RefusedError("the transform leads too far from the array to tell its pixels apart.")
     outside = None
     if parameters["mode"] == "constant":
-        cval = (array.nodata or 0) if cval is None else cval
+        if cval is None or (array.nodata is not None and cval != cval):  # Packed data has a number for NaN.
+            cval = array.nodata or 0
         check_edge("constant", cval, array.dtype)
         outside = array.dtype.type(cval)
     operation = Affine(

@@ -202,3 +202,10 @@ def test_a_task_after_deskew_takes_a_deskewed_input(source, output, tmp_path):
     run(scan, upright := tmp_path / "upright.ome.zarr", deskew(30))
     run(scan, output, deskew(30), minus, inputs={"other": upright})
     assert not read(output / "0").any()
+
+
+def test_a_cval_of_nan_is_missing_in_packed_data(source, output):
+    climate().to_zarr(source)
+    run(source / "sst", output, affine(1, offset=2, cval=math.nan))
+    expected = open_dataset(source)["sst"].shift(lat=-2, lon=-2)
+    np.testing.assert_array_equal(open_dataset(output)["sst"], expected)
