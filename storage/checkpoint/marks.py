@@ -45,6 +45,12 @@ def is_marked_complete(store: Store, record: JobRecord) -> bool:
     return bool(mark == {"state": "complete", "job_id": record.job_id})
 
 
+def copied_arrays(store: Store) -> frozenset[str]:
+    """The names of the arrays that a job has copied into its group whole, with no checkpoint of their own."""
+    names = mark_of(store).get("coordinates")
+    return frozenset(map(str, names if isinstance(names, list) else ())).difference(listed_arrays(store) or ())
+
+
 def listed_arrays(store: Store) -> list[str] | None:
     """The paths of a job's arrays within the group that it wrote, or None if this is no such group."""
     arrays = mark_of(store).get("arrays")

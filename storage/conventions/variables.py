@@ -44,6 +44,8 @@ class Dataset:
     variables: list[str]  # Its data variables: the arrays that are no coordinates, bounds or grid mappings.
     groups: list[str]  # The groups within it, which xarray does not read as part of it.
     unstorable: list[str]  # A file's variables of records or lists, which Zarr cannot store.
+    # The arrays that the output has small copies of. They are still treated so once they have grown large.
+    copied_earlier: frozenset[str] = frozenset()
 
     def holds_measurements(self, name: str) -> bool:
         """Whether a variable has numbers to compute with, rather than text, dates, bounds or a single value."""
@@ -63,7 +65,8 @@ class Dataset:
         carried = {}
         for name, array in self.arrays.items():
             own = [changes[dimension] for dimension in array.dimensions if dimension in changes]
-            can_be_cut = (array.numeric_bytes or 0) <= LARGE_BYTES and all(each and each.axis.picks for each in own)
+            is_small = (array.numeric_bytes or 0) <= LARGE_BYTES or name in self.copied_earlier
+            can_be_cut = is_small and all(each and each.axis.picks for each in own)
             if name in outputs or (name in self.variables and own and not can_be_cut):
                 continue
             require_finished(array)

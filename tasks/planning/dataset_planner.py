@@ -11,6 +11,7 @@ from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_first_few
 from tilewright.core.grid import Shape
+from tilewright.storage.checkpoint.marks import copied_arrays
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.raw_array import LARGE_BYTES
 from tilewright.storage.conventions.slicing import SlicedArray
@@ -65,6 +66,8 @@ class DatasetPlanner:
         interrupt: InterruptCheck,
     ) -> list[PlannedJob]:
         """The jobs of a dataset, given a pair for each data variable. If one variable is refused, all are."""
+        if not self._options["overwrite"]:
+            dataset = replace(dataset, copied_earlier=copied_arrays(store_at(output)))
         group = _VariableGroup(dataset, store_at(output))
         if dataset.store.contains(group.output):
             raise RefusedError(
@@ -83,7 +86,11 @@ class DatasetPlanner:
         zarr_format = group.results[processed[0]].metadata.layout.zarr_format
         copying = {"zarr_format": zarr_format, **{key: self._options[key] for key in ("overwrite", "accept", "memory")}}
         for name, pair in members.items():
-            if name in carried and (carried[name].numeric_bytes or 0) > LARGE_BYTES:
+            if (
+                name in carried
+                and (carried[name].numeric_bytes or 0) > LARGE_BYTES
+                and name not in dataset.copied_earlier
+            ):
                 planner = self._planner([copy], with_defaults(copying))
                 with _naming_variable(dataset, name):
                     jobs[name] = planner, *planner.plan(replace(pair, reading=DEFAULT_READING), {})

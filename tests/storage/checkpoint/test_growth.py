@@ -11,6 +11,8 @@ from support.power_cuts import recording, restore
 import tilewright as tw
 from tilewright.ops import affine, copy, downsample, gaussian, label, maximum, reduce, select, threshold, uniform
 from tilewright.storage.checkpoint import lease
+from tilewright.storage.conventions import variables
+from tilewright.tasks.planning import dataset_planner
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Consolidated metadata")
 
@@ -77,6 +79,20 @@ def test_a_dataset_grows_with_its_coordinates(zarr_format, source, output, fresh
     run(source, anew := fresh(), gaussian(1))
     xarray.testing.assert_equal(open_dataset(output), open_dataset(anew))
     xarray.testing.assert_equal(open_dataset(output)["time"], whole["time"])
+
+
+@pytest.mark.parametrize("step", [gaussian(1), select(time="1:", lat="2:")])
+def test_a_carried_variable_may_grow_large(step, source, output, monkeypatch):
+    for module in (dataset_planner, variables):
+        monkeypatch.setattr(module, "LARGE_BYTES", 100)
+    whole = climate(15).drop_vars("depth")
+    whole.isel(time=slice(12)).to_zarr(source)
+    run(source, output, step)
+    whole.isel(time=slice(12, None)).to_zarr(source, append_dim="time")
+    run(source, output, step)
+    result = open_dataset(output)
+    xarray.testing.assert_equal(result["index"], whole["index"][-result.sizes["time"] :])
+    assert tw.verify(output).state == "complete"
 
 
 def test_a_pyramid_grows(source, output, fresh):
