@@ -100,6 +100,8 @@ def regrid_coordinate(array: RawArray, changes: DimensionChanges) -> RawArray | 
         resampled = _resample_across_seam(values, resampling)
     if resampled is None:
         return None
+    if (size := resampling.axis.size) and not np.allclose(np.abs(np.diff(resampled)), size, rtol=1e-3):
+        return None  # The pixels have another size now, as the planes of a deskewed scan do.
     attributes = {
         key: value
         for key, value in array.attributes.items()

@@ -209,3 +209,10 @@ def test_a_cval_of_nan_is_missing_in_packed_data(source, output):
     run(source / "sst", output, affine(1, offset=2, cval=math.nan))
     expected = open_dataset(source)["sst"].shift(lat=-2, lon=-2)
     np.testing.assert_array_equal(open_dataset(output)["sst"], expected)
+
+
+def test_deskew_drops_the_stage_positions_of_the_planes(source, output):
+    coordinates = {"z": np.arange(5) * 2.0, "y": np.arange(8) / 2, "x": np.arange(8) / 2}
+    xarray.Dataset({"scan": (tuple("zyx"), noise((5, 8, 8)))}, coordinates).to_zarr(source)
+    run(source, output, deskew(30, 2, pixel_size=0.5))
+    assert set(open_dataset(output).coords) == {"x"}
