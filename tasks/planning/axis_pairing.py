@@ -60,7 +60,7 @@ def _broadcast_axes(name: str, array: OpenedArray, given: ArrayDescription, give
         raise RefusedError(
             f"The input {name} has shape {_format_axes(array.description)}, but its step is given an array of "
             f"{_format_axes(given)}. It needs the same shape, but may lack axes or have a length of 1 along them. "
-            "Axes are paired by name, or else from the last, as in NumPy."
+            "Axes are paired by name, or else from the last, as in NumPy. Those of space must be in the same order."
         )
     return tuple(axis if own == length else None for axis, own, length in zip(axes, shape, lengths, strict=True))
 

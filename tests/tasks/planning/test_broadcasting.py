@@ -21,6 +21,13 @@ def minus(tile, other):
     return tile - other
 
 
+def test_a_map_in_another_order_is_told_so(source, output):
+    dataset = climate()
+    dataset.assign(turned=dataset["depth"].T).to_zarr(source)
+    with pytest.raises(tw.RefusedError, match="of space must be in the same order"):
+        run(source / "wind", output, minus, inputs={"other": source / "turned"})
+
+
 @tw.task(halo=1, mode=lambda mode: mode)
 def peak_of_product(tile, other, mode):
     assert other.ndim == tile.ndim
