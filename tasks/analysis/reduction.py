@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tilewright.core.errors import RefusedError
+from tilewright.core.errors import MissingAxisError, RefusedError
 from tilewright.core.grid import Shape
 from tilewright.core.validation import whole_number
 from tilewright.storage.arrays.metadata import AxisNames
@@ -235,7 +235,7 @@ def _reduce(step_input: StepInput, axis: AxisList, method: ReduceMethod = "mean"
     require_real(array)
     axes = tuple(sorted(axis_indices("axis", axis, array), reverse=True))
     if len(axes) == len(array.shape):
-        raise RefusedError("it would leave no axis. For a summary of a whole array, see `tilewright stats`.")
+        raise MissingAxisError("it would leave no axis. For a summary of a whole array, see `tilewright stats`.")
     if whole_number("ddof", ddof, least=0) and method != "std":
         raise RefusedError("ddof is for method=std.")
     regrid = _without(len(array.shape), axes)
@@ -285,9 +285,9 @@ class _ReduceType(Builtin[...]):
         super().__init__(_reduce, version=1)
         self.name = "reduce"
 
-    def for_variable(self, values: dict[str, Any], given_for: AxisNames, axes: AxisNames) -> dict[str, Any]:
+    def for_variable(self, values: dict[str, Any], given_for: ArrayDescription, axes: AxisNames) -> dict[str, Any]:
         given = values["axis"] if isinstance(values["axis"], tuple | list) else [values["axis"]]
-        names = [axis if isinstance(axis, str) else given_for[axis] for axis in given]
+        names = [axis if isinstance(axis, str) else given_for.axes[axis] for axis in given]
         return values | {"axis": tuple(name for name in names if name in axes) or tuple(names)}
 
 

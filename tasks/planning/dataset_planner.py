@@ -11,8 +11,10 @@ from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_first_few
 from tilewright.core.grid import Shape
+from tilewright.storage.checkpoint.marks import copied_arrays
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.raw_array import LARGE_BYTES
+from tilewright.storage.conventions.slicing import SlicedArray
 from tilewright.storage.conventions.variables import Dataset
 from tilewright.storage.formats.reading import DEFAULT_READING
 from tilewright.storage.locations import Location, store_at
@@ -64,6 +66,8 @@ class DatasetPlanner:
         interrupt: InterruptCheck,
     ) -> list[PlannedJob]:
         """The jobs of a dataset, given a pair for each data variable. If one variable is refused, all are."""
+        if not self._options["overwrite"]:
+            dataset = replace(dataset, copied_earlier=copied_arrays(store_at(output)))
         group = _VariableGroup(dataset, store_at(output))
         if dataset.store.contains(group.output):
             raise RefusedError(
@@ -82,7 +86,11 @@ class DatasetPlanner:
         zarr_format = group.results[processed[0]].metadata.layout.zarr_format
         copying = {"zarr_format": zarr_format, **{key: self._options[key] for key in ("overwrite", "accept", "memory")}}
         for name, pair in members.items():
-            if name in carried and (carried[name].numeric_bytes or 0) > LARGE_BYTES:
+            if (
+                name in carried
+                and (carried[name].numeric_bytes or 0) > LARGE_BYTES
+                and name not in dataset.copied_earlier
+            ):
                 planner = self._planner([copy], with_defaults(copying))
                 with _naming_variable(dataset, name):
                     jobs[name] = planner, *planner.plan(replace(pair, reading=DEFAULT_READING), {})
@@ -161,7 +169,7 @@ def _try_steps(steps: Sequence[Step], step_input: StepInput, first: Trial | None
     axes: set[str | None] = set()
     taken = []
     for position, given in enumerate(steps):
-        step = step_for(given, first.steps[position][1].axes, array.axes) if first else given
+        step = step_for(given, first.steps[position][1], array.axes) if first else given
         resolved = step.resolve(replace(step_input, array=array))
         taken.append((step, array))
         for operation in resolved.operations:
@@ -190,8 +198,12 @@ def _summary(dataset: Dataset, processed: Sequence[str], carried: Mapping[str, o
     """What becomes of each of a dataset's variables."""
     others = [name for name in dataset.arrays if name not in processed]
     lines = [f"{dataset.store}: processing {_listed(processed)}."]
-    if variables := [name for name in others if name in carried and name in dataset.variables]:
-        lines.append(f"  Carried over unchanged: {_listed(variables)}.")
+    variables = [name for name in others if name in carried and name in dataset.variables]
+    cut = [name for name in variables if isinstance(carried[name], SlicedArray)]
+    if unchanged := [name for name in variables if name not in cut]:
+        lines.append(f"  Carried over unchanged: {_listed(unchanged)}.")
+    if cut:
+        lines.append(f"  Cut to the selection: {_listed(cut)}.")
     if left_out := [name for name in others if name not in carried]:
         lines.append(f"  Left out, since they do not fit the new grid: {', '.join(left_out)}.")
     if dataset.groups:

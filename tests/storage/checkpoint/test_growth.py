@@ -11,6 +11,8 @@ from support.power_cuts import recording, restore
 import tilewright as tw
 from tilewright.ops import affine, copy, downsample, gaussian, label, maximum, reduce, select, threshold, uniform
 from tilewright.storage.checkpoint import lease
+from tilewright.storage.conventions import variables
+from tilewright.tasks.planning import dataset_planner
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Consolidated metadata")
 
@@ -79,6 +81,20 @@ def test_a_dataset_grows_with_its_coordinates(zarr_format, source, output, fresh
     xarray.testing.assert_equal(open_dataset(output)["time"], whole["time"])
 
 
+@pytest.mark.parametrize("step", [gaussian(1), select(time="1:", lat="2:")])
+def test_a_carried_variable_may_grow_large(step, source, output, monkeypatch):
+    for module in (dataset_planner, variables):
+        monkeypatch.setattr(module, "LARGE_BYTES", 100)
+    whole = climate(15).drop_vars("depth")
+    whole.isel(time=slice(12)).to_zarr(source)
+    run(source, output, step)
+    whole.isel(time=slice(12, None)).to_zarr(source, append_dim="time")
+    run(source, output, step)
+    result = open_dataset(output)
+    xarray.testing.assert_equal(result["index"], whole["index"][-result.sizes["time"] :])
+    assert tw.verify(output).state == "complete"
+
+
 def test_a_pyramid_grows(source, output, fresh):
     array = write(source, noise((3, 16, 16)), (1, 8, 8), dimension_names="tyx")
     first = run(source, output, copy, pyramid=1)
@@ -105,6 +121,15 @@ def test_a_rechunked_output_grows(source, output):
     array.append(noise((3, 32, 32), "float32", 1))
     assert computed(run(source, output, copy, **options)) == 16
     assert_same(read(output), array[...])
+
+
+def test_a_deconvolved_block_whose_halo_ends_just_before_the_old_end_is_computed_again(source, output, fresh):
+    array, step = write(source, noise((20, 8), "float32"), 4), tw.ops.deconvolve(np.ones((7, 1)), 3, halo=3, block=8)
+    run(source, output, step)
+    array.append(noise((12, 8), "float32", 1))
+    run(source, output, step)
+    run(source, anew := fresh(), step)
+    assert_same(read(output), read(anew))
 
 
 def test_edits_and_vanished_chunks_still_need_consent(source, output):

@@ -152,3 +152,67 @@ def test_bad_parameters_are_refused(step, message, source, output):
     write(source, noise((4, 4, 4)), 2, dimension_names="zyx")
     with pytest.raises(tw.RefusedError, match=message):
         run(source, output, step)
+
+
+@pytest.mark.parametrize("variable", ["", "sst"])
+def test_a_rotated_result_does_not_keep_the_transform_of_its_grid_mapping(variable, source, output):
+    dataset = climate().assign_coords(crs=((), 0, {"crs_wkt": "a CRS", "GeoTransform": "-1 2 0 50.5 0 -1"}))
+    dataset["sst"].attrs["grid_mapping"] = "crs"
+    dataset.to_zarr(source)
+    run(source / variable, output, affine(*rotation(30, np.full(2, 3.0))))
+    assert open_dataset(output)["crs"].attrs == {"crs_wkt": "a CRS"}
+    assert "lat" not in open_dataset(output).coords
+
+
+@pytest.mark.parametrize("matrix", [[[1, 0, 0], [0, 1, 2], [0, 0, 1]], [[0.8, -0.6, 0], [0.6, 0.8, 0], [0, 0, 1]]])
+def test_a_matrix_that_may_be_homogeneous_or_for_all_axes_is_refused(matrix, source, output, fresh):
+    write(source, data := noise((2, 9, 9), "float64"), 4, dimension_names="cyx")
+    with pytest.raises(tw.RefusedError, match=r"leave out its last row.*add a column of zeros"):
+        run(source, output, affine(matrix))
+    run(source, output, affine(matrix[:-1]))
+    np.testing.assert_allclose(read(output), [ndimage.affine_transform(each, matrix, order=1) for each in data])
+    run(source, square := fresh(), affine(np.pad(matrix, [(0, 0), (0, 1)])))
+    np.testing.assert_allclose(read(square), ndimage.affine_transform(data, matrix, order=1))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [affine([1, 0.5, 0.5], (0, 1, 2), (12, 5, 7)), affine(*rotation(30, np.full(2, 3.0)))],
+    ids=["for all axes", "for space"],
+)
+def test_each_variable_of_a_dataset_is_moved_alike_whatever_its_axes(step, source, output):
+    wind = climate()["wind"].drop_encoding()
+    xarray.Dataset({"wind": wind, "day": wind[0].drop_vars("time"), "turned": wind[0].drop_vars("time").T}).to_zarr(
+        source
+    )
+    run(source, output, step)
+    result = open_dataset(output)
+    for name in ("day", "turned"):
+        np.testing.assert_allclose(result[name].transpose("lat", "lon"), result["wind"][0], atol=1e-6)
+
+
+@tw.task(halo=0)
+def minus(tile, other):
+    return tile - other
+
+
+def test_a_task_after_deskew_takes_a_deskewed_input(source, output, tmp_path):
+    write(source, noise((5, 8, 8)), 4, dimension_names="zyx")
+    run(source, scan := tmp_path / "scan.ome.zarr", tw.ops.copy, pixel_size="z:2um,y:0.5um,x:0.5um")
+    run(scan, upright := tmp_path / "upright.ome.zarr", deskew(30))
+    run(scan, output, deskew(30), minus, inputs={"other": upright})
+    assert not read(output / "0").any()
+
+
+def test_a_cval_of_nan_is_missing_in_packed_data(source, output):
+    climate().to_zarr(source)
+    run(source / "sst", output, affine(1, offset=2, cval=math.nan))
+    expected = open_dataset(source)["sst"].shift(lat=-2, lon=-2)
+    np.testing.assert_array_equal(open_dataset(output)["sst"], expected)
+
+
+def test_deskew_drops_the_stage_positions_of_the_planes(source, output):
+    coordinates = {"z": np.arange(5) * 2.0, "y": np.arange(8) / 2, "x": np.arange(8) / 2}
+    xarray.Dataset({"scan": (tuple("zyx"), noise((5, 8, 8)))}, coordinates).to_zarr(source)
+    run(source, output, deskew(30, 2, pixel_size=0.5))
+    assert set(open_dataset(output).coords) == {"x"}
