@@ -50,7 +50,7 @@ class Affine(Remapping):
     def scratch_bytes(self, input_size: int, result_size: int) -> int:
         """For each axis that moves, places, offsets and weights, and a value that waits for its neighbour."""
         moved_axes = np.count_nonzero(np.count_nonzero(self.matrix[: self._leading_rank], axis=1) > 1)
-        per_result = 16 + 3 * self.work_dtype.itemsize + moved_axes * (24 + 2 * self.work_dtype.itemsize)
+        per_result = 16 + 5 * self.work_dtype.itemsize + moved_axes * (24 + 2 * self.work_dtype.itemsize)
         return input_size * (2 * self.dtype.itemsize + 2) + int(result_size * per_result)
 
     def constant_result(self, value: Any) -> Any:
@@ -143,7 +143,12 @@ def _sample(rows: Array, axes: Sequence[_Neighbours], offsets: Any = 0) -> Array
     if first.weight is None:
         return below
     below = below.astype(np.result_type(below.dtype, first.weight.dtype), copy=False)
-    values = _sample(rows, rest, offsets + first.above) - below
-    values *= first.weight
-    values += below
+    above = _sample(rows, rest, offsets + first.above)
+    with np.errstate(invalid="ignore"):
+        values = above - below
+        values *= first.weight
+        values += below
+        if rows.dtype.kind == "f":  # An infinity would cancel itself.
+            xp = array_module(rows)
+            values = xp.where(xp.isinf(below), below + above, values)
     return values

@@ -216,3 +216,9 @@ def test_deskew_drops_the_stage_positions_of_the_planes(source, output):
     xarray.Dataset({"scan": (tuple("zyx"), noise((5, 8, 8)))}, coordinates).to_zarr(source)
     run(source, output, deskew(30, 2, pixel_size=0.5))
     assert set(open_dataset(output).coords) == {"x"}
+
+
+def test_an_infinity_spreads_to_its_neighbours_and_is_not_lost(source, output):
+    write(source, np.array([1, np.inf, 3, 4, -np.inf, -np.inf, 7], "float32"), 3)
+    run(source, output, tw.ops.affine(matrix=[[1.0]], offset=0.5, mode="nearest"))
+    np.testing.assert_array_equal(read(output), [np.inf, np.inf, 3.5, -np.inf, -np.inf, -np.inf, 7])
