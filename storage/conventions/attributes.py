@@ -81,6 +81,8 @@ def inherit_metadata(source: Metadata, layout: Layout, result: ArrayDescription)
     attributes.pop(CATEGORICAL_ATTRIBUTE, None)
     if result.categorical:
         attributes[CATEGORICAL_ATTRIBUTE] = True
+    if "cell_methods" in attributes:  # CF reads it as all that was done to the values, in order.
+        attributes["cell_methods"] = " ".join([str(attributes["cell_methods"]), *result.cell_methods])
     attributes = without_stale_storage(attributes, keeps_type=layout.dtype == source.layout.dtype)
 
     has_named_axes = source.names is not None and None not in source.names

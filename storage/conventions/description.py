@@ -42,6 +42,7 @@ class ArrayDescription:
     source_packing: bool = True  # The source's packing has not been undone.
     source_nodata: bool = True  # The source's attributes still say rightly what is missing.
     from_mask: bool = False  # It is a mask, or was made from one, so 0 is its background.
+    cell_methods: tuple[str, ...] = ()  # The reductions so far, in CF's words, such as "time: mean".
     regrid: Regrid | None = None  # How these axes derive from the source's. None if no step has declared that.
 
     @property

@@ -25,6 +25,7 @@ from tilewright.tasks.steps.step import ResolvedStep, StepInput
 
 ReduceMethod = Literal["mean", "sum", "min", "max", "std", "count"]
 Partials = Sequence[Array]  # Arrays of one shape, that together stand for the elements which were combined so far.
+_CF_METHODS = {"mean": "mean", "min": "minimum", "max": "maximum"}  # The methods whose results keep their attributes.
 
 
 @dataclass(frozen=True)
@@ -249,6 +250,9 @@ def _reduce(step_input: StepInput, axis: AxisList, method: ReduceMethod = "mean"
         "count": _Count(*common),
     }
     result = _result_of(array, method, regrid)
+    if method in _CF_METHODS:
+        names = "".join(f"{array.axes[axis] or f'dim_{axis}'}: " for axis in sorted(axes))
+        result = replace(result, cell_methods=(*array.cell_methods, names + _CF_METHODS[method]))
     operation = Reduce(
         input_dtype=array.dtype,
         dtype=result.dtype,

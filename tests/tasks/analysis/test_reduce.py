@@ -175,3 +175,11 @@ def test_a_mean_over_an_area_carries_a_static_map_over(source, output):
     given, result = open_dataset(source), open_dataset(output)
     xarray.testing.assert_allclose(result[["sst", "wind"]], given[["sst", "wind"]].mean(("lat", "lon")))
     xarray.testing.assert_equal(result["depth"], given["depth"])
+
+
+def test_cell_methods_name_each_reduction(source, output):
+    dataset = climate()
+    dataset["sst"].attrs["cell_methods"] = "time: maximum"
+    dataset.to_zarr(source)
+    run(source / "sst", output, reduce("time"), reduce("lon", "min"))
+    assert open_dataset(output)["sst"].attrs["cell_methods"] == "time: maximum time: mean lon: minimum"
