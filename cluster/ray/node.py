@@ -16,11 +16,12 @@ from pathlib import Path
 from tilewright.cluster.ray.token import MODE_VARIABLE, TOKEN_VARIABLE
 from tilewright.tasks.usercode.shipped_files import SCRATCH_VARIABLE
 
-# The environment in which Ray reports no usage statistics and uploads nothing.
+# The environment in which Ray reports no usage statistics, uploads nothing and prints no tips.
 QUIET_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or under `uv run`, Ray uploads the working folder.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # The default of newer versions. Ray 2.55 warns unless it is set.
 }
 _MULTI_NODE_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # At "0", Ray uses loopback only.
 _LONGEST_FOLDER = 38  # Ray's socket paths begin with it, and must fit in 107 bytes.

@@ -120,8 +120,11 @@ def test_a_job_outlives_its_sender_is_cancelled_and_is_the_same_job_as_under_run
     assert (submitted["state"], tw.status(output).state, states(cluster)[name]) == ("submitted", "running", "running")
     desk.rename(tmp_path / "closed")  # The worker has not started yet.
 
-    wait_until(lambda: metrics(cluster, output).get("computed_objects_total", 0) >= 2)
-    seen = metrics(cluster, output)
+    def after_two_chunks():
+        seen = metrics(cluster, output)  # Ray 2.55 serves each report of a gauge only once.
+        return seen.get("computed_objects_total", 0) >= 2 and seen.get("done_objects", 0) >= 2 and seen
+
+    seen = wait_until(after_two_chunks)
     assert (seen["objects"], seen["workers"], seen["failed_objects"]) == (40, 1, 0)
     assert seen["source_bytes_total"] == seen["computed_objects_total"]
     assert 2 <= seen["done_objects"] <= recorded(output)
