@@ -5,6 +5,7 @@ from typing import Unpack
 
 from tilewright._launch import run_here, run_summary, submit_arrays
 from tilewright.cluster.submit.client import require_no_local_options
+from tilewright.core.errors import without_own_frames
 from tilewright.core.result import Result
 from tilewright.storage.locations import Location
 from tilewright.tasks.analysis.statistics import DEFAULT_BINS, DEFAULT_PERCENTILES
@@ -15,6 +16,7 @@ from tilewright.tasks.planning.summary_request import MeasureRequest, StatsReque
 from tilewright.tasks.steps.step import Step, StepType
 
 
+@without_own_frames
 def run(source: Sources, output: Location, *steps: Step | StepType, **options: Unpack[RunOptions]) -> Result:
     """Applies the steps to the Zarr array `source`, and writes `output`. The same call resumes.
 
@@ -29,6 +31,7 @@ def run(source: Sources, output: Location, *steps: Step | StepType, **options: U
     )
 
 
+@without_own_frames
 def submit(
     source: Sources,
     output: Location,
@@ -54,6 +57,7 @@ def submit(
     return submit_arrays(request, server, slurm, sbatch, wait=wait)
 
 
+@without_own_frames
 def measure(
     labels: Sources,
     image: Location | None = None,
@@ -78,6 +82,7 @@ def measure(
     return run_summary(request, server, submit=submit, wait=wait)
 
 
+@without_own_frames
 def stats(
     source: Sources,
     *,

@@ -1,10 +1,12 @@
 """Every error that Tilewright raises on purpose."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -60,6 +62,10 @@ class CorruptChunkError(FailedError):
     """Stored bytes do not decode to the chunk that the metadata describes."""
 
 
+class WrongResultError(FailedError):
+    """What a task returned for a tile is not what it declares, as in its shape or its dtype."""
+
+
 class StreamError(OSError):
     """A stream's receiver is out of reach, or refuses it. No other tile would fare better."""
 
@@ -71,6 +77,20 @@ def refusing_unreadable() -> Iterator[None]:
         yield
     except OSError as error:
         raise UnreadableError(f"Cannot read {error.filename or 'a store'}: {error.strerror or error}.") from error
+
+
+def without_own_frames(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes the traceback of a TilewrightError end at the call of a public function. Its message says the rest."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return function(*arguments, **keywords)
+        except TilewrightError as error:
+            error.__traceback__ = None
+            raise  # Unlike `raise error`, this does not add the present frame.
+
+    return call
 
 
 def none_if_invalid(read: Callable[[], T]) -> T | None:

@@ -1,5 +1,6 @@
 """The outcome of a run, or the state of an output, as callers and `--json` see it."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass, field
 from typing import Any
@@ -94,11 +95,16 @@ def failed_tile(failure: TileFailure) -> Box:
     return Box(tuple(failure.start), tuple(failure.stop))
 
 
+def error_pattern(message: str) -> str:
+    """What the messages of one error have in common, whatever the tile: all but the numbers outside of paths."""
+    return " ".join(word if "/" in word else re.sub(r"-?\b\d+\b", "#", word) for word in message.split())
+
+
 def group_by_error(failures: Iterable[TileFailure]) -> list[list[TileFailure]]:
-    """The failures in groups that have the same message, in the order in which the messages first appear."""
+    """The failures in groups that have the same error, in the order in which the errors first appear."""
     groups: dict[str, list[TileFailure]] = {}
     for failure in failures:
-        groups.setdefault(failure.error, []).append(failure)
+        groups.setdefault(error_pattern(failure.error), []).append(failure)
     return list(groups.values())
 
 

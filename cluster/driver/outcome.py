@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_first_few
-from tilewright.core.result import Counts, OutputResult, Result, StageResult
+from tilewright.core.result import Counts, OutputResult, Result, StageResult, error_pattern
 from tilewright.tasks.chunkio.meter import bottleneck
 from tilewright.tasks.planning.request import PlannedJob
 
@@ -78,13 +78,15 @@ def require_any_job(planned_jobs: Sequence[PlannedJob]) -> None:
 
 def problem_text(problems: Sequence[OutputResult], unfinished: int, total: int) -> str:
     """The error of a run of many. It gives each different problem once, with the first output that has it."""
-    paths: dict[str, list[str]] = {}
+    alike: dict[object, list[OutputResult]] = {}
     for output in problems:
-        paths.setdefault(str(output.error), []).append(output.path)
+        tile_errors = frozenset(error_pattern(failure.error) for failure in output.failures)
+        alike.setdefault(tile_errors or output.error, []).append(output)
     lines = [f"{unfinished:,} of {total:,} outputs are not complete."]
-    for error, each in list(paths.items())[:_MOST_PROBLEMS]:
-        where = format_first_few(each, len(each), 1)
+    for outputs in list(alike.values())[:_MOST_PROBLEMS]:
+        error = str(outputs[0].error)
+        where = format_first_few([outputs[0].path], len(outputs), 1)
         lines.append(error if error.startswith(f"{where} ") else f"{where}: {error}")
-    if len(paths) > _MOST_PROBLEMS:
+    if len(alike) > _MOST_PROBLEMS:
         lines.append("--json lists the rest.")
     return "\n".join(lines)

@@ -9,5 +9,5 @@ Start with `engine`, the life cycle of a run. It goes through these in turn:
 - At the end, `streaming` tells a receiver what the result holds.
 
 Meanwhile `run_stats` counts what is done, `progress` shows it, and `status_reporter` and `history` put it in the lease
-file. `settings` has the run's options, and `failures` words the errors that end a run.
+file. `settings` has the run's options, `failures` words the errors that end a run, and `waiting` a slow start.
 """

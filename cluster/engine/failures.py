@@ -35,6 +35,6 @@ def tiles_failure(failures: Sequence[Failure], tiles: int, *, gave_up: bool, any
     return FailedError(
         f"{summary}. Mend the cause and run again to compute only what is missing. "
         "After a change of the code, --accept new-code keeps the finished chunks. "
-        "Other parameters need --overwrite.\n"
+        "Other parameters or declarations need --overwrite.\n"
         f"Tile {first.box}: {first.fault.summary}\n{first.fault.traceback}".strip()
     )

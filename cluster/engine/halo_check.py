@@ -6,6 +6,7 @@ import numpy as np
 
 from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.engine.stage_runner import setup_limit
+from tilewright.cluster.engine.waiting import WAITING_SECONDS, waiting_message
 from tilewright.cluster.pools.pool import Pool, WorkerDied
 from tilewright.core.control import SuspendControl
 from tilewright.core.errors import RefusedError
@@ -21,7 +22,6 @@ log = job_logger(__name__)
 
 CHECK_SECONDS = 30.0  # The longest that a check may take, once the tasks are set up.
 _CANDIDATES_PER_KIND = 16  # The kinds are the largest stored objects, and random ones.
-_WAITING_SECONDS = 15.0  # Before the wait for a worker is logged.
 
 
 class HaloCheck:
@@ -56,7 +56,7 @@ class HaloCheck:
         """Sends the check to a worker, or to another if that one's node is lost, and waits for the outcome."""
         checker: int | None = None
         deadline: float | None = None  # None until the checker has answered at all.
-        warn_at = time.monotonic() + _WAITING_SECONDS
+        warn_at = time.monotonic() + WAITING_SECONDS
         while deadline is None or time.monotonic() < deadline:
             self._control.check()
             if checker is None and (workers := self._pool.workers(1)):
@@ -82,7 +82,7 @@ class HaloCheck:
                             self._pool.evict(worker)
                             return _not_checked(report.fault)
             if deadline is None and not self._pool.is_busy_elsewhere() and time.monotonic() > warn_at:
-                log.warning(f"No worker is ready. Waiting for a free {'GPU' if self._pool.gpu else 'CPU'}.")
+                log.warning(waiting_message(self._pool, has_answered=False))
                 warn_at = float("inf")
         assert checker is not None
         self._pool.evict(checker)

@@ -17,6 +17,7 @@ from tilewright.cluster.engine.auditor import StageAudit
 from tilewright.cluster.engine.progress import Progress
 from tilewright.cluster.engine.run_stats import Failure, RunStats, StageStats
 from tilewright.cluster.engine.settings import EngineSettings
+from tilewright.cluster.engine.waiting import WAITING_SECONDS, waiting_message
 from tilewright.cluster.pools.metrics_sample import MetricsSample
 from tilewright.cluster.pools.pool import Pool, WorkerDied, WorkerEvent, WorkerLeaving, WorkerTaken
 from tilewright.core.control import SuspendControl
@@ -24,6 +25,7 @@ from tilewright.core.digest import Integers
 from tilewright.core.errors import FailedError, FencedError
 from tilewright.core.grid import Box, numbers_in_mask
 from tilewright.core.logs import job_logger
+from tilewright.core.result import error_pattern
 from tilewright.storage.checkpoint.ledger import rewriting_notes
 from tilewright.storage.stores.staging import Staging
 from tilewright.tasks.worker import messages as m
@@ -34,12 +36,11 @@ _SETUP_FAILURES = 3  # So many in a row, with no worker ready, end the run.
 _SETUP_SECONDS = 120.0  # Allowed even under a shorter tile timeout: a model may take long to load.
 _POLL_SECONDS = 0.1
 _MAX_STEP_SECONDS = 2.0  # The most that one poll advances the pass's clock.
-_WAITING_SECONDS = 15.0  # Before the wait for a worker is logged. Workers take a few seconds to start.
 _UPDATE_SECONDS = 1.0  # Between two updates of the pool's size and of the metrics.
 _RATE_UPDATES = 10  # The published rate is the mean over so many updates.
 _COMPACT_SECONDS = 60.0
 _CLOSING_SECONDS = 2.0  # The part of the grace period that is kept for releasing the lease and stopping Ray.
-_LOGGED_FAILURES = 5
+_LOGGED_ERRORS = 5
 
 
 class SetupError(FailedError):
@@ -100,6 +101,10 @@ class StageRunner:
         self._setup_failures = 0
         self._suspending = False
 
+        # The errors of the tiles that were set aside.
+        self._error_patterns: set[str] = set()
+        self._held_warnings: list[str] = []
+
         # The pass's clock, in seconds from its start.
         self._now = 0.0
         self._last_poll = time.monotonic()
@@ -153,9 +158,9 @@ class StageRunner:
             if self._ready or self._pool.is_busy_elsewhere():
                 waiting_since = self._now
                 warned_of_wait = False
-            elif not warned_of_wait and self._now - waiting_since > _WAITING_SECONDS:
-                kind = "GPU" if self._pool.gpu else "CPU"
-                log.warning(f"No worker is ready. Waiting for a free {kind}, or for the task's set-up.")
+            elif not warned_of_wait and self._now - waiting_since > WAITING_SECONDS:
+                has_answered = any(worker in self._first_reply_at for worker in self._stagings)
+                log.warning(waiting_message(self._pool, has_answered=has_answered))
                 warned_of_wait = True
 
     def _add_worker(self, worker: int) -> None:
@@ -400,6 +405,7 @@ class StageRunner:
         self._stats.processed_bytes += count * self._object_bytes
         self._increments.update({"objects computed": count, "source bytes": count * self._object_bytes})
         self._progress.advance(count)
+        self._warn_of_failures()
 
     def _set_aside(self, index: int, fault: m.Fault) -> None:
         """Counts a unit as failed."""
@@ -407,8 +413,17 @@ class StageRunner:
         undone = ~self._done[objects.slices()]
         box = self.tiling.element_box(objects)
         self._stats.failures.append(Failure(self._stage.name, box, int(undone.sum()), fault))
-        if len(self._stats.failures) <= _LOGGED_FAILURES:
-            log.warning(f"Tile {box} is set aside: {fault.summary}")
+        pattern = error_pattern(fault.summary)
+        if pattern not in self._error_patterns and len(self._error_patterns) < _LOGGED_ERRORS:
+            self._error_patterns.add(pattern)
+            self._held_warnings.append(f"Tile {box} is set aside: {fault.mention}")
+        if self._objects_done:
+            self._warn_of_failures()
+
+    def _warn_of_failures(self) -> None:
+        """Logs the new errors. That waits for a tile to succeed: if none does, the run soon ends with the same."""
+        while self._held_warnings:
+            log.warning(self._held_warnings.pop(0))
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.errors import RefusedError
+from tilewright.core.errors import RefusedError, WrongResultError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
 from tilewright.core.redaction import HIDDEN, has_redacted_part, is_secret_name
@@ -266,10 +266,7 @@ def _evaluate_declaration(name: str, declared: Any, values: dict[str, Any]) -> A
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class UserOperation(Operation):
-    """The operation that calls a user's task on each tile, and checks what it returns.
-
-    A worker shortens a task's traceback to the frames after this file's, which it knows by the file's path.
-    """
+    """The operation that calls a user's task on each tile, and checks what it returns."""
 
     name: str
     packed_task: PackedTask
@@ -321,9 +318,9 @@ class UserOperation(Operation):
     def _checked_result(self, result: Any, xp: Any, shape: Shape) -> Array:
         """What the task returned for a tile of `shape`, as an array of `xp`. Raises unless it is as declared."""
         if not (on_gpu(result) or hasattr(result, "__array__")):
-            raise TypeError(f"{self.name} returned {type(result).__name__}, not an array.")
+            raise WrongResultError(f"{self.name} returned {type(result).__name__}, not an array.")
         if isinstance(result, np.ma.MaskedArray):
-            raise TypeError(
+            raise WrongResultError(
                 f"{self.name} returned a masked array, whose mask would be lost. "
                 "Declare @tw.task(nodata=...), or return its .filled()."
             )
@@ -336,9 +333,11 @@ class UserOperation(Operation):
                 else "Return the same extent, as the halo is trimmed for you, or declare scale, drop_axes or add_axes."
             )
             returned = format_shape(result.shape) or "a scalar"
-            raise ValueError(f"{self.name} was given a tile of {format_shape(shape)} and returned {returned}. {remedy}")
+            raise WrongResultError(
+                f"{self.name} was given a tile of {format_shape(shape)} and returned {returned}. {remedy}"
+            )
         if result.dtype != self.dtype:
-            raise TypeError(
+            raise WrongResultError(
                 f"{self.name} returned {result.dtype}, but its dtype is {self.dtype}. "
                 f'Declare @tw.task(dtype="{result.dtype}"), or convert the result.'
             )

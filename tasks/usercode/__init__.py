@@ -11,4 +11,5 @@ function refers to by reading its `bytecode`. Fingerprinting and shipping both f
   `packed_stage` only refers to.
 - Dependencies: `code_survey` finds the files and libraries that the code names, and `file_log` the files that it
   opens. Both leave out `environment_files`.
+- Errors: `tracebacks` keeps the user's own frames.
 """

@@ -15,6 +15,7 @@ from types import CodeType, ModuleType
 
 from tilewright.core.errors import RefusedError, suggest_name
 from tilewright.core.redaction import redact
+from tilewright.tasks.usercode.tracebacks import tilewright_files
 from tilewright.tasks.usercode.user_code import LOADED_BY_PATH, is_library_file, is_tilewright
 
 _user_folders: set[Path] = set()  # Where the user's files have been looked for.
@@ -206,7 +207,7 @@ def _explaining_errors(location: str) -> Iterator[None]:
             for frame in traceback.extract_tb(error.__traceback__)
             if frame.filename[0] != "<"
             and not is_library_file(frame.filename)
-            and frame.filename not in _tilewright_files()
+            and frame.filename not in tilewright_files()
         ]
         cause = redact(f"{type(error).__name__}: {error}")
         if isinstance(error, SyntaxError) and error.filename and os.path.isfile(error.filename):
@@ -222,9 +223,3 @@ def _explaining_errors(location: str) -> Iterator[None]:
         raise RefusedError(f"Cannot load {location}: {where}{cause}") from None
     finally:
         _importing.reset(token)
-
-
-def _tilewright_files() -> set[str | None]:
-    """The files of Tilewright's own imported modules."""
-    ours = (module for name, module in list(sys.modules.items()) if is_tilewright(name))
-    return {getattr(module, "__file__", None) for module in ours}

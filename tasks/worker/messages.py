@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.errors import TilewrightError
+from tilewright.core.errors import TilewrightError, WrongResultError
 from tilewright.core.redaction import redact
 from tilewright.storage.checkpoint.ledger import Ledger, Records
 from tilewright.storage.checkpoint.record import JobRecord
@@ -18,6 +18,7 @@ from tilewright.tasks.chunkio.meter import Span
 from tilewright.tasks.compute.tiling import Tiling
 from tilewright.tasks.usercode.packed_stage import PackedStage
 from tilewright.tasks.usercode.payloads import Piece
+from tilewright.tasks.usercode.tracebacks import format_traceback
 
 
 @dataclass(frozen=True)
@@ -87,18 +88,20 @@ class Fault:
 
     summary: str
     traceback: str = ""
+    is_wrong_result: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Fault":
         """Describes an error, with secrets redacted. Tilewright's own errors get no traceback."""
         if isinstance(error, TilewrightError):
-            return cls(redact(str(error)))
-        report = traceback.TracebackException.from_exception(error)
-        # A task's author wants the frames from their own code on, if there are any.
-        calls = [i for i, frame in enumerate(report.stack) if frame.filename.endswith("tasks/steps/task.py")]
-        if calls and calls[0] + 1 < len(report.stack):
-            del report.stack[: calls[0] + 1]
-        return cls(redact(f"{type(error).__name__}: {report}"), redact("".join(report.format())))
+            return cls(redact(str(error)), is_wrong_result=isinstance(error, WrongResultError))
+        message = traceback.TracebackException(type(error), error, None)  # Which copes with a broken `__str__`.
+        return cls(redact(f"{type(error).__name__}: {message}"), redact(format_traceback(error)))
+
+    @property
+    def mention(self) -> str:
+        """What to say of it in passing. A wrong result is explained only once, by the error that ends the run."""
+        return "the task's result is not as declared." if self.is_wrong_result else self.summary
 
 
 @dataclass(frozen=True)

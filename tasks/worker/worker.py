@@ -157,7 +157,7 @@ class Worker:
             if device.is_unusable():
                 raise
             device.sync()
-            checked = m.HaloCheckResult(remark=f"The halo was not checked, as that failed: {m.Fault.of(error).summary}")
+            checked = m.HaloCheckResult(remark=f"The halo was not checked, as that failed: {m.Fault.of(error).mention}")
         session.report(checked)
 
     def _run_stage(self, session: Session, begin: m.Begin, device: Device) -> None:
