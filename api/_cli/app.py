@@ -19,6 +19,7 @@ from tilewright._cli.command import (
     run_and_print,
     stdout_to_stderr,
 )
+from tilewright._cli.help import CommandGroup
 from tilewright._cli.options import RunCommand, SubmitCommand, SummaryCommand
 from tilewright._cli.receive import run_receiver as receive_stream
 from tilewright._launch import run_here, run_summary, submit_arrays
@@ -27,6 +28,7 @@ from tilewright._terminal.plan import plan_lines
 from tilewright._terminal.status import status_lines
 from tilewright._terminal.status_map import map_drawer
 from tilewright._terminal.summaries import statistics_lines, table_lines
+from tilewright._terminal.wrapping import fitted, terminal_width
 from tilewright.cluster.doctor.doctor import finding_lines as doctor_lines
 from tilewright.cluster.doctor.doctor import run_checks
 from tilewright.cluster.driver.signals import suspending
@@ -46,6 +48,7 @@ from tilewright.tasks.planning.summary_request import MeasureRequest, StatsReque
 from tilewright.tasks.steps.builtin import BUILTINS
 
 app = typer.Typer(
+    cls=CommandGroup,
     help="Run a function over Zarr arrays too large for one machine.\n\n"
     "Exit status: 0 complete; 1 failed or damaged; 2 refused; 75 unfinished or held by another run, so try again.",
     no_args_is_help=True,
@@ -309,7 +312,7 @@ def doctor(
         findings = run_checks(sources or [], output, server=server, address=address)
     failed = any(finding.state == "failed" for finding in findings)
     described = {"state": "failed" if failed else "ok", "checks": [asdict(finding) for finding in findings]}
-    print(json.dumps(described) if as_json else "\n".join(doctor_lines(findings)))
+    print(json.dumps(described) if as_json else fitted("\n".join(doctor_lines(findings)), sys.stdout))
     raise typer.Exit(int(failed))
 
 
@@ -363,7 +366,9 @@ def ops(
     if as_json:
         print(json.dumps({"steps": [step_parser.describe_step_type(kind) for kind in kinds]}, default=str))
     else:
-        print("\n".join(line for kind in kinds for line in step_parser.usage_lines(kind, detailed=bool(step))))
+        width = terminal_width(sys.stdout)
+        lines = (line for kind in kinds for line in step_parser.usage_lines(kind, width, detailed=bool(step)))
+        print(escape_controls("\n".join(lines)))
 
 
 @app.command()

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 import typer
 
 from tilewright._terminal.errors import error_text
+from tilewright._terminal.wrapping import fitted
 from tilewright.core.errors import HeldError, TilewrightError
-from tilewright.core.redaction import escape_controls, redact_word
+from tilewright.core.redaction import redact_word
 from tilewright.core.result import Result, error_result
 
 
@@ -62,7 +63,9 @@ def run_and_print(action: Callable[[], Result], as_json: bool, lines: Callable[[
     redirection = stdout_to_stderr() if as_json else contextlib.nullcontext()
     with exiting_on_error(as_json), redirection:
         result = action()
-    output_lines = [json.dumps(result.to_dict())] if as_json else lines(result)
-    for line in output_lines:
-        print(escape_controls(line))
+    if as_json:
+        print(json.dumps(result.to_dict()))
+    else:
+        for line in lines(result):
+            print(fitted(line, sys.stdout))
     return result

@@ -2,17 +2,20 @@
 
 import os
 import re
-import textwrap
 from collections.abc import Sequence
 from inspect import Parameter
 from typing import Any, NamedTuple
 
+from tilewright._terminal.wrapping import wrap
 from tilewright.core.errors import RefusedError, suggest_name
 from tilewright.tasks.planning.patterns import NEEDS_PATTERN, is_pattern
 from tilewright.tasks.steps.builtin import BUILTINS
+from tilewright.tasks.steps.docstrings import parameter_meanings
 from tilewright.tasks.steps.step import Step, StepType
 from tilewright.tasks.usercode import parameters
 from tilewright.tasks.usercode.importing import load_object
+
+_MAX_TEXT_WIDTH = 100
 
 
 class _UnparsedStep(NamedTuple):
@@ -96,15 +99,25 @@ def parse_inputs(words: Sequence[str]) -> dict[str, str]:
     return inputs
 
 
-def usage_lines(kind: StepType, *, detailed: bool) -> list[str]:
-    """What `ops` prints of one step: how to type it, its summary, and if `detailed` what each parameter takes."""
-    words = [_parameter_usage(name, parameter) for name, parameter in kind.parameters.items()]
-    lines = [" ".join([kind.name, *words])]
-    lines += textwrap.wrap(kind.summary, 100, initial_indent="    ", subsequent_indent="    ")
-    if detailed:
-        for name, parameter in kind.parameters.items():
-            lines.append(f"    {name}: {parameters.describe_annotation(parameter.annotation)}")
-    return lines
+def usage_lines(kind: StepType, width: int | None, *, detailed: bool) -> list[str]:
+    """What `ops` prints of one step: how to type it, its summary, and if `detailed` each parameter's type and meaning.
+
+    `width` is the terminal's, if there is one.
+    """
+    usage = " ".join([kind.name, *(_parameter_usage(name, parameter) for name, parameter in kind.parameters.items())])
+    paragraphs = [f"    {kind.summary}"] if kind.summary else []
+    if detailed and kind.parameters:
+        paragraphs.append("")
+        longest = max(map(len, kind.parameters))
+        for parameter in describe_step_type(kind)["parameters"]:
+            name, takes = parameter["name"], parameter["takes"]
+            meaning = f"{parameter['meaning'].removesuffix('.')}. " if parameter["meaning"] else ""
+            paragraphs.append(f"    {name:<{longest}}  {meaning}Takes {takes}.")
+    text_width = min(width or _MAX_TEXT_WIDTH, _MAX_TEXT_WIDTH)
+    return [
+        *(wrap(usage, width) if width else [usage]),
+        *(line for text in paragraphs for line in wrap(text, text_width)),
+    ]
 
 
 def _parameter_usage(name: str, parameter: Parameter) -> str:
@@ -118,6 +131,7 @@ def _parameter_usage(name: str, parameter: Parameter) -> str:
 
 def describe_step_type(kind: StepType) -> dict[str, Any]:
     """What `ops --json` prints of one step."""
+    meanings = parameter_meanings(kind.__doc__)
     descriptions = []
     for name, parameter in kind.parameters.items():
         required = parameter.default is parameter.empty
@@ -125,6 +139,7 @@ def describe_step_type(kind: StepType) -> dict[str, Any]:
             {
                 "name": name,
                 "takes": parameters.describe_annotation(parameter.annotation),
+                "meaning": meanings.get(name),
                 "required": required,
                 "default": None if required else parameter.default,
             }

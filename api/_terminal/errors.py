@@ -1,8 +1,10 @@
 """Errors and failed tiles as a command prints them."""
 
+import sys
+
+from tilewright._terminal.wrapping import fitted
 from tilewright.core.errors import TilewrightError
 from tilewright.core.formatting import format_first_few, plural
-from tilewright.core.redaction import escape_controls
 from tilewright.core.result import TileFailure, failed_tile, group_by_error
 
 _MAX_ERRORS = 50
@@ -10,7 +12,7 @@ _MAX_TILES_PER_ERROR = 3
 
 
 def error_text(error: TilewrightError) -> str:
-    """The message that a command prints for an error. If tiles of its only output failed, it lists them."""
+    """The message that a command prints on stderr for an error. If tiles of its only output failed, it lists them."""
     lines = [str(error)]
     outputs = error.result.outputs if error.result else []
     if error.state == "failed" and len(outputs) == 1:
@@ -18,7 +20,7 @@ def error_text(error: TilewrightError) -> str:
         is_from_verify = bool(output.damaged or output.edited)
         if output.failures and not is_from_verify:
             lines = [str(error).partition("\n")[0], *failure_lines(output.failures)]
-    return escape_controls("tilewright: " + "\n".join(lines))
+    return fitted("tilewright: " + "\n".join(lines), sys.stderr)
 
 
 def failure_lines(failures: list[TileFailure]) -> list[str]:

@@ -6,14 +6,15 @@ from collections import deque
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from tilewright._terminal.wrapping import fitted
 from tilewright.cluster.engine.progress import Progress
 from tilewright.core.formatting import format_rate
-from tilewright.core.redaction import escape_controls
 
 _BAR_INTERVAL_SECONDS = 0.1
 _LINE_INTERVAL_SECONDS = 5.0
 _SAMPLE_INTERVAL_SECONDS = 0.2
 _RATE_WINDOW_SECONDS = 20.0  # The rate is an average over about this long.
+_FIGURES_WIDTH = 56  # The columns that are kept for the figures beside the bar.
 
 
 class _Sample(NamedTuple):
@@ -35,7 +36,7 @@ class ProgressDisplay(Progress):
 
     def write(self, text: str) -> None:
         """Prints a line, above the bar if there is one."""
-        text = escape_controls(text)
+        text = fitted(text, sys.stderr)
         if self._bar:
             self._bar.console.print(text, markup=False, highlight=False, soft_wrap=True)
         elif not self._quiet:
@@ -83,9 +84,16 @@ class ProgressDisplay(Progress):
         from rich.console import Console
         from rich.progress import BarColumn, TextColumn
         from rich.progress import Progress as Bar
+        from rich.table import Column
 
-        columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[figures]}")
-        self._bar = Bar(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+        # In a narrow terminal the bar gives way, and then the text wraps. By default Rich would cut the text short.
+        console = Console(stderr=True)
+        columns = (
+            TextColumn("{task.description}", table_column=Column()),
+            BarColumn(min(max(console.width - len(self._name) - _FIGURES_WIDTH, 4), 40)),
+            TextColumn("{task.fields[figures]}", table_column=Column()),
+        )
+        self._bar = Bar(*columns, console=console, transient=True, redirect_stdout=False)
         self._bar_task = self._bar.add_task(
             self._name, total=self._total, completed=self._done, figures=self._figures()
         )

@@ -37,7 +37,15 @@ def deconvolve(
     halo: Sizes | None = None,
     block: Sizes | None = None,
 ) -> ResolvedStep:
-    """Richardson-Lucy deconvolution, with the PSF in a TIFF or .npy file. Gives floats, and resumes within a tile."""
+    """Richardson-Lucy deconvolution, with the PSF in a TIFF or .npy file. Gives floats, and resumes within a tile.
+
+    psf: the point spread function, sampled as the data is and centred at length // 2. Its sum does not matter.
+    iterations: how many times the estimate is refined. More sharpen further, and amplify noise.
+    halo: how many pixels are read around each block. More bring the result closer to the whole array's. By default it
+        follows from the PSF and the iterations.
+    block: the side of the blocks that are deconvolved together, in pixels. By default 128 in 3-D and 1,024 in 2-D, or
+        three halos if that is more.
+    """
     array = step_input.array
     require_real(array)
     count = whole_number("iterations", iterations, least=1)

@@ -170,7 +170,12 @@ def default_method(array: ArrayDescription) -> DownsampleMethod:
 
 @builtin_step()
 def downsample(step_input: StepInput, factor: Sizes = 2, *, method: DownsampleMethod | None = None) -> ResolvedStep:
-    """One cell for each box of factor cells: their mean, max or mode. By default the mode of labels, else the mean."""
+    """One pixel for each box of factor pixels: their mean, max or mode. By default the mode of labels, else the mean.
+
+    factor: how many pixels along an axis become one. One number is for every axis of space. Or give one for each axis,
+        or by name, as in y:2,x:2.
+    method: what stands for each box. The mode is its most frequent value.
+    """
     array = step_input.array
     method = method or default_method(array)
     require_choice("method", method, DownsampleMethod)

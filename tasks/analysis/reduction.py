@@ -229,7 +229,12 @@ def _without(rank: int, dropped: Sequence[int]) -> Regrid:
 
 
 def _reduce(step_input: StepInput, axis: AxisList, method: ReduceMethod = "mean", *, ddof: int = 0) -> ResolvedStep:
-    """The mean, sum, min, max, std or count along axes of any length, which go. Missing pixels are left out."""
+    """The mean, sum, min, max, std or count along axes of any length, which go. Missing pixels are left out.
+
+    axis: the axis to reduce along, or several, by name or position, as in time or z,y. One must remain.
+    method: what to make of the valid pixels along those axes. std is their standard deviation.
+    ddof: what method=std subtracts from the count before dividing by it. 1 gives the sample's deviation.
+    """
     array = step_input.array
     require_choice("method", method, ReduceMethod)
     require_real(array)

@@ -8,4 +8,5 @@ Start with `step`, the contract: a `StepType` with parameters is a `Step`, which
 - `task` makes one of a user's function or class. `reshaping` checks what it declares about its result's axes.
 
 Both check their parameters with `checks`, and are given the values of packed data by `decoding`.
+`docstrings` reads their help.
 """

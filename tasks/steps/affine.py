@@ -65,7 +65,16 @@ def affine(
     mode: EdgeMode = "constant",
     cval: float | None = None,
 ) -> ResolvedStep:
-    """SciPy's affine_transform: each pixel is the input at matrix @ index + offset. Labels are not interpolated."""
+    """SciPy's affine_transform: each pixel is the input at matrix @ index + offset. Labels are not interpolated.
+
+    matrix: maps an index of the result to one of the input, for all axes or those of space. It is a square matrix such
+        as [[0,1],[1,0]], its diagonal, a homogeneous matrix, or a .npy file.
+    offset: what is added to the mapped index, in pixels of the input.
+    output_shape: the result's length along each axis. By default the input's.
+    order: 0 takes the nearest pixel, and 1 interpolates linearly. By default 0 for labels, and otherwise 1.
+    mode: what lies beyond the input. With constant it is cval, and nearest repeats the edge.
+    cval: the value beyond the input, with mode=constant. By default missing, or 0 if the input has no no-data value.
+    """
     array = step_input.array
     require_choice("mode", mode, EdgeMode)
     full_matrix, full_offset = _full_transform(matrix, offset, array)
@@ -87,7 +96,15 @@ def deskew(
     order: Order | None = None,
     cval: float | None = None,
 ) -> ResolvedStep:
-    """Shears a stage-scanned light sheet upright. angle is the sheet's to the scan, and step the scan's in µm."""
+    """Shears a stage-scanned light sheet upright.
+
+    angle: the degrees between the sheet and the scan. A negative angle shears the other way.
+    step: the micrometres that the stage moves between planes. By default the source's pixel size along z.
+    along: the axis within each plane that the sample moves along, by name or position. By default y.
+    pixel_size: the micrometres for each pixel along that axis. By default the source's, or that of --pixel-size.
+    order: 0 takes the nearest pixel, and 1 interpolates linearly. By default 0 for labels, and otherwise 1.
+    cval: the value beyond the input. By default missing, or 0 if the input has no no-data value.
+    """
     array = step_input.array
     space = [axis for axis, spatial in enumerate(array.spatial) if spatial][-3:]
     if len(space) < 3:

@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.core.errors import RefusedError
 from tilewright.core.named_axes import AxisName
 from tilewright.tasks.compute.arrays import DType
+from tilewright.tasks.steps.docstrings import summary_of
 from tilewright.tasks.steps.step import ResolvedStep, Step, StepInput, StepType
 from tilewright.tasks.usercode.fingerprint import describe_value
 from tilewright.tasks.usercode.parameters import parameters_of
@@ -31,12 +32,11 @@ class Builtin(StepType, Generic[P]):
     is_builtin = True  # For fingerprints, which must not depend on a built-in step's insides.
 
     def __init__(self, build: Callable[Concatenate[Any, P], Any], version: int) -> None:
-        # These attributes, by name, enter the fingerprint of any task whose code refers to a built-in step.
         self._build: Callable[..., Any] = build
         self._version = version
         self.name = build.__name__
         self.__doc__ = build.__doc__
-        self.summary = inspect.getdoc(build) or ""
+        self.summary = summary_of(build.__doc__)
         self.parameters = {
             name: parameter.replace(annotation=np.dtype) if name == "dtype" else parameter
             for name, parameter in list(parameters_of(build).items())[1:]
@@ -62,6 +62,7 @@ def builtin_step(
 ) -> Callable[[Callable[Concatenate[StepInput, P], ResolvedStep]], Builtin[P]]:
     """Registers a function of a `StepInput` and parameters as a step.
 
+    Its docstring is the step's help, and says what each parameter means: see `docstrings`.
     The function checks its parameters, and handles missing data itself.
     Raise `version` when the step's results change, so that a half-done output is not continued.
     Set `reads_lengths` if the function looks at the array's shape, and `reads_details` if at its channels' names or its

@@ -51,7 +51,10 @@ def copy(array: ArrayDescription) -> Operations:
 
 @filter_step(keeps_values=True)
 def cast(array: ArrayDescription, dtype: DTypeLike) -> Operations:
-    """Rounds and clips to another type."""
+    """Rounds and clips to another type.
+
+    dtype: the result's type, such as uint8 or float32.
+    """
     return [op.Cast(**_operation_fields(array, dtype))]
 
 
@@ -65,7 +68,14 @@ def rescale(
     out_range: tuple[float, float] | None = None,
     dtype: DTypeLike | None = None,
 ) -> Operations:
-    """x * scale + offset. Or maps in_range onto out_range, by default the type's range, and clips."""
+    """x * scale + offset. Or maps in_range onto out_range, by default the type's range, and clips.
+
+    scale: what each value is multiplied by.
+    offset: what is then added.
+    in_range: the two input values that become the ends of out_range, as in 100,1500. It replaces scale and offset.
+    out_range: what the ends of in_range become. By default the range of an integer result's type, or 0,1 for floats.
+    dtype: the result's type. By default the input's.
+    """
     fields = _operation_fields(array, dtype)
     if in_range is None and out_range is None:
         return [op.Rescale(**fields, origin=0.0, scale=scale, offset=offset, bounds=None)]
@@ -86,7 +96,10 @@ def rescale(
 
 @filter_step(keeps_units=False)
 def threshold(array: ArrayDescription, level: int | float) -> Operations:
-    """1 where x > level and 0 elsewhere, as uint8."""
+    """1 where x > level and 0 elsewhere, as uint8.
+
+    level: the value that a pixel must exceed. For packed data it is in physical units.
+    """
     require_real(array)
     if not isinstance(level, Real) or math.isnan(level):
         raise RefusedError(f"level must be one number, but is {level!r}.")
@@ -128,7 +141,16 @@ def gaussian(
     cval: float = 0.0,
     dtype: DTypeLike | None = None,
 ) -> Operations:
-    """Gaussian blur, or with order its derivatives."""
+    """Gaussian blur, or with order its derivatives.
+
+    sigma: the Gaussian's standard deviation in pixels. One number is for every axis of space. Or give one for each
+        axis, or by name, as in z:1,y:2,x:2. With 0 an axis is left alone.
+    order: which derivative to take along each axis. 0 blurs, 1 gives the slope, and 2 the curvature.
+    truncate: where the Gaussian is cut off, in standard deviations.
+    mode: how the array goes on beyond its edge, as in SciPy.
+    cval: the value beyond the edge, with mode=constant.
+    dtype: the result's type. By default the input's, but floats for a derivative of integers.
+    """
     return [_gaussian_operation(array, sigma, order, truncate, dtype, mode=mode, cval=cval)]
 
 
@@ -142,7 +164,15 @@ def gradient_magnitude(
     cval: float = 0.0,
     dtype: DTypeLike | None = None,
 ) -> Operations:
-    """The length of the Gaussian gradient, over the axes whose sigma is not 0."""
+    """The length of the Gaussian gradient, over the axes whose sigma is not 0.
+
+    sigma: the Gaussian's standard deviation in pixels. One number is for every axis of space. Or give one for each
+        axis, or by name, as in z:1,y:2,x:2. With 0 an axis is left alone.
+    truncate: where the Gaussian is cut off, in standard deviations.
+    mode: how the array goes on beyond its edge, as in SciPy.
+    cval: the value beyond the edge, with mode=constant.
+    dtype: the result's type. By default float32, or float64 if the input needs that.
+    """
     require_real(array)
     dtype = _dtype_or_float(array, dtype)
     rank = len(array.shape)
@@ -165,7 +195,14 @@ def uniform(
     cval: float = 0.0,
     dtype: DTypeLike | None = None,
 ) -> Operations:
-    """The mean over a box."""
+    """The mean over a box.
+
+    size: the box's side in pixels. One number is for every axis of space. Or give one for each axis, or by name, as in
+        z:1,y:5,x:5.
+    mode: how the array goes on beyond its edge, as in SciPy.
+    cval: the value beyond the edge, with mode=constant.
+    dtype: the result's type. By default the input's.
+    """
     fields = _operation_fields(array, dtype, per_axis("size", size, len(array.shape)))
     weights = tuple(np.full(length, 1 / length) if length > 1 else None for length in fields["window"])
     return [op.Separable(**fields, mode=mode, cval=cval, weights=weights)]
@@ -181,7 +218,14 @@ def _rank_filter_fields(array: ArrayDescription, size: Any, dtype: Any, mode: Mo
 def median(
     array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> Operations:
-    """The median over a box."""
+    """The median over a box.
+
+    size: the box's side in pixels. One number is for every axis of space. Or give one for each axis, or by name, as in
+        z:1,y:5,x:5.
+    mode: how the array goes on beyond its edge, as in SciPy.
+    cval: the value beyond the edge, with mode=constant.
+    dtype: the result's type. By default the input's.
+    """
     fields = _rank_filter_fields(array, size, dtype, mode, cval)
     count = math.prod(fields["window"])
     if count > _MAX_MEDIAN_VALUES:
@@ -193,7 +237,14 @@ def median(
 def minimum(
     array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> Operations:
-    """The minimum over a box."""
+    """The minimum over a box.
+
+    size: the box's side in pixels. One number is for every axis of space. Or give one for each axis, or by name, as in
+        z:1,y:5,x:5.
+    mode: how the array goes on beyond its edge, as in SciPy.
+    cval: the value beyond the edge, with mode=constant.
+    dtype: the result's type. By default the input's.
+    """
     return [op.Extremum(**_rank_filter_fields(array, size, dtype, mode, cval), largest=False)]
 
 
@@ -201,7 +252,14 @@ def minimum(
 def maximum(
     array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> Operations:
-    """The maximum over a box."""
+    """The maximum over a box.
+
+    size: the box's side in pixels. One number is for every axis of space. Or give one for each axis, or by name, as in
+        z:1,y:5,x:5.
+    mode: how the array goes on beyond its edge, as in SciPy.
+    cval: the value beyond the edge, with mode=constant.
+    dtype: the result's type. By default the input's.
+    """
     return [op.Extremum(**_rank_filter_fields(array, size, dtype, mode, cval), largest=True)]
 
 
@@ -217,7 +275,14 @@ def _morphology(fields: dict[str, Any], *, dilate_first: bool) -> Operations:
 def opening(
     array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> Operations:
-    """Grey opening by a box: removes small bright spots."""
+    """Grey opening by a box: removes small bright spots.
+
+    size: the box's side in pixels. One number is for every axis of space. Or give one for each axis, or by name, as in
+        z:1,y:5,x:5.
+    mode: how the array goes on beyond its edge, as in SciPy.
+    cval: the value beyond the edge, with mode=constant.
+    dtype: the result's type. By default the input's.
+    """
     return _morphology(_rank_filter_fields(array, size, dtype, mode, cval), dilate_first=False)
 
 
@@ -225,7 +290,14 @@ def opening(
 def closing(
     array: ArrayDescription, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> Operations:
-    """Grey closing by a box: fills small dark holes."""
+    """Grey closing by a box: fills small dark holes.
+
+    size: the box's side in pixels. One number is for every axis of space. Or give one for each axis, or by name, as in
+        z:1,y:5,x:5.
+    mode: how the array goes on beyond its edge, as in SciPy.
+    cval: the value beyond the edge, with mode=constant.
+    dtype: the result's type. By default the input's.
+    """
     return _morphology(_rank_filter_fields(array, size, dtype, mode, cval), dilate_first=True)
 
 
@@ -233,7 +305,12 @@ def closing(
 def laplace(
     array: ArrayDescription, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> Operations:
-    """The sum of second differences over the spatial axes."""
+    """The sum of second differences over the spatial axes.
+
+    mode: how the array goes on beyond its edge, as in SciPy.
+    cval: the value beyond the edge, with mode=constant.
+    dtype: the result's type. By default float32, or float64 if the input needs that.
+    """
     weights = np.zeros([3 if spatial else 1 for spatial in array.spatial])
     centre = tuple(length // 2 for length in weights.shape)
     for axis in np.flatnonzero(array.spatial).tolist():
@@ -251,7 +328,13 @@ def convolve(
     cval: float = 0.0,
     dtype: DTypeLike | None = None,
 ) -> Operations:
-    """Convolution with weights that have the array's axes, or its spatial ones."""
+    """Convolution with weights that have the array's axes, or its spatial ones.
+
+    weights: the kernel, as nested lists such as [[1,2],[3,4]], or a .npy file. It is not normalised.
+    mode: how the array goes on beyond its edge, as in SciPy.
+    cval: the value beyond the edge, with mode=constant.
+    dtype: the result's type. By default float32, or float64 if the input needs that.
+    """
     fields = _operation_fields(array, _dtype_or_float(array, dtype), weights.shape)
     return [op.Correlation(**fields, mode=mode, cval=cval, weights=np.flip(weights), flipped=True)]
 
@@ -260,7 +343,13 @@ def convolve(
 def diffuse(
     array: ArrayDescription, *, iterations: int, kappa: float, rate: float | None = None, dtype: DTypeLike | None = None
 ) -> Operations:
-    """Perona-Malik diffusion: smooths differences below kappa and keeps edges. Resumes within a tile."""
+    """Perona-Malik diffusion: smooths differences below kappa and keeps edges. Resumes within a tile.
+
+    iterations: how many steps of diffusion to take. Each reaches one pixel further.
+    kappa: the difference between neighbours, in the input's units, above which an edge is kept.
+    rate: how far each iteration goes. It is at most 1 / (2 * the number of axes of space), and by default half that.
+    dtype: the result's type. By default the input's.
+    """
     require_real(array)
     count = whole_number("iterations", iterations, least=1)
     max_rate = 1 / (2 * max(sum(array.spatial), 1))

@@ -62,7 +62,11 @@ def _indexing(array: ArrayDescription, regrid: Regrid, parameters: dict[str, Any
 
 
 def _select(step_input: StepInput, index: str | None = None, **axes: Any) -> ResolvedStep:
-    """NumPy's indexing, by the names of axes or with index by position: c=1 z=10:40, c=DAPI, or index=1,10:40."""
+    """NumPy's indexing, by the names of axes or with index by position: c=1 z=10:40, c=DAPI, or index=1,10:40.
+
+    index: a position or START:STOP:STEP for each axis, from the first. A position drops its axis, and ... stands for
+        the axes in between. AXIS=VALUE selects along one axis by its name instead.
+    """
     array = step_input.array
     given = by_position("it", axes, array.axes)
     for axis, word in _by_place(index, len(array.shape)).items():
@@ -160,7 +164,10 @@ class _Select(Builtin[...]):
 
 
 def _transpose(step_input: StepInput, axes: AxisList | None = None) -> ResolvedStep:
-    """Puts the axes in this order, by name or position: axes=lat,lon,time. By default it reverses them."""
+    """Puts the axes in this order, by name or position: axes=lat,lon,time. By default it reverses them.
+
+    axes: every axis of the input once, in the order that the result is to have.
+    """
     array = step_input.array
     rank = len(array.shape)
     order = axis_indices("axes", tuple(reversed(range(rank))) if axes is None else axes, array)

@@ -66,7 +66,14 @@ def _difference(values: Array, opened: Array, dtype: DType) -> Array:
 def tophat(
     step_input: StepInput, size: Sizes, *, mode: Mode = "reflect", cval: float = 0.0, dtype: DTypeLike | None = None
 ) -> ResolvedStep:
-    """White top-hat by a box: removes the background, and keeps bright features that are smaller than the box."""
+    """White top-hat by a box: removes the background, and keeps bright features that are smaller than the box.
+
+    size: the box's side in pixels, which should exceed the features to keep. One number is for every axis of space. Or
+        give one for each axis, or by name, as in z:1,y:25,x:25.
+    mode: how the array goes on beyond its edge, as in SciPy.
+    cval: the value beyond the edge, with mode=constant.
+    dtype: the result's type. By default the input's.
+    """
     array = step_input.array
     opened = opening.resolve({"size": size, "mode": mode, "cval": cval}, step_input)
     result_dtype = array.dtype if dtype is None else numeric_dtype(dtype)

@@ -36,7 +36,22 @@ def infer(
     channels: int | None = None,
     dtype: DTypeLike | None = None,
 ) -> ResolvedStep:
-    """Slides a PyTorch model over the array, and blends its windows. model is an exported or TorchScript file."""
+    """Slides a PyTorch model over the array, and blends its windows. model is an exported or TorchScript file.
+
+    model: a file from torch.export.save or torch.jit.save, or in Python a module or a function of a tensor. It takes
+        float32 (batch, channels, *window), and returns that shape with any number of channels.
+    window: the size in pixels of what the model sees at once. Give one length for all axes of space, one for each of
+        the last few, or lengths by name. Other axes are taken slice by slice.
+    overlap: the fraction of a window that it shares with the next.
+    blend: how overlapping windows are weighted. With gaussian their middles count most, and with flat all is equal.
+    activation: what is applied to the model's channels after the blending. With argmax each pixel gets a class.
+    half: whether the model runs with float16 autocast. The blending stays in float32.
+    batch: how many windows the model is given at once. By default it suits the device, and halves if memory runs out.
+    channel_axis: the source's axis of channels, by name or position. By default the metadata's.
+    channels: how many channels the model returns. By default one window is tried on the CPU, so give it for a model
+        that needs a GPU.
+    dtype: the result's type. By default float32, or after argmax the narrowest unsigned type.
+    """
     array = step_input.array
     require_real(array)
     require_choice("blend", blend, Blend)

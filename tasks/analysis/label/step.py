@@ -29,7 +29,12 @@ from tilewright.tasks.steps.step import JobChain, ResolvedStep, StepInput
 def label(
     step_input: StepInput, connectivity: int | Literal["full"] = 1, *, min_size: int = 1, dtype: DTypeLike = "uint32"
 ) -> ResolvedStep:
-    """Numbers the connected non-zero cells 1 to N as SciPy does, less objects below min_size. It ends a chain."""
+    """Numbers the connected non-zero pixels 1 to N as SciPy does, less objects below min_size. It ends a chain.
+
+    connectivity: which neighbours touch. 1 is by faces, 2 by edges too, and full by corners too.
+    min_size: the fewest pixels that an object may have. Smaller ones become background.
+    dtype: the integer type of the labels. The job fails if the objects outnumber it.
+    """
     array = step_input.array
     label_dtype = numeric_dtype(dtype)
     spatial_axes = sum(array.spatial)
