@@ -327,15 +327,18 @@ def status(output: Output, as_json: Json = False) -> None:
 def report(
     output: Output,
     to: Annotated[Path | None, _option("FILE", "By default NAME-report.html in the current folder.")] = None,
+    region: Annotated[
+        str | None, _option("A:B,C:D", "Zoom to this box of the output, such as z=10:11,y=0:200.")
+    ] = None,
 ) -> None:
     """Write one HTML page about a job, finished or not.
 
-    It has slices, a map of the chunks, the throughput and the bottleneck.
+    It has slices, a map of the chunks, the throughput, and the bottleneck with what to do about it.
     """
     from tilewright._report.page import write_report
 
     with exiting_on_error(False):
-        print(write_report(output, to))
+        print(write_report(output, to, region))
 
 
 @app.command()

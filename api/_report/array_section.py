@@ -3,15 +3,19 @@
 from collections.abc import Iterator, Sequence
 
 from tilewright._report import figures
+from tilewright._report.advice import remedies
 from tilewright._report.job_details import job_details
-from tilewright._report.markup import Html, join_html, note, state_badge, tag, truncate
+from tilewright._report.markup import Html, join_html, note, state_badge, tag, truncate, with_options
 from tilewright._report.slice_pairs import slice_pairs
 from tilewright._report.slices import StageState
 from tilewright._report.times import format_duration
+from tilewright._report.zoom import selected_box
 from tilewright._terminal.chunk_map import MapSize, axis_labels, build_chunk_map, failed_boxes
 from tilewright.cluster.driver.summary import PHASES
 from tilewright.cluster.engine.history import history_of
+from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_bytes, format_first_few, format_rate, plural
+from tilewright.core.grid import Box
 from tilewright.core.result import Counts, OutputResult, TileFailure, failed_tile, group_by_error, total_counts
 from tilewright.storage.arrays.target import recorded_target
 from tilewright.storage.checkpoint import lease
@@ -24,13 +28,15 @@ from tilewright.storage.stores.store import Store
 from tilewright.tasks.chunkio.meter import bottleneck
 
 _MAX_MAP_SIZE = MapSize(panels=8, rows=78, columns=78)
+_MIN_TELLING_SECONDS = 5.0
 _MAX_ERRORS = 10
 _MAX_TILES_PER_ERROR = 12
 
 
-def array_section(output: OutputResult, title: str, *, only_array: bool) -> Html:
+def array_section(output: OutputResult, title: str, zoom: Box | RefusedError | None, *, only_array: bool) -> Html:
     """An array's progress, slices, chunk maps, throughput, failures and job.
 
+    `zoom` is the box of the report's --region, or why that does not suit this array.
     The only array of a report gets more slices, and larger ones.
     """
     store = store_at(output.path)
@@ -45,9 +51,11 @@ def array_section(output: OutputResult, title: str, *, only_array: bool) -> Html
 
     parts.append(_summary_cards(total_counts(output.stages), noun, history))
     if output.error:
-        parts.append(tag("p", truncate(output.error, 2000), class_="error"))
-    parts += _slices_and_maps(store, record, output.failures, only_array=only_array)
+        parts.append(tag("p", with_options(truncate(output.error, 2000)), class_="error"))
+    parts += _slices_and_maps(store, record, output.failures, zoom, only_array=only_array)
     parts.append(_performance(history))
+    if history and (slowest := bottleneck(history["busy"])):
+        parts += _advice(remedies(slowest, record, store, devices), history)
     parts += _failed_tiles(output.failures)
     parts += [tag("h3", "Job"), job_details(store, record, output, devices, history)]
     return join_html(parts)
@@ -68,11 +76,20 @@ def _summary_cards(counts: Counts, noun: str, history: ThroughputHistory | None)
 
 
 def _slices_and_maps(
-    store: Store, record: JobRecord, failures: Sequence[TileFailure], *, only_array: bool
+    store: Store,
+    record: JobRecord,
+    failures: Sequence[TileFailure],
+    zoom: Box | RefusedError | None,
+    *,
+    only_array: bool,
 ) -> list[Html]:
-    """The slices of the main stage's result and of its source, then the chunk map of every stage."""
+    """The slices of the main stage's result and of its source, then the chunk map of every stage.
+
+    Of several stages, those that are finished are folded away.
+    """
     pictures = note("The array is empty." if record.main_stage else "The result is a table.")
-    maps = []
+    maps: list[Html] = []
+    finished_maps: list[Html] = []
     for number, stage in enumerate(record.stages):
         layout = recorded_target(stage).layout
         if not layout.total:
@@ -86,11 +103,32 @@ def _slices_and_maps(
         heading = f"{layout.noun.capitalize()}s"
         if len(record.stages) > 1:
             heading += f" of {stage['name']}"
-        maps += [tag("h3", heading), figures.map_figure(chunk_map, layout, labels)]
+        figure = join_html([tag("h3", heading), figures.map_figure(chunk_map, layout, labels)])
+        is_folded = len(record.stages) > 1 and done.all() and not failed
+        (finished_maps if is_folded else maps).append(figure)
         if stage is record.main_stage:
             state = StageState(ledger, layout, done, outside, failed)
-            pictures = join_html(slice_pairs(record, state, labels, only_array=only_array))
+            pictures = join_html(_pictures(record, state, labels, zoom, only_array=only_array))
+    if count := len(finished_maps):
+        summary = tag("summary", f"{count:,} finished {plural(count, 'stage')}")
+        maps.append(tag("details", summary, *finished_maps, class_="stages"))
     return [tag("h3", "Source and result"), pictures, *maps]
+
+
+def _pictures(
+    record: JobRecord, state: StageState, labels: list[str], zoom: Box | RefusedError | None, *, only_array: bool
+) -> Iterator[Html]:
+    """The slices within the box that was asked for, or else within what the job selects."""
+    whole = Box.whole(state.layout.shape)
+    if isinstance(zoom, RefusedError):
+        yield note(f"This array is not zoomed. {zoom}")
+    if isinstance(zoom, Box) and len(zoom.shape) == len(whole.shape) and zoom.overlap(whole) == zoom:
+        yield note(f"Zoomed to {zoom}.")
+    elif (zoom := selected_box(record, state)) != whole:
+        yield note(
+            with_options(f"Zoomed to {zoom}, around what the job selects. Give the report --region for another.")
+        )
+    yield from slice_pairs(record, state, labels, zoom, only_array=only_array)
 
 
 def _performance(history: ThroughputHistory | None) -> Html:
@@ -101,6 +139,14 @@ def _performance(history: ThroughputHistory | None) -> Html:
     if slowest := bottleneck(history["busy"]):
         halves.append(tag("div", tag("h3", f"Bottleneck: {PHASES[slowest]}"), figures.phases_figure(history["busy"])))
     return tag("div", *halves, class_="halves")
+
+
+def _advice(sentences: Sequence[str], history: ThroughputHistory) -> Iterator[Html]:
+    """The list of what would make the job faster."""
+    yield tag("h3", "To go faster")
+    yield tag("ul", *(tag("li", with_options(sentence)) for sentence in sentences))
+    if history["points"][-1][0] < _MIN_TELLING_SECONDS:
+        yield note("This job worked for only a few seconds, so a larger one may have another bottleneck.")
 
 
 def _failed_tiles(failures: Sequence[TileFailure]) -> Iterator[Html]:
@@ -114,6 +160,6 @@ def _failed_tiles(failures: Sequence[TileFailure]) -> Iterator[Html]:
         if group[0].traceback:
             children.append(tag("pre", group[0].traceback))
         attributes = {"open": ""} if number == 0 else {}
-        yield tag("details", *children, **attributes)
+        yield tag("details", *children, class_="error", **attributes)
     if len(groups) > _MAX_ERRORS:
         yield note(f"And {len(groups) - _MAX_ERRORS:,} other errors, which “tilewright status --json” lists.")

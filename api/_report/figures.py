@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright._report.label_colours import coloured_labels
 from tilewright._report.markup import Html, join_html, note, tag
 from tilewright._report.png import encode_png
 from tilewright._report.slices import FAILED, NO_DATA, NOT_SELECTED, TO_DO, UNREADABLE, VALUE, Slice
 from tilewright._report.times import format_duration
 from tilewright._terminal.chunk_map import ChunkMap
-from tilewright.core.formatting import format_rate
+from tilewright.core.formatting import format_rate, plural
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.checkpoint.run_status import ThroughputHistory
 from tilewright.tasks.chunkio.meter import SECTIONS, bottleneck
@@ -31,6 +32,14 @@ class _Contrast(NamedTuple):
 
     low: float
     high: float
+
+
+class _Picture(NamedTuple):
+    """A slice as it is drawn."""
+
+    pixels: NDArray[Any]  # Indices into the palette, or RGB if that is empty.
+    palette: bytes
+    scale: str  # A few words on what its shades stand for.
 
 
 # For the pixels of a slice that have no value, in the order of their kinds' numbers.
@@ -65,19 +74,28 @@ _MAP_PALETTE = bytes.fromhex("".join(_MAP_COLOURS))
 _MAX_THROUGHPUT_BINS = 60
 # The throughput chart's size, and the edges of its plot area, in SVG units.
 _CHART_WIDTH, _CHART_HEIGHT = 520, 200
-_PLOT_LEFT, _PLOT_TOP, _PLOT_BOTTOM = 76, 20, 176
+_PLOT_LEFT, _PLOT_TOP, _PLOT_BOTTOM = 92, 20, 176
 
 
-def slices_figure(sides: Mapping[str, Slice | str], caption: str) -> Html:
-    """Slices of one place side by side, each under its name. A side that is a string says why it has no picture."""
+def slices_figure(sides: Mapping[str, Slice | str], caption: str, backdrop: Slice | None = None) -> Html:
+    """Slices of one place side by side, each under its name. A side that is a string says why it has no picture.
+
+    Labels are drawn over `backdrop`, which has their shape.
+    """
     slices = {name: side for name, side in sides.items() if isinstance(side, Slice)}
-    contrasts = {name: _own_contrast(side) for name, side in slices.items()}
+    contrasts = {name: _own_contrast(side) for name, side in slices.items() if side.labels is None}
     shared_contrast = _shared_contrast(contrasts.values())
     aspect_ratio = _aspect_ratio(slices.values())
     pictures = []
     for name, side in sides.items():
         if isinstance(side, Slice):
-            pictures.append(_slice_picture(name, side, shared_contrast or contrasts[name], aspect_ratio))
+            if side.labels is None:
+                picture = _grey_picture(side, shared_contrast or contrasts[name])
+            else:
+                picture = _label_picture(side.labels, side.kinds, backdrop, next(iter(contrasts.values()), None))
+            style = f"aspect-ratio:{aspect_ratio:.4f}"
+            image = _inline_image(picture.pixels, picture.palette, alt=f"{name} slice", style=style)
+            pictures.append(tag("figure", tag("figcaption", tag("b", name), tag("span", picture.scale)), image))
         else:
             pictures.append(tag("figure", tag("figcaption", tag("b", name)), tag("p", side, class_="absent")))
     swatches = [
@@ -115,23 +133,44 @@ def _aspect_ratio(images: Iterable[Slice]) -> float:
     return min(max(width / height, 0.75), 10)
 
 
-def _slice_picture(name: str, image: Slice, contrast: _Contrast | None, aspect_ratio: float) -> Html:
-    """A slice in greys, with colours where it has no value, under its name and its grey scale."""
-    low, high = contrast or (0, 0)
-    if low < high:
-        with np.errstate(all="ignore"):  # Everything is halved, since the range of float64 itself overflows.
-            brightness = (image.values / 2 - low / 2) / (high / 2 - low / 2)
-        scale = f"black {low:.6g}, white {high:.6g}"
+def _grey_picture(image: Slice, contrast: _Contrast | None) -> _Picture:
+    """A slice in greys, with colours where it has no value."""
+    greys = np.rint(_brightness(image, contrast) * _WHITE)
+    pixels = _plane(np.where(image.kinds == VALUE, greys, _WHITE + image.kinds))
+    if contrast is None:
+        scale = "no values here"
+    elif contrast.low < contrast.high:
+        scale = f"black {contrast.low:.6g}, white {contrast.high:.6g}"
     else:
-        brightness = np.full(image.values.shape, 1.0 if low > 0 else 0.0)
-        scale = f"every value is {low:.6g}" if contrast else "no values here"
-    greys = np.rint(np.nan_to_num(brightness).clip(0, 1) * _WHITE)
-    pixels = np.atleast_2d(np.where(image.kinds == VALUE, greys, _WHITE + image.kinds).squeeze())
-    return tag(
-        "figure",
-        tag("figcaption", tag("b", name), tag("span", scale)),
-        _inline_image(pixels, _SLICE_PALETTE, alt=f"{name} slice", style=f"aspect-ratio:{aspect_ratio:.4f}"),
-    )
+        scale = f"every value is {contrast.low:.6g}"
+    return _Picture(pixels, _SLICE_PALETTE, scale)
+
+
+def _label_picture(
+    labels: NDArray[Any], kinds: NDArray[np.uint8], backdrop: Slice | None, contrast: _Contrast | None
+) -> _Picture:
+    """A slice of labels in colour, over a backdrop in this contrast if there is one."""
+    greys = _plane(255 * _brightness(backdrop, contrast) * (backdrop.kinds == VALUE)) if backdrop else None
+    pixels = coloured_labels(_plane(labels), greys)
+    for kind, swatch in _KIND_SWATCHES.items():
+        pixels[_plane(kinds) == kind] = list(bytes.fromhex(swatch.colour))
+    count = np.count_nonzero(np.unique(labels))
+    return _Picture(pixels, b"", f"{count:,} {plural(count, 'label')} here" + (", over the source" if backdrop else ""))
+
+
+def _brightness(image: Slice, contrast: _Contrast | None) -> NDArray[np.float64]:
+    """A slice's values, from 0 for black to 1 for white."""
+    low, high = contrast or (0, 0)
+    if low >= high:
+        return np.full(image.values.shape, 1.0 if low > 0 else 0.0)
+    with np.errstate(all="ignore"):  # Everything is halved, since the range of float64 itself overflows.
+        brightness: NDArray[np.float64] = np.nan_to_num((image.values / 2 - low / 2) / (high / 2 - low / 2))
+    return brightness.clip(0, 1)
+
+
+def _plane(values: NDArray[Any]) -> NDArray[Any]:
+    """A slice's values as rows and columns."""
+    return np.atleast_2d(values.squeeze())
 
 
 def map_figure(chunk_map: ChunkMap, layout: Layout, labels: Sequence[str]) -> Html:

@@ -1,6 +1,7 @@
 """Builds HTML. Every string is escaped, unless it is markup that was made here."""
 
 import html
+import re
 from collections.abc import Iterable
 from importlib.resources import files
 
@@ -38,6 +39,12 @@ def truncate(text: str, limit: int) -> str:
 def note(text: str) -> Html:
     """A paragraph in small print."""
     return tag("p", text, class_="note")
+
+
+def with_options(text: str) -> Html:
+    """A sentence with its --options as code, which is not broken at their hyphens."""
+    parts = re.split(r"(?<!\S)(--accept [a-z-]+|--[a-z-]+)", text)  # Every second one is an option.
+    return join_html(tag("code", part) if number % 2 else part for number, part in enumerate(parts))
 
 
 def state_badge(state: str) -> Html:

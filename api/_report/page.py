@@ -1,5 +1,6 @@
 """`tilewright report`: writes one HTML page that needs no other file. It changes nothing in the output."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -8,8 +9,11 @@ from tilewright._inspect import status
 from tilewright._report.array_section import array_section
 from tilewright._report.markup import Html, document, note, state_badge, tag, truncate
 from tilewright._report.times import format_timestamp
+from tilewright._report.zoom import asked_box
 from tilewright.core.errors import RefusedError, refusing_unreadable
+from tilewright.core.grid import Box
 from tilewright.core.result import OutputResult, Result, total_counts
+from tilewright.storage.conventions.axes import enclosing_image
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning.patterns import NAME
@@ -21,15 +25,20 @@ _STATE_ORDER = {"failed": 0, "running": 1, "complete": 3}
 _OTHER_STATES_ORDER = 2
 
 
-def write_report(output: str, to: Path | None) -> Path:
-    """Writes the report on an output, and returns its path. The only file that it replaces is an earlier report."""
+def write_report(output: str, to: Path | None, region: str | None = None) -> Path:
+    """Writes the report on an output, and returns its path. The only file that it replaces is an earlier report.
+
+    Its slices keep to `region`, which is in the output's own pixels.
+    """
     result = status(output)
     store = store_at(output)
     while NAME in store.root:  # A pattern goes by the folder that holds its arrays.
         store = store.split()[0]
-    path = _destination(store, [store_at(output), *(store_at(array.path) for array in result.outputs)], to)
     with refusing_unreadable():
-        content = _render(store, result)
+        image = _image_or_self(store)
+        outputs = [store_at(output), *(store_at(array.path) for array in result.outputs)]
+        path = _destination(image, outputs if image is store else [image, *outputs], to)
+        content = _render(image, result, region)
     try:
         if _holds_other_content(path):
             raise RefusedError(f"{path} already exists, and is not a report. Choose another file with --to.")
@@ -56,7 +65,7 @@ def _destination(store: Store, outputs: list[Store], to: Path | None) -> Path:
         return not store.remote and any(real_path.is_relative_to(os.path.realpath(output.root)) for output in outputs)
 
     if to is None:
-        name = Path(f"{store.split()[1].removesuffix('.zarr')}-report.html")
+        name = Path(f"{_store_name(store).replace('.zarr/', '/').removesuffix('.zarr').replace('/', '-')}-report.html")
         return Path(store.root).parent / name if is_inside_output(name) else name.absolute()
     to = Path(os.path.expanduser(to))
     if is_inside_output(to):
@@ -64,25 +73,51 @@ def _destination(store: Store, outputs: list[Store], to: Path | None) -> Path:
     return to.absolute()
 
 
-def _render(store: Store, result: Result) -> bytes:
+def _render(store: Store, result: Result, region: str | None) -> bytes:
     """The page: a table of the arrays unless there is only one, then a section for each that has been begun."""
     only_array = len(result.outputs) == 1 and result.state == result.outputs[0].state
     begun = (output for output in result.outputs if output.stages or only_array)
     detailed = sorted(begun, key=lambda output: _STATE_ORDER.get(output.state, _OTHER_STATES_ORDER))[:_MAX_SECTIONS]
     anchors = {output.path: f"array-{number}" for number, output in enumerate(detailed)}
+    zooms = {} if region is None else _zooms(detailed, region)
     body = [tag("header", tag("h1", _TITLE), note(f"{store} as of {format_timestamp(time.time())}"))]
     if not only_array:
         body.append(_overview(store, result, anchors))
     for output in detailed:
-        section = array_section(output, _array_name(store, output), only_array=only_array)
+        section = array_section(output, _array_name(store, output), zooms.get(output.path), only_array=only_array)
         body.append(tag("section", section, id=anchors[output.path]))
     body.append(note("Progress is as the ledger tells it. “tilewright verify” checks that against the chunks."))
-    return document(f"{store.split()[1]}: {_TITLE}", *body)
+    return document(f"{_store_name(store)}: {_TITLE}", *body)
+
+
+def _zooms(outputs: list[OutputResult], region: str) -> dict[str, Box | RefusedError]:
+    """The box that a region names in each output, by its path. Refuses a region that suits none."""
+    zooms = {output.path: asked_box(store_at(output.path), region) for output in outputs}
+    errors = [zoom for zoom in zooms.values() if isinstance(zoom, RefusedError)]
+    if errors and len(errors) == len(zooms):
+        raise errors[0]
+    return zooms
+
+
+def _image_or_self(store: Store) -> Store:
+    """The OME-Zarr image that an array is a level of, or else the store itself."""
+    ome, level_path = enclosing_image(store)
+    with contextlib.suppress(LookupError, TypeError):
+        if any(level["path"] == level_path for level in ome["multiscales"][0]["datasets"]):
+            for _ in level_path.split("/"):
+                store = store.split()[0]
+    return store
+
+
+def _store_name(store: Store) -> str:
+    """A store's name. One that is only a number, as a well's field is, comes after those of the folders above it."""
+    parent, name = store.split()
+    return f"{_store_name(parent)}/{name}" if name.isdigit() else name
 
 
 def _array_name(store: Store, output: OutputResult) -> str:
-    """An array's path within the store, or the store's own name if it is the array."""
-    return store.split()[1] if output.path == store.root else output.path.removeprefix(store.root + "/")
+    """The store's name, and an array's path within it. An image's level goes by the image."""
+    return _store_name(store) + _image_or_self(store_at(output.path)).root.removeprefix(store.root)
 
 
 def _overview(store: Store, result: Result, anchors: dict[str, str]) -> Html:

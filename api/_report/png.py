@@ -9,17 +9,18 @@ from numpy.typing import NDArray
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 # PNG's colour types.
 _GREYSCALE = 0
+_RGB = 2
 _INDEXED = 3
 
 
 def encode_png(pixels: NDArray[np.uint8], palette: bytes = b"") -> bytes:
-    """A PNG file of a 2-D image. Its pixels are grey levels, or else indices into a palette of RGB triples."""
-    height, width = pixels.shape
-    colour_type = _INDEXED if palette else _GREYSCALE
+    """A PNG file of a 2-D image. Its pixels are grey levels, indices into a palette, or RGB along a third axis."""
+    height, width = pixels.shape[:2]
+    colour_type = _INDEXED if palette else _RGB if pixels.ndim == 3 else _GREYSCALE
     blocks = [_block(b"IHDR", struct.pack(">2I5B", width, height, 8, colour_type, 0, 0, 0))]
     if palette:
         blocks.append(_block(b"PLTE", palette))
-    scanlines = np.pad(pixels, ((0, 0), (1, 0)))  # Each row starts with its filter type, which is 0 for none.
+    scanlines = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # Each starts with its filter type: 0 for none.
     blocks.append(_block(b"IDAT", zlib.compress(scanlines.tobytes())))
     blocks.append(_block(b"IEND", b""))
     return _SIGNATURE + b"".join(blocks)

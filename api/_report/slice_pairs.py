@@ -31,6 +31,8 @@ from tilewright.tasks.planning.sources import describe_array
 # The longest side of a slice, in pixels: for a report's only array, and for one of several.
 _LARGE_SIDE = 768
 _SMALL_SIDE = 256
+# These may rotate or shear, which a job's record does not say. Then no slice of the source lies under the result's.
+_WARPING_STEPS = ("affine", "deskew")
 
 
 class OpenArray(NamedTuple):
@@ -40,8 +42,10 @@ class OpenArray(NamedTuple):
     metadata: Metadata
 
 
-def slice_pairs(record: JobRecord, state: StageState, labels: list[str], *, only_array: bool) -> Iterator[Html]:
-    """A figure of the source and the result for each plane that is shown. One of several arrays gets just one."""
+def slice_pairs(
+    record: JobRecord, state: StageState, labels: list[str], zoom: Box, *, only_array: bool
+) -> Iterator[Html]:
+    """A figure of the source and the result for each plane shown of `zoom`. One of several arrays gets just one."""
     layout = state.layout
     source = _open_source(record, state.ledger.store, layout)
     result = open_result(state.ledger.store, layout)
@@ -56,11 +60,12 @@ def slice_pairs(record: JobRecord, state: StageState, labels: list[str], *, only
     else:
         is_spatial = (True,) * len(layout.shape)
 
-    focus = slices.choose_focus(state)
-    planes = slices.choose_planes(layout.shape, is_spatial)
+    is_warped = any(name.partition(" ")[0] in _WARPING_STEPS for name in record.identity["steps"])
+    focus = slices.choose_focus(state, zoom)
+    planes = slices.choose_planes(zoom.shape, is_spatial)
     side = _LARGE_SIDE if only_array else _SMALL_SIDE
     for axes in planes if only_array else planes[:1]:
-        source_box = result_box = slices.window_around(focus, axes, side, layout)
+        source_box = result_box = slices.window_around(focus, axes, side, layout, zoom)
         source_sentence = ""
         if isinstance(source, OpenArray):
             source_layout = source.metadata.layout
@@ -68,19 +73,29 @@ def slice_pairs(record: JobRecord, state: StageState, labels: list[str], *, only
             if regrid.changes:
                 source_sentence = f" The source's is {_format_window(source_box, source_layout)}."
         source_side = _read(source, source_box, None)
-        if isinstance(source_side, Slice):  # Its picture must lie the same way round as the result's.
-            values, kinds = regrid.permute(source_side.values), regrid.permute(source_side.kinds)
-            source_side = Slice(values, kinds, source_side.chunks_read)
-        sides = {
-            "Source": source_side,
-            "Result": _read(result, result_box, slices.result_kinds(result_box, state)),
-        }
+        result_side = _read(result, result_box, slices.result_kinds(result_box, state))
+        backdrop = None
+        if isinstance(source_side, Slice):
+            if _has_labels(result_side) and not _has_labels(source_side) and not is_warped:
+                backdrop = slices.under_result(source_side, source_box, result_box, regrid)
+            source_side = _permuted(source_side, regrid)
+        sides = {"Source": source_side, "Result": result_side}
         chunks = sum(shown.chunks_read for shown in sides.values() if isinstance(shown, Slice))
         caption = _describe_window(result_box, layout, labels) + source_sentence
         caption += f" Stored values, from {chunks:,} {plural(chunks, 'chunk')}."
         if is_complex:
             caption += " Complex numbers show as their magnitude."
-        yield slices_figure(sides, caption)
+        yield slices_figure(sides, caption, backdrop)
+
+
+def _has_labels(side: Slice | str) -> bool:
+    return isinstance(side, Slice) and side.labels is not None
+
+
+def _permuted(image: Slice, regrid: Regrid) -> Slice:
+    """A slice of the source, the same way round as the result's."""
+    labels = None if image.labels is None else regrid.permute(image.labels)
+    return Slice(regrid.permute(image.values), regrid.permute(image.kinds), image.chunks_read, labels)
 
 
 def open_result(store: Store, layout: Layout) -> OpenArray | str:

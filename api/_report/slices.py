@@ -38,6 +38,7 @@ class Slice:
     values: NDArray[np.float64]
     kinds: NDArray[np.uint8]  # For each pixel: VALUE, NO_DATA and so on.
     chunks_read: int  # How many were asked for, whether or not they were there.
+    labels: NDArray[Any] | None = None  # The values as exact integers, if the array holds labels.
 
 
 @dataclass(frozen=True)
@@ -51,24 +52,33 @@ class StageState:
     failed: Sequence[Box]  # The failed tiles, on the grid of stored objects.
 
 
-def choose_focus(state: StageState) -> Index:
-    """The element that the slices pass through. It is in a finished stored object if there is one."""
+def choose_focus(state: StageState, within: Box | None = None) -> Index:
+    """The pixel that the slices pass through, in a box or anywhere. It is in a finished chunk if there is one."""
     layout = state.layout
-    box = Box.single(_choose_stored_object(state)).scaled(layout.stored_object_shape).clipped(layout.shape)
+    within = within or Box.whole(layout.shape)
+    box = Box.single(_choose_stored_object(state, within)).scaled(layout.stored_object_shape).overlap(within)
     focus = []
-    for start, stop, length in zip(box.start, box.stop, layout.shape, strict=True):
-        # The array's own middle if it is in there, since that is where people look first.
-        focus.append(length // 2 if start <= length // 2 < stop else (start + stop) // 2)
+    for start, stop, middle in zip(box.start, box.stop, _middle(within), strict=True):
+        # The very middle if it is in there, since that is where people look first.
+        focus.append(middle if start <= middle < stop else (start + stop) // 2)
     return tuple(focus)
 
 
-def _choose_stored_object(state: StageState) -> Index:
+def _middle(box: Box) -> Index:
+    return tuple((start + stop) // 2 for start, stop in zip(box.start, box.stop, strict=True))
+
+
+def _choose_stored_object(state: StageState, within: Box) -> Index:
     """A finished stored object near the middle, unless one elsewhere is much larger and so has more to show."""
     ledger, layout = state.ledger, state.layout
-    finished = state.done & ~state.outside
-    middle = tuple(length // 2 for length in layout.grid)
+    on_grid = within.covering(layout.stored_object_shape)
+    finished = np.zeros(layout.grid, bool)
+    finished[on_grid.slices()] = (state.done & ~state.outside).reshape(layout.grid)[on_grid.slices()]
+    finished = finished.ravel()
+    middle = Box.single(_middle(within)).covering(layout.stored_object_shape).start
     # The candidates are the middle one, and the first that is finished in each of several equal ranges.
-    edges = np.linspace(0, layout.total, _FOCUS_CANDIDATES + 1, dtype=np.int64).tolist()
+    first, last = ravel(on_grid.start, layout.grid), ravel(tuple(stop - 1 for stop in on_grid.stop), layout.grid)
+    edges = np.linspace(first, last + 1, _FOCUS_CANDIDATES + 1, dtype=np.int64).tolist()
     numbers = [ravel(middle, layout.grid)]
     numbers += [start + int(finished[start:stop].argmax()) for start, stop in itertools.pairwise(edges) if start < stop]
     candidates = [unravel(number, layout.grid) for number in numbers if finished[number]]
@@ -78,8 +88,9 @@ def _choose_stored_object(state: StageState) -> Index:
     if largest > 0:
         return next(index for index, size in zip(candidates, sizes, strict=True) if 2 * size >= largest)
     # The array is mostly fill, so only the ledger knows where something is.
-    for records in ledger.read():
-        if records["size"].max() > 0:
+    for batch in ledger.read():
+        records = batch[np.take(finished, batch["number"], mode="clip")]
+        if records["size"].max(initial=0) > 0:
             return unravel(records[records["size"].argmax()]["number"], layout.grid)
     return candidates[0] if candidates else middle
 
@@ -97,13 +108,14 @@ def choose_planes(shape: Sequence[int], is_spatial: Sequence[bool]) -> list[tupl
     return planes
 
 
-def window_around(focus: Index, axes: tuple[int, ...], side: int, layout: Layout) -> Box:
+def window_around(focus: Index, axes: tuple[int, ...], side: int, layout: Layout, within: Box | None = None) -> Box:
     """A box around `focus` that is within the budget: up to `side` long along `axes`, and 1 along the others."""
+    within = within or Box.whole(layout.shape)
     box = Box.single(focus)
     for axis in axes:
-        length = layout.shape[axis]
-        start = max(min(focus[axis] - side // 2, length - side), 0)
-        box = Box(replace_axis(box.start, axis, start), replace_axis(box.stop, axis, min(start + side, length)))
+        low, high = within.start[axis], within.stop[axis]
+        start = max(min(focus[axis] - side // 2, high - side), low)
+        box = Box(replace_axis(box.start, axis, start), replace_axis(box.stop, axis, min(start + side, high)))
     max_chunks = max(min(MAX_CHUNKS, _MAX_BYTES // layout.chunk_bytes), 1)
     while (chunks := box.covering(layout.chunks)).size > max_chunks:
         # Drop one layer of chunks from the axis that has most, at the end that is further from the focus.
@@ -122,15 +134,25 @@ def pair_windows(
     window: Box, focus: Index, axes: tuple[int, ...], side: int, source: Layout, regrid: Regrid
 ) -> tuple[Box, Box]:
     """The source's box that matches a window of the result, and as much of the window as the source's budget allows."""
-    under_focus = regrid.input_box(Box.single(focus), source.shape)
-    source_focus = tuple((start + stop) // 2 for start, stop in zip(under_focus.start, under_focus.stop, strict=True))
+    source_focus = _middle(regrid.input_box(Box.single(focus), source.shape))
     source_axes = tuple(axis for axis, result_axis in enumerate(regrid.result_axes) if result_axis in axes)
-    source_box = window_around(source_focus, source_axes, side, source).overlap(regrid.input_box(window, source.shape))
+    source_box = window_around(source_focus, source_axes, side, source, regrid.input_box(window, source.shape))
     result_box = regrid.box(source_box).overlap(window)
     # The result may reach beyond the source's end, and the focus lie out there. So the box grows to hold it.
     start = tuple(map(min, result_box.start, focus))
     stop = tuple(map(max, result_box.stop, Box.single(focus).stop))
     return source_box, Box(start, stop)
+
+
+def under_result(image: Slice, source_box: Box, result_box: Box, regrid: Regrid) -> Slice:
+    """A slice of the source on the result's axes, with the pixel that lies under the middle of each of the result's."""
+    places: list[NDArray[np.intp]] = [np.zeros(result_box.shape, np.intp)] * regrid.rank
+    for axis, indices, start in zip(regrid.axes, np.indices(result_box.shape), result_box.start, strict=True):
+        if axis.origin is not None:
+            corner = float(axis.shift + start / axis.scale - source_box.start[axis.origin])
+            nearest = np.floor(corner + (indices + 0.5) / float(axis.scale)).astype(np.intp)
+            places[axis.origin] = nearest.clip(0, source_box.shape[axis.origin] - 1)
+    return Slice(image.values[tuple(places)], image.kinds[tuple(places)], chunks_read=0)
 
 
 def result_kinds(box: Box, state: StageState) -> NDArray[np.uint8]:
@@ -185,4 +207,5 @@ def read_slice(source: Source, array: ArrayDescription, box: Box, kinds: NDArray
         if nodata is not None:
             missing |= values == nodata
     kinds[missing & (kinds == VALUE)] = NO_DATA
-    return Slice(floats, kinds, chunks_read=sum(map(len, groups)))
+    has_labels = array.categorical and values.dtype.kind in "iu"
+    return Slice(floats, kinds, sum(map(len, groups)), np.where(kinds == VALUE, values, 0) if has_labels else None)

@@ -21,7 +21,9 @@ from support.commands import invoke, invoke_json
 
 import tilewright as tw
 from tilewright._report import slices
+from tilewright._report.advice import remedies
 from tilewright._terminal.chunk_map import MapSize, build_chunk_map
+from tilewright.cluster.driver.summary import PHASES
 from tilewright.cluster.engine.history import ThroughputRecorder, history_of
 from tilewright.cluster.engine.run_stats import RunStats
 from tilewright.core.grid import Box
@@ -62,6 +64,10 @@ def report(output="out.zarr", *words):
 
 def where(picture, colour):
     return (picture == colour).all(-1)
+
+
+def coloured(picture):
+    return np.ptp(picture, axis=-1) > 0
 
 
 def history(output="out.zarr"):
@@ -139,7 +145,9 @@ def test_a_result_of_another_shape_has_the_source_under_it(steps, result_place, 
     page = report()
     assert next(places(page)) == [result_place, source_place]
     np.testing.assert_array_equal(page.pictures("Source")[0][..., 0], 255 * data[source_place])
-    np.testing.assert_array_equal(page.pictures("Result")[0][..., 0] > 0, zarr.open_array("out.zarr")[result_place] > 0)
+    shown = page.pictures("Result")[0]
+    is_set = coloured(shown) if tw.ops.label in steps else shown[..., 0] > 0
+    np.testing.assert_array_equal(is_set, zarr.open_array("out.zarr")[result_place] > 0)
     aspects = [each["style"] for _, each in page.tags if "slice" in each.get("alt", "")]
     assert aspects[:2] == [f"aspect-ratio:{19 / 14:.4f}"] * 2
     write("other.zarr", data[:2], 64)
@@ -289,7 +297,7 @@ def test_reads_are_bounded_and_find_the_one_place_with_data(monkeypatch):
 def test_chunks_outside_a_region_are_not_called_done():
     write("in.zarr", noise((8, 12)), 4)
     run("in.zarr", "out.zarr", tw.ops.copy(), region="0:4,4:12")
-    page = report()
+    page = report("out.zarr", "--region", ":")
     assert np.argwhere(~where(page.pictures("Result")[0], NOT_SELECTED))[[0, -1]].tolist() == [[0, 4], [3, 11]]
     assert page.pictures("2 of 2 chunks done") and "\n      ████\n\n" in invoke("status", "out.zarr").output
 
@@ -379,3 +387,107 @@ def test_an_image_with_its_axes_in_another_order_is_shown_as_its_source_is(sourc
     before, after = report(image).text.split("Chunks of label")
     assert "axis 0" in before
     assert "axis 0" not in after
+
+
+@pytest.mark.parametrize(
+    ("steps", "under"),
+    [
+        ([], np.s_[:, :]),
+        ([tw.ops.select(index="::-1,3:17")], np.s_[::-1, 3:17]),
+        ([tw.ops.downsample(factor=3, method="max")], np.s_[1::3, 1::3]),
+        ([tw.ops.transpose()], None),
+    ],
+)
+def test_labels_are_in_colour_over_the_source(steps, under):
+    data = noise((18, 24), "uint8") // 2
+    data[:2, :2], data[3:12, 3:9], data[9:15, 15:21] = 0, 255, 255
+    write("in.zarr", data, 6)
+    run("in.zarr", "out.zarr", *steps, tw.ops.threshold(level=200), tw.ops.label)
+    page, labels = report(), zarr.open_array("out.zarr")[...]
+    (shown,) = page.pictures("Result")
+    np.testing.assert_array_equal(coloured(shown), labels > 0)
+    np.testing.assert_array_equal(shown[..., 0][labels == 0], (data[under] if under else data.T)[labels == 0])
+    first, second = ({*map(tuple, shown[labels == label])} for label in (1, 2))
+    assert first.isdisjoint(second) and "2 labels here, over the source" in page.text
+
+
+def test_labels_lie_on_black_if_no_image_lies_under_them():
+    data = np.repeat([[0, 2**62 + 1, 2**62 + 2, 7]], 4, axis=0).astype("uint64")  # Floats would merge two of them.
+    write("in.zarr", data, 4, attributes={"categorical": True, "nodata": 7})
+    run("in.zarr", "out.zarr", tw.ops.copy())
+    source, result = report().pictures("slice")
+    np.testing.assert_array_equal(source, result)
+    background, first, second, missing = map(tuple, result[0])
+    assert (background, missing) == ((0, 0, 0), NO_DATA) and first != second
+    write("grey.zarr", noise((8, 8), "uint8"), 4)
+    run("grey.zarr", "turned.zarr", tw.ops.affine([[0, 1], [1, 0]]), tw.ops.threshold(level=128), tw.ops.label)
+    (turned,) = report("turned.zarr").pictures("Result")
+    np.testing.assert_array_equal(turned.any(-1), zarr.open_array("turned.zarr")[...] > 0)
+
+
+@pytest.mark.parametrize("steps", [[tw.ops.copy], [tw.ops.copy, tw.ops.label]])
+def test_slices_zoom_to_the_runs_region(steps):
+    write("in.zarr", data := noise((20, 24, 28), "bool").astype("uint8"), 8, dimension_names=list("zyx"))
+    run("in.zarr", "out.zarr", *steps, region="z=2:5,y=9:20,x=3:14")
+    page = report()
+    assert list(places(page)) == [[np.s_[3, 9:20, 3:14]]]
+    np.testing.assert_array_equal(page.pictures("Source")[0][..., 0], 255 * data[3, 9:20, 3:14])
+
+
+def test_slices_zoom_to_the_chunks_of_a_mask():
+    write("in.zarr", noise((16, 20)), 4)
+    mask = np.zeros((16, 20), "uint8")
+    mask[5, 9] = mask[10, 13] = 1
+    write("mask.zarr", mask, 4)
+    run("in.zarr", "out.zarr", tw.ops.copy, mask="mask.zarr")
+    assert list(places(page := report())) == [[np.s_[4:12, 8:16]]]
+    assert where(page.pictures("Result")[0], NOT_SELECTED).sum() == 32
+
+
+def test_slices_zoom_to_the_region_that_is_asked_for():
+    write("in.zarr", data := noise((6, 900, 20), "bool").astype("uint8"), (3, 300, 10), dimension_names=list("zyx"))
+    run("in.zarr", "out.zarr", tw.ops.copy)
+    for region, place in (("z=1:2,y=-30:", np.s_[1, 870:900, 0:20]), (":,10:700,4:5", np.s_[0:6, 10:700, 4])):
+        page = report("out.zarr", "--region", region)
+        assert list(places(page)) == [[place]]
+        for picture in page.pictures("slice"):
+            np.testing.assert_array_equal(picture[..., 0], 255 * data[place])
+    for region, problem in (("t=0:1", "axes are z, y, x"), ("7:9", "selects nothing"), ("3", "START:STOP")):
+        assert problem in invoke("report", "out.zarr", "--region", region, "--to", "no.html", status=2).stderr
+    assert not Path("no.html").exists()
+
+
+def test_a_region_zooms_those_of_several_arrays_that_it_suits():
+    write("in/large.zarr", noise((16, 8)), 8)
+    write("in/small.zarr", noise((4, 8)), 8)
+    run("in/*.zarr", "all/{name}.zarr", tw.ops.copy)
+    page = report("all/{name}.zarr", "--region", "9:12")
+    assert list(places(page)) == [[np.s_[9:12, 0:8]], [np.s_[0:4, 0:8]]] and "not zoomed" in page.text
+
+
+def test_an_image_goes_by_its_name_and_not_by_its_levels(tmp_path):
+    fail_one_tile(output="cells.ome.zarr", dimension_names=list("yx"))
+    run("in.zarr", "plate/B/3/0", tw.ops.copy)
+    for output, title, file in (
+        ("cells.ome.zarr", "cells.ome.zarr", "cells.ome-report.html"),
+        ("cells.ome.zarr/0", "cells.ome.zarr", "cells.ome-report.html"),
+        ("plate/B/3/0", "B/3/0", "B-3-0-report.html"),
+    ):
+        assert invoke("report", output).stdout.strip() == str(tmp_path / file)
+        text = Path(file).read_text()
+        assert f"<title>{title}: " in text and f"<h2><span>{title}</span>" in text
+
+
+def test_the_remedies_suit_the_bottleneck_and_the_job():
+    write("in.zarr", noise((4, 4)), 4)
+    run("in.zarr", "out.zarr", tw.ops.copy, compressor="none")
+    store = store_at("out.zarr")
+    said = {phase: " ".join(remedies(phase, read_record(store), store, ["CPU"])) for phase in PHASES}
+    assert len(set(said.values())) == len(PHASES)
+    assert "on a GPU" in said["compute"] and "--shards" in said["record"] and "--compressor zstd" in said["write"]
+    assert "only 32 B each" in said["read"] and "--compressor" not in said["encode"]
+    assert "Add GPUs" in remedies("compute", read_record(store), store, ["NVIDIA H100"])[0]
+    text = report().text
+    (slowest,) = (phase for phase, words in PHASES.items() if f"Bottleneck: {words}" in text)
+    advice = remedies(slowest, read_record(store), store, tw.status("out.zarr").devices)
+    assert "To go faster" + "".join(advice) in text.replace("\n", "")
