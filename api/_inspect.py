@@ -102,7 +102,7 @@ def _ask_to_pause(store: Store, runs: set[str]) -> lease.Holder | None:
 
 @refusing_unreadable()
 def verify(output: Location) -> Result:
-    """Checks every stored object against its checksum, and sees to it that the next run recomputes bad ones.
+    """Checks every chunk or shard against its checksum, and sees to it that the next run recomputes bad ones.
 
     Returns only for a complete, undamaged output. The sources are not looked at: a rerun does that.
     """

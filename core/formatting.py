@@ -46,3 +46,8 @@ def format_rate(per_second: float) -> str:
 def plural(count: int, noun: str) -> str:
     """The noun in the form that follows this count, such as "chunk" or "chunks"."""
     return noun if count == 1 else f"{noun}s"
+
+
+def format_nouns(nouns: Iterable[str]) -> str:
+    """What a count of things of these kinds is a count of, such as "chunks and tables"."""
+    return " and ".join(f"{noun}s" for noun in sorted(set(nouns)))

@@ -11,7 +11,7 @@ from tilewright.core.grid import Box
 
 @dataclass(frozen=True)
 class Counts:
-    """Progress, counted in stored objects: chunks, or shards if the array has them."""
+    """Progress, counted in chunks, or in shards if the array has them."""
 
     total: int = 0
     done: int = 0  # Computed or reused.

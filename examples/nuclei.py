@@ -84,7 +84,7 @@ def main(folder, volume, examples, rounds=500):
     draw(folder, z=17)
     with open(table["path"]) as file:
         sizes = [int(row["size"]) * SHRINK**3 for row in csv.DictReader(file)]
-    print(f"{len(sizes)} nuclei, with a median of {np.median(sizes):,.0f} cells each. See {folder / 'nuclei.png'}.")
+    print(f"{len(sizes)} nuclei, with a median of {np.median(sizes):,.0f} voxels each. See {folder / 'nuclei.png'}.")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from tilewright._cli.receive import run_receiver as receive_stream
 from tilewright._launch import run_here, run_summary, submit_arrays
 from tilewright._terminal.jobs import job_lines
 from tilewright._terminal.plan import plan_lines
-from tilewright._terminal.status import status_lines
+from tilewright._terminal.status import status_lines, total_in_words
 from tilewright._terminal.status_map import map_drawer
 from tilewright._terminal.summaries import statistics_lines, table_lines
 from tilewright._terminal.wrapping import fitted, terminal_width
@@ -234,7 +234,7 @@ def receive(
     run_and_print(
         lambda: receive_stream(url, output, timeout, overwrite, quiet, command_line()),
         as_json,
-        lambda r: [] if quiet else [f"All {r.objects.total:,} stored objects are the sender's."],
+        lambda r: [] if quiet else [f"All {total_in_words(r)} are the sender's."],
     )
 
 
@@ -353,9 +353,7 @@ def pause(output: Output, as_json: Json = False) -> None:
 @app.command()
 def verify(output: Output, as_json: Json = False) -> None:
     """Check every chunk's checksum. The next run recomputes bad ones."""
-    run_and_print(
-        lambda: _inspect.verify(output), as_json, lambda r: [f"All {r.objects.total:,} stored objects are intact."]
-    )
+    run_and_print(lambda: _inspect.verify(output), as_json, lambda r: [f"All {total_in_words(r)} are intact."])
 
 
 @app.command()

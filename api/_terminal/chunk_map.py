@@ -54,14 +54,14 @@ class ChunkMap:
         return np.select([self.total == 0, self.done == self.total], [LEVEL_NOT_SELECTED, LEVEL_DONE], thirds)
 
     def caption(self, labels: Sequence[str], noun: str) -> str:
-        """Says which way the axes run and what a cell stands for, such as "y down, x across; a cell is one chunk"."""
+        """Says which way the axes run and what a cell stands for, as in "y down, x across; a square is one chunk"."""
         fewest, most = int(self.total.min()), int(self.total.max())
         if most <= 1:
-            scale = f"a cell is one {noun}"
+            scale = f"a square is one {noun}"
         elif fewest < most:
-            scale = f"a cell is up to {most:,} {noun}s"
+            scale = f"a square is up to {most:,} {noun}s"
         else:
-            scale = f"a cell is {most:,} {noun}s"
+            scale = f"a square is {most:,} {noun}s"
         pairs = zip(self.axes, ("by panel", "down", "across"), strict=True)
         directions = ", ".join(f"{labels[axis]} {direction}" for axis, direction in pairs if axis is not None)
         return f"{directions}; {scale}" if directions else scale

@@ -17,6 +17,7 @@ def plan_lines(result: Result) -> list[str]:
     chunks = f"chunks of {format_shape(plan['chunks'])}"
     if plan["shards"]:
         chunks += f" in shards of {format_shape(plan['shards'])}"
+    noun = "shard" if plan["shards"] else "chunk"
     if plan["workers"] is None:  # On a cluster their number is not known.
         workers = "each worker"
     elif plan["workers"] == 1:
@@ -32,7 +33,7 @@ def plan_lines(result: Result) -> list[str]:
         f"  Memory   up to {format_bytes(plan['memory'])} for {workers}; "
         f"the smallest tile needs {format_bytes(plan['least_memory'])}",
         *(f"           {note}" for note in plan["notes"]),
-        f"  To do    {counts.total - counts.done:,} of {counts.total:,} stored objects; {counts.reused:,} are done",
+        f"  To do    {counts.total - counts.done:,} of {counts.total:,} {noun}s; {counts.reused:,} are done",
     ]
     if plan["temporary_bytes"]:
         temporary = format_bytes(plan["temporary_bytes"])

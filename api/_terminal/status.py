@@ -4,7 +4,11 @@ from collections.abc import Callable
 
 from tilewright._terminal.errors import failure_lines
 from tilewright.cluster.driver.summary import version_lines
+from tilewright.core.formatting import format_nouns
 from tilewright.core.result import OutputResult, Result
+from tilewright.storage.arrays.target import recorded_target
+from tilewright.storage.checkpoint.marks import read_record
+from tilewright.storage.locations import store_at
 
 _MAX_OUTPUTS = 20
 
@@ -32,6 +36,13 @@ def status_lines(result: Result, draw_map: Callable[[OutputResult], list[str]] =
         commands = (output.command for output in (*listed, *result.outputs) if output.command)
         lines.append(f"Resume with: {next(commands, 'the same call in Python')}")
     return lines
+
+
+def total_in_words(result: Result) -> str:
+    """How much the outputs store, such as "64 shards". The first says what is counted."""
+    record = read_record(store_at(result.outputs[0].path))
+    nouns = format_nouns(recorded_target(stage).layout.noun for stage in record.stages) if record else "chunks"
+    return f"{result.objects.total:,} {nouns}"
 
 
 def _output_lines(output: OutputResult, map_lines: list[str]) -> list[str]:

@@ -152,7 +152,7 @@ class Batch:
         del self.stats.peak_devices[self._shared_pool.peak_worker_count :]  # A replaced worker is not one more device.
         state = error.state if error else "complete"
         result = run_result(self.stats, outputs, state, seconds, str(error) if error else None)
-        log.info("\n".join(closing_lines(result, self.stats, "chunk")))
+        log.info("\n".join(closing_lines(result, self.stats, "chunks")))
         if error:
             error.result = result
             raise error

@@ -24,6 +24,7 @@ from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.pools.preemption import WARNING_SECONDS, Preemption
 from tilewright.core.control import PREEMPTION_REASON, SuspendControl
 from tilewright.core.errors import RefusedError, TilewrightError, refusing_unreadable
+from tilewright.core.formatting import format_nouns
 from tilewright.core.result import Result
 from tilewright.core.validation import parse_choice, parse_size, require_positive
 from tilewright.storage.checkpoint.run_status import RunStatus
@@ -115,8 +116,7 @@ def run_jobs(
     (only,) = planned
     assert only.job
     engine = Engine(only.job, pool, replace(settings, tile=only.tile), control, progress)
-    nouns = {stage.target.layout.noun for stage in only.job.stages}
-    noun = nouns.pop() if len(nouns) == 1 else "stored object"
+    nouns = format_nouns(stage.target.layout.noun for stage in only.job.stages)
 
     def conclude(state: str, error: str | None = None) -> Result:
         progress.end()
@@ -124,7 +124,7 @@ def run_jobs(
         outputs = [only.conclude(outcome) if state == "complete" else outcome]
         result = run_result(engine.stats, outputs, state, time.monotonic() - began, error)
         if engine.stats.workers or not error:
-            log.info("\n".join(summary.closing_lines(result, engine.stats, noun)))
+            log.info("\n".join(summary.closing_lines(result, engine.stats, nouns)))
         return result
 
     try:

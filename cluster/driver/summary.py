@@ -14,14 +14,14 @@ PHASES = {
 }
 
 
-def closing_lines(result: Result, stats: RunStats, noun: str) -> list[str]:
-    """What was done and, if anything was computed, where and how fast. `noun` is what the job's objects are."""
+def closing_lines(result: Result, stats: RunStats, nouns: str) -> list[str]:
+    """What was done and, if anything was computed, where and how fast. `nouns` is what the counts are of."""
     counts = result.objects
     failed = f", {counts.failed:,} failed" if counts.failed else ""
     complete = sum(output.state == "complete" for output in result.outputs)
     arrays = f"{complete:,} of {len(result.outputs):,} arrays, " if len(result.outputs) > 1 else ""
     lines = [
-        f"{result.state.capitalize()}: {arrays}{counts.done:,} of {counts.total:,} {noun}s done "
+        f"{result.state.capitalize()}: {arrays}{counts.done:,} of {counts.total:,} {nouns} done "
         f"({counts.computed:,} computed, {counts.reused:,} reused{failed}) in {result.seconds:.1f} s."
     ]
     if stats.absent_objects and stats.absent_objects == stats.source_objects:

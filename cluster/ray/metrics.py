@@ -6,7 +6,7 @@ from tilewright.tasks.chunkio.meter import SECTIONS
 # Each counter's metric name and description, by the name under which a run counts it.
 _COUNTERS = {
     "objects computed": ("computed_objects", "Chunks or shards computed and recorded."),
-    "source bytes": ("source_bytes", "Uncompressed source bytes behind the computed objects."),
+    "source bytes": ("source_bytes", "Uncompressed source bytes behind the computed chunks or shards."),
     "bytes read": ("read_bytes", "Stored bytes read."),
     "bytes written": ("written_bytes", "Stored bytes written."),
     "workers lost": ("lost_workers", "Workers that crashed, went silent or lost their node."),

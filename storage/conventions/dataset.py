@@ -205,6 +205,6 @@ def require_matching_coordinates(store: Store, result: Metadata) -> None:
         coordinate_length = coordinate.document["shape"][0]
         if coordinate_length != length:
             raise RefusedError(
-                f"The result has {length:,} cells along {name}, but in {group} that coordinate has "
+                f"The result has {length:,} pixels along {name}, but in {group} that coordinate has "
                 f"{coordinate_length:,}, so xarray could no longer open the group. Choose an output outside it."
             )

@@ -299,7 +299,7 @@ def _require_fitting(chain: Chain, inputs: Mapping[str, Source]) -> None:
                 )
     if 0 in chain.source_description.shape and 0 not in chain.descriptions[-1].shape:
         raise RefusedError(
-            f"The source, of shape {format_shape(chain.source_description.shape)}, has no cell to make a result from."
+            f"The source, of shape {format_shape(chain.source_description.shape)}, has no pixel to make a result of."
         )
 
 

@@ -30,7 +30,7 @@ _NEGLIGIBLE_SIGMA = 1e-15  # As in SciPy, an axis with no larger a sigma is left
 def _operation_fields(array: ArrayDescription, dtype: Any, window: Shape | None = None) -> dict[str, Any]:
     """The fields of an operation that has this window, or that works element by element."""
     if window and max(window) > _MAX_WINDOW_LENGTH:
-        raise RefusedError(f"its window is {max(window)} cells long, and the limit is {_MAX_WINDOW_LENGTH}.")
+        raise RefusedError(f"its window is {max(window)} pixels long, and the limit is {_MAX_WINDOW_LENGTH}.")
     halo = tuple(size // 2 for size in window) if window else (0,) * len(array.shape)
     fields = {"input_dtype": array.dtype, "dtype": array.dtype if dtype is None else dtype, "halo": halo}
     if window:

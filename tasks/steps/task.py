@@ -59,10 +59,10 @@ def task(
 ) -> Callable[[Callable[..., Any]], "Task"]:
     """Makes a function of a tile, or a class whose instances are such functions, into a step.
 
-    halo: how many cells around a result affect it, for all axes, each, or by name. None says that the tiling matters.
+    halo: how many pixels around a result affect it, for all axes, each, or by name. None says that the tiling matters.
     dtype: of the result; by default the input's.
     mode, cval: pad the tile at the array's edge, as SciPy would. By default it stops there.
-    scale: the result's cells for each of the tile's, such as 2 or 0.5, for all spatial axes or for each axis.
+    scale: the result's pixels for each of the tile's, such as 2 or 0.5, for all spatial axes or for each axis.
     drop_axes: those of the tile, by number or name, that the result lacks. The tile holds them whole.
     add_axes: the length of each new axis, by its place in the result: {0: 3}, or with a name {0: ("band", 3)}.
     nodata: the value that marks the result's missing pixels, or None for no such value.
@@ -75,8 +75,8 @@ def task(
     """
     if function is not None or halo is _UNDECLARED:
         raise RefusedError(
-            "A task must state its halo: @tw.task(halo=0) if each result depends on one cell, "
-            "halo=N if on cells up to N away, or halo=None if on the whole tile."
+            "A task must state its halo: @tw.task(halo=0) if each result depends on one pixel, "
+            "halo=N if on pixels up to N away, or halo=None if on the whole tile."
         )
     if version is None:
         register_task_package(sys._getframe(1).f_globals.get("__name__", "__main__"))

@@ -102,7 +102,7 @@ class _TaskCheck:
                 return HaloCheckResult(remark=f"{name} gives two answers for one input, so its halo was not checked.")
             problem = (
                 f"The result of {name} depends on the tiling: {sample} computed whole, and as {halves[0]} and "
-                f"{halves[1]}, differs in {differs.sum():,} cells, first at "
+                f"{halves[1]}, differs in {differs.sum():,} pixels, first at "
                 f"{format_shape(np.argwhere(differs)[0] + sample.start)}. Declare a larger halo along axis {axis}, or "
                 "halo=None if the task needs its whole tile. If the difference is too small to matter, declare "
                 "tolerance= as a fraction of the result's range. --no-check skips this check."
@@ -110,7 +110,7 @@ class _TaskCheck:
             return HaloCheckResult(problem=problem)
         if len(np.unique(whole if nodata is None else whole[~is_missing(whole, nodata)])) > 1:
             return HaloCheckResult()
-        remark = f"The check of the halo of {name} shows little: the result is the same in every cell of its sample."
+        remark = f"The check of the halo of {name} shows little: the result is the same in every pixel of its sample."
         return HaloCheckResult(remark=remark, conclusive=False)
 
     def _given_elements(self, box: Box) -> int:

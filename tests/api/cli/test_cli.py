@@ -290,7 +290,7 @@ def test_a_missing_gpu_or_cupy_says_what_to_install(driver, extra, data, tmp_pat
 
 def test_a_dry_run_tells_what_would_be_reused_and_writes_nothing(data, output):
     words = "run", "in.zarr", output, "median", "size=3", "--inline"
-    assert "18 of 18 stored objects" in invoke(*words, "--dry-run").stdout
+    assert "18 of 18 chunks" in invoke(*words, "--dry-run").stdout
     assert "the halo was not checked" in invoke(*words, "--dry-run", "--check").stderr
     assert not output.exists()
     invoke(*words)

@@ -4,7 +4,9 @@ import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support import noise, run, write
+from support.commands import invoke
 
 import tilewright as tw
 from tilewright.cluster.engine.engine import Engine
@@ -41,3 +43,13 @@ def test_in_a_run_of_many_a_message_names_its_output_even_with_a_percent_sign(tm
     (tmp_path / "out/100%s.zarr/c/0").unlink()
     run(*arguments)
     assert f"\n{tmp_path}/out/100%s.zarr: Recomputing 1 of the chunks" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "counted"),
+    [(["copy"], "4 chunks"), (["copy", "--shards", "4,2"], "2 shards"), (["label"], "chunks and tables")],
+)
+def test_counts_say_what_they_count(words, counted, source, output):
+    write(source, noise((4, 4)), 2)
+    assert f"{counted} done" in invoke("run", source, output, *words, "--inline").stderr
+    assert f"{counted} are intact" in invoke("verify", output).stdout

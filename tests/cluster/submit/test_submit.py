@@ -197,7 +197,7 @@ def test_the_clusters_refusal_comes_back_without_wait_and_a_plan_is_not_called_c
     write(source, noise(4), 1)
     refused = invoke_json("submit", "im.zarr", "out.zarr", "copy", status=2)
     assert "does not exist. Did you mean 'in.zarr'?" in refused["error"]
-    assert "4 of 4 stored objects" in invoke("submit", "in.zarr", "out.zarr", "copy", "--dry-run").stdout
+    assert "4 of 4 chunks" in invoke("submit", "in.zarr", "out.zarr", "copy", "--dry-run").stdout
     assert [line.split()[1] for line in invoke("jobs").stdout.splitlines()[-2:]] == ["refused", "planned"]
 
 

@@ -238,7 +238,7 @@ def test_attributes_go_when_a_step_makes_them_untrue(source, fresh):
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_a_new_variable_must_fit_the_coordinates_of_its_group(zarr_format, source):
     dataset(source, zarr_format)
-    with pytest.raises(tw.RefusedError, match=r"2 cells along y, but in .* that coordinate has 3"):
+    with pytest.raises(tw.RefusedError, match=r"2 pixels along y, but in .* that coordinate has 3"):
         run(source / "heat", source / "coarse", tw.ops.downsample)
     run(source / "heat", source / "smooth", tw.ops.uniform)
     assert "smooth" in opened(source, consolidated=False)
