@@ -81,7 +81,7 @@ def problem_text(problems: Sequence[OutputResult], unfinished: int, total: int) 
     alike: dict[object, list[OutputResult]] = {}
     for output in problems:
         tile_errors = frozenset(error_pattern(failure.error) for failure in output.failures)
-        alike.setdefault(tile_errors or output.error, []).append(output)
+        alike.setdefault((output.state, tile_errors or output.error), []).append(output)
     lines = [f"{unfinished:,} of {total:,} outputs are not complete."]
     for outputs in list(alike.values())[:_MOST_PROBLEMS]:
         error = str(outputs[0].error)

@@ -7,6 +7,7 @@ from traceback import StackSummary, TracebackException
 from tilewright.tasks.usercode.user_code import is_library_file, is_tilewright
 
 _CALLS_TASKS = "usercode/packed_task.py"  # Every task is set up and called from this file.
+_CYTHON_SUFFIXES = (".pyx", ".pxd", ".pxi")  # A library's frames of these have relative paths, like a user's.
 
 
 def tilewright_files() -> set[str | None]:
@@ -25,8 +26,9 @@ def format_traceback(error: BaseException) -> str:
     chain = list(_chain(report))
     files = {frame.filename for link in chain for frame in link.stack}
     foreign = {file for file in files - tilewright_files() if file and not file.startswith("<frozen ")}
-    own = {file for file in foreign if not is_library_file(file)}
-    if own or any(file.endswith(_CALLS_TASKS) for file in files):
+    own = {file for file in foreign if not (is_library_file(file) or file.endswith(_CYTHON_SUFFIXES))}
+    # A frame with no file, such as "<string>", may as well be of code that Python has generated for Tilewright.
+    if any(file.endswith(_CALLS_TASKS) for file in files) or any(not file.startswith("<") for file in own):
         for link in chain:
             link.stack = StackSummary.from_list([frame for frame in link.stack if frame.filename in (own or foreign)])
     return "".join(report.format())

@@ -45,6 +45,11 @@ def raising(tile):
 
 
 @tw.task(halo=0)
+def compiled(tile):
+    return np.random.default_rng(0).integers(0)
+
+
+@tw.task(halo=0)
 class Unready:
     def __init__(self):
         Path("no such folder/weights").read_bytes()
@@ -90,7 +95,8 @@ def test_in_python_the_traceback_ends_at_the_call(source, output):
 
 
 @pytest.mark.parametrize(
-    ("task", "functions"), [("raising", ["raising", "blur", "raising"]), ("Unready", ["__init__"])]
+    ("task", "functions"),
+    [("raising", ["raising", "blur", "raising"]), ("Unready", ["__init__"]), ("compiled", ["compiled"])],
 )
 def test_an_exception_shows_the_users_frames_once(task, functions, source, output):
     write(source, noise((14, 15)), 4)
