@@ -20,6 +20,8 @@ def remedies(phase: str, record: JobRecord, output: Store, devices: Sequence[str
     on_gpu = any(device != Device.name for device in devices)
     more_workers = _MORE_GPUS if on_gpu else _MORE_CPUS
     if phase == "compute":
+        if not record.main_stage:  # `measure` and `stats` have no tiles to choose, and no selection.
+            return [more_workers]
         return [
             more_workers,
             "If a step has a halo, a larger --tile computes less of it twice.",

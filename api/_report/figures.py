@@ -154,7 +154,7 @@ def _label_picture(
     pixels = coloured_labels(_plane(labels), greys)
     for kind, swatch in _KIND_SWATCHES.items():
         pixels[_plane(kinds) == kind] = list(bytes.fromhex(swatch.colour))
-    count = np.count_nonzero(np.unique(labels))
+    count = len(np.unique(labels[labels != 0]))
     return _Picture(pixels, b"", f"{count:,} {plural(count, 'label')} here" + (", over the source" if backdrop else ""))
 
 

@@ -18,6 +18,8 @@ def asked_box(store: Store, region: str) -> Box | RefusedError:
     """The box of an output that the report's --region names, or why it names none."""
     try:
         array = describe_array(store, read_metadata(store))
+        if 0 in array.shape:  # As is that of a table's checkpoint.
+            return RefusedError("The output has no pixels to zoom to. Leave --region out.")
         return parse_region(region, array) or Box.whole(array.shape)
     except RefusedError as error:
         return error
