@@ -19,14 +19,16 @@ from tilewright._cli.command import (
     run_and_print,
     stdout_to_stderr,
 )
+from tilewright._cli.help import CommandGroup
 from tilewright._cli.options import RunCommand, SubmitCommand, SummaryCommand
 from tilewright._cli.receive import run_receiver as receive_stream
 from tilewright._launch import run_here, run_summary, submit_arrays
 from tilewright._terminal.jobs import job_lines
 from tilewright._terminal.plan import plan_lines
-from tilewright._terminal.status import status_lines
+from tilewright._terminal.status import status_lines, total_in_words
 from tilewright._terminal.status_map import map_drawer
 from tilewright._terminal.summaries import statistics_lines, table_lines
+from tilewright._terminal.wrapping import fitted, terminal_width
 from tilewright.cluster.doctor.doctor import finding_lines as doctor_lines
 from tilewright.cluster.doctor.doctor import run_checks
 from tilewright.cluster.driver.signals import suspending
@@ -46,6 +48,7 @@ from tilewright.tasks.planning.summary_request import MeasureRequest, StatsReque
 from tilewright.tasks.steps.builtin import BUILTINS
 
 app = typer.Typer(
+    cls=CommandGroup,
     help="Run a function over Zarr arrays too large for one machine.\n\n"
     "Exit status: 0 complete; 1 failed or damaged; 2 refused; 75 unfinished or held by another run, so try again.",
     no_args_is_help=True,
@@ -231,7 +234,7 @@ def receive(
     run_and_print(
         lambda: receive_stream(url, output, timeout, overwrite, quiet, command_line()),
         as_json,
-        lambda r: [] if quiet else [f"All {r.objects.total:,} stored objects are the sender's."],
+        lambda r: [] if quiet else [f"All {total_in_words(r)} are the sender's."],
     )
 
 
@@ -309,7 +312,7 @@ def doctor(
         findings = run_checks(sources or [], output, server=server, address=address)
     failed = any(finding.state == "failed" for finding in findings)
     described = {"state": "failed" if failed else "ok", "checks": [asdict(finding) for finding in findings]}
-    print(json.dumps(described) if as_json else "\n".join(doctor_lines(findings)))
+    print(json.dumps(described) if as_json else fitted("\n".join(doctor_lines(findings)), sys.stdout))
     raise typer.Exit(int(failed))
 
 
@@ -324,15 +327,18 @@ def status(output: Output, as_json: Json = False) -> None:
 def report(
     output: Output,
     to: Annotated[Path | None, _option("FILE", "By default NAME-report.html in the current folder.")] = None,
+    region: Annotated[
+        str | None, _option("A:B,C:D", "Zoom to this box of the output, such as z=10:11,y=0:200.")
+    ] = None,
 ) -> None:
     """Write one HTML page about a job, finished or not.
 
-    It has slices, a map of the chunks, the throughput and the bottleneck.
+    It has slices, a map of the chunks, the throughput, and the bottleneck with what to do about it.
     """
     from tilewright._report.page import write_report
 
     with exiting_on_error(False):
-        print(write_report(output, to))
+        print(write_report(output, to, region))
 
 
 @app.command()
@@ -347,9 +353,7 @@ def pause(output: Output, as_json: Json = False) -> None:
 @app.command()
 def verify(output: Output, as_json: Json = False) -> None:
     """Check every chunk's checksum. The next run recomputes bad ones."""
-    run_and_print(
-        lambda: _inspect.verify(output), as_json, lambda r: [f"All {r.objects.total:,} stored objects are intact."]
-    )
+    run_and_print(lambda: _inspect.verify(output), as_json, lambda r: [f"All {total_in_words(r)} are intact."])
 
 
 @app.command()
@@ -363,7 +367,9 @@ def ops(
     if as_json:
         print(json.dumps({"steps": [step_parser.describe_step_type(kind) for kind in kinds]}, default=str))
     else:
-        print("\n".join(line for kind in kinds for line in step_parser.usage_lines(kind, detailed=bool(step))))
+        width = terminal_width(sys.stdout)
+        lines = (line for kind in kinds for line in step_parser.usage_lines(kind, width, detailed=bool(step)))
+        print(escape_controls("\n".join(lines)))
 
 
 @app.command()

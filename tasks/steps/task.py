@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.errors import RefusedError
+from tilewright.core.errors import RefusedError, WrongResultError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
 from tilewright.core.redaction import HIDDEN, has_redacted_part, is_secret_name
@@ -59,10 +59,10 @@ def task(
 ) -> Callable[[Callable[..., Any]], "Task"]:
     """Makes a function of a tile, or a class whose instances are such functions, into a step.
 
-    halo: how many cells around a result affect it, for all axes, each, or by name. None says that the tiling matters.
+    halo: how many pixels around a result affect it, for all axes, each, or by name. None says that the tiling matters.
     dtype: of the result; by default the input's.
     mode, cval: pad the tile at the array's edge, as SciPy would. By default it stops there.
-    scale: the result's cells for each of the tile's, such as 2 or 0.5, for all spatial axes or for each axis.
+    scale: the result's pixels for each of the tile's, such as 2 or 0.5, for all spatial axes or for each axis.
     drop_axes: those of the tile, by number or name, that the result lacks. The tile holds them whole.
     add_axes: the length of each new axis, by its place in the result: {0: 3}, or with a name {0: ("band", 3)}.
     nodata: the value that marks the result's missing pixels, or None for no such value.
@@ -75,8 +75,8 @@ def task(
     """
     if function is not None or halo is _UNDECLARED:
         raise RefusedError(
-            "A task must state its halo: @tw.task(halo=0) if each result depends on one cell, "
-            "halo=N if on cells up to N away, or halo=None if on the whole tile."
+            "A task must state its halo: @tw.task(halo=0) if each result depends on one pixel, "
+            "halo=N if on pixels up to N away, or halo=None if on the whole tile."
         )
     if version is None:
         register_task_package(sys._getframe(1).f_globals.get("__name__", "__main__"))
@@ -266,10 +266,7 @@ def _evaluate_declaration(name: str, declared: Any, values: dict[str, Any]) -> A
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class UserOperation(Operation):
-    """The operation that calls a user's task on each tile, and checks what it returns.
-
-    A worker shortens a task's traceback to the frames after this file's, which it knows by the file's path.
-    """
+    """The operation that calls a user's task on each tile, and checks what it returns."""
 
     name: str
     packed_task: PackedTask
@@ -321,9 +318,9 @@ class UserOperation(Operation):
     def _checked_result(self, result: Any, xp: Any, shape: Shape) -> Array:
         """What the task returned for a tile of `shape`, as an array of `xp`. Raises unless it is as declared."""
         if not (on_gpu(result) or hasattr(result, "__array__")):
-            raise TypeError(f"{self.name} returned {type(result).__name__}, not an array.")
+            raise WrongResultError(f"{self.name} returned {type(result).__name__}, not an array.")
         if isinstance(result, np.ma.MaskedArray):
-            raise TypeError(
+            raise WrongResultError(
                 f"{self.name} returned a masked array, whose mask would be lost. "
                 "Declare @tw.task(nodata=...), or return its .filled()."
             )
@@ -336,9 +333,11 @@ class UserOperation(Operation):
                 else "Return the same extent, as the halo is trimmed for you, or declare scale, drop_axes or add_axes."
             )
             returned = format_shape(result.shape) or "a scalar"
-            raise ValueError(f"{self.name} was given a tile of {format_shape(shape)} and returned {returned}. {remedy}")
+            raise WrongResultError(
+                f"{self.name} was given a tile of {format_shape(shape)} and returned {returned}. {remedy}"
+            )
         if result.dtype != self.dtype:
-            raise TypeError(
+            raise WrongResultError(
                 f"{self.name} returned {result.dtype}, but its dtype is {self.dtype}. "
                 f'Declare @tw.task(dtype="{result.dtype}"), or convert the result.'
             )
