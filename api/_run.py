@@ -1,7 +1,7 @@
 """`run`, `submit`, `measure` and `stats`: the functions that start jobs."""
 
-from collections.abc import Sequence
-from typing import Unpack
+from collections.abc import Mapping, Sequence
+from typing import Literal, Unpack
 
 from tilewright._launch import run_here, run_summary, submit_arrays
 from tilewright.cluster.submit.client import require_no_local_options
@@ -19,6 +19,7 @@ def run(source: Sources, output: Location, *steps: Step | StepType, **options: U
     """Applies the steps to the Zarr array `source`, and writes `output`. The same call resumes.
 
     source: may also be a list or a glob, if `output` is a pattern such as "out/{name}.zarr".
+    output: a .csv or .parquet file if the last step is a task with table=True.
     options: those that `tilewright run --help` lists, such as chunks=(64, 256, 256) or dry_run=True.
 
     Returns only if the output is complete, or for a dry run. Otherwise raises RefusedError, FailedError or
@@ -59,6 +60,10 @@ def measure(
     image: Location | None = None,
     *,
     to: Location | None = None,
+    stats: Sequence[str] | str | None = None,
+    units: Literal["pixel", "physical"] = "pixel",
+    pixel_size: str | Mapping[str, float | str] | None = None,
+    background: int | Literal["none"] | None = 0,
     submit: bool = False,
     server: str | None = None,
     wait: bool = False,
@@ -69,12 +74,25 @@ def measure(
     labels: an array, or a list or a glob of them. For many, `to` and `image` may have {name} in them.
     image: its missing values, which `nodata` may name, count for nothing.
     to: a .csv or .parquet file. By default NAME-objects.csv in the current folder.
+    stats: some of mean, min, max, sum and std of the image, in place of its mean alone. They come with a count.
+    units: "physical" gives physical centroids, and adds each object's area or volume.
+    pixel_size: the sizes for those, as for `run`, if neither array states them.
+    background: the label that is no object, or None if all are.
     submit: have a Ray cluster do it. `server`, which implies that, and `wait` are as for `submit`.
     options: nodata, stored_values, device, workers, address, inline, memory, priority, accept, overwrite and quiet,
         as for `run`.
     """
     chosen = with_defaults(options, SummaryOptions)
-    request = MeasureRequest(sources=source_list(labels), image=image, output=to, options=chosen)
+    request = MeasureRequest(
+        sources=source_list(labels),
+        image=image,
+        output=to,
+        stats=stats,
+        units=units,
+        pixel_size=pixel_size,
+        background=background,
+        options=chosen,
+    )
     return run_summary(request, server, submit=submit, wait=wait)
 
 

@@ -54,7 +54,7 @@ class OutputResult:
     command: str | None = None  # The command that resumes the job, if it was begun from the command line.
     error: str | None = None
     source: str | None = None  # From `measure` and `stats`: the array that they read.
-    table: dict[str, Any] | None = None  # From `measure`: the table's path, and how many rows it has.
+    table: dict[str, Any] | None = None  # Of a table: its path, how many rows it has, and any physical units.
     statistics: list[dict[str, Any]] | None = None  # From `stats`: the statistics of each channel.
 
 

@@ -60,7 +60,7 @@ Steps = Annotated[
     list[str] | None,
     typer.Argument(help="Steps, each followed by its name=value parameters. FILE.py:NAME is your own."),
 ]
-Output = Annotated[str, typer.Argument(help="The Zarr array that a job writes.")]
+Output = Annotated[str, typer.Argument(help="The Zarr array that a job writes, or its .csv or .parquet table.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object on stdout.")]
 Server = Annotated[
     str | None,
@@ -120,7 +120,12 @@ def run(context: typer.Context, source: Source, output: Output, steps: Steps = N
             control.check()  # A user's file may take long to import.
             return run_here(request, command_line())
 
-    run_and_print(action, as_json, lambda result: plan_lines(result) if result.plan else [])
+    def lines(result: Result) -> list[str]:
+        if result.plan:
+            return plan_lines(result)
+        return [] if context.obj.get("quiet") else table_lines(result, "row")
+
+    run_and_print(action, as_json, lines)
 
 
 def _summarise(
@@ -142,9 +147,15 @@ def measure(
     context: typer.Context,
     labels: Annotated[str, typer.Argument(help="An array of integers, with 0 for background. Or a glob in quotes.")],
     image: Annotated[
-        str | None, typer.Argument(help="An array to average over each object. For a glob it may have {name} in it.")
+        str | None, typer.Argument(help="An array to measure under each object. For a glob it may have {name} in it.")
     ] = None,
     to: Annotated[str | None, _option("FILE", "A .csv or .parquet file. By default {name}-objects.csv.")] = None,
+    statistics: Annotated[
+        str | None, _option("A,B,C", "Of IMAGE: mean, min, max, sum or std, with a count of valid pixels.", "--stats")
+    ] = None,
+    units: Annotated[str, _option("pixel|physical", "Physical centroids, and a column of area or volume.")] = "pixel",
+    pixel_size: Annotated[str | None, _option("SIZES", "For those, if the arrays lack them, such as 0.5um.")] = None,
+    background: Annotated[str, _option("VALUE|none", "The label that is no object. By default 0.")] = "0",
     submit: Submit = False,
     server: Server = None,
     wait: Wait = False,
@@ -156,7 +167,16 @@ def measure(
     """
     if is_pattern(to) and image and not (is_many([labels]) or is_pattern(image)):
         context.fail(f"{image} would be the image of {labels}. If both are labels, put their glob in quotes.")
-    request = MeasureRequest(sources=[labels], image=image, output=to, options=with_defaults(context.obj))
+    request = MeasureRequest(
+        sources=[labels],
+        image=image,
+        output=to,
+        stats=statistics,
+        units=units,
+        pixel_size=pixel_size,
+        background=background,
+        options=with_defaults(context.obj),
+    )
     quiet = request.options["quiet"]
     _summarise(request, server, submit, wait, as_json, lambda result: [] if quiet else table_lines(result))
 

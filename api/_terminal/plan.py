@@ -24,10 +24,13 @@ def plan_lines(result: Result) -> list[str]:
     else:
         workers = f"each of {plan['workers']} workers"
 
-    lines = [
-        f"Plan for {format_first_few(paths, len(paths), 1)} (nothing was written)",
+    output = [
         f"  Output   {format_shape(plan['shape'])} {plan['dtype']}, {size}",
         f"  Storage  Zarr {plan['zarr_format']}, {chunks}, {plan['compressor']}",
+    ]
+    lines = [
+        f"Plan for {format_first_few(paths, len(paths), 1)} (nothing was written)",
+        *(["  Output   a table, in the file beside that checkpoint"] if plan.get("table") else output),
         f"  Tiles    {plan['tiles']:,} of {format_shape(plan['tile'])}, on the {plan['device'].upper()}",
         f"  Memory   up to {format_bytes(plan['memory'])} for {workers}; "
         f"the smallest tile needs {format_bytes(plan['least_memory'])}",

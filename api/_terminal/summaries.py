@@ -9,10 +9,14 @@ _MAX_BARS = 16
 _BAR_MARKS = "_.:-=+*#"  # From an empty bar to the tallest, in characters that any terminal has.
 
 
-def table_lines(result: Result) -> list[str]:
-    """A line for each table that `measure` has written."""
-    tables = (output.table for output in result.outputs if output.table)
-    return [f"{table['rows']:,} {plural(table['rows'], 'object')} in {table['path']}" for table in tables]
+def table_lines(result: Result, noun: str = "object") -> list[str]:
+    """A line for each table that was written, and one for its physical units. `noun` is what a row is."""
+    lines = []
+    for table in (output.table for output in result.outputs if output.table):
+        lines.append(f"{table['rows']:,} {plural(table['rows'], noun)} in {table['path']}")
+        if units := table.get("units"):
+            lines.append("  Units: " + ", ".join(f"{name} {unit or '(not stated)'}" for name, unit in units.items()))
+    return lines
 
 
 def statistics_lines(result: Result) -> list[str]:

@@ -15,6 +15,7 @@ from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import SuspendControl
 from tilewright.core.errors import RefusedError
 from tilewright.core.result import Result
+from tilewright.tasks.analysis.rows.stages import TileRows
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.planning.request import PlannedJob
 
@@ -79,10 +80,10 @@ def _plan(job: Job, stats: RunStats, settings: EngineSettings, gpu: bool) -> dic
     layout, tilings = job.output.metadata.layout, [tiling_for(stage, settings, gpu=gpu) for stage in job.stages]
     described = layout.describe()
     lasting = [pair for pair in zip(tilings, job.stages, strict=True) if not pair[1].target.is_temporary]
-    return {
+    plan = {
         **{key: described[key] for key in ("shape", "dtype", "chunks", "shards", "zarr_format", "compressor")},
         "bytes": math.prod(layout.shape) * layout.dtype.itemsize,
-        "tile": list(next(tiling.tile for tiling, stage in lasting if not stage.makes_tables)),
+        "tile": list(next((tiling.tile for tiling, stage in lasting if not stage.makes_tables), ())),
         "passes": 1 + sum(stage.target.is_temporary for stage in job.stages),
         "temporary_bytes": sum(
             (counts.total - counts.outside) * stage.target.layout.chunk_bytes
@@ -91,3 +92,6 @@ def _plan(job: Job, stats: RunStats, settings: EngineSettings, gpu: bool) -> dic
         ),
         "tiles": sum(len(tiling.pending(stage.done)) for tiling, stage in zip(tilings, stats.stages, strict=True)),
     }
+    if isinstance(rows := job.stages[0].computation, TileRows):
+        plan |= {"table": True, "tile": list(rows.blocks.block), "tiles": int((~stats.stages[0].done).sum())}
+    return plan

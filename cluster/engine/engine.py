@@ -166,7 +166,7 @@ class Engine:
         if any(stage.target.is_temporary for stage in job.stages):
             staging.remove_folder(TEMPORARY)
         if job.finish:
-            job.finish(staging)
+            job.finish(staging, run.housekeep_and_check)
         end_stream(job, run.record, self._settings, self.stats, run.check_cancelled)
         run.save_record(replace(with_consents_applied(run.record, "new-code"), completed=True))
         job.output.mark(staging, run.record, complete=True)

@@ -15,6 +15,8 @@ from tilewright.core.result import Result
 from tilewright.storage.checkpoint.lease import TAKEOVER_SECONDS, Holder, Lease, latest_holder, request_pause
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import Location, store_at
+from tilewright.storage.outputs.result_file import ResultFile
+from tilewright.storage.outputs.table_files import TABLE_SUFFIXES
 from tilewright.storage.stores.staging import CHECKPOINT, MEETING_PLACE
 from tilewright.tasks.planning.patterns import NAME, is_pattern
 
@@ -38,6 +40,8 @@ class MeetingPlace:
         else:
             self._key = MEETING_PLACE
             self._root = store_at(output)
+            if self._root.root.lower().endswith(TABLE_SUFFIXES):
+                self._root = ResultFile(self._root).checkpoint
         self.store = self._root.child(self._key)
         self._root_is_new = not (self.store.remote or self._root.exists())
         self.poll_seconds = _REMOTE_POLL_SECONDS if self.store.remote else _POLL_SECONDS

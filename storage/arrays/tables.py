@@ -5,6 +5,7 @@ A stage that makes tables stores one at each index of a grid. An absent table is
 
 import json
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,11 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source, StoredChunk
 from tilewright.storage.stores.disk import BytesLike
 
-Table = dict[str, NDArray[Any]]  # Columns by name.
+Table = dict[str, NDArray[Any]]  # Columns by name. One of text holds Python's strings.
 
 _MAGIC = b"TWTABL01"
+_TEXT = "text"  # Stands in a header in place of a NumPy type.
+_STRING_BYTES = 50  # What one of Python's strings takes besides its characters.
 
 
 class TableGrid(Layout):
@@ -57,13 +60,47 @@ class TableSource(Source):
         return math.inf
 
 
+def row_count(table: Table) -> int:
+    """The rows of a table whose columns have one length."""
+    return len(next(iter(table.values()), ()))
+
+
+def table_bytes(table: Table) -> int:
+    """About how much memory a table takes."""
+    texts = (column for column in table.values() if column.dtype == object)
+    return sum(column.nbytes for column in table.values()) + sum(
+        _STRING_BYTES * len(column) + sum(map(len, column)) for column in texts
+    )
+
+
+def rows_of(table: Table, rows: Any) -> Table:
+    """The rows that a slice, a mask or an array of numbers selects."""
+    return {name: column[rows] for name, column in table.items()}
+
+
+def in_pieces(table: Table, size: int) -> Iterator[Table]:
+    """A table's rows, in pieces of about so many bytes."""
+    count = row_count(table)
+    step = max(size * count // max(table_bytes(table), 1), 1)
+    return (rows_of(table, slice(start, start + step)) for start in range(0, count, step))
+
+
+def concatenated(tables: Sequence[Table]) -> Table:
+    """The rows of tables with the same columns, laid end to end."""
+    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+
+
 def encode_table(table: Table) -> bytes:
     """A table as it is stored: a line of JSON that describes the columns, then their values, all compressed.
 
     The same values give the same bytes, so that a stage that reads it is not computed again in vain.
     """
-    header = json.dumps([(name, column.dtype.str, column.shape) for name, column in table.items()]).encode()
-    plain = b"".join([header, b"\n", *(column.tobytes() for column in table.values())])
+    header = [
+        (name, _TEXT, column.tolist()) if column.dtype == object else (name, column.dtype.str, column.shape)
+        for name, column in table.items()
+    ]
+    numbers = (column.tobytes() for column in table.values() if column.dtype != object)
+    plain = b"".join([json.dumps(header).encode(), b"\n", *numbers])
     return _MAGIC + bytes(_zstd().encode(plain))
 
 
@@ -76,9 +113,12 @@ def decode_table(data: BytesLike | None) -> Table:
     plain = bytes(_zstd().decode(data[len(_MAGIC) :]))
     table = Table()
     offset = plain.index(b"\n") + 1
-    for name, dtype, shape in json.loads(plain[:offset]):
-        table[name] = np.frombuffer(plain, dtype, math.prod(shape), offset).reshape(shape).copy()
-        offset += table[name].nbytes
+    for name, dtype, detail in json.loads(plain[:offset]):
+        if dtype == _TEXT:
+            table[name] = np.array(detail, object)
+        else:
+            table[name] = np.frombuffer(plain, dtype, math.prod(detail), offset).reshape(detail).copy()
+            offset += table[name].nbytes
     return table
 
 

@@ -59,6 +59,18 @@ def grid_mapping_wkt(stated: StatedCrs) -> str:
         return str(_parse(pyproj, stated).to_wkt())
 
 
+def crs_unit(stated: StatedCrs) -> str:
+    """The name of the unit of a CRS's coordinates, such as metre or degree."""
+    try:
+        import pyproj
+    except ImportError:
+        raise RefusedError(
+            f"Finding the unit of the CRS of {stated.store} needs pyproj. Run {install_command('tiff')}."
+        ) from None
+    with warnings.catch_warnings(action="ignore"):
+        return str(_parse(pyproj, stated).axis_info[0].unit_name)
+
+
 def _sidecar_crs(store: Store) -> str | None:
     """The CRS of an array with several bands, which GDAL keeps in a file of the group."""
     variable = find_variable(store)

@@ -1,4 +1,4 @@
-"""The file that `measure` or `stats` writes, with its checkpoint beside it."""
+"""The file that `measure`, `stats` or a table task writes, with its checkpoint beside it."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import xxhash
 
+from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.storage.checkpoint.consent import DetectedChange, change_digest
 from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
@@ -23,6 +24,7 @@ class ResultFile:
     """A job's result file. The checksums in its checkpoint tell the job's own writes from another program's."""
 
     location: Store  # Its root is the path of the file itself.
+    argument: str = "--to"  # What names it in the command.
 
     @classmethod
     def written_by(cls, checkpoint: Store) -> "ResultFile | None":
@@ -49,21 +51,24 @@ class ResultFile:
         `resumes` says that the checkpoint is this job's. An edit of what it wrote is then left to `edit`.
         """
         if not self.location.remote and os.path.isdir(self.location.root):
-            raise RefusedError(f"{self.location} is a folder. Give --to the name of a file.")
+            raise RefusedError(f"{self.location} is a folder. Give {self.argument} the name of a file.")
         if any(source.contains_path(self.location.root) for source in sources):
-            raise RefusedError(f"{self.location} is the source itself. Give --to a new file.")
+            raise RefusedError(f"{self.location} is the source itself. Give {self.argument} a new file.")
         if self._is_foreign() and not (resumes and self._own_checksums()):
             require_unrelated(sources, self.location)
             if not overwrite:
-                raise RefusedError(f"{self.location} already exists. Choose another with --to, or add --overwrite.")
+                raise RefusedError(
+                    f"{self.location} already exists. Choose another with {self.argument}, or add --overwrite."
+                )
             require_no_link([source.root for source in sources], self.location)
 
-    def write(self, staging: Staging, parts: Iterable[bytes], *, overwrite: bool) -> None:
+    def write(self, staging: Staging, parts: Iterable[bytes], interrupt: InterruptCheck, *, overwrite: bool) -> None:
         """Writes the file atomically and durably. Fails if another program has written it meanwhile."""
         key = SIBLING_PREFIX + self.name
         digest = xxhash.xxh3_64()
         with contextlib.closing(staging.draft(key)) as draft:
             for part in parts:
+                interrupt()
                 draft.append(part)
                 digest.update(part)
             if overwrite and not self._own_checksums():

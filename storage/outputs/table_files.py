@@ -1,54 +1,117 @@
-"""Writes a table of columns as CSV or Parquet, a part at a time."""
+"""Writes a table as CSV or Parquet, a part at a time."""
 
-import csv
+import codecs
 import importlib.util
 import io
-from collections.abc import Iterator
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError, install_command
-from tilewright.storage.arrays.tables import Table
+from tilewright.storage.arrays.tables import Table, in_pieces
 
-_ROWS_PER_PART = 1 << 18
+TABLE_SUFFIXES = (".csv", ".parquet")
+
+_CSV_PIECE_BYTES = 1 << 20  # Of the columns that are turned into Python's strings at once.
+# A spreadsheet runs a cell that begins so. Earlier apostrophes count too, so that the one added can be told from them.
+_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20])")
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s|\s$|^$')
+
+
+class FileTable(NamedTuple):
+    """A table on its way to a file."""
+
+    empty: Table  # Its columns and their types, with no rows.
+    parts: Iterable[Table]  # Its rows. Masked values are missing.
+    marks_utf8: bool = False  # CSV begins with a byte order mark, without which Excel misreads all but ASCII.
 
 
 def require_format(name: str) -> None:
     """Refuses a file name whose suffix names no format that can be written here."""
-    if not name.lower().endswith((".csv", ".parquet")):
+    if not name.lower().endswith(TABLE_SUFFIXES):
         raise RefusedError(f"A table's name must end in .csv or .parquet, but is {name}.")
     if _is_parquet(name) and not importlib.util.find_spec("pyarrow"):
         raise RefusedError(f"Parquet needs pyarrow. Run {install_command('parquet')}, or write a .csv file.")
 
 
-def encode_file(name: str, table: Table) -> Iterator[bytes]:
+def encode_file(name: str, table: FileTable) -> Iterator[bytes]:
     """The bytes of a table's file, in parts. The suffix of `name` chooses the format."""
-    row_count = len(next(iter(table.values())))
-    starts = range(0, max(row_count, 1), _ROWS_PER_PART)  # An empty table has one part too, for its header.
-    parts = ({key: column[start : start + _ROWS_PER_PART] for key, column in table.items()} for start in starts)
-    return _encode_parquet(parts) if _is_parquet(name) else _encode_csv(parts)
+    if _is_parquet(name):
+        return _encode_parquet(table.empty, table.parts)
+    return itertools.chain([codecs.BOM_UTF8] if table.marks_utf8 else [], _encode_csv(table.empty, table.parts))
 
 
 def _is_parquet(name: str) -> bool:
     return name.lower().endswith(".parquet")
 
 
-def _encode_csv(parts: Iterator[Table]) -> Iterator[bytes]:
-    for number, part in enumerate(parts):
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        if number == 0:
-            writer.writerow(list(part))  # The columns' names.
-        writer.writerows(zip(*(column.tolist() for column in part.values()), strict=True))
-        yield text.getvalue().encode()
+def _encode_csv(empty: Table, parts: Iterable[Table]) -> Iterator[bytes]:
+    names = (_as_text(name) for name in empty)
+    yield (",".join(_quoted(name) if _NEEDS_QUOTES.search(name) else name for name in names) + "\n").encode()
+    missing = "" if len(empty) > 1 else '""'  # Readers skip a blank line.
+    for part in parts:
+        masks = {name: np.ma.getmaskarray(column) for name, column in part.items()}
+        values = {name: np.ma.getdata(column) for name, column in part.items()}
+        for piece in in_pieces(values, _CSV_PIECE_BYTES):
+            columns = []
+            for name, column in piece.items():
+                columns.append(cells := _cells(column))
+                for row in np.flatnonzero(masks[name][: len(column)]).tolist():
+                    cells[row] = missing
+                masks[name] = masks[name][len(column) :]
+            yield ("\n".join(map(",".join, zip(*columns, strict=True))) + "\n").encode()
 
 
-def _encode_parquet(parts: Iterator[Table]) -> Iterator[bytes]:
+def _cells(column: NDArray[Any]) -> list[str]:
+    """The CSV cells of a column. A float has the fewest digits that give it back in its own type."""
+    if column.dtype == object:
+        return [_quoted(_as_text(text)) for text in column]
+    return list(map(str, column if column.dtype == np.float32 else column.tolist()))
+
+
+def _as_text(text: str) -> str:
+    """The text, with an apostrophe before it if a spreadsheet would take it for a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"'
+
+
+class _Outlet(io.RawIOBase):
+    """A file that holds only what was written since it was last drained."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._pieces.append(bytes(data))
+        return len(self._pieces[-1])
+
+    def drain(self) -> bytes:
+        data, self._pieces = b"".join(self._pieces), []
+        return data
+
+
+def _encode_parquet(empty: Table, parts: Iterable[Table]) -> Iterator[bytes]:
     import pyarrow
     from pyarrow import parquet
 
-    buffer = io.BytesIO()
-    first = pyarrow.table(next(parts))
-    with parquet.ParquetWriter(buffer, first.schema) as writer:
-        writer.write_table(first)
+    texts = [name for name, column in empty.items() if column.dtype == object]
+    schema = pyarrow.schema(
+        (name, pyarrow.string() if name in texts else pyarrow.from_numpy_dtype(column.dtype))
+        for name, column in empty.items()
+    )
+    outlet = _Outlet()
+    with parquet.ParquetWriter(outlet, schema) as writer:
         for part in parts:
-            writer.write_table(pyarrow.table(part))
-    yield buffer.getvalue()
+            writer.write_table(pyarrow.table(part, schema))
+            yield outlet.drain()
+    yield outlet.drain()

@@ -1,7 +1,7 @@
 """Stages that make a table of each block of an array, and that merge those into one."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.digest import Spans
+from tilewright.core.errors import FailedError
 from tilewright.core.grid import Box, Index, Shape, count_chunks
 from tilewright.storage.arrays.source import Source
-from tilewright.storage.arrays.tables import Table, TableGrid
+from tilewright.storage.arrays.tables import Table, TableGrid, TableSource, concatenated, row_count
 from tilewright.storage.arrays.target import TableTarget
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import Store
@@ -21,6 +22,7 @@ from tilewright.tasks.compute.job import Stage
 
 TABLES = "tables"  # The name of the input that is an earlier stage's tables.
 WORK_FOLDER = f"{CHECKPOINT}/work"  # Where in the output a job keeps its intermediate results.
+UNMERGED_ROWS = "unmerged rows"  # The column of a summary that counts the rows of all the tables that it read.
 _MERGE_BUFFER_ELEMENTS = 1 << 22  # The size of the tables that may wait to be merged.
 _SCRATCH_BYTES = 16  # For each element of a block: masks, keys, labels and indices.
 
@@ -98,6 +100,8 @@ class Merge(GlobalComputation):
     """Merges a stage's tables into one. It reduces them as it reads, so that it holds little more than its result."""
 
     reduce: Callable[[Table], Table]  # Combines the rows of tables that were laid end to end.
+    # If set, a result that outgrows the buffer is given up, and is just a table of `UNMERGED_ROWS`.
+    is_bounded: bool = False
 
     def start(self, device: Device) -> Evaluate:
         return lambda box, read, run: [self._merged(read(TABLES, Box.whole(self.grid)))]
@@ -105,23 +109,22 @@ class Merge(GlobalComputation):
     def _merged(self, tables: Iterable[Table]) -> Table:
         buffered: list[Table] = []
         room = _MERGE_BUFFER_ELEMENTS
-        for table in tables:
-            if not table:
-                continue
+        rows, tables = 0, iter(tables)
+        for table in filter(None, tables):
+            rows += row_count(table) if self.is_bounded else 0
             buffered.append(table)
             room -= _table_size(table)
             if room < 0:
-                buffered = [self.reduce(_concatenated(buffered))]
+                buffered = [self.reduce(concatenated(buffered))]
+                if self.is_bounded and _table_size(buffered[0]) > _MERGE_BUFFER_ELEMENTS:
+                    del table, buffered
+                    return {UNMERGED_ROWS: np.array([rows + sum(map(row_count, tables))])}
                 room = max(_MERGE_BUFFER_ELEMENTS, _table_size(buffered[0]))
-        return self.reduce(_concatenated(buffered)) if buffered else {}
+        return self.reduce(concatenated(buffered)) if buffered else {}
 
 
 def _table_size(table: Table) -> int:
     return sum(column.size + 16 for column in table.values())  # An array costs something even when it is empty.
-
-
-def _concatenated(tables: Sequence[Table]) -> Table:
-    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
 
 def group_by(table: Table, key: str, reducers: Mapping[str, Any]) -> Table:
@@ -141,17 +144,36 @@ def table_stage(name: str, inputs: Mapping[str, Source], computation: Computatio
     return Stage(name, inputs, computation, target, tile_multiple=tile_multiple)
 
 
+def summary_stage(name: str, per_block: Stage, summary: GlobalComputation, output: Store) -> Stage:
+    """A stage that makes one table of all those of an earlier stage, or none if that has no blocks."""
+    return table_stage(name, {TABLES: per_block.target.source(output)}, summary, (min(math.prod(summary.grid), 1),))
+
+
 def merge_stage(name: str, per_block: Stage, grid: Shape, reduce: Callable[[Table], Table], output: Store) -> Stage:
-    """A stage that merges the `grid` of tables of an earlier stage into one table, or none if the grid is empty."""
-    inputs = {TABLES: per_block.target.source(output)}
-    return table_stage(name, inputs, Merge(grid, reduce), (min(math.prod(grid), 1),))
+    """A stage that merges the `grid` of tables of an earlier stage into one table."""
+    return summary_stage(name, per_block, Merge(grid, reduce), output)
 
 
 def merged_tables(stages: Iterable[Stage], output: Store) -> list[Table]:
-    """Reads the one table of each stage that merges."""
+    """Reads the one table of each stage that summarises another."""
     tables = []
     for stage in stages:
-        if isinstance(stage.computation, Merge) and isinstance(stage.target, TableTarget):
+        if isinstance(stage.computation, GlobalComputation) and isinstance(stage.target, TableTarget):
             source = stage.target.source(output)
             tables.append(source.table((0,), source.read([(0,)])[0]))
     return tables
+
+
+def block_tables(stage: Stage, output: Store, summary: Table) -> Iterator[Table]:
+    """Reads a stage's tables in C order. Fails at the end unless they have all the rows that their summary counted."""
+    source, rows = stage.target.source(output), 0
+    assert isinstance(source, TableSource)
+    indices = [[index] for index in Box.whole(source.layout.grid).indices()]
+    for (index,), outcome in zip(indices, source.read_each(indices), strict=True):
+        if isinstance(outcome, Exception):
+            raise outcome
+        table = source.table(index, outcome.pop())
+        rows += row_count(table)
+        yield table
+    if rows != summary[UNMERGED_ROWS][0]:  # An absent table reads as an empty one.
+        raise FailedError(f"Something changed {source.store} during the run. Run the same command again.")

@@ -1,13 +1,15 @@
-"""The `measure` job: each labelled object's size, bounding box, centroid and mean intensity, from sums over blocks."""
+"""The `measure` job: each labelled object's size, bounding box, centroid and intensities, from sums over blocks."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Index, Shape
@@ -15,19 +17,30 @@ from tilewright.storage.arrays.regrid import in_result_order
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.physical_frame import PhysicalFrame
+from tilewright.storage.outputs.table_files import FileTable
+from tilewright.storage.outputs.table_sorting import TableSorter
+from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.blocks import BlockComputation, Blocks, group_by, merge_stage, table_stage
-from tilewright.tasks.analysis.label.components import foreground, run_lengths
-from tilewright.tasks.compute.arrays import Array, array_module, to_host
+from tilewright.tasks.analysis.blocks import (
+    UNMERGED_ROWS,
+    BlockComputation,
+    Blocks,
+    Merge,
+    block_tables,
+    merged_tables,
+    summary_stage,
+    table_stage,
+)
+from tilewright.tasks.analysis.label.components import run_lengths
+from tilewright.tasks.analysis.object_sums import CHANNEL_COLUMNS, Intensities, reduce_by_label, run_table
+from tilewright.tasks.compute.arrays import Array, array_module, integer_range, to_host
 from tilewright.tasks.compute.computation import SOURCE, Read
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
 from tilewright.tasks.steps.decoding import View, as_counts, as_physical
 
 IMAGE = "image"  # The name of the input that holds the intensities.
-# The columns that add up over an object's parts: its elements, their coordinates, and for each channel their
-# intensities and how many of those are valid.
-_SUM_COLUMNS = ("size", "moment", "intensity", "valid")
 _SLAB_BYTES = 256 << 20  # The most that a block reads of the image, unless one layer of its chunks is more.
 _SLAB_LENGTH = 256  # A block's table has columns for each position, in a row for each run of a label.
 
@@ -41,6 +54,9 @@ class MeasurePlan:
     channel: int | None  # The image's channel axis, which the labels lack. Of several such, the longest.
     named_axes: tuple[int | None, ...] | None = None  # `image_axes`, if they do not follow from that.
     slab: int | None = None  # How much of the channel axis a block takes, if not all.
+    statistics: tuple[str, ...] = ("mean",)  # Of the image.
+    background: int | None = 0  # The label that is no object.
+    frame: PhysicalFrame | None = None  # Set if centroids and sizes are to be physical.
 
     @property
     def image_axes(self) -> tuple[int | None, ...]:
@@ -87,65 +103,81 @@ class MeasurePlan:
         if self.slab and self.channel is not None:  # The slabs are the first axis of the blocks' grid.
             blocks = Blocks((inputs[IMAGE].layout.shape[self.channel], *blocks.shape), (self.slab, *blocks.block))
         sums = table_stage("measure", inputs, _BlockSums(blocks, self), blocks.grid)
-        return [sums, merge_stage("merge", sums, blocks.grid, _reduce_by_label, output)]
+        return [sums, summary_stage("merge", sums, Merge(blocks.grid, reduce_by_label, is_bounded=True), output)]
+
+    def is_object(self, labels: Array) -> Array:
+        """A mask of the pixels that are neither background nor missing."""
+        mask = array_module(labels).ones(labels.shape, bool)
+        for value in (self.background, self.labels.array.nodata):
+            if value is not None:
+                mask &= labels != labels.dtype.type(value)
+        return mask
+
+    @property
+    def intensities(self) -> Intensities:
+        """What is wanted of the image."""
+        return Intensities(self.statistics, (self.image or self.labels).array.dtype)
+
+    def whole_table(self, stages: Sequence[Stage], staging: Staging, interrupt: InterruptCheck) -> FileTable:
+        """The table that users get, once the stages are done. Sums too many to merge at once are sorted by label."""
+        (merged,) = merged_tables(stages, staging.store)
+        parts: Iterable[Table] = [merged] if merged else []
+        if UNMERGED_ROWS in merged:
+            sorter = TableSorter("label", reduce_by_label, staging, interrupt)
+            parts = sorter.parts(block_tables(stages[0], staging.store, merged))
+        array = self.labels.array
+        no_runs = run_table(np.zeros(0, array.dtype), np.zeros((0, len(array.shape)), int), np.zeros(0, int))
+        empty = self._columns(no_runs | self.intensities.blank(0, len(self.channels)))
+        return FileTable(empty, (self._columns(self._with_slabs_joined(part) if self.slab else part) for part in parts))
 
     def _with_slabs_joined(self, table: Table) -> Table:
         """The merged sums with one row for each label, in place of one for each slab and label."""
         count = len(table["label"]) // len(self.slabs)
         joined = {name: column[:count] for name, column in table.items()}
-        for name in ("intensity", "valid"):
-            joined[name] = np.empty((count, len(self.channels)))
+        for name in (name for name in CHANNEL_COLUMNS if name in table):
+            joined[name] = np.empty((count, len(self.channels)), table[name].dtype)
             for numbers, rows in zip(self.slabs, np.split(table[name], len(self.slabs)), strict=True):
                 joined[name][:, numbers] = rows[:, : len(numbers)]
         return joined
 
-    def columns(self, table: Table) -> Table:
-        """The table that users get, from the merged sums."""
-        rank = len(self.labels.array.shape)
-        if not table:  # There are no objects, but the columns are still wanted.
-            no_labels = np.zeros(0, self.labels.array.dtype)
-            table = _run_table(no_labels, np.zeros((0, rank), int), np.zeros(0, int), len(self.channels))
-        elif self.slab:
-            table = self._with_slabs_joined(table)
-        has_distinct_names = len(set(self.labels.array.axes) - {None}) == rank
-        axes = self.labels.array.axes if has_distinct_names else range(rank)
-        with np.errstate(invalid="ignore"):
-            centroids = table["moment"] / table["size"][:, None]
-            means = table["intensity"] / table["valid"]
+    @property
+    def _axis_names(self) -> Sequence[str | int | None]:
+        """How the axes are called in the names of columns."""
+        axes = self.labels.array.axes
+        return axes if len(set(axes) - {None}) == len(axes) else range(len(axes))
+
+    @property
+    def _extent_name(self) -> str | None:
+        """The column of each object's physical size, if the frame gives one."""
+        if self.frame is None or self.frame.common_unit is None:
+            return None
+        return {1: "length", 2: "area"}.get(len(self.frame.axes), "volume")
+
+    @property
+    def units(self) -> dict[str, str]:
+        """The unit of each physical column, or an empty text where the arrays state none."""
+        if self.frame is None:
+            return {}
+        units = {f"centroid_{self._axis_names[axis]}": each.unit for axis, each in self.frame.axes.items()}
+        if name := self._extent_name:
+            unit, power = self.frame.common_unit or "", len(self.frame.axes)
+            units[name] = f"{unit}^{power}" if unit and power > 1 else unit
+        return units
+
+    def _columns(self, table: Table) -> Table:
+        """The columns of the file, from the sums of whole objects."""
+        centroids = table["moment"] / table["size"][:, None]
         columns = {"label": table["label"], "size": table["size"]}
+        if self.frame:
+            centroids = self.frame.positions(centroids)
+            if name := self._extent_name:
+                columns[name] = table["size"] * self.frame.pixel_volume
         for name, values in (("start", table["start"]), ("stop", table["stop"]), ("centroid", centroids)):
-            columns |= {f"{name}_{axis}": column for axis, column in zip(axes, values.T, strict=True)}
-        for channel, column in zip(self.channels, means.T, strict=True):
-            columns["_".join(["mean_intensity", *map(str, channel.values())])] = column
+            columns |= {f"{name}_{axis}": column for axis, column in zip(self._axis_names, values.T, strict=True)}
+        for name, values in self.intensities.columns(table).items():
+            for channel, column in zip(self.channels, values.T, strict=True):
+                columns["_".join([name, *map(str, channel.values())])] = column
         return columns
-
-
-def _reduce_by_label(table: Table) -> Table:
-    """A row for each label, or if there are slabs, for each slab and each label within it."""
-    reducers = {"start": np.minimum, "stop": np.maximum, **dict.fromkeys(_SUM_COLUMNS, np.add)}
-    if "slab" not in table:
-        return group_by(table, "label", reducers)
-    labels, ranks = np.unique(table["label"], return_inverse=True)
-    merged = group_by(table | {"key": table["slab"] * len(labels) + ranks}, "key", reducers)
-    slabs, ranks = np.divmod(merged.pop("key"), len(labels))
-    return merged | {"slab": slabs, "label": labels[ranks]}
-
-
-def _run_table(labels: Any, start: Any, length: Any, channel_count: int) -> Table:
-    """A table with a row for each run of one label along the last axis. Its intensities are left at zero."""
-    stop = start + 1
-    stop[:, -1] += length - 1
-    moment = start * length[:, None].astype(np.float64)
-    moment[:, -1] += length * (length - 1) / 2
-    return {
-        "label": labels.astype(np.uint8) if labels.dtype == bool else labels,
-        "start": start,
-        "stop": stop,
-        "size": length.astype(np.int64),
-        "moment": moment,
-        "intensity": np.zeros((len(labels), channel_count)),
-        "valid": np.zeros((len(labels), channel_count)),
-    }
 
 
 def _run_numbers(lengths: Array) -> Array:
@@ -175,31 +207,29 @@ class _BlockSums(BlockComputation):
         return super().working_bytes(box, itemsizes) // (self.plan.slab or 1)
 
     def constant_result(self, value: Any) -> Any:
-        labels = self.plan.labels
-        return None if foreground(labels.apply(np.full(1, value)), labels.array.nodata)[0] else np.uint8(0)
+        return None if self.plan.is_object(self.plan.labels.apply(np.full(1, value)))[0] else np.uint8(0)
 
     def table(self, index: Index, read: Read) -> Table:
         box, slab = self.blocks.box(index), 0
         if self.plan.slab:
             box, slab = Box(box.start[1:], box.stop[1:]), index[0]
         labels = self.plan.labels.apply(read(SOURCE, box))
-        xp = array_module(labels)
-        mask = foreground(labels, self.plan.labels.array.nodata)
+        mask = self.plan.is_object(labels)
         flat_starts, lengths = run_lengths(labels, mask)
         if not len(flat_starts):
             return {}
         start = np.stack(np.unravel_index(to_host(flat_starts), box.shape), axis=1) + box.start
-        channel_count = len(self.plan.slabs[0])  # The last slab may leave some columns at zero.
-        table = _run_table(to_host(labels.ravel()[flat_starts]), start, to_host(lengths), channel_count)
+        channel_count = len(self.plan.slabs[0])  # The last slab may leave some columns blank.
+        table = run_table(to_host(labels.ravel()[flat_starts]), start, to_host(lengths))
+        table |= self.plan.intensities.blank(len(start), channel_count)
         run_numbers = _run_numbers(lengths) if channel_count else None
         for channel, number in enumerate(self.plan.slabs[slab]):
             values, valid = self._intensities(read, box, self.plan.channels[number], mask)
-            table["intensity"][:, channel] = to_host(xp.bincount(run_numbers, weights=xp.where(valid, values, 0.0)))
-            table["valid"][:, channel] = to_host(xp.bincount(run_numbers, weights=valid.astype(np.float64)))
-        return _reduce_by_label(table | {"slab": np.full(len(start), slab)} if self.plan.slab else table)
+            self.plan.intensities.fill(table, channel, values, valid, run_numbers)
+        return reduce_by_label(table | {"slab": np.full(len(start), slab)} if self.plan.slab else table)
 
     def _intensities(self, read: Read, box: Box, position: dict[int, int], mask: Array) -> tuple[Array, Array]:
-        """One channel's values under a block's `mask`, as float64, and which of them are not missing."""
+        """One channel's values under a block's `mask`, and which of them are not missing."""
         image, axes = self.plan.image, self.plan.image_axes
         assert image
         starts = [position.get(own, 0) for own in range(len(axes))]
@@ -214,7 +244,26 @@ class _BlockSums(BlockComputation):
         valid = values == values  # False for NaN.
         if image.array.nodata is not None:
             valid &= values != image.array.dtype.type(image.array.nodata)
-        return values.astype(np.float64), valid
+        return values, valid
+
+
+def parse_background(value: int | str | None, labels: ArrayDescription) -> int | None:
+    """The label that --background says is no object, or None if every label is one."""
+    if value is None or str(value).lower() == "none":
+        return None
+    dtype = as_counts(labels).array.dtype
+    if not re.fullmatch(r"[-+]?\d{1,20}", str(value)):
+        raise RefusedError(f"--background takes a whole number, or none, not {value!r}.")
+    low, high = integer_range(dtype) if dtype.kind in "biu" else (-math.inf, math.inf)
+    if not low <= int(value) <= high:
+        raise RefusedError(f"--background is {value}, which labels of {dtype} cannot be. If all are objects, say none.")
+    return int(value)
+
+
+def with_zero_as_label(labels: ArrayDescription) -> ArrayDescription:
+    """Labels in which 0 is not missing. Zarr 2 and rasterising tools often state it as such by default."""
+    values = [value for value in (labels.nodata, *labels.more_nodata) if value]
+    return replace(labels, nodata=next(iter(values), None), more_nodata=tuple(values[1:]))
 
 
 def plan_measure(

@@ -220,9 +220,18 @@ class Chain(Computation):
         return value
 
     def start(self, device: Device) -> Evaluate:
-        chain = replace(self, operations=device.fuse(self.operations)) if isinstance(device, FusingDevice) else self
-        kernels = [operation.start(device) for operation in chain.operations]
+        chain, kernels = self._kernels(device)
         return lambda box, read, run: _Evaluation(chain, kernels, read, run).result(len(kernels), box)
+
+    def start_last_call(self, device: Device) -> Evaluate:
+        """Like `start`, but gives what one call of the last operation returns for a box, which need be no array."""
+        chain, kernels = self._kernels(device)
+        return lambda box, read, run: _Evaluation(chain, kernels, read, run).last_call(box)
+
+    def _kernels(self, device: Device) -> tuple["Chain", list[Kernel]]:
+        """The chain as a device runs it, and the kernel of each of its operations."""
+        chain = replace(self, operations=device.fuse(self.operations)) if isinstance(device, FusingDevice) else self
+        return chain, [operation.start(device) for operation in chain.operations]
 
 
 @dataclass(frozen=True)
@@ -248,6 +257,11 @@ class _Evaluation:
             else:
                 get = _Parts({part: self._assembled(depth, part, get) for part in boxes})
         return get(box)
+
+    def last_call(self, box: Box) -> Any:
+        """What the last operation returns when it is called once, for this box."""
+        depth = len(self.kernels) - 1
+        return self._apply(depth, box, functools.partial(self.result, depth), sole_call=True)
 
     def _assembled(self, depth: int, box: Box, get: Callable[[Box], Array]) -> Array:
         """A box of one operation's result, copied together from as many calls as it takes."""

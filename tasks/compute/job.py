@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.core.control import InterruptCheck
 from tilewright.core.digest import Hashes, Integers, Spans, stored_object_spans
 from tilewright.core.grid import Box, Mask, Shape, count_chunks, mask_to_boxes, replace_axis
 from tilewright.storage.arrays.regrid import Regrid
@@ -226,7 +227,7 @@ class Job:
 
     output: Output
     stages: tuple[Stage, ...]
-    finish: Callable[[Staging], None] | None = None  # Called once all stages are done, before "complete".
+    finish: Callable[[Staging, InterruptCheck], None] | None = None  # Called after the stages, before "complete".
     file: JobFile | None = None  # The file that `finish` writes.
     # The stages of its steps, before they are split into passes or their axes reordered. Options follow their order.
     unordered_stages: tuple[Stage, ...] = ()

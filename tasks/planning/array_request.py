@@ -10,6 +10,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.conventions.variables import Dataset
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location, store_at
+from tilewright.storage.outputs.result_file import ResultFile
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.planning.array_pairs import array_pairs
 from tilewright.tasks.planning.dataset_planner import DatasetPlanner
@@ -19,12 +20,13 @@ from tilewright.tasks.planning.patterns import named_sources, require_apart, wit
 from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob, Request, recording_refusal
 from tilewright.tasks.planning.result_name import parse_name
+from tilewright.tasks.planning.table_planner import TablePlanner
 from tilewright.tasks.steps.step import as_step
 
 
 @dataclass(frozen=True, kw_only=True)
 class ArrayRequest(Request):
-    """Applies steps to each source, and writes an array or a group for each."""
+    """Applies steps to each source, and writes an array, a group or a table for each."""
 
     output: Location
 
@@ -36,7 +38,10 @@ class ArrayRequest(Request):
         planner, mask = Planner(self.steps, self.options), self.options["mask"]
         inputs, sources = self._inputs(), named_sources(self.sources, self.output)
         result_name = parse_name(self.options["name"])
-        planner.outputs += [with_name(self.output, name) for name in sources]
+        steps = list(map(as_step, self.steps))
+        tables = TablePlanner(planner, steps, self.options) if any(step.type.makes_table for step in steps) else None
+        outputs = [with_name(self.output, name) for name in sources]
+        planner.outputs += [ResultFile(store_at(each)).checkpoint.root for each in outputs] if tables else outputs
         if len(sources) > 1:
             further = [*inputs.values(), *([] if mask is None else [mask])]
             places = [
@@ -65,6 +70,11 @@ class ArrayRequest(Request):
         planned: list[PlannedJob] = []
         for name in sources:
             with recording_refusal(output := with_name(self.output, name), planned):
+                if tables:
+                    interrupt()
+                    own_inputs = {key: with_name(location, name) for key, location in inputs.items()}
+                    planned.append(tables.plan(sources[name], output, own_inputs, with_name(mask, name)))
+                    continue
                 for each in plan_as_begun(store_at(output), self.options, functools.partial(plan_source, name)):
                     interrupt()
                     with recording_refusal(each.path, planned):

@@ -15,6 +15,7 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.output_layout import COMPRESSORS, derive_layout
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.formats.detect import SOURCE_SUFFIXES
+from tilewright.storage.outputs.table_files import TABLE_SUFFIXES
 from tilewright.storage.stores.store import Store
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.emit import MIN_MTU, StreamSettings
@@ -23,13 +24,11 @@ from tilewright.tasks.planning.options import Region, RunOptions
 
 _OTHER_FORMATS = (
     *SOURCE_SUFFIXES,
-    ".csv",
     ".jpg",
     ".mrc",
     ".n5",
     ".nii",
     ".npz",
-    ".parquet",
     ".png",
 )
 
@@ -124,6 +123,11 @@ def parse_stream(url: str | None, rate: int | str | None, mtu: int | None) -> St
 def require_zarr_name(output: Store) -> None:
     """Refuses an output named like another format, since whoever writes out.tif expects a TIFF."""
     stem, ending = os.path.splitext(output.split()[1])
+    if ending.lower() in TABLE_SUFFIXES:
+        raise RefusedError(
+            f"A {ending} file needs a last step with @tw.task(table=True). The result of these steps is a Zarr store. "
+            f"Name it {stem}.zarr."
+        )
     if ending.lower() in _OTHER_FORMATS:
         raise RefusedError(f"The output is always a Zarr store, never a {ending} file. Name it {stem}.zarr.")
 

@@ -85,6 +85,13 @@ class PixelSizes:
         resized = placement and _resized(placement, sizes)
         return array._replace(metadata=metadata, description=description, placement=resized)
 
+    def by_axis(self, array: OpenedArray) -> dict[int, Size]:
+        """The sizes that it gives an array, by the numbers of their axes."""
+        names, types = _names_and_types(array.description)
+        level = find_image_level(array.source.store, len(names))
+        stated = _stated_sizes(array.metadata, names, Placement.of_level(level) if level else None)
+        return _with_units(self._by_axis(names, types, stated), names, types, stated)
+
     def _by_axis(self, names: Sequence[str], types: Sequence[str], stated: Mapping[int, Size]) -> dict[int, Size]:
         """The sizes by the numbers of their axes."""
         for name in self.by_name:

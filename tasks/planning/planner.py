@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.core.errors import RefusedError, none_if_invalid
 from tilewright.core.formatting import format_shape
@@ -51,6 +51,22 @@ from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput,
 _Selector = Callable[[ArrayDescription], Selection | None]
 
 
+class PlannedChain(NamedTuple):
+    """The steps as they apply to one source, for a job that stores no array."""
+
+    source: OpenedArray
+    sources: dict[str, Source]  # That one and the further inputs.
+    chain: Chain
+    result: ArrayDescription
+    selection: Selection | None
+    identity: Document
+
+    @property
+    def follows_tile(self) -> bool:
+        """Whether the chain depends on --tile."""
+        return any(map(_follows_tile, self.chain.operations))
+
+
 class Planner:
     """Plans the same steps, with the same options, for any number of arrays."""
 
@@ -69,7 +85,7 @@ class Planner:
         self._shared: dict[Any, Any] = {}
         self._planned: dict[str, tuple[ArrayPair, Mapping[str, Location], Location | None]] = {}  # By output.
         self.outputs: list[Location] = []  # Of the whole run, as far as they are known.
-        self._run_outputs = RunOutputs(lambda: map(store_at, self.outputs))
+        self.run_outputs = RunOutputs(lambda: map(store_at, self.outputs))
         self._format_1 = Format1Steps(lambda step_input: _resolve(self._steps, step_input))
 
     def plan(
@@ -121,6 +137,27 @@ class Planner:
         assemble_for = functools.partial(self._assemble, store, output, stages, identity, select, tile)
         job = assemble_for(None) if pair.reading.format_1 else _with_passes_as_begun(assemble_for, self._budget)
         return self._format_1.recognising(job, step_input, main), tile, output
+
+    def plan_chain(
+        self,
+        pair: ArrayPair,
+        inputs: Mapping[str, Location],
+        mask: Location | None,
+        alternative: Alternative,
+        known_tile: Shape | None = None,
+    ) -> PlannedChain:
+        """The chain of one array. If it follows --tile, plan it again once that has a length for each axis."""
+        planner = copy.copy(self)
+        planner._alternative = alternative
+        main, further = planner._open(pair, inputs)
+        described = {name: array.description for name, array in further.items()}
+        tile = known_tile or (None if self._tile is None else 1)
+        steps = self._resolve(StepInput(main.description, described, tile, self._shared))
+        chain = _chain_of(steps, main, further, format_1=False)
+        result = replace(list(steps.values())[-1].result, shape=chain.descriptions[-1].shape)
+        sources = {SOURCE: main.source} | {name: array.source for name, array in further.items()}
+        selection = self._selector(pair, main, mask)(result)
+        return PlannedChain(main, sources, chain, result, selection, _identity(steps, chain, None))
 
     def _open(self, pair: ArrayPair, inputs: Mapping[str, Location]) -> tuple[OpenedArray, dict[str, OpenedArray]]:
         """The source and the further inputs, with the chunks of the alternative that is being tried."""
@@ -203,7 +240,7 @@ class Planner:
             result.from_source,
             budget,
         )
-        return replace(job, output=replace(job.output, run_outputs=self._run_outputs), unordered_stages=tuple(of_steps))
+        return replace(job, output=replace(job.output, run_outputs=self.run_outputs), unordered_stages=tuple(of_steps))
 
     def _resolve(self, step_input: StepInput) -> dict[str, ResolvedStep]:
         """The resolved steps. Arrays that differ only in shape share them, unless a step looks at that."""
@@ -275,11 +312,11 @@ def _follows_tile(operation: Operation) -> bool:
     return operation.tile is not None and not operation.owns_tile
 
 
-def _identity(steps: Mapping[str, ResolvedStep], chain: Chain, output: OutputDescription) -> Document:
+def _identity(steps: Mapping[str, ResolvedStep], chain: Chain, output: OutputDescription | None) -> Document:
     """What decides the values of the steps' result."""
     identity: Document = {"steps": {name: step.identity for name, step in steps.items()}}
     # The attributes that say what stored values stand for, such as units and scale.
-    identity["attribute"] = decoding_attributes(output.metadata)
+    identity["attribute"] = decoding_attributes(output.metadata) if output else {}
     if moved := {name: list(axes) for each in chain.operations for name, axes in each.moved_inputs.items()}:
         identity["input axes"] = moved
     return identity

@@ -3,7 +3,7 @@
 import functools
 import shutil
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,12 +12,11 @@ import xxhash
 from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError, none_if_invalid
 from tilewright.core.result import OutputResult
+from tilewright.core.validation import parse_choice
 from tilewright.storage.arrays.documents import dump_json
-from tilewright.storage.arrays.metadata import EMPTY_METADATA
 from tilewright.storage.arrays.source import Source
-from tilewright.storage.arrays.tables import Table
-from tilewright.storage.checkpoint.consent import AcceptOption
 from tilewright.storage.checkpoint.marks import read_record
+from tilewright.storage.conventions.physical_frame import PhysicalFrame
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.formats.slice_pattern import without_fields
 from tilewright.storage.locations import Location, store_at
@@ -26,20 +25,23 @@ from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.blocks import BlockComputation, Blocks, merged_tables, table_stage
-from tilewright.tasks.analysis.measuring import IMAGE, MeasurePlan, plan_measure
+from tilewright.tasks.analysis.measuring import IMAGE, MeasurePlan, parse_background, plan_measure, with_zero_as_label
+from tilewright.tasks.analysis.object_sums import parse_statistics
 from tilewright.tasks.analysis.statistics import DEFAULT_BINS, DEFAULT_PERCENTILES, plan_stats
 from tilewright.tasks.compute.computation import SOURCE
-from tilewright.tasks.compute.job import Job, Stage
+from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
-from tilewright.tasks.planning.assemble import assemble
 from tilewright.tasks.planning.axis_pairing import image_axes
+from tilewright.tasks.planning.file_job import file_job, require_free, table_job
 from tilewright.tasks.planning.format_1_choice import plan_as_begun
 from tilewright.tasks.planning.format_1_nodata import with_format_1_nodata
 from tilewright.tasks.planning.format_1_output import with_format_1_record
 from tilewright.tasks.planning.input_grids import require_image_on_grid
+from tilewright.tasks.planning.measure_units import physical_frame
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.patterns import NAME, is_many, is_pattern, named_sources, require_apart, with_name
+from tilewright.tasks.planning.pixel_size import PixelSizes
 from tilewright.tasks.planning.request import PlannedJob, Request, recording_refusal
 from tilewright.tasks.planning.sources import OpenedArray, open_array
 from tilewright.tasks.steps.decoding import decoding_identity
@@ -84,11 +86,7 @@ class _SummaryRequest(Request):
         if planned.error:
             raise planned.error
         assert planned.job
-        output, file = planned.job.output, planned.job.file
-        found = output.inspect()
-        if isinstance(file, ResultFile):
-            sources = [source.store for stage in planned.job.stages for source in stage.inputs.values()]
-            file.require_free(sources, overwrite=output.overwrite, resumes=found is not None)
+        require_free(planned.job)
         return planned
 
     @abstractmethod
@@ -108,28 +106,9 @@ class _SummaryRequest(Request):
     def _plan_one(self, name: str, source: Location, to: Location | None, reading: Reading) -> PlannedJob:
         """The job of one source, which goes by `name` in patterns."""
 
-    def _job(
-        self,
-        parameters: dict[str, Any],
-        stages: list[Stage],
-        checkpoint: Store,
-        file: ResultFile | None,
-        content: Callable[[list[Table]], Iterable[bytes]],
-    ) -> Job:
-        """A job that runs these stages, and then writes the `content` of their merged tables to the file."""
-        overwrite = self.options["overwrite"] or not file  # A hidden checkpoint is nobody's to keep.
-        identity = {"steps": {self.title: {"version": 1, "parameters": parameters}}}
-        # A checkpoint is kept in an array, whose attributes say whether its job is complete.
-        job = assemble(
-            checkpoint, EMPTY_METADATA, stages, identity, overwrite, AcceptOption.parse(self.options["accept"])
-        )
-
-        def finish(staging: Staging) -> None:
-            parts = content(merged_tables(stages, checkpoint))
-            if file:
-                file.write(staging, parts, overwrite=overwrite)
-
-        return replace(job, finish=finish, file=file)
+    def _identity(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """The identity of a job whose tables these parameters decide."""
+        return {"steps": {self.title: {"version": 1, "parameters": parameters}}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +116,10 @@ class MeasureRequest(_SummaryRequest):
     """Writes a table of the objects in each array of labels."""
 
     image: Location | None = None  # For many sources it may be a pattern.
+    stats: Sequence[str] | str | None = None
+    units: str = "pixel"
+    pixel_size: str | Mapping[str, float | str] | None = None
+    background: int | str | None = 0
 
     @property
     def title(self) -> str:
@@ -160,21 +143,24 @@ class MeasureRequest(_SummaryRequest):
 
     def _plan_one(self, name: str, source: Location, to: Location | None, reading: Reading) -> PlannedJob:
         nodata = self.options["nodata"]
-        if nodata is not None and self.image is None:
-            raise RefusedError(
-                "--nodata is for the image, and none was given. Name one after the labels, or leave it out."
-            )
+        for option, value in (("--nodata", nodata), ("--stats", self.stats)):
+            if value is not None and self.image is None:
+                raise RefusedError(
+                    f"{option} is for the image, and none was given. Name one after the labels, or leave it out."
+                )
         file = self._file(source, to)
         table_files.require_format(file.name)
         arrays = {SOURCE: _open(source, file.checkpoint, None, reading)}
         if self.image is not None:
             arrays[IMAGE] = _open(with_name(self.image, name), file.checkpoint, nodata, reading)
         named = image_axes(arrays[SOURCE], arrays[IMAGE]) if IMAGE in arrays and not reading.format_1 else None
-        measuring = plan_measure(
-            arrays[SOURCE].description, arrays[IMAGE].description if IMAGE in arrays else None, named
-        )
+        background = parse_background(self.background, arrays[SOURCE].description)
+        labels = arrays[SOURCE].description if background == 0 else with_zero_as_label(arrays[SOURCE].description)
+        measuring = plan_measure(labels, arrays[IMAGE].description if IMAGE in arrays else None, named)
         if IMAGE in arrays and not reading.format_1:
             require_image_on_grid(arrays[SOURCE], arrays[IMAGE], measuring.image_axes)
+        frame = self._frame(arrays, measuring)
+        measuring = replace(measuring, statistics=parse_statistics(self.stats), background=background, frame=frame)
         inputs = {key: array.source for key, array in arrays.items()}
         if not reading.format_1 and not _began_without_slabs(file.checkpoint, measuring, inputs):
             measuring = measuring.in_slabs(inputs)
@@ -183,18 +169,24 @@ class MeasureRequest(_SummaryRequest):
         parameters |= _decodings(arrays)
         if measuring.named_axes:
             parameters["image axes"] = list(measuring.named_axes)
-        table: dict[str, Any] = {"path": file.location.root}
+        # The other options only change the file, so the same sums serve.
+        if further := measuring.intensities.further_columns:
+            parameters["stats"] = further
+        if measuring.background != 0:
+            parameters["background"] = "none" if measuring.background is None else measuring.background
+        identity = self._identity(parameters | {"channel_axis": measuring.channel})
+        details = {"units": measuring.units} if measuring.frame else {}
+        replan = functools.partial(_replan, stages)
+        return table_job(identity, stages, file, measuring.whole_table, self.options, replan, details)
 
-        def content(tables: list[Table]) -> Iterable[bytes]:
-            columns = measuring.columns(*tables)
-            table["rows"] = len(columns["label"])
-            return table_files.encode_file(file.name, columns)
-
-        def conclude(result: OutputResult) -> OutputResult:
-            return replace(result, source=arrays[SOURCE].source.store.root, table=table)
-
-        job = self._job(parameters | {"channel_axis": measuring.channel}, stages, file.checkpoint, file, content)
-        return PlannedJob(file.checkpoint.root, job, replan=functools.partial(_replan, job), conclude=conclude)
+    def _frame(self, arrays: dict[str, OpenedArray], measuring: MeasurePlan) -> PhysicalFrame | None:
+        """The frame that --units asks for, if it is not that of the pixels."""
+        sizes = PixelSizes.parse(self.pixel_size)
+        if parse_choice("--units", self.units, ("pixel", "physical")) == "physical":
+            return physical_frame(arrays[SOURCE], arrays.get(IMAGE), measuring.image_axes, sizes)
+        if sizes:
+            raise RefusedError("--pixel-size is for physical units. Add --units physical, or leave it out.")
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,9 +220,10 @@ class StatsRequest(_SummaryRequest):
         if counting.needs_second_pass:
             parameters |= {"bins": counting.bins, "percentiles": list(counting.percentiles)}
         statistics: list[dict[str, Any]] = []
+        stages = counting.stages(array.source, checkpoint)
 
-        def content(tables: list[Table]) -> Iterable[bytes]:
-            statistics.extend(counting.describe(*tables))
+        def content(staging: Staging, interrupt: InterruptCheck) -> Iterable[bytes]:
+            statistics.extend(counting.describe(*merged_tables(stages, checkpoint)))
             return [dump_json(statistics)]
 
         def conclude(result: OutputResult) -> OutputResult:
@@ -240,9 +233,9 @@ class StatsRequest(_SummaryRequest):
             if not file:
                 shutil.rmtree(checkpoint.root, ignore_errors=True)
 
-        job = self._job(parameters, counting.stages(array.source, checkpoint), checkpoint, file, content)
+        job = file_job(self._identity(parameters), stages, checkpoint, file, content, self.options)
         return PlannedJob(
-            checkpoint.root, job, replan=functools.partial(_replan, job), conclude=conclude, clean_up=clean_up
+            checkpoint.root, job, replan=functools.partial(_replan, stages), conclude=conclude, clean_up=clean_up
         )
 
     def _hidden_checkpoint(self, source: Location) -> Store:
@@ -286,10 +279,10 @@ def _decodings(arrays: dict[str, OpenedArray]) -> dict[str, Any]:
     return {f"{key} decoding": decoding_identity(description) for key, description in encoded.items()}
 
 
-def _replan(job: Job, alternative: Alternative) -> list[Stage]:
-    """The job's stages that read arrays, with other chunks of those."""
+def _replan(planned: Sequence[Stage], alternative: Alternative) -> list[Stage]:
+    """Those of a job's stages that read arrays, with other chunks of those."""
     stages = []
-    for stage in job.stages:
+    for stage in planned:
         if isinstance(stage.computation, BlockComputation):
             inputs = {name: alternative.rechunked(name, source) for name, source in stage.inputs.items()}
             before, block = stage.computation.blocks, choose_block(inputs[SOURCE].layout)

@@ -27,6 +27,7 @@ from tilewright.tasks.steps.decoding import View
 from tilewright.tasks.steps.reshaping import declared_regrid
 from tilewright.tasks.steps.step import ResolvedStep, StepInput, StepType
 from tilewright.tasks.steps.task_marking import Marking
+from tilewright.tasks.steps.task_table import TableForm, as_table_step, table_declarations
 from tilewright.tasks.steps.task_values import task_values
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.context_use import may_read_context_shape, reads_context_nodata
@@ -46,6 +47,7 @@ def task(
     *,
     halo: Any = _UNDECLARED,
     dtype: Any = None,
+    table: bool = False,
     mode: Any = None,
     cval: Any = 0,
     scale: Any = 1,
@@ -61,6 +63,7 @@ def task(
 
     halo: how many cells around a result affect it, for all axes, each, or by name. None says that the tiling matters.
     dtype: of the result; by default the input's.
+    table: it returns a dict of columns. Those named as the axes are positions in the tile. The output is a file.
     mode, cval: pad the tile at the array's edge, as SciPy would. By default it stops there.
     scale: the result's cells for each of the tile's, such as 2 or 0.5, for all spatial axes or for each axis.
     drop_axes: those of the tile, by number or name, that the result lacks. The tile holds them whole.
@@ -71,7 +74,7 @@ def task(
     tolerance: how far tilings may differ before the halo counts as too small, as a fraction of the result's range.
     version: identifies the code, in place of its text.
 
-    All but `version` may also be functions of the task's parameters.
+    All but `table` and `version` may also be functions of the task's parameters.
     """
     if function is not None or halo is _UNDECLARED:
         raise RefusedError(
@@ -94,6 +97,10 @@ def task(
     }
     if nodata is not _UNDECLARED:
         declared["nodata"] = nodata
+    if not isinstance(table, bool):
+        raise RefusedError(f"table is True or False, not {table!r}.")
+    if table:
+        declared["table"] = True
     return lambda target: Task(target, declared, version)
 
 
@@ -111,6 +118,11 @@ class Task(StepType):
         self.summary = (inspect.getdoc(target) or "").partition("\n")[0]
         self._declared = declared  # The arguments of `@task`, each a value or a function of the parameters.
         self._version = version
+
+    @property
+    def makes_table(self) -> bool:  # type: ignore[override]
+        """Whether the task has declared table=True."""
+        return "table" in self._declared
 
     @property
     def _call_parameters(self) -> dict[str, inspect.Parameter]:
@@ -166,6 +178,8 @@ class Task(StepType):
         _refuse_redacted_values(values)
 
         declared = {name: _evaluate_declaration(name, value, values) for name, value in self._declared.items()}
+        if self.makes_table:
+            declared = table_declarations(declared)
         halo, mode, tolerance = (declared[name] for name in ("halo", "mode", "tolerance"))
         dtype = array.dtype if declared["dtype"] is None else numeric_dtype(declared["dtype"])
         regrid = declared_regrid(array, declared["scale"], declared["drop_axes"], declared["add_axes"])
@@ -208,7 +222,8 @@ class Task(StepType):
             ),
         )
         identity = self._identity(operation, shipped, array) | meaning.identity
-        return ResolvedStep(meaning.result, (*meaning.tile.operations, operation), identity)
+        resolved = ResolvedStep(meaning.result, (*meaning.tile.operations, operation), identity)
+        return as_table_step(resolved, array) if self.makes_table else resolved
 
     def _reads_nodata(self) -> bool:
         return "context" in self._call_parameters and reads_context_nodata(self.__wrapped__)
@@ -279,6 +294,7 @@ class UserOperation(Operation):
     nodata_refusal: str | None = None  # The error that a read of `context.nodata` raises, if any.
     tolerance: float = 0.0  # How far tilings may differ in the halo check, as a fraction of the result's range.
     hints: tuple[str, ...] = ()  # Notes that are added to the task's errors.
+    table: TableForm | None = None  # Set if it returns columns, which are passed on as they are.
     trims_halo: bool = False
 
     def decode_input(self, name: str, values: Array) -> Array:
@@ -311,6 +327,8 @@ class UserOperation(Operation):
                     error.add_note(hint)
                 raise
             context._run.raise_if_cut_short()
+            if self.table:
+                return result
             mask = None
             if isinstance(result, np.ma.MaskedArray) and self.marking.nodata is not None:
                 result, mask = result.data, xp.asarray(np.ma.getmaskarray(result))

@@ -18,6 +18,10 @@ import tilewright as tw
 from tilewright.storage.checkpoint.sink import Sink
 {imports}
 
+@tw.task(halo=1, table=True, version=1)
+def bright(tile):
+    return dict(zip("yx", (tile > 20).nonzero()))
+
 def call(name):
     return {call}
 
@@ -46,6 +50,7 @@ CALLS = {
     "rechunk": ("out", "tw.run('cube', name, tw.ops.copy, chunks=(-1, 8, 8), memory='512KiB', {})", 2),
     "deconvolve": ("out", "tw.run('image', name, tw.ops.deconvolve([1, 2, 1], 2, block=8), tw.ops.affine(0.7), {})", 2),
     "measure": ("t.csv", "tw.measure('labels', 'image', to=name, {})", 2),
+    "table": ("t.csv", "tw.run('image', name, tw.ops.gaussian(1), bright, {})", 2),
     "stats": ("s.json", "tw.stats('image', to=name, {})", 4),
 }
 
