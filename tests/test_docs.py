@@ -30,8 +30,9 @@ def test_example_runs(code, tmp_path, monkeypatch):
     np.save("table.npy", np.sqrt(np.arange(65536)))
     (tmp_path / "example.py").write_text(code)
     runpy.run_path("example.py")
-    (made,) = {path.name for path in tmp_path.glob("*.zarr")} - {"raw.zarr", "dark.zarr"}
-    assert zarr.open_array(made)[...].any()
+    (made,) = {path.name for path in tmp_path.iterdir() if path.suffix in (".zarr", ".csv")} - {"raw.zarr", "dark.zarr"}
+    values = np.loadtxt(made, delimiter=",", skiprows=1) if made.endswith(".csv") else zarr.open_array(made)[...]
+    assert values.any()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -17,6 +17,7 @@ from tilewright.storage.arrays.tables import Table, in_pieces
 TABLE_SUFFIXES = (".csv", ".parquet")
 
 _CSV_PIECE_BYTES = 1 << 20  # Of the columns that are turned into Python's strings at once.
+_CSV_COLUMN_BYTES = 256  # And at least so many of each, since a wide table costs by its columns.
 # A spreadsheet runs a cell that begins so. Earlier apostrophes count too, so that the one added can be told from them.
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20])")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s|\s$|^$')
@@ -56,7 +57,7 @@ def _encode_csv(empty: Table, parts: Iterable[Table]) -> Iterator[bytes]:
     for part in parts:
         masks = {name: np.ma.getmaskarray(column) for name, column in part.items()}
         values = {name: np.ma.getdata(column) for name, column in part.items()}
-        for piece in in_pieces(values, _CSV_PIECE_BYTES):
+        for piece in in_pieces(values, max(_CSV_PIECE_BYTES, _CSV_COLUMN_BYTES * len(values))):
             columns = []
             for name, column in piece.items():
                 columns.append(cells := _cells(column))

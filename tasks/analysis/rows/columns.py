@@ -56,6 +56,8 @@ def _column(values: Any) -> np.ma.MaskedArray[Any, Any]:
     """One column, with no axis if it is a single value."""
     if isinstance(values, list | tuple):
         return _from_items(list(map(_on_host, values)))
+    if hasattr(values, "isna") and not isinstance(values.dtype, np.dtype):  # NumPy would make floats of pandas' Int64.
+        return _from_items(values.to_numpy(object, na_value=None).tolist())
     array = np.asanyarray(_on_host(values))
     if array.ndim > 1:
         raise ValueError(f"it has shape {format_shape(array.shape)}. Give each row one value, in several columns")

@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pyarrow.parquet
 import pytest
 from scipy import ndimage
@@ -11,8 +12,12 @@ from support import cli, noise, run, snapshot, write
 from support.commands import invoke, invoke_json
 
 import tilewright as tw
+from tilewright._launch import run_here
+from tilewright.cluster.submit.portable_request import PortableRequest
 from tilewright.storage.outputs import table_sorting
 from tilewright.tasks.compute.arrays import to_host
+from tilewright.tasks.planning.array_request import ArrayRequest
+from tilewright.tasks.planning.options import with_defaults
 
 
 @pytest.fixture(autouse=True)
@@ -138,6 +143,25 @@ def test_tiles_may_have_no_rows_or_other_columns(source):
         "ok": [None, True, None],
     }
     assert rows("t.csv")[1] == ["3.0", "", "", str(2**60 + 1), "1.0", str(2**63 + 1), ""]
+
+
+@tw.task(halo=0, table=True)
+def framed(tile):
+    return pandas.DataFrame({"x": [0, 1], "id": pandas.array([2**60 + 1, None], "Int64"), "name": [None, "a"]})
+
+
+def test_a_data_frame_keeps_its_types_and_gaps(source):
+    write(source, np.ones(2), 2)
+    run(source, "t.parquet", framed)
+    assert columns("t.parquet") == {"x": [0, 1], "id": [2**60 + 1, None], "name": [None, "a"]}
+
+
+def test_a_request_that_has_travelled_is_the_same_job(source):
+    write(source, values := noise((8, 8), "f4"), 4)
+    request = ArrayRequest(sources=[source], output="t.parquet", steps=[peaks], options=with_defaults({"inline": True}))
+    run_here(PortableRequest.decode(PortableRequest.of(request, None).encode()).restore())
+    assert_peaks("t.parquet", values)
+    assert run(source, "t.parquet", peaks).objects.computed == 0
 
 
 @pytest.mark.parametrize("shape", [(4, 4), (0, 4)])
