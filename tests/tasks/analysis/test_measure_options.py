@@ -13,6 +13,7 @@ from support import noise, run, snapshot, write
 from support.commands import invoke
 
 import tilewright as tw
+from tilewright.storage.locations import store_at
 from tilewright.storage.outputs import table_sorting
 from tilewright.tasks.analysis import blocks, measuring
 
@@ -187,3 +188,13 @@ def test_a_table_that_vanishes_while_the_file_is_written_fails_the_run(little_me
         measured("labels")
     assert not Path("t.parquet").exists()
     assert measured("labels")["label"] == list(range(1, 257))
+
+
+def test_rows_are_sorted_in_a_bucket_too(little_memory, s3):
+    bucket = s3.bucket()
+    write("labels", np.random.default_rng(0).permutation(256).reshape(16, 16).astype("u2"), 8)
+    for file in ("t.csv", f"{bucket}/t.csv"):
+        tw.measure("labels", to=file, inline=True)
+    assert store_at(bucket).get("t.csv") == Path("t.csv").read_bytes()
+    assert any("/sorting/" in request.path for request in s3.log)
+    assert "sorting" not in store_at(f"{bucket}/t.csv.checkpoint/.tilewright").names()
