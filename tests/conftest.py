@@ -21,6 +21,7 @@ PROGRAMS = {"az": "azurite-blob", "seaweed": "weed"}
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and would pass that on to the commands under test.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For tests that import ONNX Runtime before Tilewright does.
 
 
 def pytest_collection_modifyitems(items):

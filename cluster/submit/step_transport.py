@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.core.errors import RefusedError
+from tilewright.tasks.analysis.infer.model_file import read_model_file
 from tilewright.tasks.steps.builtin import BUILTINS
 from tilewright.tasks.steps.step import ResolvedStep, Step, StepInput, StepType, as_step
 from tilewright.tasks.steps.task import Task
@@ -85,7 +86,10 @@ def _portable_step(step: Step, inputs: Collection[str]) -> PortableStep:
         return ShippedPath.read(path)
 
     if BUILTINS.get(kind.name) is kind:
-        return PortableStep(kind.name, map_instances(step.values, Path, ship))
+        values = dict(step.values)
+        if isinstance(model := values.get("model"), Path):  # Its weights may be in other files.
+            values["model"] = read_model_file(model).shipped
+        return PortableStep(kind.name, map_instances(values, Path, ship))
     # Defaults are filled in before sending. One may name a file here, or have an annotation that only the user's whole
     # module can evaluate.
     supplied = {*step.values, *inputs}

@@ -25,6 +25,7 @@ from tilewright.tasks.usercode import user_code
 from tilewright.tasks.usercode.format_1 import named_file_digest
 from tilewright.tasks.usercode.object_state import (
     SCALARS,
+    TensorElements,
     UnidentifiableError,
     is_wrapper,
     library_form,
@@ -251,6 +252,8 @@ class _Fingerprinter:
     def parts_form(self, value: Any) -> object:
         """The form of a value that is no scalar: what kind of thing it is, and the forms of its parts."""
         cls = type(value)
+        if cls is TensorElements:
+            return "array", self.array_form(value.array())
         if cls in (tuple, list):
             return cls.__name__, [self.form(item) for item in value]
         if cls in (dict, types.MappingProxyType):  # In order, since code may loop over it.

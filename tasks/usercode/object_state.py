@@ -96,8 +96,18 @@ def state_of(value: Any) -> object:
 def _tensor_state(value: Any) -> object:
     """The dtype, shape and elements of a PyTorch tensor. Its pickle would not do, as that holds a memory address."""
     tensor = value.detach().cpu()
-    elements = tensor.double() if tensor.is_floating_point() else tensor  # NumPy lacks some, such as bfloat16.
-    return str(tensor.dtype), tuple(tensor.shape), elements.numpy()
+    return str(tensor.dtype), tuple(tensor.shape), TensorElements(tensor)
+
+
+class TensorElements:
+    """Stands for the array of a tensor's elements. A fingerprint keeps all that it meets, and that array is a copy."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def array(self) -> Any:
+        """The elements. Floats become float64, since NumPy lacks some types, such as bfloat16."""
+        return (self._tensor.double() if self._tensor.is_floating_point() else self._tensor).numpy()
 
 
 def _wrapper_state(wrapper: Any) -> object:

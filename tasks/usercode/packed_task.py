@@ -5,7 +5,7 @@ import itertools
 import os
 import secrets
 from collections.abc import Callable, Collection, MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ class _ShippedCopy:
 class PackedTask:
     """A task's function or class with its parameters, on its way from the driver to the workers.
 
-    `unused_paths` are named by the code but never opened. `libraries` are used, though the code does not say so.
+    `unused_paths` are named by the code but never opened. `uses` is given if the values hide code from a survey.
     """
 
     def __init__(
@@ -45,13 +45,14 @@ class PackedTask:
         values: dict[str, Any],
         *,
         unused_paths: Collection[str] = (),
-        libraries: Collection[str] = (),
+        uses: CodeUses | None = None,
     ) -> None:
         self.token = secrets.token_hex(8)  # Identifies the task and its copies within a run.
         self._target = target
         self._values = values
         self._unused_paths = unused_paths
-        self._libraries = libraries
+        if uses:
+            self.uses = uses
 
     @classmethod
     def received(cls, token: str, uses: CodeUses, delivery: Callable[[], Delivery]) -> "PackedTask":
@@ -83,8 +84,7 @@ class PackedTask:
         values = map_instances(self._values, ShippedPath, lambda _: None)
         values = map_instances(values, Secret, secret_texts.append)
         map_instances(values, str, texts.append)
-        uses = survey_code((self._target, values), texts, self._unused_paths, secret_texts)
-        return replace(uses, libraries=uses.libraries.union(self._libraries))
+        return survey_code((self._target, values), texts, self._unused_paths, secret_texts)
 
     def load(self, cache: MutableMapping[str, Any]) -> Callable[..., Any]:
         """The task as a function of a tile. It is set up unless `cache` has it from the worker's last stage."""

@@ -28,7 +28,9 @@ class ShippedPath:
     """A file or folder as it was when the run began. Workers get a copy, so a later edit cannot reach them."""
 
     name: str
-    files: dict[str, bytes]  # Each file's content, by its path within the folder. A lone file's path is ".".
+    # Each file's content, by its path within the folder. A lone file's path is ".", and those of any files that must
+    # stay beside it begin with "../".
+    files: dict[str, bytes]
 
     @classmethod
     def read(cls, path: Path) -> "ShippedPath":
@@ -58,8 +60,9 @@ class ShippedPath:
         if "." not in self.files:
             root.mkdir()
         for name, data in self.files.items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_bytes(data)
+            file = Path(os.path.normpath(root / name))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
         return root
 
 

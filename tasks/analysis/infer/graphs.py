@@ -6,7 +6,7 @@ Exporting or tracing fixes a model's mode, so only its graph can tell whether th
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tilewright.core.errors import FailedError
+from tilewright.tasks.analysis.infer.heads import UnusableModelError
 
 
 class OperatorCall(NamedTuple):
@@ -16,7 +16,7 @@ class OperatorCall(NamedTuple):
     arguments: dict[str, Any]  # By name.
 
 
-class TrainingModeError(FailedError):
+class TrainingModeError(UnusableModelError):
     """A model computes as it would in training, and cannot be switched to evaluation."""
 
 

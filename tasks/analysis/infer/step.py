@@ -1,20 +1,25 @@
 """The `infer` step: checks its parameters against the array and the model."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.validation import whole_number
+from tilewright.core.formatting import format_shape
+from tilewright.core.grid import Shape
+from tilewright.core.named_axes import by_position, is_per_axis
+from tilewright.core.validation import whole_number, whole_numbers
 from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.analysis.infer.inference import Activation, Blend, Infer
 from tilewright.tasks.analysis.infer.model import Model
-from tilewright.tasks.steps.builtin import DTypeLike, Numbers, Sizes, builtin_step
-from tilewright.tasks.steps.checks import axis_index, numeric_dtype, require_choice, require_real
+from tilewright.tasks.analysis.infer.normalization import Normalization
+from tilewright.tasks.steps.builtin import AxisList, DTypeLike, Numbers, Sizes, builtin_step
+from tilewright.tasks.steps.checks import axis_index, axis_indices, numeric_dtype, require_choice, require_real
 from tilewright.tasks.steps.reshaping import new_axis_name
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
 from tilewright.tasks.steps.window_axes import window_overlaps, window_sizes
@@ -26,17 +31,21 @@ def infer(
     step_input: StepInput,
     model: Path | Callable[[Any], Any],
     *,
-    window: Sizes,
+    window: Sizes | None = None,
     overlap: Numbers = 0.25,
     blend: Blend = "gaussian",
     activation: Activation | None = None,
+    output: int | str | None = None,
+    normalize: Literal["window"] | NDArray[Any] | Sequence[Any] | None = None,
+    flips: int | bool | AxisList | None = None,  # In this order, the words 0 and 1 are axes.
+    crop: Sizes | None = None,
     half: bool = False,
     batch: int | None = None,
     channel_axis: int | str | None = None,
     channels: int | None = None,
     dtype: DTypeLike | None = None,
 ) -> ResolvedStep:
-    """Slides a PyTorch model over the array, and blends its windows. model is an exported or TorchScript file."""
+    """Slides a model over the array, and blends its windows. model is an ONNX, exported or TorchScript file."""
     array = step_input.array
     require_real(array)
     require_choice("blend", blend, Blend)
@@ -44,17 +53,24 @@ def infer(
         require_choice("activation", activation, Activation)
     channel = array.channel if channel_axis is None else axis_index("channel_axis", channel_axis, array)
     kept_axes = [axis for axis in range(len(array.axes)) if axis != channel]
-    sizes = window_sizes(window, array, channel)
-    overlaps = window_overlaps(overlap, array, list(sizes))
-    strides = {axis: _stride(sizes[axis], fraction) for axis, fraction in zip(sizes, overlaps, strict=True)}
+    input_channels = 1 if channel is None else array.shape[channel]
+    normalization = None if normalize is None else Normalization.parse(normalize, input_channels)
 
-    loaded = _shared_model(step_input, model)
-    sample_shape = (1 if channel is None else array.shape[channel], *sizes.values())
-    if channels is None:
-        output_channels = loaded.output_channels(sample_shape)
-    else:
-        output_channels = whole_number("channels", channels, 1)
-        loaded.require_evaluation_mode(sample_shape)
+    head = None if output is None else str(output)
+    loaded = _shared_model(step_input, model, head)
+    if half and loaded.is_onnx:
+        raise RefusedError("half is for PyTorch models. An ONNX model has the precision that it was exported with.")
+    with loaded.trying():
+        sizes = window_sizes(_graph_window(loaded) if window is None else window, array, channel)
+        overlaps = window_overlaps(overlap, array, list(sizes))
+        flipped_axes = _flipped_axes(flips, array, list(sizes))
+        given_crop = None if crop is None else _parse_crop(crop, array, sizes)
+        sample_shape = (input_channels, *sizes.values())
+        _require_graph_shape(loaded, sample_shape)
+        output_channels, margins = _channels_and_crop(loaded, sample_shape, channels, given_crop)
+    crops = dict(zip(sizes, margins, strict=True))
+    strides = {axis: _stride(sizes[axis] - 2 * crops[axis], share) for axis, share in zip(sizes, overlaps, strict=True)}
+
     if output_channels == 1 and activation in ("softmax", "argmax"):
         raise RefusedError(f"{activation} needs several channels, and the model returns one. Use sigmoid.")
     class_dtype = np.min_scalar_type(output_channels - 1)
@@ -77,7 +93,11 @@ def infer(
         packed_task=loaded.packed_task,
         window=tuple(sizes.get(axis, 1) for axis in kept_axes),
         stride=tuple(strides.get(axis, 1) for axis in kept_axes),
-        model_window=tuple(sizes.values()),
+        crop=tuple(crops.get(axis, 0) for axis in kept_axes),
+        model_axes=tuple(map(kept_axes.index, sizes)),
+        flips=tuple(map(list(sizes).index, flipped_axes)),
+        normalization=normalization,
+        input_channels=input_channels,
         channel_axis=channel,
         channels=output_channels,
         blend=blend,
@@ -90,6 +110,14 @@ def infer(
     # These names are the operation's attributes, and keys in the job record too.
     identifying = ("window", "stride", "blend", "activation", "half", "channel_axis", "channels")
     parameters = {name: describe_value(getattr(operation, name)) for name in identifying}
+    # Each of these counts only if it is used, so that it does not change the identity of other jobs.
+    optional = {
+        "output": head,
+        "normalize": normalization and normalization.describe(),
+        "flips": flipped_axes or None,
+        "crop": list(operation.crop) if any(margins) else None,
+    }
+    parameters |= {name: value for name, value in optional.items() if value is not None}
     identity = {"parameters": {"model": loaded.identity(sample_shape), **parameters, "dtype": result_dtype.name}}
     categorical = activation == "argmax" and result_dtype.kind in "iu"
     result = array.derived(
@@ -98,11 +126,11 @@ def infer(
     return ResolvedStep(result, (operation,), identity)
 
 
-def _shared_model(step_input: StepInput, model: Any) -> Model:
+def _shared_model(step_input: StepInput, model: Any, output: str | None) -> Model:
     """The model, loaded once for all the arrays of a run."""
-    key = "model", model if isinstance(model, Path) else id(model)
+    key = "model", model if isinstance(model, Path) else id(model), output
     if key not in step_input.shared:
-        step_input.shared[key] = Model(model)
+        step_input.shared[key] = Model(model, output)
     loaded: Model = step_input.shared[key]
     return loaded
 
@@ -119,3 +147,77 @@ def _output_channel_axis(array: ArrayDescription, channel: int | None) -> tuple[
 
 def _stride(size: int, overlap: float) -> int:
     return max(int(size * (1 - overlap)), 1)
+
+
+def _graph_window(model: Model) -> Shape:
+    """The window that is fixed in a model's graph. Refuses a model that has none."""
+    window = (model.input_shape or ())[2:]
+    if not window or None in window:
+        raise RefusedError("needs a value for window, since the model does not fix one. Add window=...")
+    return tuple(filter(None, window))
+
+
+def _require_graph_shape(model: Model, sample_shape: Shape) -> None:
+    """Refuses a window, given with its channels first, that the model's graph does not take."""
+    if model.input_shape is None:
+        return
+    taken = model.input_shape[1:]
+    same_rank = len(taken) == len(sample_shape)
+    if same_rank and all(length in (None, given) for length, given in zip(taken, sample_shape, strict=True)):
+        return
+    lengths = [length or "any" for length in taken]
+    remedy = "Check window and channel_axis."
+    if same_rank and taken[0] != sample_shape[0] == taken[-1]:
+        remedy = "If it has its channels last, export it with them first."
+    raise RefusedError(
+        f"the model's graph takes {format_shape(lengths)} as channels and window, "
+        f"but would be given {format_shape(sample_shape)}. {remedy}"
+    )
+
+
+def _channels_and_crop(
+    model: Model, sample_shape: Shape, channels: int | None, crop: Shape | None
+) -> tuple[int, Shape]:
+    """The channels of a prediction, and what it lacks of the window on each side: as given, or else by trial."""
+    window = sample_shape[1:]
+    if channels is not None:  # It may run on a GPU only, so it is the workers that check the shape.
+        channels = whole_number("channels", channels, 1)
+        model.require_usable(sample_shape)
+        return channels, crop or (0,) * len(window)
+    channels, *lengths = model.output_shape(sample_shape)
+    if crop is None:
+        return channels, model.crop(sample_shape)
+    expected = [size - 2 * margin for size, margin in zip(window, crop, strict=True)]
+    if lengths != expected:
+        raise RefusedError(
+            f"crop={format_shape(crop)} leaves {format_shape(expected)} of a window of {format_shape(window)}, "
+            f"but the model returns {format_shape(lengths)}. Correct crop, or leave it out."
+        )
+    return channels, crop
+
+
+def _parse_crop(crop: Any, array: ArrayDescription, sizes: Mapping[int, int]) -> Shape:
+    """The checked crop along each of the window's axes. Along one that a dict leaves out, there is none."""
+    if isinstance(crop, Mapping):
+        named = by_position("crop", crop, array.axes)
+        if outside := [axis for axis in named if axis not in sizes and named[axis] != 0]:
+            raise RefusedError(f"crop names {array.axes[outside[0]]}, which the window does not span. Leave it out.")
+        crop = [named.get(axis, 0) for axis in sizes]
+    margins = whole_numbers("crop", tuple(crop) if is_per_axis(crop) else (crop,) * len(sizes), least=0)
+    if len(margins) != len(sizes) or any(2 * n >= size for n, size in zip(margins, sizes.values(), strict=True)):
+        raise RefusedError(
+            f"crop needs one number, or one for each axis of the window of {format_shape(sizes.values())}, "
+            f"below half its length, but is {format_shape(margins)}."
+        )
+    return margins
+
+
+def _flipped_axes(flips: Any, array: ArrayDescription, window_axes: list[int]) -> list[int]:
+    """The array's axes that `flips` names, in order. True stands for all those of the window."""
+    if flips is None or isinstance(flips, bool | np.bool_):
+        return window_axes if flips else []
+    axes = sorted(axis_indices("flips", flips, array))
+    if outside := [axis for axis in axes if axis not in window_axes]:
+        name = array.axes[outside[0]] or f"axis {outside[0]}"
+        raise RefusedError(f"flips names {name}, which the window does not span. Leave it out.")
+    return axes

@@ -281,8 +281,8 @@ def test_missing_elements_stay_missing_and_corrupt_no_window(source, output):
     ("model", "options", "message"),
     [
         (network(3), {"window": 4}, r"fails on a batch of 1,1,4,4: RuntimeError.*Check window"),
-        (torch.nn.Conv2d(1, 1, 3), {"window": 4}, "turns 1,1,4,4 into 1,1,2,2"),
-        (lambda batch: (batch, batch), {"window": 4}, "returned tuple"),
+        (lambda batch: batch[:, 0], {"window": 4}, "turns 1,1,4,4 into 1,4,4"),
+        (lambda batch: (batch, batch), {"window": 4}, "has 2 outputs. Choose one of 0, 1"),
         (torch.nn.Identity(), {"window": (2, 2, 2)}, "window has 3 values"),
         (torch.nn.Identity(), {"window": 4, "overlap": 2}, "overlap is a fraction"),
         (torch.nn.Identity(), {"window": 4, "activation": "argmax"}, "needs several channels"),

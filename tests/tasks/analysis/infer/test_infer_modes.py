@@ -201,7 +201,7 @@ def test_chunks_made_in_training_mode_are_neither_mixed_nor_reused(infer, source
     model = Holder(network())
     with monkeypatch.context() as patch:  # As version 0.1.0 ran it.
         patch.setattr(Model, "identity", lambda *_: first_identity(model))
-        patch.setattr("tilewright.tasks.analysis.infer.network.switch_to_evaluation", lambda _: None)
+        patch.setattr("tilewright.tasks.analysis.infer.torch_network.switch_to_evaluation", lambda _: None)
         patch.setattr("tilewright.tasks.analysis.infer.modes.is_training", lambda _: False)
         infer(model)
     before = snapshot(output)
