@@ -1,7 +1,7 @@
 """The `infer` step: checks its parameters against the array and the model."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -36,7 +36,7 @@ def infer(
     blend: Blend = "gaussian",
     activation: Activation | None = None,
     output: int | str | None = None,
-    normalize: Literal["window"] | NDArray[Any] | Sequence[Any] | None = None,
+    normalize: Literal["window"] | NDArray[Any] | tuple[Any, Any] | None = None,
     flips: int | bool | AxisList | None = None,  # In this order, the words 0 and 1 are axes.
     crop: Sizes | None = None,
     half: bool = False,

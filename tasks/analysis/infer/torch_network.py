@@ -36,15 +36,13 @@ class TorchNetwork(Network):
     _compiles = False  # Its code may use torch.compile.
     _was_watched = False  # A batch has been checked for training mode.
 
-    def _on_stream(self, xp: Any) -> contextlib.AbstractContextManager[Any]:
+    def _on_stream(self, xp: Any) -> Any:
         torch = import_torch()
         if xp is np:
             return contextlib.nullcontext()
         if not torch.cuda.is_available():
             raise FailedError("This worker's PyTorch has no CUDA. Install a build that has, or use --device cpu.")
-        on_stream: contextlib.AbstractContextManager[Any]
-        on_stream = torch.cuda.stream(torch.cuda.ExternalStream(xp.cuda.get_current_stream().ptr))
-        return on_stream
+        return torch.cuda.stream(torch.cuda.ExternalStream(xp.cuda.get_current_stream().ptr))
 
     def _release_gpu_memory(self, xp: Any) -> None:
         super()._release_gpu_memory(xp)

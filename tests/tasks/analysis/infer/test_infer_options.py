@@ -10,6 +10,7 @@ from support import GPU, assert_same, half_done, noise, read, run, write
 from support.commands import invoke
 
 import tilewright as tw
+from tilewright.tasks.analysis.infer.cropping import find_crop
 
 torch = pytest.importorskip("torch")
 if GPU and not torch.cuda.is_available():
@@ -78,6 +79,20 @@ def test_an_output_that_is_not_shown_to_be_a_crop_is_refused(model, window, mess
     with pytest.raises(tw.RefusedError, match=message):
         run(source, output, tw.ops.infer(model, window=window))
     assert not output.exists()
+
+
+@pytest.mark.parametrize("kind", ["strided", "nearest", "linear"])
+def test_no_short_strided_or_resized_output_is_taken_for_a_crop(kind):
+    torch.manual_seed(0)
+    for size in (4, 5, 6, 8, 11, 16, 32):
+        if kind == "strided":
+            models = [nn.Conv1d(1, 1, width, stride) for width in (1, 2, 3, 4) for stride in (2, 3, 4)]
+        else:
+            models = [nn.Upsample(size=length, mode=kind) for length in range(size - 2, 0, -2)[:3]]
+        for model in models:
+            function = functools.partial(predict, model)
+            with pytest.raises(tw.RefusedError, match="strided"):
+                find_crop(function, (1, size), function(np.zeros((1, size))).shape[1:])
 
 
 def test_a_crop_may_be_given_and_is_the_same_job_as_one_that_is_found(source, output, fresh):
