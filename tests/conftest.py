@@ -14,6 +14,7 @@ from support import GPU
 from support.servers import KINDS
 
 from tilewright.cluster.driver.open_pool import open_pool
+from tilewright.cluster.ray import idle_ray
 
 PROGRAMS = {"az": "azurite-blob", "seaweed": "weed"}
 
@@ -42,6 +43,13 @@ def _own_modules_forgotten(tmp_path_factory):
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
         if str(file).startswith(str(tmp_path_factory.getbasetemp())):
             del sys.modules[name]
+
+
+@pytest.fixture(autouse=True)
+def _idle_ray_stopped():
+    """Ends the Ray that a test's run has kept, since later tests count processes."""
+    yield
+    idle_ray.stop()
 
 
 @pytest.fixture

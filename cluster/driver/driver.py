@@ -36,10 +36,11 @@ from tilewright.tasks.planning.request import PlannedJob, Request
 log = logging.getLogger(__name__)
 
 
-def drive(request: Request, progress: Progress, command: str | None = None) -> Result:
+def drive(request: Request, progress: Progress, command: str | None = None, keep_for: float = 0.0) -> Result:
     """Plans a request, and runs its jobs. Returns only if every output is complete, or for a dry run.
 
-    `command` is the command line that made the request, for `status` to print.
+    `command` is the command line that made the request, for `status` to print. A private Ray is kept for `keep_for`
+    seconds afterwards.
     """
     began, options = time.monotonic(), request.options
     settings, preemption = parse_settings(options), parse_preemption(options)
@@ -56,6 +57,7 @@ def drive(request: Request, progress: Progress, command: str | None = None) -> R
             preemption=preemption,
             priority=int(options["priority"]),
             grace=settings.grace,
+            keep_for=keep_for,
         )
         stack.callback(pool.close)
         memory = fit_to_pool(planned, pool, settings)

@@ -27,6 +27,7 @@ def open_pool(
     preemption: Preemption | None = None,
     priority: int = 0,
     grace: float = math.inf,
+    keep_for: float = 0.0,
 ) -> Pool:
     """The pool that these options ask for: in this process, on an existing cluster, or on a private Ray."""
     require_valid_fraction(gpu_fraction, device)
@@ -51,7 +52,8 @@ def open_pool(
     gpus = usable_gpus(device)
     if inline:
         return InlinePool(gpu=gpus > 0, share=fraction if gpus else 1.0)
-    return RayPool.private(gpus=gpus, workers=local_workers(gpus, workers, gpu_fraction), fraction=gpu_fraction)
+    count = local_workers(gpus, workers, gpu_fraction)
+    return RayPool.private(gpus=gpus, workers=count, fraction=gpu_fraction, keep_for=keep_for)
 
 
 def require_valid_fraction(gpu_fraction: float | None, device: str) -> None:

@@ -1,5 +1,6 @@
 """The Ray actor: a worker in a process of its own."""
 
+import functools
 import logging
 import os
 import signal
@@ -82,7 +83,8 @@ class Actor:
         sys.stdout = _Tee(sys.stdout, self._printed)
         sys.stderr = _Tee(sys.stderr, self._printed)
         PACKAGE_LOGGER.addHandler(logging.StreamHandler(sys.stdout))  # So that the driver shows its messages too.
-        self._worker = Worker(gpu=gpu, share=share)
+        self._new_worker = functools.partial(Worker, gpu=gpu, share=share)
+        self._worker = self._new_worker()
         if preemption:
             node = self._place.node
             if node != driver_node:  # The driver watches its own node, and suspends the run rather than drain it.
@@ -96,6 +98,14 @@ class Actor:
         # One at a time, since other threads may be adding more.
         printed = "".join(self._printed.pop(0) for _ in range(len(self._printed)))
         return reply, self._place, printed
+
+    def renew(self) -> bool:
+        """Gets ready for another run, and frees its memory. Returns False if this process must not serve one."""
+        if not (self._worker.leaves_no_trace and self._worker.close()):
+            return False
+        self._worker = self._new_worker()
+        self._printed.clear()
+        return True
 
 
 def _scratch_folder() -> str:

@@ -119,9 +119,10 @@ def offers_gpus() -> bool:
 class OwnHead:
     """The head of a cluster of this process's own, which begins to start at once."""
 
-    def __init__(self, settings: NodeSettings) -> None:
-        self.node = Node(settings)
-        self._settings = settings
+    def __init__(self, settings: NodeSettings, node: Node | None = None) -> None:
+        """`node` is one that an earlier run has started with these settings."""
+        self.node = node or Node(settings)
+        self.settings = settings
         self._lock = threading.Lock()
         self._cancelled = False
         self._connecting = False  # Once set, it is too late to cancel.
@@ -139,7 +140,7 @@ class OwnHead:
         if not self.node.address:
             raise FailedError(f"Ray did not start: {self.node.cause_of_end}. --inline runs without it.")
         try:
-            with _environment(self._settings.environment), compat.loopback_only(self._settings.is_on_loopback):
+            with _environment(self.settings.environment), compat.loopback_only(self.settings.is_on_loopback):
                 compat.reload_auth_token()
                 with _connected(self.node.address):
                     yield

@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import queue
+import secrets
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ from tilewright.cluster.pools.pool import Mailbox, WorkerDied, WorkerEvent, Work
 from tilewright.cluster.pools.preemption import Preemption
 from tilewright.cluster.ray import compat, connection, shared_connection
 from tilewright.cluster.ray.arbiter import Arbiter
+from tilewright.cluster.ray.idle_ray import Spare
 from tilewright.cluster.ray.metrics import Metrics
 from tilewright.cluster.ray.node import Node, NodeSettings
 from tilewright.cluster.ray.shared_connection import Cluster, PrivateCluster, SharedConnection
@@ -35,6 +37,8 @@ _WAITING_SECONDS = 2.0  # Before the wait for another run's connection is logged
 _MAX_SPARE_ACTORS = 64  # Actors that wait beyond the cluster's capacity.
 _DEMAND_SECONDS = 10.0  # A run that has asked for no worker for so long, as in an audit, claims none.
 _IDLE_SECONDS = 3.0  # A worker that has not been polled for so long has no tile.
+_RENEWAL_SECONDS = 2.0  # For how long the end of a run waits to hear which workers may serve another.
+_SPARES_NAMESPACE = "tilewright-spares"
 
 
 def workers_per_gpu(fraction: float) -> int:
@@ -52,6 +56,7 @@ class _ActorState:
     """What the pool knows of one worker's actor."""
 
     actor: Any
+    spare: Spare | None = None  # Set if it can outlive the run.
     mailbox: Mailbox = field(default_factory=Mailbox)
     call: Any = None  # Ray's reference to the exchange that is under way.
     node: str | None = None  # Known from its first reply. Until then the actor is pending.
@@ -82,6 +87,7 @@ class RayPool:
         self._reserved_memory = 0  # Bytes that each worker reserves on its node.
         self._preemption: Preemption | None = None
         self._version = installed_version()
+        self._keep_for = 0.0  # Seconds for which a private Ray and its workers stay after the run.
 
         # Its share of a cluster that other jobs use too.
         self._arbiter: Arbiter | None = None
@@ -110,6 +116,7 @@ class RayPool:
 
         # The workers.
         self._actors: dict[int, _ActorState] = {}
+        self._spares: list[_ActorState] = []  # Those of an earlier run, until this one needs them.
         self._lock = threading.Lock()  # Held to add or remove a worker, or to go through them.
         self._numbers = itertools.count()
         self._silence_limit = SILENCE_SECONDS
@@ -117,11 +124,13 @@ class RayPool:
         self._storing = threading.Lock()  # The jobs of a run poll on threads of their own.
 
     @classmethod
-    def private(cls, *, gpus: int, workers: int, fraction: float | None = None) -> "RayPool":
+    def private(cls, *, gpus: int, workers: int, fraction: float | None = None, keep_for: float = 0.0) -> "RayPool":
         """A pool on a private Ray, which is not started until it is needed. More workers than GPUs share them."""
         if not fraction:
             fraction = 1 / math.ceil(workers / gpus) if gpus else 1.0
-        return cls(PrivateCluster(workers, gpus), gpu=gpus > 0, max_workers=workers, fraction=fraction)
+        pool = cls(PrivateCluster(workers, gpus), gpu=gpus > 0, max_workers=workers, fraction=fraction)
+        pool._keep_for = keep_for
+        return pool
 
     @classmethod
     def on_cluster(
@@ -237,7 +246,7 @@ class RayPool:
         if self._limit:
             wanted = min(wanted, self._limit.workers)
         for _ in range(wanted - len(staying)):
-            self._actors[next(self._numbers)] = _ActorState(self._create_actor())
+            self._actors[next(self._numbers)] = self._spares.pop() if self._spares else self._create_actor()
 
         # The scheduler keeps tiles back for every worker that it expects, so it hears only of those with room.
         # While none has started, it hears of one all the same.
@@ -273,6 +282,7 @@ class RayPool:
                 self._inspect_cluster()
                 self._ready.set()
                 self._kill_and_refresh()
+                self._leave_spares()
         except BaseException as error:  # Unreported, it would leave the run waiting for room that is never freed.
             self._error = error
             self._ready.set()
@@ -288,6 +298,47 @@ class RayPool:
             self._arbiter = Arbiter("GPU" if self.gpu else "CPU")
         self._driver_node = ray.get_runtime_context().get_node_id()
         self._refresh_nodes()
+        self._adopt_spares()
+
+    def _adopt_spares(self) -> None:
+        """Takes those of an earlier run's actors that this run would have made just so, and kills the others."""
+        import ray
+
+        assert self._connection
+        for spare in self._connection.take_spares():
+            with contextlib.suppress(ValueError):  # It has died.
+                actor = ray.get_actor(spare.name, _SPARES_NAMESPACE)
+                fits = self._keep_for and spare.settings == self._actor_settings()
+                if fits and not self._ready.is_set() and len(self._spares) < (self._max_workers or 0):
+                    self._spares.append(_ActorState(actor, spare))
+                else:
+                    ray.kill(actor)
+
+    def _leave_spares(self) -> None:
+        """Leaves a worker for the next run in place of each that this run has had.
+
+        One that may remember anything of this run, as it may after a task, is replaced by a new process.
+        """
+        import ray
+
+        assert self._connection
+        used = list(self._actors.values())
+        if self._connection.users > 1:  # Another run may be waiting for their GPUs.
+            for state in (*used, *self._spares):
+                ray.kill(state.actor)
+            return
+        # One that is still starting is not waited for.
+        calls = [state.actor.renew.remote() if state.node else None for state in used]
+        if asked := [call for call in calls if call]:
+            ray.wait(asked, num_returns=len(asked), timeout=_RENEWAL_SECONDS)
+        for state, call in zip(used, calls, strict=True):
+            with contextlib.suppress(ray.exceptions.RayError):
+                if call and ray.get(call, timeout=0):
+                    self._spares.append(state)
+                    continue
+            ray.kill(state.actor)
+            self._spares.append(self._create_actor())
+        self._connection.spares += [state.spare for state in self._spares if state.spare]
 
     def _kill_and_refresh(self) -> None:
         """Kills the evicted actors, and follows the nodes and the other jobs, until the pool closes."""
@@ -302,6 +353,7 @@ class RayPool:
                     refresh_at = time.monotonic() + _REFRESH_SECONDS
                     self._refresh_nodes()
                     self._keep_to_share()
+                    self._adopt_spares()  # Those of a run that ended just as this one began.
                     continue
                 if actor is None:
                     break
@@ -373,26 +425,35 @@ class RayPool:
             workers = min(workers, int(resources.get("memory", 0) // self._reserved_memory))
         return workers
 
-    def _create_actor(self) -> Any:
-        """Asks Ray for an actor, and returns its handle at once. It stays pending until a node has room."""
+    def _actor_settings(self) -> dict[str, Any]:
+        """The resources of a new actor, and the arguments of its constructor."""
+        resources: dict[str, Any] = {"num_cpus": self._worker_cpus, "num_gpus": self._gpu_fraction if self.gpu else 0}
+        if self._reserved_memory:
+            resources["memory"] = self._reserved_memory
+        arguments = {
+            "version": self._version,
+            "gpu": self.gpu,
+            "share": self.share,
+            "path": list(dict.fromkeys(sys.path)) if self.own_head else None,
+            "preemption": self._preemption,
+            "driver_node": self._driver_node,
+            "workers_per_node": self._workers_per_node,
+        }
+        return {"resources": resources, "arguments": arguments}
+
+    def _create_actor(self) -> _ActorState:
+        """Asks Ray for an actor, and returns at once. It stays pending until a node has room."""
         import ray
 
         from tilewright.cluster.ray.actor import Actor
 
-        resources: dict[str, Any] = {"num_cpus": self._worker_cpus, "num_gpus": self._gpu_fraction if self.gpu else 0}
-        if self._reserved_memory:
-            resources["memory"] = self._reserved_memory
+        settings = self._actor_settings()
         # Ray cannot restart an actor whose large arguments were lost, so the pool replaces actors itself.
-        actor_class: Any = ray.remote(max_restarts=0, **resources)(Actor)
-        return actor_class.remote(
-            version=self._version,
-            gpu=self.gpu,
-            share=self.share,
-            path=sys.path if self.own_head else None,
-            preemption=self._preemption,
-            driver_node=self._driver_node,
-            workers_per_node=self._workers_per_node,
-        )
+        actor_class: Any = ray.remote(max_restarts=0, **settings["resources"])(Actor)
+        spare = Spare(secrets.token_hex(8), settings) if self._keep_for else None
+        if spare:
+            actor_class = actor_class.options(name=spare.name, namespace=_SPARES_NAMESPACE, lifetime="detached")
+        return _ActorState(actor_class.remote(**settings["arguments"]), spare)
 
     def send(self, worker: int, command: Command) -> None:
         if state := self._actors.get(worker):
@@ -495,13 +556,20 @@ class RayPool:
             self._kill_queue.put(state.actor)
 
     def close(self) -> None:
-        """Kills the actors, and releases the connection. It may be called more than once."""
+        """Kills the actors or leaves them for the next run, and releases the connection. It may be called again."""
         if self._closed:
             return
         self._closed = True
-        for worker in list(self._actors):
-            self.evict(worker)
+        if not self._keep_for:
+            for worker in list(self._actors):
+                self.evict(worker)
         self._stored_pieces.clear()
         self._kill_queue.put(None)
         if self._connection:
-            self._connection.release(self._background)
+            leaves_spares = bool(self._keep_for) and self._ready.is_set()
+            try:
+                if leaves_spares:
+                    self._background.join(2 * _RENEWAL_SECONDS)
+            finally:
+                has_failed = self._error or (leaves_spares and self._background.is_alive())
+                self._connection.release(self._background, 0.0 if has_failed else self._keep_for)

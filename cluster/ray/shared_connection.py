@@ -2,6 +2,7 @@
 
 Ray allows a process one connection. The first run opens it, later ones that want the same cluster use it too, and the
 last to end closes it. A run that wants another cluster waits for that.
+A private Ray may outlast the connection, as the `idle_ray`.
 """
 
 import contextlib
@@ -11,7 +12,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.cluster.ray import connection
+from tilewright.cluster.ray import connection, idle_ray
+from tilewright.cluster.ray.idle_ray import IdleRay, Spare
 from tilewright.cluster.ray.node import NodeSettings
 from tilewright.core.errors import FailedError, RefusedError, TilewrightError
 
@@ -85,10 +87,19 @@ class SharedConnection:
         self.users = 0
         self.closing_since = math.inf  # When the last user left, by `time.monotonic`.
         self.own_head: connection.OwnHead | None = None
-        if isinstance(cluster, PrivateCluster):
+        self.spares: list[Spare] = []  # Actors that an earlier run has left. The next pool takes or kills each.
+        self._surroundings: object = None  # Those in which a private Ray was started.
+        if not isinstance(cluster, PrivateCluster):
+            idle_ray.stop()
+            if isinstance(cluster, NodeSettings):
+                self.own_head = connection.OwnHead(cluster)
+        elif idle := idle_ray.take(cluster.gpus):
+            self.cluster = PrivateCluster(idle.settings.cpus, idle.settings.gpus)
+            self.own_head = connection.OwnHead(idle.settings, idle.node)
+            self.spares, self._surroundings = idle.spares, idle.surroundings
+        else:
+            self._surroundings = idle_ray.surroundings()
             self.own_head = connection.OwnHead(NodeSettings(cluster.cpus, cluster.gpus))
-        elif isinstance(cluster, NodeSettings):
-            self.own_head = connection.OwnHead(cluster)
         self._exit_stack = contextlib.ExitStack()
         self._error: BaseException | None = None
         # Threads of users that have left. They may still be in a call to Ray.
@@ -123,8 +134,14 @@ class SharedConnection:
         if self._error:
             raise FailedError(f"Ray did not start: {self._error}. --inline runs without it.") from self._error
 
-    def release(self, user_thread: threading.Thread | None = None) -> None:
-        """Ends one use of the connection, and closes it after the last.
+    def take_spares(self) -> list[Spare]:
+        """Hands over the actors that an earlier run has left."""
+        with _lock:
+            spares, self.spares = self.spares, []
+        return spares
+
+    def release(self, user_thread: threading.Thread | None = None, keep_for: float = 0.0) -> None:
+        """Ends one use of the connection, and closes it after the last. A private Ray stays for `keep_for` seconds.
 
         The connection outlasts `user_thread`, which must be about to end. A call to Ray with no connection would start
         a new Ray, and not a private one.
@@ -137,6 +154,7 @@ class SharedConnection:
             if self.users:
                 return
             self.closing_since = time.monotonic()
+        is_kept = False
         try:
             began_connecting = self.own_head is None or self.own_head.cancel()
             disconnecting = threading.Thread(target=self._disconnect, name="disconnect", daemon=True)
@@ -146,8 +164,15 @@ class SharedConnection:
                 disconnecting.join(_DISCONNECT_SECONDS)
                 if disconnecting.is_alive() and self.cluster is not None:
                     connection.abandon_connection()
+            head = self.own_head
+            if keep_for and head and head.node.address:
+                if not began_connecting:
+                    disconnecting.join(_DISCONNECT_SECONDS)
+                if not disconnecting.is_alive() and not (began_connecting and self._error):
+                    idle_ray.keep(IdleRay(head.node, head.settings, self._surroundings, self.spares), keep_for)
+                    is_kept = True
         finally:
-            if self.own_head:
+            if self.own_head and not is_kept:
                 self.own_head.node.stop()
 
     def _disconnect(self) -> None:

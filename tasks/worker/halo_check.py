@@ -1,7 +1,7 @@
 """Catches a halo that was declared too small, by computing a sample under several tilings."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Index, unravel
+from tilewright.storage.arrays.box_reader import read_box
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.source import Source
 from tilewright.tasks.compute.arrays import Array, slice_along, to_host
@@ -133,7 +134,7 @@ class _TaskCheck:
         return values
 
     def _read_stored(self, name: str, box: Box) -> Array:
-        return self._run.device.xp.asarray(_read_box(self._stage.inputs[name], box, self._run.check_cancelled))
+        return self._run.device.xp.asarray(read_box(self._stage.inputs[name], box, self._run.check_cancelled))
 
 
 def _sample_box(centre: Index, whole: Index, axes: Sequence[int], max_elements: float) -> Box:
@@ -236,21 +237,3 @@ def _unusual_element(values: NDArray[Any]) -> Index | None:
         return None
     distances = np.abs(positions - np.median(positions, axis=0)).sum(axis=1)
     return tuple(positions[distances.argmin()].tolist())
-
-
-def _read_box(source: Source, box: Box, check_cancelled: Callable[[], None]) -> NDArray[Any]:
-    """Reads and decodes a box of a source on the CPU, without the cache. `check_cancelled` runs before each chunk."""
-    layout = source.layout
-    codec = CpuCodec(layout)
-    values = np.full(box.shape, layout.fill_value)
-    for index in box.covering(layout.chunks).indices():
-        check_cancelled()
-        data = source.read([index])[0].data
-        if data is not None:
-            try:
-                decoded = codec.values(data)
-            except Exception as error:
-                raise source.corrupt(index, error) from None
-            chunk = Box.single(index).scaled(layout.chunks)
-            values[chunk.overlap(box).slices(box)] = decoded[chunk.overlap(box).slices(chunk)]
-    return values

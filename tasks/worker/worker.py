@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.core.errors import FailedError
+from tilewright.storage.stores.folder import FolderStore
 from tilewright.tasks.compute.computation import Evaluate
 from tilewright.tasks.compute.context import StopSignal, TileRun
 from tilewright.tasks.compute.device import USABLE_SHARE, Device, default_memory
@@ -21,6 +22,22 @@ from tilewright.tasks.worker.input_guards import DependencyGuard, InputChanged, 
 from tilewright.tasks.worker.pipeline import Pipeline
 from tilewright.tasks.worker.session import Session
 from tilewright.tasks.worker.source_comparison import ComparisonPipeline
+
+
+def open_device(*, gpu: bool, share: float = 1.0) -> Device:
+    """The first visible GPU, or else the CPU. `share` is the part of it that may be used."""
+    if not gpu:
+        return Device(share)
+    # With CUDA's default of 8 hardware queues, a copy can wait behind another stream's long kernel.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    try:
+        from tilewright.tasks.gpu.device import GpuDevice
+    except ImportError as error:
+        raise FailedError(
+            f"A worker cannot import CuPy ({error}). Install Tilewright's cuda12 or cuda13 extra on "
+            "every GPU node, or use --device cpu."
+        ) from None
+    return GpuDevice(share)
 
 
 class _SetUpStage(NamedTuple):
@@ -44,6 +61,9 @@ class Worker:
         self._session = Session(0, tracing=False)
         self._thread: threading.Thread | None = None  # Runs the latest session.
         self._file_listener: PassiveFileListener | None = None
+        # Only built-in steps have run, on Zarr in folders. A task may leave anything behind in its process, and so may
+        # the libraries that read other formats or hold a bucket's credentials.
+        self.leaves_no_trace = True
 
     def exchange(self, commands: Sequence[m.Command], wait: float) -> m.Reply:
         """Handles the commands, then waits up to `wait` seconds for something to report."""
@@ -56,6 +76,7 @@ class Worker:
                 self._thread = threading.Thread(target=self._run_session, args=arguments, name="compute", daemon=True)
                 self._thread.start()
             elif isinstance(command, Piece):
+                self.leaves_no_trace = False
                 self._inbox.receive(command)
                 wait = 0  # The next one may be waiting for this reply.
             else:
@@ -66,8 +87,11 @@ class Worker:
         totals, spans = session.meter.take()
         return m.Reply(session.number, reports, totals, spans, memory_held)
 
-    def close(self) -> None:
-        """Frees its threads, device and files, once its tile returns. For a worker whose process lives on."""
+    def close(self) -> bool:
+        """Frees its threads, device and files, once its tile returns. For a worker whose process lives on.
+
+        Returns whether that has happened by now.
+        """
         if self._file_listener:
             self._file_listener.abandoned = True
         self._session.handle(m.Finish())
@@ -83,6 +107,7 @@ class Worker:
         closer = threading.Thread(target=close_when_idle, daemon=True)
         closer.start()
         closer.join(0.5)
+        return not closer.is_alive()
 
     def _run_session(
         self, previous: threading.Thread | None, session: Session, command: m.Begin | m.CheckHalos
@@ -94,7 +119,7 @@ class Worker:
             if isinstance(command, m.Begin) and command.comparing:
                 self._compare(session, command)
                 return
-            self._device = device = self._device or self._open_device()
+            self._device = device = self._device or open_device(gpu=self._gpu, share=self._share)
             with device.lane("compute"):
                 if isinstance(command, m.CheckHalos):
                     self._check_halos(session, command, device)
@@ -103,27 +128,17 @@ class Worker:
         except InputChanged as change:
             session.report(m.Halted(change.conflicts))
         except BaseException as error:
+            self.leaves_no_trace = False
             session.report(m.Broken(m.Fault.of(error)))
-
-    def _open_device(self) -> Device:
-        if not self._gpu:
-            return Device(self._share)
-        # With CUDA's default of 8 hardware queues, a copy can wait behind another stream's long kernel.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-        try:
-            from tilewright.tasks.gpu.device import GpuDevice
-        except ImportError as error:
-            raise FailedError(
-                f"A worker cannot import CuPy ({error}). Install Tilewright's cuda12 or cuda13 extra on "
-                "every GPU node, or use --device cpu."
-            ) from None
-        return GpuDevice(self._share)
 
     def _unpack(self, packed: PackedStage) -> Stage:
         """Unpacks a stage, unless it is the one that is set up."""
         if self._set_up_stage and self._set_up_stage.packed == packed:
             return self._set_up_stage.stage
-        return packed.unpack(self._inbox)
+        stage = packed.unpack(self._inbox)
+        if not all(isinstance(source.store, FolderStore) for source in stage.inputs.values()):
+            self.leaves_no_trace = False
+        return stage
 
     def _set_up(self, packed: PackedStage, stage: Stage, device: Device) -> Evaluate:
         """Sets up the stage's tasks on the device, unless that is done already."""
@@ -163,6 +178,7 @@ class Worker:
     def _run_stage(self, session: Session, begin: m.Begin, device: Device) -> None:
         """Computes units until Finish, starting again with a quarter of the budget whenever memory runs out."""
         stage = self._unpack(begin.stage)
+        self.leaves_no_trace &= not begin.staging.store.remote
         session.require_visible(begin, stage)
         self._file_listener = guard = DependencyGuard(stage, begin.record, begin.staging, gpu=device.gpu)
         FILE_LISTENER.set(guard)

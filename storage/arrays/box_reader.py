@@ -1,0 +1,47 @@
+"""Reads one box of an array on the CPU, without a worker's pipeline and cache."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.core.control import InterruptCheck
+from tilewright.core.grid import Box, Index, Mask
+from tilewright.storage.arrays.codecs import CpuCodec
+from tilewright.storage.arrays.source import Source
+from tilewright.storage.stores.folder import FolderStore
+from tilewright.storage.stores.store import ABSENT
+
+
+def read_box(source: Source, box: Box, interrupt: InterruptCheck, used: Sequence[Mask] | None = None) -> NDArray[Any]:
+    """The values within a box. `interrupt` is called before each chunk is decoded.
+
+    `used` says for each axis which of the chunks along it matter. The others are not read, and count as zeros.
+    """
+    layout, store = source.layout, source.store
+    ranges: list[Sequence[int]] = list(map(range, *box.covering(layout.chunks)))
+    if used:
+        ranges = [[index for index in along if is_used[index]] for along, is_used in zip(ranges, used, strict=True)]
+    by_stored_object: dict[Index, list[Index]] = defaultdict(list)
+    for index in itertools.product(*ranges):
+        by_stored_object[layout.stored_object_of(index)].append(index)
+
+    codec, groups = CpuCodec(layout), list(by_stored_object.values())
+    values = np.zeros(box.shape, layout.fill_value.dtype)
+    for indices, outcome in zip(groups, source.read_each(groups), strict=True):
+        if isinstance(outcome, Exception):
+            raise outcome
+        if outcome[0].version == ABSENT and isinstance(store, FolderStore):
+            store.listed_version(layout.key(layout.stored_object_of(indices[0])))  # A broken link is no fill.
+        for index, (data, _) in zip(indices, outcome, strict=True):
+            interrupt()
+            chunk = Box.single(index).scaled(layout.chunks)
+            part = chunk.overlap(box)
+            try:
+                values[part.slices(box)] = layout.fill_value if data is None else codec.values(data)[part.slices(chunk)]
+            except Exception as error:  # Each codec has its own kinds of error.
+                raise source.corrupt(index, error) from None
+    return values
