@@ -1,8 +1,11 @@
 """Tilewright runs a function over Zarr arrays too large for one machine."""
 
 from tilewright import ops
+from tilewright._callback import ProgressUpdate
 from tilewright._export import export
 from tilewright._inspect import pause, status, verify
+from tilewright._preview import preview
+from tilewright._results import ResultViewer as _ResultViewer
 from tilewright._run import measure, run, stats, submit
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
 from tilewright.core.result import Result
@@ -12,10 +15,13 @@ from tilewright.tasks.compute.context import Context
 from tilewright.tasks.steps.task import task
 from tilewright.tasks.usercode.parameters import Secret
 
+Result.viewer = _ResultViewer()
+
 __version__ = _installed_version()
 __all__ = [
     "Context",
     "FailedError",
+    "ProgressUpdate",
     "RefusedError",
     "Result",
     "Secret",
@@ -26,6 +32,7 @@ __all__ = [
     "measure",
     "ops",
     "pause",
+    "preview",
     "run",
     "stats",
     "status",

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from tilewright._callback import ProgressCallback, calling_back
 from tilewright._terminal.handler import showing_messages
 from tilewright._terminal.progress import ProgressDisplay
 from tilewright.cluster.driver.driver import drive
 from tilewright.cluster.join.copy import Copy
 from tilewright.cluster.join.meeting_place import MeetingPlace
+from tilewright.cluster.ray.idle_ray import idle_seconds
 from tilewright.cluster.slurm.client import submit_copies
 from tilewright.cluster.submit.client import submit_request
 from tilewright.core.errors import RefusedError
@@ -16,7 +18,7 @@ from tilewright.tasks.planning.request import Request
 from tilewright.tasks.usercode.importing import require_not_importing
 
 
-def run_here(request: Request, command: str | None = None) -> Result:
+def run_here(request: Request, command: str | None = None, callback: ProgressCallback | None = None) -> Result:
     """Runs a request with this process as its driver, or as one of the copies that join.
 
     `command` is the command line that made it.
@@ -24,12 +26,13 @@ def run_here(request: Request, command: str | None = None) -> Result:
     require_not_importing()
     options = request.options
     display = ProgressDisplay(quiet=options["quiet"], plain=options["inline"])
-    with showing_messages(display):
+    keep_for = 0.0 if command else idle_seconds()  # A command's process has no next run.
+    with showing_messages(display), calling_back(callback, display) as progress:
         if options["dry_run"] or not isinstance(request, ArrayRequest):
-            return drive(request, display, command)
+            return drive(request, progress, command, keep_for)
         if options["join"]:
-            return Copy(request, display, display, command).run()
-        result = drive(request, display, command)
+            return Copy(request, progress, progress, command).run()
+        result = drive(request, progress, command, keep_for)
         MeetingPlace(request.output).remove_if_abandoned()
         return result
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Unpack
 
+from tilewright._callback import ProgressCallback
 from tilewright._launch import run_here, run_summary, submit_arrays
 from tilewright.cluster.submit.client import require_no_local_options
 from tilewright.core.result import Result
@@ -15,18 +16,25 @@ from tilewright.tasks.planning.summary_request import MeasureRequest, StatsReque
 from tilewright.tasks.steps.step import Step, StepType
 
 
-def run(source: Sources, output: Location, *steps: Step | StepType, **options: Unpack[RunOptions]) -> Result:
+def run(
+    source: Sources,
+    output: Location,
+    *steps: Step | StepType,
+    progress: ProgressCallback | None = None,
+    **options: Unpack[RunOptions],
+) -> Result:
     """Applies the steps to the Zarr array `source`, and writes `output`. The same call resumes.
 
     source: may also be a list or a glob, if `output` is a pattern such as "out/{name}.zarr".
+    progress: is called with a `ProgressUpdate`, up to ten times a second. If it raises, the run suspends with its
+        work kept, and that error is raised.
     options: those that `tilewright run --help` lists, such as chunks=(64, 256, 256) or dry_run=True.
 
     Returns only if the output is complete, or for a dry run. Otherwise raises RefusedError, FailedError or
     SuspendedError.
     """
-    return run_here(
-        ArrayRequest(sources=source_list(source), output=output, steps=steps, options=with_defaults(options))
-    )
+    request = ArrayRequest(sources=source_list(source), output=output, steps=steps, options=with_defaults(options))
+    return run_here(request, callback=progress)
 
 
 def submit(

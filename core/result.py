@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
 from tilewright.core.grid import Box
@@ -58,6 +58,16 @@ class OutputResult:
     statistics: list[dict[str, Any]] | None = None  # From `stats`: the statistics of each channel.
 
 
+class Viewer(Protocol):
+    """Opens and shows results. That takes stores and markup, which lie above this package, so `api` supplies it."""
+
+    def open(self, result: Any, which: int | str | None) -> Any:
+        """What `Result.open` returns."""
+
+    def html(self, result: Any) -> str:
+        """A result as a table."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """The outcome of a run, or the state of its outputs. Its attributes are the fields that `--json` prints."""
@@ -76,6 +86,18 @@ class Result:
     table: dict[str, Any] | None = None  # The output's `table`, if there is only one output.
     statistics: list[dict[str, Any]] | None = None  # The output's `statistics`, if there is only one output.
     export: dict[str, Any] | None = None  # From `export`: the file that it wrote.
+
+    viewer: ClassVar[Viewer]
+
+    def open(self, which: int | str | None = None) -> Any:
+        """Opens a complete output: an array as a read-only `zarr.Array`, and a table as a dict of NumPy columns.
+
+        which: chooses among several outputs, by position or by a name in the path, such as a variable's.
+        """
+        return self.viewer.open(self, which)
+
+    def _repr_html_(self) -> str:
+        return self.viewer.html(self)
 
     @property
     def objects(self) -> Counts:

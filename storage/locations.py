@@ -9,6 +9,7 @@ from tilewright.core.errors import RefusedError, refusing_unreadable
 from tilewright.storage.formats.detect import detect_format, require_same_as_link
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.stores.folder import FolderStore
+from tilewright.storage.stores.memory import MemoryStore
 from tilewright.storage.stores.remote import urls
 from tilewright.storage.stores.remote.connection import Connection
 from tilewright.storage.stores.remote.stores import BucketStore
@@ -20,6 +21,8 @@ Location = str | os.PathLike[str]
 
 def store_at(location: Location) -> Store:
     """The Zarr store at a path or URL. No request is made yet."""
+    if isinstance(location, MemoryStore):
+        return location
     location = location_of(location)
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
         raise RefusedError(f"Expected the path or URL of a Zarr array, but got {location!r}.")
@@ -35,6 +38,8 @@ def store_at(location: Location) -> Store:
 
 def source_at(location: Location, reading: Reading = DEFAULT_READING) -> Store:
     """The store of a source. Unlike an output, a source may also lie in a zip, or be a file of another format."""
+    if isinstance(location, MemoryStore):
+        return location
     with refusing_unreadable():
         store = detect_format(store_at(location), reading)
         require_same_as_link(os.path.expanduser(location_of(location)), store, reading)

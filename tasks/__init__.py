@@ -2,6 +2,7 @@
 
 The packages are in layers, and each imports only from those below it in this list:
 
+    preview              Computes one box of a result in this process.
     planning, worker     Turn a request into a job; and load, compute and store that job's tiles.
     analysis, gpu        Labels, inference, measurements, statistics and pyramids; and the GPU as a worker's device.
     steps, chunkio       The step contract, with built-in steps and tasks; and decoding, caching and encoding chunks.

@@ -19,7 +19,7 @@ from tilewright._cli.command import (
     run_and_print,
     stdout_to_stderr,
 )
-from tilewright._cli.options import RunCommand, SubmitCommand, SummaryCommand
+from tilewright._cli.options import PreviewCommand, RunCommand, SubmitCommand, SummaryCommand
 from tilewright._cli.receive import run_receiver as receive_stream
 from tilewright._launch import run_here, run_summary, submit_arrays
 from tilewright._terminal.jobs import job_lines
@@ -121,6 +121,25 @@ def run(context: typer.Context, source: Source, output: Output, steps: Steps = N
             return run_here(request, command_line())
 
     run_and_print(action, as_json, lambda result: plan_lines(result) if result.plan else [])
+
+
+@app.command(cls=PreviewCommand)
+def preview(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(help="The array to read.")],
+    steps: Steps = None,
+    to: Annotated[Path, _option("FILE.png", "By default preview.png in the current folder.")] = Path("preview.png"),
+) -> None:
+    """Draw a box of SOURCE before and after the steps. It writes only that picture.
+
+    For example: tilewright preview raw.zarr gaussian sigma=2 threshold level=400 --region z=10:11,y=0:256,x=0:256
+    """
+    from tilewright._cli.preview import write_preview
+
+    with exiting_on_error(False), stdout_to_stderr():
+        options = with_defaults(context.obj | {"inputs": step_parser.parse_inputs(context.obj.get("inputs", ()))})
+        lines = write_preview(source, step_parser.parse_steps(steps or []), to, options)
+    print(escape_controls("\n".join(lines)))
 
 
 def _summarise(

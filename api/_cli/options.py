@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 from typer.main import get_command
 
-from tilewright.tasks.planning.options import RunOptions, SubmitOptions, SummaryOptions, declared
+from tilewright.tasks.planning.options import PreviewOptions, RunOptions, SubmitOptions, SummaryOptions, declared
 from tilewright.tasks.steps.builtin import BUILTINS
 
 
@@ -49,6 +49,12 @@ class RunCommand(_CommandWithOptions):
             for word, after in pairwise([*args, ""])
         ]
         return super().parse_args(ctx, completed)
+
+
+class PreviewCommand(RunCommand):
+    """`preview`."""
+
+    options = PreviewOptions
 
 
 class SubmitCommand(RunCommand):

@@ -40,7 +40,7 @@ def find_step_type(word: str) -> StepType:
 def parse_run_arguments(words: Sequence[str]) -> tuple[Sequence[str], str, list[Step]]:
     """The sources, the output and the steps that the words after `run` stand for."""
     position = _output_position(words)
-    return words[:position], words[position], _parse_steps(words[position + 1 :])
+    return words[:position], words[position], parse_steps(words[position + 1 :])
 
 
 def _output_position(words: Sequence[str]) -> int:
@@ -68,7 +68,7 @@ def _is_parameter(word: str) -> bool:
     return "=" in word and word.partition("=")[0].replace("-", "_").isidentifier()
 
 
-def _parse_steps(words: Sequence[str]) -> list[Step]:
+def parse_steps(words: Sequence[str]) -> list[Step]:
     """The steps in these words. A word without `=` starts one, and `name=value` words after it are its parameters."""
     steps: list[_UnparsedStep] = []
     for word in words:

@@ -1,4 +1,4 @@
-"""Shows a run's progress on stderr: a live bar on a terminal, plain lines elsewhere."""
+"""Shows a run's progress: a live bar on a terminal or in a notebook, plain lines elsewhere."""
 
 import sys
 import time
@@ -6,6 +6,7 @@ from collections import deque
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from tilewright._terminal.notebook import NotebookBar, in_notebook
 from tilewright.cluster.engine.progress import Progress
 from tilewright.core.formatting import format_rate
 from tilewright.core.redaction import escape_controls
@@ -31,6 +32,7 @@ class ProgressDisplay(Progress):
         self._quiet = quiet
         self._uses_bar = not (quiet or plain) and sys.stderr.isatty()
         self._bar: Any = None  # Rich's live display, while one is shown.
+        self._notebook_bar: NotebookBar | None = None
         self._samples: deque[_Sample] = deque()
 
     def write(self, text: str) -> None:
@@ -50,7 +52,10 @@ class ProgressDisplay(Progress):
         self._noun = noun
         self._samples.clear()
         self._last_shown = time.monotonic()
-        if self._uses_bar:
+        if in_notebook() and not self._quiet:
+            self._notebook_bar = NotebookBar(name, total)
+            self._notebook_bar.show(done, self._figures())
+        elif self._uses_bar:
             self._start_bar()
         else:
             self.write(f"{name}: {self._figures()}")
@@ -60,11 +65,13 @@ class ProgressDisplay(Progress):
         self._done += objects
         if objects:  # The rate counts from the first result, so that start-up does not weigh on it.
             self._take_sample(now)
-        interval = _BAR_INTERVAL_SECONDS if self._bar else _LINE_INTERVAL_SECONDS
+        interval = _BAR_INTERVAL_SECONDS if self._bar or self._notebook_bar else _LINE_INTERVAL_SECONDS
         if now - self._last_shown >= interval:
             self._last_shown = now
             if self._bar:
                 self._bar.update(self._bar_task, completed=self._done, figures=self._figures())
+            elif self._notebook_bar:
+                self._notebook_bar.show(self._done, self._figures())
             else:
                 self.write(f"{self._name}: {self._figures()}")
 
@@ -78,6 +85,9 @@ class ProgressDisplay(Progress):
         if self._bar:
             self._bar.stop()
             self._bar = None
+        if self._notebook_bar:
+            self._notebook_bar.show(self._done, self._counts())
+            self._notebook_bar = None
 
     def _start_bar(self) -> None:
         from rich.console import Console
@@ -99,9 +109,12 @@ class ProgressDisplay(Progress):
             while len(samples) > 2 and now - samples[1].when > _RATE_WINDOW_SECONDS:
                 samples.popleft()
 
+    def _counts(self) -> str:
+        return f"{self._done:,}/{self._total:,} {self._noun}s ({100 * self._done // self._total}%)"
+
     def _figures(self) -> str:
         """The counts, and once there is a rate, the throughput and the time that is left."""
-        text = f"{self._done:,}/{self._total:,} {self._noun}s ({100 * self._done // self._total}%)"
+        text = self._counts()
         if len(self._samples) < 2:
             return text
         oldest = self._samples[0]

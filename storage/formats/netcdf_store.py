@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
-import xxhash
-
 from tilewright.core.errors import CorruptChunkError, FailedError, RefusedError, refusing_unreadable
 from tilewright.storage.arrays.documents import dump_json
 from tilewright.storage.conventions.raw_array import NoZarrTypeError
@@ -17,21 +15,11 @@ from tilewright.storage.formats.netcdf_dataset import find_member, refusing_dama
 from tilewright.storage.formats.netcdf_header import NetcdfGroup, NetcdfVariable
 from tilewright.storage.formats.netcdf_text import TextArray
 from tilewright.storage.formats.virtual_zarr import VirtualZarr
+from tilewright.storage.stores.memory import BytesReader
 from tilewright.storage.stores.readonly import ReadOnlyStore
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Store, Version
 
 _METADATA_KEY = "zarr.json"
-
-
-class _BytesReader(Reader):
-    """A reader of a metadata file or a chunk that is in memory."""
-
-    def __init__(self, data: bytes) -> None:
-        self.version = Version(len(data), xxhash.xxh3_64_intdigest(data))
-        self._data = data
-
-    def read(self, offset: int, size: int) -> bytes:
-        return self._data[offset : offset + size]
 
 
 @dataclass(frozen=True)
@@ -97,7 +85,7 @@ class NetcdfStore(ReadOnlyStore):
             return None
         if key == _METADATA_KEY:
             attributes = json_attributes(member.attributes)
-            return _BytesReader(dump_json({"zarr_format": 3, "node_type": "group", "attributes": attributes}))
+            return BytesReader(dump_json({"zarr_format": 3, "node_type": "group", "attributes": attributes}))
         name, _, rest = key.partition("/")
         return self.child(name).open(rest, first) if rest else None
 
@@ -132,11 +120,11 @@ class NetcdfStore(ReadOnlyStore):
 
     def _open_text(self, array: TextArray, key: str) -> Reader | None:
         if key == _METADATA_KEY:
-            return _BytesReader(dump_json(array.document()))
+            return BytesReader(dump_json(array.document()))
         if (index := array.chunk_indices().get(key)) is None:
             return None
         try:
             with refusing_damage(self.root):
-                return _BytesReader(array.read_chunk(index))
+                return BytesReader(array.read_chunk(index))
         except RefusedError as error:
             raise CorruptChunkError(str(error)) from None

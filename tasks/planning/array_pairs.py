@@ -24,6 +24,7 @@ from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.outputs.added_variable import AddedVariable, added_variables
 from tilewright.storage.outputs.group import Group
 from tilewright.storage.outputs.output import Output
+from tilewright.storage.stores.memory import MemoryStore
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.job import Job
@@ -272,8 +273,10 @@ def arrays_at(location: Location) -> list[Store]:
     return [source_at(_within(location, path)) for path in paths] or [store]
 
 
-def _within(location: Location, path: str) -> str:
+def _within(location: Location, path: str) -> Location:
     """The location of a path within a store. A web URL keeps its login and query, which a store's root lacks."""
+    if isinstance(location, MemoryStore):
+        return location.child(path)
     if (store := store_at(location)).listable:
         return store.path(path)
     base, mark, query = os.fspath(location).partition("?")

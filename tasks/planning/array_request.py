@@ -14,6 +14,7 @@ from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.planning.array_pairs import array_pairs
 from tilewright.tasks.planning.dataset_planner import DatasetPlanner
 from tilewright.tasks.planning.format_1_choice import plan_as_begun
+from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.planning.output_plan import is_named_as_image
 from tilewright.tasks.planning.patterns import named_sources, require_apart, with_name
 from tilewright.tasks.planning.planner import Planner
@@ -34,7 +35,7 @@ class ArrayRequest(Request):
 
     def plan(self, interrupt: InterruptCheck) -> list[PlannedJob]:
         planner, mask = Planner(self.steps, self.options), self.options["mask"]
-        inputs, sources = self._inputs(), named_sources(self.sources, self.output)
+        inputs, sources = named_inputs(self.options), named_sources(self.sources, self.output)
         result_name = parse_name(self.options["name"])
         planner.outputs += [with_name(self.output, name) for name in sources]
         if len(sources) > 1:
@@ -75,15 +76,16 @@ class ArrayRequest(Request):
 
     def with_inputs_at(self, respell: Callable[[Location], str]) -> Self:
         options = self.options.copy()
-        options["inputs"] = {name: respell(location) for name, location in self._inputs().items()}
+        options["inputs"] = {name: respell(location) for name, location in named_inputs(self.options).items()}
         options["mask"] = options["mask"] and respell(options["mask"])
         return replace(self, options=options)
 
-    def _inputs(self) -> Mapping[str, Location]:
-        """The further arrays of --input, by name."""
-        inputs = self.options["inputs"] or {}
-        if not isinstance(inputs, Mapping):
-            raise RefusedError('inputs maps names to paths, as in inputs={"mask": "mask.zarr"}.')
-        if reserved := {SOURCE, "context"} & set(inputs):
-            raise RefusedError(f"An input cannot be named {reserved.pop()}. Give it another name.")
-        return inputs
+
+def named_inputs(options: RunOptions) -> Mapping[str, Location]:
+    """The further arrays of --input, by name."""
+    inputs = options["inputs"] or {}
+    if not isinstance(inputs, Mapping):
+        raise RefusedError('inputs maps names to paths, as in inputs={"mask": "mask.zarr"}.')
+    if reserved := {SOURCE, "context"} & set(inputs):
+        raise RefusedError(f"An input cannot be named {reserved.pop()}. Give it another name.")
+    return inputs

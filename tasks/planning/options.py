@@ -137,6 +137,21 @@ def declared(options: type) -> dict[str, Option]:
     return {name: hint.__metadata__[0] for name, hint in get_type_hints(options, include_extras=True).items()}
 
 
+class PreviewOptions(TypedDict, total=False):
+    """The options of the command `preview`."""
+
+    region: Annotated[Region | None, Option("The box of the result. By default a plane in its middle.", "A:B,C:D")]
+    inputs: Annotated[Mapping[str, Location] | None, declared(RunOptions)["inputs"]]
+    nodata: Annotated[float | Literal["none"] | None, declared(RunOptions)["nodata"]]
+    stored_values: Annotated[bool, declared(RunOptions)["stored_values"]]
+    pixel_size: Annotated[str | Mapping[str, float | str] | None, declared(RunOptions)["pixel_size"]]
+    tile: Annotated[ShapeLike | None, declared(RunOptions)["tile"]]
+    chunks: Annotated[ShapeLike | None, declared(RunOptions)["chunks"]]
+    device: Annotated[DeviceChoice, declared(RunOptions)["device"]]
+    overwrite: Annotated[bool, Option("Replace a file that is not an earlier preview.", default=False)]
+    quiet: Annotated[bool, Option("Print no remarks.", default=False)]
+
+
 def with_defaults(given: Mapping[str, Any], allowed: type = RunOptions) -> RunOptions:
     """Every option, with the value given for it or else its default. Refuses a name that `allowed` lacks."""
     names = declared(allowed)

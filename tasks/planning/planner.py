@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.core.errors import RefusedError, none_if_invalid
 from tilewright.core.formatting import format_shape
@@ -51,6 +51,18 @@ from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput,
 _Selector = Callable[[ArrayDescription], Selection | None]
 
 
+class PlannedSteps(NamedTuple):
+    """The steps as they apply to one array, before they are made into stages."""
+
+    main: OpenedArray
+    sources: dict[str, Source]  # The main one and the further inputs, by name.
+    step_input: StepInput  # That of the first step.
+    steps: dict[str, ResolvedStep]
+    chain: Chain
+    output: OutputDescription  # Its axes are still in the order of the steps' result.
+    tile: Shape | None  # --tile, with a length for each of those axes.
+
+
 class Planner:
     """Plans the same steps, with the same options, for any number of arrays."""
 
@@ -89,14 +101,11 @@ class Planner:
             planner._format = replace(self._format, chunks=alternative.chunks, shards="none")
         return planner._plan_array(*self._planned[job.output.store.root])[0].stages
 
-    def _plan_array(
-        self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None, known_tile: Shape | None = None
-    ) -> tuple[Job, Shape | None, OutputDescription]:
-        """The job of one array, its --tile, and a description of its output."""
-        store = store_at(pair.output)
-        store.require_writable()
+    def plan_steps(
+        self, pair: ArrayPair, inputs: Mapping[str, Location], is_partial: bool = False, known_tile: Shape | None = None
+    ) -> PlannedSteps:
+        """Opens the arrays, and resolves the steps. `is_partial` says that part of the result is to be left out."""
         main, inputs_by_name = self._open(pair, inputs)
-        is_partial = mask is not None or self._options["region"] is not None
         # --tile is relative to the output, which follows from the steps. So at first they get a stand-in for it.
         given_tile = known_tile or (None if self._tile is None else 1)
         described = {name: array.description for name, array in inputs_by_name.items()}
@@ -109,10 +118,19 @@ class Planner:
         if tile := parse_shape("--tile", self._tile, output.array, output.metadata.layout.chunks):
             check_tile(tile, output.metadata.layout)
             if not known_tile and any(map(_follows_tile, chain.operations)):
-                return self._plan_array(pair, inputs, mask, tile)
-
-        select = self._selector(pair, main, mask)
+                return self.plan_steps(pair, inputs, is_partial, tile)
         sources = {SOURCE: main.source} | {name: array.source for name, array in inputs_by_name.items()}
+        return PlannedSteps(main, sources, step_input, steps, chain, output, tile)
+
+    def _plan_array(
+        self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None
+    ) -> tuple[Job, Shape | None, OutputDescription]:
+        """The job of one array, its --tile, and a description of its output."""
+        store = store_at(pair.output)
+        store.require_writable()
+        is_partial = mask is not None or self._options["region"] is not None
+        main, sources, step_input, steps, chain, output, tile = self.plan_steps(pair, inputs, is_partial)
+        select = self._selector(pair, main, mask)
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
         stages = list(steps.values())[-1].stages(JobChain(names, sources, chain, store, target, select(output.array)))
         identity = _identity(steps, chain, output)

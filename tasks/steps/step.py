@@ -83,6 +83,7 @@ class StepType:
     takes_any_keyword: bool = False  # It takes **parameters.
     reads_lengths: bool = False  # How it resolves depends on the array's shape, and not just on its axes.
     reads_details: bool = False  # It needs the names of the array's channels, or the sizes of its pixels.
+    makes_table: bool = False  # Its result is a table, and not an array.
 
     def resolve(self, values: dict[str, Any], step_input: StepInput) -> ResolvedStep:
         """Applies the step with these parameters to an array. Raises ValueError if they do not suit it."""

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import secrets
+import weakref
 from collections.abc import Callable, Collection, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -116,6 +117,7 @@ class PackedTask:
         if not payload.files:
             return Delivery(payload.code, None)
         inbox = Inbox()
+        weakref.finalize(self, inbox.close)  # Or each preview in a notebook would leave a copy until its end.
         for piece in payload.pieces:
             inbox.receive(piece)
         return inbox.delivery(payload.key)

@@ -1,0 +1,95 @@
+"""What a `Result` does that needs more than its own fields: opening its output, and showing itself in Jupyter."""
+
+from typing import Any
+
+from tilewright._report.markup import Html, tag, truncate
+from tilewright.core.errors import RefusedError, refusing_unreadable
+from tilewright.core.formatting import format_first_few, format_shape
+from tilewright.core.redaction import escape_controls, redact
+from tilewright.core.result import OutputResult, Result, total_counts
+from tilewright.storage.locations import store_at
+
+_MAX_OUTPUTS = 10
+_MAX_CHARACTERS = 600
+_CELL_STYLE = "text-align:left;white-space:pre-wrap"
+
+
+class ResultViewer:
+    """The `core.result.Viewer` of every result."""
+
+    def open(self, result: Result, which: int | str | None) -> Any:
+        if result.export:
+            raise RefusedError(f"{result.export['path']} is a TIFF. Open it with tifffile or rasterio.")
+        if result.state in ("planned", "submitted") or not result.outputs:
+            raise RefusedError(f"This result is {result.state}, so it has no output to open yet.")
+        output = _chosen(result.outputs, which)
+        if output.state != "complete":
+            raise RefusedError(f"{output.path} is {output.state}, so parts of it are missing. Finish its job first.")
+        if output.statistics is not None:
+            raise RefusedError("`stats` makes no array. Its figures are in result.statistics.")
+        from tilewright.storage.outputs.opening import open_array, open_table  # zarr-python is slow to import.
+
+        with refusing_unreadable():
+            return open_table(store_at(output.table["path"])) if output.table else open_array(store_at(output.path))
+
+    def html(self, result: Result) -> str:
+        state = f"{result.state} in {result.seconds:.1f} s" if result.seconds else result.state
+        rows = [("State", state)]
+        rows += [("Output", _describe(output, result)) for output in result.outputs[:_MAX_OUTPUTS]]
+        if len(result.outputs) > _MAX_OUTPUTS:
+            rows.append(("", f"and {len(result.outputs) - _MAX_OUTPUTS:,} more, in result.outputs"))
+        counts, plan = result.objects, result.plan
+        failed = f", {counts.failed:,} failed" if counts.failed else ""
+        chunks = f"{counts.done:,} of {counts.total:,} done: {counts.computed:,} computed, {counts.reused:,} reused"
+        optional = {
+            "Chunks": counts.total and chunks + failed,
+            "Plan": plan and f"{format_shape(plan['shape'])} of {plan['dtype']}; {plan['tiles']:,} tiles to compute",
+            "File": result.export and result.export["path"],
+            "Job": result.submission,
+            "Workers": ", ".join(f"{result.devices.count(name)} x {name}" for name in dict.fromkeys(result.devices)),
+            "Bottleneck": result.bottleneck,
+            "Error": result.error,
+        }
+        rows += [(name, str(text)) for name, text in optional.items() if text]
+        for channel in (result.statistics or [])[:_MAX_OUTPUTS]:
+            figures = (
+                f"{name} {channel[name]:.7g}" for name in ("min", "max", "mean", "std") if channel[name] is not None
+            )
+            rows.append(
+                ("Values" if channel["channel"] is None else f"Channel {channel['channel']}", ", ".join(figures))
+            )
+        # The classes keep MathJax from taking text between dollar signs for a formula.
+        return str(tag("table", *(_row(*row) for row in rows), class_="tex2jax_ignore mathjax_ignore"))
+
+
+def _chosen(outputs: list[OutputResult], which: int | str | None) -> OutputResult:
+    """The output with this position, or with these names in its path. With neither, the only one."""
+    if isinstance(which, str):
+        # A name may lack its suffix, as the {name} of a pattern does.
+        endings = [f"/{which.strip('/')}{ending}" for ending in ("/", ".")]
+        matches = [output for output in outputs if f"/{output.path}/".endswith(endings[0])]
+        matches = matches or [output for output in outputs if any(each in f"/{output.path}/" for each in endings)]
+    else:
+        matches = outputs if which is None else outputs[which:][:1] if which >= -len(outputs) else []
+    if len(matches) != 1:
+        paths = format_first_few([output.path for output in outputs], len(outputs))
+        problem = f"There are {len(outputs):,} outputs" if which is None else f"{which!r} fits {len(matches):,} outputs"
+        raise RefusedError(f"{problem}. Give `open` the position of one, or a name in its path: {paths}.")
+    return matches[0]
+
+
+def _describe(output: OutputResult, result: Result) -> str:
+    """An output's path, with what the other rows do not say of it."""
+    if output.table:
+        return f"{output.table['path']} ({output.table['rows']:,} rows)"
+    if len(result.outputs) == 1 or output.state == result.state == "complete":
+        return output.path
+    counts = total_counts(output.stages)
+    return f"{output.path} ({output.state}, {counts.done:,} of {counts.total:,})"
+
+
+def _row(*texts: str) -> Html:
+    name, value = (truncate(escape_controls(redact(text)), _MAX_CHARACTERS) for text in texts)
+    # A file's name need not be valid Unicode, but a notebook must be.
+    name, value = (text.encode(errors="backslashreplace").decode() for text in (name, value))
+    return tag("tr", tag("th", name, style=_CELL_STYLE), tag("td", value, style=_CELL_STYLE))
