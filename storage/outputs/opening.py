@@ -100,4 +100,4 @@ class _ReadingStore(ZarrStore):
     def _unsupported(self, *arguments: Any) -> Any:
         raise NotImplementedError(f"{self} is open only for reading its values.")
 
-    set = delete = list = list_prefix = list_dir = _unsupported
+    set = delete = list = list_prefix = list_dir = _unsupported  # type: ignore[assignment]
