@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, Unpack
 
+from tilewright._callback import ProgressCallback
 from tilewright._launch import run_here, run_summary, submit_arrays
 from tilewright.cluster.submit.client import require_no_local_options
 from tilewright.core.errors import without_own_frames
@@ -17,19 +18,26 @@ from tilewright.tasks.steps.step import Step, StepType
 
 
 @without_own_frames
-def run(source: Sources, output: Location, *steps: Step | StepType, **options: Unpack[RunOptions]) -> Result:
+def run(
+    source: Sources,
+    output: Location,
+    *steps: Step | StepType,
+    progress: ProgressCallback | None = None,
+    **options: Unpack[RunOptions],
+) -> Result:
     """Applies the steps to the Zarr array `source`, and writes `output`. The same call resumes.
 
     source: may also be a list or a glob, if `output` is a pattern such as "out/{name}.zarr".
     output: a .csv or .parquet file if the last step is a task with table=True.
+    progress: is called with a `ProgressUpdate`, up to ten times a second. If it raises, the run suspends with its
+        work kept, and that error is raised.
     options: those that `tilewright run --help` lists, such as chunks=(64, 256, 256) or dry_run=True.
 
     Returns only if the output is complete, or for a dry run. Otherwise raises RefusedError, FailedError or
     SuspendedError.
     """
-    return run_here(
-        ArrayRequest(sources=source_list(source), output=output, steps=steps, options=with_defaults(options))
-    )
+    request = ArrayRequest(sources=source_list(source), output=output, steps=steps, options=with_defaults(options))
+    return run_here(request, callback=progress)
 
 
 @without_own_frames
