@@ -2,6 +2,7 @@
 
 from tilewright.tasks.analysis.deconvolution import deconvolve
 from tilewright.tasks.analysis.downsampling import downsample
+from tilewright.tasks.analysis.holes.step import fill_holes
 from tilewright.tasks.analysis.infer.step import infer
 from tilewright.tasks.analysis.label.step import label
 from tilewright.tasks.analysis.reduction import reduce
@@ -36,6 +37,7 @@ __all__ = [
     "deskew",
     "diffuse",
     "downsample",
+    "fill_holes",
     "gaussian",
     "gradient_magnitude",
     "infer",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +10,14 @@ import numpy as np
 
 from tilewright.core.digest import Spans
 from tilewright.core.grid import Box, Index, Shape, count_chunks
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.output_layout import derive_layout
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table, TableGrid
 from tilewright.storage.arrays.target import TableTarget
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import Store
+from tilewright.tasks.compute.arrays import DType
 from tilewright.tasks.compute.computation import Computation, Evaluate, Read
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
@@ -132,6 +135,11 @@ def group_by(table: Table, key: str, reducers: Mapping[str, Any]) -> Table:
     starts = np.flatnonzero(starts_group)
     reduced = {name: ufunc.reduceat(table[name][order], starts) for name, ufunc in reducers.items()}
     return {key: keys[starts], **reduced}
+
+
+def work_layout(like: Layout, dtype: DType) -> Layout:
+    """The layout of a mask or of labels that a job keeps in its checkpoint, with the chunks of another array."""
+    return replace(derive_layout(like, dtype, compressor="blosc", zarr_format=3), fill=bytes(dtype.itemsize))
 
 
 def table_stage(name: str, inputs: Mapping[str, Source], computation: Computation, grid: Shape) -> Stage:

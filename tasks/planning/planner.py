@@ -11,7 +11,6 @@ from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
 from tilewright.core.validation import parse_lengths, parse_size
 from tilewright.storage.arrays.documents import Document
-from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.code_changes import RunOutputs
@@ -19,7 +18,6 @@ from tilewright.storage.checkpoint.consent import AcceptOption
 from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.conventions.attributes import decoding_attributes, with_rest_missing
 from tilewright.storage.conventions.dataset import require_matching_coordinates
-from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.stores.store import Store
@@ -46,9 +44,8 @@ from tilewright.tasks.planning.output_plan import plan_image, plan_output
 from tilewright.tasks.planning.pixel_size import PixelSizes
 from tilewright.tasks.planning.selection import open_mask, plan_selection
 from tilewright.tasks.planning.sources import OpenedArray, open_array
+from tilewright.tasks.planning.step_stages import Selector, stage_to_check, stages_of_steps
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput, StepType, as_step
-
-_Selector = Callable[[ArrayDescription], Selection | None]
 
 
 class Planner:
@@ -114,12 +111,14 @@ class Planner:
         select = self._selector(pair, main, mask)
         sources = {SOURCE: main.source} | {name: array.source for name, array in inputs_by_name.items()}
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
-        stages = list(steps.values())[-1].stages(JobChain(names, sources, chain, store, target, select(output.array)))
+        job_chain = JobChain(names, sources, chain, store, target, select(output.array))
+        stages = stages_of_steps(list(steps.values()), job_chain, select)
         identity = _identity(steps, chain, output)
         # Up to here the axes have the source's order, which all parameters follow.
         output = plan_image(pair, main, output, self.pyramid)
         assemble_for = functools.partial(self._assemble, store, output, stages, identity, select, tile)
         job = assemble_for(None) if pair.reading.format_1 else _with_passes_as_begun(assemble_for, self._budget)
+        job = replace(job, checked_stage=stage_to_check(list(steps.values()), job_chain, stages))
         return self._format_1.recognising(job, step_input, main), tile, output
 
     def _open(self, pair: ArrayPair, inputs: Mapping[str, Location]) -> tuple[OpenedArray, dict[str, OpenedArray]]:
@@ -160,7 +159,7 @@ class Planner:
             require_matching_coordinates(store_at(pair.output), output.metadata)
         return output
 
-    def _selector(self, pair: ArrayPair, main: OpenedArray, mask: Location | None) -> _Selector:
+    def _selector(self, pair: ArrayPair, main: OpenedArray, mask: Location | None) -> Selector:
         """The function that gives the part of a result that --region and --mask select."""
         region = parse_region(self._options["region"], main.description)
         opened = None if mask is None else open_mask(input_for(pair, mask), _replaced_by(pair), main, pair.reading)
@@ -172,7 +171,7 @@ class Planner:
         output: OutputDescription,
         of_steps: Sequence[Stage],
         identity: Document,
-        select: _Selector,
+        select: Selector,
         tile: Shape | None,
         budget: int | None,
     ) -> Job:
@@ -233,7 +232,7 @@ def _resolve(steps: Sequence[Step], step_input: StepInput) -> dict[str, Resolved
         operations = tuple(replace(operation, position=position) for operation in found.operations)
         resolved[f"{name} (step {position + 1})"] = replace(found, operations=operations)
         step_input = replace(step_input, array=found.result)
-        whole_array_step = name if found.ends_chain else None
+        whole_array_step = name if found.ends_chain and not found.may_be_followed else None
         tiling_matters |= any(map(_follows_tile, operations))
     return resolved
 

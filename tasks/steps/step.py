@@ -44,7 +44,7 @@ class StepInput:
 class JobChain:
     """A job's chain of operations with its sources and output. The last step makes the job's stages from it."""
 
-    names: Sequence[str]  # The names of all the job's steps.
+    names: Sequence[str]  # The names of the job's steps, up to the one that makes the stages.
     sources: Mapping[str, Source]
     chain: Chain  # The operations of all the steps.
     output: Store
@@ -64,13 +64,14 @@ class ResolvedStep:
     result: ArrayDescription  # The array that the step yields.
     operations: tuple[Operation, ...]  # They are chained with those of the steps around it, tile by tile.
     identity: Document  # All that decides the result's values. Another identity makes another job.
-    # A step that needs the whole array supplies stages of its own, and must then be the last.
+    # A step that needs the whole array supplies stages of its own, and must then be the last, unless it says otherwise.
     stages: Callable[[JobChain], list[Stage]] = single_stage
     repacks: bool = True  # A result in the units of a packed input is packed as that was.
+    may_be_followed: bool = False  # Its own stages can store its result for later steps. That must be a mask or labels.
 
     @property
     def ends_chain(self) -> bool:
-        """Whether no step may follow it."""
+        """Whether it needs the whole array, so that no later step is computed in the same pass."""
         return self.stages is not single_stage
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.core.digest import Integers, Spans
 from tilewright.core.errors import FailedError, RefusedError
-from tilewright.core.grid import Box, Index, ravel, replace_axis
+from tilewright.core.grid import Box, Index, Shape, ravel, replace_axis
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
@@ -41,6 +41,15 @@ class LabelParameters:
     dtype: DType
 
 
+def require_few_axes(shape: Shape, prefix: str = "") -> None:
+    """Refuses an array with too many axes for its components to be found. The message begins with `prefix`."""
+    long_axes = sum(length > 1 for length in shape)
+    if long_axes > _MAX_AXES:
+        raise RefusedError(
+            f"{prefix}the array has {long_axes} axes longer than one cell, and the limit is {_MAX_AXES}."
+        )
+
+
 def label_stages(
     parameters: LabelParameters,
     source: Source,
@@ -51,9 +60,7 @@ def label_stages(
 ) -> list[Stage]:
     """The three stages that label the elements of `source` that are neither zero nor `nodata`."""
     shape = target.layout.shape
-    long_axes = sum(length > 1 for length in shape)
-    if long_axes > _MAX_AXES:
-        raise RefusedError(f"label: the array has {long_axes} axes longer than one cell, and the limit is {_MAX_AXES}.")
+    require_few_axes(shape, "label: ")
     blocks = Blocks(shape, choose_block(target.layout))
     labeller = Labeller(blocks, parameters.neighbourhood, parameters.min_size, nodata)
     find = table_stage("find components", {SOURCE: source}, _FindComponents(blocks, labeller), blocks.grid)
@@ -119,7 +126,7 @@ class _NumberComponents(GlobalComputation):
 
     def _tables(self, read: Read) -> Iterator[Table]:
         blocks = self.labeller.blocks
-        border = self._join_borders(read(TABLES, Box.whole(self.grid)))
+        border = join_borders(blocks, read(TABLES, Box.whole(self.grid)))
         # The border objects that are large enough, in the order of their first elements. The others keep the number 0.
         kept = np.flatnonzero(border.size >= self.labeller.min_size)
         kept = kept[np.argsort(border.first[kept])]
@@ -156,44 +163,45 @@ class _NumberComponents(GlobalComputation):
         thin_axes = 1 + next((axis for axis, length in enumerate(block) if length > 1), len(block) - 1)
         return Box.whole(self.grid).tiles((1,) * thin_axes + self.grid[thin_axes:])
 
-    def _join_borders(self, tables: Iterable[Table]) -> _BorderObjects:
-        """Joins the border components of all blocks wherever two share an anchor in the plane between their blocks."""
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
 
-        empty = np.zeros(0, np.int64)
-        offsets = [0]
-        firsts, sizes = [empty], [empty]
-        links = [np.zeros((2, 0), np.int64)]  # Pairs of components that are one object.
-        upper_faces: dict[tuple[Index, int], Integers] = {}  # By the later block that shares each, and its axis.
-        for index, table in zip(Box.whole(self.grid).indices(), tables, strict=True):
-            offset = offsets[-1]
-            for axis in range(len(index)):
-                lower_face = table.get(Plane(axis, upper=False).name, empty)
-                neighbour_face = upper_faces.pop((index, axis), empty)
-                if len(lower_face) != len(neighbour_face):
-                    raise FailedError(_SOURCE_CHANGED)
-                if len(lower_face):
-                    links.append(np.stack([neighbour_face, lower_face.astype(np.int64) + offset]))
-                upper_face = table.get(Plane(axis, upper=True).name, empty)
-                if len(upper_face):
-                    next_block = replace_axis(index, axis, index[axis] + 1)
-                    upper_faces[next_block, axis] = upper_face.astype(np.int64) + offset
-            if table:
-                firsts.append(table["first"])
-                sizes.append(table["size"])
-            offsets.append(offset + len(table.get("first", ())))
+def join_borders(blocks: Blocks, tables: Iterable[Table]) -> _BorderObjects:
+    """Joins the border components of all blocks wherever two share an anchor in the plane between their blocks."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
 
-        component_count = offsets[-1]
-        pairs = np.concatenate(links, axis=1)
-        graph = coo_array((np.ones(pairs.shape[1], bool), pairs), shape=(max(component_count, 1),) * 2)
-        component_objects = connected_components(graph, directed=False)[1][:component_count]
-        object_count = int(component_objects.max(initial=-1)) + 1
-        first = np.full(object_count, math.prod(self.labeller.blocks.shape))
-        np.minimum.at(first, component_objects, np.concatenate(firsts))
-        size = np.zeros(object_count, np.int64)
-        np.add.at(size, component_objects, np.concatenate(sizes))
-        return _BorderObjects(offsets, component_objects, first, size)
+    empty = np.zeros(0, np.int64)
+    offsets = [0]
+    firsts, sizes = [empty], [empty]
+    links = [np.zeros((2, 0), np.int64)]  # Pairs of components that are one object.
+    upper_faces: dict[tuple[Index, int], Integers] = {}  # By the later block that shares each, and its axis.
+    for index, table in zip(Box.whole(blocks.grid).indices(), tables, strict=True):
+        offset = offsets[-1]
+        for axis in range(len(index)):
+            lower_face = table.get(Plane(axis, upper=False).name, empty)
+            neighbour_face = upper_faces.pop((index, axis), empty)
+            if len(lower_face) != len(neighbour_face):
+                raise FailedError(_SOURCE_CHANGED)
+            if len(lower_face):
+                links.append(np.stack([neighbour_face, lower_face.astype(np.int64) + offset]))
+            upper_face = table.get(Plane(axis, upper=True).name, empty)
+            if len(upper_face):
+                next_block = replace_axis(index, axis, index[axis] + 1)
+                upper_faces[next_block, axis] = upper_face.astype(np.int64) + offset
+        if table:
+            firsts.append(table["first"])
+            sizes.append(table["size"])
+        offsets.append(offset + len(table.get("first", ())))
+
+    component_count = offsets[-1]
+    pairs = np.concatenate(links, axis=1)
+    graph = coo_array((np.ones(pairs.shape[1], bool), pairs), shape=(max(component_count, 1),) * 2)
+    component_objects = connected_components(graph, directed=False)[1][:component_count]
+    object_count = int(component_objects.max(initial=-1)) + 1
+    first = np.full(object_count, math.prod(blocks.shape))
+    np.minimum.at(first, component_objects, np.concatenate(firsts))
+    size = np.zeros(object_count, np.int64)
+    np.add.at(size, component_objects, np.concatenate(sizes))
+    return _BorderObjects(offsets, component_objects, first, size)
 
 
 def _first_numbers(groups: list[_Runs], start: int) -> list[Integers]:

@@ -8,10 +8,9 @@ import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.validation import whole_number
-from tilewright.storage.arrays.output_layout import derive_layout
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.tasks.analysis.blocks import WORK_FOLDER
+from tilewright.tasks.analysis.blocks import WORK_FOLDER, work_layout
 from tilewright.tasks.analysis.label.components import foreground
 from tilewright.tasks.analysis.label.mask_labelling import Neighbourhood
 from tilewright.tasks.analysis.label.stages import LabelParameters, label_stages
@@ -32,12 +31,7 @@ def label(
     """Numbers the connected non-zero cells 1 to N as SciPy does, less objects below min_size. It ends a chain."""
     array = step_input.array
     label_dtype = numeric_dtype(dtype)
-    spatial_axes = sum(array.spatial)
-    neighbour_rank = spatial_axes if connectivity == "full" else whole_number("connectivity", connectivity, least=1)
-    if neighbour_rank > spatial_axes:
-        raise RefusedError(
-            f"connectivity is from 1, by faces, to {spatial_axes}, by corners too, but is {connectivity}."
-        )
+    neighbour_rank = checked_connectivity(connectivity, sum(array.spatial))
     if label_dtype.kind not in "iu":
         raise RefusedError(f"dtype must be an integer type, but is {label_dtype}.")
     min_size = max(whole_number("min_size", min_size, least=0), 1)
@@ -48,6 +42,14 @@ def label(
     parameters = LabelParameters(Neighbourhood(array.spatial, neighbour_rank), min_size, label_dtype)
     stages = functools.partial(_stages, array, parameters)
     return ResolvedStep(array.derived(label_dtype, categorical=True), (), identity, stages)
+
+
+def checked_connectivity(connectivity: int | Literal["full"], axes: int) -> int:
+    """The parameter `connectivity` as a number, for components that extend along so many axes."""
+    neighbour_rank = axes if connectivity == "full" else whole_number("connectivity", connectivity, least=1)
+    if neighbour_rank > axes:
+        raise RefusedError(f"connectivity is from 1, by faces, to {axes}, by corners too, but is {connectivity}.")
+    return neighbour_rank
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -64,14 +66,14 @@ class Foreground(Operation):
 def _stages(array: ArrayDescription, parameters: LabelParameters, job: JobChain) -> list[Stage]:
     """The job's stages. They label the source itself, or else a mask that a first stage makes with the steps before."""
     operations = job.chain.operations
-    if not operations and not job.selection:
+    if not operations and (job.sources[SOURCE].is_intermediate or not job.selection):
         return label_stages(parameters, job.sources[SOURCE], array.nodata, job.output, job.target, job.selection)
     # Labelling reads its input twice, and must find the very same elements both times, on any device.
     mask_dtype = np.dtype(np.uint8)
     if not array.binary:
         no_halo = (0,) * len(array.shape)
         operations += (Foreground(input_dtype=array.dtype, dtype=mask_dtype, halo=no_halo, nodata=array.nodata),)
-    layout = replace(derive_layout(job.target.layout, mask_dtype, compressor="blosc", zarr_format=3), fill=b"\0")
+    layout = work_layout(job.target.layout, mask_dtype)
     name = " ".join(job.names[:-1]) or "select"
     chain = replace(job.chain, operations=operations)
     mask_stage = Stage(name, job.sources, chain, Target(layout, f"{WORK_FOLDER}/foreground"), job.selection)

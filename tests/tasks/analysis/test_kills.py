@@ -41,6 +41,7 @@ for stage in itertools.count():
 MODEL = "torch.manual_seed(0) and torch.nn.Conv2d(1, 2, 3, padding=1)"
 CALLS = {
     "label": ("out", "tw.run('image', name, tw.ops.gaussian(1), tw.ops.threshold(5), tw.ops.label, pyramid=2, {})", 6),
+    "holes": ("out", "tw.run('image', name, tw.ops.threshold(-30), tw.ops.fill_holes, tw.ops.label, {})", 7),
     "infer": ("out", f"tw.run('image', name, tw.ops.infer({MODEL}, window=8, batch=1), pyramid=1, {{}})", 2),
     "reduce": ("out", "tw.run('cube', name, tw.ops.gaussian(1), tw.ops.reduce(0, 'std'), memory='400KiB', {})", 3),
     "rechunk": ("out", "tw.run('cube', name, tw.ops.copy, chunks=(-1, 8, 8), memory='512KiB', {})", 2),
