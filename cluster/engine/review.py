@@ -133,7 +133,8 @@ class Review:
             named_files.add_file_checksums(output.comparable_record(record).named_files)
             if named_files.values:
                 DependencyNotes(output.store, record.job_id).publish(staging, named_files)
-        if record.format_version < FORMAT_VERSION or record.code_differences(output.record):
+        is_wider = record.widens_to(output.record)
+        if record.format_version < FORMAT_VERSION or is_wider or record.code_differences(output.record):
             record = replace(record, identity=output.record.identity, named_files=output.record.named_files)
         record = replace(output.accepted.with_pending_consents(self.changes, record), format_version=FORMAT_VERSION)
         kinds = {change.kind for change in self.changes}

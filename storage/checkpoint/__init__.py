@@ -9,7 +9,7 @@ or a shard if the array has shards. Start with `audit`, which decides whether on
 - Who may write? The one run that holds the `lease`. It keeps its `run_status` in the lease file.
 - What has changed since the last run? `code_changes` and `dependencies` cover the tasks, and `seen_sources` and
   `missing_chunks` the sources. `consent` decides whether `--accept` covers a change. `growth` carries it all over to
-  sources that have grown.
+  sources that have grown, and `regions` tells whether a region has only been widened.
 
 `envelope` gives each binary file its header and checksum.
 """

@@ -11,6 +11,7 @@ from tilewright.core.errors import NewerFormatError, RefusedError
 from tilewright.core.grid import fits_within
 from tilewright.storage.arrays.documents import Document, dump_json, read_document
 from tilewright.storage.checkpoint.job_identity import compare, hash_secrets, hash_urls, without_code
+from tilewright.storage.checkpoint.regions import widens, with_region_of
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 
 FORMAT_VERSION = 2
@@ -102,6 +103,10 @@ class JobRecord:
         document = asdict(self) | {"identity": hash_secrets(self.identity, self.salt), "format_version": FORMAT_VERSION}
         return dump_json({**document, "fingerprint": json_digest(document)})
 
+    def widens_to(self, wanted: "JobRecord") -> bool:
+        """Whether another record has a larger region, which holds all of this one's."""
+        return widens(self.identity, wanted.identity)
+
     def has_grown_to(self, wanted: "JobRecord") -> bool:
         """Whether some of the job's sources are longer in another record. Only one that writes an array can follow."""
         if not (self.sources and self.main_stage and wanted.main_stage) or self.began_in_format_1:
@@ -114,7 +119,7 @@ class JobRecord:
         return self.identity | {"inputs": {name: _grown(inputs[name], wanted_inputs.get(name)) for name in inputs}}
 
     def differences(self, wanted: "JobRecord") -> list[str]:
-        """What makes `wanted` another job, in words. New code does not, nor do sources that have grown."""
+        """What makes `wanted` another job, in words. New code, a wider region and grown sources do not."""
         differences = []
         for name in self.sources.keys() & wanted.sources.keys():
             was, now = self.sources[name], wanted.sources[name]
@@ -145,7 +150,9 @@ class JobRecord:
     def _hashed_identities(self, other: "JobRecord") -> tuple[Document, Document]:
         """The identities of this record and another, with their secrets hashed under one salt so that they compare."""
         identity = self.identity_grown_to(other) if self.has_grown_to(other) else self.identity
-        return hash_secrets(identity, self.salt), hash_secrets(other.identity, self.salt)
+        return hash_secrets(with_region_of(identity, other.identity), self.salt), hash_secrets(
+            other.identity, self.salt
+        )
 
     def _layouts(self) -> Document:
         """Each stage's layout, by the stage's name."""

@@ -239,7 +239,11 @@ class Group:
         was_interrupted = CHECKPOINT in self.store.names() and self.store.names(CHECKPOINT) != [_MEETING_PLACE_NAME]
         if was_interrupted or self._plan() is not None or self._first.compare().record is None:
             return False
-        return next(self._pending_writes(), None) is None
+        return not self._to_be_widened() and next(self._pending_writes(), None) is None
+
+    def _to_be_widened(self) -> list[Output]:
+        """The arrays whose region this run widens. None of them may stay complete once another has been finished."""
+        return [output for output in self._arrays.values() if output.is_to_be_widened()] if self.size > 1 else []
 
     def _update(self, staging: Staging, interrupt: Callable[[], None]) -> None:
         """Under the group's lease: deletes what must be replaced, and writes the group's own files."""
@@ -247,7 +251,7 @@ class Group:
         staging.clear(STAGING, keep=[staging.name])
         plan = self._plan()
         if self._first.compare().record:
-            self._open_first(interrupt)
+            _open_as_incomplete(self._first, interrupt)
         if plan is not None:
             self._clear(staging, plan, interrupt)
         for key, data in self._pending_writes():
@@ -255,17 +259,8 @@ class Group:
                 staging.remove_all([key])
             else:
                 staging.put(key, data)
-        self._open_first(interrupt)
-
-    def _open_first(self, interrupt: Callable[[], None]) -> None:
-        """Makes the first array this job's, and marks it incomplete, under a short lease of its own."""
-        first = replace(self._first, overwrite=False)
-        lease = Lease(first.store, RunStatus(), interrupt)
-        try:
-            record = first.open(lease.staging)
-            first.mark(lease.staging, record, complete=False)
-        finally:
-            lease.release("interrupted")
+        for output in (self._first, *self._to_be_widened()):
+            _open_as_incomplete(output, interrupt)
 
     def _clear(self, staging: Staging, plan: _Plan, interrupt: Callable[[], None]) -> None:
         """Carries out a replacement. It stores the plan first, so that a rerun can finish it."""
@@ -362,6 +357,17 @@ class Group:
         nodes = stored.get("metadata") or {}
         nodes |= {key.removesuffix("/zarr.json"): entry for key, entry in entries.items()}
         return {"kind": "inline", "must_understand": False, "metadata": nodes}
+
+
+def _open_as_incomplete(output: Output, interrupt: Callable[[], None]) -> None:
+    """Makes an array of a group its job's, and marks it incomplete, under a short lease of its own."""
+    output = replace(output, overwrite=False)
+    lease = Lease(output.store, RunStatus(), interrupt)
+    try:
+        record = output.open(lease.staging)
+        output.mark(lease.staging, record, complete=False)
+    finally:
+        lease.release("interrupted")
 
 
 def _metadata_within(store: Store, paths: Collection[str], zarr_format: int) -> dict[str, Document]:

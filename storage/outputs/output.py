@@ -19,6 +19,7 @@ from tilewright.storage.checkpoint.lease import LEASES, Holder, fence_last_holde
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.marks import INTENT, JOB, has_record, listed_arrays, read_record
 from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
+from tilewright.storage.checkpoint.regions import REGION
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, spatial_attributes
 from tilewright.storage.outputs import consolidated
 from tilewright.storage.outputs.enclosing_group import EnclosingGroup
@@ -187,7 +188,10 @@ class Output:
         if not differences and self._layout_was_changed(grows=grows):
             differences = ["its Zarr metadata was changed by another program"]
         if differences:
-            return Occupancy(problem=f"{store} holds a different job: {'; '.join(differences[:_MAX_LISTED])}.")
+            problem = f"{store} holds a different job: {'; '.join(differences[:_MAX_LISTED])}."
+            if len(differences) == 1 and differences[0].startswith(f"{REGION} was") and REGION in stored.identity:
+                problem += " To continue it, widen its region or leave --region out."
+            return Occupancy(problem=problem)
 
         change = self.code_change(stored) if code else None
         if change and not self.accepted.covers(change, stored):
@@ -199,6 +203,11 @@ class Output:
         if problem := self._level_problem(grows=grows):
             return Occupancy(problem=problem)
         return Occupancy(record=stored)
+
+    def is_to_be_widened(self) -> bool:
+        """Whether the folder is this job's, but has a smaller region as yet."""
+        stored = self.compare().record if REGION in self.record.identity else None
+        return stored is not None and stored.widens_to(self.record)
 
     def _level_problem(self, *, grows: bool = False) -> str | None:
         """The problem, in words, if something that this job did not write is where a pyramid level would go."""
@@ -272,7 +281,8 @@ class Output:
             views = [self._grown_ledger(record, number) for number in range(len(self.record.stages))]
             record = carry_over(staging, record, self.record, views)
         stored = self._stored_with_true_fill()
-        if stored is None or TILEWRIGHT_ATTRIBUTE not in stored.attributes:
+        # With a wider region it is incomplete, and must say so before its record has that region.
+        if stored is None or TILEWRIGHT_ATTRIBUTE not in stored.attributes or record.widens_to(self.record):
             self.mark(staging, record, complete=False)
         return record
 

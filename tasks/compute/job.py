@@ -231,4 +231,5 @@ class Job:
     # The stages of its steps, before they are split into passes or their axes reordered. Options follow their order.
     unordered_stages: tuple[Stage, ...] = ()
     checked_stage: Stage | None = None  # Stands for the stages in the check of halos, if not the first has every task.
-    replaces: "Job | None" = None  # The same job as it began in format 1, if --overwrite replaces that for new code.
+    # The same job as it began, in format 1 or as a trial, if --overwrite replaces that for new code.
+    replaces: "Job | None" = None

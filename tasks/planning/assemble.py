@@ -9,6 +9,7 @@ from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.checkpoint.consent import AcceptOption
 from tilewright.storage.checkpoint.record import JobRecord
+from tilewright.storage.checkpoint.regions import REGION
 from tilewright.storage.conventions.pyramid import PyramidLevel
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.store import Store, is_in_stores
@@ -36,7 +37,7 @@ def assemble(
     """
     sources = sources_of(stages)
     if selection := selection_of(stages):
-        identity = {**identity, "region": selection.region and str(selection.region)}
+        identity = {**identity, REGION: selection.region and str(selection.region)}
     record = JobRecord.new(
         store,
         {name: source.store for name, source in sources.items()},

@@ -10,6 +10,7 @@ from tilewright.core.errors import RefusedError, UnreadableError, none_if_invali
 from tilewright.core.formatting import format_first_few
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.checkpoint.marks import listed_arrays, read_record
+from tilewright.storage.checkpoint.regions import REGION
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.outputs.format_1_group import holds_other_files
 from tilewright.storage.outputs.output import Output
@@ -40,7 +41,7 @@ def plan_as_begun(output: Store, options: RunOptions, plan: Plan) -> list[Planne
     if any(isinstance(each.error, UnreadableError) for each in earlier):  # An outage must not pass for another job.
         return earlier
     begun = [job for job in _jobs(earlier) if own_record(job.output)]
-    if begun and not all(_is_replaced_for_new_code(job.output) for job in begun):
+    if begun and not all(is_replaced_for_new_code(job.output) for job in begun):
         note = _note(today, earlier)
         return [replace(each, job=each.job and _with_note(each.job, note)) for each in earlier]
 
@@ -86,7 +87,7 @@ def _began_in_format_1(output: Store, today: Sequence[PlannedJob]) -> bool:
     return False
 
 
-def _is_replaced_for_new_code(output: Output) -> bool:
+def is_replaced_for_new_code(output: Output) -> bool:
     """Whether --overwrite starts this job afresh, since its task has changed."""
     if not output.overwrite or output.accepted.mentions("new-code"):
         return False
@@ -140,4 +141,4 @@ def _what_decides_values(output: Output) -> str:
     """A job's identity, less how its sources are stored."""
     identity = output.record.identity
     inputs = {name: [layout["shape"], layout["dtype"]] for name, layout in identity["inputs"].items()}
-    return json.dumps(identity | {"inputs": inputs}, sort_keys=True)
+    return json.dumps(identity | {"inputs": inputs, REGION: identity.get(REGION)}, sort_keys=True)

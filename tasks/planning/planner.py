@@ -45,6 +45,7 @@ from tilewright.tasks.planning.pixel_size import PixelSizes
 from tilewright.tasks.planning.selection import open_mask, plan_selection
 from tilewright.tasks.planning.sources import OpenedArray, open_array
 from tilewright.tasks.planning.step_stages import Selector, stage_to_check, stages_of_steps
+from tilewright.tasks.planning.trials import PlannedArray, plan_after_trial
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput, StepType, as_step
 
 
@@ -86,14 +87,25 @@ class Planner:
             planner._format = replace(self._format, chunks=alternative.chunks, shards="none")
         return planner._plan_array(*self._planned[job.output.store.root])[0].stages
 
-    def _plan_array(
-        self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None, known_tile: Shape | None = None
-    ) -> tuple[Job, Shape | None, OutputDescription]:
+    def _plan_array(self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None) -> PlannedArray:
         """The job of one array, its --tile, and a description of its output."""
+        plan = functools.partial(self._plan_job, pair, inputs, mask)
+        if mask is not None or self._options["region"] is not None:
+            return plan(True)
+        return plan_after_trial(store_at(pair.output), plan)
+
+    def _plan_job(
+        self,
+        pair: ArrayPair,
+        inputs: Mapping[str, Location],
+        mask: Location | None,
+        is_partial: bool,
+        known_tile: Shape | None = None,
+    ) -> PlannedArray:
+        """Plans one array, as a job that computes just a part of its result or as one that does not."""
         store = store_at(pair.output)
         store.require_writable()
         main, inputs_by_name = self._open(pair, inputs)
-        is_partial = mask is not None or self._options["region"] is not None
         # --tile is relative to the output, which follows from the steps. So at first they get a stand-in for it.
         given_tile = known_tile or (None if self._tile is None else 1)
         described = {name: array.description for name, array in inputs_by_name.items()}
@@ -106,9 +118,9 @@ class Planner:
         if tile := parse_shape("--tile", self._tile, output.array, output.metadata.layout.chunks):
             check_tile(tile, output.metadata.layout)
             if not known_tile and any(map(_follows_tile, chain.operations)):
-                return self._plan_array(pair, inputs, mask, tile)
+                return self._plan_job(pair, inputs, mask, is_partial, tile)
 
-        select = self._selector(pair, main, mask)
+        select = self._selector(pair, main, mask) if is_partial else lambda result: None
         sources = {SOURCE: main.source} | {name: array.source for name, array in inputs_by_name.items()}
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
         job_chain = JobChain(names, sources, chain, store, target, select(output.array))

@@ -58,7 +58,7 @@ def test_a_mask_binned_by_a_factor_that_does_not_divide_still_covers_its_cells(s
     assert not read(output)[:80].any()
 
 
-def test_an_edited_mask_adds_and_removes_chunks_but_another_region_is_another_job(source, output, fresh):
+def test_an_edited_mask_adds_and_removes_chunks_but_a_narrower_region_is_another_job(source, output, fresh):
     write(source, data := noise(8) | 1, 2)
     array = write(mask := fresh(), np.array([1, 1, 0, 0], "u1"), 2)
     run(source, output, tw.ops.copy, mask=mask)
