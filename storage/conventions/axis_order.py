@@ -26,11 +26,18 @@ def is_image_order(types: Sequence[str]) -> bool:
     return bool(_VALID_ORDER.fullmatch("".join(map(_group_of, types))))
 
 
-def image_order(names: Sequence[str], types: Sequence[str], shape: Shape, *, sort_space: bool) -> Regrid:
+def image_order(
+    names: Sequence[str],
+    types: Sequence[str],
+    shape: Shape,
+    *,
+    sort_space: bool,
+    space_order: Sequence[str] = _SPACE_ORDER,
+) -> Regrid:
     """The regrid that puts axes in an image's order. Refuses axes that no image can have.
 
     Where there are too many of a kind, some of length 1 are dropped. With `sort_space`, axes of space that are all
-    named z, y or x are put in that order.
+    named in `space_order` are put in that order.
     """
     order = []
     for letter, most in _GROUP_SIZES.items():
@@ -40,8 +47,8 @@ def image_order(names: Sequence[str], types: Sequence[str], shape: Shape, *, sor
         spare.sort(key=lambda axis: (types[axis] == "channel", names[axis].lower() in ("t", "c", *_SPACE_ORDER)))
         dropped = spare[: max(len(group) - most, 0)]
         group = [axis for axis in group if axis not in dropped]
-        if letter == "s" and sort_space and all(names[axis].lower() in _SPACE_ORDER for axis in group):
-            group.sort(key=lambda axis: _SPACE_ORDER.index(names[axis].lower()))
+        if letter == "s" and sort_space and all(names[axis].lower() in space_order for axis in group):
+            group.sort(key=lambda axis: space_order.index(names[axis].lower()))
         order += group
     if not is_image_order([types[axis] for axis in order]):
         problem = "has two or three of space, at most one of time, and at most one of channels or any other kind"

@@ -52,6 +52,10 @@ def image_attributes(source: Document, output: OutputDescription) -> Document:
         attributes.pop("image-label", None)
     if array.categorical:
         attributes.setdefault("image-label", {})
+    if output.is_label_image:  # Display settings would make viewers draw it as intensities.
+        inherited = attributes.get("image-label")
+        label = (inherited if isinstance(inherited, dict) else {}) | {"source": {"image": "../../"}}
+        return {"image-label": label, "multiscales": [multiscale]}
     if omero := _inherited_omero(source.get("omero", output.omero), output) or _named_channels(output):
         attributes["omero"] = omero
     return attributes | {"multiscales": [multiscale]}
@@ -108,6 +112,8 @@ def _output_multiscale(source: Document, output: OutputDescription) -> Document:
     multiscale["axes"] = axes
     multiscale["datasets"] = [unit_scale | full_resolution | {"path": path}]
     if output.placement:
+        if not output.placement.image_transform:
+            multiscale.pop("coordinateTransformations", None)
         multiscale |= _placement_fields(output, output.placement, path)
     return multiscale
 

@@ -26,3 +26,4 @@ class OutputDescription:
     channel_names: Sequence[str] = ()  # The names of an image's channels, for one that has no display settings.
     omero: Document | None = None  # The display settings of the image that the source is one resolution of.
     source_channels: Axis | None = _ALL_CHANNELS  # What is left of the source's channels. None if they are merged.
+    is_label_image: bool = False  # It lies in the `labels` group of an image.

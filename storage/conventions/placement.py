@@ -28,6 +28,7 @@ class Transform:
 
     scale: tuple[float, ...]  # The size of a voxel.
     translation: tuple[float, ...]  # The centre of the first voxel.
+    states_translation: bool = True  # If not, that is 0 and is left out.
 
     @classmethod
     def from_ome(cls, transformations: list[Document] | None, rank: int) -> "Transform":
@@ -44,10 +45,9 @@ class Transform:
 
     def to_ome(self) -> list[Document]:
         """The list of "coordinateTransformations" that states this transform."""
-        return [
-            {"type": "scale", "scale": list(self.scale)},
-            {"type": "translation", "translation": list(self.translation)},
-        ]
+        scale = {"type": "scale", "scale": list(self.scale)}
+        translation = {"type": "translation", "translation": list(self.translation)}
+        return [scale, translation] if self.states_translation else [scale]
 
     def on_result_axes(self, regrid: Regrid) -> "Transform":
         """The same values for the axes that a result keeps, and the identity for its new ones."""

@@ -15,7 +15,9 @@ class PyramidLevel:
     """One lower resolution of an output image."""
 
     name: str  # The name of its array, which lies beside the full resolution.
-    factors: Shape  # By how much each axis is downsampled from the level before.
+    # By how much each axis is downsampled from the level before. Its shape may leave out a ragged edge. Empty if no
+    # whole numbers lead to that shape, so that it has the nearest pixels instead.
+    factors: Shape
     metadata: Metadata
     placement: Placement
 
@@ -42,11 +44,11 @@ def plan_levels(
         shape = regrid.shape(layout.shape)
         metadata = regridded(metadata, regrid, shape, layout.dtype.itemsize, placement.names, placement.types)
         placement = placement.regridded(regrid)
-        levels.append(PyramidLevel(_level_name(name, len(levels) + 1), factors, metadata, placement))
+        levels.append(PyramidLevel(level_name(name, len(levels) + 1), factors, metadata, placement))
     return levels
 
 
-def _level_name(full_resolution: str, number: int) -> str:
+def level_name(full_resolution: str, number: int) -> str:
     """The name of a level's array. For the first level, "s0" gives "s1", and "image" gives "image_1"."""
     numbered = re.fullmatch(r"(.*?)(\d+)", full_resolution)
     return f"{numbered[1]}{int(numbered[2]) + number}" if numbered else f"{full_resolution}_{number}"

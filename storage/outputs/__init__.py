@@ -7,7 +7,7 @@ the file of `measure` or `stats`, and `table_files` encodes a table for it.
 - Before anything is deleted, `overwrite_guard` sorts the `folder_contents` into what goes and what stays. `provenance`
   protects the sources, and `added_arrays` what others have put in a group.
 - While an array is incomplete, `unfinished_fill` makes its gaps read as missing. `consolidated` keeps the copies of its
-  metadata true.
+  metadata true. `label_listing` has an OME-Zarr image list its labels while they are complete.
 - `format_1_group` keeps the files of a group whose job began in checkpoint format 1.
 - `status` and `verify` serve the commands of those names.
 """

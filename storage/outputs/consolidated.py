@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from tilewright.storage.arrays.documents import Document, dump_json, group_attributes, read_document_or_empty
 from tilewright.storage.checkpoint.marks import mark_of
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
+from tilewright.storage.outputs.folder_contents import metadata_within
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 
@@ -66,6 +67,23 @@ class _Listing:
     def add(self, path: str, files: Files) -> None:
         """Lists an array's files."""
         self.entries.update({self._entry_key(path, name): document for name, document in files.items()})
+
+    def has_group(self, path: str) -> bool:
+        """Whether a group is listed, or is the listing's own."""
+        return not path or self._entry_key(path, ".zgroup") in self.entries
+
+    def replace_tree(self, path: str, files: Files) -> None:
+        """Lists these files, by their keys, in place of all that is listed at a path or below it."""
+        entries = {key: each for key, each in self.entries.items() if path and not f"{key}/".startswith(f"{path}/")}
+        for key, document in files.items():
+            if entry_key := key if self.zarr_format == 2 else posixpath.dirname(key):
+                entries[entry_key] = {
+                    name: value for name, value in document.items() if name != "consolidated_metadata"
+                }
+        if entries != self.entries:
+            self.entries.clear()
+            # zarr-python needs the members of a group to follow each other.
+            self.entries.update(sorted(entries.items(), key=lambda entry: posixpath.split(entry[0])))
 
     def outputs_beside(self, path: str) -> list[str]:
         """The listed outputs of jobs that lie in the same group as this path, itself included."""
@@ -138,6 +156,29 @@ def refresh(staging: Staging) -> None:
     for _ in range(_REFRESH_ATTEMPTS):
         if not _edit_listings(staging, edit):
             return
+
+
+def mirror(staging: Staging, group: Store, *, without: str | None = None) -> bool:
+    """Lists a group above the store, with all its members but one, as it is now. Returns whether that was new."""
+
+    def edit(listing: _Listing) -> None:
+        if not listing.group.contains(group):
+            return
+        path = listing.path_of(group)
+        if not listing.has_group(posixpath.dirname(path)):
+            return
+        files = metadata_within(listing.group, [path], listing.zarr_format)
+        nodes = {posixpath.dirname(key).rstrip("/") for key in files}
+        if without:
+            nodes.discard(posixpath.join(path, without))
+        for node in sorted(nodes - {path}):  # Parents come first. Readers fail on a node that has none.
+            if posixpath.dirname(node) not in nodes:
+                nodes.discard(node)
+        listing.replace_tree(
+            path, {key: document for key, document in files.items() if posixpath.dirname(key) in nodes}
+        )
+
+    return _edit_listings(staging, edit)
 
 
 def _edit_listings(staging: Staging, edit: Callable[[_Listing], None]) -> bool:

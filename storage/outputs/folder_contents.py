@@ -3,9 +3,10 @@
 import json
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from tilewright.storage.arrays.documents import Document, read_document_or_empty
 from tilewright.storage.stores.remote.stores import BucketStore
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import Store
@@ -33,6 +34,15 @@ def nodes_in(store: Store) -> Iterator[Node]:
         if name != CHECKPOINT:
             for inner in nodes_in(store.child(name)):
                 yield Node(f"{name}/{inner.path}".rstrip("/"), inner.is_array)
+
+
+def metadata_within(store: Store, paths: Collection[str], zarr_format: int) -> dict[str, Document]:
+    """The metadata files of every array and group at or below these paths, by key."""
+    names = ("zarr.json",) if zarr_format == 3 else (".zarray", ".zgroup", ".zattrs")
+    nodes = (posixpath.join(path, node.path) for path in paths for node in nodes_in(store.child(path)))
+    keys = (posixpath.join(node, name) for node in nodes for name in names)
+    files = {key: read_document_or_empty(store, key) for key in keys}
+    return {key: document for key, document in files.items() if document}
 
 
 def holds_nodes(store: Store) -> bool:

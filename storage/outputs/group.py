@@ -18,10 +18,12 @@ from tilewright.storage.checkpoint.marks import has_record, listed_arrays, mark_
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.conventions.group_contents import GroupContents, group_documents
+from tilewright.storage.conventions.label_image import LABEL_IMAGE
+from tilewright.storage.outputs import label_listing
 from tilewright.storage.outputs.added_arrays import require_room, require_same_format, with_needed_coordinates
 from tilewright.storage.outputs.consolidated import ZARR2_LISTING, mark_incomplete
 from tilewright.storage.outputs.copies import CopyChecksums
-from tilewright.storage.outputs.folder_contents import nodes_in
+from tilewright.storage.outputs.folder_contents import metadata_within
 from tilewright.storage.outputs.format_1_group import contents_as_stored
 from tilewright.storage.outputs.output import Output, clear_checkpoint, require_known_format
 from tilewright.storage.outputs.overwrite_guard import Replacement, needs_overwrite_error, occupants, plan_replacement
@@ -250,6 +252,8 @@ class Group:
         # Epochs begin again once a group's checkpoint is removed, so the lease has not fenced every earlier writer.
         staging.clear(STAGING, keep=[staging.name])
         plan = self._plan()
+        if LABEL_IMAGE in self._first.record.identity:
+            label_listing.update(staging, withdraw=True)
         if self._first.compare().record:
             _open_as_incomplete(self._first, interrupt)
         if plan is not None:
@@ -331,7 +335,7 @@ class Group:
         if self._contents.consolidated is None:
             return files
 
-        entries = _metadata_within(self.store, kept, self._format)
+        entries = metadata_within(self.store, kept, self._format)
         entries |= {key: json.loads(data) for key, data in self._contents.consolidated.items()}
         for path, output in self._arrays.items():  # Each is incomplete now, and lists its own state from then on.
             unfinished = with_missing_fill(output.metadata)
@@ -368,15 +372,6 @@ def _open_as_incomplete(output: Output, interrupt: Callable[[], None]) -> None:
         output.mark(lease.staging, record, complete=False)
     finally:
         lease.release("interrupted")
-
-
-def _metadata_within(store: Store, paths: Collection[str], zarr_format: int) -> dict[str, Document]:
-    """The metadata files of every array and group at or below these paths, by key."""
-    names = ("zarr.json",) if zarr_format == 3 else (".zarray", ".zgroup", ".zattrs")
-    nodes = (posixpath.join(path, node.path) for path in paths for node in nodes_in(store.child(path)))
-    keys = (posixpath.join(node, name) for node in nodes for name in names)
-    files = {key: read_document_or_empty(store, key) for key in keys}
-    return {key: document for key, document in files.items() if document}
 
 
 def _level_paths(path: str, output: Output) -> list[str]:

@@ -21,7 +21,8 @@ from tilewright.storage.checkpoint.marks import INTENT, JOB, has_record, listed_
 from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
 from tilewright.storage.checkpoint.regions import REGION
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, spatial_attributes
-from tilewright.storage.outputs import consolidated
+from tilewright.storage.conventions.label_image import LABEL_IMAGE
+from tilewright.storage.outputs import consolidated, label_listing
 from tilewright.storage.outputs.enclosing_group import EnclosingGroup
 from tilewright.storage.outputs.overwrite_guard import (
     Replacement,
@@ -188,10 +189,10 @@ class Output:
         if not differences and self._layout_was_changed(grows=grows):
             differences = ["its Zarr metadata was changed by another program"]
         if differences:
-            problem = f"{store} holds a different job: {'; '.join(differences[:_MAX_LISTED])}."
-            if len(differences) == 1 and differences[0].startswith(f"{REGION} was") and REGION in stored.identity:
-                problem += " To continue it, widen its region or leave --region out."
-            return Occupancy(problem=problem)
+            text = f"{store} holds a different job: {'; '.join(differences[:_MAX_LISTED])}."
+            if len(differences) == 1 and differences[0].startswith(f"{REGION} was"):
+                text += " A region may only be widened: to continue that job, leave --region out."
+            return Occupancy(problem=text)
 
         change = self.code_change(stored) if code else None
         if change and not self.accepted.covers(change, stored):
@@ -312,6 +313,7 @@ class Output:
         """Sets the state in each array's attributes, and the fill value that goes with it.
 
         This array says "complete" only while its levels do, and consolidated metadata only while the array does.
+        An image lists its labels only then too.
         """
         # The run's name changes the ETag, on which an older run's "complete" may still be waiting.
         incomplete = {"state": "incomplete", "job_id": record.job_id, "run": staging.name}
@@ -320,6 +322,10 @@ class Output:
         for folder in self._planned:
             if metadata := self._metadata_with_mark(folder, mark):
                 to_write[folder] = metadata
+
+        is_label_image = LABEL_IMAGE in record.identity
+        if is_label_image and to_write and not complete:
+            label_listing.update(staging, withdraw=True)
 
         # Consolidated metadata comes first, and still says "incomplete". It gets the true fill value this early too,
         # so that a listing left by a crash gives a complete array's values.
@@ -341,6 +347,8 @@ class Output:
         for key, data in writes:
             staging.put(key, data)
         consolidated.refresh(staging)
+        if is_label_image and (to_write or complete):
+            label_listing.update(staging)
 
     def _metadata_with_mark(self, folder: str, mark: dict[str, str]) -> Metadata | None:
         """The metadata that gives the array or one of its levels this mark, or None if it has that already.

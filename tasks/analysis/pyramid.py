@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.conventions.description import ArrayDescription
@@ -11,6 +13,9 @@ from tilewright.tasks.analysis.downsampling import DownsampleMethod, default_met
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Stage
+from tilewright.tasks.compute.operation import Operation
+from tilewright.tasks.steps.affine import affine
+from tilewright.tasks.steps.indexing import select
 from tilewright.tasks.steps.step import StepInput
 
 
@@ -29,11 +34,29 @@ def level_stages(
     stages = []
     previous = full
     for number, level in enumerate(levels, 1):
-        step = downsample(level.factors, method=method).resolve(StepInput(array, {}, None))
-        chain = Chain(array, step.operations)
+        result, operations = _shrinking(array, level, method)
+        chain = Chain(array, operations)
         target = Target(level.metadata.layout, SIBLING_PREFIX + level.name)
         stage = Stage(f"level {number}", {SOURCE: previous.target.source(output)}, chain, target)
         stages.append(stage)
         previous = stage
-        array = step.result
+        array = result
     return stages
+
+
+def _shrinking(
+    array: ArrayDescription, level: PyramidLevel, method: DownsampleMethod
+) -> tuple[ArrayDescription, tuple[Operation, ...]]:
+    """The description of a level, and the operations that make it from `array`, the level before."""
+    shape = level.metadata.layout.shape
+    if level.factors:
+        step = downsample(level.factors, method=method)
+    else:
+        ratios = np.divide(array.shape, shape)
+        matrix = np.column_stack([np.diag(ratios), (ratios - 1) / 2])  # The two arrays' corners coincide.
+        step = affine(matrix, output_shape=shape, order=0, mode="nearest")
+    resolved = step.resolve(StepInput(array, {}, None))
+    if resolved.result.shape == shape:
+        return resolved.result, resolved.operations
+    cropped = select(tuple(map(slice, shape))).resolve(StepInput(resolved.result, {}, None))
+    return cropped.result, resolved.operations + cropped.operations

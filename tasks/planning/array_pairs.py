@@ -15,6 +15,7 @@ from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.checkpoint.marks import has_record, listed_arrays
 from tilewright.storage.conventions.dataset import LoneArray, Variable, find_variable
 from tilewright.storage.conventions.geotiff import find_raster
+from tilewright.storage.conventions.label_image import LabelledImage
 from tilewright.storage.conventions.ome import OmeHierarchy, find_images
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.placement import Placement
@@ -54,6 +55,11 @@ class ArrayPair:
         origin = self.group.origin if self.group else None
         return origin.placement(self.image) if isinstance(origin, OmeHierarchy) and self.image is not None else None
 
+    @property
+    def labelled(self) -> LabelledImage | None:
+        """The image in whose `labels` group its result goes, if any."""
+        return self.group.labelled if self.group else None
+
     def drop_stale_references(self, result: Metadata, regrid: Regrid) -> Metadata:
         """The result's metadata as its group needs it: above all, without references to coordinates that it lacks."""
         origin = self.group.origin if self.group else None
@@ -74,6 +80,7 @@ class OutputGroup:
     output: Store  # All that --overwrite may replace: the group, or with `joins` just the variable.
     members: list[ArrayPair] = field(default_factory=list)
     joins: bool = False  # Whether its one variable is added to the dataset that another job wrote there.
+    labelled: LabelledImage | None = None  # The image whose `labels` group it lies in.
     _inputs: dict[str, OmeHierarchy | None] = field(default_factory=dict)
     _planned: dict[str, tuple[Job, Shape | None]] | RefusedError | None = None
 
@@ -138,8 +145,16 @@ def array_pairs(
     store, target = source_at(source, reading), store_at(output)
     target.require_writable()
     require_zarr_name(target)
-    if images := find_images(store):
-        group = OutputGroup(_named_image(images, name), target)
+    images = find_images(store)
+    if labelled := None if reading.format_1 else LabelledImage.around(target):
+        if images and "" not in images.full_resolutions:
+            raise RefusedError(
+                f"{target} holds the labels of one image, and {store} is a group of images. "
+                f"Add the path of one, such as {next(iter(images.full_resolutions))}."
+            )
+        as_image, name = True, name or target.split()[1]
+    if images:
+        group = OutputGroup(_named_image(images, name), target, labelled=labelled)
         for image, path in images.full_resolutions.items():
             group.members.append(ArrayPair(_within(source, path), _within(output, path), group, path, image, reading))
         return list(group.members)
@@ -159,7 +174,7 @@ def array_pairs(
         store = source_at(source, reading)
 
     if as_image:
-        group = OutputGroup(_named_image(OmeHierarchy.wrapping_array(store, "0"), name), target)
+        group = OutputGroup(_named_image(OmeHierarchy.wrapping_array(store, "0"), name), target, labelled=labelled)
         group.members.append(ArrayPair(source, _within(output, "0"), group, "0", reading=reading))
         return list(group.members)
     variable: Variable | None = None

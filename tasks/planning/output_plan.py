@@ -18,6 +18,7 @@ from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location, store_at
 from tilewright.tasks.analysis.pyramid import pyramid_method
 from tilewright.tasks.planning.array_pairs import ArrayPair
+from tilewright.tasks.planning.label_plan import as_labels_of, plan_label_image
 from tilewright.tasks.planning.limits import require_limits
 from tilewright.tasks.planning.option_values import Format, Pyramid
 from tilewright.tasks.planning.sources import OpenedArray
@@ -35,6 +36,8 @@ def plan_output(
 
     Its axes are still in the order of the steps' result, which the options follow. `plan_image` completes an image.
     """
+    if pair.labelled:
+        result, wanted = as_labels_of(pair.labelled, result, wanted, pyramid)
     regrid, given = result.from_source, source.description
     template = regridded(source.metadata, regrid, result.shape, result.dtype.itemsize, given.axes, given.types)
     placement = _new_placement(pair, source, result, pyramid)
@@ -70,7 +73,11 @@ def plan_image(
         return output
     placement, format_1 = output.placement, pair.reading.format_1
     keeps_order = format_1 or (pair.axes and is_image_order(placement.types))
-    order = image_order(placement.names, placement.types, output.array.shape, sort_space=not keeps_order)
+    axes = placement.names, placement.types, output.array.shape
+    if pair.labelled:
+        order = image_order(*axes, sort_space=True, space_order=pair.labelled.space_names)
+    else:
+        order = image_order(*axes, sort_space=not keeps_order)
     if order.changes:
         metadata = _reordered(output.metadata, order, placement)
         placement = placement.regridded(order)
@@ -78,6 +85,8 @@ def plan_image(
             output, array=output.array.regridded(order), metadata=metadata, placement=placement, reordering=order
         )
 
+    if pair.labelled:
+        return plan_label_image(pair.labelled, pair, source, output, pyramid)
     result, store = output.array, source.source.store
     names = kept_channel_names(source.metadata.attributes, result.from_source, source.description.types)
     if names and len(names) == (1 if result.channel is None else result.shape[result.channel]):
@@ -101,12 +110,14 @@ def _new_placement(
     """The placement of an output image. None for any other output, and for an image whose source's metadata holds."""
     if not (pair.group and _is_image(pair)):
         return None
-    if pair.axes and not pyramid and not result.from_source.changes and not source.placement:
+    if pair.axes and not pyramid and not pair.labelled and not result.from_source.changes and not source.placement:
         must_be_valid = has_image_name(pair.group.output) and not pair.reading.format_1
         if is_image_order(result.types) or not must_be_valid:
             return None
     stated = source.placement or pair.placement
     stated = stated or Placement.of_array(source.source.store, source.metadata, format_1=pair.reading.format_1)
+    if pair.labelled:
+        stated = pair.labelled.naming(stated)
     return stated.regridded(result.from_source).typed(result, format_1=pair.reading.format_1)
 
 

@@ -18,6 +18,7 @@ from tilewright.storage.checkpoint.consent import AcceptOption
 from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.conventions.attributes import decoding_attributes, with_rest_missing
 from tilewright.storage.conventions.dataset import require_matching_coordinates
+from tilewright.storage.conventions.label_image import LABEL_IMAGE
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.stores.store import Store
@@ -163,7 +164,9 @@ class Planner:
         if is_partial:
             result = replace(result, source_values=False)
             if not pair.reading.format_1:
-                result = with_rest_missing(result, main.metadata, is_image=bool(pair.axes or self.pyramid))
+                result = with_rest_missing(
+                    result, main.metadata, is_image=bool(pair.axes or self.pyramid or pair.labelled)
+                )
         output = plan_output(pair, main, result, self._format, self.pyramid)
         if pair.reading.format_1:
             output = with_format_1_keys(output, main.source.layout)
@@ -197,8 +200,10 @@ class Planner:
             stages[-1] = transposed_stage(stages[-1], order, Target(output.metadata.layout), select(result))
         if budget:
             stages = plan_passes(stages, tile, budget, store)
-        if self.pyramid:
-            method = pyramid_method(result, self.pyramid.method)
+        if output.is_label_image:
+            identity[LABEL_IMAGE] = True
+        if self.pyramid or output.is_label_image:
+            method = pyramid_method(result, self.pyramid.method if self.pyramid else None)
             levels = level_stages(stages[-1], result, store, output.levels, method)
             stages += [replace(level, reordering=order) for level in levels]
             identity["pyramid"] = {"method": method, "levels": [format_shape(level.factors) for level in output.levels]}

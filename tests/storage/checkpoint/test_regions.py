@@ -64,7 +64,7 @@ def test_a_narrower_or_moved_region_is_refused(first, second, source, output):
     for region in ("4:6", first):
         run(source, output, ERODE, region=region)
     before = snapshot(output)
-    with pytest.raises(tw.RefusedError, match=r"region was .* widen its region or leave --region out"):
+    with pytest.raises(tw.RefusedError, match=r"region was .* may only be widened"):
         run(source, output, ERODE, region=second)
     assert snapshot(output) == before
 
@@ -76,8 +76,9 @@ def test_a_mask_stays_and_a_source_may_grow_meanwhile(source, output, fresh):
     assert run(source, masked, tw.ops.copy, mask=mask).objects.computed == 2
     assert_same(read(masked), values * np.repeat([1, 1, 0, 1], 2).astype("u2"))
     run(source, output, ERODE, region="4:")
-    array.append(np.ones(3, "u2"))
-    run(source, output, ERODE)
+    for region in ("4:", None):
+        array.append(np.ones(3, "u2"))
+        run(source, output, ERODE, region=region)
     assert_same(read(output), ndimage.minimum_filter(array[...], 3))
 
 

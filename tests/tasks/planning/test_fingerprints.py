@@ -107,6 +107,7 @@ FINGERPRINTS = {
     "deconvolve psf=weights.npy iterations=2": "a97a199eda4da059",
     "label": "7b5ece98732f8a34",
     "gaussian sigma=1 threshold level=9 label connectivity=full min_size=2": "3a01347cebf72a5f",
+    "threshold level=9 fill_holes label": "9465c2761c7fe726",
     "measure in.zarr --to out.csv": "5aa402095743e634",
     "stats --to out.json": "2a72c14211dd968a",
     "pinned.py:function size=5": "284c44965d6670e7",
