@@ -11,6 +11,7 @@ from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
 from tilewright.core.validation import parse_lengths, parse_size
 from tilewright.storage.arrays.documents import Document
+from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.code_changes import RunOutputs
@@ -121,7 +122,7 @@ class Planner:
             if not known_tile and any(map(_follows_tile, chain.operations)):
                 return self._plan_job(pair, inputs, mask, is_partial, tile)
 
-        select = self._selector(pair, main, mask) if is_partial else lambda result: None
+        select = self._selector(pair, main, mask, Selection() if is_partial else None)
         sources = {SOURCE: main.source} | {name: array.source for name, array in inputs_by_name.items()}
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
         job_chain = JobChain(names, sources, chain, store, target, select(output.array))
@@ -174,11 +175,13 @@ class Planner:
             require_matching_coordinates(store_at(pair.output), output.metadata)
         return output
 
-    def _selector(self, pair: ArrayPair, main: OpenedArray, mask: Location | None) -> Selector:
-        """The function that gives the part of a result that --region and --mask select."""
+    def _selector(
+        self, pair: ArrayPair, main: OpenedArray, mask: Location | None, whole: Selection | None = None
+    ) -> Selector:
+        """The function that gives the part of a result that --region and --mask select, or with neither `whole`."""
         region = parse_region(self._options["region"], main.description)
         opened = None if mask is None else open_mask(input_for(pair, mask), _replaced_by(pair), main, pair.reading)
-        return lambda result: plan_selection(main.description, result, region, opened)
+        return lambda result: plan_selection(main.description, result, region, opened) or whole
 
     def _assemble(
         self,

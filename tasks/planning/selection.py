@@ -48,8 +48,10 @@ def _zero_and_missing(mask: ArrayDescription) -> tuple[float, ...]:
 
 def plan_selection(
     source: ArrayDescription, result: ArrayDescription, region: Box | None, mask: OpenedMask | None
-) -> Selection:
-    """The part of the result to compute. With neither a region nor a mask, that is all of it."""
+) -> Selection | None:
+    """The part of the result to compute, or None for all of it."""
+    if not (region or mask):
+        return None
     regrid = result.from_source
     cut_axes = [axis for axis, length in enumerate(region.shape) if length < source.shape[axis]] if region else []
     if mask:
