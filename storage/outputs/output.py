@@ -19,8 +19,10 @@ from tilewright.storage.checkpoint.lease import LEASES, Holder, fence_last_holde
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.marks import INTENT, JOB, has_record, listed_arrays, read_record
 from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
+from tilewright.storage.checkpoint.regions import REGION
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, spatial_attributes
-from tilewright.storage.outputs import consolidated
+from tilewright.storage.conventions.label_image import LABEL_IMAGE
+from tilewright.storage.outputs import consolidated, label_listing
 from tilewright.storage.outputs.enclosing_group import EnclosingGroup
 from tilewright.storage.outputs.overwrite_guard import (
     Replacement,
@@ -187,7 +189,10 @@ class Output:
         if not differences and self._layout_was_changed(grows=grows):
             differences = ["its Zarr metadata was changed by another program"]
         if differences:
-            return Occupancy(problem=f"{store} holds a different job: {'; '.join(differences[:_MAX_LISTED])}.")
+            text = f"{store} holds a different job: {'; '.join(differences[:_MAX_LISTED])}."
+            if len(differences) == 1 and differences[0].startswith(f"{REGION} was"):
+                text += " A region may only be widened: to continue that job, leave --region out."
+            return Occupancy(problem=text)
 
         change = self.code_change(stored) if code else None
         if change and not self.accepted.covers(change, stored):
@@ -199,6 +204,11 @@ class Output:
         if problem := self._level_problem(grows=grows):
             return Occupancy(problem=problem)
         return Occupancy(record=stored)
+
+    def is_to_be_widened(self) -> bool:
+        """Whether the folder is this job's, but has a smaller region as yet."""
+        stored = self.compare().record if REGION in self.record.identity else None
+        return stored is not None and stored.widens_to(self.record)
 
     def _level_problem(self, *, grows: bool = False) -> str | None:
         """The problem, in words, if something that this job did not write is where a pyramid level would go."""
@@ -272,7 +282,8 @@ class Output:
             views = [self._grown_ledger(record, number) for number in range(len(self.record.stages))]
             record = carry_over(staging, record, self.record, views)
         stored = self._stored_with_true_fill()
-        if stored is None or TILEWRIGHT_ATTRIBUTE not in stored.attributes:
+        # With a wider region it is incomplete, and must say so before its record has that region.
+        if stored is None or TILEWRIGHT_ATTRIBUTE not in stored.attributes or record.widens_to(self.record):
             self.mark(staging, record, complete=False)
         return record
 
@@ -302,6 +313,7 @@ class Output:
         """Sets the state in each array's attributes, and the fill value that goes with it.
 
         This array says "complete" only while its levels do, and consolidated metadata only while the array does.
+        An image lists its labels only then too.
         """
         # The run's name changes the ETag, on which an older run's "complete" may still be waiting.
         incomplete = {"state": "incomplete", "job_id": record.job_id, "run": staging.name}
@@ -310,6 +322,10 @@ class Output:
         for folder in self._planned:
             if metadata := self._metadata_with_mark(folder, mark):
                 to_write[folder] = metadata
+
+        is_label_image = LABEL_IMAGE in record.identity
+        if is_label_image and to_write and not complete:
+            label_listing.update(staging, withdraw=True)
 
         # Consolidated metadata comes first, and still says "incomplete". It gets the true fill value this early too,
         # so that a listing left by a crash gives a complete array's values.
@@ -331,6 +347,8 @@ class Output:
         for key, data in writes:
             staging.put(key, data)
         consolidated.refresh(staging)
+        if is_label_image and (to_write or complete):
+            label_listing.update(staging)
 
     def _metadata_with_mark(self, folder: str, mark: dict[str, str]) -> Metadata | None:
         """The metadata that gives the array or one of its levels this mark, or None if it has that already.

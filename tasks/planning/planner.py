@@ -20,6 +20,7 @@ from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.conventions.attributes import decoding_attributes, with_rest_missing
 from tilewright.storage.conventions.dataset import require_matching_coordinates
 from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.label_image import LABEL_IMAGE
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.stores.store import Store
@@ -46,9 +47,9 @@ from tilewright.tasks.planning.output_plan import plan_image, plan_output
 from tilewright.tasks.planning.pixel_size import PixelSizes
 from tilewright.tasks.planning.selection import open_mask, plan_selection
 from tilewright.tasks.planning.sources import OpenedArray, open_array
+from tilewright.tasks.planning.step_stages import Selector, stage_to_check, stages_of_steps
+from tilewright.tasks.planning.trials import PlannedArray, plan_after_trial
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput, StepType, as_step
-
-_Selector = Callable[[ArrayDescription], Selection | None]
 
 
 class PlannedChain(NamedTuple):
@@ -138,22 +139,30 @@ class Planner:
         sources = {SOURCE: main.source} | {name: array.source for name, array in inputs_by_name.items()}
         return PlannedSteps(main, sources, step_input, steps, chain, output, tile)
 
-    def _plan_array(
-        self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None
-    ) -> tuple[Job, Shape | None, OutputDescription]:
+    def _plan_array(self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None) -> PlannedArray:
         """The job of one array, its --tile, and a description of its output."""
+        plan = functools.partial(self._plan_job, pair, inputs, mask)
+        if mask is not None or self._options["region"] is not None:
+            return plan(True)
+        return plan_after_trial(store_at(pair.output), plan)
+
+    def _plan_job(
+        self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None, is_partial: bool
+    ) -> PlannedArray:
+        """Plans one array, as a job that computes just a part of its result or as one that does not."""
         store = store_at(pair.output)
         store.require_writable()
-        is_partial = mask is not None or self._options["region"] is not None
         main, sources, step_input, steps, chain, output, tile = self.plan_steps(pair, inputs, is_partial)
-        select = self._selector(pair, main, mask)
+        select = self._selector(pair, main, mask, Selection() if is_partial else None)
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
-        stages = list(steps.values())[-1].stages(JobChain(names, sources, chain, store, target, select(output.array)))
+        job_chain = JobChain(names, sources, chain, store, target, select(output.array))
+        stages = stages_of_steps(list(steps.values()), job_chain, select)
         identity = _identity(steps, chain, output)
         # Up to here the axes have the source's order, which all parameters follow.
         output = plan_image(pair, main, output, self.pyramid)
         assemble_for = functools.partial(self._assemble, store, output, stages, identity, select, tile)
         job = assemble_for(None) if pair.reading.format_1 else _with_passes_as_begun(assemble_for, self._budget)
+        job = replace(job, checked_stage=stage_to_check(list(steps.values()), job_chain, stages))
         return self._format_1.recognising(job, step_input, main), tile, output
 
     def plan_chain(
@@ -171,6 +180,11 @@ class Planner:
         described = {name: array.description for name, array in further.items()}
         tile = known_tile or (None if self._tile is None else 1)
         steps = self._resolve(StepInput(main.description, described, tile, self._shared))
+        for step, resolved in zip(self._steps[:-1], steps.values(), strict=False):
+            if resolved.ends_chain:
+                raise RefusedError(
+                    f"{step.type.name} needs the whole array. Store its result first, as a job of its own."
+                )
         chain = _chain_of(steps, main, further, format_1=False)
         result = replace(list(steps.values())[-1].result, shape=chain.descriptions[-1].shape)
         sources = {SOURCE: main.source} | {name: array.source for name, array in further.items()}
@@ -207,7 +221,9 @@ class Planner:
         if is_partial:
             result = replace(result, source_values=False)
             if not pair.reading.format_1:
-                result = with_rest_missing(result, main.metadata, is_image=bool(pair.axes or self.pyramid))
+                result = with_rest_missing(
+                    result, main.metadata, is_image=bool(pair.axes or self.pyramid or pair.labelled)
+                )
         output = plan_output(pair, main, result, self._format, self.pyramid)
         if pair.reading.format_1:
             output = with_format_1_keys(output, main.source.layout)
@@ -215,11 +231,13 @@ class Planner:
             require_matching_coordinates(store_at(pair.output), output.metadata)
         return output
 
-    def _selector(self, pair: ArrayPair, main: OpenedArray, mask: Location | None) -> _Selector:
-        """The function that gives the part of a result that --region and --mask select."""
+    def _selector(
+        self, pair: ArrayPair, main: OpenedArray, mask: Location | None, whole: Selection | None = None
+    ) -> Selector:
+        """The function that gives the part of a result that --region and --mask select, or with neither `whole`."""
         region = parse_region(self._options["region"], main.description)
         opened = None if mask is None else open_mask(input_for(pair, mask), _replaced_by(pair), main, pair.reading)
-        return lambda result: plan_selection(main.description, result, region, opened)
+        return lambda result: plan_selection(main.description, result, region, opened) or whole
 
     def _assemble(
         self,
@@ -227,7 +245,7 @@ class Planner:
         output: OutputDescription,
         of_steps: Sequence[Stage],
         identity: Document,
-        select: _Selector,
+        select: Selector,
         tile: Shape | None,
         budget: int | None,
     ) -> Job:
@@ -241,8 +259,10 @@ class Planner:
             stages[-1] = transposed_stage(stages[-1], order, Target(output.metadata.layout), select(result))
         if budget:
             stages = plan_passes(stages, tile, budget, store)
-        if self.pyramid:
-            method = pyramid_method(result, self.pyramid.method)
+        if output.is_label_image:
+            identity[LABEL_IMAGE] = True
+        if self.pyramid or output.is_label_image:
+            method = pyramid_method(result, self.pyramid.method if self.pyramid else None)
             levels = level_stages(stages[-1], result, store, output.levels, method)
             stages += [replace(level, reordering=order) for level in levels]
             identity["pyramid"] = {"method": method, "levels": [format_shape(level.factors) for level in output.levels]}
@@ -288,7 +308,7 @@ def _resolve(steps: Sequence[Step], step_input: StepInput) -> dict[str, Resolved
         operations = tuple(replace(operation, position=position) for operation in found.operations)
         resolved[f"{name} (step {position + 1})"] = replace(found, operations=operations)
         step_input = replace(step_input, array=found.result)
-        whole_array_step = name if found.ends_chain else None
+        whole_array_step = name if found.ends_chain and not found.may_be_followed else None
         tiling_matters |= any(map(_follows_tile, operations))
     return resolved
 
