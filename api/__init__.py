@@ -7,6 +7,7 @@ from tilewright._run import measure, run, stats, submit
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
 from tilewright.core.result import Result
 from tilewright.core.version import installed_version as _installed_version
+from tilewright.tasks.analysis.instances import step as _instances  # noqa: F401  It gives `task` its `instances`.
 from tilewright.tasks.compute.arrays import backend
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.steps.task import task

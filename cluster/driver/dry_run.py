@@ -1,5 +1,6 @@
 """What a run would do, found without writing anything."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,8 +15,11 @@ from tilewright.cluster.engine.settings import EngineSettings, tiling_for
 from tilewright.cluster.pools.pool import Pool
 from tilewright.core.control import SuspendControl
 from tilewright.core.errors import RefusedError
+from tilewright.core.grid import Shape
 from tilewright.core.result import Result
-from tilewright.tasks.compute.job import Job
+from tilewright.tasks.compute.chain import ChainTables
+from tilewright.tasks.compute.job import Job, Stage
+from tilewright.tasks.compute.tiling import Tiling
 from tilewright.tasks.planning.request import PlannedJob
 
 
@@ -82,7 +86,7 @@ def _plan(job: Job, stats: RunStats, settings: EngineSettings, gpu: bool) -> dic
     return {
         **{key: described[key] for key in ("shape", "dtype", "chunks", "shards", "zarr_format", "compressor")},
         "bytes": math.prod(layout.shape) * layout.dtype.itemsize,
-        "tile": list(next(tiling.tile for tiling, stage in lasting if not stage.makes_tables)),
+        "tile": list(next(filter(None, itertools.starmap(_pixel_tile, lasting)))),
         "passes": 1 + sum(stage.target.is_temporary for stage in job.stages),
         "temporary_bytes": sum(
             (counts.total - counts.outside) * stage.target.layout.chunk_bytes
@@ -91,3 +95,11 @@ def _plan(job: Job, stats: RunStats, settings: EngineSettings, gpu: bool) -> dic
         ),
         "tiles": sum(len(tiling.pending(stage.done)) for tiling, stage in zip(tilings, stats.stages, strict=True)),
     }
+
+
+def _pixel_tile(tiling: Tiling, stage: Stage) -> Shape | None:
+    """A stage's tile in pixels. Of those that make tables, only one that calls a task has such a tile."""
+    if isinstance(stage.computation, ChainTables):
+        tile = stage.computation.operations[-1].tile
+        return tile and tuple(map(min, tile, stage.computation.chain.descriptions[-1].shape))
+    return None if stage.makes_tables else tiling.tile

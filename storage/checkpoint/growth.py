@@ -30,11 +30,11 @@ def earlier_stage(stored: JobRecord, stage: Document) -> int | None:
         if earlier["folder"] == stage["folder"]:
             if not stage["folder"].startswith(CHECKPOINT):
                 return number
-            # Tables, and passes that were planned otherwise, begin again.
+            # Tables begin again unless they say that they grow, and so do passes that were planned otherwise.
             shape = stage["layout"]["shape"]
             is_same = earlier | {"layout": earlier["layout"] | {"shape": shape}} == stage
-            is_array = not isinstance(recorded_target(stage), TableTarget)
-            return number if is_array and is_same and fits_within(earlier["layout"]["shape"], shape) else None
+            grows = stage.get("grows") or not isinstance(recorded_target(stage), TableTarget)
+            return number if grows and is_same and fits_within(earlier["layout"]["shape"], shape) else None
     return None
 
 

@@ -226,6 +226,46 @@ class Chain(Computation):
 
 
 @dataclass(frozen=True)
+class ChainTables(Computation):
+    """The base of a computation that makes a table from each tile of a chain's result.
+
+    Its grid of tiles has the result's axes. A table must not depend on the array's shape beyond its reach.
+    """
+
+    chain: Chain
+
+    @property
+    def operations(self) -> tuple[Operation, ...]:
+        """The chain's operations."""
+        return self.chain.operations
+
+    @property
+    def splittable(self) -> bool:
+        return False
+
+    @property
+    def caches_predictions(self) -> bool:
+        return self.chain.caches_predictions
+
+    @property
+    def skips_elements(self) -> bool:
+        return self.chain.skips_elements
+
+    def result_axes(self, name: str) -> tuple[int | None, ...] | None:
+        return self.chain.result_axes(name)
+
+    def has_irregular_reach(self, name: str) -> bool:
+        return self.chain.has_irregular_reach(name)
+
+
+def chain_of(computation: Computation) -> Chain | None:
+    """The chain that a computation is, or makes tables from. None for any other."""
+    if isinstance(computation, ChainTables):
+        return computation.chain
+    return computation if isinstance(computation, Chain) else None
+
+
+@dataclass(frozen=True)
 class _Evaluation:
     """Runs a chain's kernels for one tile. Throughout, `get` gives a box of the input of the operation at hand."""
 

@@ -9,7 +9,7 @@ from tilewright.core.grid import Box, Mask, Shape
 from tilewright.storage.checkpoint.growth import earlier_stage
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.compute.chain import Chain
+from tilewright.tasks.compute.chain import chain_of
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.operation import Remapping
@@ -57,8 +57,8 @@ def outdated_by_growth(
 
 def _depends_on_lengths(stage: Stage, grown_axes: Collection[int]) -> bool:
     """Whether longer axes of the source may change values whose reach ends before the old end."""
-    chain = stage.computation
-    if not isinstance(chain, Chain):
+    chain = chain_of(stage.computation)
+    if chain is None:
         return False
     for depth, operation in enumerate(chain.operations):
         origins = [axis.origin for axis in chain.descriptions[depth].from_source.axes]

@@ -12,6 +12,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Shape, count_chunks, replace_axis
 from tilewright.storage.arrays.layout import Layout
+from tilewright.tasks.compute.chain import ChainTables
 from tilewright.tasks.compute.job import Stage
 
 CACHE_SHARE = 0.4  # The part of a worker's memory budget that is for cached chunks.
@@ -161,7 +162,9 @@ def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> 
     rank = len(layout.shape)
     if not layout.total:
         return Tiling(layout, layout.chunks, (1,) * rank, tuple(range(rank)))
-    if tile is None or stage.tile_multiple:
+    if isinstance(stage.computation, ChainTables):  # Each call of a user's model is recorded by itself.
+        tile = layout.chunks
+    elif tile is None or stage.tile_multiple:
         target_bytes = min(_GPU_TILE_BYTES if gpu else _CPU_TILE_BYTES, memory // _TILES_IN_BUDGET)
         tile = _widened(stage, _choose_tile(stage, target_bytes, memory), memory)
     tile = _aligned(tuple(map(max, tile, smallest_tile(stage, tile))), layout)

@@ -7,7 +7,7 @@ from tilewright.core.grid import Shape
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import TEMPORARY
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.compute.chain import Chain
+from tilewright.tasks.compute.chain import Chain, chain_of
 from tilewright.tasks.compute.footprint import footprint
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import smallest_tile
@@ -33,7 +33,7 @@ class _PassPlanner:
 
     def best_passes(self, stage: Stage, budget: int) -> list[Stage]:
         """Passes that fit the budget, or else one that is raised as little as may be. Failing that, the stage."""
-        if not isinstance(stage.computation, Chain) or not stage.target.layout.total:
+        if chain_of(stage.computation) is None or not stage.target.layout.total:
             return [stage]
         for doublings in range(_MAX_DOUBLINGS + 1):
             passes = self._passes(stage, budget << doublings)
@@ -60,7 +60,8 @@ class _PassPlanner:
     def _cut_after_own_tiles(self, stage: Stage) -> list[Stage] | None:
         """Two stages, if an operation has tiles of its own that several of the result's would each compute again."""
         chain, layout = stage.computation, stage.target.layout
-        assert isinstance(chain, Chain)
+        if not isinstance(chain, Chain):
+            return None
         for depth, operation in enumerate(chain.operations):
             if operation.owns_tile and operation.tile:
                 head, tail = chain.operations[: depth + 1], chain.operations[depth + 1 :]

@@ -12,7 +12,7 @@ from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.pyramid import PyramidLevel
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.store import Store, is_in_stores
-from tilewright.tasks.compute.chain import Chain
+from tilewright.tasks.compute.chain import Chain, ChainTables
 from tilewright.tasks.compute.growth import outdated_by_growth
 from tilewright.tasks.compute.job import Job, Stage, selection_of, sources_of
 from tilewright.tasks.usercode.packed_task import code_uses_of
@@ -45,6 +45,7 @@ def assemble(
             {"name": stage.name, "folder": stage.target.folder, "layout": stage.target.layout.describe()}
             | ({"axes": regrid.encode()} if regrid and not stage.target.folder else {})
             | ({"budget": budget, "pass": _describe_pass(stage)} if stage.target.is_temporary else {})
+            | ({"grows": True} if isinstance(stage.computation, ChainTables) else {})
             for stage in stages
         ],
     )

@@ -11,7 +11,7 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.tasks.compute.chain import Chain
+from tilewright.tasks.compute.chain import Chain, chain_of
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.footprint import Footprint, footprint
 from tilewright.tasks.compute.job import Job, Stage
@@ -72,7 +72,7 @@ def layout_remedy(
     """A sentence that names chunks or a tile with which the job fits the preferred budget, or else the largest."""
     stages = job.unordered_stages or job.stages
     first, output = stages[0], next((stage for stage in stages if not stage.target.folder), None)
-    operations = first.computation.operations if isinstance(first.computation, Chain) else ()
+    operations = chain.operations if (chain := chain_of(first.computation)) else ()
     tile = next((operation.tile for operation in operations if operation.tile and not operation.owns_tile), None)
 
     def best(alternatives: Iterable[Alternative]) -> Alternative | None:

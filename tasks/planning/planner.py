@@ -107,7 +107,8 @@ class Planner:
         chain = _chain_of(steps, main, inputs_by_name, format_1=pair.reading.format_1)
         output = self._plan_output(pair, main, steps, chain, is_partial=is_partial)
         if tile := parse_shape("--tile", self._tile, output.array, output.metadata.layout.chunks):
-            check_tile(tile, output.metadata.layout)
+            if not list(steps.values())[-1].ends_chain:  # Stages of a step's own choose how to write the output.
+                check_tile(tile, output.metadata.layout)
             if not known_tile and any(map(_follows_tile, chain.operations)):
                 return self._plan_array(pair, inputs, mask, tile)
 

@@ -17,7 +17,7 @@ from tilewright.core.redaction import HIDDEN, has_redacted_part, is_secret_name
 from tilewright.core.validation import Real, per_axis, whole_numbers
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.tasks.compute.arrays import Array, array_module, on_gpu
+from tilewright.tasks.compute.arrays import Array, DType, array_module, on_gpu
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.context import Context, without_nodata
 from tilewright.tasks.compute.device import Device
@@ -38,6 +38,7 @@ from tilewright.tasks.usercode.user_code import register_task_package
 
 _UNDECLARED: Any = object()  # The default of `halo` and `nodata`, for which None has a meaning.
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_KINDS: dict[str, type["Task"]] = {}  # Subclasses in `tasks.analysis`, by the argument of `@task` that asks for each.
 
 
 def task(
@@ -55,6 +56,8 @@ def task(
     fills: Any = None,
     labels: Any = None,
     tolerance: Any = 0,
+    instances: bool = False,
+    min_size: Any = None,
     version: str | int | None = None,
 ) -> Callable[[Callable[..., Any]], "Task"]:
     """Makes a function of a tile, or a class whose instances are such functions, into a step.
@@ -69,9 +72,11 @@ def task(
     fills: whether it gives missing pixels values. If not, those that it is given as a number are put back.
     labels: whether the result holds labels. By default it does if the input does, and has the same type.
     tolerance: how far tilings may differ before the halo counts as too small, as a fraction of the result's range.
+    instances: it returns labels numbered any way, which are joined across tiles and numbered 1 to N.
+    min_size: with `instances`, objects of fewer pixels are removed.
     version: identifies the code, in place of its text.
 
-    All but `version` may also be functions of the task's parameters.
+    All but `instances` and `version` may also be functions of the task's parameters.
     """
     if function is not None or halo is _UNDECLARED:
         raise RefusedError(
@@ -94,7 +99,15 @@ def task(
     }
     if nodata is not _UNDECLARED:
         declared["nodata"] = nodata
-    return lambda target: Task(target, declared, version)
+    if not isinstance(instances, bool):
+        raise RefusedError(f"instances is True or False, not {instances!r}.")
+    if min_size is not None:
+        if not instances:
+            raise RefusedError("min_size is for the objects of a task with instances=True. Declare that too.")
+        declared["min_size"] = min_size
+    kind = _KINDS["instances"] if instances else Task
+    declared = kind.completed(declared)
+    return lambda target: kind(target, declared, version)
 
 
 class Task(StepType):
@@ -111,6 +124,14 @@ class Task(StepType):
         self.summary = (inspect.getdoc(target) or "").partition("\n")[0]
         self._declared = declared  # The arguments of `@task`, each a value or a function of the parameters.
         self._version = version
+
+    def __init_subclass__(cls, kind: str) -> None:
+        _KINDS[kind] = cls
+
+    @classmethod
+    def completed(cls, declared: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of `@task`, with those that this kind of task implies. Refuses any that do not suit it."""
+        return declared
 
     @property
     def _call_parameters(self) -> dict[str, inspect.Parameter]:
@@ -208,7 +229,12 @@ class Task(StepType):
             ),
         )
         identity = self._identity(operation, shipped, array) | meaning.identity
-        return ResolvedStep(meaning.result, (*meaning.tile.operations, operation), identity)
+        step = ResolvedStep(meaning.result, (*meaning.tile.operations, operation), identity)
+        return self._finished(step, declared, step_input)
+
+    def _finished(self, step: ResolvedStep, declared: Mapping[str, Any], step_input: StepInput) -> ResolvedStep:
+        """The step with all that this kind of task adds to a function of a tile."""
+        return step
 
     def _reads_nodata(self) -> bool:
         return "context" in self._call_parameters and reads_context_nodata(self.__wrapped__)
@@ -337,9 +363,12 @@ class UserOperation(Operation):
             )
             returned = format_shape(result.shape) or "a scalar"
             raise ValueError(f"{self.name} was given a tile of {format_shape(shape)} and returned {returned}. {remedy}")
-        if result.dtype != self.dtype:
-            raise TypeError(
-                f"{self.name} returned {result.dtype}, but its dtype is {self.dtype}. "
-                f'Declare @tw.task(dtype="{result.dtype}"), or convert the result.'
-            )
+        self._require_dtype(result.dtype)
         return result
+
+    def _require_dtype(self, returned: DType) -> None:
+        if returned != self.dtype:
+            raise TypeError(
+                f"{self.name} returned {returned}, but its dtype is {self.dtype}. "
+                f'Declare @tw.task(dtype="{returned}"), or convert the result.'
+            )

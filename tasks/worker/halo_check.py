@@ -12,7 +12,7 @@ from tilewright.core.grid import Box, Index, unravel
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.source import Source
 from tilewright.tasks.compute.arrays import Array, slice_along, to_host
-from tilewright.tasks.compute.chain import Chain
+from tilewright.tasks.compute.chain import Chain, chain_of
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.context import TileRun
 from tilewright.tasks.compute.job import Stage
@@ -34,7 +34,7 @@ _ROUNDED_SHARE = 0.01  # The share of an integer result's elements that may diff
 
 def tasks_declaring_halos(stage: Stage) -> dict[int, UserOperation]:
     """The user's tasks in a stage that promise not to depend on the tiling, by their positions in its chain."""
-    operations = stage.computation.operations if isinstance(stage.computation, Chain) else ()
+    operations = chain.operations if (chain := chain_of(stage.computation)) else ()
     return {
         position: operation
         for position, operation in enumerate(operations)
@@ -65,8 +65,8 @@ class _TaskCheck:
     """Tries one task of a chain by itself, so that no other step hides its error or adds to it."""
 
     def __init__(self, stage: Stage, position: int, task: UserOperation, run: TileRun) -> None:
-        chain = stage.computation
-        assert isinstance(chain, Chain)
+        chain = chain_of(stage.computation)
+        assert chain
         self._stage = stage
         self._task = task
         self._run = run

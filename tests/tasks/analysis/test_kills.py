@@ -39,8 +39,10 @@ for stage in itertools.count():
     assert tw.status("killed/" + sys.argv[2]).state == "interrupted"
 """
 MODEL = "torch.manual_seed(0) and torch.nn.Conv2d(1, 2, 3, padding=1)"
+INSTANCES = "tw.task(halo=2, instances=True, min_size=2, version=1)(lambda tile: tile)"
 CALLS = {
     "label": ("out", "tw.run('image', name, tw.ops.gaussian(1), tw.ops.threshold(5), tw.ops.label, pyramid=2, {})", 6),
+    "instances": ("out", f"tw.run('labels', name, {INSTANCES}, tile=6, region='0:20', pyramid=1, {{}})", 6),
     "infer": ("out", f"tw.run('image', name, tw.ops.infer({MODEL}, window=8, batch=1), pyramid=1, {{}})", 2),
     "reduce": ("out", "tw.run('cube', name, tw.ops.gaussian(1), tw.ops.reduce(0, 'std'), memory='400KiB', {})", 3),
     "rechunk": ("out", "tw.run('cube', name, tw.ops.copy, chunks=(-1, 8, 8), memory='512KiB', {})", 2),

@@ -1,0 +1,207 @@
+"""Decides which segments of two neighbouring tiles are one object, from the margin that both have segmented.
+
+A tile's own answer holds in its core. So only segments with pixels in their own tile's core matter, and the question
+arises only where one *crosses*: it also has pixels in the other tile's core. What a model does at the far edge of its
+halo, where it sees objects cut off, therefore joins nothing.
+
+- Two segments are linked if each overlaps the other more than it does any third. Borders may differ a good deal.
+- A concave object may be one segment in one tile and several in the other, which does not see where they meet. So
+  the same rule is applied to the connected pieces that the segments have in the margin.
+- If one tile has drawn two objects where the other has one, the tile that holds most of the lesser decides.
+- An object that the other tile did not find is kept whole, so that no seam cuts it.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.core.digest import Integers
+from tilewright.core.grid import Box, Mask
+from tilewright.tasks.analysis.instances.runs import totals
+from tilewright.tasks.analysis.instances.segmenting import Segments
+
+_LEAST_OVERLAP = 0.25  # Of the larger of two segments or pieces, which overlap each other most.
+_SIDES = (0, 1)  # The two tiles. Arrays with a row for each have them in this order.
+
+
+class Claims(NamedTuple):
+    """Runs in one tile's core that go to segments of the other tile."""
+
+    starts: Integers  # Flat indices within that core.
+    lengths: Integers
+    labels: Integers  # The other tile's.
+
+
+class Match(NamedTuple):
+    """How two tiles' segments make up objects."""
+
+    links: Integers  # Pairs of labels that are one object, with a row for each tile.
+    claims: list[Claims]  # What each tile's segments take of the other's core.
+
+
+def match(first: Segments, second: Segments, least_halo: int) -> Match:
+    """Compares two neighbouring tiles. Both do so, and agree as long as they give the same one first."""
+    tiles = first, second
+    margin = _Margin(first, second)
+    overlaps = _Overlaps(margin.labels, margin.lengths)
+    # For each tile and label, the pixels in the other tile's core.
+    abroad = [margin.pixels(side, margin.in_core[1 - side], len(tiles[side].size)) for side in _SIDES]
+    crosses = [(abroad[side] > 0) & (tiles[side].core_size > 0) for side in _SIDES]
+
+    # These have a row for each tile, and a column for each pair of segments that overlap.
+    crossing = overlaps.of_pairs(crosses)
+    core_size = overlaps.of_pairs([tile.core_size for tile in tiles])
+    is_inside = crossing & (2 * overlaps.shared > overlaps.sizes)
+    is_engulfed = 2 * overlaps.shared > overlaps.of_pairs([tile.size for tile in tiles])
+    is_mostly_abroad = overlaps.of_pairs(abroad) > core_size
+
+    linked = overlaps.are_alike | (overlaps.are_best & (is_inside | is_engulfed).any(axis=0))
+    linked |= (is_inside & is_mostly_abroad).any(axis=0)
+    matters = crossing.any(axis=0) & (core_size > 0).all(axis=0)
+    if (undecided := matters & ~linked).any():
+        linked |= _linked_by_pieces(margin, overlaps, undecided, least_halo)
+
+    claims = []
+    for side in _SIDES:
+        own, other = margin.labels[side], margin.labels[1 - side]
+        on_background = margin.pixels(side, other == 0, len(crosses[side]))
+        is_unseen = crosses[side] & (on_background > margin.pixels(side, other != 0, len(crosses[side])))
+        stays_apart = overlaps.of_runs(is_inside[side] & ~linked)
+        is_claimed = margin.in_core[1 - side] & (stays_apart | (is_unseen[own] & (other == 0)))
+        starts = margin.starts_within(tiles[1 - side].core, is_claimed)
+        claims.append(Claims(starts, margin.lengths[is_claimed], own[is_claimed]))
+    return Match(overlaps.pairs[:, linked & matters], claims)
+
+
+class _Margin:
+    """The box that two tiles share, as runs along which neither's label changes and no core ends.
+
+    Runs that are background to both are left out.
+    """
+
+    def __init__(self, first: Segments, second: Segments) -> None:
+        self.box = box = first.extent.overlap(second.extent)
+        width, cores = box.shape[-1], (first.core, second.core)
+        both = first.runs(box), second.runs(box)
+        core_ends = {corner[-1] - box.start[-1] for core in cores for corner in core}
+        cuts = [np.arange(column, box.size, width) for column in core_ends if 0 < column < width]
+        starts = np.sort(np.concatenate([both[0].starts, both[1].starts, *cuts]), kind="stable")
+        lengths = np.diff(starts, append=box.size)
+        starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+        labels = np.stack([runs.labels[np.searchsorted(runs.starts, starts, "right") - 1] for runs in both])
+        is_kept = labels.any(axis=0)
+        self.starts: Integers = starts[is_kept]  # Flat indices within the box.
+        self.lengths: Integers = lengths[is_kept]
+        self.labels: Integers = labels[:, is_kept].astype(np.int64)  # A row for each tile.
+        self.in_core = [self._lie_in(core) for core in cores]  # For each tile, the runs in its core.
+
+    def _lie_in(self, core: Box) -> Mask:
+        is_inside = np.zeros(self.box.shape, bool)
+        is_inside[core.overlap(self.box).slices(self.box)] = True
+        return is_inside.ravel()[self.starts]
+
+    def pixels(self, side: int, runs: Mask, count: int) -> Integers:
+        """For each of one tile's `count` labels, its pixels in these runs. The background has none."""
+        counts = totals(self.labels[side][runs], self.lengths[runs], count)
+        counts[0] = 0
+        return counts
+
+    def starts_within(self, box: Box, runs: Mask) -> Integers:
+        """Where these runs begin, as flat indices within another box that holds them."""
+        positions = np.unravel_index(self.starts[runs], self.box.shape)
+        shifts = np.subtract(self.box.start, box.start)
+        return np.asarray(np.ravel_multi_index(tuple(map(np.add, positions, shifts)), box.shape))
+
+    def touching(self, runs: Mask) -> Integers:
+        """Of these runs, the pairs that share a face, in two rows. They are given by their places among those runs."""
+        shape, starts = self.box.shape, self.starts[runs]
+        stops = starts + self.lengths[runs]
+        before = np.flatnonzero((stops[:-1] == starts[1:]) & (starts[1:] % shape[-1] > 0))
+        pairs = [np.stack([before, before + 1])]
+        # Of two runs that touch from one row to the next, one begins beside the other.
+        for axis, length in enumerate(shape[:-1]):
+            stride = math.prod(shape[axis + 1 :])
+            position = starts // stride % length
+            for step, has_neighbour in ((-stride, position > 0), (stride, position < length - 1)):
+                found = np.searchsorted(starts, starts + step, "right") - 1
+                touches = np.flatnonzero(has_neighbour & (found >= 0) & (starts + step < stops[found]))
+                pairs.append(np.stack([touches, found[touches]]))
+        return np.concatenate(pairs, axis=1)
+
+
+class _Overlaps:
+    """The pairs of labels, one of each tile, that some runs have. The background is in no pair."""
+
+    def __init__(self, labels: Integers, lengths: Integers) -> None:
+        self._is_paired = labels.all(axis=0)
+        first, second = labels[:, self._is_paired]
+        base = int(second.max(initial=0)) + 1
+        keys, self._pair_of_run = np.unique(first * base + second, return_inverse=True)
+        self.pairs: Integers = np.stack(np.divmod(keys, base))
+        self.shared = totals(self._pair_of_run, lengths[self._is_paired], len(keys))  # The pixels of each pair.
+        self.sizes = self.of_pairs([totals(own, lengths, 1) for own in labels])  # And those of its two labels.
+        self.are_best = self._is_best(0) & self._is_best(1)  # Each overlaps the other most.
+        self.are_alike = self.are_best & (self.shared >= _LEAST_OVERLAP * self.sizes.max(axis=0))
+
+    def _is_best(self, side: int) -> Mask:
+        """For each label of one tile, the pair with most pixels."""
+        order = np.lexsort((-self.shared, self.pairs[side]))
+        is_best = np.zeros(len(order), bool)
+        is_best[order[np.diff(self.pairs[side][order], prepend=0) != 0]] = True
+        return is_best
+
+    def of_pairs(self, values: list[np.ndarray]) -> np.ndarray:
+        """From each tile's values by label, those of each pair, with a row for each tile."""
+        return np.stack([values[side][self.pairs[side]] for side in _SIDES])
+
+    def of_runs(self, pairs: Mask) -> Mask:
+        """The runs of these pairs."""
+        runs = np.zeros(len(self._is_paired), bool)
+        runs[self._is_paired] = pairs[self._pair_of_run]
+        return runs
+
+    def with_any(self, runs: Mask) -> Mask:
+        """The pairs that have any of these runs."""
+        pairs = np.zeros(len(self.shared), bool)
+        pairs[self._pair_of_run[runs[self._is_paired]]] = True
+        return pairs
+
+
+def _linked_by_pieces(margin: _Margin, overlaps: _Overlaps, undecided: Mask, least_halo: int) -> Mask:
+    """Those of the undecided pairs of segments that have a connected piece of the margin in common."""
+    concerned = np.logical_or.reduce([np.isin(margin.labels[side], overlaps.pairs[side, undecided]) for side in _SIDES])
+    labels, lengths = margin.labels[:, concerned], margin.lengths[concerned]
+    touching = margin.touching(concerned)
+    pieces = np.stack([_pieces(own, touching) for own in labels])
+    piece_overlaps = _Overlaps(pieces, lengths)
+
+    # An arm that leaves the margin has pixels in both cores, and is longer than the halo. A ragged border's crumbs
+    # are neither.
+    in_cores = [in_core[concerned] for in_core in margin.in_core]
+    spans_seam = [np.logical_and(*(np.bincount(own, in_core) for in_core in in_cores)) for own in pieces]
+    is_arm = piece_overlaps.of_pairs(spans_seam).any(axis=0) & (piece_overlaps.shared > least_halo)
+    is_common = piece_overlaps.of_runs(is_arm & piece_overlaps.are_alike)
+
+    # Where the tiles agree to the pixel on all the pieces of two segments, even the smallest is proof.
+    differs = ~piece_overlaps.of_runs((piece_overlaps.sizes == piece_overlaps.shared).all(axis=0))
+    is_common |= np.logical_and.reduce([np.bincount(own, differs)[own] == 0 for own in labels])
+
+    common_runs = np.zeros(len(concerned), bool)
+    common_runs[concerned] = is_common
+    return undecided & overlaps.with_any(common_runs)
+
+
+def _pieces(labels: Integers, touching: Integers) -> Integers:
+    """For each run, a number for the connected piece of its label that it is in, or 0 for background."""
+    pairs = touching[:, labels[touching[0]] == labels[touching[1]]]
+    return np.where(labels > 0, components(pairs, len(labels)) + 1, 0)
+
+
+def components(pairs: Integers, count: int) -> Integers:
+    """For each of `count` nodes, the number of its component in the graph whose edges are these two rows."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    graph = coo_array((np.ones(pairs.shape[1], bool), pairs), shape=(max(count, 1),) * 2)
+    return np.asarray(connected_components(graph, directed=False)[1][:count], np.int64)
