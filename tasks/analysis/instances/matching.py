@@ -4,24 +4,28 @@ A tile's own answer holds in its core. So only segments with pixels in their own
 arises only where one *crosses*: it also has pixels in the other tile's core. What a model does at the far edge of its
 halo, where it sees objects cut off, therefore joins nothing.
 
-- Two segments are linked if each overlaps the other more than it does any third. Borders may differ a good deal.
+- Two segments are *linked* if each clearly overlaps the other more than any third. Their borders may differ.
 - A concave object may be one segment in one tile and several in the other, which does not see where they meet. So
   the same rule is applied to the connected pieces that the segments have in the margin.
+- A segment *leans* to one that is just its likeliest counterpart. Of all its neighbours' segments it joins at most one
+  in that way, and none if it has a link. So a doubtful sliver finds an object, and never joins two.
 - If one tile has drawn two objects where the other has one, the tile that holds most of the lesser decides.
 - An object that the other tile did not find is kept whole, so that no seam cuts it.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilewright.core.digest import Integers
 from tilewright.core.grid import Box, Mask
 from tilewright.tasks.analysis.instances.runs import totals
 from tilewright.tasks.analysis.instances.segmenting import Segments
 
-_LEAST_OVERLAP = 0.25  # Of the larger of two segments or pieces, which overlap each other most.
+_LEAST_OVERLAP = 1 / 4  # Of the larger of two segments, for them to be alike.
+_CLEAR_OVERLAP = 2 / 3  # Of all that a segment shares with the other tile's, for one of those to be its clear choice.
 _SIDES = (0, 1)  # The two tiles. Arrays with a row for each have them in this order.
 
 
@@ -33,10 +37,18 @@ class Claims(NamedTuple):
     labels: Integers  # The other tile's.
 
 
+class Leanings(NamedTuple):
+    """Segments of one tile, each with its likeliest counterpart in the other."""
+
+    pairs: Integers  # Labels, with a row for each tile.
+    weights: NDArray[np.float64]  # The greater, the likelier.
+
+
 class Match(NamedTuple):
     """How two tiles' segments make up objects."""
 
     links: Integers  # Pairs of labels that are one object, with a row for each tile.
+    leanings: list[Leanings]  # Those of each tile's segments.
     claims: list[Claims]  # What each tile's segments take of the other's core.
 
 
@@ -45,33 +57,41 @@ def match(first: Segments, second: Segments, least_halo: int) -> Match:
     tiles = first, second
     margin = _Margin(first, second)
     overlaps = _Overlaps(margin.labels, margin.lengths)
-    # For each tile and label, the pixels in the other tile's core.
-    abroad = [margin.pixels(side, margin.in_core[1 - side], len(tiles[side].size)) for side in _SIDES]
-    crosses = [(abroad[side] > 0) & (tiles[side].core_size > 0) for side in _SIDES]
 
-    # These have a row for each tile, and a column for each pair of segments that overlap.
+    # These have, for each tile, a value for each of its labels.
+    abroad, crosses, is_unseen = [], [], []
+    for side, tile in enumerate(tiles):
+        count, is_found = len(tile.size), margin.labels[1 - side] != 0
+        abroad.append(margin.pixels(side, margin.in_core[1 - side], count))  # Its pixels in the other tile's core.
+        crosses.append((abroad[side] > 0) & (tile.core_size > 0))
+        is_unseen.append(crosses[side] & (margin.pixels(side, ~is_found, count) > margin.pixels(side, is_found, count)))
+
+    # These have a column for each pair of segments that overlap, and some a row for each tile.
     crossing = overlaps.of_pairs(crosses)
     core_size = overlaps.of_pairs([tile.core_size for tile in tiles])
+    matters = crossing.any(axis=0) & (core_size > 0).all(axis=0)
+    linked = overlaps.are_clear
+    if margin.is_at_face:  # Where neither is a sliver, and the margin is no mere corner, a majority will do.
+        linked = linked | ((2 * overlaps.shared > overlaps.sizes) & (core_size >= overlaps.shared)).all(axis=0)
+    if (undecided := matters & ~linked).any():
+        linked = linked | _linked_by_pieces(margin, overlaps, undecided, least_halo)
+
     is_inside = crossing & (2 * overlaps.shared > overlaps.sizes)
     is_engulfed = 2 * overlaps.shared > overlaps.of_pairs([tile.size for tile in tiles])
-    is_mostly_abroad = overlaps.of_pairs(abroad) > core_size
-
-    linked = overlaps.are_alike | (overlaps.are_best & (is_inside | is_engulfed).any(axis=0))
-    linked |= (is_inside & is_mostly_abroad).any(axis=0)
-    matters = crossing.any(axis=0) & (core_size > 0).all(axis=0)
-    if (undecided := matters & ~linked).any():
-        linked |= _linked_by_pieces(margin, overlaps, undecided, least_halo)
+    are_likely = overlaps.are_alike | (overlaps.is_best.all(axis=0) & (is_inside | is_engulfed).any(axis=0))
+    defers = overlaps.is_best & (overlaps.of_pairs(abroad) > core_size) & ~overlaps.of_pairs(is_unseen)
+    leans = (are_likely | defers) & matters & ~linked
+    weights = overlaps.shared / overlaps.sizes.max(axis=0) * overlaps.shared
 
     claims = []
     for side in _SIDES:
         own, other = margin.labels[side], margin.labels[1 - side]
-        on_background = margin.pixels(side, other == 0, len(crosses[side]))
-        is_unseen = crosses[side] & (on_background > margin.pixels(side, other != 0, len(crosses[side])))
-        stays_apart = overlaps.of_runs(is_inside[side] & ~linked)
-        is_claimed = margin.in_core[1 - side] & (stays_apart | (is_unseen[own] & (other == 0)))
+        stays_apart = overlaps.of_runs(is_inside[side] & ~linked & ~leans.any(axis=0))
+        is_claimed = margin.in_core[1 - side] & (stays_apart | (is_unseen[side][own] & (other == 0)))
         starts = margin.starts_within(tiles[1 - side].core, is_claimed)
         claims.append(Claims(starts, margin.lengths[is_claimed], own[is_claimed]))
-    return Match(overlaps.pairs[:, linked & matters], claims)
+    leanings = [Leanings(overlaps.pairs[:, own], weights[own]) for own in leans]
+    return Match(overlaps.pairs[:, linked & matters], leanings, claims)
 
 
 class _Margin:
@@ -83,6 +103,7 @@ class _Margin:
     def __init__(self, first: Segments, second: Segments) -> None:
         self.box = box = first.extent.overlap(second.extent)
         width, cores = box.shape[-1], (first.core, second.core)
+        self.is_at_face = np.count_nonzero(np.subtract(first.core.start, second.core.start)) == 1
         both = first.runs(box), second.runs(box)
         core_ends = {corner[-1] - box.start[-1] for core in cores for corner in core}
         cuts = [np.arange(column, box.size, width) for column in core_ends if 0 < column < width]
@@ -141,17 +162,12 @@ class _Overlaps:
         self.pairs: Integers = np.stack(np.divmod(keys, base))
         self.shared = totals(self._pair_of_run, lengths[self._is_paired], len(keys))  # The pixels of each pair.
         self.sizes = self.of_pairs([totals(own, lengths, 1) for own in labels])  # And those of its two labels.
-        self.are_best = self._is_best(0) & self._is_best(1)  # Each overlaps the other most.
-        self.are_alike = self.are_best & (self.shared >= _LEAST_OVERLAP * self.sizes.max(axis=0))
+        self.is_best = np.stack([greatest_of_each(own, self.shared) for own in self.pairs])  # For each of its labels.
+        self.are_alike = self.is_best.all(axis=0) & (self.shared >= _LEAST_OVERLAP * self.sizes.max(axis=0))
+        all_shared = self.of_pairs([totals(own, self.shared, 1) for own in self.pairs])
+        self.are_clear = self.are_alike & (self.shared >= _CLEAR_OVERLAP * all_shared.max(axis=0))
 
-    def _is_best(self, side: int) -> Mask:
-        """For each label of one tile, the pair with most pixels."""
-        order = np.lexsort((-self.shared, self.pairs[side]))
-        is_best = np.zeros(len(order), bool)
-        is_best[order[np.diff(self.pairs[side][order], prepend=0) != 0]] = True
-        return is_best
-
-    def of_pairs(self, values: list[np.ndarray]) -> np.ndarray:
+    def of_pairs(self, values: list[NDArray[Any]]) -> NDArray[Any]:
         """From each tile's values by label, those of each pair, with a row for each tile."""
         return np.stack([values[side][self.pairs[side]] for side in _SIDES])
 
@@ -181,7 +197,7 @@ def _linked_by_pieces(margin: _Margin, overlaps: _Overlaps, undecided: Mask, lea
     in_cores = [in_core[concerned] for in_core in margin.in_core]
     spans_seam = [np.logical_and(*(np.bincount(own, in_core) for in_core in in_cores)) for own in pieces]
     is_arm = piece_overlaps.of_pairs(spans_seam).any(axis=0) & (piece_overlaps.shared > least_halo)
-    is_common = piece_overlaps.of_runs(is_arm & piece_overlaps.are_alike)
+    is_common = piece_overlaps.of_runs(is_arm & piece_overlaps.are_clear)
 
     # Where the tiles agree to the pixel on all the pieces of two segments, even the smallest is proof.
     differs = ~piece_overlaps.of_runs((piece_overlaps.sizes == piece_overlaps.shared).all(axis=0))
@@ -196,6 +212,14 @@ def _pieces(labels: Integers, touching: Integers) -> Integers:
     """For each run, a number for the connected piece of its label that it is in, or 0 for background."""
     pairs = touching[:, labels[touching[0]] == labels[touching[1]]]
     return np.where(labels > 0, components(pairs, len(labels)) + 1, 0)
+
+
+def greatest_of_each(groups: Integers, values: NDArray[Any]) -> Mask:
+    """In each group, the first of its greatest values."""
+    order = np.lexsort((-values, groups))
+    is_greatest = np.zeros(len(order), bool)
+    is_greatest[order[np.diff(groups[order], prepend=-1) != 0]] = True
+    return is_greatest
 
 
 def components(pairs: Integers, count: int) -> Integers:

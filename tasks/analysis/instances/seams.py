@@ -9,7 +9,7 @@ from tilewright.core.digest import Integers, Spans
 from tilewright.core.grid import Box, Index, Mask, Shape, ravel
 from tilewright.storage.arrays.tables import Table
 from tilewright.tasks.analysis.blocks import BlockComputation
-from tilewright.tasks.analysis.instances.matching import Claims, match
+from tilewright.tasks.analysis.instances.matching import Claims, Leanings, greatest_of_each, match
 from tilewright.tasks.analysis.instances.runs import Runs, ranges
 from tilewright.tasks.analysis.instances.segmenting import Segments, Tiles
 from tilewright.tasks.compute.arrays import to_host
@@ -30,7 +30,7 @@ class MatchSeams(BlockComputation):
         inner                    For each label from 0, whether it is an object by itself, and large enough.
         seam, seam size          The labels whose objects lie in other tiles too, and their pixels in this core.
         guest, guest size        The keys of neighbours' segments that claim pixels of this core, and how many.
-        links                    Pairs of keys that are one object, in two rows. The first is of this tile.
+        links                    Pairs of keys that are one object, in two rows.
         run length, run label    If there are guests, which of them has each pixel, counted from 1.
     """
 
@@ -53,17 +53,21 @@ class MatchSeams(BlockComputation):
         tiles = self.blocks
         own = Segments.of(tiles, index, next(read(SEGMENTS, Box.single(index))))
         least_halo = min(filter(None, tiles.halo))
-        is_seam = np.zeros(len(own.size), bool)
-        links, claims = [np.zeros((2, 0), np.int64)], []
+        is_seam, is_linked = np.zeros((2, len(own.size)), bool)
+        links, leanings, claims = [], [], []
         around = tiles.around(index)
         for neighbour, table in zip(around.indices(), read(SEGMENTS, around), strict=True):
             if neighbour == index or not (table or own.table):
                 continue
             other, side = Segments.of(tiles, neighbour, table), int(neighbour < index)
             found = match(other, own, least_halo) if side else match(own, other, least_halo)
-            is_seam[found.links[side]] = is_seam[found.claims[side].labels] = True
-            if not side:
-                links.append(np.stack([self._keys(index, found.links[0]), self._keys(neighbour, found.links[1])]))
+            is_linked[found.links[side]] = is_seam[found.claims[side].labels] = True
+            for pairs in (found.links, *(each.pairs for each in found.leanings)):
+                is_seam[pairs[side]] = True
+            if not side:  # Otherwise the neighbour lists them.
+                links.append(np.stack([found.links[0], self._keys(neighbour, found.links[1])]))
+            pairs, weights = found.leanings[side]
+            leanings.append(Leanings(np.stack([pairs[side], self._keys(neighbour, pairs[1 - side])]), weights))
             if len((claimed := found.claims[1 - side]).labels):
                 claims.append(claimed._replace(labels=self._keys(neighbour, claimed.labels)))
         if not (own.table or claims):
@@ -72,7 +76,9 @@ class MatchSeams(BlockComputation):
         is_inner = ~is_seam & (sizes >= self.min_size)
         is_inner[0] = False
         seam = np.flatnonzero(is_seam)
-        return {"inner": is_inner, "seam": seam, "seam size": sizes[seam], "links": np.hstack(links), **guests}
+        joined = np.hstack([*links, _followed(leanings, is_linked)])
+        joined[0] = self._keys(index, joined[0])
+        return {"inner": is_inner, "seam": seam, "seam size": sizes[seam], "links": joined, **guests}
 
     def _keys(self, index: Index, labels: Integers) -> Integers:
         return segment_keys(ravel(index, self.blocks.grid), labels)
@@ -104,6 +110,13 @@ class MatchSeams(BlockComputation):
         columns = {"guest": keys, "guest size": guest_runs.sizes(len(keys))[1:]}
         sizes = Runs.encode(own.core, labels).sizes(len(own.size) - 1)
         return sizes, columns | (guest_runs.to_table() if claims else {})
+
+
+def _followed(leanings: list[Leanings], is_linked: Mask) -> Integers:
+    """The likeliest pair of each label that has no link. A pair is that label, and the key of what it leans to."""
+    pairs = np.hstack([np.zeros((2, 0), np.int64), *(each.pairs for each in leanings)])
+    weights = np.hstack([[], *(each.weights for each in leanings)])
+    return pairs[:, greatest_of_each(pairs[0], weights) & ~is_linked[pairs[0]]]
 
 
 def segment_keys(tile_number: int, labels: Integers) -> Integers:
