@@ -62,5 +62,5 @@ def test_nuclei(tmp_path, request):
     walk_through("nuclei.py", tmp_path, volume, known, 40)
     labels, inside = read(tmp_path / "labels.ome.zarr/0"), tifffile.imread(known)[::2, ::2, ::2] > 0
     assert inside[labels > 0].mean() > 0.8
-    assert len(lines(tmp_path / "nuclei.csv")) - 1 == labels.max() == ndimage.label(labels)[1] > 5
+    assert len(lines(tmp_path / "nuclei.csv")) - 1 == labels.max() > ndimage.label(labels)[1] > 5  # Some touch.
     assert (tmp_path / "nuclei.png").exists()

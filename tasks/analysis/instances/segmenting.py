@@ -1,7 +1,7 @@
 """The first stage, which calls the task once for each tile and stores its answer, halo included."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,7 +13,8 @@ from tilewright.storage.arrays.tables import Table
 from tilewright.tasks.analysis.blocks import Blocks
 from tilewright.tasks.analysis.instances.runs import Runs
 from tilewright.tasks.compute.chain import Chain, ChainTables
-from tilewright.tasks.compute.computation import Evaluate
+from tilewright.tasks.compute.computation import Evaluate, Read
+from tilewright.tasks.compute.context import TileRun
 from tilewright.tasks.compute.device import Device
 
 _ENCODING_BYTES = 8  # For each pixel of a tile's extent, to find its runs.
@@ -100,10 +101,18 @@ class Segment(ChainTables):
 
     def start(self, device: Device) -> Evaluate:
         evaluate = self._untiled.start(device)
-        return lambda box, read, run: (
-            self._table(index, Runs.encode(extent, evaluate(extent, read, run)))
-            for index, extent in zip(box.indices(), map(self.tiles.extent, box.indices()), strict=True)
-        )
+
+        def tables(box: Box, read: Read, run: TileRun) -> Iterator[Table]:
+            for index in box.indices():
+                extent = self.tiles.extent(index)
+                try:
+                    runs = Runs.encode(extent, evaluate(extent, read, run))
+                except Exception as error:  # A failure is listed by the tile's index, which tells a user little.
+                    error.add_note(f"The tile has the pixels {extent}, with its halo.")
+                    raise
+                yield self._table(index, runs)
+
+        return tables
 
     def _table(self, index: Index, returned: Runs) -> Table:
         runs = returned.renumbered()

@@ -53,7 +53,9 @@ class InstanceTask(Task, kind="instances"):
         *decoding, operation = step.operations
         array = step_input.array
         regrid = operation.regrid or Regrid.identity(len(array.shape))
-        given_halo = whole_numbers("halo", per_spatial_axis("halo", declared["halo"] or 0, array, neutral=0), least=0)
+        if declared["halo"] is None:
+            raise RefusedError(_NEEDS_HALO)
+        given_halo = whole_numbers("halo", per_spatial_axis("halo", declared["halo"], array, neutral=0), least=0)
         halos = zip(regrid.map_axes(given_halo, lambda axis: 0), regrid.axes, strict=True)
         halo = tuple(math.ceil(length * axis.scale) for length, axis in halos)  # In pixels of the result.
         if not any(halo):

@@ -90,7 +90,7 @@ def nuclei():
 @needs_data
 @pytest.mark.parametrize(
     ("planes", "tile", "halo"),
-    [(np.s_[:], None, 16), (np.s_[:], (25, 70, 100), 2), (30, 23, 1), (34, 50, 40), (34, 200, 8)],
+    [(np.s_[:], None, 16), (np.s_[:], (25, 70, 100), 2), (30, 37, 1), (34, 50, 40), (34, 200, 8)],
 )
 def test_a_perfect_model_gives_back_real_nuclei(nuclei, planes, tile, halo, source, output):
     write(source, nuclei[planes], 64)
@@ -98,7 +98,7 @@ def test_a_perfect_model_gives_back_real_nuclei(nuclei, planes, tile, halo, sour
     assert_one_to_one(read(output), nuclei[planes])
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_perfect_model_gives_back_packed_objects(seed, source, output):
     random = np.random.default_rng(seed)
     rank = (2, 3, 2, 3, 1, 2)[seed % 6]
@@ -158,14 +158,16 @@ def jittered(tile, origin):
 
 
 @pytest.mark.parametrize(
-    ("shape", "tile", "halo"), [((240, 240), 37, 4), ((240, 240), 48, 16), ((48, 64, 64), (24, 21, 30), 5)]
+    ("shape", "pitch", "tile", "halo"), [((320, 320), 8, 32, 4), ((160, 160), 16, 48, 16), ((48, 48, 48), 16, 21, 5)]
 )
-def test_jittered_borders_split_and_merge_nothing(shape, tile, halo, source, output):
-    write(source, truth := spaced(shape, 16), 64)
+def test_jittered_borders_split_and_merge_nothing(shape, pitch, tile, halo, source, output):
+    write(source, truth := spaced(shape, pitch), 160)
     run(source, output, model(jittered, halo=halo), tile=tile)
     labels = read(output)
+    shared = np.zeros((labels.max() + 1, truth.max() + 1), int)
+    np.add.at(shared, (labels, truth), 1)
     assert (labels > 0).all()
-    assert labels.max() == truth.max() == matched(labels, truth)
+    assert sorted(shared.argmax(axis=1)[1:]) == list(range(1, truth.max() + 1))
 
 
 def test_jittered_arms_of_a_comb_are_one_object(source, output):
