@@ -1,6 +1,6 @@
 """`@task(instances=True)`: a user's segmentation of each tile, joined into the objects of a whole array.
 
-`step` checks the declarations and chooses the tile. Then read `stages`, which lists the four stages: `segmenting` runs
+`step` checks the declarations and chooses the tile. Then read `stages`, which lists the stages: `segmenting` runs
 the task and stores its labels as `runs`; `seams` compares each tile with its neighbours, by the rules in `matching`;
 `numbering` joins and numbers the objects, and writes those numbers. `selecting` applies --region and --mask to tiles.
 

@@ -155,7 +155,7 @@ class _Overlaps:
     """The pairs of labels, one of each tile, that some runs have. The background is in no pair."""
 
     def __init__(self, labels: Integers, lengths: Integers) -> None:
-        self._is_paired = labels.all(axis=0)
+        self._is_paired: Mask = (labels[0] > 0) & (labels[1] > 0)
         first, second = labels[:, self._is_paired]
         base = int(second.max(initial=0)) + 1
         keys, self._pair_of_run = np.unique(first * base + second, return_inverse=True)

@@ -85,7 +85,8 @@ class Runs:
 
 def ranges(starts: Integers, lengths: Integers) -> Integers:
     """The integers of each range, laid end to end."""
-    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+    shifts: Integers = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    return shifts + np.arange(len(shifts))
 
 
 def totals(groups: Integers, values: Integers, count: int) -> Integers:

@@ -62,7 +62,7 @@ class InstanceTask(Task, kind="instances"):
             raise RefusedError(_NEEDS_HALO)
         tile = _tile(halo, step_input.tile)
         min_size = max(whole_number("min_size", declared["min_size"], least=0), 1)
-        segmenting = _Segmenting(**vars(operation) | {"halo": given_halo, "tile": tile})
+        segmenting = replace(_Segmenting(**vars(operation)), halo=given_halo, tile=tile)
         identity = step.identity | {"halo": list(given_halo), "tile": list(tile), "instances": {"min_size": min_size}}
         stages = functools.partial(instance_stages, tile, halo, min_size)
         return replace(step, operations=(*decoding, segmenting), identity=identity, stages=stages)
