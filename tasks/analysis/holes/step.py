@@ -32,7 +32,13 @@ def fill_holes(
     connectivity: int | Literal["full"] = 1,
     labels: bool | None = None,
 ) -> ResolvedStep:
-    """SciPy's binary_fill_holes on the whole array, or in each slice with axes=y,x. Labels keep their numbers."""
+    """SciPy's binary_fill_holes on the whole array, or in each slice with axes=y,x. Labels keep their numbers.
+
+    axes: the axes along which a hole must be closed. By default those of space.
+    connectivity: how the background connects, from 1, by faces, to full, by corners too.
+    labels: whether the input holds labels, so that a hole gets the number of the one around it. By default the
+        metadata says.
+    """
     array = step_input.array
     hole_axes = _default_axes(array) if axes is None else sorted(axis_indices("axes", axes, array))
     connected = tuple(axis in hole_axes for axis in range(len(array.shape)))
