@@ -31,13 +31,7 @@ def run_demo(folder: Path) -> None:
     picture = folder / "before-after.png"
     _delete_earlier_demo(source, output)
     print(f"1. Making a noisy volume of nuclei: {source}", flush=True)
-    zarr.create_array(
-        source,
-        data=_synthetic_nuclei(),
-        chunks=_CHUNKS,
-        dimension_names=list("zyx"),
-        attributes={_DEMO_ATTRIBUTE: True},
-    )
+    write_volume(source)
 
     words = ["run", str(source), str(output), *_STEPS]
     command = [sys.executable, "-m", "tilewright", *words]
@@ -59,6 +53,15 @@ def run_demo(folder: Path) -> None:
     before, after = (np.asarray(zarr.open_array(path, mode="r")[_SHAPE[0] // 2]) for path in (source, output))
     picture.write_bytes(_side_by_side_png(before, after))
     print(f"\n4. Every checksum is right. Before and after: {picture}")
+
+
+def write_volume(path: Path) -> None:
+    """Stores the demo's volume of nuclei."""
+    import zarr
+
+    zarr.create_array(
+        path, data=_synthetic_nuclei(), chunks=_CHUNKS, dimension_names=list("zyx"), attributes={_DEMO_ATTRIBUTE: True}
+    )
 
 
 def _delete_earlier_demo(*paths: Path) -> None:
