@@ -22,7 +22,7 @@ from tilewright.core.result import Counts, OutputResult, Result, StageResult
 from tilewright.core.validation import parse_choice
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.conventions.axes import find_image_level
-from tilewright.storage.conventions.ome import find_images
+from tilewright.storage.conventions.images.ome import find_images
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.export.cog import Cog
 from tilewright.storage.export.destination import Destination

@@ -13,7 +13,7 @@ from tilewright.tasks.analysis.statistics import DEFAULT_BINS, DEFAULT_PERCENTIL
 from tilewright.tasks.planning.array_request import ArrayRequest
 from tilewright.tasks.planning.options import RunOptions, SubmitOptions, SummaryOptions, with_defaults
 from tilewright.tasks.planning.patterns import Sources, source_list
-from tilewright.tasks.planning.summary_request import MeasureRequest, StatsRequest
+from tilewright.tasks.planning.tables.summary_request import MeasureRequest, StatsRequest
 from tilewright.tasks.steps.step import Step, StepType
 
 

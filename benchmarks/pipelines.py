@@ -25,7 +25,7 @@ from tilewright.cluster.driver.open_pool import open_pool
 from tilewright.cluster.pools.pool import Pool
 from tilewright.tasks.planning.array_request import ArrayRequest
 from tilewright.tasks.planning.options import with_defaults
-from tilewright.tasks.planning.summary_request import MeasureRequest
+from tilewright.tasks.planning.tables.summary_request import MeasureRequest
 
 Figures = dict[str, Any]
 REPEATS = 3

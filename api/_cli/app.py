@@ -44,7 +44,7 @@ from tilewright.tasks.planning.array_request import ArrayRequest
 from tilewright.tasks.planning.options import CommonOptions, declared, with_defaults
 from tilewright.tasks.planning.patterns import is_many, is_pattern
 from tilewright.tasks.planning.request import Request
-from tilewright.tasks.planning.summary_request import MeasureRequest, StatsRequest
+from tilewright.tasks.planning.tables.summary_request import MeasureRequest, StatsRequest
 from tilewright.tasks.steps.builtin import BUILTINS
 
 app = typer.Typer(

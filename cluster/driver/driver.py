@@ -28,7 +28,7 @@ from tilewright.core.formatting import format_nouns
 from tilewright.core.result import Result
 from tilewright.core.validation import parse_choice, parse_size, require_positive
 from tilewright.storage.checkpoint.run_status import RunStatus
-from tilewright.tasks.planning.format_1_choice import log_earlier_meanings
+from tilewright.tasks.planning.format_1.choice import log_earlier_meanings
 from tilewright.tasks.planning.limits import require_gpu_codecs, require_streamable
 from tilewright.tasks.planning.option_values import parse_stream
 from tilewright.tasks.planning.options import DeviceChoice, RunOptions

@@ -21,7 +21,7 @@ from tilewright.core.errors import RefusedError, SuspendedError, refusing_unread
 from tilewright.core.result import Result, require_success, result_from_dict
 from tilewright.storage.checkpoint.lease import Holder, Lease
 from tilewright.storage.stores.retry import UnsupportedStore
-from tilewright.tasks.planning.format_1_choice import log_earlier_meanings
+from tilewright.tasks.planning.format_1.choice import log_earlier_meanings
 from tilewright.tasks.planning.request import PlannedJob, Request
 
 log = logging.getLogger(__name__)

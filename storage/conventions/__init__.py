@@ -6,7 +6,7 @@ Start with `description.py`. Its `ArrayDescription` is what each step takes and 
   writes the output's. `regridding.py` carries metadata to another grid. `placement.py`, `units.py`, `axis_order.py`
   and `pyramid.py` give an image its scale, its order of axes and its lower resolutions. `output_description.py` holds
   the outcome.
-- For the group around it, `ome.py`, `dataset.py` and `geotiff.py` each recognise one kind of source, and turn output
-  descriptions into the `GroupContents` of `group_contents.py`, which `storage.outputs` writes.
-  `ome_output.py` helps the first of them, and `raw_array.py` and `coordinates.py` the other two.
+- For the group around it, `images/` and `datasets/` recognise their kinds of source, and turn output descriptions into
+  the `GroupContents` of `group_contents.py`, which `storage.outputs` writes.
+- `grids/` says where an array lies, so that inputs can be compared and objects measured.
 """

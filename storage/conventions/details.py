@@ -8,9 +8,9 @@ from tilewright.core.errors import none_if_invalid
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.conventions.axes import enclosing_image, is_image_level
 from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.grids.stated_grid import StatedGrid
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.conventions.regridding import CHANNEL_NAMES
-from tilewright.storage.conventions.stated_grid import StatedGrid
 from tilewright.storage.stores.store import Store
 
 

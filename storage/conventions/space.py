@@ -13,7 +13,7 @@ from tilewright.storage.conventions.axis_spellings import (
     is_longitude,
     with_ambiguous_names,
 )
-from tilewright.storage.conventions.dataset import find_variable
+from tilewright.storage.conventions.datasets.dataset import find_variable
 from tilewright.storage.conventions.raw_array import RawArray
 from tilewright.storage.conventions.units import parse_unit
 from tilewright.storage.stores.folder import FolderStore

@@ -21,6 +21,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Box
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.regrid import is_number
+from tilewright.storage.conventions.grids.stated_grid import Transform
 from tilewright.storage.conventions.raster_attributes import (
     BAND_METADATA,
     COLOURS,
@@ -29,7 +30,6 @@ from tilewright.storage.conventions.raster_attributes import (
     PALETTE,
     RPCS,
 )
-from tilewright.storage.conventions.stated_grid import Transform
 from tilewright.storage.export import cog_process
 from tilewright.storage.export.file_format import Advance, FileFormat, tiff_writer, write_level
 from tilewright.storage.export.georeference import file_crs, find_control, find_transform

@@ -8,9 +8,9 @@ import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.documents import Document
-from tilewright.storage.conventions.crs import StatedCrs, as_code, grid_mapping_wkt
+from tilewright.storage.conventions.grids.crs import StatedCrs, as_code, grid_mapping_wkt
+from tilewright.storage.conventions.grids.stated_grid import Transform
 from tilewright.storage.conventions.raster_attributes import CONTROL_POINTS, MASK, moved
-from tilewright.storage.conventions.stated_grid import Transform
 from tilewright.storage.conventions.units import parse_unit
 from tilewright.storage.export.image import Image, import_library
 

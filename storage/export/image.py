@@ -15,8 +15,8 @@ from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.axes import enclosing_image
 from tilewright.storage.conventions.description import ArrayDescription
+from tilewright.storage.conventions.grids.stated_grid import StatedGrid, unpacked
 from tilewright.storage.conventions.nodata import can_represent
-from tilewright.storage.conventions.stated_grid import StatedGrid, unpacked
 from tilewright.storage.stores.store import Store
 
 _GDAL_METADATA_TAG = 42112

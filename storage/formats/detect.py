@@ -10,14 +10,14 @@ import os
 from tilewright.core.errors import RefusedError
 from tilewright.storage.formats import registry
 from tilewright.storage.formats.array_file import ArrayFile
-from tilewright.storage.formats.geotiff import GeoTiff, geotiff_reader
-from tilewright.storage.formats.geotiff_files import require_no_sidecars_of_link
-from tilewright.storage.formats.geotiff_remote import RemoteRaster
-from tilewright.storage.formats.netcdf import is_netcdf
-from tilewright.storage.formats.netcdf_store import NetcdfStore
+from tilewright.storage.formats.geotiff.files import require_no_sidecars_of_link
+from tilewright.storage.formats.geotiff.reader import GeoTiff, geotiff_reader
+from tilewright.storage.formats.geotiff.remote import RemoteRaster
+from tilewright.storage.formats.netcdf.reader import is_netcdf
+from tilewright.storage.formats.netcdf.store import NetcdfStore
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
-from tilewright.storage.formats.tiff import TiffImage
-from tilewright.storage.formats.tiff_pattern import open_pattern
+from tilewright.storage.formats.slices.pattern_source import open_pattern
+from tilewright.storage.formats.tiff.reader import TiffImage
 from tilewright.storage.formats.virtual_zarr import VirtualZarr
 from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.remote.stores import RemoteStore

@@ -19,7 +19,7 @@ from tilewright.storage.arrays.metadata import AxisNames, Metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.conventions.attributes import json_safe
 from tilewright.storage.formats.array_file import choose_chunks
-from tilewright.storage.formats.netcdf import json_attributes
+from tilewright.storage.formats.netcdf.reader import json_attributes
 from tilewright.storage.stores.memory import Folder, MemoryStore
 from tilewright.storage.stores.store import Store
 

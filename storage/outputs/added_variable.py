@@ -7,7 +7,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.documents import is_inner_path, read_document
 from tilewright.storage.checkpoint.marks import listed_arrays, mark_of
 from tilewright.storage.checkpoint.record import JobRecord
-from tilewright.storage.conventions.dataset import GDAL_SIDECAR, read_gdal_sidecar
+from tilewright.storage.conventions.datasets.dataset import GDAL_SIDECAR, read_gdal_sidecar
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.raw_array import RawArray, read_array_if_valid
 from tilewright.storage.outputs import consolidated

@@ -18,7 +18,7 @@ from tilewright.storage.checkpoint.marks import has_record, listed_arrays, mark_
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.conventions.group_contents import GroupContents, group_documents
-from tilewright.storage.conventions.label_image import LABEL_IMAGE
+from tilewright.storage.conventions.images.label_image import LABEL_IMAGE
 from tilewright.storage.outputs import label_listing
 from tilewright.storage.outputs.added_arrays import require_room, require_same_format, with_needed_coordinates
 from tilewright.storage.outputs.consolidated import ZARR2_LISTING, mark_incomplete

@@ -10,7 +10,7 @@ import threading
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.documents import dump_json, group_attributes, is_inner_path, read_document
 from tilewright.storage.checkpoint.marks import is_marked_complete, listed_arrays, read_record
-from tilewright.storage.conventions.label_image import LABEL_IMAGE, LABELS, read_label_names
+from tilewright.storage.conventions.images.label_image import LABEL_IMAGE, LABELS, read_label_names
 from tilewright.storage.outputs import consolidated
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store

@@ -21,7 +21,7 @@ from tilewright.storage.checkpoint.marks import INTENT, JOB, has_record, listed_
 from tilewright.storage.checkpoint.record import FORMAT_VERSION, JobRecord
 from tilewright.storage.checkpoint.regions import REGION
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, spatial_attributes
-from tilewright.storage.conventions.label_image import LABEL_IMAGE
+from tilewright.storage.conventions.images.label_image import LABEL_IMAGE
 from tilewright.storage.outputs import consolidated, label_listing
 from tilewright.storage.outputs.enclosing_group import EnclosingGroup
 from tilewright.storage.outputs.overwrite_guard import (

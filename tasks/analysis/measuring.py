@@ -17,7 +17,7 @@ from tilewright.storage.arrays.regrid import in_result_order
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.physical_frame import PhysicalFrame
+from tilewright.storage.conventions.grids.physical_frame import PhysicalFrame
 from tilewright.storage.outputs.table_files import FileTable
 from tilewright.storage.outputs.table_sorting import TableSorter
 from tilewright.storage.stores.staging import Staging

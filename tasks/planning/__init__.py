@@ -4,8 +4,7 @@
 globs (`patterns`), finds the arrays in each source (`array_pairs`), and has the `planner` make a job of each. That
 resolves the steps, decides how the result is stored (`output_plan`), and has `assemble` add the job record.
 `step_stages` makes the steps' stages, and `trials` continues a job whose --region was dropped.
-A `summary_request` does the same for `measure` and `stats`.
 
-A job that began in checkpoint format 1 keeps its meaning. `format_1_choice` finds such jobs, and the other `format_1`
-modules give them their identity, no-data value and output.
+`datasets/` plans several variables at once, `tables/` the jobs whose result is a file, and `format_1/` those that began
+in checkpoint format 1.
 """

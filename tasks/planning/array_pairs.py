@@ -13,13 +13,13 @@ from tilewright.storage.arrays.documents import group_attributes
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.checkpoint.marks import has_record, listed_arrays
-from tilewright.storage.conventions.dataset import LoneArray, Variable, find_variable
-from tilewright.storage.conventions.geotiff import find_raster
-from tilewright.storage.conventions.label_image import LabelledImage
-from tilewright.storage.conventions.ome import OmeHierarchy, find_images
+from tilewright.storage.conventions.datasets.dataset import LoneArray, Variable, find_variable
+from tilewright.storage.conventions.datasets.geotiff import find_raster
+from tilewright.storage.conventions.datasets.variables import Dataset, find_dataset
+from tilewright.storage.conventions.images.label_image import LabelledImage
+from tilewright.storage.conventions.images.ome import OmeHierarchy, find_images
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.placement import Placement
-from tilewright.storage.conventions.variables import Dataset, find_dataset
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.outputs.added_variable import AddedVariable, added_variables

@@ -7,21 +7,21 @@ from typing import Self
 
 from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import RefusedError
-from tilewright.storage.conventions.variables import Dataset
+from tilewright.storage.conventions.datasets.variables import Dataset
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.outputs.result_file import ResultFile
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.planning.array_pairs import array_pairs
-from tilewright.tasks.planning.dataset_planner import DatasetPlanner
-from tilewright.tasks.planning.format_1_choice import plan_as_begun
+from tilewright.tasks.planning.datasets.planner import DatasetPlanner
+from tilewright.tasks.planning.format_1.choice import plan_as_begun
 from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.planning.output_plan import is_named_as_image
 from tilewright.tasks.planning.patterns import named_sources, require_apart, with_name
 from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob, Request, recording_refusal
 from tilewright.tasks.planning.result_name import parse_name
-from tilewright.tasks.planning.table_planner import TablePlanner
+from tilewright.tasks.planning.tables.table_planner import TablePlanner
 from tilewright.tasks.steps.step import as_step
 
 

@@ -7,8 +7,8 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.storage.conventions.axes import axis_type
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.grid_comparison import axis_keys
-from tilewright.storage.conventions.stated_grid import StatedGrid
+from tilewright.storage.conventions.grids.comparison import axis_keys
+from tilewright.storage.conventions.grids.stated_grid import StatedGrid
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.planning.sources import OpenedArray
 

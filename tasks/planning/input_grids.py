@@ -8,8 +8,8 @@ from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.conventions.axes import axis_names
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.grid_comparison import AxisPair, grid_difference, pixel_ratio
-from tilewright.storage.conventions.stated_grid import StatedGrid
+from tilewright.storage.conventions.grids.comparison import AxisPair, grid_difference, pixel_ratio
+from tilewright.storage.conventions.grids.stated_grid import StatedGrid
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.planning.axis_pairing import paired_axes, pairing_keys
 from tilewright.tasks.planning.sources import OpenedArray

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tilewright.core.errors import RefusedError
 from tilewright.storage.conventions.axes import is_image_level
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.label_image import LabelledImage
+from tilewright.storage.conventions.images.label_image import LabelledImage
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.tasks.analysis.pyramid import pyramid_method
 from tilewright.tasks.planning.array_pairs import ArrayPair

@@ -9,7 +9,7 @@ from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, inhe
 from tilewright.storage.conventions.axes import enclosing_image, is_image_level
 from tilewright.storage.conventions.axis_order import has_image_name, image_order, is_image_order
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.ome import OmeHierarchy
+from tilewright.storage.conventions.images.ome import OmeHierarchy
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.conventions.pyramid import plan_levels

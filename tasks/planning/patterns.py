@@ -12,7 +12,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.redaction import redact_word
 from tilewright.storage.checkpoint.marks import has_record
 from tilewright.storage.formats.detect import INNER_PATH_SUFFIXES, SOURCE_SUFFIXES
-from tilewright.storage.formats.slice_pattern import split_pattern, without_fields
+from tilewright.storage.formats.slices.pattern import split_pattern, without_fields
 from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.outputs.provenance import ProtectedPath, links_in, protected_paths, recorded_source_paths
 from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile

@@ -18,9 +18,9 @@ from tilewright.storage.checkpoint.code_changes import RunOutputs
 from tilewright.storage.checkpoint.consent import AcceptOption
 from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.conventions.attributes import decoding_attributes, with_rest_missing
-from tilewright.storage.conventions.dataset import require_matching_coordinates
+from tilewright.storage.conventions.datasets.dataset import require_matching_coordinates
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.storage.conventions.label_image import LABEL_IMAGE
+from tilewright.storage.conventions.images.label_image import LABEL_IMAGE
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.stores.store import Store
@@ -36,9 +36,9 @@ from tilewright.tasks.passes.plan import plan_passes
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
 from tilewright.tasks.planning.axis_pairing import with_inputs_paired
-from tilewright.tasks.planning.format_1 import Format1Steps
-from tilewright.tasks.planning.format_1_nodata import with_format_1_nodata
-from tilewright.tasks.planning.format_1_output import with_format_1_keys
+from tilewright.tasks.planning.format_1.nodata import with_format_1_nodata
+from tilewright.tasks.planning.format_1.output import with_format_1_keys
+from tilewright.tasks.planning.format_1.steps import Format1Steps
 from tilewright.tasks.planning.input_grids import require_inputs_on_grid
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.option_values import Format, Pyramid, parse_region, parse_shape

@@ -5,7 +5,7 @@ import re
 
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.metadata import XARRAY_NAMES, Metadata
-from tilewright.storage.conventions.dataset import GDAL_SIDECAR
+from tilewright.storage.conventions.datasets.dataset import GDAL_SIDECAR
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.stores.store import METADATA_FILES
 

@@ -9,9 +9,9 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.conventions.attributes import apply_image_conventions, has_flags, is_categorical
 from tilewright.storage.conventions.axes import axis_names, is_image_level
+from tilewright.storage.conventions.datasets.geotiff import require_no_mask
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.details import with_details
-from tilewright.storage.conventions.geotiff import require_no_mask
 from tilewright.storage.conventions.nodata import (
     as_stored,
     nodata_values,

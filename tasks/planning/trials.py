@@ -14,8 +14,8 @@ from tilewright.storage.checkpoint.regions import REGION
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.job import Job
-from tilewright.tasks.planning.format_1_choice import is_replaced_for_new_code
-from tilewright.tasks.planning.format_1_output import own_record
+from tilewright.tasks.planning.format_1.choice import is_replaced_for_new_code
+from tilewright.tasks.planning.format_1.output import own_record
 
 PlannedArray = tuple[Job, Shape | None, OutputDescription]  # With its --tile.
 

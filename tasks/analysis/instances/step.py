@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright.core.errors import RefusedError
+from tilewright.core.errors import RefusedError, WrongResultError
 from tilewright.core.grid import Shape
 from tilewright.core.validation import per_axis, whole_number, whole_numbers
 from tilewright.storage.arrays.regrid import Regrid
@@ -82,7 +82,7 @@ class _Segmenting(UserOperation):
 
     def _require_dtype(self, returned: DType) -> None:
         if returned.kind not in "iu":
-            raise TypeError(
+            raise WrongResultError(
                 f"{self.name} returned {returned}, but with instances=True it must return integers: a label for each "
                 "object, and 0 for background. Convert the result, or number a mask's objects with ndi.label."
             )

@@ -11,8 +11,8 @@ from support.power_cuts import recording, restore
 import tilewright as tw
 from tilewright.ops import affine, copy, downsample, gaussian, label, maximum, reduce, select, threshold, uniform
 from tilewright.storage.checkpoint import lease
-from tilewright.storage.conventions import variables
-from tilewright.tasks.planning import dataset_planner
+from tilewright.storage.conventions.datasets import variables
+from tilewright.tasks.planning.datasets import planner as dataset_planner
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Consolidated metadata")
 

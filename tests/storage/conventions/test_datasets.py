@@ -17,8 +17,8 @@ from support.servers import Place, Website
 
 import tilewright as tw
 from tilewright.storage.stores.remote import staging
-from tilewright.tasks.planning import dataset_planner
-from tilewright.tasks.planning.variable_options import _without_other_axes
+from tilewright.tasks.planning.datasets import planner as dataset_planner
+from tilewright.tasks.planning.datasets.variable_options import _without_other_axes
 
 GRID = ("time", "lat", "lon")
 PROCESSED = ["sst", "depth"]

@@ -15,7 +15,7 @@ import tilewright as tw
 from tilewright.core.grid import Box
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.formats import array_file
-from tilewright.storage.formats.geotiff import GeoTiff
+from tilewright.storage.formats.geotiff.reader import GeoTiff
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.locations import source_at
 from tilewright.tasks.planning.array_pairs import array_pairs

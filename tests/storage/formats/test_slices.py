@@ -15,10 +15,11 @@ from support.commands import invoke
 import tilewright as tw
 from tilewright.cluster.submit.absolute_paths import absolute_location
 from tilewright.storage.arrays.metadata import read_metadata
-from tilewright.storage.formats import array_file, tiff_stack
+from tilewright.storage.formats import array_file
 from tilewright.storage.formats.reading import Reading
-from tilewright.storage.formats.slice_axes import infer_grid
-from tilewright.storage.formats.slice_numbers import natural_key
+from tilewright.storage.formats.slices import reader as tiff_stack
+from tilewright.storage.formats.slices.axes import infer_grid
+from tilewright.storage.formats.slices.numbers import natural_key
 from tilewright.storage.locations import source_at
 from tilewright.tasks.planning.patterns import anchored_glob
 

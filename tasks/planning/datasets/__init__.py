@@ -1,0 +1,1 @@
+"""Plans a dataset of several variables. Start with `planner`."""

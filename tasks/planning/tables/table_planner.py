@@ -1,0 +1,93 @@
+"""Plans a `run` whose last step is a table task."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tilewright.core.errors import RefusedError
+from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.target import Target
+from tilewright.storage.conventions.regridding import regridded
+from tilewright.storage.formats.reading import Reading
+from tilewright.storage.locations import Location, store_at
+from tilewright.storage.outputs import table_files
+from tilewright.storage.outputs.result_file import ResultFile
+from tilewright.tasks.analysis.blocks import WORK_FOLDER
+from tilewright.tasks.analysis.rows.stages import TileRows, default_tile
+from tilewright.tasks.compute.computation import SOURCE
+from tilewright.tasks.compute.job import Stage
+from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
+from tilewright.tasks.planning.memory_remedies import Alternative
+from tilewright.tasks.planning.option_values import parse_shape
+from tilewright.tasks.planning.options import RunOptions
+from tilewright.tasks.planning.planner import PlannedChain, Planner
+from tilewright.tasks.planning.request import PlannedJob
+from tilewright.tasks.planning.tables.file_job import require_free, table_job
+from tilewright.tasks.steps.step import Step
+
+_ARRAY_OPTIONS = ("name", "pyramid", "chunks", "shards", "compressor", "zarr_format", "emit")
+
+
+class TablePlanner:
+    """Plans the same steps, of which one returns a table, for any number of sources."""
+
+    def __init__(self, planner: Planner, steps: Sequence[Step], options: RunOptions) -> None:
+        self._planner, self._options = planner, options
+        self._names = [step.type.name for step in steps]
+        if early := next((step for step in steps[:-1] if step.type.makes_table), None):
+            raise RefusedError(f"{early.type.name} returns a table, so it must be the last step.")
+        if option := next((name for name in _ARRAY_OPTIONS if options.get(name) not in (None, False)), None):
+            raise RefusedError(
+                f"--{option.replace('_', '-')} is for an array, and {self._names[-1]} returns a table. Leave it out."
+            )
+
+    def plan(
+        self, source: Location, output: Location, inputs: Mapping[str, Location], mask: Location | None
+    ) -> PlannedJob:
+        """The job of one source. Refuses it if its checkpoint or its file holds something else."""
+        file = ResultFile(store_at(output), "OUTPUT")
+        table_files.require_format(file.name)
+        file.checkpoint.require_writable()
+        pair = ArrayPair(source, file.checkpoint.root, reading=Reading(stored_values=self._options["stored_values"]))
+        pair = replace(pair, source=input_for(pair, source))
+
+        def prepare(alternative: Alternative) -> tuple[PlannedChain, TileRows, list[Stage]]:
+            planned = self._planner.plan_chain(pair, inputs, mask, alternative)
+            default = default_tile(planned.chain, _task_input_layout(planned))
+            tile = parse_shape("--tile", self._options["tile"], planned.result, default) or default
+            if planned.follows_tile:
+                planned = self._planner.plan_chain(pair, inputs, mask, alternative, tile)
+            rows = TileRows.of(planned.chain, tile, planned.selection)
+            return (
+                planned,
+                rows,
+                rows.stages(" ".join(self._names), planned.sources, planned.selection, file.checkpoint),
+            )
+
+        planned, rows, stages = prepare(Alternative())
+        identity = planned.identity | {"tile": list(rows.blocks.block)}
+        if planned.selection and planned.selection.region:
+            identity["rows within"] = str(planned.selection.region)
+        result = table_job(identity, stages, file, rows.whole_table, self._options, lambda other: prepare(other)[2])
+        assert result.job
+        output_with_others = replace(result.job.output, run_outputs=self._planner.run_outputs)
+        result.job = replace(result.job, output=output_with_others, unordered_stages=_steps_before_task(planned))
+        require_free(result.job)
+        return result
+
+
+def _task_input_layout(planned: PlannedChain) -> Layout:
+    """The layout that the task's input would have as an output."""
+    result, given = planned.result, planned.source.description
+    shape, itemsize = result.shape, result.dtype.itemsize
+    return regridded(planned.source.metadata, result.from_source, shape, itemsize, given.axes, given.types).layout
+
+
+def _steps_before_task(planned: PlannedChain) -> tuple[Stage, ...]:
+    """A stage of the operations before the table task, if there are any, on which other tasks' halos are checked."""
+    operations = planned.chain.operations[:-1]
+    if not operations:
+        return ()
+    names = {SOURCE}.union(*(operation.inputs for operation in operations))
+    sources = {name: source for name, source in planned.sources.items() if name in names}
+    target = Target(_task_input_layout(planned), WORK_FOLDER)
+    return (Stage("steps", sources, replace(planned.chain, operations=operations), target),)
