@@ -1,6 +1,6 @@
-"""Draws the pictures of docs/performance.md from the results of throughput.py.
+"""Draws the pictures of docs/internals/performance.md from the results of throughput.py.
 
-usage: python benchmarks/charts.py results.json docs
+usage: python benchmarks/charts.py results.json docs/internals
 """
 
 import json

@@ -1,4 +1,4 @@
-"""How far a job scales: python benchmarks/scaling.py scheduler|driver|actors. docs/scaling.md explains each.
+"""How far a job scales: python benchmarks/scaling.py scheduler|driver|actors. docs/internals/scaling.md explains each.
 
 Costs are CPU time, so other work on the machine disturbs them little. Exits 1 if a target is missed.
 """

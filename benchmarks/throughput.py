@@ -1,5 +1,5 @@
-"""Measures the table of docs/performance.md. Needs the bench extra, 90 GiB in --memory-folder, and a GPU for all
-but the row cpu. The row nuclei needs the public data in TILEWRIGHT_TEST_DATA.
+"""Measures the table of docs/internals/performance.md. Needs the bench extra, 90 GiB in --memory-folder, and a GPU
+for all but the row cpu. The row nuclei needs the public data in TILEWRIGHT_TEST_DATA.
 
 usage: python benchmarks/throughput.py [ROW ...] [--results FILE]
 """

@@ -1,4 +1,4 @@
-# One image for Ray's head and its workers. See docs/container.md. From the top of the checkout:
+# One image for Ray's head and its workers. See docs/reference/deployment.md. From the top of the checkout:
 #
 #   docker build -f deploy/Dockerfile -t registry.example.com/tilewright:0.1.0 .
 ARG PYTHON=3.11

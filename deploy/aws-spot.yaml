@@ -1,4 +1,4 @@
-# For `ray up`: an on-demand head on EC2, and spot GPU workers while there is work. See docs/spot-vms.md.
+# For `ray up`: an on-demand head on EC2, and spot GPU workers while there is work. See docs/reference/deployment.md.
 cluster_name: tilewright
 auth_mode: token
 max_workers: 16

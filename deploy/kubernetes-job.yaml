@@ -1,4 +1,4 @@
-# Spot pods that join to do one job, with no head and no operator. The node labels are GKE's. See docs/joining.md.
+# Spot pods that join to do one job, with no head and no operator. The node labels are GKE's. See docs/reference/joining.md.
 apiVersion: batch/v1
 kind: Job
 metadata:

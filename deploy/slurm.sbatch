@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs one Tilewright job on a Slurm allocation, and requeues it at the time limit. See docs/slurm.md.
+# Runs one Tilewright job on a Slurm allocation, and requeues it at the time limit. See docs/reference/slurm.md.
 #
 #   sbatch --nodes=4 --gpus-per-node=4 deploy/slurm.sbatch raw.zarr smooth.zarr gaussian sigma=2
 #

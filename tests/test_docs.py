@@ -15,8 +15,10 @@ from tilewright.storage.formats import registry
 from tilewright.tasks.planning.options import RunOptions, declared
 from tilewright.tasks.steps.builtin import BUILTINS
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
+REFERENCE = [ROOT / "README.md", *sorted(DOCS.glob("reference/*.md"))]  # test_guides.py follows the other pages.
+EXAMPLES = [code for page in REFERENCE for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
 
 
 @pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
@@ -45,8 +47,13 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\((docs/[^)#]*)", (ROOT / "README.md").read_text())
+    assert {ROOT / path for path in listed} == set(DOCS.rglob("*.md"))
+
+
 def test_every_command_option_field_and_step_is_documented():
-    running, steps = ((ROOT / "docs" / name).read_text() for name in ("running.md", "steps.md"))
+    running, steps = ((DOCS / "reference" / name).read_text() for name in ("commands.md", "steps.md"))
     for name in declared(RunOptions):
         assert f"`--{name.replace('_', '-').replace('inputs', 'input')}" in running
     for command in app.registered_commands:
@@ -58,7 +65,7 @@ def test_every_command_option_field_and_step_is_documented():
 
 
 def test_the_paths_on_the_architecture_page_exist():
-    page = (ROOT / "docs" / "architecture.md").read_text()
+    page = (DOCS / "internals" / "architecture.md").read_text()
     paths = re.findall(r"`((?:api|cluster|core|storage|tasks|tests)/[\w/.]*)`", page)
     assert paths and [path for path in paths if not (ROOT / path).exists()] == []
     tree = set(re.findall(r"(\w+)/", page.partition("## The tree")[2].split("```")[1]))
@@ -68,7 +75,7 @@ def test_the_paths_on_the_architecture_page_exist():
 
 def test_the_new_step_and_the_new_format_of_the_architecture_page_work(tmp_path, output, monkeypatch):
     step, reader = {"__name__": __name__}, {"__name__": __name__}
-    codes = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
+    codes = re.findall(r"```py\n(.*?)```", (DOCS / "internals" / "architecture.md").read_text(), re.DOTALL)
     monkeypatch.setitem(BUILTINS, "clip", None)  # So that it is taken out again.
     for code, names in zip(codes, (step, reader), strict=True):
         exec(code, names)

@@ -7,6 +7,7 @@ environment, and `supervisor.py` loads this file by path, without the package.
 import contextlib
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ _REGISTRATION_SECONDS = 5  # After that Ray waits by itself, and reports a failu
 _UNUSED_PORT = 1
 _QUOTED_CHARACTERS = 400  # Of a daemon's log.
 _DRAIN_REASON_PREEMPTION = 2  # Ray's DrainNodeReason. A node cannot turn this one down.
+
+# Ray imports requests, which silences this itself. But it does so on a thread of ours, where a `catch_warnings` of the
+# main thread can undo that.
+warnings.filterwarnings("ignore", "SOCKS support in urllib3")
 
 
 def import_ray() -> None:

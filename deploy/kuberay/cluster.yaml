@@ -1,5 +1,5 @@
 # A standing cluster for `tilewright submit`: a stable head, and spot GPU workers while there is work.
-# The node labels are GKE's. See docs/kubernetes.md.
+# The node labels are GKE's. See docs/reference/deployment.md.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

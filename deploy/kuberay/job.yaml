@@ -1,5 +1,5 @@
 # One job on a cluster of its own: a stable head, and spot GPU workers. It is deleted when the job ends.
-# The node labels are GKE's. See docs/kubernetes.md.
+# The node labels are GKE's. See docs/reference/deployment.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,4 +1,4 @@
-"""The frames of a stream, as docs/streaming.md sets them out, and a TCP connection that carries them."""
+"""The frames of a stream, as docs/reference/streaming.md sets them out, and a TCP connection that carries them."""
 
 import enum
 import socket

@@ -66,7 +66,8 @@ def test_help_keeps_each_word_whole(columns):
     for command in (group, *group.commands.values()):
         context = command.context_class(command, info_name="tilewright", terminal_width=columns)
         printed = command.get_help(context)
-        assert all(len(line) <= columns or line.startswith(f"  tilewright {command.name} ") for line in printed.splitlines())
+        example = f"  tilewright {command.name} "
+        assert all(len(line) <= columns or line.startswith(example) for line in printed.splitlines())
         for text in (command.help, *(parameter.help for parameter in command.params)):
             assert one_line(text) in one_line(printed)
     assert "missing-source," in invoke("run", "--help").stdout

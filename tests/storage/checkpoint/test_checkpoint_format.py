@@ -1,4 +1,4 @@
-"""Reads a checkpoint as docs/format.md describes it, with none of the product's code.
+"""Reads a checkpoint as docs/internals/checkpoint-format.md describes it, with none of the product's code.
 
 Released versions have written these bytes, so a change that fails here needs a new `format_version`.
 """

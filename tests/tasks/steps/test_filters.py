@@ -18,7 +18,7 @@ RANKED = {
 }
 STEPS = [*RANKED, "gaussian", "uniform", "laplace", "gradient_magnitude", "convolve"]
 STEPS += ["copy", "cast", "rescale", "threshold", "diffuse"]
-# As docs/steps.md states: of the largest input magnitude, by the type that a step computes in.
+# As docs/reference/steps.md states: of the largest input magnitude, by the type that a step computes in.
 TOLERANCE = {4: 4e-6, 8: 1e-13}
 PADDING = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap", "constant": "constant"}
 
