@@ -1,15 +1,10 @@
 """Opens a finished output for the caller's program to read."""
 
 import asyncio
-import contextlib
-import csv
-import io
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import zarr
-from numpy.typing import NDArray
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, SuffixByteRequest
 from zarr.abc.store import Store as ZarrStore
 from zarr.core.buffer import Buffer, BufferPrototype
@@ -18,7 +13,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.checkpoint.marks import is_unfinished
-from tilewright.storage.outputs.table_files import require_format
+from tilewright.storage.outputs.table_files import decode_file, require_format
 from tilewright.storage.stores.store import Extent, Store
 
 
@@ -37,21 +32,10 @@ def open_table(file: Store) -> Table:
     require_format(name)
     if (data := folder.get(name)) is None:
         raise RefusedError(f"{file} is gone. The same call writes it again.")
-    if name.lower().endswith(".parquet"):
-        from pyarrow import parquet
-
-        table = parquet.read_table(io.BytesIO(data))
-        return {key: table[key].to_numpy() for key in table.column_names}
-    header, *rows = csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""))
-    return {key: _typed([row[place] for row in rows]) for place, key in enumerate(header)}
-
-
-def _typed(cells: list[str]) -> NDArray[Any]:
-    """A column of a CSV file: numbers if all its cells are, with NaN for an empty one, and otherwise text."""
-    for dtype in (np.int64, np.uint64, np.float64):
-        with contextlib.suppress(ValueError, OverflowError):
-            return np.array([cell or "nan" for cell in cells], dtype)
-    return np.array(cells, object)
+    try:
+        return decode_file(name, data)
+    except ValueError as error:
+        raise RefusedError(f"{file} is no longer the table that its job wrote: {error}.") from None
 
 
 class _ReadingStore(ZarrStore):

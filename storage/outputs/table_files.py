@@ -1,6 +1,7 @@
-"""Writes a table as CSV or Parquet, a part at a time."""
+"""Writes a table as CSV or Parquet, a part at a time, and reads it back."""
 
 import codecs
+import contextlib
 import importlib.util
 import io
 import itertools
@@ -21,6 +22,9 @@ _CSV_COLUMN_BYTES = 256  # And at least so many of each, since a wide table cost
 # A spreadsheet runs a cell that begins so. Earlier apostrophes count too, so that the one added can be told from them.
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20])")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s|\s$|^$')
+# A cell with its quotes, and what ends it. The csv module would not tell the text "007" from a number.
+_CELL = re.compile(r'("[^"]*(?:""[^"]*)*"|[^,\r\n]*)(,|\r?\n)')
+_BOOLEANS = {"True": True, "False": False}
 
 
 class FileTable(NamedTuple):
@@ -46,6 +50,16 @@ def encode_file(name: str, table: FileTable) -> Iterator[bytes]:
     return itertools.chain([codecs.BOM_UTF8] if table.marks_utf8 else [], _encode_csv(table.empty, table.parts))
 
 
+def decode_file(name: str, data: bytes) -> Table:
+    """The columns in a table's file. A missing value is NaN among numbers, and otherwise None."""
+    if not _is_parquet(name):
+        return _decode_csv(data.decode("utf-8-sig"))
+    from pyarrow import parquet
+
+    table = parquet.read_table(io.BytesIO(data))
+    return {key: table[key].to_numpy() for key in table.column_names}
+
+
 def _is_parquet(name: str) -> bool:
     return name.lower().endswith(".parquet")
 
@@ -53,7 +67,7 @@ def _is_parquet(name: str) -> bool:
 def _encode_csv(empty: Table, parts: Iterable[Table]) -> Iterator[bytes]:
     names = (_as_text(name) for name in empty)
     yield (",".join(_quoted(name) if _NEEDS_QUOTES.search(name) else name for name in names) + "\n").encode()
-    missing = "" if len(empty) > 1 else '""'  # Readers skip a blank line.
+    missing = _missing_cell(len(empty))
     for part in parts:
         masks = {name: np.ma.getmaskarray(column) for name, column in part.items()}
         values = {name: np.ma.getdata(column) for name, column in part.items()}
@@ -65,6 +79,10 @@ def _encode_csv(empty: Table, parts: Iterable[Table]) -> Iterator[bytes]:
                     cells[row] = missing
                 masks[name] = masks[name][len(column) :]
             yield ("\n".join(map(",".join, zip(*columns, strict=True))) + "\n").encode()
+
+
+def _missing_cell(column_count: int) -> str:
+    return "" if column_count > 1 else '""'  # Readers skip a blank line.
 
 
 def _cells(column: NDArray[Any]) -> list[str]:
@@ -81,6 +99,35 @@ def _as_text(text: str) -> str:
 
 def _quoted(text: str) -> str:
     return '"' + text.replace('"', '""') + '"'
+
+
+def _decode_csv(text: str) -> Table:
+    rows: list[list[str]] = [[]]
+    for match in _CELL.finditer(text.rstrip("\r\n") + "\n"):
+        rows[-1].append(match[1])
+        if match[2] != ",":
+            rows.append([])
+    rows.pop()
+    if any(len(row) != len(rows[0]) for row in rows):
+        raise ValueError("its rows differ in length")
+    missing = _missing_cell(len(rows[0]))
+    return {_text_in(name): _column(cells, missing) for name, *cells in zip(*rows, strict=True)}
+
+
+def _column(cells: list[str], missing: str) -> NDArray[Any]:
+    """The inverse of `_cells`. Text, which is in quotes, does not convert to a number."""
+    if (present := set(cells) - {missing}) and present <= _BOOLEANS.keys():
+        return np.array([_BOOLEANS.get(cell) for cell in cells])
+    for dtype in (np.int64, np.uint64, np.float64):
+        with contextlib.suppress(ValueError, OverflowError):
+            return np.array(["nan" if cell == missing else cell for cell in cells], dtype)
+    return np.array([None if cell == missing else _text_in(cell) for cell in cells], object)
+
+
+def _text_in(cell: str) -> str:
+    """A cell's text, without what `_quoted` and `_as_text` have added."""
+    text = cell[1:-1].replace('""', '"') if cell.startswith('"') else cell
+    return text.removeprefix("'") if _FORMULA.match(text) else text
 
 
 class _Outlet(io.RawIOBase):

@@ -55,6 +55,25 @@ def test_a_table_opens_as_columns(name, data, source):
     assert (labels.dtype.kind in "iu", means.dtype.kind, means.tolist()) == (True, "f", [1, 2, 3])
 
 
+@tw.task(halo=0, table=True)
+def wells(tile):
+    return {
+        "y": [0, 1, 2, 3],
+        "x": 0,
+        "well": ["1_2", "007", "1e3", None],
+        "-note": ["=A1", "'-x", 'a,"b"\r\n' + "c" * 200_000, ""],
+        "is_empty": [True, False, False, True],
+        "count": [1, None, 3, 4],
+    }
+
+
+def test_a_csv_file_opens_with_the_values_that_parquet_has(data, source):
+    from_csv, from_parquet = (run(source, name, wells, tile=8).open() for name in ("t.csv", "t.parquet"))
+    assert from_csv["well"].tolist() == ["1_2", "007", "1e3", None]
+    assert from_csv["is_empty"].dtype == bool
+    np.testing.assert_equal(from_csv, from_parquet)
+
+
 def test_what_is_not_complete_does_not_open(data, source, output):
     earlier = run(source, output, tw.ops.copy)
     half_done(source, output, tw.ops.rescale(offset=1), overwrite=True)
