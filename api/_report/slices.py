@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.core.errors import CorruptChunkError
 from tilewright.core.grid import Box, Index, Mask, ravel, replace_axis, unravel
+from tilewright.storage.arrays.box_reader import by_stored_object, decode_into
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.regrid import Regrid
@@ -180,24 +181,17 @@ def read_slice(source: Source, array: ArrayDescription, box: Box, kinds: NDArray
     codec = CpuCodec(layout)
     kinds = np.full(box.shape, VALUE, np.uint8) if kinds is None else kinds.copy()
     values = np.full(box.shape, layout.fill_value)
-    chunk_boxes = {index: Box.single(index).scaled(layout.chunks) for index in box.covering(layout.chunks).indices()}
-    by_stored_object: dict[Index, list[Index]] = defaultdict(list)
-    for index, chunk_box in chunk_boxes.items():
-        if (kinds[chunk_box.overlap(box).slices(box)] == VALUE).any():
-            by_stored_object[layout.stored_object_of(index)].append(index)
-    groups = list(by_stored_object.values())
+    parts = dict(zip(box.covering(layout.chunks).indices(), box.tiles(layout.chunks), strict=True))
+    groups = by_stored_object(layout, (index for index in parts if (kinds[parts[index].slices(box)] == VALUE).any()))
 
     for indices, chunks_or_error in zip(groups, source.read_each(groups), strict=True):
         for position, index in enumerate(indices):
-            part = chunk_boxes[index].overlap(box)
             try:
                 if not isinstance(chunks_or_error, list):
                     raise chunks_or_error
-                data = chunks_or_error[position].data
-                if data is not None:
-                    values[part.slices(box)] = codec.values(data)[part.slices(chunk_boxes[index])]
-            except Exception:  # Codecs raise many kinds, and the rest of the slice is still worth seeing.
-                kinds[part.slices(box)] = UNREADABLE
+                decode_into(values, box, source, codec, index, chunks_or_error[position].data)
+            except (OSError, CorruptChunkError):  # The rest of the slice is still worth seeing.
+                kinds[parts[index].slices(box)] = UNREADABLE
 
     physical = as_physical(array)
     values, nodata = physical.apply(values), physical.array.nodata

@@ -1,7 +1,6 @@
 """Reads a box of an array, block by block, and notices if the array changes meanwhile."""
 
 import math
-from collections import defaultdict
 from concurrent.futures import Executor
 from typing import Any
 
@@ -12,6 +11,7 @@ from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.core.formatting import format_first_few, plural
 from tilewright.core.grid import Box, Index, ravel, unravel
+from tilewright.storage.arrays.box_reader import by_stored_object, decode_into
 from tilewright.storage.arrays.chunk_keys import probe_for_strays
 from tilewright.storage.arrays.codecs import CpuCodec
 from tilewright.storage.arrays.listing import scan_source
@@ -46,11 +46,9 @@ class BoxReader:
         """The values within a part of the box."""
         layout = self.layout
         values = np.empty(box.shape, layout.dtype)
-        by_object: dict[Index, list[Index]] = defaultdict(list)
-        for chunk in box.covering(layout.chunks).indices():
-            by_object[layout.stored_object_of(chunk)].append(chunk)
+        groups = by_stored_object(layout, box.covering(layout.chunks).indices())
         step = math.ceil(_BATCH_BYTES / layout.chunk_bytes)
-        batches = [chunks[at : at + step] for chunks in by_object.values() for at in range(0, len(chunks), step)]
+        batches = [chunks[at : at + step] for chunks in groups for at in range(0, len(chunks), step)]
 
         def read_batch(chunks: list[Index]) -> None:
             self._interrupt()
@@ -58,15 +56,7 @@ class BoxReader:
             for chunk, (data, version) in zip(chunks, self._source.read(chunks), strict=True):
                 if version[:2] != listed[:2]:
                     raise changed_error(self._source.store)
-                whole = Box.single(chunk).scaled(layout.chunks)
-                part = whole.overlap(box)
-                try:
-                    decoded = layout.fill_value if data is None else self._codec.values(data)[part.slices(whole)]
-                except MemoryError:
-                    raise
-                except Exception as error:  # Each codec has its own kinds of error.
-                    raise self._source.corrupt(chunk, error) from None
-                values[part.slices(box)] = decoded
+                decode_into(values, box, self._source, self._codec, chunk, data)
 
         list(threads.map(read_batch, batches))
         return values
