@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tilewright._preview import computing_on
 from tilewright._report import preview_picture
+from tilewright._report.png import has_title
 from tilewright._terminal.handler import showing_messages
 from tilewright._terminal.progress import ProgressDisplay
 from tilewright.core.errors import FailedError, RefusedError, TilewrightError, refusing_unreadable
@@ -16,8 +17,6 @@ from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.preview.preview import Preview
 from tilewright.tasks.steps.step import Step
 from tilewright.tasks.worker.messages import Fault
-
-_HEADER_BYTES = 1024  # A PNG's palette lies within them.
 
 
 def write_preview(source: str, steps: Sequence[Step], to: Path, options: RunOptions) -> list[str]:
@@ -58,9 +57,5 @@ def _require_free(to: Path, *, overwrite: bool) -> None:
         raise RefusedError(f"There is no folder {to.parent} for the picture. Make it, or choose another --to.")
     if to.exists() and not to.is_file():
         raise RefusedError(f"{to} is not a file. Choose another --to.")
-    if to.exists() and not overwrite:
-        with to.open("rb") as file:
-            if preview_picture.PALETTE not in file.read(_HEADER_BYTES):
-                raise RefusedError(
-                    f"{to} exists, and is not an earlier preview. Choose another --to, or add --overwrite."
-                )
+    if to.exists() and not overwrite and not has_title(to, preview_picture.TITLE):
+        raise RefusedError(f"{to} exists, and is not an earlier preview. Choose another --to, or add --overwrite.")

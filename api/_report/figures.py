@@ -3,68 +3,33 @@
 import base64
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright._report.label_colours import coloured_labels
 from tilewright._report.markup import Html, join_html, note, tag
 from tilewright._report.png import encode_png
-from tilewright._report.slices import FAILED, NO_DATA, NOT_SELECTED, TO_DO, UNREADABLE, VALUE, Slice
+from tilewright._report.slice_pictures import KIND_SWATCHES, Contrast, Swatch, grey_picture, label_picture, own_contrast
+from tilewright._report.slices import FAILED, NOT_SELECTED, TO_DO, Slice
 from tilewright._report.times import format_duration
 from tilewright._terminal.chunk_map import ChunkMap
-from tilewright.core.formatting import format_rate, plural
+from tilewright.core.formatting import format_rate
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.checkpoint.run_status import ThroughputHistory
 from tilewright.tasks.chunkio.meter import SECTIONS, bottleneck
 
-
-class _Swatch(NamedTuple):
-    """An entry in a figure's legend."""
-
-    label: str
-    colour: str  # RGB, in hexadecimal.
-
-
-class _Contrast(NamedTuple):
-    """The values that are drawn as black and as white."""
-
-    low: float
-    high: float
-
-
-class _Picture(NamedTuple):
-    """A slice as it is drawn."""
-
-    pixels: NDArray[Any]  # Indices into the palette, or RGB if that is empty.
-    palette: bytes
-    scale: str  # A few words on what its shades stand for.
-
-
-# For the pixels of a slice that have no value, in the order of their kinds' numbers.
-_KIND_SWATCHES = {
-    NO_DATA: _Swatch("no data, NaN or infinite", "8a6fbf"),
-    TO_DO: _Swatch("to do", "c9d6e6"),
-    FAILED: _Swatch("failed", "e0452f"),
-    UNREADABLE: _Swatch("unreadable", "f0b429"),
-    NOT_SELECTED: _Swatch("not selected", "efe9dc"),
-}
-_WHITE = 255 - len(_KIND_SWATCHES)  # A slice's palette has greys up to this index, then a colour for each kind.
-_GREYS = np.linspace(0, 255, _WHITE + 1).round().astype(np.uint8).repeat(3).tobytes()
-_SLICE_PALETTE = _GREYS + bytes.fromhex("".join(swatch.colour for swatch in _KIND_SWATCHES.values()))
-
-_PARTLY_DONE_SWATCH = _Swatch("partly done", "6bb3b5")
-_DONE_SWATCH = _Swatch("done", "0f766e")
+_PARTLY_DONE_SWATCH = Swatch("partly done", "6bb3b5")
+_DONE_SWATCH = Swatch("done", "0f766e")
 # A map's palette has a colour for each of `ChunkMap.levels`, then one for failed cells and one for the grid lines.
 _MAP_COLOURS = (
-    _KIND_SWATCHES[TO_DO].colour,
+    KIND_SWATCHES[TO_DO].colour,
     "9cc9cf",
     _PARTLY_DONE_SWATCH.colour,
     "3d9896",
     _DONE_SWATCH.colour,
-    _KIND_SWATCHES[NOT_SELECTED].colour,
-    _KIND_SWATCHES[FAILED].colour,
+    KIND_SWATCHES[NOT_SELECTED].colour,
+    KIND_SWATCHES[FAILED].colour,
     "ffffff",
 )
 _MAP_FAILED = len(_MAP_COLOURS) - 2
@@ -83,37 +48,29 @@ def slices_figure(sides: Mapping[str, Slice | str], caption: str, backdrop: Slic
     Labels are drawn over `backdrop`, which has their shape.
     """
     slices = {name: side for name, side in sides.items() if isinstance(side, Slice)}
-    contrasts = {name: _own_contrast(side) for name, side in slices.items() if side.labels is None}
+    contrasts = {name: own_contrast(side) for name, side in slices.items() if side.labels is None}
     shared_contrast = _shared_contrast(contrasts.values())
     aspect_ratio = _aspect_ratio(slices.values())
     pictures = []
     for name, side in sides.items():
         if isinstance(side, Slice):
             if side.labels is None:
-                picture = _grey_picture(side, shared_contrast or contrasts[name])
+                picture = grey_picture(side, shared_contrast or contrasts[name])
             else:
-                picture = _label_picture(side.labels, side.kinds, backdrop, next(iter(contrasts.values()), None))
+                picture = label_picture(side.labels, side.kinds, backdrop, next(iter(contrasts.values()), None))
+                picture = picture._replace(scale=picture.scale + (" here, over the source" if backdrop else " here"))
             style = f"aspect-ratio:{aspect_ratio:.4f}"
             image = _inline_image(picture.pixels, picture.palette, alt=f"{name} slice", style=style)
             pictures.append(tag("figure", tag("figcaption", tag("b", name), tag("span", picture.scale)), image))
         else:
             pictures.append(tag("figure", tag("figcaption", tag("b", name)), tag("p", side, class_="absent")))
     swatches = [
-        swatch for kind, swatch in _KIND_SWATCHES.items() if any((side.kinds == kind).any() for side in slices.values())
+        swatch for kind, swatch in KIND_SWATCHES.items() if any((side.kinds == kind).any() for side in slices.values())
     ]
     return join_html([tag("div", *pictures, class_="pair"), _legend(swatches), note(caption)])
 
 
-def _own_contrast(image: Slice) -> _Contrast | None:
-    """The range of a slice's values, if it has any. Outliers are left out, unless they are all that there is to see."""
-    values = image.values[image.kinds == VALUE]
-    if not values.size:
-        return None
-    low, high = np.percentile(values, (0.5, 99.5), method="nearest").tolist()
-    return _Contrast(low, high) if low < high else _Contrast(float(values.min()), float(values.max()))
-
-
-def _shared_contrast(contrasts: Iterable[_Contrast | None]) -> _Contrast | None:
+def _shared_contrast(contrasts: Iterable[Contrast | None]) -> Contrast | None:
     """One range for all the slices, so that they can be compared, if none would lose most of its contrast."""
     known = [contrast for contrast in contrasts if contrast]
     if len(known) < 2:
@@ -121,7 +78,7 @@ def _shared_contrast(contrasts: Iterable[_Contrast | None]) -> _Contrast | None:
     low = min(contrast.low for contrast in known)
     high = max(contrast.high for contrast in known)
     if all(contrast.high - contrast.low >= (high - low) / 3 for contrast in known):
-        return _Contrast(low, high)
+        return Contrast(low, high)
     return None
 
 
@@ -131,46 +88,6 @@ def _aspect_ratio(images: Iterable[Slice]) -> float:
     height, width = next((shape for shape in shapes if len(shape) == 2), (1, 10))
     # A thin slice is stretched, and a tall one shortened, so that there is something to see on one screen.
     return min(max(width / height, 0.75), 10)
-
-
-def _grey_picture(image: Slice, contrast: _Contrast | None) -> _Picture:
-    """A slice in greys, with colours where it has no value."""
-    greys = np.rint(_brightness(image, contrast) * _WHITE)
-    pixels = _plane(np.where(image.kinds == VALUE, greys, _WHITE + image.kinds))
-    if contrast is None:
-        scale = "no values here"
-    elif contrast.low < contrast.high:
-        scale = f"black {contrast.low:.6g}, white {contrast.high:.6g}"
-    else:
-        scale = f"every value is {contrast.low:.6g}"
-    return _Picture(pixels, _SLICE_PALETTE, scale)
-
-
-def _label_picture(
-    labels: NDArray[Any], kinds: NDArray[np.uint8], backdrop: Slice | None, contrast: _Contrast | None
-) -> _Picture:
-    """A slice of labels in colour, over a backdrop in this contrast if there is one."""
-    greys = _plane(255 * _brightness(backdrop, contrast) * (backdrop.kinds == VALUE)) if backdrop else None
-    pixels = coloured_labels(_plane(labels), greys)
-    for kind, swatch in _KIND_SWATCHES.items():
-        pixels[_plane(kinds) == kind] = list(bytes.fromhex(swatch.colour))
-    count = len(np.unique(labels[labels != 0]))
-    return _Picture(pixels, b"", f"{count:,} {plural(count, 'label')} here" + (", over the source" if backdrop else ""))
-
-
-def _brightness(image: Slice, contrast: _Contrast | None) -> NDArray[np.float64]:
-    """A slice's values, from 0 for black to 1 for white."""
-    low, high = contrast or (0, 0)
-    if low >= high:
-        return np.full(image.values.shape, 1.0 if low > 0 else 0.0)
-    with np.errstate(all="ignore"):  # Everything is halved, since the range of float64 itself overflows.
-        brightness: NDArray[np.float64] = np.nan_to_num((image.values / 2 - low / 2) / (high / 2 - low / 2))
-    return brightness.clip(0, 1)
-
-
-def _plane(values: NDArray[Any]) -> NDArray[Any]:
-    """A slice's values as rows and columns."""
-    return np.atleast_2d(values.squeeze())
 
 
 def map_figure(chunk_map: ChunkMap, layout: Layout, labels: Sequence[str]) -> Html:
@@ -194,9 +111,9 @@ def map_figure(chunk_map: ChunkMap, layout: Layout, labels: Sequence[str]) -> Ht
     swatches = [_DONE_SWATCH]
     if chunk_map.total.max() > 1:
         swatches.append(_PARTLY_DONE_SWATCH)
-    swatches += [_KIND_SWATCHES[TO_DO], _KIND_SWATCHES[FAILED]]
+    swatches += [KIND_SWATCHES[TO_DO], KIND_SWATCHES[FAILED]]
     if chunk_map.total.min() == 0:
-        swatches.append(_KIND_SWATCHES[NOT_SELECTED])
+        swatches.append(KIND_SWATCHES[NOT_SELECTED])
     caption = note(chunk_map.caption(labels, layout.noun) + ".")
     return join_html([tag("div", *panels, class_="map"), _legend(swatches), caption])
 
@@ -274,7 +191,7 @@ def _inline_image(pixels: NDArray[Any], palette: bytes, **attributes: object) ->
     return tag("img", src=f"data:image/png;base64,{data}", **attributes)
 
 
-def _legend(swatches: Sequence[_Swatch]) -> Html:
+def _legend(swatches: Sequence[Swatch]) -> Html:
     if not swatches:
         return Html()
     entries = (tag("span", tag("i", style=f"background:#{swatch.colour}"), swatch.label) for swatch in swatches)

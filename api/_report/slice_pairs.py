@@ -78,7 +78,7 @@ def slice_pairs(
         if isinstance(source_side, Slice):
             if _has_labels(result_side) and not _has_labels(source_side) and not is_warped:
                 backdrop = slices.under_result(source_side, source_box, result_box, regrid)
-            source_side = _permuted(source_side, regrid)
+            source_side = source_side.rearranged(regrid.permute)  # The same way round as the result's.
         sides = {"Source": source_side, "Result": result_side}
         chunks = sum(shown.chunks_read for shown in sides.values() if isinstance(shown, Slice))
         caption = _describe_window(result_box, layout, labels) + source_sentence
@@ -90,12 +90,6 @@ def slice_pairs(
 
 def _has_labels(side: Slice | str) -> bool:
     return isinstance(side, Slice) and side.labels is not None
-
-
-def _permuted(image: Slice, regrid: Regrid) -> Slice:
-    """A slice of the source, the same way round as the result's."""
-    labels = None if image.labels is None else regrid.permute(image.labels)
-    return Slice(regrid.permute(image.values), regrid.permute(image.kinds), image.chunks_read, labels)
 
 
 def open_result(store: Store, layout: Layout) -> OpenArray | str:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,11 @@ class Slice:
     kinds: NDArray[np.uint8]  # For each pixel: VALUE, NO_DATA and so on.
     chunks_read: int  # How many were asked for, whether or not they were there.
     labels: NDArray[Any] | None = None  # The values as exact integers, if the array holds labels.
+
+    def rearranged(self, move: Callable[[NDArray[Any]], NDArray[Any]]) -> "Slice":
+        """The same slice, with each of its arrays transposed, flipped or reshaped by one function."""
+        labels = None if self.labels is None else move(self.labels)
+        return Slice(move(self.values), move(self.kinds), self.chunks_read, labels)
 
 
 @dataclass(frozen=True)
