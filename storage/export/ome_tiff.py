@@ -11,20 +11,13 @@ from tilewright.core.grid import Box
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.regrid import is_number
 from tilewright.storage.conventions.placement import Placement
+from tilewright.storage.conventions.units import ome_unit
 from tilewright.storage.export.file_format import Advance, FileFormat, tiff_writer, write_level
 from tilewright.storage.export.image import Image, Values, import_library, require_one_long_axis
 from tilewright.storage.export.spool import Spool
 
 _SUBSTITUTE_TYPES = {"bool": "uint8", "float16": "float32", "int64": "int32", "uint64": "uint32"}
-_PREFIXES = {"atto": "a", "femto": "f", "pico": "p", "nano": "n", "micro": "µ", "milli": "m", "centi": "c", "": ""}
-_PREFIXES |= {"deci": "d", "hecto": "h", "kilo": "k", "mega": "M", "giga": "G", "tera": "T"}
-# OME-XML's symbol for each of OME-Zarr's units, and for other common spellings.
-_LENGTH_UNITS = {f"{name}meter": f"{symbol}m" for name, symbol in _PREFIXES.items()}
-_LENGTH_UNITS |= {"angstrom": "Å", "inch": "in", "foot": "ft", "yard": "yd", "mile": "mi", "parsec": "pc"}
-_LENGTH_UNITS |= {"um": "µm", "micron": "µm", "\N{GREEK SMALL LETTER MU}m": "µm"}
-_LENGTH_UNITS |= {name: name for name in ("pixel", "reference frame")}
-_TIME_UNITS = {f"{name}second": f"{symbol}s" for name, symbol in _PREFIXES.items()}
-_TIME_UNITS |= {"minute": "min", "hour": "h", "day": "d"}
+_ABSTRACT_LENGTHS = ("pixel", "reference frame")
 _ANNOTATION_KEYS = {"scale": "scale_factor", "offset": "add_offset", "unittype": "units"}
 
 
@@ -65,10 +58,8 @@ class OmeTiff(FileFormat):
             spacing = _spacing(image, axis, placement)
             if spacing is None:
                 continue
-            known_units = _TIME_UNITS if letter == "T" else _LENGTH_UNITS
-            unit = spacing.unit or "reference frame"  # If none were stated, readers would assume µm.
-            unit = known_units.get(unit, unit)
-            if unit not in known_units.values() or not spacing.size > 0:
+            unit = _symbol(spacing.unit, "duration" if letter == "T" else "length")
+            if unit is None or not spacing.size > 0:
                 stated = f"{spacing.size:g} {spacing.unit or 'with no unit'}"
                 notes.append(f"OME-TIFF cannot state the step along {image.axis_name(axis)}, which is {stated}.")
                 continue
@@ -111,6 +102,15 @@ class OmeTiff(FileFormat):
                 plane |= {field: origin + size * {"T": t, "Z": z}.get(letter, 0), f"{field}Unit": unit}
             planes.append(plane)
         return planes
+
+
+def _symbol(text: str | None, quantity: str) -> str | None:
+    """OME-XML's symbol for a unit of length or of duration. None if it has none."""
+    text = text or "reference frame"  # If none were stated, readers would assume µm.
+    if quantity == "length" and text in _ABSTRACT_LENGTHS:
+        return text
+    unit = ome_unit(text)
+    return unit.symbol if unit and unit.quantity == quantity else None
 
 
 def _group_axes(image: Image) -> dict[str, list[int]]:
