@@ -1,6 +1,5 @@
 """`tilewright report`: writes one HTML page that needs no other file. It changes nothing in the output."""
 
-import contextlib
 import os
 import time
 from pathlib import Path
@@ -13,8 +12,8 @@ from tilewright._report.zoom import asked_box
 from tilewright.core.errors import RefusedError, refusing_unreadable
 from tilewright.core.grid import Box
 from tilewright.core.result import OutputResult, Result, total_counts
-from tilewright.storage.conventions.axes import enclosing_image
 from tilewright.storage.locations import store_at
+from tilewright.storage.outputs.provenance import image_of_level
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning.patterns import NAME
 
@@ -101,12 +100,8 @@ def _zooms(outputs: list[OutputResult], region: str) -> dict[str, Box | RefusedE
 
 def _image_or_self(store: Store) -> Store:
     """The OME-Zarr image that an array is a level of, or else the store itself."""
-    ome, level_path = enclosing_image(store)
-    with contextlib.suppress(LookupError, TypeError):
-        if any(level["path"] == level_path for level in ome["multiscales"][0]["datasets"]):
-            for _ in level_path.split("/"):
-                store = store.split()[0]
-    return store
+    image = image_of_level(store)
+    return image.group if image else store
 
 
 def _store_name(store: Store) -> str:

@@ -1,7 +1,5 @@
 """The box of an array that a report's slices keep to."""
 
-import re
-
 import numpy as np
 
 from tilewright._report.slices import StageState
@@ -9,6 +7,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Box
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.checkpoint.record import JobRecord
+from tilewright.storage.checkpoint.regions import region_of
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning.option_values import parse_region
 from tilewright.tasks.planning.sources import describe_array
@@ -37,11 +36,9 @@ def selected_box(record: JobRecord, state: StageState) -> Box:
         on_grid = Box(tuple(row[0] for row in rows), tuple(row[-1] + 1 for row in rows))
         box = on_grid.scaled(layout.stored_object_shape).clipped(layout.shape)
     # Whole chunks are computed. The region itself is closer, if it was recorded on the axes that the output has.
-    bounds = [
-        (int(start), int(stop)) for start, stop in re.findall(r"(\d+):(\d+)", record.identity.get("region") or "")
-    ]
-    if len(bounds) == len(layout.shape) and "axis order" not in record.identity:
-        closer = Box(*zip(*bounds, strict=True)).overlap(box)
+    region = region_of(record.identity)
+    if region and len(region.shape) == len(layout.shape) and "axis order" not in record.identity:
+        closer = region.overlap(box)
         if closer.size and closer.covering(layout.stored_object_shape) == box.covering(layout.stored_object_shape):
             return closer
     return box

@@ -29,6 +29,11 @@ def is_inner_path(path: object) -> bool:
     return isinstance(path, str) and all(part and not part.startswith(".") for part in path.split("/"))
 
 
+def group_format(group: Store) -> int:
+    """The Zarr format of a group that exists."""
+    return 3 if read_document(group, "zarr.json") else 2
+
+
 def group_attributes(store: Store, *, optional: bool = False) -> Document | None:
     """The attributes of a group, or None if the store is no group.
 

@@ -150,9 +150,8 @@ class JobRecord:
     def _hashed_identities(self, other: "JobRecord") -> tuple[Document, Document]:
         """The identities of this record and another, with their secrets hashed under one salt so that they compare."""
         identity = self.identity_grown_to(other) if self.has_grown_to(other) else self.identity
-        return hash_secrets(with_region_of(identity, other.identity), self.salt), hash_secrets(
-            other.identity, self.salt
-        )
+        identity = with_region_of(identity, other.identity)
+        return hash_secrets(identity, self.salt), hash_secrets(other.identity, self.salt)
 
     def _layouts(self) -> Document:
         """Each stage's layout, by the stage's name."""

@@ -6,25 +6,26 @@ or None for all of it.
 
 import re
 
+from tilewright.core.grid import Box
 from tilewright.storage.arrays.documents import Document
 
 REGION = "region"
 
 
+def region_of(identity: Document) -> Box | None:
+    """The box that a job's --region selects of its result, if it has one."""
+    spans = re.findall(r"(\d+):(\d+)", identity.get(REGION) or "")
+    return Box(tuple(int(start) for start, _ in spans), tuple(int(stop) for _, stop in spans)) if spans else None
+
+
 def widens(was: Document, now: Document) -> bool:
     """Whether one identity has a larger region than another, which holds all of that one."""
-    if not was.get(REGION) or REGION not in now or was[REGION] == now[REGION]:
+    old, new = region_of(was), region_of(now)
+    if old is None or REGION not in now or old == new:
         return False
-    if now[REGION] is None:
-        return True
-    old, new = _spans(was[REGION]), _spans(now[REGION])
-    return len(old) == len(new) and all(c <= a and b <= d for (a, b), (c, d) in zip(old, new, strict=True))
+    return new is None or (len(old.shape) == len(new.shape) and new.overlap(old) == old)
 
 
 def with_region_of(identity: Document, wanted: Document) -> Document:
     """An identity with the region of another, if that widens it."""
     return identity | {REGION: wanted[REGION]} if widens(identity, wanted) else identity
-
-
-def _spans(region: str) -> list[tuple[int, int]]:
-    return [(int(start), int(stop)) for start, stop in re.findall(r"(\d+):(\d+)", region)]

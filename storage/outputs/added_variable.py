@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from xml.etree import ElementTree
 
 from tilewright.core.errors import RefusedError
-from tilewright.storage.arrays.documents import is_inner_path, read_document
+from tilewright.storage.arrays.documents import group_format, is_inner_path
 from tilewright.storage.checkpoint.marks import listed_arrays, mark_of
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.datasets.dataset import GDAL_SIDECAR, read_gdal_sidecar
@@ -85,7 +85,7 @@ def _require_fitting(group: Store, name: str, new: dict[str, RawArray]) -> None:
         held = ", ".join(listed_arrays(group) or ())
         return RefusedError(f"{name} cannot be added to {group}, which holds {held}: {reason}. {remedy}.")
 
-    zarr_format = 3 if read_document(group, "zarr.json") else 2
+    zarr_format = group_format(group)
     if new[name].document["zarr_format"] != zarr_format:
         raise refusal(f"that has Zarr format {zarr_format}", f"Add --zarr-format {zarr_format}")
     lengths = {dimension: length for array in new.values() for dimension, length in array.lengths.items()}

@@ -8,7 +8,7 @@ import contextlib
 import threading
 
 from tilewright.core.errors import RefusedError
-from tilewright.storage.arrays.documents import dump_json, group_attributes, is_inner_path, read_document
+from tilewright.storage.arrays.documents import dump_json, group_attributes, group_format, is_inner_path, read_document
 from tilewright.storage.checkpoint.marks import is_marked_complete, listed_arrays, read_record
 from tilewright.storage.conventions.images.label_image import LABEL_IMAGE, LABELS, read_label_names
 from tilewright.storage.outputs import consolidated
@@ -50,7 +50,7 @@ def _label_image_at(store: Store) -> Store | None:
 
 def _update_list(staging: Staging, labels: Store, withdrawn: str | None) -> bool:
     """Writes the group if it is absent or its list is wrong. Returns whether it was."""
-    zarr_format = 3 if read_document(labels.split()[0], "zarr.json") else 2
+    zarr_format = group_format(labels.split()[0])
     states = {name: _is_complete(labels.child(name)) for name in sorted(filter(is_inner_path, labels.names()))}
     if withdrawn:
         states[withdrawn] = False

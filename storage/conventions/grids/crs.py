@@ -61,12 +61,7 @@ def grid_mapping_wkt(stated: StatedCrs) -> str:
 
 def crs_unit(stated: StatedCrs) -> str:
     """The name of the unit of a CRS's coordinates, such as metre or degree."""
-    try:
-        import pyproj
-    except ImportError:
-        raise RefusedError(
-            f"Finding the unit of the CRS of {stated.store} needs pyproj. Run {install_command('tiff')}."
-        ) from None
+    pyproj = _import_pyproj(f"Finding the unit of the CRS of {stated.store}")
     with warnings.catch_warnings(action="ignore"):
         return str(_parse(pyproj, stated).axis_info[0].unit_name)
 
@@ -85,13 +80,7 @@ def differing_crs(first: StatedCrs, second: StatedCrs) -> tuple[str, str] | None
     """The names of two reference systems, or None if they are the same. The order of their axes does not count."""
     if first.spelling == second.spelling:
         return None
-    try:
-        import pyproj
-    except ImportError:
-        raise RefusedError(
-            f"{first.store} and {second.store} do not spell their CRS alike, and comparing those needs pyproj. "
-            f"Run {install_command('tiff')}."
-        ) from None
+    pyproj = _import_pyproj(f"{first.store} and {second.store} do not spell their CRS alike, and comparing those")
     with warnings.catch_warnings(action="ignore"):
         one, other = _parse(pyproj, first), _parse(pyproj, second)
         if _are_same(pyproj, one, other):
@@ -100,6 +89,15 @@ def differing_crs(first: StatedCrs, second: StatedCrs) -> tuple[str, str] | None
             if (converted := _in_unit_of(pyproj, stated, crs)) and _are_same(pyproj, converted, crs):
                 return None
         return _name(one), _name(other)
+
+
+def _import_pyproj(purpose: str) -> Any:
+    """Imports pyproj, or refuses in a sentence that begins with what needs it."""
+    try:
+        import pyproj
+    except ImportError:
+        raise RefusedError(f"{purpose} needs pyproj. Run {install_command('tiff')}.") from None
+    return pyproj
 
 
 def _parse(pyproj: Any, stated: StatedCrs) -> Any:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Shape
-from tilewright.storage.arrays.documents import Document, group_attributes, is_inner_path, read_document
+from tilewright.storage.arrays.documents import Document, group_attributes, group_format, is_inner_path, read_document
 from tilewright.storage.arrays.metadata import Metadata, read_metadata
 from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.conventions.axes import ImageLevel, axis_type, multiscale_axes
@@ -55,7 +55,7 @@ class LabelledImage:
                 f"The OME-Zarr metadata of {store} is not that of version 0.4 or 0.5 ({error!r}), so labels cannot be "
                 "added to it. Choose an output outside it."
             ) from None
-        image = cls(store, 3 if read_document(store, "zarr.json") else 2, levels)
+        image = cls(store, group_format(store), levels)
         read_label_names(labels, image.zarr_format)
         return image
 
