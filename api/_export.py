@@ -31,7 +31,7 @@ from tilewright.storage.export.georeference import is_georeferenced
 from tilewright.storage.export.image import Image, import_library
 from tilewright.storage.export.ome_tiff import OmeTiff
 from tilewright.storage.export.reader import BoxReader, changed_error
-from tilewright.storage.export.writer import Writer
+from tilewright.storage.export.writer import Exporter
 from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.downsampling import DownsampleMethod, downsampling
@@ -191,7 +191,7 @@ def _export(request: _Request, destination: Destination, control: SuspendControl
         log.info(f"The fill value stands in for {reader.absent:,} absent {noun}.")
 
     with _failing_on_storage_error(path), destination.scratch_folder() as folder:
-        written = Writer(plan.image, file_format, reader, _halving(plan), display, interrupt).write(folder)
+        written = Exporter(plan.image, file_format, reader, _halving(plan), display, interrupt).write(folder)
         _require_unchanged(request, plan, reader)
         interrupt()
         size = os.path.getsize(written.path)

@@ -11,7 +11,7 @@ _TIMEOUT_SECONDS = 150.0
 
 
 @dataclass(frozen=True)
-class Node(Generic[T]):
+class NodeAnswer(Generic[T]):
     """One node of a cluster, and the outcome of running a function on it."""
 
     name: str
@@ -21,7 +21,7 @@ class Node(Generic[T]):
     problem: str | None  # Why there is no answer.
 
 
-def on_every_node(address: str, function: Callable[[int], T]) -> list[Node[T]]:
+def on_every_node(address: str, function: Callable[[int], T]) -> list[NodeAnswer[T]]:
     """Runs `function` on each live node, and gives it the number of GPUs that Ray counts there."""
     with shared_connection.connected(address):
         import ray
@@ -36,12 +36,12 @@ def on_every_node(address: str, function: Callable[[int], T]) -> list[Node[T]]:
             for node, (_, gpus) in zip(nodes, sizes, strict=True)
         ]
         ray.wait(calls, num_returns=len(calls), timeout=_TIMEOUT_SECONDS)
-        results: list[Node[T]] = []
+        results: list[NodeAnswer[T]] = []
         for node, (cpus, gpus), call in zip(nodes, sizes, calls, strict=True):
             name = f"{node['NodeManagerHostname']} ({node['NodeID'][:6]})"
             try:
-                results.append(Node(name, cpus, gpus, answer=ray.get(call, timeout=1), problem=None))
+                results.append(NodeAnswer(name, cpus, gpus, answer=ray.get(call, timeout=1), problem=None))
             except ray.exceptions.RayError as error:
                 last_line = str(error).strip().splitlines()[-1]
-                results.append(Node(name, cpus, gpus, answer=None, problem=last_line))
+                results.append(NodeAnswer(name, cpus, gpus, answer=None, problem=last_line))
         return results

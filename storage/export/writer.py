@@ -26,7 +26,7 @@ _MAX_THREADS = 8
 _QUEUED_TILES = 256
 
 
-class Progress(Protocol):
+class ExportProgress(Protocol):
     """Receives the counts of an export as it goes."""
 
     def begin(self, name: str, done: int, total: int, object_bytes: float, noun: str) -> None: ...
@@ -44,14 +44,14 @@ class Written(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Writer:
+class Exporter:
     """The work of one export."""
 
     image: Image
     file_format: FileFormat
     reader: BoxReader
     halve: Callable[[NDArray[Any]], NDArray[Any]]  # Makes one pixel of each two by two.
-    progress: Progress
+    progress: ExportProgress
     interrupt: InterruptCheck
 
     def write(self, folder: str) -> Written:

@@ -20,7 +20,7 @@ from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.conventions.attributes import json_safe
 from tilewright.storage.formats.array_file import choose_chunks
 from tilewright.storage.formats.netcdf.reader import json_attributes
-from tilewright.storage.stores.memory import Folder, MemoryStore
+from tilewright.storage.stores.memory import MemoryFolder, MemoryStore
 from tilewright.storage.stores.store import Store
 
 _NUMERIC_KINDS = "biufc"
@@ -120,7 +120,7 @@ def _variable_store(array: Any, group: str) -> MemoryStore:
         fill = math.nan if variable.dtype.kind == "f" else 0  # To xarray, NaN is missing.
         return _held(variable, root, tuple(map(str, variable.dims)), attributes, fill)
 
-    folders: dict[str, Folder] = {group: {"zarr.json": dump_json({"zarr_format": 3, "node_type": "group"})}}
+    folders: dict[str, MemoryFolder] = {group: {"zarr.json": dump_json({"zarr_format": 3, "node_type": "group"})}}
     for name, coordinate in array.coords.variables.items():
         root = f"{group}/{name}"
         if coordinate.dtype.kind in _NUMERIC_KINDS:

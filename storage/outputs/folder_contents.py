@@ -12,28 +12,28 @@ from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import Store
 
 
-class Node(NamedTuple):
+class ZarrNode(NamedTuple):
     """A Zarr array or group within a folder."""
 
     path: str  # From that folder, so "" is the folder itself.
     is_array: bool
 
 
-def nodes_in(store: Store) -> Iterator[Node]:
+def nodes_in(store: Store) -> Iterator[ZarrNode]:
     """Each array and group within a folder, itself included."""
     folders, files = folders_and_files(store)
     is_array = ".zarray" in files or ("zarr.json" in files and has_zarr3_array(store))
     may_be_group = "zarr.json" in files or ".zgroup" in files
     is_starting_job = CHECKPOINT in folders and not may_be_group  # It has a checkpoint, but no metadata yet.
     if is_array or is_starting_job:
-        yield Node("", is_array=True)
+        yield ZarrNode("", is_array=True)
         return
     if may_be_group:
-        yield Node("", is_array=False)
+        yield ZarrNode("", is_array=False)
     for name in folders:
         if name != CHECKPOINT:
             for inner in nodes_in(store.child(name)):
-                yield Node(f"{name}/{inner.path}".rstrip("/"), inner.is_array)
+                yield ZarrNode(f"{name}/{inner.path}".rstrip("/"), inner.is_array)
 
 
 def metadata_within(store: Store, paths: Collection[str], zarr_format: int) -> dict[str, Document]:

@@ -27,8 +27,8 @@ class ProtectedPath(NamedTuple):
     role: str  # Completes the sentence "PATH is ...".
 
 
-class Image(NamedTuple):
-    """An OME-Zarr image."""
+class ImageLevels(NamedTuple):
+    """An OME-Zarr image, and the arrays of its resolutions."""
 
     group: Store
     levels: list[Store]
@@ -92,7 +92,7 @@ def _paths_of(source: Document, array: Store) -> Iterator[str]:
         yield _resolved(scheme + separator + posixpath.normpath(f"{root}/{relative}"))
 
 
-def image_of_level(store: Store) -> Image | None:
+def image_of_level(store: Store) -> ImageLevels | None:
     """The OME-Zarr image that lists an array as one of its levels, if there is one."""
     group = store
     for _ in range(_LEVEL_DEPTH):
@@ -104,7 +104,7 @@ def image_of_level(store: Store) -> Image | None:
             scales = attributes.get("ome", attributes)["multiscales"]
             paths = [level["path"].removeprefix("./").rstrip("/") for scale in scales for level in scale["datasets"]]
             levels = [group.child(path) for path in paths if is_inner_path(path)]
-            return Image(group, levels) if store in levels else None
+            return ImageLevels(group, levels) if store in levels else None
     return None
 
 

@@ -20,7 +20,7 @@ class BytesReader(Reader):
         return self._data[offset : offset + size]
 
 
-class Folder(Protocol):
+class MemoryFolder(Protocol):
     """The objects of one array or group. A dict of bytes is one."""
 
     def get(self, key: str, /) -> bytes | None:
@@ -31,7 +31,7 @@ class Folder(Protocol):
 class MemoryStore(Store):
     """Arrays and groups in memory, which cannot be listed. It stands for itself where a location is expected."""
 
-    folders: Mapping[str, Folder] = field(default_factory=dict, compare=False, repr=False)  # By their roots.
+    folders: Mapping[str, MemoryFolder] = field(default_factory=dict, compare=False, repr=False)  # By their roots.
 
     listable = False
 

@@ -16,7 +16,7 @@ from tilewright.storage.stream.wire import Frame
 FRAME_OVERHEAD_BYTES = 512  # The memory that it takes to hold a frame, besides its payload.
 
 
-class Destination(Protocol):
+class TransferSink(Protocol):
     """Where the bytes of one transfer go, in order."""
 
     def append(self, data: BytesLike) -> None:
@@ -26,7 +26,7 @@ class Destination(Protocol):
         """Frees what it holds."""
 
 
-D = TypeVar("D", bound=Destination)
+D = TypeVar("D", bound=TransferSink)
 
 
 class _Fragment(NamedTuple):

@@ -18,7 +18,7 @@ PART_BYTES = 16 << 20  # S3 takes 10,000 parts.
 _PARTS_IN_FLIGHT = 4
 
 
-class Destination(Protocol):
+class UploadTarget(Protocol):
     """What an upload needs of a bucket's staging."""
 
     store: BucketStore
@@ -36,7 +36,7 @@ class Destination(Protocol):
 class Upload:
     """A `Draft` in a bucket."""
 
-    def __init__(self, staging: Destination, key: str) -> None:
+    def __init__(self, staging: UploadTarget, key: str) -> None:
         self._staging = staging
         self._key = key
         self._hash = xxhash.xxh3_64()
@@ -80,7 +80,7 @@ class _MultipartUpload:
     obstore pulls parts from an iterator, so it needs a thread to wait on. An error there aborts the upload.
     """
 
-    def __init__(self, staging: Destination, key: str) -> None:
+    def __init__(self, staging: UploadTarget, key: str) -> None:
         self._staging = staging
         self._queue: queue.Queue[bytes | None] = queue.Queue(1)
         self._abandoned = False

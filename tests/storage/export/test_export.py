@@ -107,12 +107,12 @@ def geotiff(path, data, **profile):
 def during_export(monkeypatch, action):
     """Has something happen once, after the source has been read and before the file is named."""
 
-    def write_and_act(self, folder, original=writer.Writer.write):
+    def write_and_act(self, folder, original=writer.Exporter.write):
         written = original(self, folder)
         action()
         return written
 
-    monkeypatch.setattr(writer.Writer, "write", write_and_act)
+    monkeypatch.setattr(writer.Exporter, "write", write_and_act)
 
 
 @pytest.mark.parametrize("seed", range(25))
