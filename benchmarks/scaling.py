@@ -29,6 +29,7 @@ from tilewright.cluster.driver.open_pool import open_pool
 from tilewright.cluster.engine import scheduler as s
 from tilewright.cluster.engine import stage_runner
 from tilewright.cluster.ray import pool as ray_pool
+from tilewright.cluster.ray.actor_state import ActorState
 from tilewright.storage.checkpoint.ledger import Ledger, Record
 from tilewright.tasks.worker import messages as m
 
@@ -101,7 +102,7 @@ def ray_costs(members: int = 1000) -> tuple[float, float, float]:
         import ray
 
         actor = ray.remote(Echo).remote()
-        pool._actors = {worker: ray_pool._ActorState(actor) for worker in range(members)}
+        pool._actors = {worker: ActorState(actor) for worker in range(members)}
 
         def per_call(tiles: int) -> float:
             began, calls = time.process_time(), 0

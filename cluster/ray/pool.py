@@ -5,28 +5,26 @@ import itertools
 import logging
 import math
 import queue
-import secrets
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.cluster.pools.fair_shares import PARTS, Claim, Limit
 from tilewright.cluster.pools.metrics_sample import MetricsSample
-from tilewright.cluster.pools.pool import Mailbox, WorkerDied, WorkerEvent, WorkerLeaving, WorkerTaken
+from tilewright.cluster.pools.pool import WorkerDied, WorkerEvent, WorkerLeaving, WorkerTaken
 from tilewright.cluster.pools.preemption import Preemption
 from tilewright.cluster.ray import compat, connection, shared_connection
+from tilewright.cluster.ray.actor_state import RENEWAL_SECONDS, ActorState, renew
 from tilewright.cluster.ray.arbiter import Arbiter
-from tilewright.cluster.ray.idle_ray import Spare
 from tilewright.cluster.ray.metrics import Metrics
 from tilewright.cluster.ray.node import Node, NodeSettings
 from tilewright.cluster.ray.shared_connection import Cluster, PrivateCluster, SharedConnection
 from tilewright.core.errors import FailedError, TilewrightError
 from tilewright.core.version import installed_version
 from tilewright.tasks.usercode.payloads import Piece
-from tilewright.tasks.worker.messages import Command, Fault
+from tilewright.tasks.worker.messages import Command
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +35,6 @@ _WAITING_SECONDS = 2.0  # Before the wait for another run's connection is logged
 _MAX_SPARE_ACTORS = 64  # Actors that wait beyond the cluster's capacity.
 _DEMAND_SECONDS = 10.0  # A run that has asked for no worker for so long, as in an audit, claims none.
 _IDLE_SECONDS = 3.0  # A worker that has not been polled for so long has no tile.
-_RENEWAL_SECONDS = 2.0  # For how long the end of a run waits to hear which workers may serve another.
-_SPARES_NAMESPACE = "tilewright-spares"
 
 
 def workers_per_gpu(fraction: float) -> int:
@@ -49,25 +45,6 @@ def workers_per_gpu(fraction: float) -> int:
 def _gpu_parts(fraction: float) -> int:
     """A fraction of a GPU in Ray's whole parts, rounded down."""
     return math.floor(fraction * PARTS + 1e-6)
-
-
-@dataclass
-class _ActorState:
-    """What the pool knows of one worker's actor."""
-
-    actor: Any
-    spare: Spare | None = None  # Set if it can outlive the run.
-    mailbox: Mailbox = field(default_factory=Mailbox)
-    call: Any = None  # Ray's reference to the exchange that is under way.
-    node: str | None = None  # Known from its first reply. Until then the actor is pending.
-    silent_seconds: float = 0.0  # Since its last reply.
-    last_polled: float = -math.inf
-    listed: bool = False  # The engine has been told of it.
-    gpu: str = ""  # Which of its node's GPUs it has.
-    leaving: str | None = None  # Why it must commit what it has and stop, if it must.
-    deadline: float = math.inf  # When it is killed for another job, unless it has stopped by then.
-    taken: bool = False  # It has been killed for another job, and `poll` has yet to say so.
-    partial_line: str = ""  # What it has printed since its last newline.
 
 
 class RayPool:
@@ -115,8 +92,8 @@ class RayPool:
         self._workers_per_node = 1  # On the largest node.
 
         # The workers.
-        self._actors: dict[int, _ActorState] = {}
-        self._spares: list[_ActorState] = []  # Those of an earlier run, until this one needs them.
+        self._actors: dict[int, ActorState] = {}
+        self._spares: list[ActorState] = []  # Those of an earlier run, until this one needs them.
         self._lock = threading.Lock()  # Held to add or remove a worker, or to go through them.
         self._numbers = itertools.count()
         self._silence_limit = SILENCE_SECONDS
@@ -306,13 +283,12 @@ class RayPool:
 
         assert self._connection
         for spare in self._connection.take_spares():
-            with contextlib.suppress(ValueError):  # It has died.
-                actor = ray.get_actor(spare.name, _SPARES_NAMESPACE)
+            if state := ActorState.find(spare):
                 fits = self._keep_for and spare.settings == self._actor_settings()
                 if fits and not self._ready.is_set() and len(self._spares) < (self._max_workers or 0):
-                    self._spares.append(_ActorState(actor, spare))
+                    self._spares.append(state)
                 else:
-                    ray.kill(actor)
+                    ray.kill(state.actor)
 
     def _leave_spares(self) -> None:
         """Leaves a worker for the next run in place of each that this run has had.
@@ -327,17 +303,10 @@ class RayPool:
             for state in (*used, *self._spares):
                 ray.kill(state.actor)
             return
-        # One that is still starting is not waited for.
-        calls = [state.actor.renew.remote() if state.node else None for state in used]
-        if asked := [call for call in calls if call]:
-            ray.wait(asked, num_returns=len(asked), timeout=_RENEWAL_SECONDS)
-        for state, call in zip(used, calls, strict=True):
-            with contextlib.suppress(ray.exceptions.RayError):
-                if call and ray.get(call, timeout=0):
-                    self._spares.append(state)
-                    continue
-            ray.kill(state.actor)
-            self._spares.append(self._create_actor())
+        for state, is_renewed in zip(used, renew(used), strict=True):
+            if not is_renewed:
+                ray.kill(state.actor)
+            self._spares.append(state if is_renewed else self._create_actor())
         self._connection.spares += [state.spare for state in self._spares if state.spare]
 
     def _kill_and_refresh(self) -> None:
@@ -441,19 +410,8 @@ class RayPool:
         }
         return {"resources": resources, "arguments": arguments}
 
-    def _create_actor(self) -> _ActorState:
-        """Asks Ray for an actor, and returns at once. It stays pending until a node has room."""
-        import ray
-
-        from tilewright.cluster.ray.actor import Actor
-
-        settings = self._actor_settings()
-        # Ray cannot restart an actor whose large arguments were lost, so the pool replaces actors itself.
-        actor_class: Any = ray.remote(max_restarts=0, **settings["resources"])(Actor)
-        spare = Spare(secrets.token_hex(8), settings) if self._keep_for else None
-        if spare:
-            actor_class = actor_class.options(name=spare.name, namespace=_SPARES_NAMESPACE, lifetime="detached")
-        return _ActorState(actor_class.remote(**settings["arguments"]), spare)
+    def _create_actor(self) -> ActorState:
+        return ActorState.create(self._actor_settings(), outlives_run=bool(self._keep_for))
 
     def send(self, worker: int, command: Command) -> None:
         if state := self._actors.get(worker):
@@ -516,38 +474,18 @@ class RayPool:
                 self._stored_pieces[command] = ray.put(command)
             return self._stored_pieces[command]
 
-    def _receive(self, worker: int, state: _ActorState) -> WorkerEvent | None:
+    def _receive(self, worker: int, state: ActorState) -> WorkerEvent | None:
         """Takes the outcome of a call, and logs what the worker printed. None for a reply of an earlier session."""
         import ray
 
-        call = state.call
-        state.call = None
-        state.silent_seconds = 0.0
         try:
-            reply, (state.node, state.gpu), printed = ray.get(call)
+            reply, lines = state.take_reply()
         except ray.exceptions.RayError as error:
             self.evict(worker)
-            return self._classify_death(state, error)
-        *lines, state.partial_line = (state.partial_line + printed).split("\n")
+            return state.classify_death(error, is_draining=state.node in self._draining_nodes)
         for line in lines:
             log.info(f"worker {worker}: {line}")
         return reply if state.mailbox.is_current(reply) else None
-
-    def _classify_death(self, state: _ActorState, error: Exception) -> WorkerDied:
-        """Tells from Ray's error whether a worker was lost with its node, or crashed, perhaps through a tile."""
-        import ray
-
-        if state.taken:
-            return WorkerTaken()
-        text = str(error)
-        if state.node in self._draining_nodes or "node has died" in text or "node was terminated" in text:
-            return WorkerDied(None, "its node was lost")
-        if isinstance(error, ray.exceptions.ActorUnavailableError):
-            return WorkerDied(None, "it could not be reached")
-        if "error raised in its creation task" in text:
-            return WorkerDied(Fault(text.strip().splitlines()[-1], text), "it could not start")
-        summary = "The worker's process died: it exited, crashed, or was killed, perhaps for lack of memory."
-        return WorkerDied(Fault(summary, text), "its process died")
 
     def evict(self, worker: int) -> None:
         with self._lock:
@@ -569,7 +507,7 @@ class RayPool:
             leaves_spares = bool(self._keep_for) and self._ready.is_set()
             try:
                 if leaves_spares:
-                    self._background.join(2 * _RENEWAL_SECONDS)
+                    self._background.join(2 * RENEWAL_SECONDS)
             finally:
                 has_failed = self._error or (leaves_spares and self._background.is_alive())
                 self._connection.release(self._background, 0.0 if has_failed else self._keep_for)
