@@ -15,7 +15,7 @@ from tilewright._terminal.handler import showing_messages
 from tilewright._terminal.progress import ProgressDisplay
 from tilewright.cluster.driver.signals import suspending
 from tilewright.core.control import SuspendControl
-from tilewright.core.errors import FailedError, RefusedError, SuspendedError, refusing_unreadable
+from tilewright.core.errors import FailedError, RefusedError, SuspendedError, refusing_unreadable, without_own_frames
 from tilewright.core.formatting import format_bytes, format_first_few, plural
 from tilewright.core.grid import Box
 from tilewright.core.result import Counts, OutputResult, Result, StageResult
@@ -50,6 +50,7 @@ _OME_SUFFIXES = (".ome.tif", ".ome.tiff", ".ome.btf", ".ome.tf2", ".ome.tf8")
 _TIFF_SUFFIXES = (".tif", ".tiff")
 
 
+@without_own_frames
 def export(
     source: Location,
     file: Location,

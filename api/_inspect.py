@@ -12,6 +12,7 @@ from tilewright.core.errors import (
     TilewrightError,
     none_if_invalid,
     refusing_unreadable,
+    without_own_frames,
 )
 from tilewright.core.formatting import format_first_few
 from tilewright.core.result import Result
@@ -48,6 +49,7 @@ def _outputs(output: Location) -> list[Store]:
     return [array for array in found if array in begun or not (is_pattern(output) and array.exists())]
 
 
+@without_own_frames
 @refusing_unreadable()
 def status(output: Location) -> Result:
     """The state of an output, from its ledger and a listing of its chunks. It reads no chunk: `verify` does."""
@@ -66,6 +68,7 @@ def status(output: Location) -> Result:
     return replace(result, error=outputs[0].error) if len(outputs) == 1 else result
 
 
+@without_own_frames
 @refusing_unreadable()
 def pause(output: Location) -> Result:
     """Asks the run that holds an output to suspend, waits until it has, and returns the output's state."""
@@ -100,6 +103,7 @@ def _ask_to_pause(store: Store, runs: set[str]) -> lease.Holder | None:
     return holder
 
 
+@without_own_frames
 @refusing_unreadable()
 def verify(output: Location) -> Result:
     """Checks every chunk or shard against its checksum, and sees to it that the next run recomputes bad ones.

@@ -10,7 +10,7 @@ from tilewright._terminal.handler import showing_messages
 from tilewright._terminal.progress import ProgressDisplay
 from tilewright.cluster.driver.open_pool import usable_gpus
 from tilewright.cluster.pools import hardware
-from tilewright.core.errors import refusing_unreadable
+from tilewright.core.errors import refusing_unreadable, without_own_frames
 from tilewright.core.grid import Box
 from tilewright.core.validation import ShapeLike, parse_choice
 from tilewright.storage.conventions.description import ArrayDescription
@@ -25,6 +25,7 @@ from tilewright.tasks.worker.worker import open_device
 log = logging.getLogger("tilewright.preview")
 
 
+@without_own_frames
 def preview(
     source: Any,
     *steps: Step | StepType,
