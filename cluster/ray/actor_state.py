@@ -1,17 +1,20 @@
-"""The driver's side of one worker's actor: making it, taking its replies, and telling how it ended."""
+"""The driver's side of the workers' actors: making one, taking its replies, and giving it up or keeping it."""
 
 import contextlib
 import math
 import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilewright.cluster.pools.fair_shares import Limit
 from tilewright.cluster.pools.pool import Mailbox, WorkerDied, WorkerTaken
 from tilewright.cluster.ray.idle_ray import Spare
 from tilewright.tasks.worker.messages import Fault, Reply
 
 RENEWAL_SECONDS = 2.0  # For how long the end of a run waits to hear which workers may serve another.
+_IDLE_SECONDS = 3.0  # A worker that has not been polled for so long has no tile.
 _SPARES_NAMESPACE = "tilewright-spares"
 
 
@@ -81,6 +84,25 @@ class ActorState:
             return WorkerDied(Fault(text.strip().splitlines()[-1], text), "it could not start")
         summary = "The worker's process died: it exited, crashed, or was killed, perhaps for lack of memory."
         return WorkerDied(Fault(summary, text), "its process died")
+
+
+def hand_over(states: Sequence[ActorState], limit: Limit, grace: float) -> list[ActorState]:
+    """Has the workers beyond a limit leave. Returns those to kill now, since they are idle or have run out of time."""
+    now = time.monotonic()
+    staying = [state for state in states if not state.leaving]
+    # Those that wait for room go first, and then whole GPUs, since another job may have no use for a part of one.
+    staying.sort(key=lambda state: (state.node is None, state.node or "", state.gpu))
+    for state in staying[limit.workers :]:
+        state.leaving = "another job needs its room"
+    taken = []
+    for state in states:
+        if state.leaving and not state.taken:
+            if limit.outranked:
+                state.deadline = min(state.deadline, now + grace)
+            if state.node is None or now - state.last_polled > _IDLE_SECONDS or now > state.deadline:
+                state.taken = True
+                taken.append(state)
+    return taken
 
 
 def renew(states: Sequence[ActorState]) -> list[bool]:

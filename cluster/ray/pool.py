@@ -16,7 +16,7 @@ from tilewright.cluster.pools.metrics_sample import MetricsSample
 from tilewright.cluster.pools.pool import WorkerDied, WorkerEvent, WorkerLeaving, WorkerTaken
 from tilewright.cluster.pools.preemption import Preemption
 from tilewright.cluster.ray import compat, connection, shared_connection
-from tilewright.cluster.ray.actor_state import RENEWAL_SECONDS, ActorState, renew
+from tilewright.cluster.ray.actor_state import RENEWAL_SECONDS, ActorState, hand_over, renew
 from tilewright.cluster.ray.arbiter import Arbiter
 from tilewright.cluster.ray.metrics import Metrics
 from tilewright.cluster.ray.node import Node, NodeSettings
@@ -34,7 +34,6 @@ _REFRESH_SECONDS = 1.0  # Between two listings of the cluster's nodes.
 _WAITING_SECONDS = 2.0  # Before the wait for another run's connection is logged. One that is merely closing is quicker.
 _MAX_SPARE_ACTORS = 64  # Actors that wait beyond the cluster's capacity.
 _DEMAND_SECONDS = 10.0  # A run that has asked for no worker for so long, as in an audit, claims none.
-_IDLE_SECONDS = 3.0  # A worker that has not been polled for so long has no tile.
 
 
 def workers_per_gpu(fraction: float) -> int:
@@ -347,22 +346,7 @@ class RayPool:
         self._limit = self._arbiter.limit(claim, total)
         if self._limit:
             with self._lock:
-                self._hand_over(self._limit)
-
-    def _hand_over(self, limit: Limit) -> None:
-        """Has the workers beyond a limit leave, and kills those of them that are idle or have run out of time."""
-        now = time.monotonic()
-        staying = [state for state in self._actors.values() if not state.leaving]
-        # Those that wait for room go first, and then whole GPUs, since another job may have no use for a part of one.
-        staying.sort(key=lambda state: (state.node is None, state.node or "", state.gpu))
-        for state in staying[limit.workers :]:
-            state.leaving = "another job needs its room"
-        for state in self._actors.values():
-            if state.leaving and not state.taken:
-                if limit.outranked:
-                    state.deadline = min(state.deadline, now + self._grace)
-                if state.node is None or now - state.last_polled > _IDLE_SECONDS or now > state.deadline:
-                    state.taken = True
+                for state in hand_over(list(self._actors.values()), self._limit, self._grace):
                     self._kill_queue.put(state.actor)
 
     def _refresh_nodes(self) -> None:
