@@ -8,6 +8,8 @@ from tilewright.core.formatting import format_first_few, format_shape
 from tilewright.core.redaction import escape_controls, redact
 from tilewright.core.result import OutputResult, Result, total_counts
 from tilewright.storage.locations import store_at
+from tilewright.storage.outputs.result_file import ResultFile
+from tilewright.storage.outputs.table_files import TABLE_SUFFIXES
 
 _MAX_OUTPUTS = 10
 _MAX_CHARACTERS = 600
@@ -30,7 +32,13 @@ class ResultViewer:
         from tilewright.storage.outputs.opening import open_array, open_table  # zarr-python is slow to import.
 
         with refusing_unreadable():
-            return open_table(store_at(output.table["path"])) if output.table else open_array(store_at(output.path))
+            if output.table:
+                return open_table(store_at(output.table["path"]))
+            store = store_at(output.path)
+            file = ResultFile.written_by(store)  # `status` gives only the checkpoint of a file.
+            if file and not file.name.lower().endswith(TABLE_SUFFIXES):
+                raise RefusedError(f"`stats` makes no array. Its figures are in {file.location}.")
+            return open_table(file.location) if file else open_array(store)
 
     def html(self, result: Result) -> str:
         state = f"{result.state} in {result.seconds:.1f} s" if result.seconds else result.state

@@ -53,6 +53,13 @@ def test_a_table_opens_as_columns(name, data, source):
     labels, sizes, *_, means = columns.values()
     assert (labels.tolist(), sizes.tolist()) == ([1, 2, 3], np.bincount(data.ravel())[1:].tolist())
     assert (labels.dtype.kind in "iu", means.dtype.kind, means.tolist()) == (True, "f", [1, 2, 3])
+    np.testing.assert_equal(tw.status(name).open(), columns)
+
+
+def test_a_file_of_statistics_does_not_open_as_its_checkpoint(data, source):
+    tw.stats(source, to="s.json", inline=True)
+    with pytest.raises(tw.RefusedError, match=r"s\.json"):
+        tw.status("s.json").open()
 
 
 @tw.task(halo=0, table=True)
