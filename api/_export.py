@@ -137,7 +137,7 @@ class _Request:
 
     def _find_array(self) -> tuple[Location, tuple[str, ...] | None, Placement | None]:
         """The array that the source stands for. If it is an image, also the names of its axes and its placement."""
-        store = source_at(self.source)
+        store, axes, placement = source_at(self.source), None, None
         if images := find_images(store):
             first, *others = paths = list(images.full_resolutions)
             if others:
@@ -145,9 +145,8 @@ class _Request:
                     f"{store} has {len(paths):,} images, and a file holds one. "
                     f"Add the path of one: {format_first_few(paths, len(paths), 3)}."
                 )
-            location = input_for(ArrayPair(self.source, self.file.root), self.source)
-            return location, images.axes(first), images.placement(first)
-        return input_for(ArrayPair(self.source, self.file.root), self.source), None, None
+            axes, placement = images.axes(first), images.placement(first)
+        return input_for(ArrayPair(self.source, self.file.root), self.source), axes, placement
 
     def _choose_format(self, image: Image) -> ExportFormat:
         if self.name.endswith(_OME_SUFFIXES):

@@ -43,7 +43,7 @@ def _outputs(output: Location) -> list[Store]:
     begun = {array for array in found if read_record(array) or lease.latest_holder(array)}
     if not begun:
         problem = "is not the output of a Tilewright job" if store.exists() else "does not exist"
-        many = ", with {name} in place of a wildcard" * ("*" in store.root)
+        many = ", with {name} in place of a wildcard" if "*" in store.root else ""
         raise RefusedError(f"{store} {problem}. Give the OUTPUT of a `tilewright run`{many}.")
     # A pattern may match other things too, the sources among them.
     return [array for array in found if array in begun or not (is_pattern(output) and array.exists())]

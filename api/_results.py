@@ -4,7 +4,7 @@ from typing import Any
 
 from tilewright._report.markup import Html, tag, truncate
 from tilewright.core.errors import RefusedError, refusing_unreadable
-from tilewright.core.formatting import format_first_few, format_shape
+from tilewright.core.formatting import format_devices, format_first_few, format_shape
 from tilewright.core.redaction import escape_controls, redact
 from tilewright.core.result import OutputResult, Result, total_counts
 from tilewright.storage.locations import store_at
@@ -54,7 +54,7 @@ class ResultViewer:
             "Plan": plan and f"{format_shape(plan['shape'])} of {plan['dtype']}; {plan['tiles']:,} tiles to compute",
             "File": result.export and result.export["path"],
             "Job": result.submission,
-            "Workers": ", ".join(f"{result.devices.count(name)} x {name}" for name in dict.fromkeys(result.devices)),
+            "Workers": format_devices(result.devices),
             "Bottleneck": result.bottleneck,
             "Error": result.error,
         }

@@ -13,6 +13,11 @@ PAUSE_REASON = "`tilewright pause`"
 PREEMPTION_REASON = "a preemption notice"
 
 
+def suspension(reason: str) -> SuspendedError:
+    """The error of a run that was suspended for this reason."""
+    return SuspendedError(f"Suspended by {reason}. Run the same command to continue.")
+
+
 class SuspendControl:
     """The request that a run suspend, if there is one. Safe to set in a signal handler, since it takes no lock."""
 
@@ -30,4 +35,4 @@ class SuspendControl:
     def check(self) -> None:
         """Raises SuspendedError if the run has been asked to suspend."""
         if self.reason:
-            raise SuspendedError(f"Suspended by {self.reason}. Run the same command to continue.")
+            raise suspension(self.reason)

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright._terminal.handler import showing_messages
 from tilewright._terminal.progress import ProgressDisplay
 from tilewright.cluster.driver.signals import suspending
-from tilewright.core.control import SuspendControl
+from tilewright.core.control import PAUSE_REASON, SuspendControl
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError, refusing_unreadable
 from tilewright.core.formatting import format_first_few
 from tilewright.core.result import Counts, OutputResult, Result, StageResult
@@ -118,7 +118,7 @@ def _wait_until_complete(
             display.advance(arrived_count - shown)
             shown = arrived_count
             if replica.lease.pause_requested:
-                control.suspend("`tilewright pause`")
+                control.suspend(PAUSE_REASON)
 
 
 def _close_replica(

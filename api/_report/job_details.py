@@ -13,12 +13,14 @@ from tilewright.core.result import OutputResult
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.checkpoint.job_identity import without_hashes
 from tilewright.storage.checkpoint.record import JobRecord
+from tilewright.storage.checkpoint.regions import region_of
 from tilewright.storage.checkpoint.run_status import ThroughputHistory
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.computation import SOURCE
+from tilewright.tasks.compute.job import MASK
 
-_INPUT_TITLES = {SOURCE: "Source", "--mask": "Mask"}
+_INPUT_TITLES = {SOURCE: "Source", MASK: "Mask"}
 
 
 def job_details(
@@ -43,8 +45,8 @@ def _rows(
         yield "Several versions", "\n".join(record.code_changes)
     if record.earlier_meaning:
         yield "Earlier version", record.earlier_meaning
-    if region := record.identity.get("region"):
-        yield "Region", region
+    if region := region_of(record.identity):
+        yield "Region", str(region)
     if devices:
         yield "Devices", format_devices(devices)
     if history:

@@ -17,7 +17,7 @@ from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.engine.stage_runner import SetupError
 from tilewright.cluster.pools.pool import Pool
 from tilewright.cluster.pools.sharing import PoolView, SharedPool
-from tilewright.core.control import SuspendControl
+from tilewright.core.control import SuspendControl, suspension
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError, refusing_unreadable
 from tilewright.core.logs import job_logger, naming_output
 from tilewright.core.result import Result
@@ -140,7 +140,7 @@ class Batch:
         problems = [output for output in outputs if output.error is not None]
         error: TilewrightError | None = None
         if self._control.reason and states["complete"] + states["failed"] + states["refused"] < len(outputs):
-            error = SuspendedError(f"Suspended by {self._control.reason}. Run the same command to continue.")
+            error = suspension(self._control.reason)
         elif problems:
             text = problem_text(problems, len(outputs) - states["complete"], len(outputs))
             if states["refused"] == len(outputs):

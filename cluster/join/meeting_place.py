@@ -9,9 +9,9 @@ from dataclasses import replace
 import xxhash
 
 from tilewright.cluster.join.notice import Notice
-from tilewright.core.control import PAUSE_REASON, InterruptCheck
+from tilewright.core.control import PAUSE_REASON, InterruptCheck, suspension
 from tilewright.core.errors import FencedError, HeldError
-from tilewright.core.result import Result
+from tilewright.core.result import error_result
 from tilewright.storage.checkpoint.lease import TAKEOVER_SECONDS, Holder, Lease, latest_holder, request_pause
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import Location, store_at
@@ -102,11 +102,10 @@ class MeetingPlace:
             found = True
             if not self.is_vacant:
                 request_pause(self.store, self.holder)
-            elif lease := self.take(replace(notice, outcome=_PAUSED.to_dict()), interrupt):
+            elif lease := self.take(
+                replace(notice, outcome=error_result(suspension(PAUSE_REASON)).to_dict()), interrupt
+            ):
                 lease.release("suspended")
             time.sleep(self.poll_seconds)
             interrupt()
         return found
-
-
-_PAUSED = Result(state="suspended", error=f"Suspended by {PAUSE_REASON}. Run the same command to continue.")

@@ -87,10 +87,6 @@ class VirtualZarr(ReadOnlyStore):
             stamps = array_file.file_stamps(ravel(index[:split], self.layout.grid[:split]))
         return _LazyReader(self._chunk_version(stamps), lambda: self._read_chunk(array_file, index))
 
-    def version(self, key: str) -> Version:
-        reader = self.open(key)
-        return ABSENT if reader is None else reader.version
-
     def contains_path(self, path: str) -> bool:
         """Whether a path lies within the file, whichever of its arrays is read, or is a further file of the source."""
         return f"{path}/".startswith(f"{self.file}/") or self.is_backed_by(path)

@@ -2,12 +2,12 @@
 
 Start with `output`, which decides whether a folder is this job's, clears it, and marks the array complete or not.
 `group` does the same for a Zarr group around several arrays, which know it as an `enclosing_group`. `result_file` is
-the file of `measure` or `stats`, and `table_files` encodes a table for it.
+the file of `measure`, `stats` or a table task. `table_sorting` orders its rows, and `table_files` encodes them.
 
 - Before anything is deleted, `overwrite_guard` sorts the `folder_contents` into what goes and what stays. `provenance`
   protects the sources, and `added_arrays` what others have put in a group.
 - While an array is incomplete, `unfinished_fill` makes its gaps read as missing. `consolidated` keeps the copies of its
   metadata true. `label_listing` has an OME-Zarr image list its labels while they are complete.
 - `format_1_group` keeps the files of a group whose job began in checkpoint format 1.
-- `status` and `verify` serve the commands of those names.
+- `status` and `verify` serve the commands of those names, and `opening` serves `Result.open`.
 """

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import xxhash
 
-from tilewright.storage.stores.store import ABSENT, Extent, Reader, Store, Version
+from tilewright.storage.stores.store import Extent, Reader, Store, Version
 
 
 class BytesReader(Reader):
@@ -51,10 +51,6 @@ class MemoryStore(Store):
     def open(self, key: str, first: Extent | None = None) -> BytesReader | None:
         data = self.folders[self.root].get(key) if self.exists() else None
         return None if data is None else BytesReader(data)
-
-    def version(self, key: str) -> Version:
-        reader = self.open(key)
-        return ABSENT if reader is None else reader.version
 
     def names(self, folder: str = "") -> list[str]:
         return []

@@ -115,9 +115,12 @@ class Store(ABC):
         with reader:
             return bytes(reader.read(0, reader.version.size))
 
-    @abstractmethod
     def version(self, key: str) -> Version:
-        """An object's current version, or ABSENT."""
+        """An object's current version, or ABSENT. A store that can tell it without opening the object does so."""
+        if (reader := self.open(key)) is None:
+            return ABSENT
+        with reader:
+            return reader.version
 
     @abstractmethod
     def names(self, folder: str = "") -> list[str]:

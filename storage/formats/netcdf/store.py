@@ -17,7 +17,7 @@ from tilewright.storage.formats.netcdf.text import TextArray
 from tilewright.storage.formats.virtual_zarr import VirtualZarr
 from tilewright.storage.stores.memory import BytesReader
 from tilewright.storage.stores.readonly import ReadOnlyStore
-from tilewright.storage.stores.store import ABSENT, Extent, Reader, Store, Version
+from tilewright.storage.stores.store import Extent, Reader, Store, Version
 
 _METADATA_KEY = "zarr.json"
 
@@ -88,10 +88,6 @@ class NetcdfStore(ReadOnlyStore):
             return BytesReader(dump_json({"zarr_format": 3, "node_type": "group", "attributes": attributes}))
         name, _, rest = key.partition("/")
         return self.child(name).open(rest, first) if rest else None
-
-    def version(self, key: str) -> Version:
-        reader = self.open(key)
-        return ABSENT if reader is None else reader.version
 
     def names(self, folder: str = "") -> list[str]:
         member = self._member(folder)
