@@ -52,11 +52,11 @@ def with_needed_coordinates(store: Store, replacement: Replacement, new: Mapping
 
     Refuses if the `new` arrays would put those variables on another grid.
     """
-    lengths = {name: length for array in new.values() for name, length in _dimension_lengths(array)}
+    lengths = {name: length for array in new.values() for name, length in array.lengths.items()}
     needed: set[str] = set()
     for path in replacement.kept:
         for name, array in read_with_coordinates(store, [path]).items():
-            for dimension, length in _dimension_lengths(array):
+            for dimension, length in array.lengths.items():
                 if lengths.get(dimension, length) != length:
                     reason = f"the length of its dimension {dimension} would go from {length} to {lengths[dimension]}"
                     raise cannot_keep_error(store, path, reason)
@@ -68,11 +68,6 @@ def with_needed_coordinates(store: Store, replacement: Replacement, new: Mapping
                     raise cannot_keep_error(store, path, f"this job would change its coordinate {name}")
     deleted = [path for path in replacement.deleted if path not in needed]
     return Replacement(deleted, kept=[*replacement.kept, *sorted(needed)])
-
-
-def _dimension_lengths(array: RawArray) -> Iterator[tuple[str, int]]:
-    """The name and length of each of an array's named dimensions."""
-    return ((name, length) for name, length in zip(array.dimensions, array.document["shape"], strict=False) if name)
 
 
 def same_coordinate(old: RawArray, new: RawArray) -> bool:

@@ -10,6 +10,7 @@ from tilewright.storage.arrays.metadata import XARRAY_NAMES
 from tilewright.storage.checkpoint.marks import listed_arrays, mark_of
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.outputs.consolidated import ZARR2_LISTING
+from tilewright.storage.outputs.overwrite_guard import parent_groups
 from tilewright.storage.stores.store import Store
 
 _FILE_COORDINATES = ("y", "x")  # The only arrays that format 1 wrote beside the result of a file.
@@ -31,7 +32,7 @@ def contents_as_stored(
     if planned.consolidated is not None:
         planned = _only(planned, {*store.names(), *map(_name, _listing(store)), *arrays})
     stored = _stored_documents(store, planned)
-    parents = {parent for path in arrays for parent in _parents(path)}
+    parents = parent_groups(arrays) - {""}
     documents = {
         key: stored[key] or data
         for key, data in planned.documents.items()
@@ -100,8 +101,3 @@ def _same(stored: bytes | None, planned: bytes) -> bool:
 def _name(key: str) -> str:
     """The array or file of the group itself that a key belongs to."""
     return key.partition("/")[0]
-
-
-def _parents(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[:count]) for count in range(1, len(parts))]
