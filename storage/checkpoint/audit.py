@@ -37,9 +37,7 @@ class Expectation(NamedTuple):
     ctimes: Hashes | None = None  # The same with ctimes for stamps. None if ctimes do not count.
     outside: Mask | None = None  # The stored objects that the region or mask leaves out.
     preserves_fill: bool = False  # Whether a stored object whose sources are all absent is known to be all fill.
-    digests_are_checksums: bool = (
-        False  # Whether the digests are of checksums, so that another digest means other content.
-    )
+    digests_are_checksums: bool = False  # If so, another digest means other content.
 
 
 class Audit:
