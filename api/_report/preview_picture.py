@@ -18,6 +18,7 @@ from tilewright.storage.formats.in_memory import memory_store
 from tilewright.tasks.preview.preview import Preview
 
 _SIDE = 512  # Of the region that is shown by default, in the source's pixels. A smaller plane is enlarged to about it.
+_VOLUME_SIDE, _VOLUME_DEPTH = 256, 64  # Of that region, for steps that join planes.
 _MAX_SIDE = 2048  # A larger plane is shrunk to it.
 _MIN_SIDE = 48  # A thinner one is stretched to it.
 _MAX_SOURCE_PIXELS = 1 << 26
@@ -45,12 +46,20 @@ class Picture(NamedTuple):
 
 
 def middle_region(preview: Preview) -> Box:
-    """A box in the middle of the result, within one plane."""
+    """A box in the middle of the result: one plane, or a volume if the steps find objects or holes in 3-D.
+
+    In one plane alone, `min_size` would remove large objects, and every hole would be open.
+    """
     result = preview.result
+    plane = choose_planes(result.shape, result.spatial)[0]
+    across = [axis for axis, n in enumerate(result.shape) if n > 1 and result.spatial[axis] and axis not in plane]
+    sides = dict.fromkeys(plane, _SIDE)
+    if across and preview.joins_planes:
+        sides = dict.fromkeys(plane, _VOLUME_SIDE) | {across[-1]: _VOLUME_DEPTH}
     lengths = [1] * len(result.shape)
-    for axis in choose_planes(result.shape, result.spatial)[0]:
+    for axis, side in sides.items():
         scale = min(abs(float(result.from_source.axes[axis].scale)), 1.0)
-        lengths[axis] = min(max(int(_SIDE * scale), 1), result.shape[axis])
+        lengths[axis] = min(max(int(side * scale), 1), result.shape[axis])
     return _centred(Box.whole(result.shape), tuple(lengths))
 
 

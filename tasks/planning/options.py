@@ -140,7 +140,7 @@ def declared(options: type) -> dict[str, Option]:
 class PreviewOptions(TypedDict, total=False):
     """The options of the command `preview`."""
 
-    region: Annotated[Region | None, Option("The box of the result. By default a plane in its middle.", "A:B,C:D")]
+    region: Annotated[Region | None, Option("The box of the result. By default one in its middle.", "A:B,C:D")]
     inputs: Annotated[Mapping[str, Location] | None, declared(RunOptions)["inputs"]]
     nodata: Annotated[float | Literal["none"] | None, declared(RunOptions)["nodata"]]
     stored_values: Annotated[bool, declared(RunOptions)["stored_values"]]

@@ -30,7 +30,7 @@ from tilewright.tasks.planning.output_plan import plan_image
 from tilewright.tasks.planning.patterns import is_many
 from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.preview.evaluation import Evaluator
-from tilewright.tasks.steps.step import JobChain, Step, StepType, as_step
+from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepType, as_step
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,11 @@ class Preview:
     def layout(self) -> Layout:
         """How a run would store it."""
         return self._output.metadata.layout
+
+    @property
+    def joins_planes(self) -> bool:
+        """Whether a step that is applied to the box alone may find objects or holes that span several planes."""
+        return any(step.ends_chain and not _has_flat_tiles(step) for step in self._resolved)
 
     def compute(self, box: Box, device: Device) -> Array:
         """A box of the result, on the device."""
@@ -170,6 +175,11 @@ class Preview:
                 spans = [(0, 1) if axis is None else (part.start[axis], part.stop[axis]) for axis in axes]
                 values[name] = evaluator.read(self._plan.sources[name], Box(*zip(*spans, strict=True)))
         return values
+
+
+def _has_flat_tiles(step: ResolvedStep) -> bool:
+    """Whether a step is given one plane at a time, as a 2-D model is."""
+    return any(operation.tile and sum(length > 1 for length in operation.tile) <= 2 for operation in step.operations)
 
 
 def _stand_in(name: str, shape: Shape, dtype: DType) -> Source:

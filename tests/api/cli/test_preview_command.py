@@ -30,7 +30,7 @@ def halves(path="preview.png"):
 
 
 def test_labels_are_in_colour_beside_the_source(tmp_path):
-    done = preview("threshold", "level=10", "label")
+    done = preview("threshold", "level=10", "label", "--region", "1:2")
     assert "Right: [1:2, 0:32, 0:64] of the result, 2 labels in colour" in done.stdout
     assert "applied it to the box alone" in done.stderr
     before, after = (half[::8, ::8] for half in halves())
@@ -72,3 +72,26 @@ def test_it_replaces_only_an_earlier_preview_and_names_a_tasks_error(tmp_path):
     (tmp_path / "broken.py").write_text("import tilewright as tw\n@tw.task(halo=0)\ndef f(tile):\n    return 1 / 0\n")
     said = preview("broken.py:f", status=1).stderr
     assert "ZeroDivisionError" in said and "return 1 / 0" in said and "chain.py" not in said
+
+
+@pytest.mark.parametrize("steps", ["threshold level=0 fill_holes label min_size=100", "found.py:solid"])
+def test_by_default_objects_are_found_in_a_volume_as_a_run_finds_them(steps, tmp_path):
+    data = np.zeros((70, 16, 16), "uint8")
+    data[30:40, 4:12, 4:12] = 1  # Its 64 pixels in a plane are fewer than min_size.
+    data[34:37, 7:9, 7:9] = 0
+    write("cube.zarr", data, 70, dimension_names=tuple("zyx"))
+    (tmp_path / "found.py").write_text(
+        "import tilewright as tw\nfrom scipy import ndimage\n@tw.task(halo=4, instances=True, min_size=100)\n"
+        "def solid(tile):\n    return ndimage.binary_fill_holes(tile).astype(int)\n"
+    )
+    done = CliRunner().invoke(app, ["preview", "cube.zarr", *steps.split(), "--device", "cpu"])
+    assert "Right: [35:36, 0:16, 0:16] of the result, 1 label in colour" in done.stdout
+    assert (halves()[1][::32, ::32].any(axis=2) == data[31]).all()
+
+
+def test_by_default_a_2d_model_is_run_on_one_plane(tmp_path):
+    (tmp_path / "flat.py").write_text(
+        "import tilewright as tw\n@tw.task(halo={'y': 4, 'x': 4}, instances=True)\n"
+        "def planes(tile):\n    print('called')\n    return (tile > 0).astype(int)\n"
+    )
+    assert preview("flat.py:planes").stderr.count("called") == 1
