@@ -1,6 +1,7 @@
 """Parses the values of the options that shape a job. They arrive as typed words or as Python values."""
 
 import contextlib
+import operator
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -41,7 +42,10 @@ def parse_region(value: Region | None, array: ArrayDescription) -> Box | None:
     try:
         parts = _region_parts(value)
         with _refusing_plainly():
-            given = by_position("--region", parts, array.axes) if isinstance(parts, Mapping) else dict(enumerate(parts))
+            if isinstance(parts, Mapping):  # Without a name, "10,20" could be a slip for 10:20.
+                given = {axis: _as_range(part) for axis, part in by_position("--region", parts, array.axes).items()}
+            else:
+                given = dict(enumerate(parts))
         ranges = [range(length)[_as_slice(given.get(axis, ":"))] for axis, length in enumerate(whole)]
         if any(each.step != 1 for each in ranges):
             raise ValueError
@@ -50,7 +54,7 @@ def parse_region(value: Region | None, array: ArrayDescription) -> Box | None:
     except (ValueError, TypeError):
         raise RefusedError(
             "--region takes START:STOP for each axis, such as 0:64,:,100:200, or with names z=0:64,x=100:200, "
-            f"not {value!r}."
+            f"not {value!r}. A named axis also takes one position, as in c=0."
         ) from None
     if len(given) > len(whole) or not all(ranges[axis] for axis in given):
         raise RefusedError(f"--region {value} selects nothing of an array of {format_shape(whole)}.")
@@ -65,6 +69,14 @@ def _region_parts(value: Region) -> Any:
     if "=" not in value:
         return words
     return NamedValues.of((name.strip(), part) for name, part in (word.split("=") for word in words))
+
+
+def _as_range(part: Any) -> Any:
+    """One position as a range of length 1. Anything else is returned as it is."""
+    if isinstance(part, slice | bool) or (isinstance(part, str) and ":" in part):
+        return part
+    position = int(part) if isinstance(part, str) else operator.index(part)
+    return slice(position, position + 1 or None)
 
 
 def _as_slice(part: Any) -> slice:

@@ -16,7 +16,7 @@ from tilewright.core.validation import ShapeLike
 from tilewright.storage.locations import Location
 
 DeviceChoice = Literal["auto", "gpu", "cpu"]
-Region = str | slice | Sequence[slice] | Mapping[str, slice | str]
+Region = str | slice | Sequence[slice] | Mapping[str, slice | int | str]
 
 
 @dataclass(frozen=True)

@@ -268,3 +268,12 @@ def test_what_cannot_be_previewed_is_refused_with_a_remedy(source, tmp_path):
         with pytest.raises(tw.FailedError, match=message):
             tw.preview(source, ops.copy, region=region)
     assert_same(tw.preview(source, ops.copy, region="2:"), data[2:])
+
+
+def test_a_named_axis_of_a_region_takes_one_position_and_stays(source):
+    write(source, data := noise((2, 3, 8)), 4, dimension_names=tuple("cyx"))
+    for region in ("c=0,y=-1,x=2:5", {"c": np.int64(0), "y": 2, "x": slice(2, 5)}):
+        assert np.array_equal(tw.preview(source, tw.ops.copy, region=region), data[:1, 2:, 2:5])
+    for region, problem in (("c=2", "selects nothing"), ("c=-3", "selects nothing"), ({"c": 0.5}, "one position")):
+        with pytest.raises(tw.RefusedError, match=problem):
+            tw.preview(source, tw.ops.copy, region=region)
