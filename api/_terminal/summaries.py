@@ -3,6 +3,7 @@
 from typing import Any
 
 from tilewright.core.formatting import plural
+from tilewright.core.redaction import escape_controls
 from tilewright.core.result import Result
 
 _MAX_BARS = 16
@@ -36,6 +37,8 @@ def _channel_table(channels: list[dict[str, Any]]) -> list[str]:
     rows = []
     if any(channel["channel"] is not None for channel in channels):
         rows.append(["channel", *(str(channel["channel"]) for channel in channels)])
+    if any("name" in channel for channel in channels):
+        rows.append(["name", *(escape_controls(" ".join(channel["name"].split())) for channel in channels)])
     for name in ("count", "missing"):
         rows.append([name, *(f"{channel[name]:,}" for channel in channels)])
     for name in ("min", "max", "mean", "std"):

@@ -88,9 +88,13 @@ class StatsPlan:
         channel_size = math.prod(self.array.shape) // max(channel_count, 1)
         # A channel with no valid value has no row.
         rows = {channel: row for row, channel in enumerate(counts.get("channel", np.zeros(0)).tolist())}
+        names = self.array.channel_names if self.channel is not None and self.channel == self.array.channel else ()
         described = []
         for channel in range(channel_count):
-            statistics = {"channel": None if self.channel is None else channel, "count": 0, "missing": channel_size}
+            statistics: dict[str, Any] = {"channel": None if self.channel is None else channel}
+            if names:
+                statistics["name"] = names[channel]
+            statistics |= {"count": 0, "missing": channel_size}
             statistics |= dict.fromkeys(("min", "max", "mean", "std", "percentiles", "histogram"))
             row = rows.get(channel)
             if row is not None:

@@ -213,7 +213,7 @@ class StatsRequest(_SummaryRequest):
             raise RefusedError(f"Statistics are written as JSON, but --to is {file.name}. Give a .json file.")
         checkpoint = self._checkpoint(source, to)
         array = _open(source, checkpoint, self.options["nodata"], reading)
-        counting = plan_stats(array.description, self.channel_axis, self.bins, self.percentiles)
+        counting = plan_stats(array.with_details(None).description, self.channel_axis, self.bins, self.percentiles)
         parameters = {"channel_axis": counting.channel, "nodata": describe_value(array.description.nodata)}
         parameters |= _decodings({SOURCE: array})
         # Narrower types are counted value by value, so their tables serve any bins and percentiles.

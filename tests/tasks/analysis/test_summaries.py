@@ -236,3 +236,10 @@ def test_refusals(call, message, tmp_path):
     with pytest.raises(tw.RefusedError, match=message):
         call()
     assert snapshot(tmp_path) == before
+
+
+def test_statistics_name_the_channels_of_a_hyperstack():
+    metadata = {"axes": "ZCYX", "Labels": ["DAPI", "FISH"] * 2}
+    tifffile.imwrite("cells.tif", noise((2, 2, 5, 5)), imagej=True, metadata=metadata)
+    assert invoke("stats", "cells.tif", "--inline").stdout.splitlines()[1].split() == ["name", "DAPI", "FISH"]
+    assert all("name" not in each for each in tw.stats("cells.tif", channel_axis="z", inline=True).statistics)
