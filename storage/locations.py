@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from tilewright.core.errors import RefusedError, refusing_unreadable
+from tilewright.core.result import Result
 from tilewright.storage.formats.detect import detect_format, require_same_as_link
 from tilewright.storage.formats.reading import DEFAULT_READING, Reading
 from tilewright.storage.stores.folder import FolderStore
@@ -48,6 +49,8 @@ def source_at(location: Location, reading: Reading = DEFAULT_READING) -> Store:
 
 def location_of(location: Any) -> Any:
     """The path or URL of a `zarr.Array` or `zarr.Group`. Another array is refused, and the rest returned as it is."""
+    if isinstance(location, Result):
+        raise RefusedError("A result is not an array. Give its output's path, or `result.open()`.")
     zarr = sys.modules.get("zarr")  # It is slow to import, and whoever has one of its arrays has imported it.
     if zarr is None or not isinstance(location, zarr.Array | zarr.Group):
         if hasattr(location, "__array__") and not isinstance(location, str):

@@ -34,9 +34,10 @@ def parse_statistics(value: Sequence[str] | str | None) -> tuple[str, ...]:
     if value is None:
         return ("mean",)
     words = value.split(",") if isinstance(value, str) else value
-    if not isinstance(words, Sequence) or not words:
+    # All are listed, since the nearest name to "median" is another statistic.
+    if not isinstance(words, Sequence) or not words or any(str(word).strip() not in STATISTICS for word in words):
         raise RefusedError(f"--stats takes some of {','.join(STATISTICS)}, not {value!r}.")
-    return tuple(dict.fromkeys([*(parse_choice("--stats", str(word).strip(), STATISTICS) for word in words), "count"]))
+    return tuple(dict.fromkeys([*(str(word).strip() for word in words), "count"]))
 
 
 def run_table(labels: Any, start: Any, length: Any) -> Table:

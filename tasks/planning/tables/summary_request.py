@@ -1,6 +1,7 @@
 """Calls of `measure` and `stats`: jobs whose result is a file, with their checkpoint beside it."""
 
 import functools
+import logging
 import shutil
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -46,6 +47,8 @@ from tilewright.tasks.planning.tables.file_job import file_job, require_free, ta
 from tilewright.tasks.planning.tables.measure_units import physical_frame
 from tilewright.tasks.steps.decoding import decoding_identity
 from tilewright.tasks.usercode.fingerprint import describe_value
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +162,7 @@ class MeasureRequest(_SummaryRequest):
         measuring = plan_measure(labels, arrays[IMAGE].description if IMAGE in arrays else None, named)
         if IMAGE in arrays and not reading.format_1:
             require_image_on_grid(arrays[SOURCE], arrays[IMAGE], measuring.image_axes)
+            _warn_if_swapped(arrays[SOURCE], arrays[IMAGE])
         frame = self._frame(arrays, measuring)
         measuring = replace(measuring, statistics=parse_statistics(self.stats), background=background, frame=frame)
         inputs = {key: array.source for key, array in arrays.items()}
@@ -244,6 +248,15 @@ class StatsRequest(_SummaryRequest):
         if self.options["stored_values"]:
             asked += " stored values"
         return store_at(f".{_stem(source)}-stats-{xxhash.xxh3_64_hexdigest(asked.encode())}{CHECKPOINT_SUFFIX}")
+
+
+def _warn_if_swapped(labels: OpenedArray, image: OpenedArray) -> None:
+    """Warns if only the image is marked as labels. That is no error, since other programs do not mark theirs."""
+    if image.description.categorical and not image.description.binary and not labels.description.categorical:
+        log.warning(
+            f"The image, {image.source.store}, holds labels, and each value of {labels.source.store} is taken for "
+            "an object. If you meant the reverse, give the labels first."
+        )
 
 
 def _began_without_slabs(checkpoint: Store, measuring: MeasurePlan, inputs: dict[str, Source]) -> bool:

@@ -219,6 +219,8 @@ def test_an_image_means_its_full_resolution(source, output):
         (lambda: tw.measure("labels", to="t.xlsx"), "must end in .csv or .parquet"),
         (lambda: tw.measure("labels", to="labels/t.csv"), "lies inside the source"),
         (lambda: tw.measure("label"), "Did you mean"),
+        (lambda: tw.measure("labels", "labels", stats="mean,median"), "some of mean,.*not 'mean,median'"),
+        (lambda: tw.measure(tw.Result("complete")), r"not an array\. Give .*result\.open"),
         (lambda: tw.stats("complex"), "holds complex numbers"),
         (lambda: tw.stats("labels", to="floats", overwrite=True), "is a folder"),
         (lambda: tw.stats("values.npy", to="values.npy", overwrite=True), "is the source itself"),
@@ -243,3 +245,12 @@ def test_statistics_name_the_channels_of_a_hyperstack():
     tifffile.imwrite("cells.tif", noise((2, 2, 5, 5)), imagej=True, metadata=metadata)
     assert invoke("stats", "cells.tif", "--inline").stdout.splitlines()[1].split() == ["name", "DAPI", "FISH"]
     assert all("name" not in each for each in tw.stats("cells.tif", channel_axis="z", inline=True).statistics)
+
+
+def test_measure_says_when_its_arrays_look_swapped(source, output, capsys):
+    write(source, noise((8, 8), "u1"), 4)
+    run(source, output, tw.ops.threshold(level=128), tw.ops.label())
+    tw.measure(output, source, to="right.csv", inline=True)
+    assert "give the labels first" not in capsys.readouterr().err
+    tw.measure(source, output, to="swapped.csv", inline=True)
+    assert capsys.readouterr().err.count("give the labels first") == 1
