@@ -239,6 +239,9 @@ def _log_recomputations(stage: Stage, audit: Audit) -> None:
     reasons = {"their source changed": stale, "they are missing": audit.missing, "they are damaged": audit.damaged}
     for reason, mask in reasons.items():
         if count := int(mask.sum()):
+            if mask is stale and stage.target.folder:  # Keys of intermediate results would tell a user nothing.
+                log.info(f"Recomputing {count:,} of the {layout.noun}s of {stage.name!r}, as their input changed.")
+                continue
             examples = stage.target.example_keys(np.flatnonzero(mask))
             log.info(f"Recomputing {count:,} of the {layout.noun}s, as {reason}: {examples}")
 

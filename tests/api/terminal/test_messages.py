@@ -53,3 +53,11 @@ def test_counts_say_what_they_count(words, counted, source, output):
     write(source, noise((4, 4)), 2)
     assert f"{counted} done" in invoke("run", source, output, *words, "--inline").stderr
     assert f"{counted} are intact" in invoke("verify", output).stdout
+
+
+def test_widening_a_trial_names_the_stages_that_it_repeats_and_none_of_their_files(source, output, capsys):
+    write(source, noise((8, 8)), 4)
+    run(source, output, tw.ops.label(), region="0:4")
+    run(source, output, tw.ops.label())
+    printed = capsys.readouterr().err
+    assert "of 'number components', as their input changed." in printed and ".tilewright" not in printed
