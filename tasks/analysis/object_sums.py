@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.validation import parse_choice
 from tilewright.storage.arrays.tables import Table
 from tilewright.tasks.analysis.blocks import group_by
 from tilewright.tasks.compute.arrays import Array, DType, array_module, extreme_value, to_host
@@ -34,10 +33,13 @@ def parse_statistics(value: Sequence[str] | str | None) -> tuple[str, ...]:
     if value is None:
         return ("mean",)
     words = value.split(",") if isinstance(value, str) else value
-    # All are listed, since the nearest name to "median" is another statistic.
-    if not isinstance(words, Sequence) or not words or any(str(word).strip() not in STATISTICS for word in words):
+    if not isinstance(words, Sequence) or not words:
         raise RefusedError(f"--stats takes some of {','.join(STATISTICS)}, not {value!r}.")
-    return tuple(dict.fromkeys([*(str(word).strip() for word in words), "count"]))
+    names = [str(word).strip() for word in words]
+    for name in names:
+        if name not in STATISTICS:  # All are listed, since the nearest name to "median" is another statistic.
+            raise RefusedError(f"--stats cannot be {name!r}. Choose from: {', '.join(STATISTICS)}.")
+    return tuple(dict.fromkeys([*names, "count"]))
 
 
 def run_table(labels: Any, start: Any, length: Any) -> Table:
