@@ -96,6 +96,8 @@ def state_of(value: Any) -> object:
 def _tensor_state(value: Any) -> object:
     """The dtype, shape and elements of a PyTorch tensor. Its pickle would not do, as that holds a memory address."""
     tensor = value.detach().cpu()
+    if tensor.is_quantized:  # NumPy has no such type. The integers and their values together imply the scales.
+        return str(tensor.dtype), _tensor_state(tensor.int_repr()), _tensor_state(tensor.dequantize())
     return str(tensor.dtype), tuple(tensor.shape), TensorElements(tensor)
 
 

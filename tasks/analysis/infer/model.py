@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import io
-import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from tilewright.core.errors import FailedError, RefusedError
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Shape
 from tilewright.tasks.analysis.infer.cropping import find_crop
+from tilewright.tasks.analysis.infer.graph_identity import describe_exported, describe_scripted
 from tilewright.tasks.analysis.infer.heads import UnusableModelError
 from tilewright.tasks.analysis.infer.model_file import ModelFile, read_model_file
 from tilewright.tasks.analysis.infer.modes import EXPORT_REMEDY, ModelContents
@@ -33,7 +33,7 @@ from tilewright.tasks.analysis.infer.torch_network import (
 from tilewright.tasks.analysis.infer.weights import pack_with_weights
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.usercode.code_survey import CodeUses, survey_code
-from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
+from tilewright.tasks.usercode.fingerprint import describe_code
 from tilewright.tasks.usercode.packed_task import PackedTask
 from tilewright.tasks.usercode.parameters import map_instances
 from tilewright.tasks.usercode.shipped_files import ShippedPath
@@ -72,13 +72,11 @@ class Model:
             raise RefusedError(f"model is an ONNX {type(model).__name__}. Give the path of its file instead.")
         # These two cannot be pickled, and their files differ from one save to the next.
         elif isinstance(model, (torch := import_torch()).jit.ScriptModule | torch.jit.ScriptFunction):
-            graph = re.sub(r"___torch_mangle_\d+\.| # .*|%[\w.]+", "", str(model.inlined_graph))
-            code = re.sub(r"___torch_mangle_\d+\.", "", model.code)
-            self._identity = describe_value({"code": (graph, code), "state": _scripted_state(model)})
+            self._identity = describe_scripted(model)
             with warnings.catch_warnings(action="ignore"):
                 self._packed = _packed_file(ModelFile("scripted", _saved(torch.jit.save, model)))
         elif isinstance(model, torch.export.ExportedProgram):
-            self._identity = describe_value({"code": model.graph_module.code, **model.state_dict, **model.constants})
+            self._identity = describe_exported(model, chooses_output=output is not None)
             self._packed = _packed_file(ModelFile("exported", _saved(torch.export.save, model)))
         elif callable(model) and not isinstance(model, type):
             self._identity = {"code": describe_code(model, EXPORT_REMEDY)}
@@ -243,16 +241,3 @@ def _saved(save: Callable[[Any, io.BytesIO], object], model: Any) -> ShippedPath
     file = io.BytesIO()
     save(model, file)
     return ShippedPath("model", {".": file.getvalue()})
-
-
-def _scripted_state(model: Any) -> list[Any]:
-    """A TorchScript model's weights, and the plain attributes that its code may read."""
-    if not hasattr(model, "modules"):  # It is a function.
-        return [model.code_with_constants[1].const_mapping] if hasattr(model, "code_with_constants") else []
-    torch = import_torch()
-    state = []
-    for module in model.modules():
-        attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]
-        by_name = sorted(attributes, key=lambda pair: pair[0])
-        state.append([pair for pair in by_name if not isinstance(pair[1], torch._C.ScriptModule)])
-    return state
