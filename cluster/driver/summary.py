@@ -51,4 +51,9 @@ def closing_lines(result: Result, stats: RunStats, nouns: str) -> list[str]:
 
 def version_lines(code_changes: list[str]) -> list[str]:
     """A line that says so if several versions of the code made an output."""
-    return [f"  Several versions made this output: {'; then '.join(code_changes)}."] if code_changes else []
+    if not code_changes:
+        return []
+    return [
+        f"  Several versions made this output: {'; then '.join(code_changes)}.",
+        "  To have one version make it all, choose a new output or delete this one, since --overwrite resumes it.",
+    ]

@@ -120,7 +120,8 @@ def _compare_dicts(path: str, was: Document, now: Document) -> Iterator[str]:
         if key == "code" and isinstance(old, dict) and isinstance(new, dict):
             changed = [name for name in old | new if old.get(name) != new.get(name)]
             if changed:
-                yield f"the code of {', '.join(changed)} changed"
+                what = "the code or weights" if path.endswith(" model") else "the code"
+                yield f"{what} of {', '.join(changed)} changed"
         else:
             yield from compare(_inner_path(path, key), old, new)
 

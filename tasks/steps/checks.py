@@ -51,6 +51,8 @@ def axis_index(name: str, value: Any, array: ArrayDescription) -> int:
 
 def axis_indices(name: str, value: Any, array: ArrayDescription) -> tuple[int, ...]:
     """The indices of one axis or several, each given as `axis_index` takes it. Refuses one that is given twice."""
+    if isinstance(value, str) and "," in value and value not in array.axes:  # As the command line writes them.
+        value = [axis.strip() for axis in value.split(",")]
     indices = tuple(axis_index(name, axis, array) for axis in (value if isinstance(value, tuple | list) else [value]))
     if not indices or len(set(indices)) < len(indices):
         raise RefusedError(f"{name} must list some axes, each once, but is {value!r}.")

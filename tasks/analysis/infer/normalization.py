@@ -28,7 +28,10 @@ class Normalization:
         except (TypeError, ValueError):
             shown = value.tolist() if isinstance(value, np.ndarray) else value
             per_channel = f", or [[MEANS],[STDS]] with {channels} of each for the channels" if channels > 1 else ""
-            raise RefusedError(f"normalize must be window, or MEAN,STD{per_channel}, but is {shown!r}.") from None
+            message = f"normalize must be window, or MEAN,STD{per_channel}, but is {shown!r}."
+            if channels == 1 and isinstance(shown, tuple | list) and any(hasattr(part, "__len__") for part in shown):
+                message += " The array counts as one channel. If it has several, give channel_axis."
+            raise RefusedError(message) from None
         if not (np.isfinite([means, deviations]).all() and (deviations > 0).all()):
             raise RefusedError(
                 "normalize needs finite means, and then standard deviations above 0, "

@@ -166,6 +166,7 @@ def test_with_consent_the_output_says_that_several_versions_made_it(task_from, s
     changes = ["the file lab/gain.npy changed"]
     assert run(source, output, step).outputs[0].code_changes == changes
     assert f"Several versions made this output: {changes[0]}" in invoke("status", output).stdout
+    assert "delete this one, since --overwrite resumes it" in invoke("status", output).stdout
     invoke("report", output, "--to", "report.html")
     assert changes[0] in (output.parent / "report.html").read_text()
     set_gain(4)

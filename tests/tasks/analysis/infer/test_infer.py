@@ -245,7 +245,7 @@ def test_a_module_is_told_from_other_weights(source, output):
     write(source, noise((8, 8)), 8)
     run(source, output, tw.ops.infer(network(2), window=8))
     assert run(source, output, tw.ops.infer(network(2), window=8, batch=1)).objects.computed == 0
-    with pytest.raises(tw.RefusedError, match=r"changed.*--accept new-code"):
+    with pytest.raises(tw.RefusedError, match=r"code or weights of .* changed.*--accept new-code"):
         run(source, output, tw.ops.infer(network(2, seed=1), window=8))
 
 

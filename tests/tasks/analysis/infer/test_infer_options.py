@@ -248,3 +248,14 @@ def test_large_weights_arrive_intact_and_are_held_once_outside_pytorch(saved, so
     tracemalloc.stop()
     assert peak < 1.7 * (32 << 20)
     assert_close(read(output), predict(model, data[None]))
+
+
+def test_flips_may_be_written_as_on_the_command_line(source, output):
+    write(source, noise((8, 8), "float32"), 8, dimension_names=["y", "x"])
+    run(source, output, tw.ops.infer(model := nn.Conv2d(1, 1, 3, padding=1), window=8, flips="y, x"))
+    assert run(source, output, tw.ops.infer(model, window=8, flips=("y", "x"))).objects.computed == 0
+
+
+def test_values_for_channels_that_the_array_does_not_name_ask_for_their_axis():
+    with pytest.raises(tw.RefusedError, match=r"counts as one channel.*channel_axis"):
+        tw.preview(noise((2, 8, 8)), tw.ops.infer(nn.Identity(), window=(8, 8), normalize=[[1, 2], [3, 4]]))
