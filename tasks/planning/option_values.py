@@ -50,7 +50,7 @@ def parse_region(value: Region | None, array: ArrayDescription) -> Box | None:
     except (ValueError, TypeError):
         raise RefusedError(
             "--region takes START:STOP for each axis, such as 0:64,:,100:200, or with names z=0:64,x=100:200, "
-            f"not {value!r}."
+            f"not {value!r}. Those count pixels, not coordinates, and one position is written as 3:4."
         ) from None
     if len(given) > len(whole) or not all(ranges[axis] for axis in given):
         raise RefusedError(f"--region {value} selects nothing of an array of {format_shape(whole)}.")

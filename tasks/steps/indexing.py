@@ -24,6 +24,7 @@ from tilewright.tasks.steps.step import ResolvedStep, Step, StepInput
 
 _WHOLE_NUMBER = re.compile(r"[+-]?\d+")
 _SLICE = re.compile(r"([+-]?\d+)?:([+-]?\d+)?(?::([+-]?\d+)?)?")
+_BY_COORDINATE = " A coordinate's value is not looked up: give its position, as for xarray's isel."
 _OTHER_AXES = "..."
 
 
@@ -121,7 +122,7 @@ def _choice(word: str, array: ArrayDescription, axis: int) -> int | slice:
         return choice
     if word in names:
         raise RefusedError(f"several channels are named {word}. Give the position of one.")
-    known = f" Its channels are {', '.join(names)}." if names else ""
+    known = f" Its channels are {', '.join(names)}." if names else _BY_COORDINATE
     if _WHOLE_NUMBER.fullmatch(word):
         raise RefusedError(f"{word} is beyond {label}, which has length {length:,}. Positions count from 0.{known}")
     raise RefusedError(f"{label} takes a position or START:STOP:STEP, in whole numbers, not {word!r}.{known}")

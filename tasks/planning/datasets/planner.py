@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.core.control import InterruptCheck
-from tilewright.core.errors import RefusedError
+from tilewright.core.errors import MissingAxisError, RefusedError
 from tilewright.core.formatting import format_first_few
 from tilewright.core.grid import Shape
 from tilewright.storage.checkpoint.marks import copied_arrays
@@ -19,6 +19,7 @@ from tilewright.storage.conventions.raw_array import LARGE_BYTES
 from tilewright.storage.formats.reading import DEFAULT_READING
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.outputs.group import Group
+from tilewright.tasks.analysis.reduction import reduce
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.planning.array_pairs import ArrayPair, OutputGroup, input_for
 from tilewright.tasks.planning.datasets.variable_choice import Trial, choose_variables
@@ -28,6 +29,7 @@ from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob
 from tilewright.tasks.planning.sources import open_array
 from tilewright.tasks.steps.filters import copy
+from tilewright.tasks.steps.indexing import select
 from tilewright.tasks.steps.step import Step, StepInput, StepType, as_step
 
 log = logging.getLogger(__name__)
@@ -163,23 +165,31 @@ class DatasetPlanner:
 def _try_steps(steps: Sequence[Step], step_input: StepInput, first: Trial | None) -> Trial:
     """Resolves the steps against a variable, to see along which of its axes they work.
 
-    Their values for each axis are for those of the `first` variable.
+    Their values for each axis are for those of the `first` variable. Any other skips a `reduce` along axes that it
+    lacks, as it would if that were a job of its own.
     """
     source = array = step_input.array
     axes: set[str | None] = set()
+    reduced: dict[int, set[str | None]] = {}
     taken = []
     for position, given in enumerate(steps):
         step = step_for(given, first.steps[position][1], array.axes) if first else given
+        if first and position in first.reduced and first.reduced[position].isdisjoint(array.axes):
+            continue
         resolved = step.resolve(replace(step_input, array=array))
+        if step.type is reduce:
+            reduced[position] = set(array.axes) - set(resolved.result.axes)
         taken.append((step, array))
         for operation in resolved.operations:
             axes.update(axis for axis, halo in zip(array.axes, operation.halo, strict=False) if halo)
         if resolved.ends_chain:
             axes.update(axis for axis, spatial in zip(array.axes, array.spatial, strict=True) if spatial)
         array = resolved.result
+    if len(taken) < len(steps) and all(step.type is select for step, _ in taken):  # Carrying it over cuts it too.
+        raise MissingAxisError("It has none of the axes to reduce.")
     unchanged = {axis.origin for axis in array.from_source.axes if axis.is_unchanged}
     axes.update(axis for number, axis in enumerate(source.axes) if number not in unchanged)
-    return Trial(array, axes.intersection(source.axes), taken)
+    return Trial(array, axes.intersection(source.axes), taken, reduced)
 
 
 @contextlib.contextmanager

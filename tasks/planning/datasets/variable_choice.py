@@ -19,6 +19,7 @@ class Trial(NamedTuple):
     result: ArrayDescription
     axes: set[str | None]  # The axes along which they read neighbours, or which they rescale or drop.
     steps: list[tuple[Step, ArrayDescription]]  # Each as the variable takes it, with its input.
+    reduced: dict[int, set[str | None]]  # The axes that each `reduce` drops, by its position among the steps.
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ def choose_variables(
     """The candidates that have the axes which the steps need, the one with the most axes first.
 
     Those on the dataset's grid do, unless a step names an axis that they lack. Any other does if it has every axis
-    along which the steps work, as a time series has for a filter along time alone.
+    along which the steps work, as a time series has for a filter along time alone. Of the axes that are reduced, a
+    candidate may lack some.
     """
     ranked = sorted(candidates, key=lambda name: _importance(candidates[name]), reverse=True)
     grid = _plane(candidates[ranked[0]]) or set(candidates[ranked[0]].axes)
@@ -45,10 +47,13 @@ def choose_variables(
     chosen: dict[str, Chosen] = {}
     needed: set[str | None] = set()
     dropped: set[str | None] = set()
+    reduced: set[str | None] = set()
     missing: MissingAxisError | None = None
-    for name in [*gridded, *(name for name in ranked if name not in gridded)]:
+    queue = [*gridded, *(name for name in ranked if name not in gridded)]
+    for name in queue:
         source = candidates[name]
-        has_needed_axes = bool(needed) and needed <= set(source.axes) and not set(source.axes) <= dropped
+        axes = set(source.axes)
+        has_needed_axes = bool(needed & axes) and needed - reduced <= axes and not axes <= dropped
         if chosen and not (only_copies or name in gridded or has_needed_axes):
             continue
         try:
@@ -57,7 +62,10 @@ def choose_variables(
             missing = missing or error
             continue
         if not chosen:
-            needed, dropped = trial.axes, set(source.axes) - set(trial.result.axes)
+            needed, dropped = trial.axes, axes - set(trial.result.axes)
+            reduced = reduced.union(*trial.reduced.values())
+            if reduced:  # Those that were passed over may have lacked only some of these.
+                queue += queue[: queue.index(name)]
         elif unlike := (trial.axes ^ needed).intersection(source.axes, candidates[first := next(iter(chosen))].axes):
             raise RefusedError(
                 f"The steps would treat the axis {min(map(str, unlike))} differently in {first} and {name}, whose axes "
