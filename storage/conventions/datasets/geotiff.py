@@ -1,5 +1,6 @@
 """A GeoTIFF's result as a dataset, since GDAL and xarray take its transform from coordinate arrays."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,18 +33,32 @@ class Raster(Variable):
     def group_contents(self, output: OutputDescription) -> GroupContents:
         """A group's contents with a grid mapping, and the coordinates `y` and `x` of the pixels' centres."""
         result = output.metadata
+        zarr_format = result.layout.zarr_format
         lengths = dict(zip(result.names or (), result.layout.shape, strict=True))
         contents = GroupContents({})
         if mapping := _grid_mapping(result.attributes):
-            _add_scalar(contents, _GRID_MAPPING, mapping, result.layout.zarr_format)
-        if _is_upright(result.attributes):  # There is no transform once a step has dropped one of its axes.
-            pixel_width, _, left, _, pixel_height, top = result.attributes[TRANSFORM]
-            for name, edge, step in (("y", top, pixel_height), ("x", left, pixel_width)):
-                centres = edge + step * (np.arange(lengths[name]) + 0.5)
-                files = build_coordinate(name, centres, {"axis": name.upper()}, result.layout.zarr_format)
+            _add_scalar(contents, _GRID_MAPPING, np.int64(0), mapping, zarr_format)
+        for name, edge, step in self._grid_axes(output):
+            centres = edge + step * (np.arange(lengths.get(name, 1)) + 0.5)
+            if name in lengths:
+                files = build_coordinate(name, centres, {"axis": name.upper()}, zarr_format)
                 contents.add_array(name, files.documents, files.chunks)
+            else:
+                _add_scalar(contents, name, centres[0], {"axis": name.upper()}, zarr_format)
         contents.consolidate(self.name, result)
         return contents
+
+    def _grid_axes(self, output: OutputDescription) -> Iterator[tuple[str, float, float]]:
+        """The name, first edge and pixel size of `y` and `x`, as far as they still have a place on Earth."""
+        if TRANSFORM in output.metadata.attributes:
+            yield from _upright_axes(output.metadata.attributes)
+            return
+        # A result that has lost one of the two, as a transect has, has no transform. The source's places the rest.
+        regrid = output.array.from_source
+        for origin, (name, edge, step) in enumerate(_upright_axes(read_metadata(self.store).attributes), -2):
+            axis = regrid.axis_from(regrid.rank + origin)
+            if axis and not axis.is_mixed:
+                yield name, edge + step * float(axis.shift), step / float(axis.scale)
 
 
 def find_raster(store: Store) -> Raster | None:
@@ -76,6 +91,14 @@ def _is_upright(attributes: Document) -> bool:
     return bool(transform and transform[1] == 0 and transform[3] == 0)
 
 
+def _upright_axes(attributes: Document) -> list[tuple[str, float, float]]:
+    """The name, first edge and pixel size of `y` and `x`, if there is an upright transform."""
+    if not _is_upright(attributes):
+        return []
+    pixel_width, _, left, _, pixel_height, top = attributes[TRANSFORM]
+    return [("y", top, pixel_height), ("x", left, pixel_width)]
+
+
 def _grid_mapping(attributes: Document) -> Document:
     """The CRS, transform and control points, as rioxarray has them in a grid mapping."""
     mapping = {}
@@ -90,11 +113,10 @@ def _grid_mapping(attributes: Document) -> Document:
     return mapping
 
 
-def _add_scalar(contents: GroupContents, name: str, attributes: Document, zarr_format: int) -> None:
-    """Adds a coordinate of the whole group that has no axes, and is there for its attributes."""
-    zero = np.int64(0)
-    layout = replace(Layout.plain((1,), zero.dtype, (1,), zero.tobytes(), zarr_format), scalar=True)
+def _add_scalar(contents: GroupContents, name: str, value: np.generic, attributes: Document, zarr_format: int) -> None:
+    """Adds a coordinate of the whole group that has no axes."""
+    layout = replace(Layout.plain((1,), value.dtype, (1,), bytes(value.itemsize), zarr_format), scalar=True)
     if zarr_format == 2:  # xarray would take the fill value for missing.
         layout = replace(layout, fill=None)
-    contents.add_array(name, encode_metadata(Metadata(layout, (), attributes)), {layout.key((0,)): zero.tobytes()})
-    contents.attributes["coordinates"] = name
+    contents.add_array(name, encode_metadata(Metadata(layout, (), attributes)), {layout.key((0,)): value.tobytes()})
+    contents.attributes["coordinates"] = f"{contents.attributes.get('coordinates', '')} {name}".lstrip()

@@ -181,3 +181,21 @@ def test_free_form_metadata_comes_back_without_what_a_step_made_untrue():
     with rasterio.open("out.tif") as made:
         assert made.tags().items() >= {"SENSING_TIME": "2020-05-01", "TIFFTAG_COPYRIGHT": "A & B"}.items()
         assert made.tags(1) == {"WAVELENGTH": "842"}
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    ("steps", "same"),
+    [
+        ([tw.ops.select(y=5)], lambda scene: scene.isel(y=5)),
+        ([tw.ops.select(band=1, y="12:2:-3", x=7)], lambda scene: scene.isel(band=1, y=slice(12, 2, -3), x=7)),
+        ([tw.ops.select(y=5, x=7)], lambda scene: scene.isel(y=5, x=7)),
+        ([tw.ops.downsample(factor=2), tw.ops.reduce(axis="y")], lambda scene: scene.coarsen(x=2).mean().mean("y")),
+    ],
+)
+def test_a_transect_keeps_its_map_coordinates(steps, same, zarr_format):
+    rioxarray = pytest.importorskip("rioxarray")
+    run(geotiff("in.tif", noise((2, *SHAPE), "uint8").astype("f4")), "out.zarr", *steps, zarr_format=zarr_format)
+    with rioxarray.open_rasterio("in.tif") as scene:
+        expected = same(scene).drop_vars("band")
+        xarray.testing.assert_allclose(xarray.open_zarr("out.zarr", chunks=None)["band_data"], expected)
