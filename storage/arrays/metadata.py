@@ -83,6 +83,11 @@ def _why_no_array(store: Store) -> str:
     names = store.names()
     if "zarr.json" not in names and ".zgroup" not in names:
         inner = next((name for name in sorted(names) if name.endswith(".zarr")), None)
+        if not inner and any(name.lower().endswith((".nc", ".nc4")) for name in names):
+            return (
+                f"{store} is a folder of NetCDF files, which are not joined into one array. Process each with "
+                f"'{store.path('*.nc')}' and an output such as 'out/{{name}}.zarr', or join them first, as with ncrcat."
+            )
         example = f", such as {store.path(inner)}" if inner else ""
         return f"{store} is not a Zarr array: it has no zarr.json or .zarray. Give an array's folder{example}."
     listings = zip(sorted(names), store.map(store.names, sorted(names)), strict=True)

@@ -22,6 +22,7 @@ class NetcdfVariable:
     read: Callable[[Box], NDArray[Any]]  # Gives the values in a box. A scalar's box has no axes.
     refusal: str = ""  # Why it cannot be read, if it cannot. The other variables still can.
     is_user_defined: bool = False  # Its type is a compound, a list or opaque.
+    has_records: bool = False  # Its first dimension is unlimited, so it may be appended to.
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,13 @@ def read_root(path: str) -> NetcdfGroup:
         raw = RawReader(path, int(offset) if has_values else 0, shape or (1,), dtype, gap)
         read_unit = raw.read_unit if shape else ()
         variables[_name(name)] = NetcdfVariable(
-            tuple(map(_name, dimensions)), shape, dtype, _decoded(stated), read_unit, functools.partial(_read, raw)
+            tuple(map(_name, dimensions)),
+            shape,
+            dtype,
+            _decoded(stated),
+            read_unit,
+            functools.partial(_read, raw),
+            has_records=name in record_sizes,
         )
     dimension_names = frozenset(name for variable in variables.values() for name in variable.dimensions)
     return NetcdfGroup(_decoded(attributes), dimension_names, variables)

@@ -69,7 +69,10 @@ def read_group(path: str, group_path: str) -> NetcdfGroup:
             dtype = np.dtype(file[location].dtype.str)  # Without h5py's notes, such as an enumeration's names.
             read = functools.partial(_read, path, location, padding)
             is_user_defined = dtype.kind in "VO" and not h5py.check_string_dtype(file[location].dtype)
-            variables[name] = NetcdfVariable(dimensions, shape, dtype, attributes, unit, read, refusal, is_user_defined)
+            has_records = bool(shape) and file[location].maxshape[0] is None
+            variables[name] = NetcdfVariable(
+                dimensions, shape, dtype, attributes, unit, read, refusal, is_user_defined, has_records
+            )
         return NetcdfGroup(_attributes(group.attrs), frozenset(group.dimensions), variables, tuple(group.groups))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.errors import RefusedError
-from tilewright.core.grid import Box
+from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.axes import axis_type
 from tilewright.storage.formats.array_file import ArrayFile, choose_chunks
@@ -24,6 +24,7 @@ from tilewright.storage.stores.store import Version
 
 # xarray takes them for a variable's encoding, and writes them to Zarr in its own way or not at all.
 _ENCODING_ATTRIBUTES = (*VALUE_ATTRIBUTES, "least_significant_digit")
+_MAX_RECORDS = 128  # In a chunk of maps, unless the file's own chunks have more.
 
 
 class NetcdfArray(ArrayFile):
@@ -47,11 +48,19 @@ class NetcdfArray(ArrayFile):
         self.attributes = descriptive_attributes(variable) | attributes
         default_fill = math.nan if self.dtype.kind == "f" else 0
         self.fill = default_fill if missing is None else missing
-        roles = ["t" if axis_type(name) == "time" else "" for name in variable.dimensions]
-        self.chunks = choose_chunks(self.shape, variable.read_unit, self.dtype.itemsize, roles)
+        self.chunks = _choose_chunks(variable)
 
     def read(self, box: Box) -> NDArray[Any]:
         return self._variable.read(box) if self.shape else np.reshape(self._variable.read(Box((), ())), 1)
+
+
+def _choose_chunks(variable: NetcdfVariable) -> Shape:
+    """A variable's chunks. Those of maps do not follow the number of records, so a job outlives an appended one."""
+    shape, unit = variable.shape, variable.read_unit
+    roles = ["t" if axis_type(name) == "time" else "" for name in variable.dimensions]
+    if variable.has_records and len(shape) > 2:
+        shape, roles[0] = (max(unit[0], _MAX_RECORDS), *shape[1:]), "t"
+    return choose_chunks(shape, unit, variable.dtype.itemsize, roles)
 
 
 def is_netcdf(reader: type | None, path: str) -> bool:

@@ -417,3 +417,28 @@ def test_records_and_lists_are_left_out_of_a_whole_file_by_name(tmp_path, output
     run(path, output, tw.ops.maximum(3))
     assert "Zarr has no type for records or lists: ragged, records." in "\n".join(said)
     assert (xarray.open_zarr(output, chunks=None)["other"] == 3).all()
+
+
+@pytest.mark.parametrize("file_format", ["NETCDF4", "NETCDF3_CLASSIC"])
+def test_a_job_outlives_a_record_that_is_appended_to_a_short_file(file_format, tmp_path, output):
+    path, maps = tmp_path / "days.nc", noise((6, 20, 25), "i2")
+    with netcdf4.Dataset(path, "w", format=file_format) as file:
+        for name, length in {"time": None, "lat": 20, "lon": 25}.items():
+            file.createDimension(name, length)
+        file.createVariable("time", "f8", ("time",))
+        file.createVariable("sst", "i2", ("time", "lat", "lon"))
+    for days in (1, 5, 6):
+        with netcdf4.Dataset(path, "a") as file:
+            file["time"][:days], file["sst"][:days] = np.arange(days), maps[:days]
+        result = run(path / "sst", output, tw.ops.copy, chunks={"time": 1})
+        run(path, tmp_path / "whole.zarr", tw.ops.copy)
+        for each in (output, tmp_path / "whole.zarr"):
+            xarray.testing.assert_identical(opened(each), xarray.load_dataset(path))
+    assert result.objects.total == 6
+
+
+def test_a_folder_of_files_is_refused_with_what_to_do(tmp_path, output):
+    (folder := tmp_path / "days").mkdir()
+    xarray.Dataset({"v": ("x", [1.0])}).to_netcdf(folder / "first.nc")
+    with pytest.raises(tw.RefusedError, match=r"folder of NetCDF files.*days/\*\.nc"):
+        run(folder, output, tw.ops.copy)
