@@ -28,9 +28,17 @@ class ResultViewer:
         if output.statistics is not None:
             raise RefusedError("`stats` makes no array. Its figures are in result.statistics.")
         from tilewright.storage.outputs.opening import open_array, open_table  # zarr-python is slow to import.
+        from tilewright.storage.outputs.result_file import ResultFile
+        from tilewright.storage.outputs.table_files import TABLE_SUFFIXES
 
         with refusing_unreadable():
-            return open_table(store_at(output.table["path"])) if output.table else open_array(store_at(output.path))
+            if output.table:
+                return open_table(store_at(output.table["path"]))
+            store = store_at(output.path)
+            file = ResultFile.written_by(store)  # `status` and `verify` name a file's checkpoint, which has no values.
+            if file and not file.name.lower().endswith(TABLE_SUFFIXES):
+                raise RefusedError(f"`stats` makes no array. Its figures are in {file.location}, as JSON.")
+            return open_table(file.location) if file else open_array(store)
 
     def html(self, result: Result) -> str:
         state = f"{result.state} in {result.seconds:.1f} s" if result.seconds else result.state

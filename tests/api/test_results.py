@@ -158,3 +158,11 @@ def test_a_real_kernel_shows_a_live_bar_and_a_table(data, tmp_path, monkeypatch)
     values = [int(bar.get("value")) for bar in bars]
     assert values == sorted(values) and (values[0], values[-1]) == (0, 16) and len(set(values)) > 2
     assert "16 computed" in table["data"]["text/html"]
+
+
+def test_the_status_of_a_file_opens_that_file_and_not_its_checkpoint(data, source):
+    tw.measure(source, to="t.csv", inline=True)
+    assert tw.status("t.csv").open()["size"].tolist() == np.bincount(data.ravel())[1:].tolist()
+    tw.stats(source, to="s.json", inline=True)
+    with pytest.raises(tw.RefusedError, match=r"Its figures are in .*s\.json"):
+        tw.status("s.json").open()
