@@ -30,14 +30,16 @@ class ResultViewer:
         if output.statistics is not None:
             raise RefusedError("`stats` makes no array. Its figures are in result.statistics.")
         from tilewright.storage.outputs.opening import open_array, open_table  # zarr-python is slow to import.
+        from tilewright.storage.outputs.result_file import ResultFile
+        from tilewright.storage.outputs.table_files import TABLE_SUFFIXES
 
         with refusing_unreadable():
             if output.table:
                 return open_table(store_at(output.table["path"]))
             store = store_at(output.path)
-            file = ResultFile.written_by(store)  # `status` gives only the checkpoint of a file.
+            file = ResultFile.written_by(store)  # `status` and `verify` name a file's checkpoint, which has no values.
             if file and not file.name.lower().endswith(TABLE_SUFFIXES):
-                raise RefusedError(f"`stats` makes no array. Its figures are in {file.location}.")
+                raise RefusedError(f"`stats` makes no array. Its figures are in {file.location}, as JSON.")
             return open_table(file.location) if file else open_array(store)
 
     def html(self, result: Result) -> str:
