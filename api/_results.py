@@ -30,8 +30,6 @@ class ResultViewer:
         if output.statistics is not None:
             raise RefusedError("`stats` makes no array. Its figures are in result.statistics.")
         from tilewright.storage.outputs.opening import open_array, open_table  # zarr-python is slow to import.
-        from tilewright.storage.outputs.result_file import ResultFile
-        from tilewright.storage.outputs.table_files import TABLE_SUFFIXES
 
         with refusing_unreadable():
             if output.table:
