@@ -208,6 +208,7 @@ def too_small_a_halo(tile):
         ("t.csv", [tw.ops.copy], {}, "table=True"),
         ("t.csv", [peaks, tw.ops.copy], {}, "must be the last step"),
         ("t.csv", [tw.ops.label, peaks], {}, "label needs the whole array"),
+        ("t.csv", [tw.ops.fill_holes, peaks], {}, "fill_holes needs the whole array. Store its result first"),
         ("t.csv", [too_small_a_halo, peaks], {}, "depends on the tiling"),
         ("t.csv", [peaks], {"pyramid": True}, "--pyramid is for an array"),
         ("t.csv", [tw.task(halo=0, table=True, scale=2)(find_peaks)], {}, "Leave scale out"),
