@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.errors import FailedError
+from tilewright.core.errors import WrongResultError
 from tilewright.core.formatting import format_shape
 from tilewright.storage.arrays.tables import Table
 from tilewright.tasks.compute.arrays import array_module, on_gpu, to_host
@@ -24,24 +24,24 @@ def checked_columns(task: str, result: Any) -> Columns:
     if result is None:
         return {}
     if not isinstance(result, Mapping) and not (hasattr(result, "columns") and hasattr(result, "items")):
-        raise FailedError(
+        raise WrongResultError(
             f"{task} returned {type(result).__name__}, but it has table=True. "
             'Return a dict of columns, such as {"y": rows, "x": columns}.'
         )
     columns: Columns = {}
     for key, values in result.items():
         if not isinstance(key, str | int | np.integer) or str(key) in columns:
-            raise FailedError(
+            raise WrongResultError(
                 f"{task} returned a column named {key!r}. Give each column a text of its own as its name."
             )
         try:
             columns[_text(str(key))] = _column(values)
         except (TypeError, ValueError) as error:
-            raise FailedError(f"{task} returned the column {key!r}, but {error}.") from None
+            raise WrongResultError(f"{task} returned the column {key!r}, but {error}.") from None
     lengths = {name: len(column) for name, column in columns.items() if column.ndim}
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{name!r} has {length:,}" for name, length in lengths.items())
-        raise FailedError(f"{task} returned columns with different numbers of rows: {listed}.")
+        raise WrongResultError(f"{task} returned columns with different numbers of rows: {listed}.")
     count = next(iter(lengths.values()), 1)
     return {name: column if column.ndim else column.reshape(1).repeat(count) for name, column in columns.items()}
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tilewright.core.errors import FailedError
+from tilewright.core.errors import WrongResultError
 from tilewright.storage.arrays.tables import Table, row_count, rows_of
 from tilewright.tasks.analysis.blocks import UNMERGED_ROWS
 from tilewright.tasks.analysis.rows.columns import MISSING, PIXEL, VALUES
@@ -44,7 +44,7 @@ def _common_type(task: str, name: str, one: DType, other: DType) -> DType:
     kinds = {one.kind, other.kind}
     if (len(kinds) > 1 and "O" in kinds) or (common.kind == "f" and "f" not in kinds):
         first, second = ("text" if dtype.kind == "O" else dtype for dtype in (one, other))
-        raise FailedError(
+        raise WrongResultError(
             f"{task} returned the column {name!r} as {first} for one tile and as {second} for another, and no type "
             "holds both. Give it one type, with None for missing values, and run again with --overwrite."
         )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.core.errors import FailedError
+from tilewright.core.errors import WrongResultError
 from tilewright.core.grid import Box, Index, Mask
 from tilewright.storage.arrays.tables import Table, row_count, rows_of
 from tilewright.tasks.analysis.blocks import Blocks
@@ -68,10 +68,12 @@ class Placing:
         names = self.form.position_names[axis]
         found = [name for name in names if name in columns]
         if len(found) > 1:
-            raise FailedError(f"{self.task.name} returned both {found[0]!r} and {found[1]!r} for one axis. Keep one.")
+            raise WrongResultError(
+                f"{self.task.name} returned both {found[0]!r} and {found[1]!r} for one axis. Keep one."
+            )
         is_whole = self.tiles.grid[axis] == 1 and not (self.task.mode and self.task.halo[axis])
         if not (found or is_whole) and self.form.needs_positions:
-            raise FailedError(
+            raise WrongResultError(
                 f"{self.task.name} returned no column {names[0]!r}, but only {', '.join(map(repr, columns))}. Its rows "
                 f"need their positions in the tile along that axis. If the task needs the whole axis, declare "
                 f"drop_axes={axis}. If its rows describe a whole tile, declare halo=None."
@@ -81,14 +83,14 @@ class Placing:
     def _positions(self, name: str, column: np.ma.MaskedArray[Any, Any], axis: int, given: Box) -> NDArray[Any]:
         """A column of positions in the tile, in a type that holds those in the array too."""
         if column.dtype.kind not in "iuf" or column.mask.any() or not np.isfinite(column.data).all():
-            raise FailedError(
+            raise WrongResultError(
                 f"{self.task.name} returned the column {name!r}, which is named as an axis, so it needs a finite "
                 "number in every row. Leave out the rows that have no position, or rename the column."
             )
         length, margin = given.shape[axis], max(self.task.halo[axis], 1)
         for position in (column.data.min().item(), column.data.max().item()):
             if not -margin - 0.5 <= position <= length + margin:
-                raise FailedError(
+                raise WrongResultError(
                     f"{self.task.name} returned {name}={position:g}, far outside its tile, which is {length:,} long. "
                     "Return positions in pixels of the tile, without context.origin, and leave out failed fits."
                 )
