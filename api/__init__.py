@@ -13,6 +13,7 @@ from tilewright.core.version import installed_version as _installed_version
 from tilewright.tasks.analysis.instances import step as _instances  # noqa: F401  It gives `task` its `instances`.
 from tilewright.tasks.compute.arrays import backend
 from tilewright.tasks.compute.context import Context
+from tilewright.tasks.steps import task_table as _tables  # noqa: F401  It gives `task` its `table`.
 from tilewright.tasks.steps.task import task
 from tilewright.tasks.usercode.parameters import Secret
 

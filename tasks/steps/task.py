@@ -26,8 +26,7 @@ from tilewright.tasks.steps.checks import check_edge, halo_per_axis, numeric_dty
 from tilewright.tasks.steps.decoding import View
 from tilewright.tasks.steps.reshaping import declared_regrid
 from tilewright.tasks.steps.step import ResolvedStep, StepInput, StepType
-from tilewright.tasks.steps.task_marking import Marking
-from tilewright.tasks.steps.task_table import TableForm, as_table_step, table_declarations
+from tilewright.tasks.steps.task_marking import Gaps, Marking
 from tilewright.tasks.steps.task_values import task_values
 from tilewright.tasks.usercode import format_1
 from tilewright.tasks.usercode.context_use import may_read_context_shape, reads_context_nodata
@@ -39,7 +38,7 @@ from tilewright.tasks.usercode.user_code import register_task_package
 
 _UNDECLARED: Any = object()  # The default of `halo` and `nodata`, for which None has a meaning.
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-_KINDS: dict[str, type["Task"]] = {}  # Subclasses in `tasks.analysis`, by the argument of `@task` that asks for each.
+_KINDS: dict[str, type["Task"]] = {}  # The subclasses of Task, by the argument of `@task` that asks for each.
 
 
 def task(
@@ -102,19 +101,17 @@ def task(
     }
     if nodata is not _UNDECLARED:
         declared["nodata"] = nodata
-    if not isinstance(table, bool):
-        raise RefusedError(f"table is True or False, not {table!r}.")
-    if table:
-        declared["table"] = True
-    if not isinstance(instances, bool):
-        raise RefusedError(f"instances is True or False, not {instances!r}.")
+    kinds = {"table": table, "instances": instances}
+    for name, value in kinds.items():
+        if not isinstance(value, bool):
+            raise RefusedError(f"{name} is True or False, not {value!r}.")
     if instances and table:
         raise RefusedError("A task returns either instances or a table. To tabulate objects, use `measure` on them.")
     if min_size is not None:
         if not instances:
             raise RefusedError("min_size is for the objects of a task with instances=True. Declare that too.")
         declared["min_size"] = min_size
-    kind = _KINDS["instances"] if instances else Task
+    kind = next((_KINDS[name] for name, is_asked in kinds.items() if is_asked), Task)
     declared = kind.completed(declared)
     return lambda target: kind(target, declared, version)
 
@@ -141,11 +138,6 @@ class Task(StepType):
     def completed(cls, declared: dict[str, Any]) -> dict[str, Any]:
         """The arguments of `@task`, with those that this kind of task implies. Refuses any that do not suit it."""
         return declared
-
-    @property
-    def makes_table(self) -> bool:  # type: ignore[override]
-        """Whether the task has declared table=True."""
-        return "table" in self._declared
 
     @property
     def _call_parameters(self) -> dict[str, inspect.Parameter]:
@@ -201,8 +193,6 @@ class Task(StepType):
         _refuse_redacted_values(values)
 
         declared = {name: _evaluate_declaration(name, value, values) for name, value in self._declared.items()}
-        if self.makes_table:
-            declared = table_declarations(declared)
         halo, mode, tolerance = (declared[name] for name in ("halo", "mode", "tolerance"))
         dtype = array.dtype if declared["dtype"] is None else numeric_dtype(declared["dtype"])
         regrid = declared_regrid(array, declared["scale"], declared["drop_axes"], declared["add_axes"])
@@ -246,7 +236,7 @@ class Task(StepType):
         )
         identity = self._identity(operation, shipped, array) | meaning.identity
         step = ResolvedStep(meaning.result, (*meaning.tile.operations, operation), identity)
-        return as_table_step(step, array) if self.makes_table else self._finished(step, declared, step_input)
+        return self._finished(step, declared, step_input)
 
     def _finished(self, step: ResolvedStep, declared: Mapping[str, Any], step_input: StepInput) -> ResolvedStep:
         """The step with all that this kind of task adds to a function of a tile."""
@@ -318,7 +308,6 @@ class UserOperation(Operation):
     nodata_refusal: str | None = None  # The error that a read of `context.nodata` raises, if any.
     tolerance: float = 0.0  # How far tilings may differ in the halo check, as a fraction of the result's range.
     hints: tuple[str, ...] = ()  # Notes that are added to the task's errors.
-    table: TableForm | None = None  # Set if it returns columns, which are passed on as they are.
     trims_halo: bool = False
 
     def decode_input(self, name: str, values: Array) -> Array:
@@ -351,14 +340,16 @@ class UserOperation(Operation):
                     error.add_note(hint)
                 raise
             context._run.raise_if_cut_short()
-            if self.table:
-                return result
-            mask = None
-            if isinstance(result, np.ma.MaskedArray) and self.marking.nodata is not None:
-                result, mask = result.data, xp.asarray(np.ma.getmaskarray(result))
-            return self.marking.marked(self.name, self._checked_result(result, xp, shape), mask, gaps, context)
+            return self._accepted(result, xp, shape, gaps, context)
 
         return kernel
+
+    def _accepted(self, result: Any, xp: Any, shape: Shape, gaps: list[Gaps], context: Context) -> Any:
+        """What the task returned for a tile of `shape`, checked, and with its missing pixels marked."""
+        mask = None
+        if isinstance(result, np.ma.MaskedArray) and self.marking.nodata is not None:
+            result, mask = result.data, xp.asarray(np.ma.getmaskarray(result))
+        return self.marking.marked(self.name, self._checked_result(result, xp, shape), mask, gaps, context)
 
     def _checked_result(self, result: Any, xp: Any, shape: Shape) -> Array:
         """What the task returned for a tile of `shape`, as an array of `xp`. Raises unless it is as declared."""

@@ -1,44 +1,59 @@
-"""What `@task(table=True)` changes about a task's step."""
+"""A task with `table=True`: its declarations, and the operation that calls it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tilewright.core.errors import RefusedError
+from tilewright.core.grid import Shape
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.tasks.steps.step import JobChain, ResolvedStep
+from tilewright.tasks.compute.context import Context
+from tilewright.tasks.steps.step import JobChain, ResolvedStep, StepInput
+from tilewright.tasks.steps.task import Task, UserOperation
+from tilewright.tasks.steps.task_marking import Gaps
 
-_FOR_TABLES = ("table", "halo", "mode", "cval", "drop_axes", "tolerance")
+_FOR_TABLES = ("halo", "mode", "cval", "drop_axes", "tolerance")
 
 
-@dataclass(frozen=True)
-class TableForm:
-    """How the rows of a table task relate to its tiles."""
+class TableTask(Task, kind="table"):
+    """A task that returns columns of rows for each tile."""
+
+    makes_table = True
+
+    @classmethod
+    def completed(cls, declared: dict[str, Any]) -> dict[str, Any]:
+        for name, value in declared.items():
+            is_default = value is None or value is False or (name == "scale" and repr(value) == "1")
+            if name not in _FOR_TABLES and not is_default:
+                raise RefusedError(f"{name} describes an array, and the task has table=True. Leave {name} out.")
+        return declared | {"fills": True, "nodata": None}  # So that nothing is marked as missing.
+
+    def _finished(self, step: ResolvedStep, declared: Mapping[str, Any], step_input: StepInput) -> ResolvedStep:
+        *decoding, operation = step.operations
+        array = step_input.array
+        places = operation.regrid.result_axes if operation.regrid else range(len(array.shape))
+        whole_axes = tuple(axis for axis, place in enumerate(places) if place is None)
+        halo = tuple(0 if axis in whole_axes else length for axis, length in enumerate(operation.halo))
+        tabulating = TableOperation(
+            **vars(operation) | {"halo": halo, "regrid": None, "tile": None, "trims_halo": True},
+            position_names=_position_names(array),
+            whole_axes=whole_axes,
+            needs_positions=operation.tile is None,
+        )
+        identity = step.identity | {"table": [names[0] for names in tabulating.position_names]}
+        return ResolvedStep(array.derived(array.dtype), (*decoding, tabulating), identity, _refuse_array)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TableOperation(UserOperation):
+    """Calls a table task, and passes on what it returns as it is."""
 
     position_names: tuple[tuple[str, ...], ...]  # For each axis, the names that its column may have.
     whole_axes: tuple[int, ...]  # The axes that a tile holds whole.
     needs_positions: bool  # False if the tiling matters, since a row may then describe a whole tile.
 
-
-def table_declarations(declared: Mapping[str, Any]) -> dict[str, Any]:
-    """The evaluated arguments of `@task`, such that nothing is marked as missing. Refuses those that are for arrays."""
-    for name, value in declared.items():
-        is_default = value is None or value is False or (name == "scale" and repr(value) == "1")
-        if name not in _FOR_TABLES and not is_default:
-            raise RefusedError(f"{name} describes an array, and it returns a table. Leave {name} out of @tw.task.")
-    return {**declared, "fills": True, "nodata": None}
-
-
-def as_table_step(resolved: ResolvedStep, array: ArrayDescription) -> ResolvedStep:
-    """A task's step, whose last operation gives what the task returns for a tile as it is."""
-    task: Any = resolved.operations[-1]
-    places = task.regrid.result_axes if task.regrid else range(len(array.shape))
-    whole_axes = tuple(axis for axis, place in enumerate(places) if place is None)
-    form = TableForm(_position_names(array), whole_axes, needs_positions=task.tile is None)
-    halo = tuple(0 if axis in whole_axes else length for axis, length in enumerate(task.halo))
-    task = replace(task, table=form, halo=halo, regrid=None, tile=None, trims_halo=True)
-    identity = resolved.identity | {"table": [names[0] for names in form.position_names]}
-    return ResolvedStep(array.derived(array.dtype), (*resolved.operations[:-1], task), identity, _refuse_array)
+    def _accepted(self, result: Any, xp: Any, shape: Shape, gaps: list[Gaps], context: Context) -> Any:
+        return result
 
 
 def _position_names(array: ArrayDescription) -> tuple[tuple[str, ...], ...]:

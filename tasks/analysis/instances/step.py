@@ -41,7 +41,7 @@ class InstanceTask(Task, kind="instances"):
             "labels": declared["labels"] is False,
             "tolerance": declared["tolerance"] != 0,
         }
-        for name in (name for name, is_declared in unsuited.items() if is_declared):
+        if name := next((name for name, is_declared in unsuited.items() if is_declared), None):
             raise RefusedError(
                 f"instances=True takes no {name}=. The task returns one label for each pixel of its tile, "
                 "with 0 for background. Leave that out."

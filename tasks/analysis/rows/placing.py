@@ -16,8 +16,7 @@ from tilewright.core.grid import Box, Index, Mask
 from tilewright.storage.arrays.tables import Table, row_count, rows_of
 from tilewright.tasks.analysis.blocks import Blocks
 from tilewright.tasks.analysis.rows.columns import PIXEL, VALUES, Columns, as_stored
-from tilewright.tasks.steps.task import UserOperation
-from tilewright.tasks.steps.task_table import TableForm
+from tilewright.tasks.steps.task_table import TableOperation
 
 SLACK = 2.0**-9  # In pixels. It is eight steps of a float32 below 4,096.
 _TO_PIXEL = 0.5 + 0.7 * SLACK  # Positions of exactly a half are common, so rounding must not decide their pixel.
@@ -27,15 +26,9 @@ _TO_PIXEL = 0.5 + 0.7 * SLACK  # Positions of exactly a half are common, so roun
 class Placing:
     """Places the rows of a task that is given these tiles."""
 
-    task: UserOperation
+    task: TableOperation
     tiles: Blocks
     region: Box | None  # The pixels whose rows are wanted.
-
-    @property
-    def form(self) -> TableForm:
-        """How the task's rows relate to its tiles."""
-        assert self.task.table
-        return self.task.table
 
     def table(self, columns: Columns, core: Box, given: Box) -> Table:
         """The table of a tile, from what the task returned for `given`, which is `core` with its halo."""
@@ -65,14 +58,14 @@ class Placing:
 
     def _position_name(self, columns: Columns, axis: int) -> str | None:
         """The column of positions along an axis. It may be left out if every tile has just the whole axis."""
-        names = self.form.position_names[axis]
+        names = self.task.position_names[axis]
         found = [name for name in names if name in columns]
         if len(found) > 1:
             raise WrongResultError(
                 f"{self.task.name} returned both {found[0]!r} and {found[1]!r} for one axis. Keep one."
             )
         is_whole = self.tiles.grid[axis] == 1 and not (self.task.mode and self.task.halo[axis])
-        if not (found or is_whole) and self.form.needs_positions:
+        if not (found or is_whole) and self.task.needs_positions:
             raise WrongResultError(
                 f"{self.task.name} returned no column {names[0]!r}, but only {', '.join(map(repr, columns))}. Its rows "
                 f"need their positions in the tile along that axis. If the task needs the whole axis, declare "
@@ -102,7 +95,7 @@ class SeamRows:
 
     def __init__(self, placing: Placing) -> None:
         self._tiles = placing.tiles
-        self._names = [[VALUES + name for name in names] for names in placing.form.position_names]
+        self._names = [[VALUES + name for name in names] for names in placing.task.position_names]
         self._axes = [axis for axis, count in enumerate(self._tiles.grid) if count > 1 and placing.task.halo[axis]]
         self._held: dict[Index, NDArray[np.float64]] = {}  # The positions of each tile's rows on its seams.
 

@@ -34,14 +34,14 @@ from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.compute.tiling import choose_block
-from tilewright.tasks.steps.task import UserOperation
+from tilewright.tasks.steps.task_table import TableOperation
 
 _FEW_CHANNELS = 16  # A tile holds so many whole by default, since most tasks take them together.
 
 
-def _task_of(chain: Chain) -> UserOperation:
+def _task_of(chain: Chain) -> TableOperation:
     task = chain.operations[-1]
-    assert isinstance(task, UserOperation)
+    assert isinstance(task, TableOperation)
     return task
 
 
@@ -66,8 +66,7 @@ class TileRows(Computation):
     def of(cls, chain: Chain, tile: Shape, selection: Selection | None) -> "TileRows":
         """The computation with this tile, but for the axes that the task needs whole."""
         task, shape = _task_of(chain), chain.descriptions[-1].shape
-        assert task.table
-        tile = tuple(max(n if axis in task.table.whole_axes else min(tile[axis], n), 1) for axis, n in enumerate(shape))
+        tile = tuple(max(n if axis in task.whole_axes else min(tile[axis], n), 1) for axis, n in enumerate(shape))
         return cls(chain, Placing(task, Blocks(shape, tile), selection.region if selection else None))
 
     @property
@@ -143,7 +142,7 @@ class TileRows(Computation):
         """The table of the whole array, once the stages are done."""
         (summary,) = merged_tables(stages, staging.store)
         summary = summary or summarise(self.placing.task.name, [])
-        joined, seams = JoinedColumns(summary, self.placing.form.position_names), SeamRows(self.placing)
+        joined, seams = JoinedColumns(summary, self.placing.task.position_names), SeamRows(self.placing)
         tiles = zip(Box.whole(self.blocks.grid).indices(), block_tables(stages[0], staging.store, summary), strict=True)
         tables = (joined.conformed(seams.without_repeats(index, table)) for index, table in tiles if row_count(table))
         parts = TableSorter(PIXEL, joined.arranged, staging, interrupt).parts(tables)

@@ -211,7 +211,6 @@ def too_small_a_halo(tile):
         ("t.csv", [tw.ops.fill_holes, peaks], {}, "fill_holes needs the whole array. Store its result first"),
         ("t.csv", [too_small_a_halo, peaks], {}, "depends on the tiling"),
         ("t.csv", [peaks], {"pyramid": True}, "--pyramid is for an array"),
-        ("t.csv", [tw.task(halo=0, table=True, scale=2)(find_peaks)], {}, "Leave scale out"),
         ("t.csv", [tw.task(halo=None, table=True)(find_peaks)], {}, "--tile"),
         ("mine.csv", [peaks], {}, "already exists"),
     ],
@@ -223,6 +222,11 @@ def test_refusals(output, steps, options, message, source, tmp_path):
     with pytest.raises(tw.RefusedError, match=message):
         run(source, output, *steps, **options)
     assert snapshot(tmp_path) == before
+
+
+def test_a_declaration_for_arrays_is_refused_at_once():
+    with pytest.raises(tw.RefusedError, match="Leave scale out"):
+        tw.task(halo=0, table=True, scale=2)
 
 
 def test_an_edit_is_followed_and_only_its_tiles_run_again(source):
