@@ -17,7 +17,6 @@ from tilewright.core.control import SuspendControl
 from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Shape
 from tilewright.core.result import Result
-from tilewright.tasks.analysis.rows.stages import TileRows
 from tilewright.tasks.compute.chain import ChainTables
 from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.compute.tiling import Tiling
@@ -96,14 +95,13 @@ def _plan(job: Job, stats: RunStats, settings: EngineSettings, gpu: bool) -> dic
         ),
         "tiles": sum(len(tiling.pending(stage.done)) for tiling, stage in zip(tilings, stats.stages, strict=True)),
     }
-    if isinstance(rows := job.stages[0].computation, TileRows):
-        plan |= {"table": True, "tile": list(rows.blocks.block), "tiles": int((~stats.stages[0].done).sum())}
+    if job.file:  # Its first stage has a table for each tile, and the last only joins those.
+        plan |= {"table": True, "tiles": int((~stats.stages[0].done).sum())}
     return plan
 
 
 def _pixel_tile(tiling: Tiling, stage: Stage) -> Shape | None:
     """A stage's tile in pixels. Of those that make tables, only one that calls a task has such a tile."""
     if isinstance(stage.computation, ChainTables):
-        tile = stage.computation.operations[-1].tile
-        return tile and tuple(map(min, tile, stage.computation.chain.descriptions[-1].shape))
+        return stage.computation.tile
     return None if stage.makes_tables else tiling.tile

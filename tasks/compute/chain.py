@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -238,10 +238,17 @@ class Chain(Computation):
 class ChainTables(Computation):
     """The base of a computation that makes a table from each tile of a chain's result.
 
-    Its grid of tiles has the result's axes. A table must not depend on the array's shape beyond its reach.
+    Its grid of tiles has the result's axes.
     """
 
     chain: Chain
+    grows: ClassVar[bool] = False  # No table depends on the array's shape beyond its reach, so growth spares most.
+    is_slow: ClassVar[bool] = False  # A tile takes so long that each is a unit, and is recorded by itself.
+
+    @property
+    def tile(self) -> Shape:
+        """The part of the chain's result that one table is made from, without its halo."""
+        raise NotImplementedError
 
     @property
     def operations(self) -> tuple[Operation, ...]:

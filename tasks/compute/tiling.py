@@ -162,7 +162,7 @@ def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> 
     rank = len(layout.shape)
     if not layout.total:
         return Tiling(layout, layout.chunks, (1,) * rank, tuple(range(rank)))
-    if isinstance(stage.computation, ChainTables):  # Each call of a user's model is recorded by itself.
+    if isinstance(stage.computation, ChainTables) and stage.computation.is_slow:
         tile = layout.chunks
     elif tile is None or stage.tile_multiple:
         target_bytes = min(_GPU_TILE_BYTES if gpu else _CPU_TILE_BYTES, memory // _TILES_IN_BUDGET)

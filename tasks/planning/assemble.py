@@ -46,7 +46,7 @@ def assemble(
             {"name": stage.name, "folder": stage.target.folder, "layout": stage.target.layout.describe()}
             | ({"axes": regrid.encode()} if regrid and not stage.target.folder else {})
             | ({"budget": budget, "pass": _describe_pass(stage)} if stage.target.is_temporary else {})
-            | ({"grows": True} if isinstance(stage.computation, ChainTables) else {})
+            | ({"grows": True} if isinstance(stage.computation, ChainTables) and stage.computation.grows else {})
             for stage in stages
         ],
     )

@@ -19,6 +19,7 @@ from tilewright.tasks.compute.context import TileRun
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.filters.masking import is_missing
 from tilewright.tasks.steps.task import UserOperation
+from tilewright.tasks.steps.task_table import TableOperation
 from tilewright.tasks.worker.messages import HaloCheckResult
 
 _SAMPLE_ELEMENTS = 1 << 18
@@ -34,12 +35,15 @@ _ROUNDED_SHARE = 0.01  # The share of an integer result's elements that may diff
 
 
 def tasks_declaring_halos(stage: Stage) -> dict[int, UserOperation]:
-    """The user's tasks in a stage that promise not to depend on the tiling, by their positions in its chain."""
+    """The user's tasks in a stage that promise not to depend on the tiling, by their positions in its chain.
+
+    A table task is left out, since the check compares arrays.
+    """
     operations = chain.operations if (chain := chain_of(stage.computation)) else ()
     return {
         position: operation
         for position, operation in enumerate(operations)
-        if isinstance(operation, UserOperation) and operation.tile is None
+        if isinstance(operation, UserOperation) and operation.tile is None and not isinstance(operation, TableOperation)
     }
 
 

@@ -77,6 +77,11 @@ class Segment(ChainTables):
     """Makes the table of each tile's segments. Its chain ends with the task."""
 
     tiles: Tiles
+    grows = is_slow = True
+
+    @property
+    def tile(self) -> Shape:
+        return tuple(map(min, self.tiles.block, self.tiles.shape))
 
     @cached_property
     def _untiled(self) -> Chain:

@@ -27,12 +27,11 @@ from tilewright.tasks.analysis.blocks import (
 from tilewright.tasks.analysis.rows.columns import PIXEL, checked_columns
 from tilewright.tasks.analysis.rows.joining import JoinedColumns, summarise
 from tilewright.tasks.analysis.rows.placing import Placing, SeamRows
-from tilewright.tasks.compute.chain import Chain
-from tilewright.tasks.compute.computation import Computation, Evaluate, Read
+from tilewright.tasks.compute.chain import Chain, ChainTables
+from tilewright.tasks.compute.computation import Evaluate, Read
 from tilewright.tasks.compute.context import TileRun
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
-from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.compute.tiling import choose_block
 from tilewright.tasks.steps.task_table import TableOperation
 
@@ -56,10 +55,9 @@ def default_tile(chain: Chain, layout: Layout) -> Shape:
 
 
 @dataclass(frozen=True)
-class TileRows(Computation):
+class TileRows(ChainTables):
     """Applies a chain that ends in a table task, and makes a table of each tile's own rows."""
 
-    chain: Chain
     placing: Placing
 
     @classmethod
@@ -75,31 +73,12 @@ class TileRows(Computation):
         return self.placing.tiles
 
     @property
-    def operations(self) -> tuple[Operation, ...]:
-        """Those of the chain, for whatever looks for users' code."""
-        return self.chain.operations
-
-    @property
-    def splittable(self) -> bool:
-        return False
+    def tile(self) -> Shape:
+        return self.blocks.block
 
     @property
     def expansion(self) -> float:
-        return math.prod(self.blocks.block) * self.chain.expansion
-
-    @property
-    def caches_predictions(self) -> bool:
-        return self.chain.caches_predictions
-
-    @property
-    def skips_elements(self) -> bool:
-        return self.chain.skips_elements
-
-    def has_irregular_reach(self, name: str) -> bool:
-        return self.chain.has_irregular_reach(name)
-
-    def result_axes(self, name: str) -> tuple[int | None, ...] | None:
-        return self.chain.result_axes(name)
+        return math.prod(self.tile) * self.chain.expansion
 
     def reach_boxes(self, name: str, boxes: Sequence[Spans], shape: Shape) -> list[Spans]:
         return self.chain.reach_boxes(name, [self.blocks.spans(axis, spans) for axis, spans in enumerate(boxes)], shape)
@@ -131,7 +110,7 @@ class TileRows(Computation):
 
     def _of_tiles(self, selection: Selection) -> Selection:
         """A selection of pixels as one of the grid of tiles."""
-        tile = self.blocks.block
+        tile = self.tile
         axes = tuple(
             axis if axis.output_axis is None else axis._replace(scale=axis.scale / tile[axis.output_axis])
             for axis in selection.axes

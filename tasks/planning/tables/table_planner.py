@@ -5,15 +5,12 @@ from dataclasses import replace
 
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.target import Target
 from tilewright.storage.conventions.regridding import regridded
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.outputs import table_files
 from tilewright.storage.outputs.result_file import ResultFile
-from tilewright.tasks.analysis.blocks import WORK_FOLDER
 from tilewright.tasks.analysis.rows.stages import TileRows, default_tile
-from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.memory_remedies import Alternative
@@ -64,13 +61,13 @@ class TablePlanner:
             )
 
         planned, rows, stages = prepare(Alternative())
-        identity = planned.identity | {"tile": list(rows.blocks.block)}
+        identity = planned.identity | {"tile": list(rows.tile)}
         if planned.selection and planned.selection.region:
             identity["rows within"] = str(planned.selection.region)
         result = table_job(identity, stages, file, rows.whole_table, self._options, lambda other: prepare(other)[2])
         assert result.job
         output_with_others = replace(result.job.output, run_outputs=self._planner.run_outputs)
-        result.job = replace(result.job, output=output_with_others, unordered_stages=_steps_before_task(planned))
+        result.job = replace(result.job, output=output_with_others)
         require_free(result.job)
         return result
 
@@ -80,14 +77,3 @@ def _task_input_layout(planned: PlannedChain) -> Layout:
     result, given = planned.result, planned.source.description
     shape, itemsize = result.shape, result.dtype.itemsize
     return regridded(planned.source.metadata, result.from_source, shape, itemsize, given.axes, given.types).layout
-
-
-def _steps_before_task(planned: PlannedChain) -> tuple[Stage, ...]:
-    """A stage of the operations before the table task, if there are any, on which other tasks' halos are checked."""
-    operations = planned.chain.operations[:-1]
-    if not operations:
-        return ()
-    names = {SOURCE}.union(*(operation.inputs for operation in operations))
-    sources = {name: source for name, source in planned.sources.items() if name in names}
-    target = Target(_task_input_layout(planned), WORK_FOLDER)
-    return (Stage("steps", sources, replace(planned.chain, operations=operations), target),)
