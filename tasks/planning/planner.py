@@ -52,32 +52,38 @@ from tilewright.tasks.planning.trials import PlannedArray, plan_after_trial
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput, StepType, as_step
 
 
-class PlannedChain(NamedTuple):
-    """The steps as they apply to one source, for a job that stores no array."""
-
-    source: OpenedArray
-    sources: dict[str, Source]  # That one and the further inputs.
-    chain: Chain
-    result: ArrayDescription
-    selection: Selection | None
-    identity: Document
-
-    @property
-    def follows_tile(self) -> bool:
-        """Whether the chain depends on --tile."""
-        return any(map(_follows_tile, self.chain.operations))
-
-
 class PlannedSteps(NamedTuple):
     """The steps as they apply to one array, before they are made into stages."""
 
     main: OpenedArray
     sources: dict[str, Source]  # The main one and the further inputs, by name.
     step_input: StepInput  # That of the first step.
-    steps: dict[str, ResolvedStep]
+    steps: dict[str, ResolvedStep]  # By their names in the job record.
     chain: Chain
-    output: OutputDescription  # Its axes are still in the order of the steps' result.
-    tile: Shape | None  # --tile, with a length for each of those axes.
+
+    @property
+    def last(self) -> ResolvedStep:
+        """The last step."""
+        return list(self.steps.values())[-1]
+
+    @property
+    def result(self) -> ArrayDescription:
+        """The last step's result. Its shape is the chain's, since shared steps may have another array's."""
+        return replace(self.last.result, shape=self.chain.descriptions[-1].shape)
+
+    @property
+    def follows_tile(self) -> bool:
+        """Whether the chain depends on --tile."""
+        return any(map(_follows_tile, self.chain.operations))
+
+    def identity(self, output: OutputDescription | None) -> Document:
+        """What decides the values of the result. A table has no `output`."""
+        identity: Document = {"steps": {name: step.identity for name, step in self.steps.items()}}
+        # The attributes that say what stored values stand for, such as units and scale.
+        identity["attribute"] = decoding_attributes(output.metadata) if output else {}
+        if moved := {name: list(axes) for each in self.chain.operations for name, axes in each.moved_inputs.items()}:
+            identity["input axes"] = moved
+        return identity
 
 
 class Planner:
@@ -92,9 +98,8 @@ class Planner:
         self._tile = parse_lengths("--tile", options["tile"])
         self._budget = parse_size("--memory", options["memory"]) or default_memory(gpu=False)  # For any device.
         self._alternative = Alternative()
-        self._resolved: dict[
-            str, dict[str, ResolvedStep]
-        ] = {}  # By the first step's input, since many arrays are often alike.
+        # By the first step's input, since many arrays are often alike.
+        self._resolved: dict[str, dict[str, ResolvedStep]] = {}
         self._shared: dict[Any, Any] = {}
         self._planned: dict[str, tuple[ArrayPair, Mapping[str, Location], Location | None]] = {}  # By output.
         self.outputs: list[Location] = []  # Of the whole run, as far as they are known.
@@ -112,33 +117,44 @@ class Planner:
 
     def replan(self, job: Job, alternative: Alternative) -> Sequence[Stage]:
         """The stages that a job of this planner would have with other chunks or tiles."""
+        return self.trying(alternative)._plan_array(*self._planned[job.output.store.root])[0].stages
+
+    def trying(self, alternative: Alternative) -> "Planner":
+        """A planner like this one, with other chunks or tiles."""
         planner = copy.copy(self)
         planner._alternative, planner._tile = alternative, alternative.tile or self._tile
         if alternative.chunks:
             planner._format = replace(self._format, chunks=alternative.chunks, shards="none")
-        return planner._plan_array(*self._planned[job.output.store.root])[0].stages
+        return planner
 
     def plan_steps(
-        self, pair: ArrayPair, inputs: Mapping[str, Location], is_partial: bool = False, known_tile: Shape | None = None
+        self, pair: ArrayPair, inputs: Mapping[str, Location], *, is_partial: bool = False, tile: Shape | None = None
     ) -> PlannedSteps:
-        """Opens the arrays, and resolves the steps. `is_partial` says that part of the result is to be left out."""
-        main, inputs_by_name = self._open(pair, inputs)
-        # --tile is relative to the output, which follows from the steps. So at first they get a stand-in for it.
-        given_tile = known_tile or (None if self._tile is None else 1)
-        described = {name: array.description for name, array in inputs_by_name.items()}
-        step_input = StepInput(
-            main.description, described, given_tile, self._shared, is_partial, format_1=pair.reading.format_1
-        )
+        """Opens the arrays, and resolves the steps. `is_partial` says that part of the result is to be left out.
+
+        --tile is relative to the result, which follows from the steps. So they get a stand-in for it at first. If they
+        follow it, plan them again with a `tile` that has a length for each axis.
+        """
+        main, further = self._open(pair, inputs)
+        described, format_1 = {name: array.description for name, array in further.items()}, pair.reading.format_1
+        given_tile = tile or (None if self._tile is None else 1)
+        step_input = StepInput(main.description, described, given_tile, self._shared, is_partial, format_1=format_1)
         steps = self._resolve(step_input)
-        chain = _chain_of(steps, main, inputs_by_name, format_1=pair.reading.format_1)
-        output = self._plan_output(pair, main, steps, chain, is_partial=is_partial)
-        if tile := parse_shape("--tile", self._tile, output.array, output.metadata.layout.chunks):
-            if not list(steps.values())[-1].ends_chain:  # Stages of a step's own choose how to write the output.
-                check_tile(tile, output.metadata.layout)
-            if not known_tile and any(map(_follows_tile, chain.operations)):
-                return self.plan_steps(pair, inputs, is_partial, tile)
-        sources = {SOURCE: main.source} | {name: array.source for name, array in inputs_by_name.items()}
-        return PlannedSteps(main, sources, step_input, steps, chain, output, tile)
+        sources = {SOURCE: main.source} | {name: array.source for name, array in further.items()}
+        return PlannedSteps(main, sources, step_input, steps, _checked_chain(steps, main, further, format_1=format_1))
+
+    def plan_result(
+        self, pair: ArrayPair, inputs: Mapping[str, Location], *, is_partial: bool = False, tile: Shape | None = None
+    ) -> tuple[PlannedSteps, OutputDescription, Shape | None]:
+        """The steps, how their result is stored, and --tile. The axes of both are still in the steps' order."""
+        planned = self.plan_steps(pair, inputs, is_partial=is_partial, tile=tile)
+        output = self._plan_output(pair, planned)
+        if asked := parse_shape("--tile", self._tile, output.array, output.metadata.layout.chunks):
+            if not planned.last.ends_chain:  # Stages of a step's own choose how to write the output.
+                check_tile(asked, output.metadata.layout)
+            if not tile and planned.follows_tile:
+                return self.plan_result(pair, inputs, is_partial=is_partial, tile=asked)
+        return planned, output, asked
 
     def _plan_array(self, pair: ArrayPair, inputs: Mapping[str, Location], mask: Location | None) -> PlannedArray:
         """The job of one array, its --tile, and a description of its output."""
@@ -153,44 +169,19 @@ class Planner:
         """Plans one array, as a job that computes just a part of its result or as one that does not."""
         store = store_at(pair.output)
         store.require_writable()
-        main, sources, step_input, steps, chain, output, tile = self.plan_steps(pair, inputs, is_partial)
-        select = self._selector(pair, main, mask, Selection() if is_partial else None)
+        planned, output, tile = self.plan_result(pair, inputs, is_partial=is_partial)
+        main, steps = planned.main, list(planned.steps.values())
+        select = self.selector(pair, main, mask, Selection() if is_partial else None)
         names, target = [step.type.name for step in self._steps], Target(output.metadata.layout)
-        job_chain = JobChain(names, sources, chain, store, target, select(output.array))
-        stages = stages_of_steps(list(steps.values()), job_chain, select)
-        identity = _identity(steps, chain, output)
+        job_chain = JobChain(names, planned.sources, planned.chain, store, target, select(output.array))
+        stages = stages_of_steps(steps, job_chain, select)
+        identity = planned.identity(output)
         # Up to here the axes have the source's order, which all parameters follow.
         output = plan_image(pair, main, output, self.pyramid)
         assemble_for = functools.partial(self._assemble, store, output, stages, identity, select, tile)
         job = assemble_for(None) if pair.reading.format_1 else _with_passes_as_begun(assemble_for, self._budget)
-        job = replace(job, checked_stage=stage_to_check(list(steps.values()), job_chain, stages))
-        return self._format_1.recognising(job, step_input, main), tile, output
-
-    def plan_chain(
-        self,
-        pair: ArrayPair,
-        inputs: Mapping[str, Location],
-        mask: Location | None,
-        alternative: Alternative,
-        known_tile: Shape | None = None,
-    ) -> PlannedChain:
-        """The chain of one array. If it follows --tile, plan it again once that has a length for each axis."""
-        planner = copy.copy(self)
-        planner._alternative = alternative
-        main, further = planner._open(pair, inputs)
-        described = {name: array.description for name, array in further.items()}
-        tile = known_tile or (None if self._tile is None else 1)
-        steps = self._resolve(StepInput(main.description, described, tile, self._shared))
-        for step, resolved in zip(self._steps[:-1], steps.values(), strict=False):
-            if resolved.ends_chain:
-                raise RefusedError(
-                    f"{step.type.name} needs the whole array. Store its result first, as a job of its own."
-                )
-        chain = _chain_of(steps, main, further, format_1=False)
-        result = replace(list(steps.values())[-1].result, shape=chain.descriptions[-1].shape)
-        sources = {SOURCE: main.source} | {name: array.source for name, array in further.items()}
-        selection = self._selector(pair, main, mask)(result)
-        return PlannedChain(main, sources, chain, result, selection, _identity(steps, chain, None))
+        job = replace(job, checked_stage=stage_to_check(steps, job_chain, stages))
+        return self._format_1.recognising(job, planned.step_input, main), tile, output
 
     def _open(self, pair: ArrayPair, inputs: Mapping[str, Location]) -> tuple[OpenedArray, dict[str, OpenedArray]]:
         """The source and the further inputs, with the chunks of the alternative that is being tried."""
@@ -213,13 +204,10 @@ class Planner:
         source = self._alternative.rechunked(name, array.source)
         return array._replace(source=source, metadata=replace(array.metadata, layout=source.layout))
 
-    def _plan_output(
-        self, pair: ArrayPair, main: OpenedArray, steps: Mapping[str, ResolvedStep], chain: Chain, *, is_partial: bool
-    ) -> OutputDescription:
+    def _plan_output(self, pair: ArrayPair, planned: PlannedSteps) -> OutputDescription:
         """How the steps' result is stored, with its axes still in their order."""
-        # Shared steps may have another array's shape.
-        result = replace(list(steps.values())[-1].result, shape=chain.descriptions[-1].shape)
-        if is_partial:
+        main, result = planned.main, planned.result
+        if planned.step_input.is_partial:
             result = replace(result, source_values=False)
             if not pair.reading.format_1:
                 result = with_rest_missing(
@@ -232,7 +220,7 @@ class Planner:
             require_matching_coordinates(store_at(pair.output), output.metadata)
         return output
 
-    def _selector(
+    def selector(
         self, pair: ArrayPair, main: OpenedArray, mask: Location | None, whole: Selection | None = None
     ) -> Selector:
         """The function that gives the part of a result that --region and --mask select, or with neither `whole`."""
@@ -332,7 +320,7 @@ def _replaced_by(pair: ArrayPair) -> Store:
     return pair.group.output if pair.group else store_at(pair.output)
 
 
-def _chain_of(
+def _checked_chain(
     steps: Mapping[str, ResolvedStep], main: OpenedArray, inputs: Mapping[str, OpenedArray], *, format_1: bool
 ) -> Chain:
     """The chain of the steps' operations. Refuses further inputs that do not go with it."""
@@ -349,16 +337,6 @@ def _chain_of(
 def _follows_tile(operation: Operation) -> bool:
     """Whether an operation's result depends on --tile."""
     return operation.tile is not None and not operation.owns_tile
-
-
-def _identity(steps: Mapping[str, ResolvedStep], chain: Chain, output: OutputDescription | None) -> Document:
-    """What decides the values of the steps' result."""
-    identity: Document = {"steps": {name: step.identity for name, step in steps.items()}}
-    # The attributes that say what stored values stand for, such as units and scale.
-    identity["attribute"] = decoding_attributes(output.metadata) if output else {}
-    if moved := {name: list(axes) for each in chain.operations for name, axes in each.moved_inputs.items()}:
-        identity["input axes"] = moved
-    return identity
 
 
 def _require_fitting(chain: Chain, inputs: Mapping[str, Source]) -> None:

@@ -47,11 +47,11 @@ class Preview:
         inputs = {name: _location(each, f"input {name}") for name, each in named_inputs(options).items()}
         pair = _only_pair(_location(source, "source"), Reading(stored_values=options["stored_values"]))
         self._steps = list(map(as_step, steps))
-        for name in (step.type.name for step in self._steps if step.type.makes_table):
+        if name := next((step.type.name for step in self._steps if step.type.makes_table), None):
             raise RefusedError(f"{name} makes a table, and a preview is an array. Try it with `run` and --region.")
-        self._plan = Planner(steps, options).plan_steps(pair, inputs)
+        self._plan, self._unordered_output, self._tile = Planner(steps, options).plan_result(pair, inputs)
         self._resolved = list(self._plan.steps.values())
-        self._output = plan_image(pair, self._plan.main, self._plan.output, None)
+        self._output = plan_image(pair, self._plan.main, self._unordered_output, None)
         self._has_cut_a_step = False  # Whether one that spans the whole array has been given just a part.
         self.source = self._plan.main
 
@@ -92,7 +92,7 @@ class Preview:
     def _unordered(self, box: Box) -> Box:
         """A box of the result, on the axes that the steps give, before an image's are put in order."""
         order = self._output.reordering
-        return order.input_box(box, self._plan.output.array.shape) if order else box
+        return order.input_box(box, self._unordered_output.array.shape) if order else box
 
     def _operations(self, count: int) -> tuple[Operation, ...]:
         """The operations of the first `count` steps."""
@@ -155,7 +155,7 @@ class Preview:
             evaluator.hold(source.store, held[name])
         shape, dtype = chain.descriptions[-1].shape, resolved.result.dtype
         if position == len(self._steps) - 1:
-            layout, tile = replace(self._plan.output.metadata.layout, shape=shape, shards=None), self._plan.tile
+            layout, tile = replace(self._unordered_output.metadata.layout, shape=shape, shards=None), self._tile
         else:
             layout, tile = _whole_layout(shape, dtype), None
         stages = resolved.stages(JobChain([step.type.name], sources, chain, _OUTPUT, Target(layout), None))

@@ -16,7 +16,7 @@ from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.option_values import parse_shape
 from tilewright.tasks.planning.options import RunOptions
-from tilewright.tasks.planning.planner import PlannedChain, Planner
+from tilewright.tasks.planning.planner import PlannedSteps, Planner
 from tilewright.tasks.planning.request import PlannedJob
 from tilewright.tasks.planning.tables.file_job import require_free, table_job
 from tilewright.tasks.steps.step import Step
@@ -47,23 +47,22 @@ class TablePlanner:
         pair = ArrayPair(source, file.checkpoint.root, reading=Reading(stored_values=self._options["stored_values"]))
         pair = replace(pair, source=input_for(pair, source))
 
-        def prepare(alternative: Alternative) -> tuple[PlannedChain, TileRows, list[Stage]]:
-            planned = self._planner.plan_chain(pair, inputs, mask, alternative)
+        def prepare(alternative: Alternative) -> tuple[PlannedSteps, TileRows, list[Stage]]:
+            planner = self._planner.trying(alternative)
+            planned = planner.plan_steps(pair, inputs)
+            self._require_one_pass(planned)
             default = default_tile(planned.chain, _task_input_layout(planned))
             tile = parse_shape("--tile", self._options["tile"], planned.result, default) or default
             if planned.follows_tile:
-                planned = self._planner.plan_chain(pair, inputs, mask, alternative, tile)
-            rows = TileRows.of(planned.chain, tile, planned.selection)
-            return (
-                planned,
-                rows,
-                rows.stages(" ".join(self._names), planned.sources, planned.selection, file.checkpoint),
-            )
+                planned = planner.plan_steps(pair, inputs, tile=tile)
+            selection = planner.selector(pair, planned.main, mask)(planned.result)
+            rows = TileRows.of(planned.chain, tile, selection)
+            return planned, rows, rows.stages(" ".join(self._names), planned.sources, selection, file.checkpoint)
 
         planned, rows, stages = prepare(Alternative())
-        identity = planned.identity | {"tile": list(rows.tile)}
-        if planned.selection and planned.selection.region:
-            identity["rows within"] = str(planned.selection.region)
+        identity = planned.identity(None) | {"tile": list(rows.tile)}
+        if region := rows.placing.region:
+            identity["rows within"] = str(region)
         result = table_job(identity, stages, file, rows.whole_table, self._options, lambda other: prepare(other)[2])
         assert result.job
         output_with_others = replace(result.job.output, run_outputs=self._planner.run_outputs)
@@ -71,9 +70,15 @@ class TablePlanner:
         require_free(result.job)
         return result
 
+    def _require_one_pass(self, planned: PlannedSteps) -> None:
+        """Refuses a step before the task that has stages of its own."""
+        for name, step in zip(self._names[:-1], planned.steps.values(), strict=False):
+            if step.ends_chain:
+                raise RefusedError(f"{name} needs the whole array. Store its result first, as a job of its own.")
 
-def _task_input_layout(planned: PlannedChain) -> Layout:
+
+def _task_input_layout(planned: PlannedSteps) -> Layout:
     """The layout that the task's input would have as an output."""
-    result, given = planned.result, planned.source.description
+    result, given = planned.result, planned.main.description
     shape, itemsize = result.shape, result.dtype.itemsize
-    return regridded(planned.source.metadata, result.from_source, shape, itemsize, given.axes, given.types).layout
+    return regridded(planned.main.metadata, result.from_source, shape, itemsize, given.axes, given.types).layout
