@@ -55,6 +55,11 @@ class Blocks:
         start, stop = blocks
         return start * self.block[axis], (stop * self.block[axis] + beyond).clip(max=self.shape[axis])
 
+    def covering(self, axis: int, elements: Spans) -> Spans:
+        """Turns spans of elements along an axis into spans of the blocks that they touch."""
+        start, stop = elements
+        return start // self.block[axis], -(-stop // self.block[axis])
+
 
 @dataclass(frozen=True)
 class BlockComputation(Computation):

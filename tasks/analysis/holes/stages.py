@@ -6,7 +6,7 @@ A block's first table is that of `Components`, with these columns too:
     inner holes        Whether any hole lies wholly within the block.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +20,9 @@ from tilewright.storage.arrays.tables import Table
 from tilewright.tasks.analysis.blocks import TABLES, BlockComputation, GlobalComputation, table_stage
 from tilewright.tasks.analysis.holes.walls import WallFinder, Walls
 from tilewright.tasks.analysis.label.components import foreground
-from tilewright.tasks.analysis.label.stages import _SOURCE_CHANGED, _extent_spans, join_borders
+from tilewright.tasks.analysis.label.stages import SOURCE_CHANGED, PaintComponents, join_borders
 from tilewright.tasks.compute.arrays import Array
-from tilewright.tasks.compute.computation import SOURCE, Computation, Evaluate, Read
+from tilewright.tasks.compute.computation import SOURCE, Evaluate, Read
 from tilewright.tasks.compute.context import TileRun
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
@@ -37,7 +37,7 @@ def hole_stages(finder: WallFinder, source: Source, nodata: float | None, job: J
     joining = _JoinBackground(blocks.grid, finder)
     join = table_stage(f"join background{suffix}", {TABLES: find.target.source(job.output)}, joining, blocks.grid)
     inputs = {SOURCE: source, TABLES: join.target.source(job.output)}
-    filling = _FillHoles(finder, nodata)
+    filling = _FillHoles(finder.labeller, finder, nodata)
     return [find, join, Stage(f"fill holes{suffix}", inputs, filling, job.target, job.selection, blocks.block)]
 
 
@@ -49,7 +49,7 @@ class _FindBackground(BlockComputation):
     nodata: float | None
 
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
-        return _extent_spans(self.blocks, self.finder.labeller.neighbourhood, axis, spans)
+        return self.finder.labeller.extent_spans(axis, spans)
 
     def constant_result(self, value: Any) -> Any:
         return None if foreground(np.asarray(value), self.nodata) else np.uint8(0)
@@ -103,30 +103,15 @@ class _JoinBackground(GlobalComputation):
 
 
 @dataclass(frozen=True)
-class _FillHoles(Computation):
+class _FillHoles(PaintComponents):
     """The third stage. It fills the holes, and finds a block's background again only if that block has any."""
 
     finder: WallFinder
     nodata: float | None
 
-    @property
-    def splittable(self) -> bool:
-        return False
-
-    def reach(self, name: str, axis: int, spans: Spans) -> Spans:
-        labeller = self.finder.labeller
-        length = labeller.blocks.block[axis]
-        block_spans = spans[0] // length, -(-spans[1] // length)
-        if name == TABLES:
-            return block_spans
-        return _extent_spans(labeller.blocks, labeller.neighbourhood, axis, block_spans)
-
     def constant_result(self, value: Any) -> Any:
         """The result of absent chunks. It holds where the tables are absent too, so not within a large hole."""
         return self._unfilled(np.full(1, value))[0]
-
-    def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
-        return self.finder.labeller.blocks.working_bytes(itemsizes.values())
 
     def start(self, device: Device) -> Evaluate:
         return self._filled
@@ -136,7 +121,7 @@ class _FillHoles(Computation):
         return values if self.finder.keeps_labels else foreground(values, self.nodata).astype(self.finder.dtype)
 
     def _filled(self, box: Box, read: Read, run: TileRun) -> Array:
-        labeller, xp = self.finder.labeller, run.device.xp
+        labeller, xp = self.labeller, run.device.xp
         covering = box.covering(labeller.blocks.block)
         result = xp.empty(box.shape, self.finder.dtype)
         for index, table in zip(covering.indices(), read(TABLES, covering), strict=True):
@@ -150,11 +135,11 @@ class _FillHoles(Computation):
 
     def _fills(self, values: Array, index: Index, table: Table, part: Box) -> Array:
         """For each pixel of a part of a block, what it is filled with, or 0. `values` span the block's extent."""
-        labeller = self.finder.labeller
+        labeller = self.labeller
         background = ~foreground(values, self.nodata)
         components = labeller.find(background, index)
         if components is None or len(components.border) != len(table["fills"]):
-            raise FailedError(_SOURCE_CHANGED)
+            raise FailedError(SOURCE_CHANGED)
         fills = self.finder.find(values, background, components, index).fills
         fills[components.border] = table["fills"]
         return components.paint(fills, part.slices(labeller.extent(index)))

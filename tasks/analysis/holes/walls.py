@@ -83,7 +83,7 @@ class WallFinder:
         walls, components = Walls.none(count, self.dtype), np.arange(count)
         if self._edge_planes(extent):
             walls.add_edge(components)
-        faces = {plane.name: components for plane in self.labeller._shared_planes(core, extent)}
+        faces = {plane.name: components for plane in self.labeller.shared_planes(core, extent)}
         return {"first": np.zeros(count, np.int64), "size": np.ones(count, np.int64), **walls._asdict(), **faces}
 
     @property

@@ -114,7 +114,7 @@ class WriteObjects(Computation):
         return False
 
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
-        return spans[0] // self.tiles.block[axis], -(-spans[1] // self.tiles.block[axis])
+        return self.tiles.covering(axis, spans)
 
     def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
         return _BYTES_PER_PIXEL * self.tiles.extent_size + box.size * self.dtype.itemsize

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.core.digest import Integers
+from tilewright.core.digest import Integers, Spans
 from tilewright.core.grid import Box, Index
 from tilewright.storage.arrays.tables import Table
 from tilewright.tasks.analysis.blocks import Blocks
@@ -77,11 +77,15 @@ class Labeller:
         stop = tuple(end + 1 if connected else end for end, connected in ends)
         return Box(core.start, stop).clipped(self.blocks.shape)
 
+    def extent_spans(self, axis: int, blocks: Spans) -> Spans:
+        """Turns spans of blocks along an axis into those of their extents."""
+        return self.blocks.spans(axis, blocks, beyond=1 if self.neighbourhood.connected[axis] else 0)
+
     def find(self, values: Array, index: Index) -> Components | None:
         """Finds a block's components from the `values` of its extent. None if those are all background."""
         core, extent = self.blocks.box(index), self.extent(index)
         mask = foreground(values, self.nodata)
-        planes = self._shared_planes(core, extent)
+        planes = self.shared_planes(core, extent)
         labelled = _label_on_its_device(mask, self.neighbourhood, planes)
         if labelled is None:
             return None
@@ -120,7 +124,7 @@ class Labeller:
         }
         return Components(labelled.paint, count, border, inner, table)
 
-    def _shared_planes(self, core: Box, extent: Box) -> list[Plane]:
+    def shared_planes(self, core: Box, extent: Box) -> list[Plane]:
         """The planes of a block's extent that it shares with the blocks before and after it."""
         axes = np.flatnonzero(self.neighbourhood.connected).tolist()
         lower = [Plane(axis, upper=False) for axis in axes if core.start[axis]]

@@ -29,7 +29,7 @@ from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
 
 _MAX_AXES = 8  # The most axes that are longer than one element. A structuring element has 3 to that power.
-_SOURCE_CHANGED = "The source changed between two passes over it."
+SOURCE_CHANGED = "The source changed between two passes over it."
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def require_few_axes(shape: Shape, prefix: str = "") -> None:
     long_axes = sum(length > 1 for length in shape)
     if long_axes > _MAX_AXES:
         raise RefusedError(
-            f"{prefix}the array has {long_axes} axes longer than one cell, and the limit is {_MAX_AXES}."
+            f"{prefix}the array has {long_axes} axes longer than one pixel, and the limit is {_MAX_AXES}."
         )
 
 
@@ -79,7 +79,7 @@ class _FindComponents(BlockComputation):
     labeller: Labeller
 
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
-        return _extent_spans(self.blocks, self.labeller.neighbourhood, axis, spans)
+        return self.labeller.extent_spans(axis, spans)
 
     def constant_result(self, value: Any) -> Any:
         return None if foreground(np.asarray(value), self.labeller.nodata) else np.uint8(0)
@@ -89,12 +89,7 @@ class _FindComponents(BlockComputation):
         return components.table if components else {}
 
 
-def _extent_spans(blocks: Blocks, neighbourhood: Neighbourhood, axis: int, block_spans: Spans) -> Spans:
-    """The elements that spans of blocks read along an axis: their own, and the next plane if the axis is connected."""
-    return blocks.spans(axis, block_spans, beyond=1 if neighbourhood.connected[axis] else 0)
-
-
-class _BorderObjects(NamedTuple):
+class BorderObjects(NamedTuple):
     """The objects that the border components of all blocks make up. The components are listed block by block."""
 
     block_offsets: list[int]  # Where each block's components begin in that list, and lastly where it ends.
@@ -103,7 +98,7 @@ class _BorderObjects(NamedTuple):
     size: Integers  # Each object's size.
 
 
-class _Runs(NamedTuple):
+class _NumberRuns(NamedTuple):
     """Runs of objects with consecutive numbers."""
 
     first: Integers  # The flat index of each run's first element.
@@ -135,13 +130,13 @@ class _NumberComponents(GlobalComputation):
         total = 0  # The objects that have been numbered.
         for slab in self._slabs():
             block_runs = [
-                _Runs(table["run first"], table["run length"]) if table else None for table in read(TABLES, slab)
+                _NumberRuns(table["run first"], table["run length"]) if table else None for table in read(TABLES, slab)
             ]
             # Each border object that begins in this slab is numbered here, as a run of one.
             elements = slab.scaled(blocks.block).clipped(blocks.shape)
             slab_start = ravel(elements.start, blocks.shape)
             low, high = np.searchsorted(kept_first, (slab_start, slab_start + elements.size))
-            border_runs = _Runs(kept_first[low:high], np.ones(high - low, np.int64))
+            border_runs = _NumberRuns(kept_first[low:high], np.ones(high - low, np.int64))
             groups = [border_runs, *(runs for runs in block_runs if runs is not None)]
             group_numbers = iter(_first_numbers(groups, total + 1))
             total += sum(int(runs.length.sum()) for runs in groups)
@@ -164,7 +159,7 @@ class _NumberComponents(GlobalComputation):
         return Box.whole(self.grid).tiles((1,) * thin_axes + self.grid[thin_axes:])
 
 
-def join_borders(blocks: Blocks, tables: Iterable[Table]) -> _BorderObjects:
+def join_borders(blocks: Blocks, tables: Iterable[Table]) -> BorderObjects:
     """Joins the border components of all blocks wherever two share an anchor in the plane between their blocks."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
@@ -180,7 +175,7 @@ def join_borders(blocks: Blocks, tables: Iterable[Table]) -> _BorderObjects:
             lower_face = table.get(Plane(axis, upper=False).name, empty)
             neighbour_face = upper_faces.pop((index, axis), empty)
             if len(lower_face) != len(neighbour_face):
-                raise FailedError(_SOURCE_CHANGED)
+                raise FailedError(SOURCE_CHANGED)
             if len(lower_face):
                 links.append(np.stack([neighbour_face, lower_face.astype(np.int64) + offset]))
             upper_face = table.get(Plane(axis, upper=True).name, empty)
@@ -201,10 +196,10 @@ def join_borders(blocks: Blocks, tables: Iterable[Table]) -> _BorderObjects:
     np.minimum.at(first, component_objects, np.concatenate(firsts))
     size = np.zeros(object_count, np.int64)
     np.add.at(size, component_objects, np.concatenate(sizes))
-    return _BorderObjects(offsets, component_objects, first, size)
+    return BorderObjects(offsets, component_objects, first, size)
 
 
-def _first_numbers(groups: list[_Runs], start: int) -> list[Integers]:
+def _first_numbers(groups: list[_NumberRuns], start: int) -> list[Integers]:
     """The first number of each run of each group, when all are numbered from `start` by their first elements."""
     firsts = np.concatenate([runs.first for runs in groups])
     lengths = np.concatenate([runs.length for runs in groups])
@@ -216,31 +211,34 @@ def _first_numbers(groups: list[_Runs], start: int) -> list[Integers]:
 
 
 @dataclass(frozen=True)
-class _WriteLabels(Computation):
-    """The third stage. It writes each component's final number.
+class PaintComponents(Computation):
+    """The base of a last stage, which finds each block's components again and paints them as its table says.
 
-    It finds a block's components again, which costs less than storing them would.
+    That costs less than storing them would.
     """
 
     labeller: Labeller
-    dtype: DType
 
     @property
     def splittable(self) -> bool:
         return False
 
     def reach(self, name: str, axis: int, spans: Spans) -> Spans:
-        blocks = self.labeller.blocks
-        block_spans = spans[0] // blocks.block[axis], -(-spans[1] // blocks.block[axis])
-        if name == TABLES:
-            return block_spans
-        return _extent_spans(blocks, self.labeller.neighbourhood, axis, block_spans)
-
-    def constant_result(self, value: Any) -> Any:
-        return None if foreground(np.asarray(value), self.labeller.nodata) else self.dtype.type(0)
+        blocks = self.labeller.blocks.covering(axis, spans)
+        return blocks if name == TABLES else self.labeller.extent_spans(axis, blocks)
 
     def working_bytes(self, box: Box, itemsizes: Mapping[str, int]) -> int:
         return self.labeller.blocks.working_bytes(itemsizes.values())
+
+
+@dataclass(frozen=True)
+class _WriteLabels(PaintComponents):
+    """The third stage. It writes each component's final number."""
+
+    dtype: DType
+
+    def constant_result(self, value: Any) -> Any:
+        return None if foreground(np.asarray(value), self.labeller.nodata) else self.dtype.type(0)
 
     def start(self, device: Device) -> Evaluate:
         return self._labels
@@ -254,7 +252,7 @@ class _WriteLabels(Computation):
             # The table must have a number for each border component and each run that is there now.
             counts = [len(components.border), len(components.table["run length"])] if components else []
             if counts != [len(column) for column in table.values()]:
-                raise FailedError(_SOURCE_CHANGED)
+                raise FailedError(SOURCE_CHANGED)
             if components:
                 core = blocks.box(index)
                 part = core.overlap(box)
