@@ -19,7 +19,7 @@ from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Folding, Operation
 from tilewright.tasks.filters.masking import is_missing
 from tilewright.tasks.filters.operations import is_positive_zero
-from tilewright.tasks.steps.builtin import BUILTINS, AxisList, Builtin
+from tilewright.tasks.steps.builtin import AxisList, builtin_step
 from tilewright.tasks.steps.checks import axis_indices, require_choice, require_real
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
 
@@ -229,7 +229,15 @@ def _without(rank: int, dropped: Sequence[int]) -> Regrid:
     return Regrid.permuting(rank, [axis for axis in range(rank) if axis not in dropped])
 
 
-def _reduce(step_input: StepInput, axis: AxisList, method: ReduceMethod = "mean", *, ddof: int = 0) -> ResolvedStep:
+def _for_variable(values: dict[str, Any], given_for: ArrayDescription, axes: AxisNames) -> dict[str, Any]:
+    """The parameters with just those of the axes that a variable has, if it has any."""
+    given = values["axis"] if isinstance(values["axis"], tuple | list) else [values["axis"]]
+    names = [axis if isinstance(axis, str) else given_for.axes[axis] for axis in given]
+    return values | {"axis": tuple(name for name in names if name in axes) or tuple(names)}
+
+
+@builtin_step(reads_lengths=True, for_variable=_for_variable)
+def reduce(step_input: StepInput, axis: AxisList, method: ReduceMethod = "mean", *, ddof: int = 0) -> ResolvedStep:
     """The mean, sum, min, max, std or count along axes of any length, which go. Missing pixels are left out.
 
     axis: the axis to reduce along, or several, by name or position, as in time or z,y. One must remain.
@@ -283,22 +291,3 @@ def _result_of(array: ArrayDescription, method: ReduceMethod, regrid: Regrid) ->
     nodata = None if array.nodata is None or method == "count" else math.nan
     result = array.derived(dtype, regrid=regrid, nodata=nodata, keeps_units=method == "mean")
     return replace(result, source_nodata=array.source_nodata and array.nodata is None)
-
-
-class _ReduceType(Builtin[...]):
-    """The type of `reduce`."""
-
-    reads_lengths = True
-
-    def __init__(self) -> None:
-        super().__init__(_reduce, version=1)
-        self.name = "reduce"
-
-    def for_variable(self, values: dict[str, Any], given_for: ArrayDescription, axes: AxisNames) -> dict[str, Any]:
-        given = values["axis"] if isinstance(values["axis"], tuple | list) else [values["axis"]]
-        names = [axis if isinstance(axis, str) else given_for.axes[axis] for axis in given]
-        return values | {"axis": tuple(name for name in names if name in axes) or tuple(names)}
-
-
-reduce: Builtin[...] = _ReduceType()
-BUILTINS["reduce"] = reduce

@@ -1,9 +1,8 @@
 """The `affine` and `deskew` steps: their parameters, and what they do to the grid."""
 
 import math
-from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, Concatenate, Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +16,7 @@ from tilewright.storage.arrays.regrid import Axis, Regrid
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.filters.resampling import Affine
 from tilewright.tasks.steps import decoding
-from tilewright.tasks.steps.builtin import BUILTINS, Builtin, Numbers, P, Sizes, builtin_step
+from tilewright.tasks.steps.builtin import Numbers, Sizes, builtin_step
 from tilewright.tasks.steps.checks import axis_index, check_edge, per_spatial_axis, require_choice
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
 from tilewright.tasks.usercode.fingerprint import describe_value
@@ -30,31 +29,23 @@ _MAX_DENOMINATOR = 10**9  # Of the fractions by which metadata follows.
 _MAX_PLACE = 2.0**52  # Beyond this, a float cannot tell neighbouring pixels apart.
 
 
-class _AffineType(Builtin[P]):
-    """The type of `affine`."""
-
-    reads_lengths = reads_details = True
-
-    def __init__(self, build: Callable[Concatenate[StepInput, P], ResolvedStep]) -> None:
-        super().__init__(build, version=1)
-        BUILTINS[self.name] = self
-
-    def for_variable(self, values: dict[str, Any], given_for: ArrayDescription, axes: AxisNames) -> dict[str, Any]:
-        if not set(axes) <= set(given_for.axes):
-            return values
-        matrix, offset = _full_transform(values["matrix"], values.get("offset", 0.0), given_for)
-        places = [given_for.axes.index(name) for name in axes]
-        if np.delete(matrix[places], places, axis=1).any():
-            raise MissingAxisError("affine: matrix moves the array by its position along an axis that it lacks.")
-        lengths = _given_lengths(values.get("output_shape"), given_for)
-        return values | {
-            "matrix": np.column_stack([matrix[np.ix_(places, places)], offset[places]]),
-            "offset": 0.0,
-            "output_shape": {name: lengths[place] for name, place in zip(axes, places, strict=True) if lengths[place]},
-        }
+def _for_variable(values: dict[str, Any], given_for: ArrayDescription, axes: AxisNames) -> dict[str, Any]:
+    """The transform along just the axes that a variable has."""
+    if not set(axes) <= set(given_for.axes):
+        return values
+    matrix, offset = _full_transform(values["matrix"], values.get("offset", 0.0), given_for)
+    places = [given_for.axes.index(name) for name in axes]
+    if np.delete(matrix[places], places, axis=1).any():
+        raise MissingAxisError("affine: matrix moves the array by its position along an axis that it lacks.")
+    lengths = _given_lengths(values.get("output_shape"), given_for)
+    return values | {
+        "matrix": np.column_stack([matrix[np.ix_(places, places)], offset[places]]),
+        "offset": 0.0,
+        "output_shape": {name: lengths[place] for name, place in zip(axes, places, strict=True) if lengths[place]},
+    }
 
 
-@_AffineType
+@builtin_step(reads_lengths=True, reads_details=True, for_variable=_for_variable)
 def affine(
     step_input: StepInput,
     matrix: NDArray[Any],

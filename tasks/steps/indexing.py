@@ -18,7 +18,7 @@ from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import Array, array_module
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Remapping
-from tilewright.tasks.steps.builtin import BUILTINS, AxisList, Builtin
+from tilewright.tasks.steps.builtin import BUILTINS, AxisList, Builtin, builtin_step
 from tilewright.tasks.steps.checks import axis_indices
 from tilewright.tasks.steps.step import ResolvedStep, Step, StepInput
 
@@ -140,7 +140,7 @@ def _as_words(value: Any) -> str:
     return _OTHER_AXES if value is ... else str(value)
 
 
-class _Select(Builtin[...]):
+class _SelectType(Builtin[...]):
     """The type of `select`, whose parameters are named after axes. It keeps each as the word that would be typed."""
 
     takes_any_keyword = reads_lengths = reads_details = True
@@ -163,7 +163,21 @@ class _Select(Builtin[...]):
         return named or {"index": _OTHER_AXES}
 
 
-def _transpose(step_input: StepInput, axes: AxisList | None = None) -> ResolvedStep:
+select: Builtin[...] = _SelectType()
+BUILTINS[select.name] = select
+
+
+def _order_for_variable(values: dict[str, Any], given_for: ArrayDescription, axes: AxisNames) -> dict[str, Any]:
+    """The order for a variable with these axes. Those that it does not list come first."""
+    if not isinstance(order := values.get("axes"), tuple | list):
+        return values
+    names = [axis if isinstance(axis, str) else given_for.axes[axis] for axis in order]
+    others = [name for name in axes if name not in names]
+    return {"axes": (*others, *(name for name in names if name in axes))}
+
+
+@builtin_step(for_variable=_order_for_variable)
+def transpose(step_input: StepInput, axes: AxisList | None = None) -> ResolvedStep:
     """Puts the axes in this order, by name or position: axes=lat,lon,time. By default it reverses them.
 
     axes: every axis of the input once, in the order that the result is to have.
@@ -174,23 +188,3 @@ def _transpose(step_input: StepInput, axes: AxisList | None = None) -> ResolvedS
     if len(order) != rank:
         raise RefusedError(f"axes must list each of the {rank} axes once, and {describe_axes(array.axes)}.")
     return _indexing(array, Regrid.permuting(rank, order), {"axes": list(order)})
-
-
-class _Transpose(Builtin[...]):
-    """The type of `transpose`."""
-
-    def __init__(self) -> None:
-        super().__init__(_transpose, version=1)
-        self.name = "transpose"
-
-    def for_variable(self, values: dict[str, Any], given_for: ArrayDescription, axes: AxisNames) -> dict[str, Any]:
-        if not isinstance(order := values.get("axes"), tuple | list):
-            return values
-        names = [axis if isinstance(axis, str) else given_for.axes[axis] for axis in order]
-        others = [name for name in axes if name not in names]
-        return {"axes": (*others, *(name for name in names if name in axes))}
-
-
-select: Builtin[...] = _Select()
-transpose: Builtin[...] = _Transpose()
-BUILTINS.update(select=select, transpose=transpose)
