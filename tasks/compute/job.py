@@ -20,7 +20,8 @@ from tilewright.storage.arrays.target import TableTarget, Target
 from tilewright.storage.checkpoint.consent import DetectedChange
 from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.staging import Staging
-from tilewright.tasks.compute.computation import Computation
+from tilewright.tasks.compute.computation import SOURCE, Computation
+from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.compute.reach import only_box, parts_of, sums_in_boxes
 
 MASK = "--mask"  # The name of a job's mask among its sources.
@@ -111,6 +112,11 @@ class Stage:
         result = self.computation.constant_result(fills[0]) if len(fills) == 1 else None
         return result is not None and bool(result.tobytes() == self.target.layout.fill)
 
+    def working_bytes(self, box: Box) -> int:
+        """An estimate of the most memory that evaluating a box takes."""
+        itemsizes = {name: source.layout.dtype.itemsize for name, source in self.input_arrays.items()}
+        return self.computation.working_bytes(box, itemsizes)
+
     def result_axes(self, name: str) -> tuple[int | None, ...]:
         """For each axis of an input, the axis of the result that runs along it, or None if none does."""
         return self.computation.result_axes(name) or tuple(range(len(self.target.layout.shape)))
@@ -195,6 +201,12 @@ class Stage:
             if parts > 1:
                 sums = np.add.reduceat(sums, np.arange(0, sums.shape[axis], parts), axis)
         return np.broadcast_to(sums, (*box_shape, *hashes.shape[len(spans) :]))
+
+
+def inputs_read(inputs: Mapping[str, Source], operations: Sequence[Operation]) -> dict[str, Source]:
+    """Of a chain's inputs, the main one and those that these of its operations take, in the same order."""
+    names = {SOURCE}.union(*(operation.inputs for operation in operations))
+    return {name: source for name, source in inputs.items() if name in names}
 
 
 def selection_of(stages: Sequence[Stage]) -> Selection | None:

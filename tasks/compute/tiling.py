@@ -129,9 +129,7 @@ def working_bytes(stage: Stage, shape: Shape) -> int:
     """The memory that evaluating a box of this shape takes in the middle of the array, where its halo is largest."""
     array_shape = stage.target.layout.shape
     middle = tuple((boxes - 1) // 2 for boxes in count_chunks(array_shape, shape))
-    box = Box.single(middle).scaled(shape).clipped(array_shape)
-    itemsizes = {name: source.layout.dtype.itemsize for name, source in stage.input_arrays.items()}
-    return stage.computation.working_bytes(box, itemsizes)
+    return stage.working_bytes(Box.single(middle).scaled(shape).clipped(array_shape))
 
 
 def _aligned(tile: Shape, layout: Layout) -> Shape:

@@ -14,7 +14,7 @@ from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE, Computation, Evaluate
 from tilewright.tasks.compute.device import Device
-from tilewright.tasks.compute.job import Stage
+from tilewright.tasks.compute.job import Stage, inputs_read
 from tilewright.tasks.compute.operation import Operation
 
 
@@ -70,8 +70,8 @@ class Temporaries:
         between, dtype = first_chain.descriptions[-1], head[-1].dtype
         fill = first_chain.constant_result(stage.inputs[SOURCE].layout.fill_value)  # So empty regions stay empty.
         layout = Layout.plain(between.shape, dtype, chunks, bytes(dtype.itemsize) if fill is None else fill.tobytes())
-        first = self._stage(stage.name, _inputs_of(stage, head), first_chain, layout, compress=compress)
-        inputs = _inputs_of(stage, tail) | {SOURCE: self.result_of(first)}
+        first = self._stage(stage.name, inputs_read(stage.inputs, head), first_chain, layout, compress=compress)
+        inputs = inputs_read(stage.inputs, tail) | {SOURCE: self.result_of(first)}
         return first, replace(stage, inputs=inputs, computation=Chain(between, tuple(tail)) if tail else Copy())
 
     def _stage(
@@ -82,9 +82,3 @@ class Temporaries:
             layout = replace(derive_layout(layout, layout.dtype, compressor="blosc"), fill=layout.fill)
         target = Target(layout, f"{TEMPORARY}/{next(self._numbers)}")
         return Stage(name, inputs, computation, target, tile_multiple=layout.chunks)  # --tile is for the output.
-
-
-def _inputs_of(stage: Stage, operations: Sequence[Operation]) -> dict[str, Source]:
-    """Those of a stage's inputs that these of its operations read."""
-    names = {SOURCE}.union(*(operation.inputs for operation in operations))
-    return {name: source for name, source in stage.inputs.items() if name in names}

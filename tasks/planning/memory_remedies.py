@@ -17,6 +17,7 @@ from tilewright.tasks.compute.footprint import Footprint, footprint
 from tilewright.tasks.compute.job import Job, Stage
 from tilewright.tasks.compute.tiling import smallest_tile, working_bytes
 from tilewright.tasks.filters.operations import Cast
+from tilewright.tasks.passes.temporaries import with_chunks
 from tilewright.tasks.planning.limits import require_limits
 
 _LEAST_CHUNK_SIZE = 256  # Elements. Smaller chunks would be no remedy.
@@ -34,9 +35,7 @@ class Alternative:
 
     def rechunked(self, name: str, source: Source) -> Source:
         """An input as if it had been copied into the chunks that this gives it."""
-        if name not in self.source_chunks:
-            return source
-        return replace(source, layout=replace(source.layout, chunks=self.source_chunks[name], shards=None))
+        return with_chunks(source, self.source_chunks[name]) if name in self.source_chunks else source
 
 
 @dataclass(frozen=True)

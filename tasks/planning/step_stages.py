@@ -11,7 +11,7 @@ from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.analysis.blocks import WORK_FOLDER, work_layout
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE
-from tilewright.tasks.compute.job import Stage
+from tilewright.tasks.compute.job import Stage, inputs_read
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, single_stage
 from tilewright.tasks.usercode.packed_task import code_uses_of
 
@@ -46,8 +46,8 @@ def stages_of_steps(steps: Sequence[ResolvedStep], job: JobChain, select: Select
 def _part(job: JobChain, source: Source, start: int, stop: int) -> JobChain:
     """The job with just these of its operations, which read `source`, and with the further inputs that they take."""
     operations = job.chain.operations[start:stop]
-    inputs = {name: each for name, each in job.sources.items() if any(name in op.inputs for op in operations)}
-    return replace(job, sources={SOURCE: source, **inputs}, chain=Chain(job.chain.descriptions[start], operations))
+    sources = inputs_read(job.sources, operations) | {SOURCE: source}
+    return replace(job, sources=sources, chain=Chain(job.chain.descriptions[start], operations))
 
 
 def stage_to_check(steps: Sequence[ResolvedStep], job: JobChain, stages: Sequence[Stage]) -> Stage | None:

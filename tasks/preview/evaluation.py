@@ -21,6 +21,7 @@ from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import plan_tiling
 
 _PIECE_BYTES = 512 << 20  # A box whose steps take more memory than this is computed in pieces.
+_WORTH_HALVING = 0.8  # The most that a half may take of the whole's memory.
 _WHOLE_STAGE_COPIES = 4  # What a step with stages of its own is taken to hold, in arrays of its result's size.
 
 
@@ -93,12 +94,11 @@ class Evaluator:
 
     def _pieces(self, stage: Stage, box: Box) -> Iterator[Box]:
         """A box, halved until the steps have memory for each part."""
-        itemsizes = {name: source.layout.dtype.itemsize for name, source in stage.input_arrays.items()}
-        need = stage.computation.working_bytes(box, itemsizes)
+        need = stage.working_bytes(box)
         if need > _PIECE_BYTES and max(box.shape[axis] for axis in stage.divisible_axes) > 1:
             halves = box.halves(stage.divisible_axes)
             # Where the halo or a whole block takes the memory, halves would only repeat the work.
-            helps = stage.computation.working_bytes(halves[0], itemsizes) < 0.8 * need
+            helps = stage.working_bytes(halves[0]) < _WORTH_HALVING * need
             if helps or need > self._room():
                 for half in halves:
                     yield from self._pieces(stage, half)

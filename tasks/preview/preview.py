@@ -20,7 +20,7 @@ from tilewright.tasks.compute.arrays import Array, DType
 from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.device import Device
-from tilewright.tasks.compute.job import Stage
+from tilewright.tasks.compute.job import Stage, inputs_read
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.compute.transposing import Transpose
 from tilewright.tasks.planning.array_pairs import ArrayPair, array_pairs
@@ -108,9 +108,9 @@ class Preview:
         given, result = self._description(start), self._description(stop)
         operations = self._operations(stop)[len(self._operations(start)) :]
         source = self._plan.sources[SOURCE] if start == 0 else _stand_in(f"step {start}", given.shape, given.dtype)
-        inputs = {name: self._plan.sources[name] for operation in operations for name in operation.inputs}
+        inputs = inputs_read(self._plan.sources, operations) | {SOURCE: source}
         target = Target(_whole_layout(result.shape, result.dtype))
-        return Stage("preview", {SOURCE: source, **inputs}, Chain(given, operations), target)
+        return Stage("preview", inputs, Chain(given, operations), target)
 
     def _values(self, count: int, box: Box, evaluator: Evaluator) -> Array:
         """A box of the result of the first `count` steps."""
