@@ -136,9 +136,8 @@ class StatsPlan:
             histogram = np.zeros(self.bins, np.int64)
             histogram[bins] = heights
         else:
-            histogram = np.histogram(scaling.apply(from_keys(keys, dtype)).astype(np.float64), edges, weights=tallies)[
-                0
-            ]
+            distinct = scaling.apply(from_keys(keys, dtype)).astype(np.float64)
+            histogram = np.histogram(distinct, edges, weights=tallies)[0]
         return {
             "count": count,
             "min": low,

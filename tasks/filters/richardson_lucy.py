@@ -73,10 +73,9 @@ class RichardsonLucy(Operation):
         weight[own] = is_valid
         weight = filtered(weight, unblur)
         gain = xp.zeros(shape, self.dtype)
-        gain[in_array.slices()] = xp.where(weight > _LEAST_WEIGHT * float(self.psf.max()), 1 / weight, 0)[
-            in_array.slices()
-        ]
-        del weight
+        inside = weight[in_array.slices()]
+        gain[in_array.slices()] = xp.where(inside > _LEAST_WEIGHT * float(self.psf.max()), 1 / inside, 0)
+        del weight, inside
         limits = np.finfo(self.dtype)
         peak = data.max()
         least_blurred = xp.maximum(peak * limits.eps, limits.tiny)  # Below this lies only the FFT's rounding.

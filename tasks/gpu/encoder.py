@@ -23,7 +23,7 @@ from tilewright.tasks.gpu.transfer import PinnedRing
 _BLOSC_STREAM_BYTES = 64 << 10
 
 
-class Compressor(Protocol):
+class BatchCompressor(Protocol):
     """Compresses batches of streams on the GPU, given by their addresses and sizes."""
 
     def bound(self, size: int) -> int:
@@ -75,7 +75,7 @@ class RawEncoder:
         with self._ring.slot(size) as slot:
             yield slot.download(self._packed_addresses[start], size).data
 
-    def _compress(self, codec: Compressor, sources: Integers, sizes: Integers) -> tuple[Integers, Integers]:
+    def _compress(self, codec: BatchCompressor, sources: Integers, sizes: Integers) -> tuple[Integers, Integers]:
         """Compresses streams into scratch memory, and waits for that. Returns the address and length of each."""
         pitch = codec.bound(int(sizes.max()))
         targets = self._scratch.address("streams", sources.size * pitch) + pitch * np.arange(sources.size)
@@ -118,7 +118,7 @@ class BloscEncoder(RawEncoder):
         is_zstd = settings["cname"] == "zstd"
         pixel_bits = {frames.BYTE_SHUFFLE: 8, frames.BIT_SHUFFLE: 1}.get(shuffle, 8 * typesize)  # In one stream.
         strides = [max(pixel_bits * stride // 8, 1) for stride in _neighbour_strides(layout)]
-        self._codec: Compressor = LzCompressor("zstd", strides) if is_zstd else Lz4Compressor()
+        self._codec: BatchCompressor = LzCompressor("zstd", strides) if is_zstd else Lz4Compressor()
         blocksize = min(size, _BLOSC_STREAM_BYTES * typesize)
         # nvCOMP wants its input aligned, and readers split only blocks of 128 items or more.
         split = shuffle == frames.BYTE_SHUFFLE and blocksize // typesize >= 128 and blocksize // typesize % 4 == 0

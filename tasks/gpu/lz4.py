@@ -14,7 +14,7 @@ _WARP = 32
 
 
 class Lz4Compressor:
-    """A `Compressor` that writes standard LZ4 blocks, with one warp for each."""
+    """A `BatchCompressor` that writes standard LZ4 blocks, with one warp for each."""
 
     def bound(self, size: int) -> int:
         """The room that `size` bytes need to be compressed into, as a multiple of 16."""

@@ -18,7 +18,7 @@ _BLOCK_OVERHEAD_BYTES = 5  # The most that a block grows by, in any of the forma
 _FRAME_OVERHEAD_BYTES = 20  # The same for a frame's header and trailer.
 
 
-class _Format(NamedTuple):
+class _FrameFormat(NamedTuple):
     """The source of a format's kernels."""
 
     file: str
@@ -31,14 +31,14 @@ class _Format(NamedTuple):
 
 
 FORMATS = {
-    "zstd": _Format("zstd.cu", "", 1 << 16),
-    "gzip": _Format("deflate.cu", "constexpr bool IS_GZIP = true;", 65520),
-    "zlib": _Format("deflate.cu", "constexpr bool IS_GZIP = false;", 65520),
+    "zstd": _FrameFormat("zstd.cu", "", 1 << 16),
+    "gzip": _FrameFormat("deflate.cu", "constexpr bool IS_GZIP = true;", 65520),
+    "zlib": _FrameFormat("deflate.cu", "constexpr bool IS_GZIP = false;", 65520),
 }
 
 
 class LzCompressor:
-    """A `Compressor` that writes one standard frame of zstd, gzip or zlib for each stream."""
+    """A `BatchCompressor` that writes one standard frame of zstd, gzip or zlib for each stream."""
 
     def __init__(self, name: str, strides: Sequence[int], *, checksum: bool = False) -> None:
         """`strides` say how many bytes back the neighbours of a pixel lie, nearest first. Matches are sought there.

@@ -12,13 +12,13 @@ from tilewright.core.errors import RefusedError
 from tilewright.tasks.analysis.infer.onnx_network import missing_extra
 from tilewright.tasks.usercode.shipped_files import ShippedPath
 
-Format = Literal["exported", "scripted", "onnx"]
+ModelFormat = Literal["exported", "scripted", "onnx"]
 
 
 class ModelFile(NamedTuple):
     """A saved model, as it was when the run began."""
 
-    format: Format
+    format: ModelFormat
     shipped: ShippedPath  # The file, and any that it refers to.
 
 

@@ -249,9 +249,8 @@ class StatsRequest(_SummaryRequest):
 def _began_without_slabs(checkpoint: Store, measuring: MeasurePlan, inputs: dict[str, Source]) -> bool:
     """Whether a checkpoint is that of these arrays, and has all of the image's channels in each block."""
     stored = none_if_invalid(lambda: read_record(checkpoint))
-    if stored is None or stored.identity.get("inputs") != {
-        name: each.layout.describe() for name, each in inputs.items()
-    }:
+    layouts = {name: each.layout.describe() for name, each in inputs.items()}
+    if stored is None or stored.identity.get("inputs") != layouts:
         return False
     return bool(stored.stages[0]["layout"] == measuring.stages(inputs, checkpoint)[0].target.layout.describe())
 
