@@ -1,7 +1,7 @@
 """A task with `table=True`: its declarations, and the operation that calls it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from tilewright.core.errors import RefusedError
@@ -35,7 +35,7 @@ class TableTask(Task, kind="table"):
         whole_axes = tuple(axis for axis, place in enumerate(places) if place is None)
         halo = tuple(0 if axis in whole_axes else length for axis, length in enumerate(operation.halo))
         tabulating = TableOperation(
-            **vars(operation) | {"halo": halo, "regrid": None, "tile": None, "trims_halo": True},
+            **vars(replace(operation, halo=halo, regrid=None, tile=None, trims_halo=True)),
             position_names=_position_names(array),
             whole_axes=whole_axes,
             needs_positions=operation.tile is None,
