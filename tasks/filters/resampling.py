@@ -17,6 +17,7 @@ from tilewright.tasks.compute.arrays import Array, array_module, convert
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Remapping
 from tilewright.tasks.filters.masking import is_missing, mark_missing
+from tilewright.tasks.filters.operations import is_positive_zero
 
 
 class _Neighbours(NamedTuple):
@@ -56,7 +57,7 @@ class Affine(Remapping):
     def constant_result(self, value: Any) -> Any:
         if self._is_missing(value):
             return self.dtype.type(self.nodata) if self.commutes_with_scaling else None
-        is_exact = self.order == 0 or not any(value.tobytes())
+        is_exact = self.order == 0 or is_positive_zero(value)
         return value if is_exact and (self.outside is None or self.outside.tobytes() == value.tobytes()) else None
 
     def _is_missing(self, value: Any) -> bool:

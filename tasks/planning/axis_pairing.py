@@ -37,7 +37,7 @@ def with_inputs_paired(chain: Chain, source: OpenedArray, inputs: Mapping[str, O
     """The chain, whose operations reorder and broadcast their inputs. Refuses an input that does not fit its step's."""
     if not inputs:
         return chain
-    source_keys = _keys_of(source)
+    source_keys = pairing_keys(source.grid)
     operations = []
     for operation, given in zip(chain.operations, chain.descriptions, strict=False):
         given_keys = given.from_source.map_axes(source_keys, lambda axis: axis.name)
@@ -49,7 +49,7 @@ def with_inputs_paired(chain: Chain, source: OpenedArray, inputs: Mapping[str, O
 
 def _broadcast_axes(name: str, array: OpenedArray, given: ArrayDescription, given_keys: Keys) -> tuple[int | None, ...]:
     """For each axis of an input, the one of its step's array that it runs along. None for one that is broadcast."""
-    shape, keys, rank = array.description.shape, _keys_of(array), len(given.shape)
+    shape, keys, rank = array.description.shape, pairing_keys(array.grid), len(given.shape)
     axes = paired_axes(keys, given_keys, given.types)
     is_foreign = axes is not None and any(axis is None and n != 1 for axis, n in zip(axes, shape, strict=True))
     # With as many axes, other names may be other spellings. With fewer, a length that fits would be an accident.
@@ -76,7 +76,7 @@ def image_axes(labels: OpenedArray, image: OpenedArray) -> tuple[int | None, ...
     image has None.
     """
     own, theirs = image.description, labels.description
-    paired = paired_axes(_keys_of(image), _keys_of(labels), theirs.types)
+    paired = paired_axes(pairing_keys(image.grid), pairing_keys(labels.grid), theirs.types)
     if paired is None:
         return None
     lengths = [1 if axis is None else theirs.shape[axis] for axis in paired]
@@ -87,8 +87,3 @@ def image_axes(labels: OpenedArray, image: OpenedArray) -> tuple[int | None, ...
     if not fits or (only_own and only_theirs):
         return None
     return tuple(axis if n == length else None for axis, n, length in zip(paired, own.shape, lengths, strict=True))
-
-
-def _keys_of(array: OpenedArray) -> Keys:
-    description = array.description
-    return pairing_keys(StatedGrid(array.source.store, description.shape, description.axes, array.metadata.attributes))

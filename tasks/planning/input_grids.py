@@ -31,13 +31,13 @@ def require_inputs_on_grid(source: OpenedArray, chain: Chain, inputs: Mapping[st
                 # A rotated axis, or one with a pixel size of its own, does not lie along the source's.
                 if axis.origin is not None and not axis.is_mixed and not axis.size
             ]
-            _require_same_grid(f"input {name}", _grid_at(inputs[name]), _grid_of(source), pairs)
+            _require_same_grid(f"input {name}", _grid_at(inputs[name]), source.grid, pairs)
 
 
 def require_image_on_grid(labels: OpenedArray, image: OpenedArray, axes: Sequence[int | None]) -> None:
     """Refuses an image to measure that is not on the labels' grid. `axes` has theirs for each of its own."""
     pairs = [AxisPair(own, axis, labels.description.types[axis]) for own, axis in enumerate(axes) if axis is not None]
-    _require_same_grid("image", _grid_of(image), _grid_of(labels), pairs)
+    _require_same_grid("image", image.grid, labels.grid, pairs)
 
 
 def mask_axes(source: OpenedArray, mask: OpenedArray, *, format_1: bool = False) -> dict[int, tuple[int, ...]]:
@@ -49,7 +49,7 @@ def mask_axes(source: OpenedArray, mask: OpenedArray, *, format_1: bool = False)
     if format_1:
         axes = _fitting_axes(shape, array, None)
         return {axis: _nearest_factors(array.shape[axis], n) for axis, n in zip(axes, shape, strict=True)}
-    grid, source_grid = _grid_of(mask), _grid_of(source)
+    grid, source_grid = mask.grid, source.grid
     keys, source_keys = pairing_keys(grid), pairing_keys(source_grid)
     moved = tuple(axis for axis in paired_axes(keys, source_keys, array.types) or () if axis is not None)
     axes = _fitting_axes(shape, array, moved if len(moved) == len(keys) else _axes_by_name(keys, source_keys))
@@ -111,11 +111,6 @@ def _mask_factors(length: int, mask_length: int) -> tuple[float, ...]:
         candidates = [1 << power for power in range(length.bit_length())]
     binned = [factor for factor in candidates if mask_length in (length // factor, -(-length // factor))]
     return length / mask_length, *binned
-
-
-def _grid_of(array: OpenedArray) -> StatedGrid:
-    description = array.description
-    return StatedGrid(array.source.store, description.shape, description.axes, array.metadata.attributes)
 
 
 def _grid_at(array: Source) -> StatedGrid:

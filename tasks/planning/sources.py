@@ -12,6 +12,7 @@ from tilewright.storage.conventions.axes import axis_names, is_image_level
 from tilewright.storage.conventions.datasets.geotiff import require_no_mask
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.details import with_details
+from tilewright.storage.conventions.grids.stated_grid import StatedGrid
 from tilewright.storage.conventions.nodata import (
     as_stored,
     nodata_values,
@@ -36,6 +37,11 @@ class OpenedArray(NamedTuple):
     metadata: Metadata  # After --nodata and an image's conventions, so it may differ from the stored one.
     description: ArrayDescription
     placement: Placement | None = None  # That of its image, if --pixel-size has changed it.
+
+    @property
+    def grid(self) -> StatedGrid:
+        """What it states about where its pixels lie."""
+        return StatedGrid(self.source.store, self.description.shape, self.description.axes, self.metadata.attributes)
 
     def with_details(self, placement: Placement | None) -> "OpenedArray":
         """The array, with its channels' names and its pixels' sizes. `placement` is its image's, if it has one."""

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+LOCAL_LOADS = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW"}
+ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
+
 
 class Instruction(NamedTuple):
     """One bytecode instruction."""

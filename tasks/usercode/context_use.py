@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
-from tilewright.tasks.usercode.bytecode import Instruction, instructions, nested_code
+from tilewright.tasks.usercode.bytecode import ATTRIBUTE_LOADS, LOCAL_LOADS, Instruction, instructions, nested_code
 from tilewright.tasks.usercode.references import find_references
 from tilewright.tasks.usercode.user_code import is_user_class, is_user_function
 
-_VARIABLE_LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF")
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_VARIABLE_LOADS = LOCAL_LOADS | {"LOAD_DEREF"}
 
 
 def reads_context_nodata(target: Any) -> bool:
@@ -21,7 +20,7 @@ def reads_context_nodata(target: Any) -> bool:
     after_context = [second for first, second in pairs if _loads_variable(first, "context")]
     if any(map(_loads_nodata, after_context)):
         return True
-    if all(second.name in _ATTRIBUTE_LOADS for second in after_context):
+    if all(second.name in ATTRIBUTE_LOADS for second in after_context):
         return False
     # The context may have another name by now, or be given to `getattr`.
     return any(
@@ -35,7 +34,7 @@ def may_read_context_shape(target: Any) -> bool:
     """Whether a task's code reads `context.shape`, or hands its context to code that might."""
     pairs = (pair for function in _functions_used_by(target) for pair in _instruction_pairs(function))
     after_context = (second for first, second in pairs if _loads_variable(first, "context"))
-    return any(second.name not in _ATTRIBUTE_LOADS or second.argument == "shape" for second in after_context)
+    return any(second.name not in ATTRIBUTE_LOADS or second.argument == "shape" for second in after_context)
 
 
 def _loads_variable(instruction: Instruction, name: str) -> bool:
@@ -43,7 +42,7 @@ def _loads_variable(instruction: Instruction, name: str) -> bool:
 
 
 def _loads_nodata(instruction: Instruction) -> bool:
-    return instruction.name in _ATTRIBUTE_LOADS and instruction.argument == "nodata"
+    return instruction.name in ATTRIBUTE_LOADS and instruction.argument == "nodata"
 
 
 def _instruction_pairs(function: FunctionType) -> Iterator[tuple[Instruction, Instruction]]:

@@ -11,7 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from tilewright.core.errors import RefusedError
-from tilewright.tasks.usercode.bytecode import Instruction, instructions, nested_code
+from tilewright.tasks.usercode.bytecode import ATTRIBUTE_LOADS, LOCAL_LOADS, Instruction, instructions, nested_code
 from tilewright.tasks.usercode.user_code import (
     LOADED_BY_PATH,
     is_automatic_global,
@@ -22,8 +22,6 @@ from tilewright.tasks.usercode.user_code import (
 
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _CELL_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
-_LOCAL_LOADS = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW"}
-_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 
 AttributeChain = tuple[str, ...]  # The attributes read from a name: ("b", "c") in `a.b.c`.
 _VALUE_ITSELF: AttributeChain = ()  # No attribute is read, as in `f(a)`, so any part of the value may be used.
@@ -96,7 +94,7 @@ def find_references(function: FunctionType) -> References:
         for index, (operation, argument, _, _) in enumerate(bytecode):
             if operation in _GLOBAL_LOADS:
                 global_reads[argument].add(_attributes_after(bytecode, index))
-            elif operation in _CELL_LOADS or (operation in _LOCAL_LOADS and argument not in cell_names):
+            elif operation in _CELL_LOADS or (operation in LOCAL_LOADS and argument not in cell_names):
                 local_reads[argument].add(_attributes_after(bytecode, index))
             if operation.startswith("LOAD_") and operation != "LOAD_CONST":
                 references.problems += _dynamic_lookup_problems(function, bytecode, index)
@@ -127,7 +125,7 @@ def find_references(function: FunctionType) -> References:
 def _attributes_after(bytecode: list[Instruction], index: int) -> AttributeChain:
     """The attributes that are read in a row from the value that an instruction loads."""
     end = index + 1
-    while bytecode[end].name in _ATTRIBUTE_LOADS:
+    while bytecode[end].name in ATTRIBUTE_LOADS:
         end += 1
     return tuple(instruction.argument for instruction in bytecode[index + 1 : end])
 

@@ -15,7 +15,7 @@ def physical_frame(
     """The frame of the labels' axes of space. Each goes by --pixel-size, or else the labels, or else the image."""
     array = sizes.applied(labels, None).description if sizes else labels.description
     given = sizes.by_axis(labels) if sizes else {}
-    of_labels, of_image = _grid(labels), _grid(image) if image else None
+    of_labels, of_image = labels.grid, image.grid if image else None
     stated = {}
     for axis in (axis for axis, is_spatial in enumerate(array.spatial) if is_spatial):
         if size := given.get(axis):
@@ -30,10 +30,6 @@ def physical_frame(
     if not stated:
         raise RefusedError(f"--units physical needs an axis of space, and {labels.source.store} has none to measure.")
     return PhysicalFrame.of(stated)
-
-
-def _grid(array: OpenedArray) -> StatedGrid:
-    return StatedGrid(array.source.store, array.description.shape, array.description.axes, array.metadata.attributes)
 
 
 def _from_image(image: StatedGrid, image_axes: Sequence[int | None], axis: int) -> PhysicalAxis | None:
