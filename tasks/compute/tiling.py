@@ -129,9 +129,7 @@ def working_bytes(stage: Stage, shape: Shape) -> int:
     """The memory that evaluating a box of this shape takes in the middle of the array, where its halo is largest."""
     array_shape = stage.target.layout.shape
     middle = tuple((boxes - 1) // 2 for boxes in count_chunks(array_shape, shape))
-    box = Box.single(middle).scaled(shape).clipped(array_shape)
-    itemsizes = {name: source.layout.dtype.itemsize for name, source in stage.input_arrays.items()}
-    return stage.computation.working_bytes(box, itemsizes)
+    return stage.working_bytes(Box.single(middle).scaled(shape).clipped(array_shape))
 
 
 def _aligned(tile: Shape, layout: Layout) -> Shape:
@@ -162,7 +160,7 @@ def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> 
     rank = len(layout.shape)
     if not layout.total:
         return Tiling(layout, layout.chunks, (1,) * rank, tuple(range(rank)))
-    if isinstance(stage.computation, ChainTables):  # Each call of a user's model is recorded by itself.
+    if isinstance(stage.computation, ChainTables) and stage.computation.is_slow:
         tile = layout.chunks
     elif tile is None or stage.tile_multiple:
         target_bytes = min(_GPU_TILE_BYTES if gpu else _CPU_TILE_BYTES, memory // _TILES_IN_BUDGET)

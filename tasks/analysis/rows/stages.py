@@ -27,21 +27,20 @@ from tilewright.tasks.analysis.blocks import (
 from tilewright.tasks.analysis.rows.columns import PIXEL, checked_columns
 from tilewright.tasks.analysis.rows.joining import JoinedColumns, summarise
 from tilewright.tasks.analysis.rows.placing import Placing, SeamRows
-from tilewright.tasks.compute.chain import Chain
-from tilewright.tasks.compute.computation import Computation, Evaluate, Read
+from tilewright.tasks.compute.chain import Chain, ChainTables
+from tilewright.tasks.compute.computation import Evaluate, Read
 from tilewright.tasks.compute.context import TileRun
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
-from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.compute.tiling import choose_block
-from tilewright.tasks.steps.task import UserOperation
+from tilewright.tasks.steps.task_table import TableOperation
 
 _FEW_CHANNELS = 16  # A tile holds so many whole by default, since most tasks take them together.
 
 
-def _task_of(chain: Chain) -> UserOperation:
+def _task_of(chain: Chain) -> TableOperation:
     task = chain.operations[-1]
-    assert isinstance(task, UserOperation)
+    assert isinstance(task, TableOperation)
     return task
 
 
@@ -56,18 +55,16 @@ def default_tile(chain: Chain, layout: Layout) -> Shape:
 
 
 @dataclass(frozen=True)
-class TileRows(Computation):
+class TileRows(ChainTables):
     """Applies a chain that ends in a table task, and makes a table of each tile's own rows."""
 
-    chain: Chain
     placing: Placing
 
     @classmethod
     def of(cls, chain: Chain, tile: Shape, selection: Selection | None) -> "TileRows":
         """The computation with this tile, but for the axes that the task needs whole."""
         task, shape = _task_of(chain), chain.descriptions[-1].shape
-        assert task.table
-        tile = tuple(max(n if axis in task.table.whole_axes else min(tile[axis], n), 1) for axis, n in enumerate(shape))
+        tile = tuple(max(n if axis in task.whole_axes else min(tile[axis], n), 1) for axis, n in enumerate(shape))
         return cls(chain, Placing(task, Blocks(shape, tile), selection.region if selection else None))
 
     @property
@@ -76,31 +73,12 @@ class TileRows(Computation):
         return self.placing.tiles
 
     @property
-    def operations(self) -> tuple[Operation, ...]:
-        """Those of the chain, for whatever looks for users' code."""
-        return self.chain.operations
-
-    @property
-    def splittable(self) -> bool:
-        return False
+    def tile(self) -> Shape:
+        return self.blocks.block
 
     @property
     def expansion(self) -> float:
-        return math.prod(self.blocks.block) * self.chain.expansion
-
-    @property
-    def caches_predictions(self) -> bool:
-        return self.chain.caches_predictions
-
-    @property
-    def skips_elements(self) -> bool:
-        return self.chain.skips_elements
-
-    def has_irregular_reach(self, name: str) -> bool:
-        return self.chain.has_irregular_reach(name)
-
-    def result_axes(self, name: str) -> tuple[int | None, ...] | None:
-        return self.chain.result_axes(name)
+        return math.prod(self.tile) * self.chain.expansion
 
     def reach_boxes(self, name: str, boxes: Sequence[Spans], shape: Shape) -> list[Spans]:
         return self.chain.reach_boxes(name, [self.blocks.spans(axis, spans) for axis, spans in enumerate(boxes)], shape)
@@ -132,7 +110,7 @@ class TileRows(Computation):
 
     def _of_tiles(self, selection: Selection) -> Selection:
         """A selection of pixels as one of the grid of tiles."""
-        tile = self.blocks.block
+        tile = self.tile
         axes = tuple(
             axis if axis.output_axis is None else axis._replace(scale=axis.scale / tile[axis.output_axis])
             for axis in selection.axes
@@ -143,7 +121,7 @@ class TileRows(Computation):
         """The table of the whole array, once the stages are done."""
         (summary,) = merged_tables(stages, staging.store)
         summary = summary or summarise(self.placing.task.name, [])
-        joined, seams = JoinedColumns(summary, self.placing.form.position_names), SeamRows(self.placing)
+        joined, seams = JoinedColumns(summary, self.placing.task.position_names), SeamRows(self.placing)
         tiles = zip(Box.whole(self.blocks.grid).indices(), block_tables(stages[0], staging.store, summary), strict=True)
         tables = (joined.conformed(seams.without_repeats(index, table)) for index, table in tiles if row_count(table))
         parts = TableSorter(PIXEL, joined.arranged, staging, interrupt).parts(tables)
