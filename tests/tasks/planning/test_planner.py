@@ -148,7 +148,8 @@ def test_like_arrays_share_resolved_steps_and_keep_their_own_shapes(tmp_path, mo
 def test_a_command_has_just_the_options_that_are_declared_for_it(command, options):
     listed = {line.split()[0] for line in invoke(command, "--help").stdout.splitlines() if line.startswith("  --")}
     spellings = {name: f"--{name.replace('_', '-').replace('inputs', 'input')}" for name in declared(RunOptions)}
-    assert {name for name, spelling in spellings.items() if spelling in listed} == set(declared(options))
+    own = {"pixel_size"} if command == "measure" else set()  # A parameter of that command, as --units is.
+    assert {name for name, spelling in spellings.items() if spelling in listed} == set(declared(options)) | own
 
 
 def test_an_unknown_keyword_is_refused_with_the_nearest_option(source, output):
