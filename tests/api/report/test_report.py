@@ -181,7 +181,8 @@ def test_paired_slices_overlap_and_keep_to_their_budgets(seed):
             assert box.covering(layout.chunks).size <= slices.MAX_CHUNKS
 
 
-def test_users_text_stays_text_and_nothing_is_fetched():
+def test_users_text_stays_text_and_nothing_is_fetched(monkeypatch):
+    monkeypatch.setattr("tilewright._report.array_section.bottleneck", lambda busy: "read")  # It decides the advice.
     nasty = "\"'><img src=x onerror=alert(1)><script>&amp;"
     closing = f"</pre></style></title>{nasty}"
     options = {"attributes": {closing: closing}, "dimension_names": ["<b>y", '"><u>x']}
@@ -223,7 +224,7 @@ def test_a_running_job_has_a_report():
     data = noise((4, 16), "uint8") // 2
     data[:, 12:] = 255
     write("in.zarr", data, 4)
-    thread = threading.Thread(target=run, args=("in.zarr", "out.zarr", held), kwargs={"tile": 4})
+    thread = threading.Thread(target=run, args=("in.zarr", "out.zarr", held), kwargs={"tile": 4, "check": False})
     thread.start()
     try:
         wait_until(lambda: recorded("out.zarr") and history())
