@@ -1,14 +1,14 @@
-"""Decides which segments of two neighbouring tiles are one object, from the margin that both have segmented.
+"""Compares the segments of two neighbouring tiles, in the margin that both have segmented.
 
 A tile's own answer holds in its core. So only segments with pixels in their own tile's core matter, and the question
-arises only where one *crosses*: it also has pixels in the other tile's core. What a model does at the far edge of its
+arises mainly where one *crosses*: it also has pixels in the other tile's core. What a model does at the far edge of its
 halo, where it sees objects cut off, therefore joins nothing.
 
-- Two segments are *linked* if each clearly overlaps the other more than any third. Their borders may differ.
+- Two segments are *linked* if they agree to the pixel, or if each clearly overlaps the other more than any third and
+  neither is a mere sliver in its core. A link is final.
 - A concave object may be one segment in one tile and several in the other, which does not see where they meet. So
-  the same rule is applied to the connected pieces that the segments have in the margin.
-- A segment *leans* to one that is just its likeliest counterpart. Of all its neighbours' segments it joins at most one
-  in that way, and none if it has a link. So a doubtful sliver finds an object, and never joins two.
+  the same rules are applied to the connected pieces that the segments have in the margin.
+- Every other overlap is passed on with a weight, since it takes all the tiles around to judge it. See `joining`.
 - If one tile has drawn two objects where the other has one, the tile that holds most of the lesser decides.
 - An object that the other tile did not find is kept whole, so that no seam cuts it.
 """
@@ -26,6 +26,8 @@ from tilewright.tasks.analysis.instances.segmenting import Segments
 
 _LEAST_OVERLAP = 1 / 4  # Of the larger of two segments, for them to be alike.
 _CLEAR_OVERLAP = 2 / 3  # Of all that a segment shares with the other tile's, for one of those to be its clear choice.
+_BORDER_OF_WHOLE = 1 / 3  # Two whole segments only touch if they share less than this of the larger,
+_BORDER_OF_MARGIN = 3 / 4  # and less than this of what either has in the margin.
 _SIDES = (0, 1)  # The two tiles. Arrays with a row for each have them in this order.
 
 
@@ -37,18 +39,13 @@ class Claims(NamedTuple):
     labels: Integers  # The other tile's.
 
 
-class Leanings(NamedTuple):
-    """Segments of one tile, each with its likeliest counterpart in the other."""
-
-    pairs: Integers  # Labels, with a row for each tile.
-    weights: NDArray[np.float64]  # The greater, the likelier.
-
-
 class Match(NamedTuple):
-    """How two tiles' segments make up objects."""
+    """How two tiles' segments make up objects. Pairs of labels have a row for each tile."""
 
-    links: Integers  # Pairs of labels that are one object, with a row for each tile.
-    leanings: list[Leanings]  # Those of each tile's segments.
+    links: Integers  # The pairs that are one object.
+    overlaps: Integers  # The other pairs that overlap.
+    weights: NDArray[np.float32]  # For each of those. The greater, the likelier that it is one object.
+    are_likely: Mask  # For each of those, whether it is one object unless a tile says otherwise.
     claims: list[Claims]  # What each tile's segments take of the other's core.
 
 
@@ -59,39 +56,47 @@ def match(first: Segments, second: Segments, least_halo: int) -> Match:
     overlaps = _Overlaps(margin.labels, margin.lengths)
 
     # These have, for each tile, a value for each of its labels.
-    abroad, crosses, is_unseen = [], [], []
+    crosses, is_abroad, is_cut, is_unseen = [], [], [], []
     for side, tile in enumerate(tiles):
         count, is_found = len(tile.size), margin.labels[1 - side] != 0
-        abroad.append(margin.pixels(side, margin.in_core[1 - side], count))  # Its pixels in the other tile's core.
-        crosses.append((abroad[side] > 0) & (tile.core_size > 0))
-        is_unseen.append(crosses[side] & (margin.pixels(side, ~is_found, count) > margin.pixels(side, is_found, count)))
+        abroad = margin.pixels(side, margin.in_core[1 - side], count)  # Its pixels in the other tile's core.
+        crosses.append((abroad > 0) & (tile.core_size > 0))
+        is_abroad.append(abroad > tile.core_size)
+        is_cut.append(margin.pixels(side, margin.at_edge_towards(tiles[1 - side].extent), count) > 0)
+        found, missed = margin.pixels(side, is_found, count), margin.pixels(side, ~is_found, count)
+        # Of an object deep in the other core, a tile sees only the fringe, which may lie beside the other tile's.
+        is_fringe = is_cut[side] & is_abroad[side] & (found > 0)
+        is_unseen.append(crosses[side] & (missed > found) & ~is_fringe)
 
     # These have a column for each pair of segments that overlap, and some a row for each tile.
-    crossing = overlaps.of_pairs(crosses)
+    shared, sizes, crossing = overlaps.shared, overlaps.sizes, overlaps.of_pairs(crosses)
     core_size = overlaps.of_pairs([tile.core_size for tile in tiles])
-    matters = crossing.any(axis=0) & (core_size > 0).all(axis=0)
-    linked = overlaps.are_clear
-    if margin.is_at_face:  # Where neither is a sliver, and the margin is no mere corner, a majority will do.
-        linked = linked | ((2 * overlaps.shared > overlaps.sizes) & (core_size >= overlaps.shared)).all(axis=0)
+    whole_size = overlaps.of_pairs([tile.size for tile in tiles]).max(axis=0)
+    in_cores = (core_size > 0).all(axis=0)
+    matters = crossing.any(axis=0) & in_cores
+    # Two neighbours, of which each tile found one, have no rival in the margin. But each tile saw where its own ends.
+    only_touch = ~overlaps.of_pairs(is_cut).any(axis=0) & (shared < _BORDER_OF_WHOLE * whole_size)
+    only_touch &= shared < _BORDER_OF_MARGIN * sizes.min(axis=0)
+    is_solid = margin.is_at_face & (2 * core_size >= shared).all(axis=0) & ~only_touch
+    linked = overlaps.are_identical | (is_solid & (overlaps.are_clear | (2 * shared > sizes).all(axis=0)))
+    are_likely = overlaps.are_alike
     if (undecided := matters & ~linked).any():
-        linked = linked | _linked_by_pieces(margin, overlaps, undecided, least_halo)
+        same_pieces, common_arm = _compare_pieces(margin, overlaps, undecided, least_halo)
+        linked, are_likely = linked | same_pieces | (common_arm & is_solid), are_likely | common_arm
+    are_likely = are_likely & ~only_touch & (matters | (2 * shared > whole_size))
+    weights = (shared / (sizes.sum(axis=0) - shared) * shared).astype(np.float32)
 
-    is_inside = crossing & (2 * overlaps.shared > overlaps.sizes)
-    is_engulfed = 2 * overlaps.shared > overlaps.of_pairs([tile.size for tile in tiles])
-    are_likely = overlaps.are_alike | (overlaps.is_best.all(axis=0) & (is_inside | is_engulfed).any(axis=0))
-    defers = overlaps.is_best & (overlaps.of_pairs(abroad) > core_size) & ~overlaps.of_pairs(is_unseen)
-    leans = (are_likely | defers) & matters & ~linked
-    weights = overlaps.shared / overlaps.sizes.max(axis=0) * overlaps.shared
-
+    is_inside = crossing & (2 * shared > sizes) & ~overlaps.of_pairs(is_abroad)
     claims = []
     for side in _SIDES:
         own, other = margin.labels[side], margin.labels[1 - side]
-        stays_apart = overlaps.of_runs(is_inside[side] & ~linked & ~leans.any(axis=0))
+        stays_apart = overlaps.of_runs(is_inside[side] & ~linked & ~are_likely)
         is_claimed = margin.in_core[1 - side] & (stays_apart | (is_unseen[side][own] & (other == 0)))
         starts = margin.starts_within(tiles[1 - side].core, is_claimed)
         claims.append(Claims(starts, margin.lengths[is_claimed], own[is_claimed]))
-    leanings = [Leanings(overlaps.pairs[:, own], weights[own]) for own in leans]
-    return Match(overlaps.pairs[:, linked & matters], leanings, claims)
+    linked &= matters
+    others = in_cores & ~linked
+    return Match(overlaps.pairs[:, linked], overlaps.pairs[:, others], weights[others], are_likely[others], claims)
 
 
 class _Margin:
@@ -121,6 +126,18 @@ class _Margin:
         is_inside = np.zeros(self.box.shape, bool)
         is_inside[core.overlap(self.box).slices(self.box)] = True
         return is_inside.ravel()[self.starts]
+
+    def at_edge_towards(self, extent: Box) -> Mask:
+        """The runs at those of the margin's edges beyond which one tile's extent goes on, and the other's does not."""
+        firsts = np.unravel_index(self.starts, self.box.shape)
+        lasts = *firsts[:-1], firsts[-1] + self.lengths - 1
+        is_at_edge = np.zeros(len(self.starts), bool)
+        for axis, length in enumerate(self.box.shape):
+            if extent.start[axis] < self.box.start[axis]:
+                is_at_edge |= firsts[axis] == 0
+            if extent.stop[axis] > self.box.stop[axis]:
+                is_at_edge |= lasts[axis] == length - 1
+        return is_at_edge
 
     def pixels(self, side: int, runs: Mask, count: int) -> Integers:
         """For each of one tile's `count` labels, its pixels in these runs. The background has none."""
@@ -162,7 +179,8 @@ class _Overlaps:
         self.pairs: Integers = np.stack(np.divmod(keys, base))
         self.shared = totals(self._pair_of_run, lengths[self._is_paired], len(keys))  # The pixels of each pair.
         self.sizes = self.of_pairs([totals(own, lengths, 1) for own in labels])  # And those of its two labels.
-        self.is_best = np.stack([greatest_of_each(own, self.shared) for own in self.pairs])  # For each of its labels.
+        self.are_identical = (self.sizes == self.shared).all(axis=0)
+        self.is_best = np.stack([_greatest_of_each(own, self.shared) for own in self.pairs])  # For each of its labels.
         self.are_alike = self.is_best.all(axis=0) & (self.shared >= _LEAST_OVERLAP * self.sizes.max(axis=0))
         all_shared = self.of_pairs([totals(own, self.shared, 1) for own in self.pairs])
         self.are_clear = self.are_alike & (self.shared >= _CLEAR_OVERLAP * all_shared.max(axis=0))
@@ -184,8 +202,11 @@ class _Overlaps:
         return pairs
 
 
-def _linked_by_pieces(margin: _Margin, overlaps: _Overlaps, undecided: Mask, least_halo: int) -> Mask:
-    """Those of the undecided pairs of segments that have a connected piece of the margin in common."""
+def _compare_pieces(margin: _Margin, overlaps: _Overlaps, undecided: Mask, least_halo: int) -> tuple[Mask, Mask]:
+    """Compares the connected pieces that the undecided pairs of segments have in the margin.
+
+    Returns the pairs whose pieces all agree to the pixel, and those that have an arm in common.
+    """
     concerned = np.logical_or.reduce([np.isin(margin.labels[side], overlaps.pairs[side, undecided]) for side in _SIDES])
     labels, lengths = margin.labels[:, concerned], margin.lengths[concerned]
     touching = margin.touching(concerned)
@@ -197,15 +218,14 @@ def _linked_by_pieces(margin: _Margin, overlaps: _Overlaps, undecided: Mask, lea
     in_cores = [in_core[concerned] for in_core in margin.in_core]
     spans_seam = [np.logical_and(*(np.bincount(own, in_core) for in_core in in_cores)) for own in pieces]
     is_arm = piece_overlaps.of_pairs(spans_seam).any(axis=0) & (piece_overlaps.shared > least_halo)
-    is_common = piece_overlaps.of_runs(is_arm & piece_overlaps.are_clear)
+    in_common_arm = piece_overlaps.of_runs(is_arm & piece_overlaps.are_clear)
 
-    # Where the tiles agree to the pixel on all the pieces of two segments, even the smallest is proof.
-    differs = ~piece_overlaps.of_runs((piece_overlaps.sizes == piece_overlaps.shared).all(axis=0))
-    is_common |= np.logical_and.reduce([np.bincount(own, differs)[own] == 0 for own in labels])
+    differs = ~piece_overlaps.of_runs(piece_overlaps.are_identical)
+    agrees = np.logical_and.reduce([np.bincount(own, differs)[own] == 0 for own in labels])
 
-    common_runs = np.zeros(len(concerned), bool)
-    common_runs[concerned] = is_common
-    return undecided & overlaps.with_any(common_runs)
+    runs = np.zeros((2, len(concerned)), bool)
+    runs[:, concerned] = agrees, in_common_arm
+    return undecided & overlaps.with_any(runs[0]), undecided & overlaps.with_any(runs[1])
 
 
 def _pieces(labels: Integers, touching: Integers) -> Integers:
@@ -214,7 +234,7 @@ def _pieces(labels: Integers, touching: Integers) -> Integers:
     return np.where(labels > 0, components(pairs, len(labels)) + 1, 0)
 
 
-def greatest_of_each(groups: Integers, values: NDArray[Any]) -> Mask:
+def _greatest_of_each(groups: Integers, values: NDArray[Any]) -> Mask:
     """In each group, the first of its greatest values."""
     order = np.lexsort((-values, groups))
     is_greatest = np.zeros(len(order), bool)

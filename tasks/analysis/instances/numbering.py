@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilewright.core.digest import Integers, Spans
 from tilewright.core.errors import FailedError
 from tilewright.core.grid import Box
 from tilewright.storage.arrays.tables import Table
 from tilewright.tasks.analysis.blocks import TABLES, GlobalComputation
-from tilewright.tasks.analysis.instances.matching import components
+from tilewright.tasks.analysis.instances.joining import Evidence, join
 from tilewright.tasks.analysis.instances.runs import Runs, totals
-from tilewright.tasks.analysis.instances.seams import SEGMENTS, segment_keys, tile_numbers
+from tilewright.tasks.analysis.instances.seams import NO_JOINS, SEGMENTS, segment_keys, tile_numbers
 from tilewright.tasks.analysis.instances.segmenting import Segments, Tiles
 from tilewright.tasks.compute.arrays import Array, DType, integer_range
 from tilewright.tasks.compute.computation import Computation, Evaluate, Read
@@ -40,7 +42,7 @@ class NumberObjects(GlobalComputation):
         return lambda box, read, run: self._tables(_Seams(read(TABLES, Box.whole(self.grid)), math.prod(self.grid)))
 
     def _tables(self, seams: "_Seams") -> Iterator[Table]:
-        objects = components(seams.links, len(seams.keys))
+        objects = join(seams.evidence)
         sizes = totals(objects, seams.sizes, 0)
         sizes += totals(objects[seams.guests], seams.guest_sizes, len(sizes))
         # An object at a seam is numbered with the tile of its first segment, before that tile's inner objects.
@@ -69,12 +71,13 @@ class NumberObjects(GlobalComputation):
 
 
 class _Seams:
-    """The segments at the seams of all tiles. Links and guests name them by their places in `keys`."""
+    """The segments at the seams of all tiles. Evidence and guests name them by their places in `keys`."""
 
     def __init__(self, tables: Iterable[Table], count: int) -> None:
-        empty = np.zeros(0, np.int64)
-        columns = {"seam": [empty], "seam size": [empty], "guest": [empty], "guest size": [empty]}
-        columns["links"] = [np.zeros((2, 0), np.int64)]
+        columns = {
+            name: [np.zeros(0, np.int64)] for name in ("seam", "seam size", "seen", "held", "guest", "guest size")
+        }
+        columns |= {name: [empty] for name, empty in NO_JOINS.items()}
         self.has_table = np.zeros(count, bool)
         self.inner_counts, seam_counts, guest_counts = np.zeros((3, count), np.int64)
         for tile, table in enumerate(tables):
@@ -86,12 +89,20 @@ class _Seams:
                     if name in columns and column.size:
                         columns[name].append(column)
 
-        def joined(name: str) -> Integers:
+        def joined(name: str) -> NDArray[Any]:
             return np.concatenate(columns.pop(name), axis=-1)
 
         self.keys, self.sizes = joined("seam"), joined("seam size")
         self.guests, self.guest_sizes = self._places(joined("guest")), joined("guest size")
-        self.links = self._places(joined("links"))
+        self.evidence = Evidence(
+            tiles=tile_numbers(self.keys),
+            seen=joined("seen"),
+            held=joined("held"),
+            links=self._places(joined("links")),
+            overlaps=self._places(joined("overlaps")),
+            weights=joined("weight"),
+            are_likely=joined("likely"),
+        )
         # Where each tile's segments, and its guests, begin. The last entry is where they all end.
         self.offsets, self.guest_offsets = (np.append(0, np.cumsum(each)) for each in (seam_counts, guest_counts))
 

@@ -9,14 +9,20 @@ from tilewright.core.digest import Integers, Spans
 from tilewright.core.grid import Box, Index, Mask, Shape, ravel
 from tilewright.storage.arrays.tables import Table
 from tilewright.tasks.analysis.blocks import BlockComputation
-from tilewright.tasks.analysis.instances.matching import Claims, Leanings, greatest_of_each, match
-from tilewright.tasks.analysis.instances.runs import Runs, ranges
+from tilewright.tasks.analysis.instances.matching import Claims, match
+from tilewright.tasks.analysis.instances.runs import Runs, ranges, totals
 from tilewright.tasks.analysis.instances.segmenting import Segments, Tiles
 from tilewright.tasks.compute.arrays import to_host
 from tilewright.tasks.compute.computation import Read
 
 SEGMENTS = "segments"  # The name of the input that is the first stage's tables.
 SELECTED = "selected"  # And of the array that has a 1 for each selected chunk or shard of the output.
+NO_JOINS: Table = {  # The columns about pairs of segments, with no pair.
+    "links": np.zeros((2, 0), np.int64),
+    "overlaps": np.zeros((2, 0), np.int64),
+    "weight": np.zeros(0, np.float32),
+    "likely": np.zeros(0, bool),
+}
 _LABEL_BITS = 32
 _BYTES_PER_PIXEL = 24  # Of a tile's extent: runs, and the arrays that settle claims.
 
@@ -29,8 +35,10 @@ class MatchSeams(BlockComputation):
 
         inner                    For each label from 0, whether it is an object by itself, and large enough.
         seam, seam size          The labels whose objects lie in other tiles too, and their pixels in this core.
+        seen, held               Their pixels with the halo; and those in the core or claimed, selected or not.
         guest, guest size        The keys of neighbours' segments that claim pixels of this core, and how many.
         links                    Pairs of keys that are one object, in two rows.
+        overlaps                 Other pairs of keys that overlap. Each has a "weight", and may be "likely".
         run length, run label    If there are guests, which of them has each pixel, counted from 1.
     """
 
@@ -53,21 +61,21 @@ class MatchSeams(BlockComputation):
         tiles = self.blocks
         own = Segments.of(tiles, index, next(read(SEGMENTS, Box.single(index))))
         least_halo = min(filter(None, tiles.halo))
-        is_seam, is_linked = np.zeros((2, len(own.size)), bool)
-        links, leanings, claims = [], [], []
+        is_seam = np.zeros(len(own.size), bool)
+        held, joins, claims = own.core_size, [NO_JOINS], []
         around = tiles.around(index)
         for neighbour, table in zip(around.indices(), read(SEGMENTS, around), strict=True):
             if neighbour == index or not (table or own.table):
                 continue
             other, side = Segments.of(tiles, neighbour, table), int(neighbour < index)
             found = match(other, own, least_halo) if side else match(own, other, least_halo)
-            is_linked[found.links[side]] = is_seam[found.claims[side].labels] = True
-            for pairs in (found.links, *(each.pairs for each in found.leanings)):
-                is_seam[pairs[side]] = True
+            own_claims = found.claims[side]
+            is_seam[np.hstack([found.links[side], found.overlaps[side], own_claims.labels])] = True
+            held = held + totals(own_claims.labels, own_claims.lengths, len(held))
             if not side:  # Otherwise the neighbour lists them.
-                links.append(np.stack([found.links[0], self._keys(neighbour, found.links[1])]))
-            pairs, weights = found.leanings[side]
-            leanings.append(Leanings(np.stack([pairs[side], self._keys(neighbour, pairs[1 - side])]), weights))
+                keys = np.stack([self._keys(each, np.zeros(1, np.int64)) for each in (index, neighbour)])
+                pairs = {"links": keys + found.links, "overlaps": keys + found.overlaps}
+                joins.append(pairs | {"weight": found.weights, "likely": found.are_likely})
             if len((claimed := found.claims[1 - side]).labels):
                 claims.append(claimed._replace(labels=self._keys(neighbour, claimed.labels)))
         if not (own.table or claims):
@@ -76,9 +84,8 @@ class MatchSeams(BlockComputation):
         is_inner = ~is_seam & (sizes >= self.min_size)
         is_inner[0] = False
         seam = np.flatnonzero(is_seam)
-        joined = np.hstack([*links, _followed(leanings, is_linked)])
-        joined[0] = self._keys(index, joined[0])
-        return {"inner": is_inner, "seam": seam, "seam size": sizes[seam], "links": joined, **guests}
+        table = {"inner": is_inner, "seam": seam, "seam size": sizes[seam], "seen": own.size[seam], "held": held[seam]}
+        return table | guests | {name: np.hstack([each[name] for each in joins]) for name in NO_JOINS}
 
     def _keys(self, index: Index, labels: Integers) -> Integers:
         return segment_keys(ravel(index, self.blocks.grid), labels)
@@ -110,13 +117,6 @@ class MatchSeams(BlockComputation):
         columns = {"guest": keys, "guest size": guest_runs.sizes(len(keys))[1:]}
         sizes = Runs.encode(own.core, labels).sizes(len(own.size) - 1)
         return sizes, columns | (guest_runs.to_table() if claims else {})
-
-
-def _followed(leanings: list[Leanings], is_linked: Mask) -> Integers:
-    """The likeliest pair of each label that has no link. A pair is that label, and the key of what it leans to."""
-    pairs = np.hstack([np.zeros((2, 0), np.int64), *(each.pairs for each in leanings)])
-    weights = np.hstack([[], *(each.weights for each in leanings)])
-    return pairs[:, greatest_of_each(pairs[0], weights) & ~is_linked[pairs[0]]]
 
 
 def segment_keys(tile_number: int, labels: Integers) -> Integers:

@@ -350,7 +350,7 @@ def test_the_default_tile_follows_only_the_halo(source, output):
 def test_the_merge_holds_no_inner_objects():
     def tables(name, box):
         none = np.zeros(0, np.int64)
-        columns = dict.fromkeys(("seam", "seam size", "guest", "guest size"), none) | {"links": none.reshape(2, 0)}
+        columns = dict.fromkeys(("seam", "seam size", "guest", "guest size"), none)
         return (columns | {"inner": np.ones(100_000, bool)} for _ in box.indices())
 
     evaluate = NumberObjects((10, 20), 1, np.dtype("uint32")).start(None)
