@@ -306,6 +306,14 @@ def test_a_region_and_a_mask_leave_no_gap_in_the_numbers(tile, source, output, o
     assert computed(result)[MODEL_STAGE] == len(np.unique(np.argwhere(selected) // tile, axis=0))
 
 
+def test_a_region_that_is_dropped_joins_the_objects_that_it_cut(source, output):
+    write(source, mask := np.random.default_rng(0).random((30, 30)) < 0.5, 10)
+    steps = tw.ops.fill_holes, model(connected, halo=3)
+    run(source, output, *steps, tile=16, region="0:10")
+    run(source, output, *steps, tile=16)
+    assert_one_to_one(read(output), ndimage.label(ndimage.binary_fill_holes(mask))[0])
+
+
 def test_an_edit_runs_the_model_again_only_nearby(source, output, other):
     array = write(source, truth := packed((64, 64), 50), 8)
     segment = model(connected, halo=2)
