@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--axes", type=int, choices=(2, 3), default=2)
     parser.add_argument("--halos", type=int, nargs="+", default=[2, 4, 8, 16])
     parser.add_argument("--moves", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--drops", action="store_true", help="the model drops the objects at its tile's edge")
     arguments = parser.parse_args()
     length, count = TILES[arguments.axes]

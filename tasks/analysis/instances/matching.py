@@ -4,7 +4,7 @@ A tile's own answer holds in its core. So only segments with pixels in their own
 arises mainly where one *crosses*: it also has pixels in the other tile's core. What a model does at the far edge of its
 halo, where it sees objects cut off, therefore joins nothing.
 
-- Two segments are *linked* if they agree to the pixel, or if each clearly overlaps the other more than any third and
+- Two segments are *linked* if they are alike and overlap no third, or if each clearly overlaps the other most and
   neither is a mere sliver in its core. A link is final.
 - A concave object may be one segment in one tile and several in the other, which does not see where they meet. So
   the same rules are applied to the connected pieces that the segments have in the margin.
@@ -56,37 +56,39 @@ def match(first: Segments, second: Segments, least_halo: int) -> Match:
     overlaps = _Overlaps(margin.labels, margin.lengths)
 
     # These have, for each tile, a value for each of its labels.
-    crosses, is_abroad, is_cut, is_unseen = [], [], [], []
+    crosses, is_cut, is_unseen = [], [], []
     for side, tile in enumerate(tiles):
         count, is_found = len(tile.size), margin.labels[1 - side] != 0
         abroad = margin.pixels(side, margin.in_core[1 - side], count)  # Its pixels in the other tile's core.
         crosses.append((abroad > 0) & (tile.core_size > 0))
-        is_abroad.append(abroad > tile.core_size)
         is_cut.append(margin.pixels(side, margin.at_edge_towards(tiles[1 - side].extent), count) > 0)
         found, missed = margin.pixels(side, is_found, count), margin.pixels(side, ~is_found, count)
         # Of an object deep in the other core, a tile sees only the fringe, which may lie beside the other tile's.
-        is_fringe = is_cut[side] & is_abroad[side] & (found > 0)
+        is_fringe = is_cut[side] & (abroad > tile.core_size) & (found > 0)
         is_unseen.append(crosses[side] & (missed > found) & ~is_fringe)
 
     # These have a column for each pair of segments that overlap, and some a row for each tile.
     shared, sizes, crossing = overlaps.shared, overlaps.sizes, overlaps.of_pairs(crosses)
     core_size = overlaps.of_pairs([tile.core_size for tile in tiles])
-    whole_size = overlaps.of_pairs([tile.size for tile in tiles]).max(axis=0)
+    whole_sizes = overlaps.of_pairs([tile.size for tile in tiles])
+    whole_size = whole_sizes.max(axis=0)
     in_cores = (core_size > 0).all(axis=0)
     matters = crossing.any(axis=0) & in_cores
     # Two neighbours, of which each tile found one, have no rival in the margin. But each tile saw where its own ends.
     only_touch = ~overlaps.of_pairs(is_cut).any(axis=0) & (shared < _BORDER_OF_WHOLE * whole_size)
     only_touch &= shared < _BORDER_OF_MARGIN * sizes.min(axis=0)
     is_solid = margin.is_at_face & (2 * core_size >= shared).all(axis=0) & ~only_touch
-    linked = overlaps.are_identical | (is_solid & (overlaps.are_clear | (2 * shared > sizes).all(axis=0)))
+    linked = overlaps.are_identical | (overlaps.are_unrivalled & ~only_touch)
+    linked |= is_solid & (overlaps.are_clear | (2 * shared > sizes).all(axis=0))
     are_likely = overlaps.are_alike
     if (undecided := matters & ~linked).any():
-        same_pieces, common_arm = _compare_pieces(margin, overlaps, undecided, least_halo)
-        linked, are_likely = linked | same_pieces | (common_arm & is_solid), are_likely | common_arm
+        same_pieces, unrivalled_arm, clear_arm = _compare_pieces(margin, overlaps, undecided, least_halo)
+        linked |= same_pieces | (unrivalled_arm & ~only_touch) | (clear_arm & is_solid)
+        are_likely = are_likely | clear_arm
     are_likely = are_likely & ~only_touch & (matters | (2 * shared > whole_size))
     weights = (shared / (sizes.sum(axis=0) - shared) * shared).astype(np.float32)
 
-    is_inside = crossing & (2 * shared > sizes) & ~overlaps.of_pairs(is_abroad)
+    is_inside = crossing & (2 * shared > sizes) & (2 * core_size >= whole_sizes)
     claims = []
     for side in _SIDES:
         own, other = margin.labels[side], margin.labels[1 - side]
@@ -184,6 +186,7 @@ class _Overlaps:
         self.are_alike = self.is_best.all(axis=0) & (self.shared >= _LEAST_OVERLAP * self.sizes.max(axis=0))
         all_shared = self.of_pairs([totals(own, self.shared, 1) for own in self.pairs])
         self.are_clear = self.are_alike & (self.shared >= _CLEAR_OVERLAP * all_shared.max(axis=0))
+        self.are_unrivalled = self.are_alike & (self.shared == all_shared).all(axis=0)
 
     def of_pairs(self, values: list[NDArray[Any]]) -> NDArray[Any]:
         """From each tile's values by label, those of each pair, with a row for each tile."""
@@ -202,10 +205,11 @@ class _Overlaps:
         return pairs
 
 
-def _compare_pieces(margin: _Margin, overlaps: _Overlaps, undecided: Mask, least_halo: int) -> tuple[Mask, Mask]:
+def _compare_pieces(margin: _Margin, overlaps: _Overlaps, undecided: Mask, least_halo: int) -> list[Mask]:
     """Compares the connected pieces that the undecided pairs of segments have in the margin.
 
-    Returns the pairs whose pieces all agree to the pixel, and those that have an arm in common.
+    Returns the pairs whose pieces all agree to the pixel, those that share an unrivalled arm, and those that clearly
+    share an arm.
     """
     concerned = np.logical_or.reduce([np.isin(margin.labels[side], overlaps.pairs[side, undecided]) for side in _SIDES])
     labels, lengths = margin.labels[:, concerned], margin.lengths[concerned]
@@ -218,14 +222,16 @@ def _compare_pieces(margin: _Margin, overlaps: _Overlaps, undecided: Mask, least
     in_cores = [in_core[concerned] for in_core in margin.in_core]
     spans_seam = [np.logical_and(*(np.bincount(own, in_core) for in_core in in_cores)) for own in pieces]
     is_arm = piece_overlaps.of_pairs(spans_seam).any(axis=0) & (piece_overlaps.shared > least_halo)
-    in_common_arm = piece_overlaps.of_runs(is_arm & piece_overlaps.are_clear)
+    arms = [
+        piece_overlaps.of_runs(is_arm & pairs) for pairs in (piece_overlaps.are_unrivalled, piece_overlaps.are_clear)
+    ]
 
     differs = ~piece_overlaps.of_runs(piece_overlaps.are_identical)
     agrees = np.logical_and.reduce([np.bincount(own, differs)[own] == 0 for own in labels])
 
-    runs = np.zeros((2, len(concerned)), bool)
-    runs[:, concerned] = agrees, in_common_arm
-    return undecided & overlaps.with_any(runs[0]), undecided & overlaps.with_any(runs[1])
+    runs = np.zeros((3, len(concerned)), bool)
+    runs[:, concerned] = agrees, *arms
+    return [undecided & overlaps.with_any(each) for each in runs]
 
 
 def _pieces(labels: Integers, touching: Integers) -> Integers:
