@@ -55,13 +55,15 @@ def match(first: Segments, second: Segments, least_halo: int) -> Match:
     margin = _Margin(first, second)
     overlaps = _Overlaps(margin.labels, margin.lengths)
 
+    exits = [margin.at_edge_towards(tile.extent) for tile in tiles]  # Where each tile's view goes on, as runs.
+
     # These have, for each tile, a value for each of its labels.
     crosses, is_cut, is_unseen = [], [], []
     for side, tile in enumerate(tiles):
         count, is_found = len(tile.size), margin.labels[1 - side] != 0
         abroad = margin.pixels(side, margin.in_core[1 - side], count)  # Its pixels in the other tile's core.
         crosses.append((abroad > 0) & (tile.core_size > 0))
-        is_cut.append(margin.pixels(side, margin.at_edge_towards(tiles[1 - side].extent), count) > 0)
+        is_cut.append(margin.pixels(side, exits[1 - side], count) > 0)
         found, missed = margin.pixels(side, is_found, count), margin.pixels(side, ~is_found, count)
         # Of an object deep in the other core, a tile sees only the fringe, which may lie beside the other tile's.
         is_fringe = is_cut[side] & (abroad > tile.core_size) & (found > 0)
@@ -83,6 +85,8 @@ def match(first: Segments, second: Segments, least_halo: int) -> Match:
     are_likely = overlaps.are_alike
     if (undecided := matters & ~linked).any():
         same_pieces, unrivalled_arm, clear_arm = _compare_pieces(margin, overlaps, undecided, least_halo)
+        # A piece can meet the rest of its segment only beyond the margin. One that does not get there is a crumb.
+        same_pieces &= ((shared == sizes) | np.stack([overlaps.with_any(runs) for runs in exits])).all(axis=0)
         linked |= same_pieces | (unrivalled_arm & ~only_touch) | (clear_arm & is_solid)
         are_likely = are_likely | clear_arm
     are_likely = are_likely & ~only_touch & (matters | (2 * shared > whole_size))

@@ -11,15 +11,16 @@ TILE = 24
 
 
 def joined(answers, halo):
-    """The result for a grid of tiles. Each tile's answer is a list of boxes, of which later ones cover earlier ones."""
+    """The result for a grid of tiles. Each tile's answer lists its objects, each a box or a list of boxes."""
     shape = TILE * len(answers), TILE * len(answers[0])
 
     @tw.task(halo=halo, instances=True, version=1)
     def segment(tile, context):
         row, column = ((start + halo) // TILE for start in context.origin)
         labels = np.zeros(shape, np.uint8)
-        for label, box in enumerate(answers[row][column], 1):
-            labels[box] = label
+        for label, boxes in enumerate(answers[row][column], 1):
+            for box in boxes if isinstance(boxes, list) else [boxes]:
+                labels[box] = label
         return labels[tuple(slice(start, start + n) for start, n in zip(context.origin, tile.shape, strict=True))]
 
     return to_host(tw.preview(np.zeros(shape, np.uint8), segment, tile=TILE))
@@ -57,3 +58,9 @@ def test_likely_pairs_never_join_what_one_tile_told_apart(weights, expected):
     sizes, pairs = np.full(3, 100), np.array([[0, 1], [1, 2]])
     evidence = Evidence(np.array([0, 1, 0]), sizes, sizes, pairs[:, :0], pairs, np.float32(weights), np.ones(2, bool))
     assert join(evidence).tolist() == expected
+
+
+def test_a_crumb_that_the_tiles_give_to_different_objects_joins_none():
+    upper, lower, crumb = np.s_[2:9, 18:30], np.s_[13:20, 18:30], np.s_[10:12, 23:25]
+    labels = joined([[[[upper, crumb], lower], [upper, [lower, crumb]]]], halo=8)
+    assert labels.max() == 2 and labels[5, 20] != labels[15, 20]
