@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import threading
+import time
 from collections import Counter
 
 import pytest
@@ -62,13 +63,29 @@ def test_a_job_waits_for_room_and_gets_what_another_no_longer_needs(cluster, sou
             gates[0].unlink()
             gates[1].unlink()
             result = json.loads(second.communicate(timeout=100)[0])
-        # The first keeps its busy worker, and one to stand in for that.
-        assert (result["state"], result["devices"], first.poll()) == ("complete", ["CPU"], None)
+        # The first keeps its busy worker. It hands over its stand-in for that too, if the second lasts long enough.
+        assert (result["state"], first.poll()) == ("complete", None)
         gates[2].unlink()
         out, said = first.communicate(timeout=100)
     assert (json.loads(out)["state"], "Lost" in said) == ("complete", False)
     assert_same(read("a.zarr"), data)
     assert_same(read("b.zarr"), data)
+
+
+def test_a_job_alone_keeps_one_idle_worker_to_stand_in_for_a_straggler(cluster, source, tmp_path):
+    write(source, noise(3), 1)
+    cluster.add(cpus=3)
+    for gate in (gates := [tmp_path / f"gate{tile}" for tile in range(3)]):
+        gate.touch()
+    wait_until(lambda: cluster.free("CPU") == 3)
+    options = "--tile", "1", "--address", cluster.address, "--no-check"
+    with started("run", source, "a.zarr", "steps.py:gated", f"folder={tmp_path}", *options):
+        wait_until(lambda: len(lines("calls")) == 3 and cluster.free("CPU") == 0)
+        gates[0].unlink()
+        gates[1].unlink()
+        wait_until(lambda: cluster.free("CPU"))
+        time.sleep(3)  # For a second worker to go, if it would.
+        assert cluster.free("CPU") == 1
 
 
 def test_an_interrupt_while_joining_leaves_no_connection_for_a_later_run(cluster, monkeypatch):
