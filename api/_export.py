@@ -216,7 +216,11 @@ def _export(request: _Request, destination: Destination, control: SuspendControl
 
 
 def _halving(plan: _Plan) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    """The function that halves a plane, as the `downsample` step would."""
+    """The function that halves a plane, as the `downsample` step would.
+
+    By default it takes the mode for the results of `label`, OME-Zarr label images, booleans, and arrays with
+    `categorical`, `flag_values` or `flag_masks`.
+    """
     values = plan.file_format.values
     operation = downsampling(values.dtype, (2, 2), plan.method, values.left_out)
 

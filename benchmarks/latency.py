@@ -3,6 +3,8 @@
 usage: python benchmarks/latency.py [--delays 0 50 200] [--cases NAME ...]
 
 Needs SeaweedFS's `weed` on PATH. Everything runs on loopback.
+
+The manual's figures are single runs, on two cores that the worker shares with the server and the proxy.
 """
 
 import argparse

@@ -39,7 +39,11 @@ _REMEDY = "To fill them in, receive into the same output over tcp://, and run th
 def run_receiver(
     url: str, output: str, timeout: float | None, overwrite: bool, quiet: bool, command: str | None
 ) -> Result:
-    """Receives a stream into an output. It returns only if the output then has all that its sender holds."""
+    """Receives a stream into an output. It returns only if the output then has all that its sender holds.
+
+    A signal or the timeout suspends it. The result names the missing chunks, and its JSON lists the first 10,000 under
+    `missing`.
+    """
     began = time.monotonic()
     address = Address.parse(url, listening=True)
     store = store_at(output)

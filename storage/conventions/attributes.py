@@ -1,4 +1,11 @@
-"""Which of a source's attributes still hold for a result, and the attributes that Tilewright adds."""
+"""Which of a source's attributes still hold for a result, and the attributes that Tilewright adds.
+
+- The CRS, `coordinates`, `grid_mapping` and `AREA_OR_POINT` always hold.
+- Statistics, such as `actual_range`, hold after `copy` and a widening `cast`.
+- `flag_*` hold after those, the rank filters, and `downsample` unless it takes the mean.
+- Units, scale, offset, valid range and all others hold after `copy`, a widening `cast`, and the smoothing and rank
+  filters.
+"""
 
 import base64
 import json

@@ -38,6 +38,10 @@ def image_order(
 
     Where there are too many of a kind, some of length 1 are dropped. With `sort_space`, axes of space that are all
     named in `space_order` are put in that order.
+
+    So y x c becomes c y x, and z c y x becomes c z y x. One axis of another kind may stand where channels would, as in
+    t position y x. Several positions with several channels, both c and rgb, or fewer than two axes of space fit no
+    image.
     """
     order = []
     for letter, most in _GROUP_SIZES.items():

@@ -1,4 +1,15 @@
-"""An array's metadata on another grid. Attributes whose meaning is certain follow the grid, and the others go."""
+"""An array's metadata on another grid. Attributes whose meaning is certain follow the grid, and the others go.
+
+- `pixel_size`, `element_size_um`, and funlib's `voxel_size`, `offset`, `axis_names` and `units` follow.
+- `resolution` and `pixelResolution`, as N5 and neuroglancer write them, follow if it makes no difference whether x is
+  listed first or last. They go if they stand beside `downsamplingFactors`.
+- `ome`, `multiscales`, `coordinateTransformations`, `coordinateSystems`, `spacing`, and any other list named `offset`,
+  `origin` or `scale` go.
+- A raster's transform, control points and RPCs follow. A transect has no transform, but keeps its coordinates unless
+  the raster is rotated.
+
+The same holds for a pyramid's levels, and when axes are reordered.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

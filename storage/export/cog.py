@@ -48,7 +48,11 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Cog(FileFormat):
-    """A Cloud-Optimized GeoTIFF, with a band for each plane."""
+    """A Cloud-Optimized GeoTIFF, with a band for each plane.
+
+    It takes back the attributes that `formats/geotiff/attributes.py` lists. The bands' names come from the coordinate
+    along them, or from a list in `long_name`. A source with no CRS gives a file with none, and a warning.
+    """
 
     name: ClassVar[str] = "cog"
     title: ClassVar[str] = "Cloud-Optimized GeoTIFF"

@@ -1,4 +1,8 @@
-"""Gives a raster that was widened for its missing pixels its own type back, with a mask band or alpha."""
+"""Gives a raster that was widened for its missing pixels its own type back, with a mask band or alpha.
+
+Pixels under the mask are 0. If that would lose anything, the file keeps the wide type and a no-data value, as an
+OME-TIFF does.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -31,7 +31,12 @@ class _Spacing(NamedTuple):
 
 @dataclass(frozen=True)
 class OmeTiff(FileFormat):
-    """An OME-TIFF with the axes T, C, Z, Y and X."""
+    """An OME-TIFF with the axes T, C, Z, Y and X.
+
+    An OME-Zarr scale or `pixel_size` becomes the physical sizes and the time increment. A length with no unit is in
+    `reference frame`. A translation or a region becomes each plane's position. A no-data value, scale, offset and units
+    go into a map annotation, and GDAL's tags. RGB becomes three channels.
+    """
 
     name: ClassVar[str] = "ome-tiff"
     title: ClassVar[str] = "OME-TIFF"

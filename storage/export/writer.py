@@ -1,4 +1,11 @@
-"""Exports an image: reads its blocks into a spool, halves them level by level, and has the format make the file."""
+"""Exports an image: reads its blocks into a spool, halves them level by level, and has the format make the file.
+
+Each level halves the rows and columns of the one before, until neither is longer than 512. No-data values and NaN are
+left out, and alpha counts as a band like any other.
+
+An export holds one block, the chunks that it is decoding, and under 100 bytes for each tile and chunk. The manual's
+figures for memory were sampled 20 times a second.
+"""
 
 import itertools
 import math

@@ -15,7 +15,14 @@ from tilewright.storage.formats.hdf5_access import find_node, open_hdf5, read_un
 
 
 class Hdf5Dataset(ArrayFile):
-    """One dataset of an HDF5 file, with the values that h5py reads."""
+    """One dataset of an HDF5 file, with the values that h5py reads.
+
+    Axes are named if every dimension has a label, or by ilastik's `axistags`. `element_size_um` gives the pixel size,
+    and makes three unnamed axes z, y and x. Besides packing and missing values, the only other attribute kept is
+    `units`.
+
+    h5py decodes on one core in each process, so a compressed file is read faster by more workers, not by more threads.
+    """
 
     format_name = "HDF5"
     suffixes = (".h5", ".hdf5")

@@ -23,7 +23,10 @@ _TIME_STEP_TOLERANCE = 0.01  # The share by which intervals may differ from thei
 
 
 class ImarisImage(ArrayFile):
-    """The full resolution of an image in an Imaris file, without the padding that fills its last chunks."""
+    """The full resolution of an image in an Imaris file, without the padding that fills its last chunks.
+
+    Its axes are t, c, z, y and x.
+    """
 
     format_name = "Imaris"
     suffixes = (".ims",)

@@ -32,6 +32,9 @@ class VideoFile(ArrayFile):
     """The frames of a file's first video stream, in the order in which they are shown.
 
     Frames are numbered by their packets' timestamps, and each decoded frame must have the timestamp that is due.
+
+    None is rotated, or repeated to even out the rate. Values are grey or RGB, as uint8, or as uint16 if the video has
+    more than 8 bits.
     """
 
     format_name = "video"

@@ -144,7 +144,11 @@ class VirtualZarr(ReadOnlyStore):
         return array_file
 
     def _chunk_version(self, stamps: FileStamps) -> Version:
-        """The version of a chunk that is read from files in this state."""
+        """The version of a chunk that is read from files in this state.
+
+        When a file's size or times change, all its chunks are read again. Only what depends on changed values is
+        recomputed.
+        """
         digest = xxhash.xxh3_64_intdigest(ascii(stamps.sizes_and_times).encode())
         return Version(self.layout.chunk_bytes, digest, stamps.ctime)
 

@@ -1,6 +1,9 @@
 """The fill value of an unfinished output, by which readers see what is not computed as missing.
 
 It exists only in the array's Zarr metadata. The job record, the chunks and a complete output have the true fill value.
+
+A computed chunk that holds nothing but the true fill value is not stored, so it too reads as missing until the
+job is complete.
 """
 
 from dataclasses import replace

@@ -1,7 +1,7 @@
 """Sends an output's chunks over a network as they are committed, and receives them.
 
-docs/reference/streaming.md specifies the protocol. Start with `wire.py`, which has its frames. Both ends also share
-`address.py` for sockets, and `description.py` for the array's metadata.
+Start with `wire.py`, which specifies the protocol. Both ends also share `address.py` for sockets, and `description.py`
+for the array's metadata.
 
 `emit.py` is the sending end. At the receiving end, `listener.py` reads frames from a socket, `receiver.py` answers
 them, `reassembly.py` joins them into chunks, and `replica.py` writes those as an array.

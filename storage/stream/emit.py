@@ -1,4 +1,8 @@
-"""The sending end of a stream. It sends an output's stored objects from the buffers that they are written from."""
+"""The sending end of a stream. It sends an output's stored objects from the buffers that they are written from.
+
+On a GPU those are the pinned buffers that results are downloaded to, so Python makes no copy. The address is no part of
+the job, so it may change from run to run.
+"""
 
 import contextlib
 import errno
@@ -225,7 +229,10 @@ class Emitter:
             self._last_cancel_check_time = time.monotonic()
 
     def _wait_for_rate(self, frame: Frame) -> None:
-        """Reserves the time that a frame takes at the stream's rate, and sleeps until that time begins."""
+        """Reserves the time that a frame takes at the stream's rate, and sleeps until that time begins.
+
+        The frame's headers count too.
+        """
         rate = self._stream.rate
         if not rate:
             return

@@ -31,6 +31,9 @@ class Listener:
     """Listens at an address from when it is made until it is closed, and passes each frame to a receiver.
 
     Over TCP each connection has a thread. For datagrams, one thread reads them and another handles them.
+
+    A malformed frame is counted and dropped. In all, a receiver holds at most 160 MiB of frames that came early, 128
+    MiB that are being read or are queued, and some tens of bytes for each chunk of the array.
     """
 
     def __init__(self, address: Address, receiver: Receiver) -> None:

@@ -1,4 +1,39 @@
-"""The frames of a stream, as docs/reference/streaming.md sets them out, and a TCP connection that carries them."""
+"""The protocol of a stream: its frames, and a TCP connection that carries them.
+
+A frame is a header of 56 bytes and a payload of up to 4 MiB. A datagram holds one frame, and may be padded. Raw
+Ethernet frames have the type 0x88B5. Numbers are little-endian. In a sharded output, read "shard" for "chunk".
+
+    At  Bytes  Field     Holds
+     0      4            "TWS1"
+     4      1  kind      See below
+     5      1  last      1 if the payload ends its chunk or description
+     6      2            Zero
+     8     16  job       The job's id
+    24      8  chunk     Its number, in C order over the grid of chunks
+    32      8  offset    Of the payload within the chunk. Without shards, a multiple of 8
+    40      8  transfer  Random, and the same throughout one sending of a chunk. Never mix two
+    48      4  length    Of the payload
+    52      4  checksum  CRC-32, as Ethernet and zlib have it, of the 52 bytes before and then the payload
+
+    Kind        Payload
+    1  ARRAY    Part of a JSON object of up to 64 KiB: `shape`, `dtype`, `chunks`, `shards`, `fill` (in hex),
+                `compressor`, its `settings`, `zarr_format`, `keys`, `axes` and `attributes`, which is empty if they do
+                not fit. It opens each connection, and among datagrams comes once a second.
+    2  CHUNK    Part of a chunk. A chunk of no bytes is all fill.
+    3  LIST     At the job's end, the 64-bit XXH3 of each chunk from `chunk` on, or 0 for one that is all fill.
+    4  END      The 64-bit XXH3 of the whole list. Among datagrams, the list and this come three times.
+    5  ACK      The 64-bit numbers of chunks to send again, usually none. In answer to END, any number asks for the
+                list again.
+    6  REFUSAL  Why, in UTF-8. It fails the run.
+
+A chunk's bytes are the stored ones. With `--compressor none` they are raw values, little-endian and in C order, and a
+chunk at the array's edge has its full size. Chunks come in no order, and may come twice. Those that a region or a mask
+leaves out are not sent.
+
+Over TCP a worker opens several connections, and each frame must be answered by an ACK with its job, chunk and offset,
+or by a REFUSAL. A board that only takes raw chunks can ignore all datagrams but CHUNK, and over TCP answer every frame
+with an empty ACK.
+"""
 
 import enum
 import socket

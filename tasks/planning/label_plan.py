@@ -42,7 +42,11 @@ def as_labels_of(
 def plan_label_image(
     image: LabelledImage, pair: ArrayPair, source: OpenedArray, output: OutputDescription, pyramid: Pyramid | None
 ) -> OutputDescription:
-    """The output with the placement and the levels by which it lies over the image."""
+    """The output with the placement and the levels by which it lies over the image.
+
+    Each level has the mode of the one before, or the nearest pixel where the image shrinks by no whole number. Labels
+    of a crop or of a lower level lie where they came from, and have as many levels as the image.
+    """
     assert output.placement
     is_placed = bool(pair.axes) or is_image_level(source.source.store, len(source.description.shape))
     axes = output.array.from_source.axes

@@ -16,7 +16,11 @@ _ALWAYS_AT_HAND = 64 << 20  # Less than this is not worth asking the system abou
 
 
 def require_limits(layout: Layout, array: str = "The output") -> None:
-    """Refuses a layout whose chunks are too large, or too many, for one process to hold and keep count of."""
+    """Refuses a layout whose chunks are too large, or too many, for one process to hold and keep count of.
+
+    Keeping count takes 80 bytes for each chunk or shard, and 48 for each along the longest axis. Each that is stored
+    takes about 250 more, which cannot be known beforehand.
+    """
     sizes = {
         "bytes in a chunk": (layout.chunk_bytes, (1 << 31) - 1, "smaller chunks"),
         "chunks in a shard": (math.prod(layout.chunks_per_object), 1 << 24, "smaller shards"),

@@ -1,4 +1,7 @@
-"""`--pixel-size`, which describes a source as if it had stated those sizes itself."""
+"""`--pixel-size`, which describes a source as if it had stated those sizes itself.
+
+It takes `0.5um` for all of space, `2,0.5,0.5um` in the source's order, or names, as in `z:2um,t:30s` or a dict.
+"""
 
 import contextlib
 import math

@@ -1,4 +1,7 @@
-"""Object stores and a web server for tests to start, each with a hook that can delay or answer any request."""
+"""Object stores and a web server for tests to start, each with a hook that can delay or answer any request.
+
+The tests of Azure need `azurite-blob` on PATH, which `.ci/install_packages` installs. Those of SeaweedFS need `weed`.
+"""
 
 import base64
 import contextlib

@@ -1,4 +1,4 @@
-"""Frames as docs/reference/streaming.md describes them, written apart from the product's, and senders and receivers."""
+"""Frames as storage/stream/wire.py specifies them, written apart from the product's, and senders and receivers."""
 
 import contextlib
 import json

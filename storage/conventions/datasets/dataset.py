@@ -111,7 +111,10 @@ class LoneArray(Variable):
         return contents
 
     def as_variable(self, result: Metadata, regrid: Regrid) -> Metadata:
-        """A result's metadata as xarray needs it: with a name for each axis, and the same values missing."""
+        """A result's metadata as xarray needs it: with a name for each axis, and the same values missing.
+
+        Axes without names become dim_0, dim_1 and so on.
+        """
         result, layout = self.drop_stale_references(result, regrid), result.layout
         if result.names and all(result.names):
             return result

@@ -37,7 +37,11 @@ _BOUNDS_NAME = re.compile(r"(.+)_(bnds|bounds)")
 
 @dataclass(frozen=True)
 class Dataset:
-    """A group whose arrays have named dimensions."""
+    """A group whose arrays have named dimensions.
+
+    An array is no data variable if it is named as a dimension, holds a CRS, or is referred to by `coordinates`,
+    `bounds`, `climatology`, `grid_mapping`, `cell_measures` or `formula_terms`.
+    """
 
     store: Store
     arrays: dict[str, RawArray]  # All that lie directly within it, by name.

@@ -89,7 +89,10 @@ def _inherited_omero(omero: Any, output: OutputDescription) -> Any:
 
 
 def _named_channels(output: OutputDescription) -> Document | None:
-    """Display settings that give the channels their names, or None if they have none. Each must have a colour."""
+    """Display settings that give the channels their names, or None if they have none. Each must have a colour.
+
+    That is the one that its name says, or else red, green, blue and so on.
+    """
     names = output.channel_names
     if not names:
         return None
@@ -136,7 +139,11 @@ def _placement_fields(output: OutputDescription, placement: Placement, path: str
 
 
 def _display_window(output: OutputDescription) -> Document:
-    """A channel's display window. It must have one, and the values are not known yet."""
+    """A channel's display window. It must have one, and the values are not known yet.
+
+    It is the range of an integer type, or 0 to 1 for floats and after `threshold`. The source's own window is kept
+    instead while the values keep their meaning.
+    """
     dtype = output.metadata.layout.dtype
     if dtype.kind in "iu" and not output.array.binary:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -170,7 +177,10 @@ def _with_part_version(part: Any, zarr_format: int) -> Any:
 
 
 def retype_ome_xml(xml: bytes, dtypes: list[str], *, keeps_units: bool) -> bytes | None:
-    """OME-XML with the pixel types of the results, one for each image, or None if it cannot state them."""
+    """OME-XML with the pixel types of the results, one for each image, or None if it cannot state them.
+
+    It cannot state 64-bit integers or float16.
+    """
     if not set(dtypes) <= set(_PIXEL_TYPES):
         return None
     if len(set(dtypes)) > 1 and len(_PIXELS_TAG.findall(xml)) != len(dtypes):  # There is no telling which has which.

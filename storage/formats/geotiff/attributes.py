@@ -1,4 +1,15 @@
-"""The attributes for what GDAL says of a raster: its place on Earth, and its bands' names, units and colours."""
+"""The attributes for what GDAL says of a raster: its place on Earth, and its bands' names, units and colours.
+
+- The CRS is in `_CRS` for GDAL, `crs` for rioxarray, and `proj:code` or `proj:wkt2`.
+- The transform is `spatial:transform`. It locates corners, also if `AREA_OR_POINT` is `Point`.
+- Control points and RPCs are `gcps` and `rpcs`.
+- The bands' descriptions are `long_name` and `channel_names`. Their unit is `units`, or `band_units` if they differ.
+- Colours are `COLOR_INTERPRETATION` and `palette`. A palette adds `categorical`, so that classes are not averaged.
+- `tilewright:mask` tells `export` of a mask or alpha.
+- Free-form metadata is `gdal_metadata` and `gdal_band_metadata`, which a result keeps whenever it keeps units.
+
+Statistics, and metadata outside GDAL's default domain, are not kept.
+"""
 
 import contextlib
 import math

@@ -1,4 +1,9 @@
-"""How a raster's bands are presented, so that one array with one no-data value and one scale says what GDAL does."""
+"""How a raster's bands are presented, so that one array with one no-data value and one scale says what GDAL does.
+
+As in GDAL, a mask band or `.msk` file outranks a no-data value, and that outranks alpha. Alpha stays a band, and the
+others are missing where it is 0. `NODATA_VALUES` counts as a mask. Floats so near the no-data value that GDAL masks
+them become that value.
+"""
 
 import importlib
 import math

@@ -90,7 +90,12 @@ def geotiff_class(reading: Reading) -> type[GeoTiff]:
 
 
 def geotiff_reader(path: str, reading: Reading) -> type[GeoTiff] | None:
-    """The class that reads a local TIFF through GDAL, or None if the file is left to tifffile."""
+    """The class that reads a local TIFF through GDAL, or None if the file is left to tifffile.
+
+    GDAL reads a file of one image that has GeoTIFF's or GDAL's tags, a mask, or a sidecar that tells it something. An
+    OME or ImageJ image needs a place on Earth, a mask or such a sidecar. Other TIFFs take just their no-data value,
+    scale, units and place from GDAL.
+    """
     if reading.format_1 or not _is_raster(path, GeoTiff.state_of(path), reading.stored_values):
         return None
     return geotiff_class(reading)

@@ -83,7 +83,10 @@ def _dataset(path: str, version: Version, group_path: str) -> NetcdfGroup:
 
 
 def _with_references(path: str, version: Version, group_path: str, group: NetcdfGroup) -> dict[str, NetcdfVariable]:
-    """A group's variables, and those of other groups that they refer to. Each is referred to by its bare name."""
+    """A group's variables, and those of other groups that they refer to. Each is referred to by its bare name.
+
+    One from another group is left out if its name is taken, or if a dimension of the same name has another length.
+    """
     variables = dict(group.variables)
     homes = dict.fromkeys(variables, group_path)  # The group that holds each.
     lengths = {name: n for each in variables.values() for name, n in zip(each.dimensions, each.shape, strict=True)}

@@ -1,4 +1,19 @@
-"""Works out from the names of a folder's slices which axes they have."""
+"""Works out from the names of a folder's slices which axes they have.
+
+Each part that differs among the names is an axis, in the names' order, before the axes within a file. Numbers are
+ordered by value, with any padding, sign or decimals, and words by the alphabet.
+
+- A number after one of the `_LABELS` counts that axis. If nothing else differs, one after `_LABELS_OF_SLICES_TOO` is
+  `z`. Numbers after x and y are one `position` if they are coordinates on no grid.
+- A date or a time, such as 2024-01-31_12-00-59, is `t`. A well, such as B07, is `well`.
+- Words such as DAPI, Cy5 or w1GFP, and wavelengths such as 405 and 488, are `c`, and name the channels. A second word
+  is `group`.
+- Another number is `z` if it is all that differs, or the only such number beside channels. Otherwise it is `file_0`,
+  `file_1` and so on, which filters leave alone.
+- A running number, time or coordinate that says nothing more than the rest is no axis.
+
+The names that Micro-Manager 1.4 and Opera write are known as such.
+"""
 
 import itertools
 import re

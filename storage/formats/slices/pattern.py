@@ -39,7 +39,11 @@ def without_fields(pattern: str) -> str:
 
 @dataclass(frozen=True)
 class SlicePattern:
-    """A pattern of the paths of slices within a folder. `{axis}` is an axis, and `*` any text."""
+    """A pattern of the paths of slices within a folder. `{axis}` is an axis, and `*` any text.
+
+    `{t}` and `{z}` match a number, a date or a time, and other axes any text. `{z:03d}` matches exactly three digits.
+    `{z:any}` matches any text and allows gaps, so '{z:any}.tif' stacks a whole folder, a2 before a10.
+    """
 
     folder: str
     text: str

@@ -33,7 +33,10 @@ def single_page_series(tifffile: Any, file: Any) -> list[Any] | None:
 
 
 def is_appended_stack(file: Any, images: list[Any]) -> bool:
-    """Whether several series are alike, with nothing to say that they are separate images, as OME-XML or names do."""
+    """Whether several series are alike, with nothing to say that they are separate images, as OME-XML or names do.
+
+    They are alike if they have one shape, type, name and pixel size. `stack.tif/1` is then the second plane.
+    """
     # After a truncated series, which has one page for all its planes, tifffile may overlook the next ones.
     if any(series.kind not in ("shaped", "generic") or series.is_truncated for series in images):
         return False

@@ -35,6 +35,9 @@ def read_calibration(file: Any, series: Any, axes: Sequence[str]) -> Document:
     """The attributes for an image's pixel size, time step and channels' names. `axes` names the series' axes.
 
     For each of them, the first kind of metadata that states it counts.
+
+    For sizes the order is OME-XML, Micro-Manager's summary, ImageJ's calibration, LSM's, MetaMorph's, Aperio's, and the
+    resolution tags. Names come from the first four. Units become OME-XML's symbols, and no size is converted.
     """
     kinds = [_from_ome(file, series), _from_micro_manager(file, series, axes)]
     steps = _valid(kinds[1].steps) | _valid(kinds[0].steps)
@@ -195,7 +198,10 @@ def _from_metamorph(file: Any) -> _Stated:
 
 
 def _from_resolution_tags(file: Any, series: Any) -> _Stated:
-    """What TIFF's own tags say. Those of a map give the size of its print, and not of a pixel on the ground."""
+    """What TIFF's own tags say. Those of a map give the size of its print, and not of a pixel on the ground.
+
+    72 or 96 dpi, or one pixel to the inch or centimetre, is a program's default and gives no size.
+    """
     unit = _RESOLUTION_UNITS.get(series.keyframe.tags.valueof("ResolutionUnit"))
     lengths = {axis: _pixel_length(series, axis) for axis in "yx"}
     if unit is None or file.is_geotiff or any(_is_default(length, unit) for length in lengths.values()):

@@ -29,6 +29,8 @@ def try_conditions(store: BucketStore, key: str, send: Callable[[bytes, Conditio
 
     A form of condition counts only if the server accepts it when it holds, and rejects it when it does not: a server
     may well ignore a header that it cannot parse. Raises UnsupportedStore if no form does.
+
+    Ceph and DigitalOcean Spaces may take If-Match only without quotes.
     """
 
     def is_accepted(data: bytes, condition: Condition) -> bool:

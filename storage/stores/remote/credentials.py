@@ -72,7 +72,11 @@ def is_true(text: str) -> bool:
 
 
 def _aws_credentials() -> dict[str, Any]:
-    """obstore's options for signing S3 requests: with the keys that boto3 finds, or else the machine's role."""
+    """obstore's options for signing S3 requests: with the keys that boto3 finds, or else the machine's role.
+
+    boto3 tries keys in the environment, a profile's role, a web identity, the profile's single sign-on, keys or
+    process, and a container's role.
+    """
     from obstore.auth.boto3 import Boto3CredentialProvider
 
     with _translating_aws_errors():

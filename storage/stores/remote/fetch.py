@@ -1,4 +1,8 @@
-"""Fetches an object, or a range of it. From a web server, it undoes any compression that was applied in transit."""
+"""Fetches an object, or a range of it. From a web server, it undoes any compression that was applied in transit.
+
+That may be gzip or deflate, so a server must not set Content-Encoding for a chunk's own codec. Such a file is fetched
+whole, even if it is a shard.
+"""
 
 import errno
 import gzip

@@ -83,7 +83,11 @@ class BucketStore(RemoteStore):
         return folders, objects
 
     def keeps_folders(self, folder: str) -> bool:
-        """Whether folders outlive their objects here. The first time, it finds out from this one, which must exist."""
+        """Whether folders outlive their objects here. The first time, it finds out from this one, which must exist.
+
+        They do in Azure with a hierarchical namespace. An empty one counts as absent, which costs a request for each
+        folder listed. An output's own folder is never removed there.
+        """
         traits = self.connection.traits
         if traits.keeps_folders is None and self.connection.origin.scheme == "az":
             path = self.locate(folder)

@@ -1,4 +1,9 @@
-"""A folder on a web server as a store. Servers differ in how they answer HEAD, and in how they say "absent"."""
+"""A folder on a web server as a store. Servers differ in how they answer HEAD, and in how they say "absent".
+
+Where HEAD is refused, or answered with 404, a chunk's first byte is asked for instead. Where 403 is the answer for what
+is lacking, a denied metadata file counts as absent. A denied chunk fails the run, unless TILEWRIGHT_403_IS_ABSENT is
+set and the server still gives its other files.
+"""
 
 import errno
 import posixpath

@@ -1,4 +1,8 @@
-"""Plans a dataset of several variables: a job for each that is processed or large, and one group around them."""
+"""Plans a dataset of several variables: a job for each that is processed or large, and one group around them.
+
+A numeric variable that is only carried over is large if it has more than 8 MiB when the output is begun. It is then a
+`copy` job, with a checkpoint. The rest, and the coordinates, are compared with the source on each run.
+"""
 
 import contextlib
 import functools

@@ -40,6 +40,9 @@ def choose_variables(
     Those on the dataset's grid do, unless a step names an axis that they lack. Any other does if it has every axis
     along which the steps work, as a time series has for a filter along time alone. Of the axes that are reduced, a
     candidate may lack some.
+
+    One that `select` or `reduce` would leave with no axis is not chosen. So `select lat=3 lon=7` cuts depth(lat, lon)
+    to a single value, as it does a coordinate, and `reduce axis=lat,lon` carries it over.
     """
     ranked = sorted(candidates, key=lambda name: _importance(candidates[name]), reverse=True)
     grid = _plane(candidates[ranked[0]]) or set(candidates[ranked[0]].axes)

@@ -17,7 +17,10 @@ _NEUTRAL_VALUES = {"sigma": 0, "order": 0, "size": 1, "factor": 1}
 
 
 def step_for(step: Step, first: ArrayDescription, axes: Axes) -> Step:
-    """A step for a variable that lacks some of the axes of the `first`, less the values that leave those alone."""
+    """A step for a variable that lacks some of the axes of the `first`, less the values that leave those alone.
+
+    So beside sst(time, lat, lon), sigma=0,1,1 smooths depth(lat, lon) too, and sigma=1,1,1 carries it over.
+    """
     given_for = first.axes
     if tuple(given_for) != tuple(axes) and isinstance(step.type, Builtin):
         step = Step(step.type, step.type.for_variable(step.values, first, tuple(axes)))
