@@ -1,6 +1,15 @@
 """Times `infer` beside the bare model and MONAI, and `label` beside dask-image. Needs the bench extra.
 
 usage: python benchmarks/analysis.py [infer] [label] [--results FILE]
+
+label: Tilewright's times are medians of three, with its worker up. dask-image's are single runs, with blocks of 512^3,
+which were four times as fast as 256^3. Both must find the same number of objects. 1 GiB is 2**29 pixels.
+
+infer: windows of 128^3, or 64^3 without a GPU, overlap by a quarter, with Gaussian blending and an argmax. On an H200
+all sides take batches of 64. The bare model takes one batch in GPU memory. MONAI has the volume and the scores in host
+memory (`buffer_steps=1`), or moves the whole volume from pinned memory and its classes back, or keeps both on the GPU.
+The bare model and those last two are medians of three, and the rest single runs. Tilewright takes about 0.3 s to plan,
+load its first tile and store its last, so its short runs are slower.
 """
 
 import argparse

@@ -3,6 +3,10 @@
 usage: python benchmarks/chaos.py [--faults 200] [--gpu]
 
 Fails on a wrong voxel, on a tile begun after its chunks were recorded, and on any exit but 0 or 75.
+
+Work lost is the tiles that were begun again, times a tile's time without faults. A worker that is frozen in the instant
+before it calls a step runs that step on waking, which can trip the second check. `--gpu --faults 4` gives a SIGKILL
+each of the worker, its node and the driver, and a SIGTERM.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """Times the stages of an instance task whose model costs nothing, on cubes that all touch, and checks their number.
 
 usage: python benchmarks/instances.py [--objects N ...] [--axes 2|3] [--workers N | --inline]
+
+The time runs from the model's first tile to stored labels. The objects have 7 pixels a side, and the halo is 4.
 """
 
 import argparse

@@ -3,6 +3,9 @@
 usage: python benchmarks/many.py [arrays] [files] [--device auto|gpu|cpu]
 
 `files` needs the tiff and video extras.
+
+The step is `gaussian sigma=2`. `arrays` is 1,000 arrays of 128 x 128 in memory. `files` is 64 TIFFs of 2048 x 2048 and
+8 videos of 120 frames of 1280 x 720.
 """
 
 import argparse

@@ -3,6 +3,8 @@
 usage: python benchmarks/objects.py [MILLIONS ...] [--shuffled] [--csv] [--folder FOLDER]
 
 Each object is 2 x 2 pixels. The job runs inline in a process of its own, so the peak covers the driver and the worker.
+
+The peak follows the size of a block, which grows with the array until it has 2**24 pixels.
 """
 
 import argparse

@@ -1,6 +1,17 @@
-"""How far a job scales: python benchmarks/scaling.py scheduler|driver|actors. docs/internals/scaling.md explains each.
+"""How far a job scales: python benchmarks/scaling.py scheduler|driver|actors. docs/internals/scaling.md has figures.
 
 Costs are CPU time, so other work on the machine disturbs them little. Exits 1 if a target is missed.
+
+scheduler: tiles take 0.5 to 1.5 s, machines differ by up to 25%, and each worker holds 8 tiles. Each minute 5% of the
+machines vanish without notice. A loss is noticed after 20 s, and a replacement is ready after 30 s. By default that
+makes about 10,000 simulated seconds, 8,000 preemptions and 20 million events.
+
+driver: a Ray call is measured on the real pool, with 1,000 calls at a time to one actor that does nothing. Dispatch is
+measured on the real loop, scheduler included, and compaction on a local disk. The simulation's clock advances as if all
+those costs were on one core, and each tile were a batch. It leaves out the driver's work on losing a worker, which
+includes listing the ledger.
+
+actors: each worker has 100 tiles, on four Ray nodes of one machine. The rate includes writing and the audit.
 """
 
 import argparse

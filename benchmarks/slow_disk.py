@@ -5,6 +5,13 @@ usage: python benchmarks/slow_disk.py audits [--layouts nested flat ...] [--fold
 
 slow_disk.c adds the delay, to the calls of Python and of C alike. It needs Linux, glibc 2.33 or later, and `cc`.
 A `--folder` keeps the arrays for the next time. By default they lie in memory, so that only the delay counts.
+
+The delay also applies to each 100 entries of a listing. An audit, `status` and `verify` keep 64 calls in flight, and
+read chunks over 1 MiB 8 at a time.
+
+Linux does one rename between folders at a time for each mounted file system, and Lustre for all of its clients
+together. That is why a new chunk is linked into place, which locks only its own folder. `commits` imitates both kinds
+of lock, and gives each thread a row of 32 chunks at a time.
 """
 
 import argparse

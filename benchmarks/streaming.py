@@ -1,6 +1,9 @@
 """Times `copy --emit tcp://` of uncompressed chunks beside plain sockets, to a receiver on loopback that discards all.
 
 usage: python benchmarks/streaming.py [FOLDER]
+
+It copies 8 GiB in memory. `--emit` also writes the store, and has a connection for each writing thread. One plain
+socket sends from one buffer. Each rate is the median of three.
 """
 
 import contextlib

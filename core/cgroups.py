@@ -1,4 +1,9 @@
-"""Reads the limits that a container or a batch job puts on this process, from Linux's cgroups of version 1 and 2."""
+"""Reads the limits that a container or a batch job puts on this process, from Linux's cgroups of version 1 and 2.
+
+The tightest limit of its own group and those above it counts. The CPU quota, rounded up to cores, decides the default
+number of CPU workers, and the threads of a GPU worker and of `export`. The memory limit, or `memory.high`, less what
+the group's processes hold, decides the number of CPU workers and their budgets. Cached files count as free.
+"""
 
 import math
 import os

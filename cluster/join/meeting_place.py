@@ -1,4 +1,11 @@
-"""Where the copies of a command meet: a folder with one lease, whose holder drives the whole command."""
+"""Where the copies of a command meet: a folder with one lease, whose holder drives the whole command.
+
+The lease is kept as if `.tilewright/join/` of the OUTPUT were an output itself. For a pattern that folder is
+`.tilewright-join-HASH`, in the folder before `{name}`. Each array's own lease still fences its writers.
+
+The folder is removed a few seconds after an outcome. After a pause or a failure it stays if the notice's `batches`
+names any, for the copies that are still queued, until a run completes the output.
+"""
 
 import contextlib
 import math

@@ -1,4 +1,9 @@
-"""What the driver tells the other copies, in the lease that they all watch."""
+"""What the driver tells the other copies, in the lease that they all watch.
+
+The lease file's `notice` has the fields of `Notice`. `versions` are those of Tilewright, Ray and Python. `jobs`, the up
+to eight `samples`, and the `signature` of those three fields and `address` are HMAC-SHA256 under the token. `setbacks`
+counts hand-overs after a storage error or a failed set-up. `outcome` is as `--json` prints it.
+"""
 
 import functools
 import hmac

@@ -1,6 +1,9 @@
 """Keeps a private Ray and its workers up for a while after a run, so that the process's next run starts at once.
 
 The process is not connected to it meanwhile, so the caller's program may use Ray, or fork, as it could without it.
+
+So the workers are detached actors, which the next run finds by name. One that has run a task is replaced, because
+nothing short of a new process undoes what a task may have cached.
 """
 
 import atexit

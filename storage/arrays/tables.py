@@ -1,6 +1,11 @@
 """Tables: partial results of any size, such as the statistics of one block. They are stored and recorded as chunks are.
 
 A stage that makes tables stores one at each index of a grid. An absent table is an empty one.
+
+Such a stage's layout has the compressor `tables`. A table is TWTABL01 and one zstd frame with a checksum. That holds a
+line of JSON, which lists each column's name, NumPy type string and shape, and then each column's bytes in C order. A
+column of text has `text` and its values in that line instead. A merge that would be too large stores just `unmerged
+rows`, the number of rows in the tables that it read.
 """
 
 import json

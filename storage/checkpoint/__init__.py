@@ -1,7 +1,8 @@
 """The checkpoint inside an output: the job record, the ledger of finished chunks, its audit, and the lease.
 
-It lives in the output's `.tilewright/` folder, and docs/internals/checkpoint-format.md describes each file. A "stored
-object" is a chunk, or a shard if the array has shards. Start with `audit`, which decides whether one is done.
+It lives in the output's `.tilewright/` folder, and docs/internals/checkpoint-format.md lists its files. The docstrings
+that it links to are part of the format. A "stored object" is a chunk, or a shard if the array has shards. Start with
+`audit`, which decides whether one is done.
 
 - Which job is this? `record` is the job record, `job_identity` compares two, and `marks` recognises a job's output.
 - What is done? `sink` commits stored objects and records them in the `ledger`, which `audit` checks against the store,

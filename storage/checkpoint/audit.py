@@ -12,6 +12,16 @@ A temporary array is deleted when its job is complete. So there a record of an a
 later stage needs that object: see `require`.
 
 No part depends on the order of the records, so any number of writers may add them.
+
+For an intact object that is not done, a worker reads the source. If the content is the record's, it publishes that
+record with the new digest and ctimes, and otherwise a note of rewriting.
+
+An object that is not intact was *edited* if it has a record or needs none, has no note of rewriting, matches no
+record's size and stamp, and decodes. So that its own work never looks like that, a job drops an object's records before
+it rewrites it, and publishes a note before it gives one unit to two workers.
+
+An audit leaves one record for each done object that needs one. It makes its new batches durable, and then deletes just
+those that it read, as the periodic compaction does.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,18 @@
-"""The files and libraries that a job's tasks were seen to use, as its checkpoint notes them."""
+"""The files and libraries that a job's tasks were seen to use, as its checkpoint notes them.
+
+A note is TWDEPS02, the job id and JSON. Notes are merged when the job completes. `values` has a list for each `file
+PATH` and `library MODULE`. `checksums` has, for each path, a size, time and ctime with the checksum that went with
+them. A value is one of these:
+
+- A version, or a file's 128-bit XXH3. A worker notes it before it stores a result made with it.
+- `gone`: the task tried to open a file that it once read, and it was not there.
+- `written`: the task writes the file, which therefore does not count. That is noted before the write, and holds for all
+  the outputs of a run.
+- `fresh `, and perhaps a checksum: the file changed during the very call that used it. If all its values are such, it
+  does not count.
+
+Two values of one dependency that counts are new code, unless consents list them all.
+"""
 
 import functools
 import json

@@ -1,4 +1,9 @@
-"""The envelope of the checkpoint's binary files: a header that says whose they are, and a checksum."""
+"""The envelope of the checkpoint's binary files: a header that says whose they are, and a checksum.
+
+A file begins with 8 bytes that name its kind and the 16 of the job id. It ends with a checksum of all before it, which
+is big-endian, as xxHash writes it. Checksums are 64-bit XXH3. Other numbers take 8 bytes and are little-endian. A file
+that fails its checksum, or has another header than the reader expects, counts as absent.
+"""
 
 import xxhash
 

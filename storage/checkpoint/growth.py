@@ -1,4 +1,8 @@
-"""Carries a checkpoint over to sources that have grown. Its stored objects keep their keys, but get new numbers."""
+"""Carries a checkpoint over to sources that have grown. Its stored objects keep their keys, but get new numbers.
+
+The batches are published again for the new grid before the job record is replaced. The records within reach of the old
+end then get a digest of 1 and a content of 0.
+"""
 
 import math
 from collections.abc import Sequence

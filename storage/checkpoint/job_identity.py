@@ -1,6 +1,9 @@
 """Compares the identities of two jobs, and hashes the secrets in one.
 
 An identity is JSON. Its `steps` holds each step's `parameters`, and for a user's task its `code` and `version`.
+
+A secret is stored as *** and 12 bytes of the scrypt hash of its `ascii()` (N = 2**14, r = 8, p = 1) under the record's
+salt. A URL's login and query are first replaced by *** and 8 bytes of their SHA-256. A `tw.Secret` is *** alone.
 """
 
 import hashlib

@@ -3,6 +3,18 @@
 A run takes it by creating the lease file of the next epoch, and then fences older runs by removing their staging
 folders. It rewrites that file as its heartbeat. A contender watches the file on its own clock, and takes over once the
 holder has ended, or has been silent for TAKEOVER_SECONDS.
+
+In order, a run makes its staging folder, creates the lease file exclusively, checks that no higher one exists, and
+removes older staging folders and lease files. The driver fences a lost worker in the same way, and all workers before
+an audit. In a folder, every change is a link or a rename that has a path in a staging folder, and no writer makes its
+own, so a fenced writer's next change fails.
+
+The lease file is JSON, with the fields of `Process` and `RunStatus`, the `staging` folder, a random `beat` and the
+`time`. That time serves only to show a run as running, and for `pause` to find it. The file is rewritten twice a
+second, or every 1.5 s in a bucket. A run that has failed to renew it for 20 s stops.
+
+A run's staging folder has one inside for each worker, and `sources.json`, by which workers know the sources. A file
+named `pause` in it asks for a suspension.
 """
 
 import contextlib

@@ -1,6 +1,38 @@
 """The ledger: immutable, checksummed batches of records, with one record for each commit of a stored object.
 
 An entry of a batch is a record, or a note that the job may rewrite a stored object. `audit` decides which still hold.
+
+A batch's header is TWLEDG02, the job id, the stage, and the rank and lengths of the stage's grid, so that its numbers
+keep their meaning if an array is given another shape. An entry is the seven integers of `Record`, the first two signed.
+A note has the size -2, and an all-fill record has a stamp and a checksum of 0.
+
+A stamp is a file's modification time in nanoseconds, or the checksum of an object's ETag, less its quotes and W/. A
+source's is taken from the open file before it is read, or from the answer that brings the bytes, and stays with the
+cached chunk. Some sources have another:
+
+- A web server with no ETags: the Last-Modified time in nanoseconds, or without that too, the object's checksum.
+- A member of a zip: a hash of its CRC and time.
+- A TIFF, HDF5, Imaris, NetCDF, .npy or video file, or a block of N5: a hash of the size and time of the files that hold
+  the chunk, and for slices their names.
+- An earlier stage's result with no shards: the object's checksum. The digests of an earlier stage's result come from
+  that stage's records, not from its files.
+
+A record's three digests are sums of hashes, modulo 2**64. A hash is 0 for what is absent. Otherwise it starts at 0 and
+takes in each value in turn: that is added to it, and the sum goes through one step of SplitMix64.
+
+- `digest` has a hash for each source object within reach: of the input's position, and the object's number, size and
+  stamp.
+- `ctimes` is the same with ctimes for stamps. An input that has none adds nothing. They come from the driver alone, so
+  no result depends on nodes agreeing on them.
+- `content` is 1 plus a hash for each source chunk within reach: of the input's position, the chunk's index along each
+  axis, and the checksum of its stored bytes.
+
+Chunks in the gaps of a slice with a step are not within reach. Under a rotation or a shear, a shard's sums are those of
+its chunks' reaches, added up.
+
+`omitted/STAGE` has a batch's header, and a row of bits through zlib. The row has a bit for each object, set if it is
+OUTSIDE, and then a second bit for each, set if it is BLANK. A byte's most significant bit comes first. Each audit works
+those out afresh, and lists them for `status` and `verify`.
 """
 
 import math

@@ -1,6 +1,15 @@
 """Reads what shows a store to be a job's output: its mark and its job record.
 
 The mark is the Zarr attribute `tilewright`. An array's has its state and job id, and a group's lists the job's arrays.
+
+An array's has `state` and `job_id`. While it is incomplete, `run` names the staging folder of the run that last said
+so. A run changes that before it rewrites anything, so in a bucket an older run's late `complete` fails its condition.
+Each level of a pyramid has a mark too, and says `complete` before the full resolution does.
+
+An incomplete array's Zarr metadata has a fill value that means missing, if the type has one. The job record always has
+the true one. In Zarr 2, `.zarray` gets the true fill value before `.zattrs` says `complete`, and loses it only after
+`.zattrs` says `incomplete`. Consolidated metadata that lists the array says `incomplete` before the array does, gets
+the true fill value before the array does, and says `complete` last.
 """
 
 from tilewright.core.errors import none_if_invalid

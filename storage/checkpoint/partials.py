@@ -1,4 +1,9 @@
-"""Saves the state of a task's iterations part-way through a tile, so that a rerun goes on from there."""
+"""Saves the state of a task's iterations part-way through a tile, so that a rerun goes on from there.
+
+A state is TWPART02, the job id, a digest of the checksums of the tile's source chunks, the iterations done, the number
+of arrays, and those arrays in NumPy's .npy format. In its path, TILE and LOOP are hashes. States are removed once their
+tile is recorded, and when new code has consent.
+"""
 
 import io
 import struct

@@ -1,4 +1,24 @@
-"""The job record: what an output is the result of."""
+"""The job record: what an output is the result of.
+
+`job.json` and `intent.json` are JSON, with the fields of `JobRecord` and a `fingerprint`: the 128-bit XXH3 of all the
+other fields, as JSON with sorted keys. Three fields have a structure of their own:
+
+- `sources` has each input and the mask. Either `path` or `relative` may match. A URL has no login or query.
+- `identity` has each step's parameters, with a built-in's version or the digests of a task's code; each input's layout;
+  the region, which is replaced when it is widened and is null once it is dropped; the pyramid; whether it is an image's
+  labels; and the result's scale, units and no-data value. `job_identity` says how it holds secrets.
+- `stages` has each stage's `name`, `folder` and `layout`. Stages are numbered from 0. The folder of the output's own is
+  "", and a pyramid's levels lie beside it, such as "../1". A pass has the `budget` that it was planned for, and in
+  `pass` what tells it from others with its layout. A stage of tables with `grows` keeps its records when the source
+  grows.
+
+The output's own stage may have `axes`, which only `report` reads. For each of its axes that holds null if the axis is
+new. Otherwise it holds the source's axis and the numerator and denominator of its scale, and of its shift if it is cut
+or resampled. Rows for the axes that `select` drops follow.
+
+The checkpoint of a job that writes a file is that of an empty array. An array that was received has its sender's job
+id, no sources, one stage named `receive`, and digests of 0.
+"""
 
 import json
 import secrets
@@ -21,7 +41,11 @@ _PROCESS_SALT = secrets.token_hex(16)  # One for all the arrays of a run, since 
 
 @dataclass(frozen=True)
 class Consent:
-    """The user's consent, by `--accept`, to one change."""
+    """The user's consent, by `--accept`, to one change.
+
+    It is written as pending, then acted on, then written again. A pending one covers its changes whatever the command
+    says. One for new code stays pending until a tile is computed, and until then also covers what only workers can see.
+    """
 
     kind: str
     time: int  # Unix time.
@@ -43,7 +67,7 @@ class JobRecord:
     consents: list[Consent] = field(default_factory=list)
     completed: bool = False  # Whether the output has ever been complete.
     ignores_ctime: bool = False  # Whether the sources' ctimes have proved to mean nothing.
-    began_in_format_1: bool = False  # If so, it keeps the meaning and the layout that it had then.
+    began_in_format_1: bool = False  # If so, it keeps the meaning and layout that it had then. It never changes.
     earlier_meaning: str | None = None  # What the last run said about that, if a new job would differ.
     salt: str = _PROCESS_SALT  # For the hashes of secrets.
     format_version: int = FORMAT_VERSION  # The version that was read. `encode` writes the newest.

@@ -15,7 +15,15 @@ class RunStart(TypedDict):
 
 
 class ThroughputHistory(TypedDict):
-    """The work of all of a job's runs, on a clock that runs only while a worker is ready."""
+    """The work of all of a job's runs, on a clock that runs only while a worker is ready.
+
+    It passes from each holder of the lease to the next, `verify` included. A run that computes nothing leaves it as it
+    is, and only `report` depends on it. Another job's history is ignored.
+
+    `points` has up to 128 pairs, whose bytes are uncompressed. They are taken at most five times a second, and thinned
+    evenly in time. `runs` has the last 32 that computed. `busy` is of the last such run, with each phase's seconds
+    divided by its threads and summed over workers.
+    """
 
     job_id: str
     points: list[list[float]]  # Pairs of running totals: seconds, and source bytes processed.
@@ -31,7 +39,7 @@ class RunStatus:
     command: str | None = None  # The command line that resumes it.
     error: str | None = None
     devices: list[str] = field(default_factory=list)  # One name for each worker.
-    failures: list[TileFailure] = field(default_factory=list)
+    failures: list[TileFailure] = field(default_factory=list)  # The first 1,000, with tracebacks for 20.
     failed: dict[str, int] = field(default_factory=dict)  # The number of stored objects that failed, by stage.
     batch: tuple[int, int] = (0, 0)  # In a run of many arrays: when it began, in nanoseconds, and how many it has.
     history: ThroughputHistory | None = None  # It passes from each run to the next.

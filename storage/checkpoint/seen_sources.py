@@ -1,4 +1,12 @@
-"""The chunks or shards of the sources that a job has seen, so that one which vanishes does not pass for fill."""
+"""The chunks or shards of the sources that a job has seen, so that one which vanishes does not pass for fill.
+
+The file `seen` is written before any chunk. Its header is TWSEEN02 and the job id. Through zlib follow a line of JSON
+with each source's grid by its name, and then two rows of bits for each source, each padded to whole bytes. The first
+has the objects that must be there, and the second those whose absence has consent.
+
+Without that file, a stored result that no longer fits its source and has an absent source object within reach needs
+`--accept missing-source`.
+"""
 
 import json
 import math

@@ -1,4 +1,8 @@
-"""The base class of the readers of source formats, and the helpers that they share."""
+"""The base class of the readers of source formats, and the helpers that they share.
+
+The rest of Tilewright sees a reader as an uncompressed Zarr array. A reader may state magic bytes, axis names, a fill
+value and attributes. It loads its library with `import_optional`, and that library has an extra in pyproject.toml.
+"""
 
 import importlib
 import math

@@ -1,4 +1,15 @@
-"""An output that is a Zarr group: the files around its arrays, each of which has its own checkpoint."""
+"""An output that is a Zarr group: the files around its arrays, each of which has its own checkpoint.
+
+The group's attribute `tilewright` has `arrays`, the paths of the job's arrays, and a `digest` of the metadata that was
+written. A dataset's has `coordinates`, the names of the arrays copied from the source. One of several variables also
+has `checksums`: for each copied array, the XXH3 of its chunks' keys and bytes. A variable that `--name` added to
+another job's dataset has an empty file `.tilewright/added`.
+
+A group has no state or version of its own. The first array's job record stands for it, and that array is absent or
+incomplete while the group's files change. They change under a lease in the group's own `.tilewright/`, which is removed
+afterwards, since readers warn about it there. While a group replaces what was there, `replacing.json` in that folder
+lists the `names` that were found, the arrays to be `deleted`, and the additions to be `kept`.
+"""
 
 import json
 import posixpath

@@ -1,4 +1,8 @@
-"""The file that `measure`, `stats` or a table task writes, with its checkpoint beside it."""
+"""The file that `measure`, `stats` or a table task writes, with its checkpoint beside it.
+
+`written` in that checkpoint has the checksum of each file that the job has written or may replace: in decimal, a line
+each, the latest last.
+"""
 
 import contextlib
 import os
@@ -15,7 +19,6 @@ from tilewright.storage.stores.staging import CHECKPOINT, Staging, read_checksum
 from tilewright.storage.stores.store import ABSENT, SIBLING_PREFIX, Store
 
 CHECKPOINT_SUFFIX = ".checkpoint"
-# The checksum of each file that the job has written or may replace, a line each, the latest last.
 _WRITTEN = f"{CHECKPOINT}/written"
 
 

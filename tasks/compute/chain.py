@@ -1,4 +1,7 @@
-"""Evaluates a chain of operations on a box, as if each had been run over the whole array in turn."""
+"""Evaluates a chain of operations on a box, as if each had been run over the whole array in turn.
+
+It works backwards from the box, and pads at the array's edge before each step.
+"""
 
 import functools
 import itertools

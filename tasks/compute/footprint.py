@@ -1,4 +1,8 @@
-"""The least memory in which a worker can compute a tile. The driver plans by it, and a worker divides its budget."""
+"""The least memory in which a worker can compute a tile. The driver plans by it, and a worker divides its budget.
+
+It counts the source chunks that the tile reads, one of those while it is decoded, the steps' arrays with their halos,
+one temporary copy of a task's tile, and up to five copies of the result on the way to the output.
+"""
 
 import math
 from dataclasses import astuple, dataclass

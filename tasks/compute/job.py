@@ -1,4 +1,10 @@
-"""A job and its stages, each of which fills one array or one grid of tables."""
+"""A job and its stages, each of which fills one array or one grid of tables.
+
+A stage's computation says what it reads for a box of its result, and that one function yields both the chunks to load
+and the digests that the audit expects. Reach is a box for each tile, so a rotation is tracked as a halo is. A later
+stage may read an earlier one's result, and a merge depends on every table of a grid. That is all that labels,
+measurements, statistics and pyramids need of the engine.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,13 @@
-"""Uploads stored bytes and decodes them on the GPU: uncompressed, zstd, gzip, zlib, and Blosc."""
+"""Uploads stored bytes and decodes them on the GPU: uncompressed, zstd, gzip, zlib, and Blosc.
+
+nvCOMP's behaviour on a corrupt frame is undefined, so each frame's structure is walked on the host first, and each
+status and size is checked after. nvCOMP verifies no checksum, so kernels of ours do that for zstd, gzip and zlib. The
+host verifies a trailing crc32c, which no output has. A suspect chunk goes to the CPU's codec, which decodes it or names
+its fault. So does a gzip chunk with a file name in its header, or with several members.
+
+A Deflate stream cannot be walked. Its guards are gzip's stated size, the checksum after decoding, and the replacement
+of a worker that crashes, whose tiles are then decoded on the CPU.
+"""
 
 from typing import NamedTuple
 

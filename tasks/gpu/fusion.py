@@ -2,6 +2,8 @@
 
 The choice never depends on a tile's shape, and a folded step does the arithmetic that it would do
 alone, so neither tiling nor chaining changes a bit.
+
+A fused filter leaves missing values out in the same kernel, by filtering their mask beside the values.
 """
 
 import math

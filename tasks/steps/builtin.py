@@ -1,4 +1,8 @@
-"""Makes a built-in step of a function, and keeps the list of them."""
+"""Makes a built-in step of a function, and keeps the list of them.
+
+The annotations of the function's parameters say how the command line parses them. A window filter can use
+`@filter_step` instead, which checks SciPy's usual parameters and handles no-data.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping

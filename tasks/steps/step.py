@@ -2,6 +2,11 @@
 
 A step is a step type with its parameters. Resolved against the array that it is given, it describes its result, and
 supplies the operations and stages that compute it. The planner knows steps only through this module.
+
+A step is given physical values, and its result is packed again if it keeps their units: see `decoding`. The output's
+metadata follows from the description of the result. A step that needs the whole array also returns a function that
+makes its stages, as `analysis.label.step` does. With `may_be_followed`, later steps read its result from the
+checkpoint.
 """
 
 import inspect

@@ -1,4 +1,9 @@
-"""Divides a worker's memory among its buffers, before the first tile."""
+"""Divides a worker's memory among its buffers, before the first tile.
+
+Up to 40% goes to the chunk cache, 20% to computing, 25% to decoding and 15% to encoding. With `infer`, up to 30% comes
+off the top for predictions that tiles share. Each takes only what it can use, and one that needs more for a single tile
+takes it at the others' expense. A tile too large for its share is split.
+"""
 
 import math
 from collections.abc import Callable, Mapping

@@ -1,4 +1,7 @@
-"""The messages between a driver and its workers: commands one way, and reports the other. None holds array data."""
+"""The messages between a driver and its workers: commands one way, and reports the other. None holds array data.
+
+They travel through one long-polling call, `exchange`, which is also the heartbeat.
+"""
 
 import traceback
 from dataclasses import dataclass, field

@@ -1,4 +1,15 @@
-"""One worker's pipeline for one stage: loader, computer and writer, each on its own lanes."""
+"""One worker's pipeline for one stage: loader, computer and writer, each on its own lanes.
+
+The loader reads the source chunks within a tile's halo, and decodes those that are not cached. The computer gathers the
+tile, applies the chain, and cuts the result into chunks. The writer encodes, commits and records them.
+
+A lane waits for its stream's event before it hands a buffer on. It takes all the chunks that wait for it, up to a
+batch, so codec batches span tiles. On a CPU each section has one lane. The busiest section's busiest phase is what a
+run reports as its bottleneck.
+
+A model takes hundreds of launches to fill the GPU. So with `infer` the computer queues the next tile at once, and a
+thread of the last tile's own waits for its event and hands it on.
+"""
 
 import threading
 import time

@@ -2,6 +2,14 @@
 
 A writer looks at an object, then at its fence, and then writes on condition that the object is as it saw it.
 Whatever a later run has put there therefore stays, however late the write arrives.
+
+- A new object is written on condition that there is none, within 1 s of a look at the fence. A takeover waits out that
+  second.
+- A replacement is written on condition that the ETag is the one read before the look at the fence.
+- An object over 32 MiB goes in parts. The upload is completed after a look at the fence, without a condition.
+- A deletion follows a look at the fence, and has no condition either.
+
+A run tries out the server's conditions within its own staging folder.
 """
 
 import contextlib

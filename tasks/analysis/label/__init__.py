@@ -5,4 +5,6 @@ the whole array, and writes those numbers. `components` describes one block's co
 mask labelled by `mask_labelling`, with SciPy, or by `gpu_mask_labelling`, with CUDA kernels.
 
 A component is connected within one block. An object is connected over the whole array, and is one or more components.
+
+Both ways of labelling give the same table, so one job's blocks may be labelled on either device.
 """

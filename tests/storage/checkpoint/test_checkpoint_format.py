@@ -1,5 +1,6 @@
-"""Reads a checkpoint as docs/internals/checkpoint-format.md describes it, with none of the product's code.
+"""Reads a checkpoint as it is specified, with none of the product's code.
 
+The specification is docs/internals/checkpoint-format.md, with the docstrings of the modules that it links to.
 Released versions have written these bytes, so a change that fails here needs a new `format_version`.
 """
 
