@@ -47,6 +47,14 @@ def preview(
 
     The array is CuPy's if the source is, and otherwise NumPy's. A step that spans the whole array, such as `label`,
     is applied to the box alone. An error in a task is raised as it is.
+
+    - The values are the stored ones. If the output would be packed, so is the preview, and it prints the scale and
+      offset.
+    - An xarray array gives its axis names, coordinates and attributes, and NaN in it is missing. Its `encoding` is not
+      applied. Of a lazy one, only the box and its halo are loaded.
+    - Only the chunks within the box's reach are read. But `reduce` reads the whole of each axis that it drops, and
+      `deconvolve` and `infer` compute each block or window that the box touches.
+    - A task's halo is not checked. Try a task that returns a table with `run` and a region instead.
     """
     options = with_defaults(
         {

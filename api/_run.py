@@ -35,6 +35,19 @@ def run(
 
     Returns only if the output is complete, or for a dry run. Otherwise raises RefusedError, FailedError or
     SuspendedError.
+
+    Among the options, None means the default and "none" means none. --input is inputs={"NAME": path}, `accept` may be a
+    list, `pyramid` is True or a number, and `region` may be np.s_[100:164, :, 2000:].
+
+    `progress` is called at the start and the end of each stage that has work too, and the run waits for each call. A
+    run of many arrays reports them as one stage, from another thread.
+
+    Messages go to the `logging` logger "tilewright", at INFO and WARNING. Add a handler there to keep them, since it
+    does not pass them on to the root logger. In Jupyter, progress is a live bar and the result shows as a table.
+
+    Several threads may call `run`, `measure` and `stats` at once. They share one private Ray, and each waits for a GPU
+    that another holds. A call waits for the others to end if it names another address, or needs GPUs while that Ray was
+    started for CPUs.
     """
     request = ArrayRequest(sources=source_list(source), output=output, steps=steps, options=with_defaults(options))
     return run_here(request, callback=progress)

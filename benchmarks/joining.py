@@ -6,6 +6,12 @@ churn      Each copy lives for a random time, and is then replaced. Gives the sh
 takeover   Gives the time from a driver's SIGTERM, and from its host's death, until work resumes.
 isolation  Freezes a driver and cuts one off, with the output on S3, and checks that no stale worker's chunk is kept.
 simulate   The real scheduler, with 1,000 simulated copies that live an hour on average.
+
+The hosts are network namespaces, each with one CPU worker, and the step only waits 2 s. In `churn`, half of the copies
+get SIGTERM and the rest are killed. The manual's figure is from 23 minutes on a busy machine, with 19 endings, one of
+them a driver's. Its figures for `takeover` are from two trials of each kind. In `isolation`, each stale host computes
+wrong values and then comes back. In `simulate`, tiles take 10 s, a copy takes 30 s to start, and a driver dies each
+hour, which stops all work for 2 minutes.
 """
 
 import argparse

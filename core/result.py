@@ -1,4 +1,7 @@
-"""The outcome of a run, or the state of an output, as callers and `--json` see it."""
+"""The outcome of a run, or the state of an output, as callers and `--json` see it.
+
+The commands `jobs`, `cancel`, `ops` and `doctor` print other objects, which their --help describes.
+"""
 
 import re
 from collections.abc import Iterable
@@ -71,7 +74,26 @@ class Viewer(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """The outcome of a run, or the state of its outputs. Its attributes are the fields that `--json` prints."""
+    """The outcome of a run, or the state of its outputs. Its attributes are the fields that `--json` prints.
+
+    - `objects` has `total`, `done`, `computed`, `reused` and `failed`. The tables of an analysis count too.
+    - `outputs` has an `OutputResult` for each output.
+    - `seconds` is 0 from `status`, `pause` and a dry run.
+    - `codecs` says where `decode` and `encode` ran, such as "GPU (zstd)".
+    - `bottleneck` is read, decode, compute, encode, write or record, which is syncing folders and the ledger.
+    - `table` has a table's `path`, its number of `rows`, and any physical `units`.
+    - `export` has the file's `path`, `format`, `axes`, `dtype`, `levels`, `method` and `bytes`.
+
+    The `plan` of a dry run has:
+
+    - the first output's `shape`, `dtype`, `chunks`, `shards`, `zarr_format`, `compressor`, `tile` and number of
+      `passes`;
+    - the uncompressed `bytes` and the `temporary_bytes` of all outputs;
+    - the `tiles` left to compute, and how many chunks it would first `compare` by their sources' content;
+    - the `device`, each worker's `memory`, and the `least_memory` that the smallest tile needs, in bytes;
+    - the number of `workers`, or None on a cluster, and `notes` on where they or the memory differ from what was asked;
+    - the arrays that `overwrite` `deletes` and `keeps`.
+    """
 
     # One of complete, running, suspended, interrupted (killed), failed, refused, planned (a dry run) and submitted.
     state: str
@@ -94,6 +116,8 @@ class Result:
         """Opens a complete output: an array as a read-only `zarr.Array`, and a table as a dict of NumPy columns.
 
         which: chooses among several outputs, by position or by a name in the path, such as a variable's.
+
+        An image opens at its full resolution. The array has the stored numbers, even if they are packed.
         """
         return self.viewer.open(self, which)
 

@@ -1,6 +1,15 @@
 # One image for Ray's head and its workers. See docs/reference/deployment.md. From the top of the checkout:
 #
 #   docker build -f deploy/Dockerfile -t registry.example.com/tilewright:0.1.0 .
+#   docker run --rm --gpus all --shm-size 1g --user "$(id -u):$(id -g)" -e HOME=/tmp -v /data:/data \
+#     registry.example.com/tilewright:0.1.0 tilewright run /data/raw.zarr /data/smooth.zarr gaussian sigma=2
+#
+# Add your tasks' libraries in an image built on this one. It takes three values from --build-arg:
+#
+#   EXTRA   cuda13 needs driver 580 or later. Empty makes an image for CPUs.
+#   RAY     2.55 or later. Give KubeRay's manifests the same `rayVersion`.
+#   PYTHON  To submit tasks of your own, match the Python that you submit from.
+#
 ARG PYTHON=3.11
 FROM python:${PYTHON}-slim-bookworm
 

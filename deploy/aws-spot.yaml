@@ -1,4 +1,23 @@
 # For `ray up`: an on-demand head on EC2, and spot GPU workers while there is work. See docs/reference/deployment.md.
+#
+# First fill in:
+#
+#   docker.image       Your image. For a private registry, log in under `initialization_commands`.
+#   region             Your buckets' region, also in availability_zone and AWS_REGION. Traffic to another is billed.
+#   ImageId            An AMI of that region. Ray's default is too old.
+#   tilewright-worker  An instance profile that can read and write your buckets.
+#   tilewright-head    One that can also manage EC2 instances, and pass the workers' role.
+#
+# Then:
+#
+#   pip install boto3
+#   ray up deploy/aws-spot.yaml               # uses the token in ~/.ray/auth_token, or makes one
+#   ray dashboard deploy/aws-spot.yaml &      # an SSH tunnel to the job server; the job goes on without it
+#   tilewright submit --server http://localhost:8265 s3://my-bucket/raw.zarr s3://my-bucket/smooth.zarr \
+#     gaussian sigma=2 --device gpu --workers 16 --preemption aws
+#   ray down deploy/aws-spot.yaml             # once `tilewright jobs` shows that it has ended
+#
+# For GCP or Azure, replace `provider` and each `node_config`, and give --preemption gcp or azure.
 cluster_name: tilewright
 auth_mode: token
 max_workers: 16

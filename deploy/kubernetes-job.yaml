@@ -1,4 +1,13 @@
-# Spot pods that join to do one job, with no head and no operator. The node labels are GKE's. See docs/reference/joining.md.
+# Spot pods that join to do one job, with no head and no operator. See docs/reference/deployment.md.
+#
+# Write your image, your command and your Kueue queue below. The node labels are GKE's, and kuberay/cluster.yaml lists
+# those of other services. Then:
+#
+#   kubectl create serviceaccount tilewright-worker      # give it access to your buckets
+#   openssl rand -hex 32 | kubectl create secret generic tilewright-token --from-file=token=/dev/stdin
+#   kubectl apply -f deploy/kubernetes-job.yaml
+#
+# To stop the Job, delete it.
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -3,6 +3,16 @@
 #
 #   sbatch --nodes=4 --gpus-per-node=4 deploy/slurm.sbatch raw.zarr smooth.zarr gaussian sigma=2
 #
+# It starts a copy on each node, with a worker for each GPU. Without GPUs, delete the --gpus-per-node line below, and
+# each core gets a worker. To resume, repeat the sbatch command. All attempts append to one log.
+#
+# Two to three minutes before the time limit, or on `scancel --batch --signal=USR1`, it suspends the run and requeues
+# the job. On preemption, scancel or a node's failure, Slurm decides whether to requeue. Otherwise it exits as the run
+# did. Compiled kernels are kept between attempts only if you set CUPY_CACHE_DIR.
+#
+# Nodes may be shared: each copy has its own ports and temporary folder, uses only what Slurm gave it, and ends only
+# its own processes. A job that is killed outright leaves a small tw-* folder in TMPDIR or /tmp.
+#
 # The words after the script are those of `tilewright run`. Options given to sbatch replace these:
 #SBATCH --job-name=tilewright
 #SBATCH --nodes=2

@@ -114,7 +114,8 @@ def run(context: typer.Context, source: Source, output: Output, steps: Steps = N
 
     For example: tilewright run raw.zarr mask.zarr gaussian sigma=1,2,2 threshold level=400
 
-    The output takes the source's format, chunks, shards and compressor unless told otherwise.
+    The output takes the source's format, chunks, shards and compressor unless told otherwise. One number in a
+    shape stands for every axis.
     """
 
     def action() -> Result:
@@ -141,6 +142,9 @@ def preview(
     """Draw a box of SOURCE before and after the steps. It writes only that picture.
 
     For example: tilewright preview raw.zarr gaussian sigma=2 threshold level=400 --region z=10:11,y=0:256,x=0:256
+
+    It draws the box's middle plane. The default box is up to 512 pixels a side, or 256 a side and 64 deep for steps
+    that find objects or holes in 3-D.
     """
     from tilewright._cli.preview import write_preview
 
@@ -291,7 +295,8 @@ def submit(
 ) -> None:
     """Have a Ray cluster or Slurm do a `run`, and print the job's name. The same command resumes.
 
-    Your tasks travel with the job. A Ray cluster's token goes in RAY_AUTH_TOKEN.
+    Your tasks travel with the job. A Ray cluster's token goes in RAY_AUTH_TOKEN, the file at RAY_AUTH_TOKEN_PATH or
+    ~/.ray/auth_token. With RAY_AUTH_MODE=disabled none is sent. Unless it waits, exit status 0 means accepted.
     """
 
     def action() -> Result:
@@ -308,7 +313,11 @@ def submit(
 
 @app.command()
 def jobs(server: Server = None, as_json: Json = False) -> None:
-    """List the jobs that were submitted to Slurm or to a Ray cluster."""
+    """List the jobs that were submitted to Slurm or to a Ray cluster.
+
+    Each has its state, or how it ended, while `status` tells the output's state now. --json prints `jobs`, each with
+    `submission`, `state`, `started`, `seconds`, `steps` and `output`.
+    """
     with exiting_on_error(as_json):
         found = submitted.list_jobs(server)
     print(json.dumps({"jobs": found}) if as_json else escape_controls("\n".join(job_lines(found))))
@@ -329,7 +338,7 @@ def logs(
 def cancel(job: Job, server: Server = None, as_json: Json = False) -> None:
     """Suspend a submitted job, and wait for that. Submitting it again resumes it.
 
-    `pause` suspends any run, by its output.
+    `pause` suspends any run, by its output. --json prints the job as `jobs` does.
     """
     with exiting_on_error(as_json):
         described = submitted.cancel_job(job, server)
@@ -346,7 +355,11 @@ def doctor(
     address: Annotated[str | None, _option("HOST:PORT", "The same, from a node of the cluster.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Check the GPU's software, a cluster and stores. It says how to mend each."""
+    """Check the GPU's software, a cluster and stores. It says how to mend each.
+
+    It checks NVIDIA's driver, compiles a kernel, loads nvCOMP, reads from each source and tries out the output. --json
+    prints `state` and `checks`, each with `check`, `state`, `detail`, `remedy` and `where`.
+    """
     with exiting_on_error(as_json), stdout_to_stderr():
         findings = run_checks(sources or [], output, server=server, address=address)
     failed = any(finding.state == "failed" for finding in findings)
@@ -357,7 +370,11 @@ def doctor(
 
 @app.command()
 def status(output: Output, as_json: Json = False) -> None:
-    """Show how far a job has got, and the command that resumes it."""
+    """Show how far a job has got, and the command that resumes it.
+
+    It reads the checkpoint and lists the chunks, but reads no chunk and no source. It exits 0 only for a complete
+    output. A pattern is complete only if the last run of many has been through all its outputs.
+    """
     result = run_and_print(lambda: _inspect.status(output), as_json, lambda r: status_lines(r, map_drawer(r)))
     raise typer.Exit({"complete": 0, "failed": 1}.get(result.state, SuspendedError.exit_status))
 
@@ -384,7 +401,7 @@ def report(
 def pause(output: Output, as_json: Json = False) -> None:
     """Suspend the run that is writing OUTPUT. It works from any machine that sees the output.
 
-    `cancel` suspends a submitted job by its name.
+    `cancel` suspends a submitted job by its name. Both exit 0 once no run is live.
     """
     run_and_print(lambda: _inspect.pause(output), as_json, status_lines)
 
@@ -400,7 +417,11 @@ def ops(
     step: Annotated[str | None, typer.Argument(help="One step, or FILE.py:NAME, to describe in full.")] = None,
     as_json: Json = False,
 ) -> None:
-    """List the built-in steps and their parameters."""
+    """List the built-in steps and their parameters.
+
+    --json prints `steps`, each with `name`, `summary` and `parameters`. A parameter has `name`, `takes`, `meaning`,
+    `required` and `default`.
+    """
     with exiting_on_error(as_json), stdout_to_stderr():
         kinds = [step_parser.find_step_type(step)] if step else [BUILTINS[name] for name in sorted(BUILTINS)]
     if as_json:

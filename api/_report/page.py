@@ -1,4 +1,10 @@
-"""`tilewright report`: writes one HTML page that needs no other file. It changes nothing in the output."""
+"""`tilewright report`: writes one HTML page that needs no other file. It changes nothing in the output.
+
+The page has no script. For an array it shows slices of the source and the result, a map of the chunks with the first
+1,000 failed tiles, the throughput of all runs end to end, each phase's time in the last run that computed, each error
+once, and the job. The slices pass through a finished chunk, within what the run's region or mask selects. Labels are
+drawn over the source, or on black if that holds labels too or the job has `affine` or `deskew`.
+"""
 
 import os
 import time

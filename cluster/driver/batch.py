@@ -1,4 +1,8 @@
-"""Runs the jobs of many arrays on one pool. Each has its own checkpoint, and one that fails stops no other."""
+"""Runs the jobs of many arrays on one pool. Each has its own checkpoint, and one that fails stops no other.
+
+The run counts as refused only if every source is, and stops early if a task's set-up fails alike for three. A task's
+class is built once on each worker for all sources of one type and rank.
+"""
 
 import contextlib
 import contextvars

@@ -1,4 +1,8 @@
-"""Turns the signals that schedulers and terminals send into a suspension."""
+"""Turns the signals that schedulers and terminals send into a suspension.
+
+A second SIGINT skips the wait for workers. A private Ray outlasts a signal to the whole process group. If one kills a
+cluster's workers, only their tiles in flight are lost.
+"""
 
 import contextlib
 import signal

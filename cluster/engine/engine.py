@@ -1,4 +1,21 @@
-"""The life cycle of a run: reviews the output, takes its lease, completes the job, and releases the lease."""
+"""The life cycle of a run: reviews the output, takes its lease, completes the job, and releases the lease.
+
+How a run meets the rarer faults:
+
+- A lost node or a silent worker costs its tiles no retry. A task that holds Python's lock for 20 s looks silent, so
+  each such loss extends that limit by half.
+- While a whole node is silent, new workers may not start until Ray gives it up, which takes about a minute.
+- After a worker crashes, poisons its CUDA context or times out, its tiles are tried one at a time and decoded on the
+  CPU. One that does it twice alone is set aside. With --inline, a hung tile's thread is left behind.
+- A worker on which three tiles in a row raise, while another's do not, leaves retries to the others and rests for 5 s
+  after each further failure.
+- The run stops early if six far-apart tiles fail and none has succeeded, or if a task's set-up fails three times with
+  no worker running. With --tile-timeout, a set-up that takes longer than both that and two minutes has failed.
+- A tile is given to an idle worker too once it has taken over 5 s and three times the usual.
+- A worker that does not see the driver's stores, sees another array there, or lacks credentials computes nothing, and
+  says why. If no worker can start, the run stops.
+- If the lease cannot be renewed for 20 s, the run stops with exit status 75, since another may take over.
+"""
 
 import contextlib
 from collections.abc import Sequence

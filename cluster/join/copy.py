@@ -1,4 +1,18 @@
-"""One copy of a command with `--join`. It drives if no other does, and otherwise works for the one that does."""
+"""One copy of a command with `--join`. It drives if no other does, and otherwise works for the one that does.
+
+When the output is complete, every copy gives the last driver's result. All exit 75 if a run without --join holds the
+output. One copy ends alone, with this exit status:
+
+- 75 on a signal or its cloud's notice, when a driver hands over at once, or after five minutes without the store;
+- 2 if its token, a version or its job differs from the driver's, if the job is on GPUs and it has none, or if it cannot
+  reach the first driver that it meets for 40 s;
+- 1 if its Ray fails three times in a row, or Ray's head ends while it drives.
+
+A driver that is killed, frozen or cut off from the store is replaced after 20 s, and works for the new one if it comes
+back. One that is cut off only from the other copies goes on alone, while they wait. A storage error or a failed set-up
+ends the job only once three drivers in a row have met one. If a glob has come to match more sources, a new copy helps
+with the driver's, and then drives the rest itself.
+"""
 
 import contextlib
 import errno

@@ -1,4 +1,8 @@
-"""What the driver tells the other copies, in the lease that they all watch."""
+"""What the driver tells the other copies, in the lease that they all watch.
+
+The driver's address is signed with the token. So whoever can write the store cannot send the copies to an address that
+no driver with that token has had.
+"""
 
 import functools
 import hmac

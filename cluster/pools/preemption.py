@@ -1,4 +1,9 @@
-"""Watches for a cloud's notice that it is taking this machine back."""
+"""Watches for a cloud's notice that it is taking this machine back.
+
+On a notice a worker has Ray drain its node, so the workers of any job there commit and leave. On the driver's machine
+the driver asks instead. If the service cannot be read, the run says so and goes on. TILEWRIGHT_PREEMPTION_URL, as
+http://HOST:PORT, replaces the service's address, and a node's own setting comes before the driver's.
+"""
 
 import contextlib
 import contextvars

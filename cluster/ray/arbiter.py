@@ -1,6 +1,10 @@
 """Shares a cluster among jobs with different drivers, through claims in the key-value store of Ray's head.
 
 No process arbitrates, so none can die: each driver posts its claim, reads the others', and keeps to its own share.
+
+Claims are posted once a second. A worker is handed over between tiles, once it has committed what it has computed. For
+a higher priority it has only its own job's --grace, and then loses the tile in hand. As a job runs out of tiles it
+releases idle workers, all but one that stands in for stragglers until another job wants it.
 """
 
 import contextlib

@@ -1,6 +1,15 @@
 """Keeps a private Ray and its workers up for a while after a run, so that the process's next run starts at once.
 
 The process is not connected to it meanwhile, so the caller's program may use Ray, or fork, as it could without it.
+
+Only a run on the main thread leaves one. What the next run gets depends on what came before:
+
+- After built-in steps on Zarr in folders, it has the same workers. On a GPU they free their buffers meanwhile.
+- After a task, a model, a bucket or another format, it has new workers, which start as the first run ends.
+- After a change of `workers` or of `sys.path`, it has new workers. Those take a second or two to start.
+- After a change of an environment variable, the current folder, the umask or the installed packages, it has a new Ray.
+
+benchmarks/interactive.py times these cases.
 """
 
 import atexit

@@ -1,4 +1,8 @@
-"""A run's counters and gauges as Ray metrics, which Ray serves to Prometheus."""
+"""A run's counters and gauges as Ray metrics, which Ray serves to Prometheus.
+
+Ray puts `ray_tilewright_` before each name below, and `_total` after a counter's. Each has the labels `output` and
+`stage`, and `busy_seconds_total` also has `phase`. A private Ray serves none.
+"""
 
 from tilewright.cluster.pools.metrics_sample import MetricsSample
 from tilewright.tasks.chunkio.meter import SECTIONS

@@ -1,4 +1,8 @@
-"""Workers as Ray actors. The pool follows the cluster as nodes come and go."""
+"""Workers as Ray actors. The pool follows the cluster as nodes come and go.
+
+An autoscaler sees the actors that wait. With --workers N a job asks for N at once. Without, it asks for as many again
+as it has, up to 64 more at a time, until the cluster stops growing. It never asks for more workers than it has tiles.
+"""
 
 import contextlib
 import itertools

@@ -1,4 +1,8 @@
-"""A job that was submitted to Slurm: a private folder with its request, its token, its logs and its outcome."""
+"""A job that was submitted to Slurm: a private folder with its request, its token, its logs and its outcome.
+
+The request and the token are deleted once the job has completed, failed or been paused, and by `cancel`. The user may
+delete the rest at any time.
+"""
 
 import contextlib
 import json

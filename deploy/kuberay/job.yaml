@@ -1,5 +1,13 @@
 # One job on a cluster of its own: a stable head, and spot GPU workers. It is deleted when the job ends.
 # The node labels are GKE's. See docs/reference/deployment.md.
+#
+# Set up the image, the service accounts and the labels as cluster.yaml says, and write your command at `entrypoint:`.
+# Tasks of your own must be in the image, as package.module:name. Then:
+#
+#   kubectl apply -f deploy/kuberay/job.yaml
+#   kubectl logs --follow job/tilewright-smooth
+#
+# KubeRay takes every exit status but 0 for a failure, and resumes the job on a new cluster. To stop it, delete it.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

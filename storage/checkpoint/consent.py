@@ -2,6 +2,11 @@
 
 A bare `--accept KIND` works once for a job. After that each change needs the `KIND:ID` that its refusal names, so a
 requeued command does not carry its consent over to later changes.
+
+That one use covers what the first run that has it finds, even if that is nothing. Resuming needs no consent, even
+half-way through acting on one. For new code, `--overwrite` starts afresh unless the command has `--accept new-code`
+too. In a plate, it then replaces all images together, and a new library is refused. An array that is received always
+follows its sender.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""Sorts what a folder holds into what `--overwrite` deletes and what it keeps, and refuses everything else."""
+"""Sorts what a folder holds into what `--overwrite` deletes and what it keeps, and refuses everything else.
+
+A live job's output is refused too, and so are a level of an image, a coordinate, bounds or grid mapping of anything
+that the job reads, and a store that a source links into: see `provenance`. `measure` and `stats` guard their file
+alike. The same command finishes a deletion that was interrupted.
+"""
 
 import itertools
 import posixpath

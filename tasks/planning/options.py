@@ -43,7 +43,10 @@ class CommonOptions(TypedDict, total=False):
     device: Annotated[
         DeviceChoice, Option("Where to compute. By default on GPUs if there are any.", "auto|gpu|cpu", "auto")
     ]
-    workers: Annotated[int | None, Option("By default one for each GPU, or each CPU core.", "N", word=int)]
+    workers: Annotated[
+        int | None,
+        Option("By default one for each GPU, or each CPU core. Extra ones share the GPUs.", "N", word=int),
+    ]
     memory: Annotated[int | str | None, Option("Each worker's budget for buffers, such as 4GiB.", "SIZE")]
     priority: Annotated[
         int, Option("On a shared Ray cluster, a higher one takes workers from a lower. By default 0.", "N", 0, word=int)
@@ -88,10 +91,17 @@ class ArrayOptions(TypedDict, total=False):
     chunks: Annotated[ShapeLike | None, Option("The output's chunks, such as 64,256,256 or time:-1,lat:32.", "SHAPE")]
     shards: Annotated[ShapeLike | None, Option("The output's shards.", "SHAPE|none")]
     compressor: Annotated[
-        Literal["zstd", "blosc", "gzip", "none"] | None, Option("The output's compressor.", "zstd|blosc|gzip|none")
+        Literal["zstd", "blosc", "gzip", "none"] | None,
+        Option(
+            "The output's compressor. blosc is LZ4 with byte shuffle, unless the source is Blosc.",
+            "zstd|blosc|gzip|none",
+        ),
     ]
     zarr_format: Annotated[Literal[2, 3] | None, Option("The output's Zarr format.", "2|3", word=int)]
-    codec_device: Annotated[DeviceChoice, Option("Where chunks are decoded and encoded.", "auto|gpu|cpu", "auto")]
+    codec_device: Annotated[
+        DeviceChoice,
+        Option("Where chunks are decoded and encoded. gpu refuses codecs that the GPU lacks.", "auto|gpu|cpu", "auto"),
+    ]
     emit: Annotated[
         str | None, Option("Send each chunk to tcp://HOST:PORT, udp://HOST:PORT or eth://INTERFACE/MAC too.", "URL")
     ]
@@ -105,7 +115,10 @@ class ArrayOptions(TypedDict, total=False):
         Option("Watch for this cloud's notice, and leave a node in time.", "aws|gcp|azure"),
     ]
     tile_timeout: Annotated[
-        float | None, Option("Replace a worker that finishes no tile for so long.", "SECONDS", word=float)
+        float | None,
+        Option(
+            "Replace a worker that finishes no tile for so long. Allow for compiling kernels.", "SECONDS", word=float
+        ),
     ]
     grace: Annotated[float, Option("How long a suspension may take. By default 5.", "SECONDS", 5.0, word=float)]
     check: Annotated[
@@ -115,7 +128,10 @@ class ArrayOptions(TypedDict, total=False):
             spelling="--check/--no-check",
         ),
     ]
-    dry_run: Annotated[bool, Option("Print the plan, and write nothing.", default=False)]
+    dry_run: Annotated[
+        bool,
+        Option("Print the plan, and write nothing. It refuses what a run would, but checks no halo.", default=False),
+    ]
 
 
 class RunOptions(ArrayOptions, LocalOptions, CommonOptions, total=False):

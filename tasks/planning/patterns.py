@@ -1,4 +1,8 @@
-"""Many sources, as a list or a glob, and the pattern that names their outputs."""
+"""Many sources, as a list or a glob, and the pattern that names their outputs.
+
+A glob leaves out the run's own outputs. In a URL, only `*` is a wildcard. Two sources with one name are refused, and so
+is an output that overlaps another, or anything that the run reads.
+"""
 
 import contextlib
 import fnmatch

@@ -1,4 +1,10 @@
-"""Turns --region and --mask, which lie over the source, into a selection of the result."""
+"""Turns --region and --mask, which lie over the source, into a selection of the result.
+
+A mask spans the source's axes that it names, or else all, the spatial or the last ones. A coarse one selects what it
+would cover either stretched to fit, or binned by the whole factor that its coordinates or pixel size show. If it states
+neither and its length does not divide the source's, each factor that gives its length counts. Its path is part of the
+job, and its content is a source like any other.
+"""
 
 import math
 from dataclasses import dataclass

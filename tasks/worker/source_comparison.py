@@ -1,6 +1,9 @@
 """Decides by content whether finished chunks still fit sources whose times have changed. It computes nothing.
 
 A suspect is the record of such a chunk or shard, as an audit found it.
+
+Of a source shard, only the chunks within reach are compared. A job stops counting ctimes if a worker's node sees other
+ones than the driver's, or if they keep moving while the content does not.
 """
 
 from collections import OrderedDict

@@ -2,6 +2,9 @@
 
 A writer looks at an object, then at its fence, and then writes on condition that the object is as it saw it.
 Whatever a later run has put there therefore stays, however late the write arrives.
+
+The exceptions are a deletion and an object over 32 MiB. A late write can also fill a place that the later run left
+empty, or replace a chunk whose bytes that run did not change. The next audit takes such a chunk for an edit.
 """
 
 import contextlib

@@ -1,4 +1,19 @@
-"""Chooses the meaning under which an output is planned: today's, or that of the job which began it in format 1."""
+"""Chooses the meaning under which an output is planned: today's, or that of the job which began it in format 1.
+
+The same holds for `measure` and `stats`. In the rarer cases:
+
+- A complete output keeps its meaning, also for chunks that are recomputed later.
+- Images of a plate that were not begun get the meaning of the others.
+- One of many sources that was not begun is a new job. So is one whose run was killed before it recorded any job.
+- A command that differs, or has --name or --pixel-size, is another job, which --overwrite makes with today's meaning.
+- If a task's code or files have changed, `--accept new-code` keeps the meaning. --overwrite alone starts afresh with
+  today's.
+- If a library's version has changed, the job keeps its meaning, even if --overwrite starts it afresh.
+- If the source's pixel size, CRS or other metadata has changed, the output keeps its own. Only the values of a
+  dataset's coordinates follow the source.
+- The earlier version read Zarr 2 with nested chunks and no `dimension_separator` as all fill. `status` and `verify`
+  fail for such a job if they can reach the source, and --overwrite computes it rightly.
+"""
 
 import functools
 import json
