@@ -3,6 +3,9 @@
 The lease file's `notice` has the fields of `Notice`. `versions` are those of Tilewright, Ray and Python. `jobs`, the up
 to eight `samples`, and the `signature` of those three fields and `address` are HMAC-SHA256 under the token. `setbacks`
 counts hand-overs after a storage error or a failed set-up. `outcome` is as `--json` prints it.
+
+The driver's address is signed with the token. So whoever can write the store cannot send the copies to an address that
+no driver with that token has had.
 """
 
 import functools

@@ -10,6 +10,9 @@ Whatever a later run has put there therefore stays, however late the write arriv
 - A deletion follows a look at the fence, and has no condition either.
 
 A run tries out the server's conditions within its own staging folder.
+
+So a late deletion, or a late object over 32 MiB, can still arrive. A late write can also fill a place that the later
+run left empty, or replace a chunk whose bytes that run did not change. The next audit takes that for an edit.
 """
 
 import contextlib
