@@ -93,6 +93,20 @@ def measure(
     submit: have a Ray cluster do it. `server`, which implies that, and `wait` are as for `submit`.
     options: nodata, stored_values, device, workers, address, inline, memory, priority, accept, overwrite and quiet,
         as for `run`.
+
+    Rows are in rising order of label, and unnamed axes go by number. If the image has one more axis than the labels,
+    each intensity has a column for each position N along it, as in mean_intensity_N. With two more it is
+    mean_intensity_N_M. With no valid pixel the sum is 0, and the others are NaN, or missing if they are integers. With
+    a background other than 0, 0 is a label even if it is the labels' no-data value. Other missing labels are never
+    objects.
+
+    Physical units come from an OME-Zarr scale and translation, a file's pixel sizes, a raster's transform, or evenly
+    spaced coordinates, and are in `result.table["units"]`. With `pixel_size`, positions count from the first pixel's
+    centre.
+
+    Adding or dropping min, max or std, or another background, makes another job. Other changes just write the file
+    again. A file that the job did not write is replaced only with `overwrite`, and an edited one only with
+    accept="lost-edits". For many sources, each one's `table` is in the result's `outputs`.
     """
     chosen = with_defaults(options, SummaryOptions)
     request = MeasureRequest(
@@ -129,6 +143,11 @@ def stats(
     submit: have a Ray cluster do it. `server`, which implies that, and `wait` are as for `submit`.
     options: nodata, stored_values, device, workers, address, inline, memory, priority, accept, overwrite and quiet,
         as for `run`.
+
+    The result's `statistics` has, for each channel, its `channel`, any `name`, `count`, `missing`, `min`, `max`,
+    `mean`, `std`, `percentiles` and `histogram`, which has `edges` and `counts`. They are NumPy's by default, of the
+    physical values as float64. A mean or deviation whose sums overflow is None. There may be up to 101 percentiles,
+    16,384 bins and 16,384 channels.
     """
     request = StatsRequest(
         sources=source_list(source),

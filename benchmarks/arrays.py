@@ -3,6 +3,9 @@
 usage: python benchmarks/arrays.py [mean] [rechunk] [deskew] [deconvolve] [scaling] [--results FILE]
 
 `scaling` runs the first two on cubes of one and ten times the budget, and notes each one's time and memory.
+
+The cubes are float32 maps of 360 x 720 in Blosc, and `scaling` uses one CPU worker. Its process holds more than its
+buffers, as the C library keeps freed memory.
 """
 
 import argparse

@@ -1,4 +1,9 @@
-"""Keeps secrets out of whatever is stored or shown, and control characters out of terminals."""
+"""Keeps secrets out of whatever is stored or shown, and control characters out of terminals.
+
+A parameter is secret by its name, if it is text or a number of six digits or more. So are a URL's login and query, and
+a text that holds such as "password=...". Those count in a job by a salted hash, since `key=` often names a dataset, and
+`--accept new-code` admits a new value. The values of environment variables with such names are blanked too.
+"""
 
 import functools
 import hashlib

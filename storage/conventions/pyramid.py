@@ -1,4 +1,8 @@
-"""Plans the lower resolutions of an output image."""
+"""Plans the lower resolutions of an output image.
+
+Each level is made from the one before, and halves the axes of space whose pixels are within sqrt(2) of the finest. Its
+translation puts its corner where the full resolution's is: at scale 2 it is 0.5, and at scale 4 it is 1.5.
+"""
 
 import re
 from dataclasses import dataclass

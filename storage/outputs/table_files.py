@@ -1,4 +1,8 @@
-"""Writes a table as CSV or Parquet, a part at a time, and reads it back."""
+"""Writes a table as CSV or Parquet, a part at a time, and reads it back.
+
+Missing values are empty in CSV and null in Parquet. CSV is UTF-8 with all text in quotes, though a spreadsheet may
+still read 007 as a number.
+"""
 
 import codecs
 import contextlib

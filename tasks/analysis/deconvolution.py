@@ -40,9 +40,10 @@ def deconvolve(
     """Richardson-Lucy deconvolution, with the PSF in a TIFF or .npy file. Gives floats, and resumes within a tile.
 
     psf: the point spread function, sampled as the data is and centred at length // 2. Its sum does not matter.
+        It has the last axes of space, or all axes. In Python it may be an array.
     iterations: how many times the estimate is refined. More sharpen further, and amplify noise.
     halo: how many pixels are read around each block. More bring the result closer to the whole array's. By default it
-        follows from the PSF and the iterations.
+        is the PSF's radius plus its standard deviation times 2 + sqrt(iterations).
     block: the side of the blocks that are deconvolved together, in pixels. By default 128 in 3-D and 1,024 in 2-D, or
         three halos if that is more.
     """

@@ -175,6 +175,9 @@ def downsample(step_input: StepInput, factor: Sizes = 2, *, method: DownsampleMe
     factor: how many pixels along an axis become one. One number is for every axis of space. Or give one for each axis,
         or by name, as in y:2,x:2.
     method: what stands for each box. The mode is its most frequent value.
+
+    A box at a ragged edge holds just the pixels that there are. A mean of integers is rounded half to even, and of
+    several modes the smallest is taken.
     """
     array = step_input.array
     method = method or default_method(array)

@@ -1,4 +1,8 @@
-"""The stages that make the lower resolutions of an output image, for `--pyramid`."""
+"""The stages that make the lower resolutions of an output image, for `--pyramid`.
+
+The levels belong to the job, so no array of the image is complete until all are. The full resolution keeps its path in
+a source that is an image, and is otherwise "0".
+"""
 
 from collections.abc import Sequence
 

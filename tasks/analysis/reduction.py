@@ -243,6 +243,10 @@ def reduce(step_input: StepInput, axis: AxisList, method: ReduceMethod = "mean",
     axis: the axis to reduce along, or several, by name or position, as in time or z,y. One must remain.
     method: what to make of the valid pixels along those axes. std is their standard deviation.
     ddof: what method=std subtracts from the count before dividing by it. 1 gives the sample's deviation.
+
+    A mean or std is float32 if that holds every value of the input's type, and otherwise float64. So is a sum of
+    floats, and one of integers is float64. All three are NaN where no pixel is valid, as with xarray's min_count=1. A
+    min or max keeps the input's type, packing and labels. A count is int64, and is 0 where no pixel is valid.
     """
     array = step_input.array
     require_choice("method", method, ReduceMethod)

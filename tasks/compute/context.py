@@ -86,6 +86,10 @@ class Context:
     """Where a tile lies in its array, and the means to survive a suspension.
 
     It is given to a task that has a parameter named `context`.
+
+    `origin` is where the tile's first pixel, halo included, lies in the array, and is negative where the tile is
+    padded. `shape` and `axes` are the shape of the array that the task is given, and its axes' names or None. `nodata`
+    is the value of the tile's missing pixels, or None.
     """
 
     origin: Index  # Where the tile's first element, halo included, lies in the array.
@@ -112,6 +116,9 @@ class Context:
         """Applies `step` to `state`, an array or a tuple of arrays, `count` times.
 
         The state is saved every few seconds and on suspension, and any worker continues from there.
+
+        `step` must depend on nothing that changes but its state. A saved state is used only for the same tile and
+        unchanged sources. Of nested loops, only the outermost is saved.
         """
         if self._iterating:  # To the outer loop, an inner one is just part of a step.
             for _ in range(count):

@@ -1,4 +1,16 @@
-"""Finds the stored objects of a stage whose values may change when the job's sources grow."""
+"""Finds the stored objects of a stage whose values may change when the job's sources grow.
+
+They are the new ones, and those within reach of an old end, where a filter padded its edge or a chunk was not full.
+With an instance task, all that follows the model is computed again. The whole result is computed again:
+
+- with `label` and `fill_holes`, and with `reduce` along the axis that grew;
+- with `infer` if its windows span that axis, and with `deconvolve` if its PSF does;
+- with a task that may read `context.shape`;
+- if `affine` or `deskew` moves that axis, and a filter or a change of shape follows.
+
+If the axis that grew is not the first, the source is read once to compare its content. What follows a first stage, such
+as a pyramid, is then computed again.
+"""
 
 import math
 from collections.abc import Collection, Sequence

@@ -2,6 +2,9 @@
 
 Each gives one value for every whole window, so an axis shrinks by the window's length less one.
 Each value depends on its window alone, summed in a fixed order, so tiling changes no bit.
+
+For each pixel, a separable sum costs the sum of the window's lengths, and a minimum or maximum the logarithm of each. A
+window may be far larger than the tile or the array. Memory then follows the part of the array that a tile reads.
 """
 
 import ctypes

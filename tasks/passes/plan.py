@@ -1,4 +1,13 @@
-"""Decides in which passes a stage is computed. The result is the same in any, so they may follow the memory budget."""
+"""Decides in which passes a stage is computed. The result is the same in any, so they may follow the memory budget.
+
+- Chunks that cut across the source's or an input's are reached by one or more copies, into chunks between the two.
+- A task that needs whole time series, for an output of maps, runs in narrow tiles between such copies.
+- `reduce` folds blocks of its axis first, if a tile would read more than a fifth of the budget, or 256 MiB.
+- `deconvolve` stores its blocks first, unless the output's chunks hold whole blocks.
+
+A resumed job keeps the passes that it began with. The temporary arrays are in the output's `.tilewright/temporary`.
+After a later edit of the source, only those of their chunks are made again that the outdated results need.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -65,6 +65,13 @@ def affine(
     order: 0 takes the nearest pixel, and 1 interpolates linearly. By default 0 for labels, and otherwise 1.
     mode: what lies beyond the input. With constant it is cval, and nearest repeats the edge.
     cval: the value beyond the input, with mode=constant. By default missing, or 0 if the input has no no-data value.
+
+    The result is missing where the nearest pixel is, and elsewhere the valid neighbours share the weight. Coordinates
+    and transforms follow an axis that is only scaled or shifted. One that is rotated or sheared keeps its name and gets
+    the right pixel size, but loses its coordinates.
+
+    On c z y x, a 4 x 4 matrix is a square one for all axes. It is refused if it could as well be a homogeneous one for
+    space, with another result.
     """
     array = step_input.array
     require_choice("mode", mode, EdgeMode)
@@ -95,6 +102,9 @@ def deskew(
     pixel_size: the micrometres for each pixel along that axis. By default the source's, or that of --pixel-size.
     order: 0 takes the nearest pixel, and 1 interpolates linearly. By default 0 for labels, and otherwise 1.
     cval: the value beyond the input. By default missing, or 0 if the input has no no-data value.
+
+    Plane z moves by z * step * cos(angle), and the result grows to hold all the planes. Its voxels are step *
+    sin(angle) deep, and a coordinate of z that says otherwise is dropped.
     """
     array = step_input.array
     space = [axis for axis, spatial in enumerate(array.spatial) if spatial][-3:]

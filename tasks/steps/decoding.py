@@ -2,6 +2,10 @@
 
 There are three views of a packed array: the stored numbers; the counts, which have the right sign and one no-data
 value; and the physical values, which are the counts scaled and shifted, with NaN for missing.
+
+Physical values have the type that xarray gives, so `_Unsigned` with no scale and no no-data value stays an integer.
+`cval` and `kappa` are physical too, and a result is not packed again if `mode=constant` has a `cval` beyond the packed
+range. An unpacked floating result in the same units keeps its `units`, but loses `valid_range` and its like.
 """
 
 import math

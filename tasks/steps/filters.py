@@ -1,6 +1,9 @@
 """The built-in filters. Their parameters have SciPy's names and defaults.
 
 Each filter's docstring is shown to users as its help.
+
+Bool counts as the integers 0 and 1. Complex arrays go through `copy`, `cast`, `rescale`, `gaussian`, `uniform`,
+`laplace` and `convolve`.
 """
 
 import math
@@ -225,6 +228,9 @@ def median(
     mode: how the array goes on beyond its edge, as in SciPy.
     cval: the value beyond the edge, with mode=constant.
     dtype: the result's type. By default the input's.
+
+    Each pixel costs the window's size, up to 4,096 values. A larger window, of up to 2**60 values, is found by counting
+    on the CPU, at about the square root of the number of pixels in reach.
     """
     fields = _rank_filter_fields(array, size, dtype, mode, cval)
     count = math.prod(fields["window"])
@@ -334,6 +340,9 @@ def convolve(
     mode: how the array goes on beyond its edge, as in SciPy.
     cval: the value beyond the edge, with mode=constant.
     dtype: the result's type. By default float32, or float64 if the input needs that.
+
+    Each pixel costs one product for each weight. With no negative weight, the valid pixels of a window share all the
+    weight. Otherwise a missing pixel counts as equal to the centre.
     """
     fields = _operation_fields(array, _dtype_or_float(array, dtype), weights.shape)
     return [op.Correlation(**fields, mode=mode, cval=cval, weights=np.flip(weights), flipped=True)]
@@ -349,6 +358,9 @@ def diffuse(
     kappa: the difference between neighbours, in the input's units, above which an edge is kept.
     rate: how far each iteration goes. It is at most 1 / (2 * the number of axes of space), and by default half that.
     dtype: the result's type. By default the input's.
+
+    The conductance across a difference d is 1 / (1 + (d / kappa)**2). Nothing flows across the array's edge, or to or
+    from a missing pixel.
     """
     require_real(array)
     count = whole_number("iterations", iterations, least=1)

@@ -67,6 +67,16 @@ def _select(step_input: StepInput, index: str | None = None, **axes: Any) -> Res
 
     index: a position or START:STOP:STEP for each axis, from the first. A position drops its axis, and ... stands for
         the axes in between. AXIS=VALUE selects along one axis by its name instead.
+
+    In Python, write select(c=1, z=slice(10, 40)), select(x="::-2") or select(np.s_[1, 10:40]). A channel's name comes
+    from OME-Zarr's omero, the file's own metadata, or a coordinate of text. At least one axis must remain.
+
+    Each pixel keeps its place, so a reversed axis gets a negative scale. Coordinates and a dataset's other variables
+    are cut as by xarray's isel, but a variable of over 8 MiB that is off the grid is left out. Packing and no-data
+    values are kept, as are the names and display settings of the selected channels.
+
+    Chunks that hold nothing selected are not read, and editing them recomputes nothing. That includes those that a
+    slice steps over, unless the chain also rotates or shears. To give a task an uncut input, put select after the task.
     """
     array = step_input.array
     given = by_position("it", axes, array.axes)

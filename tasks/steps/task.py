@@ -79,6 +79,24 @@ def task(
     version: identifies the code, in place of its text.
 
     All but `instances`, `table` and `version` may also be functions of the task's parameters.
+
+    A worker calls a task from one thread, with its own stream as CuPy's current one, and a C-contiguous tile. On the
+    command line each parameter is parsed by its annotation, so `dict[str, float]` takes y:2,x:3. A further input is
+    decoded by its own metadata, and has a length of 1 along the axes that it lacks.
+
+    With `scale`, `drop_axes` or `add_axes`, the halo counts the input's pixels. Return the result for the whole tile,
+    halo included. A scale is a ratio of whole numbers up to 1,024, and lengths round up. A tile begins on the edge of a
+    pixel of the result, and can stop within one only at the array's end, unless `mode` pads it. One axis must stay, and
+    a new axis is named c, for channels, by default. With halo=None, tiles are counted from the array's origin.
+
+    A task that reads `context.nodata` must declare `fills`. With fills=True, a missing pixel that still holds the
+    no-data value stays missing. To mark more pixels as missing, declare both `nodata` and fills=True, and write that
+    value for all that is missing. On a CPU it may instead return a masked array, if the result has a no-data value.
+    `cval` is in the values that the task is given.
+
+    Give `version` if the code uses eval, exec, globals() or a computed import, or a global that differs from run to
+    run, such as a path made from __file__. Code with no source, as with python -c, needs it to resume under another
+    version of Python. Locks and open files cannot travel to the workers, so make them in a class's __init__.
     """
     if function is not None or halo is _UNDECLARED:
         raise RefusedError(

@@ -1,4 +1,8 @@
-"""A task with `table=True`: its declarations, and the operation that calls it."""
+"""A task with `table=True`: its declarations, and the operation that calls it.
+
+It may declare `halo`, `mode`, `cval`, `drop_axes` and `version`. Its tile may have any shape, and is part of the job.
+By default it is whole chunks, at least two halos long, with all channels if there are up to 16.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -2,6 +2,18 @@
 
 A sentinel is a no-data value other than NaN. Arithmetic carries NaN along, so a task that is given that owns its
 result. It does not carry a sentinel along, so those pixels are put back.
+
+Of several no-data values, the first stands for all. A further input's sentinel is put back too. With `nodata=None`,
+what is put back is 0, or NaN in floats. A task that is given a sentinel and declares no `nodata` gets this one:
+
+- the sentinel, if the result can hold it and the task reads `context.nodata`;
+- NaN in other floats, and none in bool, where missing pixels are False;
+- the sentinel in integers that can hold it, but not 0 in another type or in new labels, where that is background;
+- in other integers, the greatest value of an unsigned type and the least of a signed one.
+
+In a result of another shape, a pixel is put back if all the pixels that it stands for are missing. If only some are, it
+is what the task returns, and missing if that is the sentinel. But if a task drops the channels and does not read
+`context.nodata`, a pixel is put back where any of them is missing.
 """
 
 import math

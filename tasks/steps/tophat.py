@@ -73,6 +73,8 @@ def tophat(
     mode: how the array goes on beyond its edge, as in SciPy.
     cval: the value beyond the edge, with mode=constant.
     dtype: the result's type. By default the input's.
+
+    It is SciPy's white_tophat, but an integer result is clipped to its type, and is never below 0.
     """
     array = step_input.array
     opened = opening.resolve({"size": size, "mode": mode, "cval": cval}, step_input)

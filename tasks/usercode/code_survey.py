@@ -1,4 +1,12 @@
-"""Finds the files that a task names and the libraries that it refers to, by going through all that travels with it."""
+"""Finds the files that a task names and the libraries that it refers to, by going through all that travels with it.
+
+That covers compiled code, whose opens cannot be seen. A file counts if it exists when the job begins, and a parameter,
+constant or literal names it, alone or joined to a named folder or to the code's own. But for a parameter, the name
+needs a dot or a slash.
+
+A library counts by its version, less a label such as +cpu, and only if both runs use it, so a job may move between CPUs
+and GPUs. A version never refuses a job with nothing left to compute, and Tilewright's own never counts.
+"""
 
 import functools
 import importlib.metadata

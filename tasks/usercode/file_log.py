@@ -1,4 +1,14 @@
-"""Observes the files that a task reads and writes, through Python's audit events."""
+"""Observes the files that a task reads and writes, through Python's audit events.
+
+A file counts by its content if Python opens it for reading while the task runs, on any thread. Each worker reads it
+once more for that. With --inline, what the program's other threads read meanwhile counts too. A file that the task
+tries to open, and that is gone, has changed.
+
+Left out are the job's own stores, the files that the task writes, and those that the program has open for writing, such
+as its log. A file that is opened for update, as `np.memmap` does by default, becomes the task's own if it changes
+during a call. A named file that compiled code writes is the task's own only if the first tile writes it. Otherwise it
+looks changed, and must be removed before a new job.
+"""
 
 import contextlib
 import functools

@@ -26,7 +26,10 @@ _UNANNOTATED = (inspect.Parameter.empty, Any, object)
 
 
 class Secret(str):
-    """Annotates a task's text parameter that is never shown or stored, and is no part of the job's identity."""
+    """Annotates a task's text parameter that is never shown or stored, and is no part of the job's identity.
+
+    Nor is a file that it names, so it can be rotated. Give it as a parameter, since a default is part of the code.
+    """
 
     __slots__ = ()
 

@@ -1,4 +1,9 @@
-"""Catches a halo that was declared too small, by computing a sample under several tilings."""
+"""Catches a halo that was declared too small, by computing a sample under several tilings.
+
+It runs for a new job and for new code, and with --check on a job that resumes. Of many sources, the first with data in
+its sample stands for all. A result's range leaves out missing pixels, and the least and the greatest value. For a mask,
+the share of differing pixels is of those beside the seam.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

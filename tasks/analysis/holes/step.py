@@ -38,6 +38,10 @@ def fill_holes(
     connectivity: how the background connects, from 1, by faces, to full, by corners too.
     labels: whether the input holds labels, so that a hole gets the number of the one around it. By default the
         metadata says.
+
+    A mask comes out as uint8, 0 or 1. Among labels, a gap that several border stays 0, and missing pixels stay missing.
+    A flat image whose named z has length 1 is filled in 2-D. Later steps read the result from the checkpoint, where it
+    stays.
     """
     array = step_input.array
     hole_axes = _default_axes(array) if axes is None else sorted(axis_indices("axes", axes, array))

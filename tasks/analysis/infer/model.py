@@ -1,4 +1,7 @@
-"""A model on the driver: how it is identified, packed for the workers, and tried before the job starts."""
+"""A model on the driver: how it is identified, packed for the workers, and tried before the job starts.
+
+The driver holds one copy of the model's files, and a second of its weights while it tries it.
+"""
 
 import contextlib
 import functools

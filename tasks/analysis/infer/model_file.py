@@ -1,4 +1,7 @@
-"""Reads a model's file, tells its format, and finds the files of weights that an ONNX model keeps beside it."""
+"""Reads a model's file, tells its format, and finds the files of weights that an ONNX model keeps beside it.
+
+Those must lie in the model's folder or below it. They travel to the workers, and count in the job as the model does.
+"""
 
 import contextlib
 import io

@@ -1,4 +1,12 @@
-"""Finds the PyTorch modules that a Python model holds, and checks that it computes in evaluation mode."""
+"""Finds the PyTorch modules that a Python model holds, and checks that it computes in evaluation mode.
+
+Each worker calls `.eval()` on its own copy of every module that the model holds, whether in a closure, a global, a
+partial, a bound method or an attribute. The user's objects are not changed.
+
+What that cannot reach is found by watching one window on the driver's CPU. With `channels`, an error in that trial is
+ignored, and a module is tried only if the user's code names such an operation. Each worker then watches its own first
+batch instead, so the job fails before it stores a chunk.
+"""
 
 import contextlib
 import inspect

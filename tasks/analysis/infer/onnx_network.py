@@ -1,4 +1,7 @@
-"""An ONNX model on a worker, which ONNX Runtime runs on that worker's own arrays."""
+"""An ONNX model on a worker, which ONNX Runtime runs on that worker's own arrays.
+
+A fixed batch size is filled up with zeros. On a GPU, only the operators that compute shapes may run on the CPU.
+"""
 
 import os
 from collections.abc import Iterable

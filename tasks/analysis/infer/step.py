@@ -54,17 +54,27 @@ def infer(
     overlap: the fraction of a window that it shares with the next.
     blend: how overlapping windows are weighted. With gaussian their middles count most, and with flat all is equal.
     activation: what is applied to the model's channels after the blending. With argmax each pixel gets a class.
-    output: which of a model's several outputs to take, by position or name.
+    output: which of a model's several outputs to take, by position or name. Nested ones are named as in aux.0.
     normalize: MEAN,STD gives the model (value - MEAN) / STD, and [[MEANS],[STDS]] does so for each channel. With
         window, each window's own mean and deviation are used.
     flips: the axes along which each window is also predicted mirrored, and the answers averaged, or true for all.
+        Each axis doubles the time. It is not for outputs with a direction, such as flows.
     crop: the pixels that the model's output lacks on each side of its window. By default a trial finds them.
     half: whether a PyTorch model runs with float16 autocast. The blending stays in float32.
     batch: how many windows the model is given at once. By default it suits the device, and halves if memory runs out.
+        It may change between the runs of a job.
     channel_axis: the source's axis of channels, by name or position. By default the metadata's.
     channels: how many channels the model returns. By default one window is tried on the CPU, so give it for a model
         that needs a GPU.
     dtype: the result's type. By default float32, or after argmax the narrowest unsigned type.
+
+    The result's channels take the place of the source's. If it had none and the model returns several, they get a new
+    axis before those of space, and argmax leaves no such axis. An array that is shorter than a window is padded with
+    zeros. Missing pixels become 0 after normalize. With normalize=window they and the padding are left out of the mean
+    and deviation, and a constant window becomes 0.
+
+    If the output is smaller than the window, overlap is a fraction of the output, and 0 is often enough. Giving
+    channels skips the trial that finds crop, so give both.
     """
     array = step_input.array
     require_real(array)

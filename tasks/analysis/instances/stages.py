@@ -1,4 +1,9 @@
-"""The stages of a job that ends with an instance task."""
+"""The stages of a job that ends with an instance task.
+
+Numbers follow the order of the tiles, and depend neither on the workers, on interruptions, nor on how the model
+numbered its labels. After an edit or growth of the source, the model runs again only on the tiles that read a changed
+chunk, but one new object renumbers all later ones. Matching and numbering run on the CPU.
+"""
 
 import math
 from dataclasses import replace

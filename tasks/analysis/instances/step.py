@@ -1,4 +1,9 @@
-"""A task with `instances=True`: its declarations, its tile, and the stages that it adds to a job."""
+"""A task with `instances=True`: its declarations, its tile, and the stages that it adds to a job.
+
+One number as its halo is for the axes of space, and all slices along the others share one numbering. The task may
+return any integer type. The output is uint32 unless it declares a `dtype`, and the job fails if the objects outnumber
+that. The tile need not align with the chunks, and depends neither on the device nor on the memory.
+"""
 
 import functools
 import math

@@ -1,6 +1,9 @@
 """Labels a whole array in three stages: find each block's components, number them all, and write those numbers.
 
 SciPy numbers components in the order of their first elements, and so does this.
+
+A block is one chunk, or several with up to 2**24 pixels. Any steps before `label` store the foreground in the
+checkpoint, since it is read twice. After an edit, only the chunks whose source or numbers changed are written again.
 """
 
 import math

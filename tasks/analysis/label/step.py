@@ -33,6 +33,8 @@ def label(
     connectivity: which neighbours touch. 1 is by faces, 2 by edges too, and full by corners too.
     min_size: the fewest pixels that an object may have. Smaller ones become background.
     dtype: the integer type of the labels. The job fails if the objects outnumber it.
+
+    The objects that are kept are numbered without gaps. At most 8 axes may be longer than one pixel.
     """
     array = step_input.array
     label_dtype = numeric_dtype(dtype)

@@ -1,4 +1,7 @@
-"""Turns what a task returns into columns of numbers or text on the host, and stores those in a table."""
+"""Turns what a task returns into columns of numbers or text on the host, and stores those in a table.
+
+A column is a NumPy or CuPy array, a list, or one value for every row. None and masked values are missing.
+"""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,9 @@
-"""Gives the tables of all tiles the same columns, and puts their rows in one order."""
+"""Gives the tables of all tiles the same columns, and puts their rows in one order.
+
+A column takes the type that holds those of all tiles, and is missing in the rows of a tile that lacks it. Rows are in
+the C order of their pixels, and within a pixel by position and then by the other columns. So workers and interruptions
+never change the file, and tiles do not if the task finds the same rows in any.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

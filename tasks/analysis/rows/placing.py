@@ -2,6 +2,9 @@
 
 Pixel i reaches from i - 0.5 to i + 0.5. Two tiles compute a position in different frames, so rounding may put it on
 either side of their seam. Both therefore keep the rows within `SLACK` of it, and `SeamRows` drops the second copy.
+
+Positions become int64 or float64. One beyond the array's edge is kept, unless `mode` has padded the tile there. An axis
+needs no column if tiles hold it whole. With `halo=None` none does, so a row may describe a whole tile.
 """
 
 import itertools
