@@ -16,17 +16,17 @@ INSTALLED := $(VENV)/installed-$(FILES)
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --config-settings editable_mode=strict --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cluster test-system lint install install-torch
+.PHONY: demo test test-slow test-system lint install install-torch
 
 demo: install
 	$(BIN)/tilewright demo
 
 test: install-torch
-	$(BIN)/pytest -n $(JOBS) -m 'not ray and not system'
+	$(BIN)/pytest -n $(JOBS) -m 'not (ray or exhaustive or system)'
 
-# These start Ray, and spend most of their time waiting for processes and time limits.
-test-cluster: install-torch $(BIN)/snakemake
-	$(BIN)/pytest -n $(JOBS) -m 'ray and not system'
+# These start Ray, or interrupt a job at each of its operations. They are few, and take as long as all the others.
+test-slow: install-torch $(BIN)/snakemake
+	$(BIN)/pytest -n $(JOBS) -m '(ray or exhaustive) and not system'
 
 # These need root and the packages in .ci/install_packages. Each starts a cluster, so they take turns.
 test-system: install

@@ -33,6 +33,7 @@ def says_complete(path):
 
 
 @pytest.mark.parametrize(("history", "layout", "build"), CASES, ids=str)
+@pytest.mark.exhaustive
 def test_a_power_cut_at_any_operation_resumes_to_the_clean_result(
     history, layout, build, source, tmp_path, fresh, monkeypatch, request
 ):
@@ -96,6 +97,7 @@ def busy(tile, *, folder: str):
     return tile // 256 * 256 + len(Path(folder, "cache").read_text()) % 256
 
 
+@pytest.mark.exhaustive
 def test_a_task_that_is_cut_off_while_recomputing_needs_no_consent(source, tmp_path, monkeypatch):
     (root := tmp_path / "disk").mkdir()
     (tmp_path / "cache").touch()
@@ -117,6 +119,7 @@ def test_a_task_that_is_cut_off_while_recomputing_needs_no_consent(source, tmp_p
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("history", ["fresh", "edited source", "another job"])
+@pytest.mark.exhaustive
 def test_a_power_cut_never_shows_xarray_a_wrong_complete(history, zarr_format, source, tmp_path, monkeypatch):
     (root := tmp_path / "disk").mkdir()
     given, output, expected = source / "v", root / "out.zarr", [1, 2, 0, 0]

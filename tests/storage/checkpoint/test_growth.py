@@ -163,6 +163,7 @@ def test_what_cannot_be_extended_is_another_job(step, options, length, message, 
 
 
 @pytest.mark.parametrize("length", [6, 7])  # In the same grid of chunks, and in a larger one.
+@pytest.mark.exhaustive
 def test_a_power_cut_at_any_operation_resumes_to_the_grown_result(length, source, tmp_path, fresh, monkeypatch):
     (root := tmp_path / "disk").mkdir()
     output, step, options = root / "out.zarr", tw.ops.minimum((1, 3)), {"device": "cpu", "quiet": True}

@@ -108,6 +108,7 @@ def format_version():
 
 
 @pytest.mark.parametrize("job", ["task-half", "sparse-finished"])
+@pytest.mark.exhaustive
 def test_a_migration_survives_a_power_cut_at_any_operation(job, tmp_path, monkeypatch):
     (folder := tmp_path / "job").mkdir()
     monkeypatch.chdir(folder)

@@ -271,6 +271,7 @@ def test_a_dry_run_lists_what_would_go(source, output, fresh):
     assert run(source / "s0", plain, COPY, overwrite=True, dry_run=True).plan["deletes"] == [str(plain)]
 
 
+@pytest.mark.exhaustive
 def test_a_kill_at_any_change_keeps_an_added_variable(source, output, fresh, monkeypatch):
     def pictured(move, old, new):
         move(old, new)
@@ -293,6 +294,7 @@ def test_a_kill_at_any_change_keeps_an_added_variable(source, output, fresh, mon
         xarray.testing.assert_equal(opened(picture), expected)
 
 
+@pytest.mark.exhaustive
 def test_a_kill_at_any_change_in_a_bucket_keeps_added_labels(s3, source, output, fresh, monkeypatch):
     def take_picture(request):
         if request.method in ("PUT", "POST") and "/lease/" not in request.path and "/tmp/" not in request.path:

@@ -358,6 +358,7 @@ def test_a_large_object_is_sent_as_it_grows_and_a_dropped_one_is_aborted(s3, buc
     assert Place(bucket).keys() == []
 
 
+@pytest.mark.exhaustive
 def test_a_kill_at_any_write_of_an_overwrite_resumes_to_the_clean_result(s3, bucket, source, fresh, monkeypatch):
     write(source, data := np.array([0, 0, 5, 6], "u1"), 2)
     run(source, output := Place(f"{bucket}/out"), tw.ops.rescale(offset=1))

@@ -64,6 +64,7 @@ def results(folder):
 
 
 @pytest.mark.parametrize("kind", CALLS)
+@pytest.mark.exhaustive
 def test_a_kill_in_every_stage(kind, tmp_path):
     name, call, stages = CALLS[kind]
     if kind == "infer":
