@@ -252,7 +252,7 @@ def test_a_wrong_name_is_refused_with_the_arrays_names(weather, output, words):
         "copy --chunks lat:0",
         "copy --chunks lat:-2",
         "copy --chunks lat:2,4",
-        "copy --region lat=3",
+        "copy --region lat=30",
         "copy --region lat=1:8:2",
         "copy --region 0:1,lat=1:2",
         "copy --region lat=20:30",
