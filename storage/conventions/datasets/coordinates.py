@@ -17,6 +17,7 @@ from tilewright.storage.arrays.metadata import XARRAY_NAMES, Metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.arrays.regrid import Axis, Regrid, without_grid
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, is_statistic, json_safe
+from tilewright.storage.conventions.axis_spellings import direction_of, with_ambiguous_names
 from tilewright.storage.conventions.datasets.conversion import convert_format
 from tilewright.storage.conventions.datasets.slicing import SlicedArray, slice_array
 from tilewright.storage.conventions.group_contents import GroupContents
@@ -77,14 +78,15 @@ def build_coordinate(name: str, values: NDArray[np.float64], attributes: Documen
     return ArrayFiles(encode_metadata(Metadata(layout, (name,), attributes)), {layout.key((0,)): values.tobytes()})
 
 
-def regrid_coordinate(array: RawArray, changes: DimensionChanges) -> RawArray | None:
+def regrid_coordinate(array: RawArray, changes: DimensionChanges, dimensions: Sequence[str | None]) -> RawArray | None:
     """A coordinate on the result's grid, or None if it cannot be moved there.
 
-    Any can be cut. Only one that has one axis, and strictly rises or falls, can be rescaled.
+    Any can be cut. Only one that has one axis, and strictly rises or falls, can be rescaled. `dimensions` are those
+    of the source variable that it goes with, for a grid mapping, which has none of its own.
     """
     own_changes = [changes[name] for name in array.dimensions if name in changes]
     if not own_changes:
-        return _on_moved_grid(array, changes)
+        return _on_moved_grid(array, changes, dimensions)
     resampling = own_changes[0]
     if all(change and change.axis.picks for change in own_changes):
         picked = {name: change for name, change in changes.items() if change}
@@ -111,9 +113,9 @@ def regrid_coordinate(array: RawArray, changes: DimensionChanges) -> RawArray | 
     return RawArray.from_files(array.store, files.documents, files.chunks.get)
 
 
-def _on_moved_grid(array: RawArray, changes: DimensionChanges) -> RawArray:
+def _on_moved_grid(array: RawArray, changes: DimensionChanges, dimensions: Sequence[str | None]) -> RawArray:
     """An array along no changed dimension. It may be a grid mapping, whose transform is the old grid's."""
-    rows, columns = (changes.get(name, Resampling(Axis(0))) for name in "yx")
+    rows, columns = (changes.get(name, Resampling(Axis(0))) for name in _plane(dimensions))
     if not any(changes.values()) and rows and columns:
         return array
     moved = {}
@@ -122,6 +124,15 @@ def _on_moved_grid(array: RawArray, changes: DimensionChanges) -> RawArray:
         scale, start = (float(axes[0].scale), float(axes[1].scale)), (float(axes[0].shift), float(axes[1].shift))
         moved = moved_grid_mapping(array.attributes, scale, start)
     return replace(array, attributes=without_grid(array.attributes) | moved)
+
+
+def _plane(dimensions: Sequence[str | None]) -> Sequence[str | None]:
+    """The dimensions that are a raster's rows and columns: by their names, or else the last two."""
+    directions = with_ambiguous_names(dimensions, list(map(direction_of, dimensions)))
+    named = dict(zip(directions, dimensions, strict=True))
+    if "y" in named and "x" in named:
+        return named["y"], named["x"]
+    return dimensions[-2:] if len(dimensions) > 1 else ("y", "x")
 
 
 @contextlib.contextmanager

@@ -88,7 +88,7 @@ class Variable:
                 continue
             require_finished(array)
             if changes:
-                array = regrid_coordinate(array, changes)
+                array = regrid_coordinate(array, changes, source_names or ())
                 if array is None:
                     continue
             coordinates[name] = array

@@ -1,7 +1,7 @@
 """A dataset as xarray reads it: which of its arrays are data variables, and what goes with their results."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.core.errors import RefusedError
@@ -74,7 +74,7 @@ class Dataset:
             if name in outputs or (name in self.variables and own and not can_be_cut):
                 continue
             require_finished(array)
-            if moved := regrid_coordinate(array, changes):
+            if moved := regrid_coordinate(array, changes, self._dimensions_placed_by(name, outputs)):
                 carried[name] = moved
         left_out = self.arrays.keys() - carried.keys() - outputs.keys()
         for name, array in carried.items():
@@ -94,6 +94,15 @@ class Dataset:
         if sidecar := gdal_sidecar(self.store, {name: name for name in (*outputs, *carried)}):
             contents.documents[GDAL_SIDECAR] = sidecar
         return contents
+
+    def _dimensions_placed_by(self, mapping: str, outputs: Collection[str]) -> list[str]:
+        """The dimensions of the source variable with the most of them, among those that name this grid mapping.
+
+        If none names it, all the outputs' count, as for rioxarray's `spatial_ref`.
+        """
+        arrays = [self.arrays[name] for name in outputs]
+        placed = [array for array in arrays if array.attributes.get("grid_mapping") == mapping]
+        return max((array.dimensions for array in placed or arrays), key=len, default=[])
 
     def _dimension_changes(self, outputs: Mapping[str, OutputDescription]) -> DimensionChanges:
         """The dimensions that the outputs rescale, cut or add. Refuses outputs that disagree about one.

@@ -86,6 +86,17 @@ def test_attributes_follow_the_grid_or_go(given, factor, expected, source, outpu
     assert attributes_of(output) == expected
 
 
+@pytest.mark.parametrize("names", [("y", "x"), ("lat", "lon"), ("line", "sample"), ("lon", "lat")])
+@pytest.mark.parametrize("variable", ["", "v"])
+def test_a_rotated_grid_mapping_follows_rows_and_columns_of_any_name(names, variable, source, output):
+    zarr.open_group(source)
+    write(source / "v", noise((8, 8)), 8, dimension_names=names, attributes={"grid_mapping": "crs"})
+    mapping = {"crs_wkt": "a CRS", "GeoTransform": "100 10 2 200 3 -10"}
+    zarr.create_array(source / "crs", shape=(), dtype="i4", attributes=mapping)
+    run(source / variable, output, tw.ops.downsample(factor=(4, 2) if names[0] == "lon" else (2, 4)))
+    assert attributes_of(output / "crs")["GeoTransform"] == "100.0 40.0 4.0 200.0 12.0 -20.0"
+
+
 def test_attributes_follow_the_order_of_axes_and_each_level(source, image):
     given = {"voxel_size": [4, 5], "offset": [8, 50], "axis_names": ["x", "y", "c^"], "units": ["nm", "pm"]}
     write(source, noise((4, 6, 2)), 4, dimension_names=list("xyc"), attributes=given | OME)
