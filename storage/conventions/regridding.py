@@ -128,23 +128,28 @@ def _per_axis_attributes(source: Document, regrid: Regrid, types: Sequence[str])
     readings agree.
     """
     is_funlib = "voxel_size" in source and bool({"axis_names", "offset"} & set(source))
+    has_offset = is_funlib and isinstance(source.get("offset"), list)
 
-    def follow(values: Any, *, sizes: bool = False, in_order: bool = is_funlib) -> list[Any] | None:
+    def follow(
+        values: Any, *, sizes: bool = False, signed: bool = False, in_order: bool = is_funlib
+    ) -> list[Any] | None:
         if not isinstance(values, list) or (sizes and not _is_numbers(values)):
             return None
         listed = _listed_axes(len(values), types, source.get("axis_names") if is_funlib else None)
         if listed is None or any(axis.origin is None or (sizes and axis.size) for axis in regrid.axes):
             return None
-        forward = _followed(values, listed, regrid, sizes=sizes)
-        return forward if in_order or forward == _followed(values[::-1], listed, regrid, sizes=sizes)[::-1] else None
+        forward, backward = (
+            _followed(each, listed, regrid, sizes=sizes, signed=signed) for each in (values, values[::-1])
+        )
+        return forward if in_order or forward == backward[::-1] else None
 
     found: Document = {}
     if [axis.origin for axis in regrid.axes] != list(range(regrid.rank)):
         found |= {key: follow(source[key]) for key in _AXIS_LISTS if isinstance(source.get(key), list)}
     if "downsamplingFactors" in source:  # Writers differ on whether the sizes include them.
         return found
-    found["voxel_size"] = follow(source.get("voxel_size"), sizes=True)
-    if is_funlib and isinstance(source.get("offset"), list):
+    found["voxel_size"] = follow(source.get("voxel_size"), sizes=True, signed=has_offset)
+    if has_offset:
         found["offset"] = follow(_shifted_offset(source, regrid, types))
     found["element_size_um"] = follow(source.get("element_size_um"), sizes=True, in_order=True)
     found["resolution"] = follow(source.get("resolution"), sizes=True, in_order=False)
@@ -179,15 +184,19 @@ def _listed_axes(count: int, types: Sequence[str], funlib_names: Any) -> list[in
     return axes if count == len(axes) else None
 
 
-def _followed(values: list[Any], listed: list[int], regrid: Regrid, *, sizes: bool) -> list[Any]:
-    """The values of the `listed` axes in the result's order. Those that are `sizes` of a voxel are rescaled."""
+def _followed(values: list[Any], listed: list[int], regrid: Regrid, *, sizes: bool, signed: bool) -> list[Any]:
+    """The values of the `listed` axes in the result's order. Those that are `sizes` of a voxel are rescaled.
+
+    Only a `signed` size, which leads on from an offset, changes its sign along a reversed axis.
+    """
     by_axis: dict[int | None, Any] = dict(zip(listed, values, strict=True))
     result = []
     for axis in regrid.axes:
         if axis.origin in by_axis:
             value = by_axis[axis.origin]
             if sizes:
-                scaled = value / axis.scale  # An int gives a fraction. funlib needs whole numbers to stay so.
+                # An int gives a fraction. funlib needs whole numbers to stay so.
+                scaled = value / (axis.scale if signed else abs(axis.scale))
                 value = int(scaled) if isinstance(value, int) and scaled % 1 == 0 else float(scaled)
             result.append(value)
     return result

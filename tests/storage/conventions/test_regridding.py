@@ -97,6 +97,19 @@ def test_a_rotated_grid_mapping_follows_rows_and_columns_of_any_name(names, vari
     assert attributes_of(output / "crs")["GeoTransform"] == "100.0 40.0 4.0 200.0 12.0 -20.0"
 
 
+@pytest.mark.parametrize(
+    ("given", "changed"),
+    [
+        ({"element_size_um": [2.0, 0.5, 0.5], "resolution": [4, 4, 4], "voxel_size": [4, 4, 4]}, {}),
+        ({"voxel_size": [4, 4, 4], "offset": [0, 8, 0]}, {"voxel_size": [4, -4, 4], "offset": [0, 24, 0]}),
+    ],
+)
+def test_a_reversed_axis_has_a_negative_size_only_beside_an_offset(given, changed, source, output):
+    write(source, noise((4, 4, 4)), 4, dimension_names=list("zyx"), attributes=given)
+    run(source, output, tw.ops.select(y="::-1"))
+    assert attributes_of(output) == given | changed
+
+
 def test_attributes_follow_the_order_of_axes_and_each_level(source, image):
     given = {"voxel_size": [4, 5], "offset": [8, 50], "axis_names": ["x", "y", "c^"], "units": ["nm", "pm"]}
     write(source, noise((4, 6, 2)), 4, dimension_names=list("xyc"), attributes=given | OME)
