@@ -16,7 +16,6 @@ from tilewright.storage.conventions.axis_spellings import (
 from tilewright.storage.conventions.datasets.dataset import find_variable
 from tilewright.storage.conventions.raw_array import RawArray
 from tilewright.storage.conventions.units import parse_unit
-from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.store import Store
 
 _HORIZONTAL_STANDARD_NAME = re.compile(r"(?:grid_)?(?:latitude|longitude)|projection_[yx]_(?:angular_)?coordinate")
@@ -36,8 +35,6 @@ class Coordinates:
 
     def __init__(self, store: Store) -> None:
         self._variable = find_variable(store)
-        if self._variable and store.is_virtual and isinstance(self._variable.store, FolderStore):
-            self._variable = None  # A file that merely lies in a group's folder.
         own = RawArray.read(store) if self._variable else None
         self._listed = str(own.attributes.get("coordinates", "")).split() if own else []
         self._arrays: dict[str, RawArray | None] = {}
