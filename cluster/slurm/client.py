@@ -1,8 +1,8 @@
 """Checks a request, and queues copies of it in Slurm.
 
---sbatch may not hold the job's name, log or array, nor more than one node. Each job suspends its copy one or two
-minutes before its time limit, and `--signal=B:USR1@SECONDS` there changes that time. A second submission for the same
-output exits 75 while the first is in the queue.
+--sbatch may not set the job's name, log or array, nor ask for more than one node or task. Each job suspends its copy
+one or two minutes before its time limit, unless --sbatch has `--signal=B:USR1@SECONDS`. A second submission for the
+same output exits 75 while the first is in the queue.
 """
 
 import logging

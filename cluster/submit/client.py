@@ -1,9 +1,11 @@
 """Submits a request to a job server, and follows the job there.
 
-A job is accepted once the head has checked the request and holds the output, so a refusal comes back at once. After 60
-s the client returns anyway, and says so. One that follows a job exits 75 on Ctrl-C, or after two minutes without an
-answer. It need not see the stores, but needs the cluster's version of Tilewright. Ray's listing shows only the steps'
-names and the output.
+A job is accepted once the head has checked the request and holds the output, so a refusal comes back at once. If
+that takes over 60 s, the client returns anyway and says so. While it follows a job, it exits 75 on Ctrl-C or after two
+minutes without an answer, and the job goes on.
+
+The client need not see the stores, but must have the cluster's version of Tilewright. Of a request, Ray's listing shows
+only the steps' names and the output.
 """
 
 import logging

@@ -16,10 +16,7 @@ Bytes = NDArray[np.uint8]
 
 
 def max_chunk_bytes(layout: Layout) -> int:
-    """The most bytes that a chunk may take at any stage of decoding. A filter may widen values, or add an index.
-
-    That is twice its size plus 16 MiB, or in a longer chain of codecs 16 times its size plus 16 MiB.
-    """
+    """The most bytes that a chunk may take at any stage of decoding. A filter may widen values, or add an index."""
     return (16 if layout.fallback_metadata else 2) * layout.chunk_bytes + (16 << 20)
 
 

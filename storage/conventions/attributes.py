@@ -1,10 +1,12 @@
 """Which of a source's attributes still hold for a result, and the attributes that Tilewright adds.
 
 - The CRS, `coordinates`, `grid_mapping` and `AREA_OR_POINT` always hold.
-- Statistics, such as `actual_range`, hold after `copy` and a widening `cast`.
-- `flag_*` hold after those, the rank filters, and `downsample` unless it takes the mean.
-- Units, scale, offset, valid range and all others hold after `copy`, a widening `cast`, and the smoothing and rank
-  filters.
+- Statistics, such as `actual_range`, hold while the values are all the source's: after `copy`, `transpose` or a
+  widening `cast`.
+- `flag_*` also hold after steps that only pick among the values, such as `select`, the rank filters, and `downsample`
+  unless it takes the mean.
+- Units, scale, offset, valid range and all others also hold after steps that keep the units, such as smoothing,
+  resampling and a mean.
 """
 
 import base64

@@ -1,7 +1,9 @@
-"""The values that mark missing data, as xarray and GDAL read it.
+"""The values that mark missing data, as xarray and GDAL read them.
 
 NaT is missing too, in the dates and durations that xarray stores as int64. --nodata takes a stored number in any
-spelling that GDAL takes, such as -3.40282e+38 for the least float32, or 1.#QNAN. Only `copy` keeps several values.
+spelling that GDAL takes, such as -3.40282e+38 for the least float32, or 1.#QNAN.
+
+Only steps that leave the values as they are, such as `copy` and `select`, keep several no-data values.
 """
 
 import base64

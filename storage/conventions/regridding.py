@@ -2,11 +2,11 @@
 
 - `pixel_size`, `element_size_um`, and funlib's `voxel_size`, `offset`, `axis_names` and `units` follow.
 - `resolution` and `pixelResolution`, as N5 and neuroglancer write them, follow if it makes no difference whether x is
-  listed first or last. They go if they stand beside `downsamplingFactors`.
+  listed first or last.
+- Beside `downsamplingFactors`, all those lists of sizes and the offset go.
 - `ome`, `multiscales`, `coordinateTransformations`, `coordinateSystems`, `spacing`, and any other list named `offset`,
   `origin` or `scale` go.
-- A raster's transform, control points and RPCs follow. A transect has no transform, but keeps its coordinates unless
-  the raster is rotated.
+- A raster's transform, control points and RPCs follow if the result still has the axes `y` and `x`.
 
 The same holds for a pyramid's levels, and when axes are reordered.
 """

@@ -1,8 +1,8 @@
 """Detects the format of a source, and gives the store that reads it.
 
-All that it knows of a format comes from the readers in `registry.py`. A zip is the exception: it holds a Zarr store
-rather than an array in another format, so it has a store of its own and no reader. A GeoTIFF is recognised as a TIFF,
-and then handed to a reader of its own.
+Formats are recognised by what the readers in `registry.py` state. A zip has no reader, since it holds a Zarr store. A
+NetCDF file and a pattern of slices get stores of their own. A GeoTIFF is recognised as a TIFF, and then handed to a
+reader of its own.
 """
 
 import os

@@ -115,10 +115,7 @@ def _datasets_in(group: str, depth: int) -> Iterator[str]:
 
 
 def _pixel_sizes(names: tuple[str, ...], steps: tuple[Any, ...]) -> Document:
-    """The attributes for the pixel size, from what tensorstore makes of N5's `resolution` and `units`.
-
-    There are none unless `axes` names the axes, or if the dataset has `downsamplingFactors`.
-    """
+    """The attributes for the pixel size, from what tensorstore makes of N5's `resolution` and `units`."""
     stated = {name: step for name, step in zip(names, steps, strict=True) if step is not None and step.base_unit}
     sizes = {name: step.multiplier for name, step in stated.items()}
     units = {name: _UNITS.get(step.base_unit, step.base_unit) for name, step in stated.items()}

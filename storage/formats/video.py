@@ -33,8 +33,8 @@ class VideoFile(ArrayFile):
 
     Frames are numbered by their packets' timestamps, and each decoded frame must have the timestamp that is due.
 
-    None is rotated, or repeated to even out the rate. Values are grey or RGB, as uint8, or as uint16 if the video has
-    more than 8 bits.
+    No frame is rotated, and none is repeated to even out the rate. Values are grey or RGB, as uint8, or as uint16 if
+    the video has more than 8 bits.
     """
 
     format_name = "video"

@@ -1,6 +1,7 @@
 """The file operations that change a store.
 
-They are all here, and called through the module, so that a test can crash at each one.
+They are called through the module, so that a test can crash at each one. `native.files` does the same for batches of
+chunks, and `probe` makes its own trials.
 """
 
 import errno

@@ -1,9 +1,8 @@
 """Tries out what an output's store must support, so that a lack is found before any work is done.
 
-The trials are made within a staging folder. So whatever a kill leaves of them, a later run removes.
-
-A dry run makes none. Without the right to delete, a bucket keeps the trial's two small objects in `.tilewright/tmp`. Of
-the 120 or so requests that a run of one chunk makes to S3, eleven are these trials.
+A run makes the trials within its staging folder, so a later run removes whatever a kill leaves of them. A dry run makes
+none. In a bucket they take eleven requests, and without the right to delete they leave two small objects in
+`.tilewright/tmp`.
 """
 
 import contextlib

@@ -1,8 +1,10 @@
 """Finds how an input's grid differs from its source's, as far as both state theirs.
 
 - Any spelling of one CRS is the same. Comparing two spellings needs pyproj, from the tiff extra.
-- Coordinates, or else transforms, may differ by the rounding of their type too. Units are converted, and longitudes may
-  differ by 360. With two reference dates outside the Gregorian calendar, only the steps of times are compared.
+- Coordinates, or else transforms, may differ by 2% of a pixel plus the rounding of their type. Units are converted,
+  and longitudes may differ by 360.
+- If times have different units and either reference date is outside the Gregorian calendar, only their steps are
+  compared.
 - A curvilinear grid is compared at its first pixel and its last.
 - Control points are compared at the pixels that both have one for, or else by the plane that fits them best.
 - A pixel size with no unit is compared only with another such.

@@ -89,9 +89,9 @@ def _inherited_omero(omero: Any, output: OutputDescription) -> Any:
 
 
 def _named_channels(output: OutputDescription) -> Document | None:
-    """Display settings that give the channels their names, or None if they have none. Each must have a colour.
+    """Display settings that give the channels their names, or None if they have none.
 
-    That is the one that its name says, or else red, green, blue and so on.
+    Each channel must have a colour: the one that it is named as, or else the next in Fiji's order. A lone one is white.
     """
     names = output.channel_names
     if not names:
@@ -139,11 +139,7 @@ def _placement_fields(output: OutputDescription, placement: Placement, path: str
 
 
 def _display_window(output: OutputDescription) -> Document:
-    """A channel's display window. It must have one, and the values are not known yet.
-
-    It is the range of an integer type, or 0 to 1 for floats and after `threshold`. The source's own window is kept
-    instead while the values keep their meaning.
-    """
+    """A display window for values that are not known yet: 0 to 1 for floats and masks, or else the type's range."""
     dtype = output.metadata.layout.dtype
     if dtype.kind in "iu" and not output.array.binary:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max

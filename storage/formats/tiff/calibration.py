@@ -34,7 +34,7 @@ class _Stated(NamedTuple):
 def read_calibration(file: Any, series: Any, axes: Sequence[str]) -> Document:
     """The attributes for an image's pixel size, time step and channels' names. `axes` names the series' axes.
 
-    For each of them, the first kind of metadata that states it counts.
+    Each comes from the first kind of metadata that states it.
 
     For sizes the order is OME-XML, Micro-Manager's summary, ImageJ's calibration, LSM's, MetaMorph's, Aperio's, and the
     resolution tags. Names come from the first four. Units become OME-XML's symbols, and no size is converted.
@@ -128,10 +128,8 @@ def _from_micro_manager(file: Any, series: Any, axes: Sequence[str]) -> _Stated:
     size = plane.get("PixelSizeUm") or summary.get("PixelSize_um")
     steps: _Steps = {"y": (size, "µm"), "x": (size, "µm")}
     if "z" in axes:
-        steps["z"] = (
-            str(summary.get("z-step_um")).removeprefix("-"),
-            "µm",
-        )  # It is negative for a stack taken downwards.
+        # The step is negative for a stack taken downwards.
+        steps["z"] = str(summary.get("z-step_um")).removeprefix("-"), "µm"
     if "t" in axes and not summary.get("CustomIntervals_ms"):
         steps["t"] = summary.get("Interval_ms"), "ms"
     return _Stated(steps, summary.get("ChNames"))

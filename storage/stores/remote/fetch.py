@@ -1,7 +1,7 @@
 """Fetches an object, or a range of it. From a web server, it undoes any compression that was applied in transit.
 
-That may be gzip or deflate, so a server must not set Content-Encoding for a chunk's own codec. Such a file is fetched
-whole, even if it is a shard.
+A file whose Content-Encoding is gzip or deflate is fetched whole, even if it is a shard, and decompressed. So a server
+must not set that header for a chunk's own codec.
 """
 
 import errno

@@ -1,7 +1,7 @@
 """Changes a bucket, where nothing can be renamed, by conditional writes.
 
 A writer looks at an object, then at its fence, and then writes on condition that the object is as it saw it.
-Whatever a later run has put there therefore stays, however late the write arrives.
+So a conditional write never replaces what a later run has changed, however late it arrives.
 
 - A new object is written on condition that there is none, within 1 s of a look at the fence. A takeover waits out that
   second.
@@ -9,9 +9,7 @@ Whatever a later run has put there therefore stays, however late the write arriv
 - An object over 32 MiB goes in parts. The upload is completed after a look at the fence, without a condition.
 - A deletion follows a look at the fence, and has no condition either.
 
-A run tries out the server's conditions within its own staging folder.
-
-So a late deletion, or a late object over 32 MiB, can still arrive. A late write can also fill a place that the later
+A late deletion, or a late object over 32 MiB, can still arrive. A late write can also fill a place that the later
 run left empty, or replace a chunk whose bytes that run did not change. The next audit takes that for an edit.
 """
 

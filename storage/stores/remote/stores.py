@@ -85,8 +85,8 @@ class BucketStore(RemoteStore):
     def keeps_folders(self, folder: str) -> bool:
         """Whether folders outlive their objects here. The first time, it finds out from this one, which must exist.
 
-        They do in Azure with a hierarchical namespace. An empty one counts as absent, which costs a request for each
-        folder listed. An output's own folder is never removed there.
+        They do in Azure with a hierarchical namespace. There, `entries` takes a further request for each folder, to
+        leave out the empty ones.
         """
         traits = self.connection.traits
         if traits.keeps_folders is None and self.connection.origin.scheme == "az":
