@@ -72,6 +72,10 @@ def export(
     crs: a GeoTIFF's CRS, in place of the source's: a code such as "EPSG:4326", WKT or a PROJ string.
 
     Returns only if the file is written. Otherwise raises RefusedError, FailedError or SuspendedError.
+
+    For a plate, give the path of one image. An unfinished output is refused. The file has tiles of up to 512 x 512, and
+    is BigTIFF if need be. A killed export leaves a folder `.tilewright-export-*` beside it, which the next export to
+    that name removes.
     """
     request = _Request(
         source=source,

@@ -11,7 +11,8 @@ measured on the real loop, scheduler included, and compaction on a local disk. T
 those costs were on one core, and each tile were a batch. It leaves out the driver's work on losing a worker, which
 includes listing the ledger.
 
-actors: each worker has 100 tiles, on four Ray nodes of one machine. The rate includes writing and the audit.
+actors: each worker has 100 tiles, on four Ray nodes of one machine. The rate counts from the last worker's first tile
+until the output is complete, so it includes writing and the audit.
 """
 
 import argparse

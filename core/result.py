@@ -76,8 +76,10 @@ class Viewer(Protocol):
 class Result:
     """The outcome of a run, or the state of its outputs. Its attributes are the fields that `--json` prints.
 
+    - `state` is `interrupted` if the run was killed, and `planned` for a dry run.
     - `objects` has `total`, `done`, `computed`, `reused` and `failed`. The tables of an analysis count too.
     - `outputs` has an `OutputResult` for each output.
+    - `devices` has each worker's, when the pool was at its largest.
     - `seconds` is 0 from `status`, `pause` and a dry run.
     - `codecs` says where `decode` and `encode` ran, such as "GPU (zstd)".
     - `bottleneck` is read, decode, compute, encode, write or record, which is syncing folders and the ledger.

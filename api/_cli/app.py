@@ -390,6 +390,7 @@ def report(
     """Write one HTML page about a job, finished or not.
 
     It has slices, a map of the chunks, the throughput, and the bottleneck with what to do about it.
+    The page replaces an earlier report and no other file, and may not lie inside the output.
     """
     from tilewright._report.page import write_report
 

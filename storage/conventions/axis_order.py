@@ -1,4 +1,7 @@
-"""Which outputs are OME-Zarr images by their name, and the order of axes that an image must have."""
+"""Which outputs are OME-Zarr images by their name, and the order of axes that an image must have.
+
+A source that is already a valid image keeps its own order. `label` numbers objects before the axes are reordered.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Turns the place on Earth that an array states into what a GeoTIFF holds: a CRS, a transform or control points."""
+"""Turns the place on Earth that an array states into what a GeoTIFF holds: a CRS, a transform or control points.
+
+The CRS comes from a grid mapping, or else from `_CRS`, `proj:` attributes, `crs` or GDAL's pam.aux.xml. The transform
+comes from the coordinates. Without them, or if it is rotated, it is a grid mapping's `GeoTransform`, or else
+`spatial:transform` or `proj:transform`. A region shifts the transform, control points and RPCs.
+"""
 
 import json
 import math

@@ -1,4 +1,12 @@
-"""Checks that what others added to a group output still has its place and meaning once the group is replaced."""
+"""Checks that what others added to a group output still has its place and meaning once the group is replaced.
+
+Labels keep the `labels` group that lists them, and a variable its coordinates and its place in the consolidated
+metadata. The run is refused if an addition cannot be kept:
+
+- anything, if the new output is a bare array, has another Zarr format, or needs that name;
+- labels in a plate that no longer has their image, and a well or an image that the plate's metadata lists;
+- a variable, if the length of one of its dimensions changes, or the values or units of one of its coordinates.
+"""
 
 import contextlib
 import posixpath

@@ -1,4 +1,7 @@
-"""A result that `--name` adds to the dataset that another job wrote."""
+"""A result that `--name` adds to the dataset that another job wrote.
+
+It is refused if it has another Zarr format, another length along a dimension, or other values in a coordinate.
+"""
 
 from dataclasses import dataclass, field, fields
 from xml.etree import ElementTree

@@ -71,7 +71,7 @@ def affine(
     the right pixel size, but loses its coordinates.
 
     On c z y x, a 4 x 4 matrix is a square one for all axes. It is refused if it could as well be a homogeneous one for
-    space, with another result.
+    space, with another result. Leave out its last row to mean that, or add a column of zeros to mean the square one.
     """
     array = step_input.array
     require_choice("mode", mode, EdgeMode)

@@ -82,7 +82,12 @@ def task(
 
     A worker calls a task from one thread, with its own stream as CuPy's current one, and a C-contiguous tile. On the
     command line each parameter is parsed by its annotation, so `dict[str, float]` takes y:2,x:3. A further input is
-    decoded by its own metadata, and has a length of 1 along the axes that it lacks.
+    decoded by its own metadata, not by --nodata, and has a length of 1 along the axes that it lacks.
+
+    With `instances`, `dtype` is the output's type, by default uint32, and one number as the halo is for the axes of
+    space. Such a task cannot declare `mode`, `add_axes`, `nodata` or `tolerance`. A `table` task may declare only
+    `halo`, `mode`, `cval`, `drop_axes` and `version`. Each axis needs a column of positions, unless tiles hold it whole
+    or the halo is None. A pixel's centre is at a whole number.
 
     With `scale`, `drop_axes` or `add_axes`, the halo counts the input's pixels. Return the result for the whole tile,
     halo included. A scale is a ratio of whole numbers up to 1,024, and lengths round up. A tile begins on the edge of a
@@ -92,7 +97,8 @@ def task(
     A task that reads `context.nodata` must declare `fills`. With fills=True, a missing pixel that still holds the
     no-data value stays missing. To mark more pixels as missing, declare both `nodata` and fills=True, and write that
     value for all that is missing. On a CPU it may instead return a masked array, if the result has a no-data value.
-    `cval` is in the values that the task is given.
+    `cval` is in the values that the task is given. If those have NaN for missing, the stored no-data value pads with
+    NaN.
 
     Give `version` if the code uses eval, exec, globals() or a computed import, or a global that differs from run to
     run, such as a path made from __file__. Code with no source, as with python -c, needs it to resume under another

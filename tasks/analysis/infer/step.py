@@ -74,7 +74,8 @@ def infer(
     and deviation, and a constant window becomes 0.
 
     If the output is smaller than the window, overlap is a fraction of the output, and 0 is often enough. Giving
-    channels skips the trial that finds crop, so give both.
+    channels skips the trial that finds crop, so give both. A model whose output is strided or resized is refused:
+    resize it within the model.
     """
     array = step_input.array
     require_real(array)
