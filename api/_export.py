@@ -38,9 +38,9 @@ from tilewright.tasks.analysis.downsampling import DownsampleMethod, downsamplin
 from tilewright.tasks.analysis.pyramid import pyramid_method as choose_method
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
+from tilewright.tasks.planning.inputs.sources import open_array
 from tilewright.tasks.planning.option_values import parse_region
 from tilewright.tasks.planning.options import Region
-from tilewright.tasks.planning.sources import open_array
 
 log = logging.getLogger(__name__)
 

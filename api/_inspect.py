@@ -20,7 +20,7 @@ from tilewright.storage.checkpoint import lease
 from tilewright.storage.checkpoint.marks import INTENT, JOB, read_record
 from tilewright.storage.locations import Location, store_at
 from tilewright.storage.outputs.copies import copy_damage
-from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
+from tilewright.storage.outputs.files.result_file import CHECKPOINT_SUFFIX, ResultFile
 from tilewright.storage.outputs.status import output_status
 from tilewright.storage.outputs.verify import find_damage
 from tilewright.storage.stores.store import Store

@@ -8,8 +8,8 @@ from tilewright.core.formatting import format_devices, format_first_few, format_
 from tilewright.core.redaction import escape_controls, redact
 from tilewright.core.result import OutputResult, Result, total_counts
 from tilewright.storage.locations import store_at
-from tilewright.storage.outputs.result_file import ResultFile
-from tilewright.storage.outputs.table_files import TABLE_SUFFIXES
+from tilewright.storage.outputs.files.result_file import ResultFile
+from tilewright.storage.outputs.files.table_files import TABLE_SUFFIXES
 
 _MAX_OUTPUTS = 10
 _MAX_CHARACTERS = 600

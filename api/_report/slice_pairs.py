@@ -26,7 +26,7 @@ from tilewright.storage.locations import source_at
 from tilewright.storage.outputs.unfinished_fill import with_true_fill
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.computation import SOURCE
-from tilewright.tasks.planning.sources import describe_array
+from tilewright.tasks.planning.inputs.sources import describe_array
 
 # The longest side of a slice, in pixels: for a report's only array, and for one of several.
 _LARGE_SIDE = 768

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tilewright.core.errors import CorruptChunkError
 from tilewright.core.grid import Box, Index, Mask, ravel, replace_axis, unravel
 from tilewright.storage.arrays.box_reader import by_stored_object, decode_into
-from tilewright.storage.arrays.codecs import CpuCodec
+from tilewright.storage.arrays.codecs.chunk_codec import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.arrays.source import Source

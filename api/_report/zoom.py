@@ -9,8 +9,8 @@ from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.regions import region_of
 from tilewright.storage.stores.store import Store
+from tilewright.tasks.planning.inputs.sources import describe_array
 from tilewright.tasks.planning.option_values import parse_region
-from tilewright.tasks.planning.sources import describe_array
 
 
 def asked_box(store: Store, region: str) -> Box | RefusedError:

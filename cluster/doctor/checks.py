@@ -12,7 +12,7 @@ from tilewright.core.errors import TilewrightError
 from tilewright.core.formatting import format_shape, plural
 from tilewright.core.grid import unravel
 from tilewright.core.redaction import redact_word
-from tilewright.storage.arrays.listing import scan
+from tilewright.storage.arrays.listing.objects import scan
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.locations import store_at
 from tilewright.storage.stores.probe import probe_output

@@ -8,7 +8,7 @@ from tilewright.core.control import InterruptCheck
 from tilewright.core.digest import Hashes, source_hashes
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.core.grid import Box, Mask
-from tilewright.storage.arrays.listing import VERSION_DTYPE, Versions, scan_in_batches
+from tilewright.storage.arrays.listing.objects import VERSION_DTYPE, Versions, scan_in_batches
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.audit import Audit, Expectation, deletions_are_edits

@@ -11,7 +11,7 @@ from tilewright.cluster.pools.pool import Pool, WorkerDied
 from tilewright.core.control import SuspendControl
 from tilewright.core.errors import RefusedError
 from tilewright.core.logs import job_logger
-from tilewright.storage.arrays.listing import Versions
+from tilewright.storage.arrays.listing.objects import Versions
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.usercode.packed_stage import PackedStage

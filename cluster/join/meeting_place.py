@@ -22,8 +22,8 @@ from tilewright.core.result import error_result
 from tilewright.storage.checkpoint.lease import TAKEOVER_SECONDS, Holder, Lease, latest_holder, request_pause
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.locations import Location, store_at
-from tilewright.storage.outputs.result_file import ResultFile
-from tilewright.storage.outputs.table_files import TABLE_SUFFIXES
+from tilewright.storage.outputs.files.result_file import ResultFile
+from tilewright.storage.outputs.files.table_files import TABLE_SUFFIXES
 from tilewright.storage.stores.staging import CHECKPOINT, MEETING_PLACE
 from tilewright.tasks.planning.patterns import NAME, is_pattern
 

@@ -13,8 +13,8 @@ from tilewright.tasks.analysis.infer.model_file import read_model_file
 from tilewright.tasks.steps.builtin import BUILTINS
 from tilewright.tasks.steps.step import ResolvedStep, Step, StepInput, StepType, as_step
 from tilewright.tasks.steps.task import Task
-from tilewright.tasks.usercode import format_1
-from tilewright.tasks.usercode.fingerprint import describe_code
+from tilewright.tasks.usercode.identity import format_1
+from tilewright.tasks.usercode.identity.fingerprint import describe_code
 from tilewright.tasks.usercode.parameters import map_instances
 from tilewright.tasks.usercode.shipped_files import ShippedPath
 from tilewright.tasks.usercode.user_code import is_library_file, is_library_module, register_task_package

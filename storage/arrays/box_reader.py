@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tilewright.core.control import InterruptCheck
 from tilewright.core.grid import Box, Index, Mask
-from tilewright.storage.arrays.codecs import CpuCodec
+from tilewright.storage.arrays.codecs.chunk_codec import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.stores.folder import FolderStore

@@ -10,9 +10,9 @@ import numpy as np
 from tilewright.core.control import InterruptCheck
 from tilewright.core.digest import Spans, box_sums
 from tilewright.core.grid import Box, Index, Mask, unravel
-from tilewright.storage.arrays.codecs import CpuCodec
+from tilewright.storage.arrays.codecs.chunk_codec import CpuCodec
 from tilewright.storage.arrays.layout import Layout
-from tilewright.storage.arrays.listing import scan_source
+from tilewright.storage.arrays.listing.objects import scan_source
 from tilewright.storage.arrays.regrid import in_result_order
 from tilewright.storage.arrays.source import Source
 

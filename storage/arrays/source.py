@@ -9,7 +9,7 @@ import xxhash
 from tilewright.core.errors import CorruptChunkError
 from tilewright.core.grid import Index
 from tilewright.storage.arrays import shards
-from tilewright.storage.arrays.codecs import CpuCodec, max_chunk_bytes
+from tilewright.storage.arrays.codecs.chunk_codec import CpuCodec, max_chunk_bytes
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.stores.folder import FolderStore
 from tilewright.storage.stores.remote.errors import Unreachable

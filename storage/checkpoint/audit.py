@@ -31,7 +31,7 @@ import numpy as np
 from tilewright.core.control import InterruptCheck
 from tilewright.core.digest import Hashes, hash_rows, source_hashes
 from tilewright.core.grid import Mask, unravel
-from tilewright.storage.arrays.listing import scan_in_batches
+from tilewright.storage.arrays.listing.objects import scan_in_batches
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.checksums import read_checksums, read_in_parallel

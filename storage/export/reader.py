@@ -13,8 +13,8 @@ from tilewright.core.formatting import format_first_few, plural
 from tilewright.core.grid import Box, Index, ravel, unravel
 from tilewright.storage.arrays.box_reader import by_stored_object, decode_into
 from tilewright.storage.arrays.chunk_keys import probe_for_strays
-from tilewright.storage.arrays.codecs import CpuCodec
-from tilewright.storage.arrays.listing import scan_source
+from tilewright.storage.arrays.codecs.chunk_codec import CpuCodec
+from tilewright.storage.arrays.listing.objects import scan_source
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.checkpoint.missing_chunks import missing_chunks
 from tilewright.storage.stores.store import ABSENT

@@ -1,8 +1,8 @@
 """Outputs as wholes: claiming an array, group or file for a job, and guarding what `--overwrite` deletes.
 
 Start with `output`, which decides whether a folder is this job's, clears it, and marks the array complete or not.
-`group` does the same for a Zarr group around several arrays, which know it as an `enclosing_group`. `result_file` is
-the file of `measure`, `stats` or a table task. `table_sorting` orders its rows, and `table_files` encodes them.
+`group` does the same for a Zarr group around several arrays, which know it as an `enclosing_group`. `files/` has
+the output of `measure`, `stats` or a table task.
 
 - Before anything is deleted, `overwrite_guard` sorts the `folder_contents` into what goes and what stays. `provenance`
   protects the sources, and `added_arrays` what others have put in a group.

@@ -13,7 +13,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.checkpoint.marks import is_unfinished
-from tilewright.storage.outputs.table_files import decode_file, require_format
+from tilewright.storage.outputs.files.table_files import decode_file, require_format
 from tilewright.storage.stores.store import Extent, Store
 
 

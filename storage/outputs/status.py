@@ -10,7 +10,7 @@ from tilewright.core.formatting import format_first_few
 from tilewright.core.redaction import map_strings, redact
 from tilewright.core.result import Counts, OutputResult, StageResult
 from tilewright.storage.arrays.documents import read_document
-from tilewright.storage.arrays.listing import presence_mask
+from tilewright.storage.arrays.listing.objects import presence_mask
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.target import Target, recorded_target
 from tilewright.storage.checkpoint import lease
@@ -18,8 +18,8 @@ from tilewright.storage.checkpoint.ledger import OUTSIDE, Ledger
 from tilewright.storage.checkpoint.marks import is_marked_complete, read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.run_status import RunStatus
+from tilewright.storage.outputs.files.result_file import ResultFile
 from tilewright.storage.outputs.provenance import recorded_sources
-from tilewright.storage.outputs.result_file import ResultFile
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 
 _MAX_MISSING_KEYS = 10_000  # A result lists no more, though its message counts them all.

@@ -14,8 +14,8 @@ from tilewright.storage.checkpoint.lease import Lease
 from tilewright.storage.checkpoint.marks import is_unfinished, read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.run_status import RunStatus
+from tilewright.storage.outputs.files.result_file import ResultFile
 from tilewright.storage.outputs.output import Output
-from tilewright.storage.outputs.result_file import ResultFile
 from tilewright.storage.outputs.status import last_run, recorded_stages
 from tilewright.storage.outputs.unfinished_fill import with_true_fill
 from tilewright.storage.stores.retry import fatal_write_message

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.core.digest import Hashes
 from tilewright.core.errors import FailedError, FencedError, RefusedError
 from tilewright.core.grid import Mask, unravel
-from tilewright.storage.arrays.listing import scan
+from tilewright.storage.arrays.listing.objects import scan
 from tilewright.storage.arrays.metadata import EMPTY_METADATA, Metadata
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.audit import Audit, Expectation

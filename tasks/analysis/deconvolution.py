@@ -19,7 +19,7 @@ from tilewright.tasks.filters.richardson_lucy import RichardsonLucy
 from tilewright.tasks.steps.builtin import Sizes, builtin_step
 from tilewright.tasks.steps.checks import per_spatial_axis, require_real
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
-from tilewright.tasks.usercode.fingerprint import describe_value
+from tilewright.tasks.usercode.identity.fingerprint import describe_value
 
 Floats = NDArray[np.float64]
 

@@ -18,8 +18,8 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.grids.physical_frame import PhysicalFrame
-from tilewright.storage.outputs.table_files import FileTable
-from tilewright.storage.outputs.table_sorting import TableSorter
+from tilewright.storage.outputs.files.table_files import FileTable
+from tilewright.storage.outputs.files.table_sorting import TableSorter
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.blocks import (

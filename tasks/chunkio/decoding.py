@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.core.digest import Integers
 from tilewright.storage.arrays.chunk_batch import ChunkBatch, read_batch
-from tilewright.storage.arrays.codecs import Bytes, CpuCodec
+from tilewright.storage.arrays.codecs.chunk_codec import Bytes, CpuCodec
 from tilewright.storage.arrays.source import Source
 from tilewright.tasks.chunkio.cache import ChunkCache
 from tilewright.tasks.chunkio.meter import Meter

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tilewright.core.digest import Integers
-from tilewright.storage.arrays.codecs import CpuCodec
+from tilewright.storage.arrays.codecs.chunk_codec import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.target import TableTarget, Target
 from tilewright.storage.stores.disk import BytesLike

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tilewright.core.digest import Integers
 from tilewright.core.grid import Box
 from tilewright.core.memory import available_memory
-from tilewright.storage.arrays.codecs import Bytes
+from tilewright.storage.arrays.codecs.chunk_codec import Bytes
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.native import boxes
 from tilewright.tasks.compute.arrays import Array, on_gpu

@@ -14,7 +14,7 @@ from tilewright.core.cuda_support import FIRST_CUDA13_CAPABILITY, CudaSupport
 from tilewright.core.digest import Integers
 from tilewright.core.errors import FailedError
 from tilewright.core.grid import Box, Shape
-from tilewright.storage.arrays.codecs import Bytes
+from tilewright.storage.arrays.codecs.chunk_codec import Bytes
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.chunkio.decoding import Decoder
 from tilewright.tasks.chunkio.device_codecs import gpu_handles

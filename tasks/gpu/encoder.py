@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tilewright.core.digest import Integers
-from tilewright.storage.arrays import frames
+from tilewright.storage.arrays.codecs import frames
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.stores.disk import BytesLike
 from tilewright.tasks.chunkio.encoding import Rows

@@ -8,7 +8,7 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
-from tilewright.storage.arrays.codecs import Bytes
+from tilewright.storage.arrays.codecs.chunk_codec import Bytes
 from tilewright.tasks.chunkio.decoding import GROUP_BYTES
 
 _SLOT_BYTES = GROUP_BYTES * 17 // 16  # An I/O thread's group, with room for chunks that did not compress.

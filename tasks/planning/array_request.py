@@ -10,7 +10,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.conventions.datasets.variables import Dataset
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location, store_at
-from tilewright.storage.outputs.result_file import ResultFile
+from tilewright.storage.outputs.files.result_file import ResultFile
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.planning.array_pairs import array_pairs
 from tilewright.tasks.planning.datasets.planner import DatasetPlanner

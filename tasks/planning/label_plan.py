@@ -10,8 +10,8 @@ from tilewright.storage.conventions.images.label_image import LabelledImage
 from tilewright.storage.conventions.output_description import OutputDescription
 from tilewright.tasks.analysis.pyramid import pyramid_method
 from tilewright.tasks.planning.array_pairs import ArrayPair
+from tilewright.tasks.planning.inputs.sources import OpenedArray
 from tilewright.tasks.planning.option_values import Format, Pyramid
-from tilewright.tasks.planning.sources import OpenedArray
 
 
 def as_labels_of(

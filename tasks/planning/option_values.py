@@ -16,7 +16,7 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.output_layout import COMPRESSORS, derive_layout
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.formats.detect import SOURCE_SUFFIXES
-from tilewright.storage.outputs.table_files import TABLE_SUFFIXES
+from tilewright.storage.outputs.files.table_files import TABLE_SUFFIXES
 from tilewright.storage.stores.store import Store
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.emit import MIN_MTU, StreamSettings

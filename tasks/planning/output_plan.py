@@ -18,10 +18,10 @@ from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location, store_at
 from tilewright.tasks.analysis.pyramid import pyramid_method
 from tilewright.tasks.planning.array_pairs import ArrayPair
+from tilewright.tasks.planning.inputs.sources import OpenedArray
 from tilewright.tasks.planning.label_plan import as_labels_of, plan_label_image
 from tilewright.tasks.planning.limits import require_limits
 from tilewright.tasks.planning.option_values import Format, Pyramid
-from tilewright.tasks.planning.sources import OpenedArray
 
 
 def is_named_as_image(output: Location, reading: Reading) -> bool:

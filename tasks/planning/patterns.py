@@ -18,8 +18,8 @@ from tilewright.storage.checkpoint.marks import has_record
 from tilewright.storage.formats.detect import INNER_PATH_SUFFIXES, SOURCE_SUFFIXES
 from tilewright.storage.formats.slices.pattern import split_pattern, without_fields
 from tilewright.storage.locations import Location, source_at, store_at
+from tilewright.storage.outputs.files.result_file import CHECKPOINT_SUFFIX, ResultFile
 from tilewright.storage.outputs.provenance import ProtectedPath, links_in, protected_paths, recorded_source_paths
-from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import METADATA_FILES, Store
 from tilewright.tasks.planning.array_pairs import outputs_in

@@ -35,18 +35,18 @@ from tilewright.tasks.compute.transposing import transposed_stage
 from tilewright.tasks.passes.plan import plan_passes
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
 from tilewright.tasks.planning.assemble import assemble
-from tilewright.tasks.planning.axis_pairing import with_inputs_paired
 from tilewright.tasks.planning.format_1.nodata import with_format_1_nodata
 from tilewright.tasks.planning.format_1.output import with_format_1_keys
 from tilewright.tasks.planning.format_1.steps import Format1Steps
-from tilewright.tasks.planning.input_grids import require_inputs_on_grid
+from tilewright.tasks.planning.inputs.axis_pairing import with_inputs_paired
+from tilewright.tasks.planning.inputs.input_grids import require_inputs_on_grid
+from tilewright.tasks.planning.inputs.pixel_size import PixelSizes
+from tilewright.tasks.planning.inputs.selection import open_mask, plan_selection
+from tilewright.tasks.planning.inputs.sources import OpenedArray, open_array
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.option_values import Format, Pyramid, parse_region, parse_shape
 from tilewright.tasks.planning.options import RunOptions
 from tilewright.tasks.planning.output_plan import plan_image, plan_output
-from tilewright.tasks.planning.pixel_size import PixelSizes
-from tilewright.tasks.planning.selection import open_mask, plan_selection
-from tilewright.tasks.planning.sources import OpenedArray, open_array
 from tilewright.tasks.planning.step_stages import Selector, stage_to_check, stages_of_steps
 from tilewright.tasks.planning.trials import PlannedArray, plan_after_trial
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, Step, StepInput, StepType, as_step

@@ -19,7 +19,7 @@ from tilewright.tasks.steps import decoding
 from tilewright.tasks.steps.builtin import Numbers, Sizes, builtin_step
 from tilewright.tasks.steps.checks import axis_index, check_edge, per_spatial_axis, require_choice
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
-from tilewright.tasks.usercode.fingerprint import describe_value
+from tilewright.tasks.usercode.identity.fingerprint import describe_value
 
 Floats = NDArray[np.float64]
 EdgeMode = Literal["constant", "nearest"]

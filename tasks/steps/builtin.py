@@ -18,7 +18,7 @@ from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.compute.arrays import DType
 from tilewright.tasks.steps.docstrings import summary_of
 from tilewright.tasks.steps.step import ResolvedStep, Step, StepInput, StepType
-from tilewright.tasks.usercode.fingerprint import describe_value
+from tilewright.tasks.usercode.identity.fingerprint import describe_value
 from tilewright.tasks.usercode.parameters import parameters_of
 
 P = ParamSpec("P")

@@ -22,7 +22,7 @@ from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters.masking import masked
 from tilewright.tasks.filters.operations import Pointwise, Rescale
 from tilewright.tasks.filters.recoding import Reinterpret, ReplaceNodata
-from tilewright.tasks.usercode.fingerprint import describe_value
+from tilewright.tasks.usercode.identity.fingerprint import describe_value
 
 
 class View(NamedTuple):

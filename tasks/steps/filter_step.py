@@ -18,7 +18,7 @@ from tilewright.tasks.filters.windows import Weights
 from tilewright.tasks.steps.builtin import BUILTINS, Builtin
 from tilewright.tasks.steps.checks import check_edge, numeric_dtype, per_spatial_axis
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
-from tilewright.tasks.usercode.fingerprint import describe_value
+from tilewright.tasks.usercode.identity.fingerprint import describe_value
 
 P = ParamSpec("P")
 Operations = list[Operation]

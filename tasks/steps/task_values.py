@@ -35,7 +35,7 @@ from tilewright.tasks.steps import decoding
 from tilewright.tasks.steps.decoding import View
 from tilewright.tasks.steps.step import StepInput
 from tilewright.tasks.steps.task_marking import Marking
-from tilewright.tasks.usercode.fingerprint import describe_value
+from tilewright.tasks.usercode.identity.fingerprint import describe_value
 
 _DECLARE_FILLS = (
     "Declare @tw.task(fills=True) if it gives missing pixels values, or fills=False if they are to stay missing."

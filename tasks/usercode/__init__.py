@@ -4,8 +4,7 @@ Start with `user_code`, which tells the user's code from installed libraries, an
 function refers to by reading its `bytecode`. Fingerprinting and shipping both follow those references.
 
 - Loading: `importing` finds the object that a command line names. `parameters` converts its parameters.
-- Identity: `fingerprint` hashes the code, with `source_code` for functions and `object_state` for other values.
-  `format_1` reproduces the identities of the first checkpoint format.
+- Identity: `identity/` hashes the code, with `source_code` for functions.
 - Transport: `shipping` pickles the code, and `shipped_files` copies the files of Path parameters. `packed_task` holds
   both for one task, and sets the task up on a worker. They go there once, as one of the `payloads`, which a
   `packed_stage` only refers to.

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box, Index, unravel
 from tilewright.storage.arrays.box_reader import read_box
-from tilewright.storage.arrays.codecs import CpuCodec
+from tilewright.storage.arrays.codecs.chunk_codec import CpuCodec
 from tilewright.storage.arrays.source import Source
 from tilewright.tasks.compute.arrays import Array, slice_along, to_host
 from tilewright.tasks.compute.chain import Chain, chain_of

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from tilewright.tasks.analysis.infer.torch_network import import_torch
-from tilewright.tasks.usercode.fingerprint import describe_value
+from tilewright.tasks.usercode.identity.fingerprint import describe_value
 
 _COMPOUND_CONSTANTS = ("t", "ts", "ival")  # The kinds that a graph's text abbreviates: tensors, and what may hold some.
 

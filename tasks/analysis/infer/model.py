@@ -36,7 +36,7 @@ from tilewright.tasks.analysis.infer.torch_network import (
 from tilewright.tasks.analysis.infer.weights import pack_with_weights
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.usercode.code_survey import CodeUses, survey_code
-from tilewright.tasks.usercode.fingerprint import describe_code
+from tilewright.tasks.usercode.identity.fingerprint import describe_code
 from tilewright.tasks.usercode.packed_task import PackedTask
 from tilewright.tasks.usercode.parameters import map_instances
 from tilewright.tasks.usercode.shipped_files import ShippedPath

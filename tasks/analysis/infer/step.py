@@ -23,7 +23,7 @@ from tilewright.tasks.steps.checks import axis_index, axis_indices, numeric_dtyp
 from tilewright.tasks.steps.reshaping import new_axis_name
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
 from tilewright.tasks.steps.window_axes import window_overlaps, window_sizes
-from tilewright.tasks.usercode.fingerprint import describe_value
+from tilewright.tasks.usercode.identity.fingerprint import describe_value
 
 
 @builtin_step(reads_lengths=True)

@@ -11,8 +11,8 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.selection import Selection
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table, row_count
-from tilewright.storage.outputs.table_files import FileTable
-from tilewright.storage.outputs.table_sorting import TableSorter
+from tilewright.storage.outputs.files.table_files import FileTable
+from tilewright.storage.outputs.files.table_sorting import TableSorter
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.blocks import (

@@ -28,10 +28,10 @@ from tilewright.tasks.compute.job import Job
 from tilewright.tasks.planning.array_pairs import ArrayPair, OutputGroup, input_for
 from tilewright.tasks.planning.datasets.variable_choice import Trial, choose_variables
 from tilewright.tasks.planning.datasets.variable_options import options_for, step_for
+from tilewright.tasks.planning.inputs.sources import open_array
 from tilewright.tasks.planning.options import RunOptions, with_defaults
 from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob
-from tilewright.tasks.planning.sources import open_array
 from tilewright.tasks.steps.filters import copy
 from tilewright.tasks.steps.indexing import select
 from tilewright.tasks.steps.step import Step, StepInput, StepType, as_step

@@ -17,7 +17,7 @@ from tilewright.storage.checkpoint.marks import read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.conventions.nodata import masked_value, with_nodata
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.planning.sources import OpenedArray
+from tilewright.tasks.planning.inputs.sources import OpenedArray
 
 
 def with_format_1_nodata(array: OpenedArray, given: float | str | None, output: Store) -> OpenedArray:

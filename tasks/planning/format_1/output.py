@@ -16,7 +16,7 @@ from tilewright.storage.outputs.output import Output
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 from tilewright.tasks.compute.job import Job, sources_of
 from tilewright.tasks.planning.format_1.nodata import with_recorded_fill
-from tilewright.tasks.planning.sources import OpenedArray
+from tilewright.tasks.planning.inputs.sources import OpenedArray
 
 _REFERENCES = ("grid_mapping", "coordinates")  # Format 1 wrote no array that a file's result could refer to by these.
 

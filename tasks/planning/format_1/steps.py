@@ -9,9 +9,9 @@ from tilewright.storage.checkpoint.job_identity import hash_urls
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.tasks.compute.job import Job
 from tilewright.tasks.planning.format_1.output import with_format_1_record, with_stored_metadata
-from tilewright.tasks.planning.sources import OpenedArray
+from tilewright.tasks.planning.inputs.sources import OpenedArray
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
-from tilewright.tasks.usercode import format_1
+from tilewright.tasks.usercode.identity import format_1
 from tilewright.tasks.usercode.packed_task import code_uses_of
 
 

@@ -10,9 +10,9 @@ from tilewright.core.result import OutputResult
 from tilewright.storage.arrays.metadata import EMPTY_METADATA
 from tilewright.storage.arrays.tables import Table, row_count
 from tilewright.storage.checkpoint.consent import AcceptOption
-from tilewright.storage.outputs.result_file import ResultFile
-from tilewright.storage.outputs.table_files import FileTable, encode_file
-from tilewright.storage.outputs.table_sorting import sorting_folder
+from tilewright.storage.outputs.files.result_file import ResultFile
+from tilewright.storage.outputs.files.table_files import FileTable, encode_file
+from tilewright.storage.outputs.files.table_sorting import sorting_folder
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.computation import SOURCE

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from tilewright.core.errors import RefusedError
 from tilewright.storage.conventions.grids.physical_frame import PhysicalAxis, PhysicalFrame, stated_axis
 from tilewright.storage.conventions.grids.stated_grid import StatedGrid
-from tilewright.tasks.planning.pixel_size import PixelSizes
-from tilewright.tasks.planning.sources import OpenedArray
+from tilewright.tasks.planning.inputs.pixel_size import PixelSizes
+from tilewright.tasks.planning.inputs.sources import OpenedArray
 
 
 def physical_frame(

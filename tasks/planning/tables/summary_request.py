@@ -21,8 +21,8 @@ from tilewright.storage.conventions.grids.physical_frame import PhysicalFrame
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.formats.slices.pattern import without_fields
 from tilewright.storage.locations import Location, store_at
-from tilewright.storage.outputs import table_files
-from tilewright.storage.outputs.result_file import CHECKPOINT_SUFFIX, ResultFile
+from tilewright.storage.outputs.files import table_files
+from tilewright.storage.outputs.files.result_file import CHECKPOINT_SUFFIX, ResultFile
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.analysis.blocks import BlockComputation, Blocks, merged_tables, table_stage
@@ -33,20 +33,20 @@ from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for
-from tilewright.tasks.planning.axis_pairing import image_axes
 from tilewright.tasks.planning.format_1.choice import plan_as_begun
 from tilewright.tasks.planning.format_1.nodata import with_format_1_nodata
 from tilewright.tasks.planning.format_1.output import with_format_1_record
-from tilewright.tasks.planning.input_grids import require_image_on_grid
+from tilewright.tasks.planning.inputs.axis_pairing import image_axes
+from tilewright.tasks.planning.inputs.input_grids import require_image_on_grid
+from tilewright.tasks.planning.inputs.pixel_size import PixelSizes
+from tilewright.tasks.planning.inputs.sources import OpenedArray, open_array
 from tilewright.tasks.planning.memory_remedies import Alternative
 from tilewright.tasks.planning.patterns import NAME, is_many, is_pattern, named_sources, require_apart, with_name
-from tilewright.tasks.planning.pixel_size import PixelSizes
 from tilewright.tasks.planning.request import PlannedJob, Request, recording_refusal
-from tilewright.tasks.planning.sources import OpenedArray, open_array
 from tilewright.tasks.planning.tables.file_job import file_job, require_free, table_job
 from tilewright.tasks.planning.tables.measure_units import physical_frame
 from tilewright.tasks.steps.decoding import decoding_identity
-from tilewright.tasks.usercode.fingerprint import describe_value
+from tilewright.tasks.usercode.identity.fingerprint import describe_value
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.conventions.regridding import regridded
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location, store_at
-from tilewright.storage.outputs import table_files
-from tilewright.storage.outputs.result_file import ResultFile
+from tilewright.storage.outputs.files import table_files
+from tilewright.storage.outputs.files.result_file import ResultFile
 from tilewright.tasks.analysis.rows.stages import TileRows, default_tile
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.planning.array_pairs import ArrayPair, input_for

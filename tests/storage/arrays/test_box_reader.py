@@ -4,7 +4,7 @@ import pytest
 from support import noise, write
 
 import tilewright as tw
-from tilewright.storage.arrays.codecs import CpuCodec
+from tilewright.storage.arrays.codecs.chunk_codec import CpuCodec
 
 
 def test_a_lack_of_memory_is_not_taken_for_a_corrupt_chunk(source, monkeypatch):

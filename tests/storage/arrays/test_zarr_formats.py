@@ -16,7 +16,7 @@ from support import DATA, DTYPES, GPU, assert_same, chunk_files, job_of, needs_d
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, ShardingCodec, TransposeCodec, ZstdCodec
 
 import tilewright as tw
-from tilewright.storage.arrays.codecs import CpuCodec
+from tilewright.storage.arrays.codecs.chunk_codec import CpuCodec
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.locations import store_at
 

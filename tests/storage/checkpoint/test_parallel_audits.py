@@ -11,7 +11,7 @@ import tifffile
 from support import assert_same, job_of, noise, read, run, write
 
 import tilewright as tw
-from tilewright.storage.arrays.listing import presence_mask, scan
+from tilewright.storage.arrays.listing.objects import presence_mask, scan
 from tilewright.storage.checkpoint import checksums
 from tilewright.storage.checkpoint.ledger import Ledger, Record
 from tilewright.storage.locations import store_at

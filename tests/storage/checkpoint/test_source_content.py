@@ -12,7 +12,7 @@ from scipy import ndimage
 from support import assert_same, noise, read, run, snapshot, write
 
 import tilewright as tw
-from tilewright.storage.arrays import local_listing
+from tilewright.storage.arrays.listing import local as local_listing
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.stores import disk
 from tilewright.tasks.worker import visibility

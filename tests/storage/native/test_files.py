@@ -12,7 +12,7 @@ from support import COMMAND, assert_same, chunk_files, cli, job_of, lines, noise
 
 import tilewright as tw
 from tilewright.storage.arrays.chunk_batch import read_batch
-from tilewright.storage.arrays.listing import scan
+from tilewright.storage.arrays.listing.objects import scan
 from tilewright.storage.arrays.local_keys import local_keys
 from tilewright.storage.native import files
 from tilewright.storage.native.chunks import new_chunks

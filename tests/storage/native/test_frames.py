@@ -10,7 +10,7 @@ import xxhash
 from support import noise
 from support.frames import walked
 
-from tilewright.storage.arrays.frames import BLOSC_HEADER_BYTES
+from tilewright.storage.arrays.codecs.frames import BLOSC_HEADER_BYTES
 from tilewright.storage.native import frames
 from tilewright.storage.native.chunks import new_chunks
 

@@ -14,7 +14,7 @@ from support.commands import invoke
 
 import tilewright as tw
 from tilewright.storage.locations import store_at
-from tilewright.storage.outputs import table_sorting
+from tilewright.storage.outputs.files import table_sorting
 from tilewright.tasks.analysis import blocks, measuring
 
 ALL = "mean,min,max,sum,std"

@@ -14,7 +14,7 @@ from support.commands import invoke, invoke_json
 import tilewright as tw
 from tilewright._launch import run_here
 from tilewright.cluster.submit.portable_request import PortableRequest
-from tilewright.storage.outputs import table_sorting
+from tilewright.storage.outputs.files import table_sorting
 from tilewright.tasks.compute.arrays import to_host
 from tilewright.tasks.planning.array_request import ArrayRequest
 from tilewright.tasks.planning.options import with_defaults

@@ -15,7 +15,7 @@ from tilewright.cluster.submit.step_transport import to_portable
 from tilewright.core.errors import MissingAxisError
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import store_at
-from tilewright.tasks.planning.sources import open_array
+from tilewright.tasks.planning.inputs.sources import open_array
 from tilewright.tasks.steps.builtin import BUILTINS
 
 ops = tw.ops

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tilewright.core.errors import RefusedError
-from tilewright.tasks.usercode.fingerprint import describe_code, describe_value
+from tilewright.tasks.usercode.identity.fingerprint import describe_code, describe_value
 from tilewright.tasks.usercode.importing import load_object
 
 PRELUDE = """\
@@ -218,7 +218,9 @@ class step(Base[int]):
             import scipy.ndimage
 """
 )
-REPORT = "import json; from tilewright.tasks.usercode.fingerprint import *; print(json.dumps(describe_code(step)))"
+REPORT = (
+    "import json; from tilewright.tasks.usercode.identity.fingerprint import *; print(json.dumps(describe_code(step)))"
+)
 
 
 def test_digests_are_the_same_on_every_python(load):

@@ -15,7 +15,7 @@ from tilewright.tasks.usercode.shipping import pack, unpack
 # Runs each program that it is sent in a fork: as clean as a new Python, without the cost of its imports.
 FORKING = """
 import contextlib, io, json, os, pathlib, sys, traceback
-from tilewright.tasks.usercode.fingerprint import describe_code
+from tilewright.tasks.usercode.identity.fingerprint import describe_code
 from tilewright.tasks.usercode.importing import load_object
 from tilewright.tasks.usercode.shipping import pack, unpack
 def save(name, value): pathlib.Path("..", name).write_bytes(pack(value))

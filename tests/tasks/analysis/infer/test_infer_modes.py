@@ -8,7 +8,7 @@ from support import chunk_files, noise, read, run, snapshot, write
 
 import tilewright as tw
 from tilewright.tasks.analysis.infer.model import Model
-from tilewright.tasks.usercode.fingerprint import describe_code
+from tilewright.tasks.usercode.identity.fingerprint import describe_code
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional

@@ -19,7 +19,7 @@ from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import with_nodata
 from tilewright.storage.conventions.placement import Placement, Transform
 from tilewright.storage.conventions.units import Unit, ome_unit
-from tilewright.tasks.planning.sources import OpenedArray
+from tilewright.tasks.planning.inputs.sources import OpenedArray
 
 log = job_logger(__name__)
 

@@ -21,8 +21,8 @@ from tilewright.storage.conventions.nodata import can_represent
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.locations import Location
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.planning.input_grids import mask_axes
-from tilewright.tasks.planning.sources import OpenedArray, open_array
+from tilewright.tasks.planning.inputs.input_grids import mask_axes
+from tilewright.tasks.planning.inputs.sources import OpenedArray, open_array
 
 
 @dataclass(frozen=True)

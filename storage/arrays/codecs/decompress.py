@@ -8,7 +8,7 @@ from typing import Any
 
 import numcodecs
 
-from tilewright.storage.arrays import frames
+from tilewright.storage.arrays.codecs import frames
 from tilewright.storage.stores.disk import BytesLike
 
 BOUNDED_COMPRESSORS = ("gzip", "zlib", "bz2", "lzma", "zstd", "lz4", "blosc")

@@ -11,8 +11,8 @@ from tilewright.core.control import InterruptCheck
 from tilewright.core.grid import Box, unravel
 from tilewright.storage.arrays import chunk_keys
 from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.arrays.listing.local import LocalListing, in_batches
 from tilewright.storage.arrays.local_keys import local_keys
-from tilewright.storage.arrays.local_listing import LocalListing, in_batches
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.native.chunks import Chunks
 from tilewright.storage.stores.folder import FolderStore

@@ -9,7 +9,7 @@ from numcodecs.compat import ensure_bytes
 from zarr.abc.codec import BytesBytesCodec
 from zarr.registry import register_codec
 
-from tilewright.storage.arrays.decompress import BOUNDED_COMPRESSORS, decompress
+from tilewright.storage.arrays.codecs.decompress import BOUNDED_COMPRESSORS, decompress
 from tilewright.storage.arrays.documents import Document
 
 _NAME = "tilewright.bounded"

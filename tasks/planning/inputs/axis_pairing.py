@@ -10,7 +10,7 @@ from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.grids.comparison import axis_keys
 from tilewright.storage.conventions.grids.stated_grid import StatedGrid
 from tilewright.tasks.compute.chain import Chain
-from tilewright.tasks.planning.sources import OpenedArray
+from tilewright.tasks.planning.inputs.sources import OpenedArray
 
 Keys = Sequence[str | None]  # For each axis, a word that is the same for all its spellings. None if it has no name.
 

@@ -11,8 +11,8 @@ from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.grids.comparison import AxisPair, grid_difference, pixel_ratio
 from tilewright.storage.conventions.grids.stated_grid import StatedGrid
 from tilewright.tasks.compute.chain import Chain
-from tilewright.tasks.planning.axis_pairing import paired_axes, pairing_keys
-from tilewright.tasks.planning.sources import OpenedArray
+from tilewright.tasks.planning.inputs.axis_pairing import paired_axes, pairing_keys
+from tilewright.tasks.planning.inputs.sources import OpenedArray
 
 _MAX_FACTORS = 256  # If more could give a mask's length, only the powers of two that pyramids have are tried.
 

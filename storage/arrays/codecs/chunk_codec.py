@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.storage.arrays.decompress import decompress
+from tilewright.storage.arrays.codecs.decompress import decompress
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import open_in_memory
 from tilewright.storage.stores.disk import BytesLike
@@ -31,7 +31,7 @@ class CpuCodec:
         self._layout = layout
         self._name = layout.compressor.name
         if layout.fallback_metadata:
-            from tilewright.storage.arrays.bounded_codecs import with_bounded_codecs
+            from tilewright.storage.arrays.codecs.bounded import with_bounded_codecs
 
             self._bounded_metadata = with_bounded_codecs(
                 layout.fallback_metadata, layout.chunk_bytes, max_chunk_bytes(layout)

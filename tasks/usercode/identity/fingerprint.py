@@ -22,8 +22,8 @@ import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.tasks.usercode import user_code
-from tilewright.tasks.usercode.format_1 import named_file_digest
-from tilewright.tasks.usercode.object_state import (
+from tilewright.tasks.usercode.identity.format_1 import named_file_digest
+from tilewright.tasks.usercode.identity.object_state import (
     SCALARS,
     TensorElements,
     UnidentifiableError,
