@@ -1,6 +1,6 @@
 """Runs a job of arrays.py with a script, xarray, Dask or Cubed, and prints the seconds of each repeat as JSON.
 
-usage: array_peers.py SOURCE OUTPUT ROW PEER MEMORY
+usage: array_peers.py SOURCE OUTPUT ROW PEER MEMORY REPEATS
 
 OUTPUT must hold the metadata of the result. Blocks go to the GPU for `deskew` and `deconvolve`, if there is one. A mean
 or a copy of data that is decoded on the host gains nothing there.
@@ -25,7 +25,6 @@ from volumes import GPU
 
 THREADS = len(os.sched_getaffinity(0))
 BLOCK_THREADS = min(THREADS, 8)  # Each holds a block on the GPU.
-REPEATS = 3
 ANGLE, STEP, PIXEL = 31.8, 0.4, 0.104
 SHEAR = round(STEP * math.cos(math.radians(ANGLE)) / PIXEL, 9)
 ITERATIONS, HALO, BLOCK = 10, 20, 128
@@ -152,10 +151,10 @@ def with_cubed(row: str, source: Path, output: Path, memory: int) -> None:
     shutil.rmtree(work, ignore_errors=True)
 
 
-def main(source: str, output: str, row: str, peer: str, memory: str) -> None:
+def main(source: str, output: str, row: str, peer: str, memory: str, repeats: str) -> None:
     zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
     seconds = []
-    for _ in range(REPEATS + 1):  # The first imports the libraries and compiles the kernels.
+    for _ in range(int(repeats) + 1):  # The first imports the libraries and compiles the kernels.
         shutil.rmtree(Path(output, "c"), ignore_errors=True)
         began = time.perf_counter()
         {"script": script, "dask": with_dask, "cubed": with_cubed}[peer](row, Path(source), Path(output), int(memory))

@@ -1,6 +1,6 @@
 """Times a mean over time, a rechunk, `deskew` and `deconvolve`, each beside two peers. Needs the bench extra.
 
-usage: python benchmarks/arrays.py [mean] [rechunk] [deskew] [deconvolve] [scaling] [--results FILE]
+usage: python benchmarks/arrays.py [mean] [rechunk] [deskew] [deconvolve] [scaling] [--repeats N] [--results FILE]
 
 `scaling` runs the first two on cubes of one and ten times the budget, and notes each one's time and memory.
 
@@ -23,11 +23,12 @@ import array_peers
 import numpy as np
 import zarr
 from harness import machine, ours, remove
-from volumes import GPU
+from volumes import GPU, Kind, blosc, free_memory, microscope, open_array, repeated
 
 import tilewright as tw
 from tilewright.cluster.driver.open_pool import open_pool
 from tilewright.cluster.pools.pool import Pool
+from tilewright.tasks.compute.arrays import to_host
 
 MAP = (720, 1440) if GPU else (360, 720)
 MEMORY = 8 << 30 if GPU else 128 << 20  # Each worker's budget, and for a peer as much for each of our workers.
@@ -75,14 +76,14 @@ ROWS = {
 }
 
 
-def store(path: Path, shape: tuple[int, ...], chunks: tuple[int, ...], slab: Any, **options: Any) -> Path:
+def store(path: Path, length: int, chunks: tuple[int, ...], slab: Any, content: str = "microscope") -> Path:
     """An array in Blosc's LZ4 that repeats a slab along its first axis."""
+    base = path.with_name("slab.zarr")
+    remove(base)
     remove(path)
-    blosc = zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle")
-    array = zarr.create_array(path, shape=shape, chunks=chunks, dtype=slab.dtype, compressors=blosc, **options)
-    for start in range(0, shape[0], len(slab)):
-        array[start : start + len(slab)] = slab[: shape[0] - start]
-    return path
+    kind = Kind(blosc(typesize=slab.itemsize), chunks, slab.shape, slab.dtype.name, content)
+    open_array(base, kind).write(slab).result()
+    return repeated(base, path, length / len(slab))
 
 
 def cube(folder: Path, count: int) -> Path:
@@ -90,20 +91,22 @@ def cube(folder: Path, count: int) -> Path:
     random = np.random.default_rng(0)
     slab = (280 + 20 * np.sin(np.linspace(0, 9, MAP[1])) + random.normal(size=(16, *MAP))).round(2).astype("float32")
     slab[random.random(slab.shape) < 0.1] = np.nan
-    return store(folder / "source.zarr", (count, *MAP), (1, *MAP), slab, fill_value=np.nan)
+    return store(folder / "source.zarr", count, (1, *MAP), slab, "climate")
 
 
 def volume(folder: Path, shape: tuple[int, ...]) -> Path:
-    slab = np.random.default_rng(0).poisson(600 + 400 * np.sin(np.arange(shape[2]) / 9), (128, *shape[1:]))
-    return store(folder / "source.zarr", shape, (128,) * 3, slab.astype("uint16"))
+    """Blobs with shot noise."""
+    slab = to_host(microscope((128, *shape[1:])).astype("uint16"))
+    free_memory()
+    return store(folder / "source.zarr", shape[0], (128,) * 3, slab)
 
 
-def compare(name: str, pool: Pool, folder: Path) -> dict[str, Any]:
+def compare(name: str, pool: Pool, folder: Path, repeats: int) -> dict[str, Any]:
     """The median seconds of each side, and how many times as fast Tilewright is as the faster peer."""
     row, output, theirs = ROWS[name], folder / "ours.zarr", folder / "theirs.zarr"
     source = volume(folder, row.shape) if row.shape else cube(folder, MAPS)
     planning = {"chunks": row.chunks, "memory": MEMORY}
-    timed = ours(pool, source, output, row.step, array_peers.REPEATS + 1, planning=planning, memory=MEMORY)
+    timed = ours(pool, source, output, row.step, repeats + 1, planning=planning, memory=MEMORY)
     seconds = {"tilewright": statistics.median(timed.seconds[1:])}
     expected = zarr.open_array(output, mode="r")
     sample = tuple(slice(n // 4, n // 4 + 96) for n in expected.shape)
@@ -111,13 +114,18 @@ def compare(name: str, pool: Pool, folder: Path) -> dict[str, Any]:
         remove(theirs)
         theirs.mkdir()
         shutil.copy(output / "zarr.json", theirs)
-        words = source, theirs, name, peer, MEMORY * len(timed.result.devices)
+        words = source, theirs, name, peer, MEMORY * len(timed.result.devices), repeats
         printed = subprocess.check_output([sys.executable, array_peers.__file__, *map(str, words)], text=True)
         seconds[peer] = statistics.median(json.loads(printed.splitlines()[-1]))
         slack = row.tolerance * np.nanmax(expected[sample])
         np.testing.assert_allclose(zarr.open_array(theirs, mode="r")[sample], expected[sample], rtol=0, atol=slack)
     ratio = min(seconds[peer] for peer in row.peers) / seconds["tilewright"]
-    return {"MiB": zarr.open_array(source).nbytes >> 20, "seconds": seconds, "ratio": ratio}
+    return {
+        "MiB": zarr.open_array(source).nbytes >> 20,
+        "seconds": seconds,
+        "ratio": ratio,
+        "bottleneck": timed.result.bottleneck,
+    }
 
 
 def scaling(folder: Path) -> dict[str, Any]:
@@ -136,17 +144,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=[*ROWS, "scaling"])
     parser.add_argument("--memory-folder", default="/dev/shm")
+    parser.add_argument("--repeats", type=int, default=3, help="of each side, after one run that warms it")
     parser.add_argument("--results", type=Path, default=Path("arrays.json"))
     given, results = parser.parse_args(), machine()
-    for name in given.rows:
-        with tempfile.TemporaryDirectory(dir=given.memory_folder) as folder:
-            if name == "scaling":
-                results[name] = scaling(Path(folder))
-            else:
-                with contextlib.closing(open_pool(lambda: None)) as pool:
-                    results[name] = compare(name, pool, Path(folder))
-        print(name, results[name], flush=True)
-        given.results.write_text(json.dumps(results))
+    with contextlib.closing(open_pool(lambda: None)) as pool:
+        for name in given.rows:
+            with tempfile.TemporaryDirectory(dir=given.memory_folder) as temporary:
+                folder = Path(temporary)
+                results[name] = scaling(folder) if name == "scaling" else compare(name, pool, folder, given.repeats)
+            print(name, results[name], flush=True)
+            given.results.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":
