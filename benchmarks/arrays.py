@@ -31,7 +31,8 @@ from tilewright.cluster.pools.pool import Pool
 from tilewright.tasks.compute.arrays import to_host
 
 MAP = (720, 1440) if GPU else (360, 720)
-MEMORY = 8 << 30 if GPU else 128 << 20  # Each worker's budget, and for a peer as much for each of our workers.
+# Each worker's budget, and for a peer as much for each of our workers. On a GPU only the rechunk is held to it.
+MEMORY = 8 << 30 if GPU else 128 << 20
 MAPS = 4096 if GPU else 512
 SERIES = "-1,24,48"
 SCALING_MEMORY = 2 << 30 if GPU else 128 << 20
@@ -105,8 +106,9 @@ def compare(name: str, pool: Pool, folder: Path, repeats: int) -> dict[str, Any]
     """The median seconds of each side, and how many times as fast Tilewright is as the faster peer."""
     row, output, theirs = ROWS[name], folder / "ours.zarr", folder / "theirs.zarr"
     source = volume(folder, row.shape) if row.shape else cube(folder, MAPS)
-    planning = {"chunks": row.chunks, "memory": MEMORY}
-    timed = ours(pool, source, output, row.step, repeats + 1, planning=planning, memory=MEMORY)
+    memory = MEMORY if row.chunks or not GPU else None
+    planning = {"chunks": row.chunks, "memory": memory}
+    timed = ours(pool, source, output, row.step, repeats + 1, planning=planning, memory=memory)
     seconds = {"tilewright": statistics.median(timed.seconds[1:])}
     expected = zarr.open_array(output, mode="r")
     sample = tuple(slice(n // 4, n // 4 + 96) for n in expected.shape)

@@ -80,6 +80,11 @@ class FolderStaging(Staging):
         self.sync([key])
 
     def remove(self, key: str) -> None:
+        if removed := self._move_away(key):
+            disk.delete(removed)
+
+    def _move_away(self, key: str) -> str | None:
+        """Takes a file or folder out of the store at once. Returns where it is now, or None if there was none."""
         removed = self.temporary_path()
         path = self.store.path(key)
         try:
@@ -87,8 +92,8 @@ class FolderStaging(Staging):
             retrying(lambda: disk.rename(path, removed))
         except FileNotFoundError:
             self.check()
-        else:
-            disk.delete(removed)
+            return None
+        return removed
 
     def remove_all(self, keys: Sequence[str]) -> None:
         def remove_in_order(part: slice) -> None:
@@ -99,7 +104,11 @@ class FolderStaging(Staging):
         self.sync(keys)
 
     def remove_folder(self, folder: str) -> None:
-        self.remove(folder)
+        if removed := self._move_away(folder):
+            # A temporary array is as large as the output, and one thread frees only a few gigabytes a second.
+            files = (os.path.join(parent, name) for parent, _, names in os.walk(removed) for name in names)
+            list(threaded_map(disk.delete, files))
+            disk.delete(removed)
 
     def clear(self, folder: str, keep: Collection[str]) -> None:
         names = sorted(set(self.store.names(folder)).difference(keep))

@@ -7,6 +7,9 @@ from tilewright.tasks.chunkio.decoding import Decoder
 from tilewright.tasks.chunkio.encoding import Encoder
 
 _MAX_CHUNK_BYTES = 1 << 30
+# A GPU decodes each frame of these codecs serially, and so many times as slowly as a core does.
+_FRAMES_PER_CORE = {"zstd": 7, "gzip": 12, "zlib": 12}
+_LONG_FRAME_BYTES = 1 << 20  # Shorter chunks cost the CPU more to upload, one by one, than to decode.
 
 
 @runtime_checkable
@@ -18,6 +21,13 @@ class DeviceCodecs(Protocol):
 
     def encoder(self, layout: Layout) -> Encoder | None:
         """A new encoder for one lane."""
+
+
+def least_chunks_at_once(layout: Layout, cores: int) -> int:
+    """How many chunks a GPU must decode at once to keep up with so many cores."""
+    if layout.chunk_bytes < _LONG_FRAME_BYTES:
+        return 0
+    return cores * _FRAMES_PER_CORE.get(layout.compressor.name, 0)
 
 
 def gpu_handles(layout: Layout) -> bool:

@@ -55,11 +55,12 @@ class RichardsonLucy(Operation):
         def filtered(values: Array, spectrum: Array) -> Array:
             transformed = fft.rfftn(values, axes=axes)
             transformed *= spectrum
-            return fft.irfftn(transformed, lengths, axes=axes, overwrite_x=True)
+            return fft.irfftn(transformed, lengths, axes=axes, norm="forward", overwrite_x=True)
 
         kernel = xp.zeros(shape, self.dtype)
         kernel[Box.whole(self.psf.shape).slices()] = to_device_of(tile, self.psf.astype(self.dtype))
-        blur = fft.rfftn(xp.roll(kernel, tuple(-radius[axis] for axis in axes), axes), axes=axes)
+        # The spectra carry the inverse transform's factor, which saves a pass over each result.
+        blur = fft.rfftn(xp.roll(kernel, tuple(-radius[axis] for axis in axes), axes), axes=axes, norm="forward")
         unblur = blur.conj()
         del kernel
 

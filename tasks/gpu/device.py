@@ -66,6 +66,8 @@ class GpuDevice(Device):
         cp.cuda.runtime.memGetInfo()  # Makes the context. A Stream that cannot prints a second, misleading error.
         self.ring = PinnedRing()
         self._pool = cp.get_default_memory_pool()
+        self._pool.free_all_blocks()
+        self._callers_bytes = self._pool.total_bytes()  # With --inline, the caller's own arrays are in this pool too.
         self._streams: dict[str, Any] = {}  # By the name of their lane.
 
     def free_memory(self) -> int:
@@ -75,7 +77,7 @@ class GpuDevice(Device):
     def limit_memory(self, limit: int | None) -> None:
         if limit:
             self.release_memory()
-        self._pool.set_limit(size=limit or 0)
+        self._pool.set_limit(size=limit + self._callers_bytes if limit else 0)
 
     def release_memory(self) -> None:
         self._pool.free_all_blocks()
@@ -87,7 +89,8 @@ class GpuDevice(Device):
         super().close()
 
     def memory_held(self) -> dict[str, int]:
-        return {**super().memory_held(), "gpu": self._pool.total_bytes(), "pinned": self.ring.bytes_held}
+        on_gpu = self._pool.total_bytes() - self._callers_bytes
+        return {**super().memory_held(), "gpu": on_gpu, "pinned": self.ring.bytes_held}
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         # PyTorch's error, and CUDA's own, are no MemoryError.

@@ -16,6 +16,7 @@ from tilewright.tasks.passes.temporaries import Temporaries, with_chunks, with_i
 _READ_SHARE = 0.15  # Of the budget, for what one tile reads. The cache then has room for the next tile's too.
 _STRADDLING = 2  # A tile may read so much more where its edges fall inside chunks.
 _GOOD_CHUNK_BYTES = 64 << 10  # Smaller chunks cost more than a further pass would.
+_MAX_CHUNK_BYTES = 8 << 20  # One thread writes a chunk, so larger ones would leave the others idle.
 _CHUNKS_PER_READ = 256  # Under a small budget, chunks may be as small as this part of what a tile reads.
 _MAX_COPIES = 8  # Of one input.
 
@@ -102,7 +103,8 @@ def _with_suitable_inputs(stage: Stage, tile: Shape, budget: int, temporaries: T
                     break
                 chunks = smaller
             # The copy's own chunks are held several times on their way out.
-            while math.prod(chunks) * source.layout.dtype.itemsize > max_bytes / 4 and _shrunk(chunks, goal) != chunks:
+            most_bytes = min(max_bytes / 4, _MAX_CHUNK_BYTES)
+            while math.prod(chunks) * source.layout.dtype.itemsize > most_bytes and _shrunk(chunks, goal) != chunks:
                 chunks = _shrunk(chunks, goal)
             copies.append(temporaries.copy(name, source, chunks))
             source = temporaries.result_of(copies[-1])

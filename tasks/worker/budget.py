@@ -47,6 +47,7 @@ class Budget:
     prediction_bytes: int  # The size of the prediction cache.
     cache_slots: dict[str, int]  # How many chunks of each input are cached.
     load_batch: int  # The most chunks that a lane decodes at once.
+    decoder_bytes: int  # The memory for one lane's decoder of one input.
     store_batch: int  # The most chunks that a lane encodes at once.
     store_lanes: int  # How many lanes encode and write.
     tiles_ahead: int  # How many tiles may have their chunks loading or loaded before they are computed.
@@ -132,6 +133,7 @@ def divide_memory(
         prediction_bytes=prediction_bytes,
         cache_slots=cache_slots,
         load_batch=load_batch,
+        decoder_bytes=int(lane_bytes),
         store_batch=store_batch,
         store_lanes=store_lanes,
         tiles_ahead=tiles_ahead,

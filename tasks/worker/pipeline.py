@@ -13,7 +13,7 @@ thread of the last tile's own waits for its event and hands it on.
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 from tilewright.core.errors import FencedError
@@ -21,15 +21,14 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.checkpoint.sink import Sink
 from tilewright.storage.stores.retry import fatal_write_message
 from tilewright.storage.stream.emit import Emitter
-from tilewright.tasks.chunkio.decoding import CpuDecoder
 from tilewright.tasks.chunkio.device_codecs import DeviceCodecs
-from tilewright.tasks.chunkio.encoding import Encoder, host_encoder
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.compute.computation import Evaluate
 from tilewright.tasks.compute.context import Interrupted, StopSignal
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
-from tilewright.tasks.worker.budget import MAX_ENCODE_SHARE, BatchCost, Budget, divide_memory, least_memory
+from tilewright.tasks.worker.budget import least_memory
+from tilewright.tasks.worker.codec_choice import choose_codecs
 from tilewright.tasks.worker.computer import BuffersTooLarge, ComputedTile, Computer, TileMemoryError
 from tilewright.tasks.worker.input_guards import InputChanged
 from tilewright.tasks.worker.loader import Loader
@@ -86,16 +85,14 @@ class Pipeline:
         # Each lane has codecs of its own on the device. Where it has None, it uses the CPU's.
         layout = stage.target.layout
         codecs = device if isinstance(device, DeviceCodecs) and begin.codec_device != "cpu" else None
+        budget, decoders, encoder = choose_codecs(begin, stage, device, codecs, memory)
         self._decoders = [
-            {name: codecs.decoder(source.layout) if codecs else None for name, source in stage.input_arrays.items()}
+            {
+                name: codecs.decoder(source.layout) if codecs and decoders[name] else None
+                for name, source in stage.input_arrays.items()
+            }
             for _ in range(device.load_lanes)
         ]
-        decoders = self._decoders[0]
-        encoder = codecs.encoder(layout) if codecs and not stage.makes_tables else None
-        costs = {
-            name: (decoders[name] or CpuDecoder(device, source)).cost for name, source in stage.input_arrays.items()
-        }
-        budget, encoder = self._choose_budget_and_encoder(begin, memory, costs, encoder)
         self._encoders = [codecs.encoder(layout) if codecs and encoder else None for _ in range(budget.store_lanes)]
 
         decoding = (_describe_codec(source.layout, decoders[name]) for name, source in stage.input_arrays.items())
@@ -124,23 +121,6 @@ class Pipeline:
         self._lock = threading.Lock()  # Guards `_units`, and how far each of them has got.
         self._units: dict[int, Unit] = {}  # Those that have not ended, by number.
         self._hand_over_thread: threading.Thread | None = None  # The latest, if the computer runs ahead.
-
-    def _choose_budget_and_encoder(
-        self, begin: Begin, memory: int, decode_costs: Mapping[str, BatchCost], encoder: Encoder | None
-    ) -> tuple[Budget, Encoder | None]:
-        """Divides the memory. Returns the device's encoder too, unless the budget leaves it too little to be of use."""
-        budget_for = partial(
-            divide_memory,
-            self._stage,
-            begin.tiling,
-            self._device,
-            memory,
-            decode_costs,
-            remote_output=begin.staging.store.remote,
-        )
-        if encoder and encoder.cost(1) <= MAX_ENCODE_SHARE * memory:
-            return budget_for(encoder.cost), encoder
-        return budget_for(host_encoder(self._device, self._stage.target).cost), None
 
     def submit(self, work: Work) -> None:
         """Queues a unit."""

@@ -1,6 +1,7 @@
 """A PyTorch model on a worker: how it is loaded, and called on that worker's own arrays."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -105,8 +106,14 @@ class ScriptedNetwork(TorchNetwork):
         self._file = file
 
     def _open(self, device: str) -> None:
+        load = import_torch().jit.load
         with warnings.catch_warnings(action="ignore"):
-            module = import_torch().jit.load(self._file, map_location=device)
+            module = load(self._file, map_location="cpu")
+            if device != "cpu":
+                # Loading quantized weights onto a GPU crashes PyTorch.
+                if re.search(r"= (quantized::|aten::quantized_)", str(module.inlined_graph)):
+                    raise UnusableModelError("the model is quantized, and PyTorch runs such only with --device cpu.")
+                module = load(self._file, map_location=device)  # Unlike `to`, this moves the graph's constants too.
         require_evaluation_mode(traced_calls(module))
         self._forward = in_evaluation_mode(module, device)
 

@@ -39,7 +39,9 @@ def command(*words):
 @pytest.mark.parametrize("columns", [30, 47])
 def test_a_terminal_gets_whole_words_and_a_pipe_whole_lines(columns, tmp_path, capsys):
     write(source := tmp_path / "a-source-with-a-long-name-and-many-hyphens.zarr", noise((4, 4)), 2)
-    commands = [("run", source, source, "copy"), ("run", source, tmp_path / "o.zarr", "copy", "--dry-run", "--inline")]
+    # On a GPU the plan would show the free memory, which changes.
+    dry_run = ("run", source, tmp_path / "o.zarr", "copy", "--dry-run", "--inline", "--device", "cpu")
+    commands = [("run", source, source, "copy"), dry_run]
     for words in (*commands, ("ops", "deskew")):
         with terminal(columns) as lines:
             command(*words)

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet
 import pytest
-import rasterio
 import xarray
 from skimage.measure import regionprops_table
 from support import noise, run, snapshot, write
@@ -104,6 +103,7 @@ def test_physical_units_agree_with_scikit_image():
 
 @pytest.mark.parametrize("angle", [0, 30])
 def test_zones_of_a_raster_are_measured_on_the_map(angle):
+    rasterio = pytest.importorskip("rasterio")
     transform = rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000) @ rasterio.Affine.rotation(angle)
     profile = {"width": 3, "height": 2, "count": 1, "dtype": "uint8", "crs": "EPSG:32633", "transform": transform}
     with rasterio.open("zones.tif", "w", "GTiff", **profile) as file:

@@ -218,6 +218,7 @@ def test_a_window_by_name(weather, output):
 
 def test_export_takes_a_region_by_name(weather, tmp_path):
     tifffile = pytest.importorskip("tifffile")
+    pytest.importorskip("imagecodecs")
     invoke("export", weather, tmp_path / "box.ome.tif", "--region", "lon=2:9,time=1:2")
     assert_same(tifffile.imread(tmp_path / "box.ome.tif"), DATA[1, :, :, 2:9])
 

@@ -159,6 +159,30 @@ def test_the_gpu_encodes_zstd_in_a_small_budget_and_in_large_chunks(memory, chun
     assert_same(read(output), data)
 
 
+@pytest.mark.gpu
+def test_the_callers_own_arrays_are_outside_the_budget(source, output):
+    import cupy
+
+    own = cupy.ones(64 << 20, "uint8")
+    write(source, data := noise((64, 128, 128)), 32)
+    _, tally = run_job(job_of(source, output, tw.ops.copy), memory=16 << 20)
+    assert 0 < tally.memory["gpu"] <= 16 << 20
+    assert_same(read(output), data)
+    assert own.all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("memory", "codec_device", "place"),
+    [(None, "auto", "GPU"), ("256MiB", "auto", "CPU"), ("256MiB", "gpu", "GPU"), ("24MiB", "gpu", "CPU")],
+)
+def test_the_cpu_decodes_zstd_if_the_gpu_has_room_for_few_chunks(memory, codec_device, place, source, output):
+    write(source, data := noise((128, 512, 1024)) % 64, (1, 512, 1024))
+    result = run(source, output, tw.ops.copy, memory=memory, codec_device=codec_device)
+    assert result.codecs["decode"] == f"{place} (zstd)"
+    assert_same(read(output), data)
+
+
 def test_one_tile_without_memory_does_not_slow_the_others(source, output, tmp_path):
     @tw.task(halo=0)
     def picky(tile, context, *, log: str):

@@ -74,11 +74,19 @@ def test_a_changed_graph_needs_consent_and_the_same_one_resumes(name, source, ou
     def step(number):
         return tw.ops.infer(MODELS[name](number), window=8, output="a" if name == "exported names" else None)
 
+    options = {"device": "cpu"} if name == "quantized weights" else {}
     write(source, noise((8, 8), "float32"), 8)
-    run(source, output, step(2))
+    run(source, output, step(2), **options)
     first = read(output)
-    assert run(source, output, step(2)).objects.computed == 0
+    assert run(source, output, step(2), **options).objects.computed == 0
     with pytest.raises(tw.RefusedError, match=r"model.*--accept new-code"):
-        run(source, output, step(3))
-    run(source, output, step(3), overwrite=True)
+        run(source, output, step(3), **options)
+    run(source, output, step(3), overwrite=True, **options)
     assert not np.allclose(read(output), first)
+
+
+@pytest.mark.gpu
+def test_a_quantized_model_is_sent_to_the_cpu(source, output):
+    write(source, noise((8, 8), "float32"), 8)
+    with pytest.raises(tw.FailedError, match=r"quantized.*--device cpu"):
+        run(source, output, tw.ops.infer(MODELS["quantized weights"](2), window=8))
