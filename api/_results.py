@@ -71,19 +71,28 @@ class ResultViewer:
 
 
 def _chosen(outputs: list[OutputResult], which: int | str | None) -> OutputResult:
-    """The output with this position, or with these names in its path. With neither, the only one."""
-    if isinstance(which, str):
-        # A name may lack its suffix, as the {name} of a pattern does.
-        endings = [f"/{which.strip('/')}{ending}" for ending in ("/", ".")]
-        matches = [output for output in outputs if f"/{output.path}/".endswith(endings[0])]
-        matches = matches or [output for output in outputs if any(each in f"/{output.path}/" for each in endings)]
+    """The output with this position, or with this name in its path. With neither, the only one."""
+    if which is None:
+        matches = outputs
+    elif isinstance(which, str):
+        matches = _named(outputs, which)
     else:
-        matches = outputs if which is None else outputs[which:][:1] if which >= -len(outputs) else []
+        matches = [outputs[which]] if -len(outputs) <= which < len(outputs) else []
     if len(matches) != 1:
         paths = format_first_few([output.path for output in outputs], len(outputs))
         problem = f"There are {len(outputs):,} outputs" if which is None else f"{which!r} fits {len(matches):,} outputs"
         raise RefusedError(f"{problem}. Give `open` the position of one, or a name in its path: {paths}.")
     return matches[0]
+
+
+def _named(outputs: list[OutputResult], name: str) -> list[OutputResult]:
+    """The outputs whose paths end in this name, or else those that have it anywhere. It may span several folders."""
+    name = name.strip("/")
+    whole = f"/{name}/"
+    stem = f"/{name}."  # A name may lack its suffix, as the {name} of a pattern does.
+    paths = [(f"/{output.path}/", output) for output in outputs]
+    at_end = [output for path, output in paths if path.endswith(whole)]
+    return at_end or [output for path, output in paths if whole in path or stem in path]
 
 
 def _describe(output: OutputResult, result: Result) -> str:

@@ -1,6 +1,5 @@
 """What a run would do, found without writing anything."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Shape
 from tilewright.core.result import Result
 from tilewright.tasks.compute.chain import ChainTables
-from tilewright.tasks.compute.job import Job, Stage
+from tilewright.tasks.compute.job import Job
 from tilewright.tasks.compute.tiling import Tiling
 from tilewright.tasks.planning.request import PlannedJob
 
@@ -80,28 +79,41 @@ def _audited(job: Job, pool: Pool, control: SuspendControl) -> tuple[RunStats, i
 
 def _plan(job: Job, stats: RunStats, settings: EngineSettings, gpu: bool) -> dict[str, Any]:
     """One job's part of the plan."""
-    layout, tilings = job.output.metadata.layout, [tiling_for(stage, settings, gpu=gpu) for stage in job.stages]
+    layout = job.output.metadata.layout
     described = layout.describe()
-    lasting = [pair for pair in zip(tilings, job.stages, strict=True) if not pair[1].target.is_temporary]
+    tilings = [tiling_for(stage, settings, gpu=gpu) for stage in job.stages]
+    temporaries = [
+        (counts.total - counts.outside) * stage.target.layout.chunk_bytes
+        for stage, counts in zip(job.stages, stats.stages, strict=True)
+        if stage.target.is_temporary
+    ]
     plan = {
         **{key: described[key] for key in ("shape", "dtype", "chunks", "shards", "zarr_format", "compressor")},
         "bytes": math.prod(layout.shape) * layout.dtype.itemsize,
-        "tile": list(next(filter(None, itertools.starmap(_pixel_tile, lasting)), ())),
-        "passes": 1 + sum(stage.target.is_temporary for stage in job.stages),
-        "temporary_bytes": sum(
-            (counts.total - counts.outside) * stage.target.layout.chunk_bytes
-            for stage, counts in zip(job.stages, stats.stages, strict=True)
-            if stage.target.is_temporary
-        ),
-        "tiles": sum(len(tiling.pending(stage.done)) for tiling, stage in zip(tilings, stats.stages, strict=True)),
+        "tile": list(_shown_tile(job, tilings)),
+        "passes": 1 + len(temporaries),
+        "temporary_bytes": sum(temporaries),
+        "tiles": _pending_tiles(job, stats, tilings),
     }
-    if job.file:  # Its first stage has a table for each tile, and the last only joins those.
-        plan |= {"table": True, "tiles": int((~stats.stages[0].done).sum())}
+    if job.file:
+        plan["table"] = True
     return plan
 
 
-def _pixel_tile(tiling: Tiling, stage: Stage) -> Shape | None:
-    """A stage's tile in pixels. Of those that make tables, only one that calls a task has such a tile."""
-    if isinstance(stage.computation, ChainTables):
-        return stage.computation.tile
-    return None if stage.makes_tables else tiling.tile
+def _shown_tile(job: Job, tilings: Sequence[Tiling]) -> Shape:
+    """The tile in pixels of the first stage that has one and is no temporary pass. Empty if there is no such stage."""
+    for stage, tiling in zip(job.stages, tilings, strict=True):
+        if stage.target.is_temporary:
+            continue
+        if isinstance(stage.computation, ChainTables):
+            return stage.computation.tile  # Its tiling counts tables, not pixels.
+        if not stage.makes_tables:
+            return tiling.tile
+    return ()
+
+
+def _pending_tiles(job: Job, stats: RunStats, tilings: Sequence[Tiling]) -> int:
+    """How many tiles a run would compute."""
+    if job.file:  # Its first stage has a table for each tile, and the last only joins those.
+        return int((~stats.stages[0].done).sum())
+    return sum(len(tiling.pending(stage.done)) for tiling, stage in zip(tilings, stats.stages, strict=True))
