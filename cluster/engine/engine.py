@@ -110,7 +110,7 @@ class Engine:
 
     def _check_halos(self, review: Review, packed_stage: PackedStage) -> None:
         """Checks the halos of the user's tasks, as if all were in one pass."""
-        stage = self._job.checked_stage or (self._job.unordered_stages or self._job.stages)[0]
+        stage = self._job.halo_check_stage or self._job.stages[0]
         if stage is not self._job.stages[0]:
             packed_stage = PackedStage.of(stage)
         listing = review.auditor.listing(stage.inputs[SOURCE])

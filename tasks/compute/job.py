@@ -247,8 +247,8 @@ class Job:
     stages: tuple[Stage, ...]
     finish: Callable[[Staging, InterruptCheck], None] | None = None  # Called after the stages, before "complete".
     file: JobFile | None = None  # The file that `finish` writes.
-    # The stages of its steps, before they are split into passes or their axes reordered. Options follow their order.
-    unordered_stages: tuple[Stage, ...] = ()
-    checked_stage: Stage | None = None  # Stands for the stages in the check of halos, if not the first has every task.
+    # The stages before they are split into passes or their axes reordered. Remedies name options in their order.
+    step_stages: tuple[Stage, ...] = ()
+    halo_check_stage: Stage | None = None  # One stage with all its tasks, to check their halos on. None is the first.
     # The same job as it began, in format 1 or as a trial, if --overwrite replaces that for new code.
     replaces: "Job | None" = None

@@ -69,7 +69,7 @@ def layout_remedy(
     job: Job, replan: Callable[[Alternative], Sequence[Stage]], preferred_budget: int, max_budget: int
 ) -> str | None:
     """A sentence that names chunks or a tile with which the job fits the preferred budget, or else the largest."""
-    stages = job.unordered_stages or job.stages
+    stages = job.step_stages or job.stages
     first, output = stages[0], next((stage for stage in stages if not stage.target.folder), None)
     operations = chain.operations if (chain := chain_of(first.computation)) else ()
     tile = next((operation.tile for operation in operations if operation.tile and not operation.owns_tile), None)

@@ -180,7 +180,7 @@ class Planner:
         output = plan_image(pair, main, output, self.pyramid)
         assemble_for = functools.partial(self._assemble, store, output, stages, identity, select, tile)
         job = assemble_for(None) if pair.reading.format_1 else _with_passes_as_begun(assemble_for, self._budget)
-        job = replace(job, checked_stage=stage_to_check(steps, job_chain, stages))
+        job = replace(job, halo_check_stage=stage_to_check(steps, job_chain, stages))
         return self._format_1.recognising(job, planned.step_input, main), tile, output
 
     def _open(self, pair: ArrayPair, inputs: Mapping[str, Location]) -> tuple[OpenedArray, dict[str, OpenedArray]]:
@@ -267,7 +267,7 @@ class Planner:
             result.from_source,
             budget,
         )
-        return replace(job, output=replace(job.output, run_outputs=self.run_outputs), unordered_stages=tuple(of_steps))
+        return replace(job, output=replace(job.output, run_outputs=self.run_outputs), step_stages=tuple(of_steps))
 
     def _resolve(self, step_input: StepInput) -> dict[str, ResolvedStep]:
         """The resolved steps. Arrays that differ only in shape share them, unless a step looks at that."""

@@ -50,10 +50,11 @@ def _part(job: JobChain, source: Source, start: int, stop: int) -> JobChain:
     return replace(job, sources=sources, chain=Chain(job.chain.descriptions[start], operations))
 
 
-def stage_to_check(steps: Sequence[ResolvedStep], job: JobChain, stages: Sequence[Stage]) -> Stage | None:
-    """The stage on which to check the halos of tasks, if some follow a step that needs the whole array.
+def stage_to_check(steps: Sequence[ResolvedStep], job: JobChain, stages: Sequence[Stage]) -> Stage:
+    """The stage on which to check the halos of tasks. That is the first of the steps' stages, if it has them all.
 
-    Their input does not exist yet. So they are checked on what the chain gives without that step's own stages.
+    The input of a task that follows a step that needs the whole array does not exist yet. So such tasks are checked on
+    what the chain gives without that step's own stages.
     """
     is_cut = any(step.ends_chain for step in steps[:-1])
-    return single_stage(job)[0] if is_cut and code_uses_of(stages[1:]) else None
+    return single_stage(job)[0] if is_cut and code_uses_of(stages[1:]) else stages[0]
