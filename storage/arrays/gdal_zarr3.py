@@ -1,8 +1,8 @@
 """Reads GDAL's dialect of Zarr 3, which zarr-python refuses."""
 
-import base64
-import struct
 from typing import Any
+
+from tilewright.storage.arrays.codecs.fill_attribute import encode_float_fill
 
 _ONLY_COMPRESSORS: tuple[list[str], ...] = ([], ["gzip"], ["blosc"], ["zstd"])
 
@@ -23,6 +23,6 @@ def conforming(document: dict[str, Any]) -> dict[str, Any]:
     if [codec.get("name") if isinstance(codec, dict) else codec for codec in codecs] in _ONLY_COMPRESSORS:
         document = document | {"codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, *codecs]}
         if isinstance(fill, int | float):  # Only GDAL reads such an array, and takes its fill value for no-data.
-            stated = base64.b64encode(struct.pack("<d", fill)).decode() if data_type.startswith("float") else fill
+            stated = encode_float_fill(fill) if data_type.startswith("float") else fill
             document["attributes"] = {"_FillValue": stated} | attributes
     return document

@@ -6,11 +6,9 @@ spelling that GDAL takes, such as -3.40282e+38 for the least float32, or 1.#QNAN
 Only steps that leave the values as they are, such as `copy` and `select`, keep several no-data values.
 """
 
-import base64
 import contextlib
 import math
 import re
-import struct
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.errors import RefusedError
+from tilewright.storage.arrays.codecs.fill_attribute import decode_float_fill
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.conventions.packing import count_dtype
 
@@ -42,8 +41,7 @@ def masked_value(metadata: Metadata) -> float | None:
 def _attribute_number(value: Any) -> float | None:
     """The number that an attribute states, if it does. In Zarr 3, xarray stores a float as base64."""
     if isinstance(value, str):
-        with contextlib.suppress(ValueError, struct.error):
-            (value,) = struct.unpack("<d", base64.b64decode(value, validate=True))
+        return decode_float_fill(value)
     return value if isinstance(value, int | float) else None
 
 

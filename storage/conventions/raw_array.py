@@ -1,11 +1,13 @@
 """Arrays of any type in an xarray or GDAL store, and the references from a variable to its coordinates."""
 
+import contextlib
 import functools
 import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Container, Iterable
+import warnings
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +99,18 @@ class RawArray:
 def read_array_if_valid(store: Store) -> RawArray | None:
     """The array at a path, or None if there is none or its metadata is damaged."""
     return none_if_invalid(functools.partial(RawArray.read, store))
+
+
+@contextlib.contextmanager
+def refusing_damage(coordinate: RawArray) -> Iterator[None]:
+    """Turns a failure to decode a coordinate into a refusal that names it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (OSError, RefusedError):
+        raise
+    except Exception as error:  # zarr-python raises many kinds.
+        raise RefusedError(f"Cannot read the coordinate {coordinate.store}: {error}. Restore it.") from None
 
 
 def referenced_arrays(attributes: Document) -> list[str]:

@@ -1,22 +1,20 @@
 """The CF attributes of a NetCDF, HDF5 or N5 array that say what its values mean, in the form that Zarr has them."""
 
-import base64
 import math
-import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.core.errors import RefusedError
+from tilewright.storage.arrays.codecs.fill_attribute import encode_float_fill
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE, can_represent
+from tilewright.storage.conventions.packing import PACKING_ATTRIBUTES, UNPACKED_DTYPE_ATTRIBUTE
 
-UNPACKED_DTYPE = "tilewright:unpacked_dtype"  # JSON loses the type of a scale, which decides that of the values.
 _SCALING = ("scale_factor", "add_offset")
-_PACKING = (*_SCALING, "_Unsigned")
 _MISSING = (FILL_VALUE_ATTRIBUTE, "missing_value")
-VALUE_ATTRIBUTES = (*_PACKING, *_MISSING, UNPACKED_DTYPE)
+VALUE_ATTRIBUTES = (*PACKING_ATTRIBUTES, *_MISSING, UNPACKED_DTYPE_ATTRIBUTE)
 _HDF4_CALIBRATION = ("calibrated_nt", "scale_factor_err", "add_offset_err")  # HDF4 writes them with its scale.
 
 
@@ -33,7 +31,7 @@ def dataset_value_attributes(stated: Mapping[str, Any], dtype: np.dtype[Any], so
     No reader defines what they mean there, so what is in doubt is refused. A missing value is rounded to the
     dataset's type, since h5py and JSON store a plain number as a double.
     """
-    for name in _PACKING:
+    for name in PACKING_ATTRIBUTES:
         if misspelt := [other for other in stated if other != name and str(other).lower() == name.lower()]:
             raise RefusedError(
                 f"{source} has {misspelt[0]}, so its values may be packed by another rule than the CF conventions'. "
@@ -45,7 +43,7 @@ def dataset_value_attributes(stated: Mapping[str, Any], dtype: np.dtype[Any], so
         if not all(isinstance(marker, int | float) and _can_occur(marker, dtype, stated) for marker in markers):
             raise RefusedError(f"{source} has the {name} {markers}, which {dtype.name} cannot hold. Correct it.")
         rounded[name] = np.array(markers, dtype).tolist() if dtype.kind == "f" else markers
-    known = {name: stated[name] for name in (*_PACKING, *_HDF4_CALIBRATION) if name in stated}
+    known = {name: stated[name] for name in (*PACKING_ATTRIBUTES, *_HDF4_CALIBRATION) if name in stated}
     values = value_attributes(known | rounded, dtype, source)
     if isinstance(units := stated.get("units"), str | bytes):
         values.attributes["units"] = decode_text(units)
@@ -66,7 +64,7 @@ def value_attributes(stated: Mapping[str, Any], dtype: np.dtype[Any], source: st
         exact = (marker for marker in others if can_represent(dtype, marker) and dtype.type(marker).item() == marker)
         return ValueAttributes(attributes, next(exact, None))
     if dtype.kind == "f":
-        attributes[FILL_VALUE_ATTRIBUTE] = base64.b64encode(struct.pack("<d", fills[0])).decode()
+        attributes[FILL_VALUE_ATTRIBUTE] = encode_float_fill(fills[0])
         return ValueAttributes(attributes, fills[0])
     fill = attributes[FILL_VALUE_ATTRIBUTE] = np.array(int(fills[0])).astype(dtype).item()  # 255 is int8's -1.
     return ValueAttributes(attributes, fill)
@@ -92,7 +90,7 @@ def _packing(stated: Mapping[str, Any], dtype: np.dtype[Any], source: str) -> Do
         )
     is_single = "scale_factor" in numbers and all(number.dtype.str[1:] == "f4" for number in numbers.values())
     if is_single and not ("add_offset" in numbers and dtype.kind in "iu" and dtype.itemsize == 4):
-        attributes[UNPACKED_DTYPE] = "float32"
+        attributes[UNPACKED_DTYPE_ATTRIBUTE] = "float32"
     if "_Unsigned" in stated:
         flag = np.ravel(stated["_Unsigned"]).tolist()
         if len(flag) != 1 or not isinstance(flag[0], str | bytes):

@@ -1,9 +1,8 @@
 """Makes the arrays of an output dataset that no job computes: copied as they are, or moved to a new grid."""
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from tilewright.storage.conventions.datasets.conversion import convert_format
 from tilewright.storage.conventions.datasets.slicing import SlicedArray, slice_array
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.raster_attributes import moved_grid_mapping
-from tilewright.storage.conventions.raw_array import RawArray
+from tilewright.storage.conventions.raw_array import RawArray, refusing_damage
 
 # The attributes of a coordinate that do not carry over to new values.
 _STALE_AFTER_RESAMPLING = ("bounds", "climatology", "_FillValue", "missing_value", "resolution", XARRAY_NAMES)
@@ -90,12 +89,12 @@ def regrid_coordinate(array: RawArray, changes: DimensionChanges, dimensions: Se
     resampling = own_changes[0]
     if all(change and change.axis.picks for change in own_changes):
         picked = {name: change for name, change in changes.items() if change}
-        with _refusing_damage(array):
+        with refusing_damage(array):
             dropped = [name for name, change in picked.items() if change.is_dropped]
             return slice_array(array, {name: change.axis.indices for name, change in picked.items()}, dropped)
     if len(array.dimensions) > 1 or resampling is None or resampling.is_dropped or resampling.axis.is_mixed:
         return None
-    with _refusing_damage(array):
+    with refusing_damage(array):
         values = array.load()[...]
     resampled = _resample(values, resampling)
     if resampled is None and _is_longitude(array):
@@ -133,17 +132,6 @@ def _plane(dimensions: Sequence[str | None]) -> Sequence[str | None]:
     if "y" in named and "x" in named:
         return named["y"], named["x"]
     return dimensions[-2:] if len(dimensions) > 1 else ("y", "x")
-
-
-@contextlib.contextmanager
-def _refusing_damage(array: RawArray) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except OSError:
-        raise
-    except Exception as error:  # zarr-python raises many kinds.
-        raise RefusedError(f"Cannot read the coordinate {array.store}: {error}") from None
 
 
 def _resample(values: NDArray[Any], resampling: Resampling) -> NDArray[np.float64] | None:

@@ -1,8 +1,6 @@
 """What an array's metadata and coordinates say of where its pixels lie."""
 
 import contextlib
-import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,7 +20,7 @@ from tilewright.storage.conventions.grids.crs import StatedCrs, find_crs
 from tilewright.storage.conventions.packing import packing_of
 from tilewright.storage.conventions.placement import Placement
 from tilewright.storage.conventions.raster_attributes import CONTROL_POINTS, points_of_grid_mapping
-from tilewright.storage.conventions.raw_array import RawArray
+from tilewright.storage.conventions.raw_array import RawArray, refusing_damage
 from tilewright.storage.conventions.space import Coordinates, find_directions
 from tilewright.storage.stores.store import Store
 
@@ -125,7 +123,7 @@ class StatedGrid:
         require_finished(array)
         if array.document["shape"] != [self.shape[axis]]:
             raise RefusedError(f"The coordinate {array.store} does not have the length of {self.store}. Mend it.")
-        with _refusing_damage(array):
+        with refusing_damage(array):
             return array, np.asarray(array.load()[...])
 
     def coordinate(self, axis: int) -> Coordinate | None:
@@ -206,7 +204,7 @@ def unpacked(array: RawArray, stored: NDArray[Any]) -> NDArray[Any]:
 
 def _first_and_last(array: RawArray) -> NDArray[Any]:
     """The first and the last value of a coordinate. One for each pixel may be large, so only their chunks are read."""
-    with _refusing_damage(array):
+    with refusing_damage(array):
         keys = array.chunk_keys()
         chunks = {key: data for key in {keys[0], keys[-1]} if (data := array.read_chunk(key)) is not None}
         opened = open_in_memory(array.document, chunks)
@@ -233,15 +231,3 @@ def _decoded(array: RawArray, stored: NDArray[Any], name: str | None) -> Coordin
     unit = str(attributes.get("units") or "")
     longitude = is_longitude(name) or is_longitude(attributes.get("standard_name")) or unit.lower().endswith("east")
     return Coordinate(values, unit, attributes.get("calendar"), rounding * abs(scale), longitude)
-
-
-@contextlib.contextmanager
-def _refusing_damage(array: RawArray) -> Iterator[None]:
-    """Turns a failure to decode a coordinate into a refusal that names it."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except (OSError, RefusedError):
-        raise
-    except Exception as error:  # zarr-python raises many kinds.
-        raise RefusedError(f"Cannot read the coordinate {array.store}: {error}. Restore it.") from None

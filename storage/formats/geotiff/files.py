@@ -14,7 +14,7 @@ from tilewright.core.errors import RefusedError
 from tilewright.storage.stores.folder import FolderStore, version_of
 from tilewright.storage.stores.store import ABSENT, Extent, Version
 
-TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # TIFF and BigTIFF, in either byte order.
 _TIME_RESOLUTION_NS = 2 * 10**9  # Of the coarsest file systems.
 _ERDAS_SIGNATURE = b"EHFA_HEADER_TAG"
 

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from tilewright.core.errors import none_if_invalid
 from tilewright.core.grid import Box
-from tilewright.storage.formats.cf_attributes import UNPACKED_DTYPE, VALUE_ATTRIBUTES, value_attributes
+from tilewright.storage.conventions.packing import UNPACKED_DTYPE_ATTRIBUTE
+from tilewright.storage.formats.cf_attributes import VALUE_ATTRIBUTES, value_attributes
 from tilewright.storage.formats.netcdf.header import NetcdfVariable
 
 
@@ -44,7 +45,7 @@ def unpacked_coordinate(variable: NetcdfVariable) -> NetcdfVariable:
     """
     stated = variable.attributes
     values = none_if_invalid(lambda: value_attributes(stated, variable.dtype, ""))  # It is refused when it is opened.
-    if values is None or UNPACKED_DTYPE not in values.attributes or variable.dtype.kind not in "iuf":
+    if values is None or UNPACKED_DTYPE_ATTRIBUTE not in values.attributes or variable.dtype.kind not in "iuf":
         return variable
     kind = {"true": "u", "false": "i"}.get(values.attributes.get("_Unsigned", ""))
 

@@ -22,6 +22,7 @@ from tilewright.core.formatting import format_shape
 from tilewright.core.grid import Box
 from tilewright.storage.formats.array_file import ArrayFile, FileStamps, choose_chunks, import_optional
 from tilewright.storage.formats.geotiff.attributes import page_attributes, page_fill
+from tilewright.storage.formats.geotiff.files import TIFF_SIGNATURES
 from tilewright.storage.formats.raw import RawReader
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.formats.tiff import tags
@@ -51,7 +52,7 @@ class TiffImage(ArrayFile):
 
     format_name = "TIFF"
     suffixes = (".tif", ".tiff", ".btf", ".tf2", ".tf8")
-    signatures = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # TIFF and BigTIFF, in either byte order.
+    signatures = TIFF_SIGNATURES
     takes_inner_path = True
 
     def __init__(self, path: str, inner_path: str = "", *, single_file: bool = False) -> None:
