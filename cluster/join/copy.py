@@ -27,7 +27,7 @@ from tilewright.cluster.join.errors import CannotTakePart
 from tilewright.cluster.join.following import MAX_NODE_FAILURES, Follower
 from tilewright.cluster.join.leading import HeadDidNotStart, Leader, LeaseLost, Setback
 from tilewright.cluster.join.meeting_place import MeetingPlace
-from tilewright.cluster.join.notice import Notice, OtherJobError, PlanDigests, own_batch
+from tilewright.cluster.join.notice import DriverNotice, OtherJobError, PlanDigests, own_batch
 from tilewright.cluster.join.offer import Offer, require_token
 from tilewright.cluster.join.shared_progress import MirroredProgress, StageProgress
 from tilewright.core.control import PREEMPTION_REASON, SuspendControl
@@ -139,11 +139,11 @@ class Copy:
         follower.leave()
         return self._lead(lease, notice, offer)
 
-    def _is_bound_by(self, notice: Notice, holder: Holder) -> bool:
+    def _is_bound_by(self, notice: DriverNotice, holder: Holder) -> bool:
         """Whether an outcome ends this copy. One from before its start does not, unless it was queued by then."""
         assert notice.outcome
         is_complete = notice.outcome["state"] == "complete"
-        earlier, earlier_notice = self._earlier_holder, Notice.of(self._earlier_holder)
+        earlier, earlier_notice = self._earlier_holder, DriverNotice.of(self._earlier_holder)
         if earlier and earlier_notice and earlier_notice.outcome and earlier.staging == holder.staging:
             # That the output was complete says nothing of the sources now.
             return not is_complete and own_batch() in notice.batches and self._digests.agrees_with(notice)
@@ -155,7 +155,7 @@ class Copy:
             return False
         return True
 
-    def _adopt_outcome(self, notice: Notice, holder: Holder) -> Result:
+    def _adopt_outcome(self, notice: DriverNotice, holder: Holder) -> Result:
         """Returns or raises as the driver did."""
         assert notice.outcome
         self.ended_with_all = True
@@ -164,7 +164,7 @@ class Copy:
         log.info(f"The driver ({holder}) has completed the job.")
         return result
 
-    def _require_compatible(self, notice: Notice, holder: Holder) -> None:
+    def _require_compatible(self, notice: DriverNotice, holder: Holder) -> None:
         """Refuses a driver with other versions, another token or another job."""
         for plans_left in reversed(range(_PLANS)):
             try:
@@ -177,14 +177,14 @@ class Copy:
             self._plan_is_fresh = False
             self._plan()
 
-    def _opening_notice(self, last: Notice | None, offer: Offer) -> Notice:
+    def _opening_notice(self, last: DriverNotice | None, offer: Offer) -> DriverNotice:
         """What this copy posts as it takes the lease."""
-        last = last if last and not last.outcome else Notice()
+        last = last if last and not last.outcome else DriverNotice()
         batches = list(dict.fromkeys(filter(None, [*last.batches, own_batch()])))
-        notice = Notice(gpu=offer.gpus > 0, batches=batches, setbacks=last.setbacks)
+        notice = DriverNotice(gpu=offer.gpus > 0, batches=batches, setbacks=last.setbacks)
         return self._digests.added_to(notice).signed(self._token)
 
-    def _lead(self, lease: Lease, notice: Notice, offer: Offer) -> Result | None:
+    def _lead(self, lease: Lease, notice: DriverNotice, offer: Offer) -> Result | None:
         """Drives. Returns None if another copy must, and this one can go on as a follower."""
         leader = Leader(self._place, lease, notice, offer, self._settings, self._display)
         try:

@@ -6,7 +6,7 @@ import time
 
 from tilewright.cluster.join.errors import CannotTakePart, RayFailed
 from tilewright.cluster.join.network import NETWORK_VARIABLE, address_seen_by
-from tilewright.cluster.join.notice import Notice
+from tilewright.cluster.join.notice import DriverNotice
 from tilewright.cluster.join.offer import Offer
 from tilewright.cluster.ray.node import Node
 from tilewright.storage.checkpoint.lease import TAKEOVER_SECONDS, Holder
@@ -37,7 +37,7 @@ class Follower:
         """Whether its node is up."""
         return bool(self._node and self._node.address and not self._node.cause_of_end)
 
-    def follow(self, notice: Notice, driver: Holder) -> None:
+    def follow(self, notice: DriverNotice, driver: Holder) -> None:
         """Sees to it that a node is in this driver's cluster, or on its way there. It is called often."""
         if driver.staging != self._driver:
             self.leave()

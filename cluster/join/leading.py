@@ -14,7 +14,7 @@ from tilewright.cluster.engine.settings import EngineSettings
 from tilewright.cluster.engine.stage_runner import SetupError
 from tilewright.cluster.join.errors import RayFailed
 from tilewright.cluster.join.meeting_place import MeetingPlace
-from tilewright.cluster.join.notice import Notice, PlanDigests
+from tilewright.cluster.join.notice import DriverNotice, PlanDigests
 from tilewright.cluster.join.offer import Offer
 from tilewright.cluster.join.shared_progress import RecordedProgress
 from tilewright.cluster.ray.pool import RayPool
@@ -60,7 +60,7 @@ class Leader:
         self,
         place: MeetingPlace,
         lease: Lease,
-        notice: Notice,
+        notice: DriverNotice,
         offer: Offer,
         settings: EngineSettings,
         display: Progress,

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import xxhash
 
-from tilewright.cluster.join.notice import Notice
+from tilewright.cluster.join.notice import DriverNotice
 from tilewright.core.control import PAUSE_REASON, InterruptCheck, suspension
 from tilewright.core.errors import FencedError, HeldError
 from tilewright.core.result import error_result
@@ -57,7 +57,7 @@ class MeetingPlace:
         self._changed_at = time.monotonic()
         self._looked_at = -math.inf
 
-    def look(self) -> Notice | None:
+    def look(self) -> DriverNotice | None:
         """Reads the lease again, and returns its notice."""
         holder = self.holder.reread() if self.holder else latest_holder(self.store)
         self.has_seen_life |= holder != self.holder and self._looked_at > -math.inf
@@ -65,14 +65,14 @@ class MeetingPlace:
         if holder != self.holder:
             self.holder = holder
             self._changed_at = self._looked_at
-        return Notice.of(holder)
+        return DriverNotice.of(holder)
 
     @property
     def is_vacant(self) -> bool:
         """Whether the last `look` found no driver, or one that has ended or has been silent for long."""
         return self.holder is None or self.holder.has_ended or self._looked_at - self._changed_at >= TAKEOVER_SECONDS
 
-    def take(self, notice: Notice, interrupt: InterruptCheck) -> Lease | None:
+    def take(self, notice: DriverNotice, interrupt: InterruptCheck) -> Lease | None:
         """Takes the vacant lease, and posts a notice in it. None if another process has been quicker."""
         try:
             lease = Lease(self.store, RunStatus(notice=notice.encode()), interrupt, waited_for=self.holder)
@@ -99,7 +99,7 @@ class MeetingPlace:
         """Removes what copies have left, once a run without --join has completed their output."""
         with contextlib.suppress(OSError):
             self.look()
-            if self.holder and not self.holder.seems_live and (lease := self.take(Notice(), lambda: None)):
+            if self.holder and not self.holder.seems_live and (lease := self.take(DriverNotice(), lambda: None)):
                 self.remove(lease)
 
     def pause_copies(self, interrupt: InterruptCheck) -> bool:

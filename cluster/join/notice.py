@@ -1,8 +1,8 @@
 """What the driver tells the other copies, in the lease that they all watch.
 
-The lease file's `notice` has the fields of `Notice`. `versions` are those of Tilewright, Ray and Python. `jobs`, the up
-to eight `samples`, and the `signature` of those three fields and `address` are HMAC-SHA256 under the token. `setbacks`
-counts hand-overs after a storage error or a failed set-up. `outcome` is as `--json` prints it.
+The lease file's `notice` has the fields of `DriverNotice`. `versions` are those of Tilewright, Ray and Python. `jobs`,
+the up to eight `samples`, and the `signature` of those three fields and `address` are HMAC-SHA256 under the token.
+`setbacks` counts hand-overs after a storage error or a failed set-up. `outcome` is as `--json` prints it.
 
 The driver's address is signed with the token. So whoever can write the store cannot send the copies to an address that
 no driver with that token has had.
@@ -34,7 +34,7 @@ class OtherJobError(RefusedError):
 
 
 @dataclass(frozen=True)
-class Notice:
+class DriverNotice:
     """A driver's notice. Its signature covers the versions, the jobs and the address."""
 
     versions: dict[str, str] = field(default_factory=dict)  # Of all that must be equal on every node.
@@ -49,7 +49,7 @@ class Notice:
     outcome: Document | None = None  # The `Result` that ends every copy, once there is one.
 
     @classmethod
-    def of(cls, holder: Holder | None) -> "Notice | None":
+    def of(cls, holder: Holder | None) -> "DriverNotice | None":
         """The notice in a lease, if it has one. Of another version's, it takes the fields that this one knows."""
         if not (holder and holder.status.notice):
             return None
@@ -60,7 +60,7 @@ class Notice:
         """The notice as the lease holds it."""
         return asdict(self)
 
-    def signed(self, token: str) -> "Notice":
+    def signed(self, token: str) -> "DriverNotice":
         """The notice with its signature under a token."""
         return replace(self, signature=_keyed_digest(token, [self.versions, self.jobs, self.samples, self.address]))
 
@@ -101,13 +101,13 @@ class PlanDigests:
                 by_output[each.path] = _keyed_digest(token, [record.sources, record.identity, record.stages])
         return cls(by_output, _keyed_digest(token, by_output))
 
-    def added_to(self, notice: Notice) -> Notice:
+    def added_to(self, notice: DriverNotice) -> DriverNotice:
         """The notice of a driver with this plan, unsigned."""
         outputs = [path for path, digest in self.by_output.items() if digest]
         samples = {path: self.by_output[path] for path in outputs[:: len(outputs) // _MAX_SAMPLES + 1]}
         return replace(notice, versions=own_versions(), jobs=self.of_all, samples=samples)
 
-    def agrees_with(self, notice: Notice) -> bool:
+    def agrees_with(self, notice: DriverNotice) -> bool:
         """Whether a driver runs the same command. A glob may have matched more or fewer sources there."""
         common = [path for path in notice.samples if self.by_output.get(path)]
         return bool(common) and all(notice.samples[path] == self.by_output[path] for path in common)

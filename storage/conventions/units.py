@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 
-class Unit(NamedTuple):
+class PhysicalUnit(NamedTuple):
     """A unit, as a multiple of its quantity's base unit: the metre, the second, the degree or the pascal."""
 
     quantity: str | None  # It is length, duration, time (since a date), angle or pressure. None if it is not known.
@@ -46,24 +46,24 @@ _OME_ZARR_UNITS = {
     unit.ome_name: unit
     for unit in (
         *(
-            Unit(quantity, float(f"1e{power}"), symbol + base[0], prefix + base)
+            PhysicalUnit(quantity, float(f"1e{power}"), symbol + base[0], prefix + base)
             for quantity, base in (("length", "meter"), ("duration", "second"))
             for prefix, (symbol, power) in _PREFIXES.items()
         ),
-        Unit("length", 1e-10, "Å", "angstrom"),
-        Unit("length", 0.0254, "in", "inch"),
-        Unit("length", 0.3048, "ft", "foot"),
-        Unit("length", 0.9144, "yd", "yard"),
-        Unit("length", 1609.344, "mi", "mile"),
-        Unit("length", 3.0856775814913673e16, "pc", "parsec"),
-        Unit("duration", 60.0, "min", "minute"),
-        Unit("duration", 3600.0, "h", "hour"),
-        Unit("duration", 86400.0, "d", "day"),
+        PhysicalUnit("length", 1e-10, "Å", "angstrom"),
+        PhysicalUnit("length", 0.0254, "in", "inch"),
+        PhysicalUnit("length", 0.3048, "ft", "foot"),
+        PhysicalUnit("length", 0.9144, "yd", "yard"),
+        PhysicalUnit("length", 1609.344, "mi", "mile"),
+        PhysicalUnit("length", 3.0856775814913673e16, "pc", "parsec"),
+        PhysicalUnit("duration", 60.0, "min", "minute"),
+        PhysicalUnit("duration", 3600.0, "h", "hour"),
+        PhysicalUnit("duration", 86400.0, "d", "day"),
     )
 }
 
 
-def _multiple(symbol: str, multiple: float, ome_name: str) -> Unit:
+def _multiple(symbol: str, multiple: float, ome_name: str) -> PhysicalUnit:
     """A unit of OME-XML that OME-Zarr lacks."""
     unit = _OME_ZARR_UNITS[ome_name]
     return unit._replace(size=unit.size * multiple, symbol=symbol, ome_multiple=multiple)
@@ -80,14 +80,14 @@ _BY_SYMBOL = {
         _multiple("li", 1 / 12, "inch"),
         _multiple("ua", 149_597_870_700, "meter"),
         _multiple("ly", 9_460_730_472_580_800, "meter"),
-        Unit("angle", 1.0, "deg"),
-        Unit("angle", 180 / math.pi, "rad"),
-        Unit("angle", 180e-6 / math.pi, "µrad"),
-        Unit("pressure", 1.0, "Pa"),
-        Unit("pressure", 1e2, "hPa"),
-        Unit("pressure", 1e3, "kPa"),
-        Unit("pressure", 1e4, "dbar"),
-        Unit("pressure", 1e5, "bar"),
+        PhysicalUnit("angle", 1.0, "deg"),
+        PhysicalUnit("angle", 180 / math.pi, "rad"),
+        PhysicalUnit("angle", 180e-6 / math.pi, "µrad"),
+        PhysicalUnit("pressure", 1.0, "Pa"),
+        PhysicalUnit("pressure", 1e2, "hPa"),
+        PhysicalUnit("pressure", 1e3, "kPa"),
+        PhysicalUnit("pressure", 1e4, "dbar"),
+        PhysicalUnit("pressure", 1e5, "bar"),
     )
 }
 # The other spellings of each symbol, in lower case and in the singular.
@@ -119,7 +119,7 @@ _DATE = re.compile(r"(\d{1,4})-(\d\d?)-(\d\d?)(?:[ t]+(\d\d?)(?::(\d\d?)(?::([\d
 _FIRST_GREGORIAN_YEAR = 1583
 
 
-def find_unit(text: object) -> Unit | None:
+def find_unit(text: object) -> PhysicalUnit | None:
     """The unit of a symbol or a name, such as um, microns or Micrometre. None if it is not known, or is "pixel".
 
     Case counts only where it tells two symbols apart, as for Mm and mm.
@@ -132,7 +132,7 @@ def find_unit(text: object) -> Unit | None:
     return _BY_SPELLING.get(exact) or _BY_SPELLING.get(word) or _BY_SPELLING.get(word.removesuffix("s"))
 
 
-def ome_unit(text: object) -> Unit | None:
+def ome_unit(text: object) -> PhysicalUnit | None:
     """The unit of length or duration that a text stands for, if any. An image's axes can have no other."""
     unit = find_unit(text)
     return unit if unit and unit.ome_name else None
@@ -144,16 +144,16 @@ def unit_symbol(text: str) -> str:
     return unit.symbol if unit else text
 
 
-def parse_unit(text: object, calendar: object = None) -> Unit:
+def parse_unit(text: object, calendar: object = None) -> PhysicalUnit:
     """The unit of a coordinate, such as "µm", "degrees_east" or "days since 2000-01-01"."""
     word, *date = re.split(" since ", str(text).strip(), maxsplit=1, flags=re.IGNORECASE)
-    unit = find_unit("degree" if word.lower().startswith("degree") else word) or Unit(None)
+    unit = find_unit("degree" if word.lower().startswith("degree") else word) or PhysicalUnit(None)
     if not date:
         return unit
     if unit.quantity != "duration":  # Months and years have no fixed length.
-        return Unit(None, zero=None)
+        return PhysicalUnit(None, zero=None)
     zero = _seconds_from_1970(date[0].strip().lower(), str(calendar or "standard").lower())
-    return Unit("time", unit.size, zero=zero)
+    return PhysicalUnit("time", unit.size, zero=zero)
 
 
 def _seconds_from_1970(date: str, calendar: str) -> float | None:

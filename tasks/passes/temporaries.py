@@ -19,7 +19,7 @@ from tilewright.tasks.compute.operation import Operation
 
 
 @dataclass(frozen=True)
-class Copy(Computation):
+class InputCopy(Computation):
     """Gives the stored values of its one input."""
 
     name: str = SOURCE  # That input's name.
@@ -59,7 +59,7 @@ class Temporaries:
         """The stage that copies an input into these chunks."""
         layout = source.layout
         plain = Layout.plain(layout.shape, layout.dtype, chunks, layout.fill_value.tobytes())
-        return self._stage("rechunk", {name: source}, Copy(name), plain, compress=True)
+        return self._stage("rechunk", {name: source}, InputCopy(name), plain, compress=True)
 
     def cut(
         self, stage: Stage, head: Sequence[Operation], tail: Sequence[Operation], chunks: Shape, *, compress: bool
@@ -72,7 +72,7 @@ class Temporaries:
         layout = Layout.plain(between.shape, dtype, chunks, bytes(dtype.itemsize) if fill is None else fill.tobytes())
         first = self._stage(stage.name, inputs_read(stage.inputs, head), first_chain, layout, compress=compress)
         inputs = inputs_read(stage.inputs, tail) | {SOURCE: self.result_of(first)}
-        return first, replace(stage, inputs=inputs, computation=Chain(between, tuple(tail)) if tail else Copy())
+        return first, replace(stage, inputs=inputs, computation=Chain(between, tuple(tail)) if tail else InputCopy())
 
     def _stage(
         self, name: str, inputs: Mapping[str, Source], computation: Computation, layout: Layout, *, compress: bool

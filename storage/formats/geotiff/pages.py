@@ -82,7 +82,7 @@ def _has_mask(file: Any) -> bool:
     return False
 
 
-class Blocks:
+class PageBlocks:
     """The strips or tiles of a page."""
 
     def __init__(self, page: Any, file_size: int) -> None:
@@ -109,7 +109,7 @@ class Blocks:
         return [(offset, size) for offset, size in found.tolist()]
 
 
-def index_blocks(files: RasterFiles, name: str) -> list[Blocks]:
+def index_blocks(files: RasterFiles, name: str) -> list[PageBlocks]:
     """The blocks of a file's image, and then of its masks. Raises ValueError unless the file is whole."""
     with open_pages(files, name) as file:
         if not len(file.pages):
@@ -118,4 +118,4 @@ def index_blocks(files: RasterFiles, name: str) -> list[Blocks]:
         file.filehandle.seek(file.pages.next_page_offset)
         if file.filehandle.read(file.tiff.offsetsize) != bytes(file.tiff.offsetsize):
             raise ValueError(f"the pages after number {len(file.pages)} are missing")
-        return [Blocks(page, file.filehandle.size) for page in pages]
+        return [PageBlocks(page, file.filehandle.size) for page in pages]

@@ -18,7 +18,7 @@ from tilewright.tasks.analysis.label.step import Foreground, checked_connectivit
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.tiling import choose_block
-from tilewright.tasks.passes.temporaries import Copy
+from tilewright.tasks.passes.temporaries import InputCopy
 from tilewright.tasks.steps.builtin import AxisList, builtin_step
 from tilewright.tasks.steps.checks import axis_indices
 from tilewright.tasks.steps.step import JobChain, ResolvedStep, StepInput
@@ -87,6 +87,6 @@ def _stages(
         return hole_stages(finder, source, array.nodata, job, suffix)
     # The input is read twice, and must be the very same both times, on any device.
     target = Target(work_layout(layout, result.dtype), f"{WORK_FOLDER}/unfilled-{occurrence}")
-    computation = job.chain if job.chain.operations else Copy()
+    computation = job.chain if job.chain.operations else InputCopy()
     first = Stage(" ".join(job.names[:-1]) or "select", job.sources, computation, target, job.selection)
     return [first, *hole_stages(finder, target.source(job.output), result.nodata, job, suffix)]

@@ -18,7 +18,7 @@ from tilewright.storage.conventions.axes import axis_type, find_image_level
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.conventions.nodata import with_nodata
 from tilewright.storage.conventions.placement import Placement, Transform
-from tilewright.storage.conventions.units import Unit, ome_unit
+from tilewright.storage.conventions.units import PhysicalUnit, ome_unit
 from tilewright.tasks.planning.inputs.sources import OpenedArray
 
 log = job_logger(__name__)
@@ -31,7 +31,7 @@ class Size(NamedTuple):
     """The step along one axis."""
 
     value: float
-    unit: Unit | None
+    unit: PhysicalUnit | None
 
     def __str__(self) -> str:
         return f"{self.value:g} {self.unit.symbol}" if self.unit else f"{self.value:g}"
@@ -154,7 +154,7 @@ def _with_units(
     sizes: Mapping[int, Size], names: Sequence[str], types: Sequence[str], stated: Mapping[int, Size]
 ) -> dict[int, Size]:
     """The sizes, where a bare number has the last unit given for its kind of axis, or else the source's."""
-    units: dict[str, Unit] = {}
+    units: dict[str, PhysicalUnit] = {}
     for axis, (_, unit) in sizes.items():
         if types[axis] == "channel" or (unit and (types[axis] == "time") != (unit.quantity == "duration")):
             raise RefusedError(

@@ -10,7 +10,7 @@ from support import noise, run, wait_until, write
 import tilewright as tw
 from tilewright.cluster.join import copy, following, meeting_place, network
 from tilewright.cluster.join.meeting_place import MeetingPlace
-from tilewright.cluster.join.notice import Notice, PlanDigests
+from tilewright.cluster.join.notice import DriverNotice, PlanDigests
 from tilewright.core.result import Result
 from tilewright.storage.checkpoint.lease import Lease
 from tilewright.storage.checkpoint.run_status import RunStatus
@@ -44,7 +44,7 @@ def notice(source, output, token):
 
 def notice_of(source, output, token):
     request = ArrayRequest(sources=[source], output=output, steps=[STEP], options=with_defaults({}))
-    return PlanDigests.of(request.plan(lambda: None), token).added_to(Notice()).signed(token)
+    return PlanDigests.of(request.plan(lambda: None), token).added_to(DriverNotice()).signed(token)
 
 
 @contextlib.contextmanager
