@@ -4,8 +4,8 @@ usage: python benchmarks/arrays.py [mean] [rechunk] [deskew] [deconvolve] [scali
 
 `scaling` runs the first two on cubes of one and ten times the budget, and notes each one's time and memory.
 
-The cubes are float32 maps of 360 x 720 in Blosc, and `scaling` uses one CPU worker. Its process holds more than its
-buffers, as the C library keeps freed memory.
+The cubes are float32 maps of 360 x 720 in Blosc, and `scaling` uses one CPU worker. Its "host MiB" is the growth in
+peak resident memory, which should stay within the budget. That counts the freed memory that the C library keeps, too.
 """
 
 import argparse

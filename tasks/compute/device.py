@@ -21,6 +21,9 @@ from tilewright.tasks.compute.arrays import Array, on_gpu
 DEFAULT_GPU_MEMORY = 24 << 30
 DEFAULT_CPU_MEMORY = 2 << 30
 USABLE_SHARE = 0.6  # The part of a worker's free memory that its budget may take. A task's own needs are unknown.
+_BUDGET_PER_THREAD = 128 << 20  # On a CPU, each I/O pool gets a thread for so much of --memory.
+_BATCH_BYTES_PER_THREAD = 2 << 20
+_MAX_CPU_THREADS = 4
 
 
 def default_memory(*, gpu: bool) -> int:
@@ -57,22 +60,30 @@ class Device:
     store_lanes = 1  # The most lanes that encode and write chunks.
     # The same for an output with shards. With one lane, a shard's chunks are always stored in the same order.
     shard_lanes = 1
-    batch_bytes = 8 << 20  # The size to aim for in a batch of chunks that is decoded or encoded at once.
+    # The size to aim for in a batch of chunks that is decoded or encoded at once.
+    batch_bytes = _MAX_CPU_THREADS * _BATCH_BYTES_PER_THREAD
     max_units_in_flight = 16  # The most units that a worker holds at once.
 
-    def __init__(self, share: float = 1.0, threads: int = 4) -> None:
+    def __init__(self, share: float = 1.0, threads: int = _MAX_CPU_THREADS) -> None:
         """`share` is this worker's part of the device, and `threads` the size of each I/O pool."""
-        self.share, self.threads = share, threads
+        self.share = share
         # Unpacked tasks by their tokens, for as long as a stage holds them.
         self.opened_tasks: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._process = psutil.Process()
+        self._open_pools(threads)
+
+    def _open_pools(self, threads: int) -> None:
+        self.threads = threads
         self.readers = ThreadPoolExecutor(threads, "read")
         self.writers = ThreadPoolExecutor(threads, "write")
 
-    def close(self) -> None:
-        """Shuts the I/O threads down, and releases unused memory."""
+    def _close_pools(self) -> None:
         self.readers.shutdown(wait=False)
         self.writers.shutdown(wait=False)
+
+    def close(self) -> None:
+        """Shuts the I/O threads down, and releases unused memory."""
+        self._close_pools()
         self.release_memory()
 
     def free_memory(self) -> int:
@@ -80,7 +91,16 @@ class Device:
         return int(available_memory() * self.share)
 
     def limit_memory(self, limit: int | None) -> None:
-        """Makes allocations beyond `limit` raise MemoryError, where that can be done."""
+        """Holds the worker to `limit` as far as the device can. Call it between pipelines.
+
+        A GPU raises MemoryError beyond it. On a CPU, glibc keeps for each thread about the most that the thread has
+        held at once, which the budget's buffers do not count. So a small limit gets fewer threads and smaller batches.
+        """
+        threads = min(max(limit // _BUDGET_PER_THREAD, 1), _MAX_CPU_THREADS) if limit else _MAX_CPU_THREADS
+        self.batch_bytes = threads * _BATCH_BYTES_PER_THREAD
+        if threads != self.threads:
+            self._close_pools()
+            self._open_pools(threads)
 
     def release_memory(self) -> None:
         """Hands the memory pool's unused blocks back to the device."""

@@ -1,5 +1,7 @@
 """Jobs whose tiles would not fit in memory are split into passes."""
 
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -14,6 +16,19 @@ import tilewright as tw
 from tilewright.ops import copy, maximum, reduce, select, transpose
 
 MIB = 1 << 20
+MEASURED_RECHUNK = """
+import sys
+import tilewright as tw
+
+def peak_resident():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) << 10
+
+options = {"chunks": "-1,90,120", "memory": "128MiB", "device": "cpu", "inline": True, "quiet": True}
+tw.run(*sys.argv[1:], tw.ops.copy, dry_run=True, **options)  # Loads the libraries.
+before = peak_resident()
+tw.run(*sys.argv[1:], tw.ops.copy, **options)
+print(peak_resident() - before)
+"""
 
 
 @tw.task(halo=0, drop_axes=0)
@@ -106,3 +121,12 @@ def test_a_cube_ten_times_the_budget_stays_within_it(step, chunks, source, outpu
     finally:
         tracemalloc.stop()
     np.testing.assert_allclose(read(output), data if chunks else data.mean(0, "float64"), rtol=1e-6)
+
+
+def test_the_resident_memory_of_a_rechunk_stays_within_the_budget(source, output):
+    """It includes what the C library keeps of freed buffers, which tracemalloc does not see."""
+    data = noise((144, 360, 720), "uint32")
+    write(source, data, (1, 360, 720), compressors=zarr.codecs.BloscCodec(cname="lz4"))
+    growth = int(subprocess.check_output([sys.executable, "-c", MEASURED_RECHUNK, source, output]))
+    assert 32 * MIB < growth < 128 * MIB
+    assert_same(zarr.open_array(output)[:, :90, -120:], data[:, :90, -120:])
