@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tilewright.storage.arrays.codecs.fill_attribute import encode_float_fill
+from tilewright.core.base64_float import encode_base64_float
 
 _ONLY_COMPRESSORS: tuple[list[str], ...] = ([], ["gzip"], ["blosc"], ["zstd"])
 
@@ -23,6 +23,6 @@ def conforming(document: dict[str, Any]) -> dict[str, Any]:
     if [codec.get("name") if isinstance(codec, dict) else codec for codec in codecs] in _ONLY_COMPRESSORS:
         document = document | {"codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, *codecs]}
         if isinstance(fill, int | float):  # Only GDAL reads such an array, and takes its fill value for no-data.
-            stated = encode_float_fill(fill) if data_type.startswith("float") else fill
+            stated = encode_base64_float(fill) if data_type.startswith("float") else fill
             document["attributes"] = {"_FillValue": stated} | attributes
     return document

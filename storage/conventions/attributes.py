@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.core.base64_float import encode_base64_float
 from tilewright.core.errors import RefusedError
-from tilewright.storage.arrays.codecs.fill_attribute import encode_float_fill
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import AxisNames, Metadata
@@ -165,7 +165,7 @@ def _zarr2_fill(layout: Layout, nodata: float | None) -> bytes | None:
 def _encode_fill_attribute(layout: Layout, nodata: float) -> float | str:
     """A no-data value as xarray stores it in `_FillValue`. In Zarr 3, a float is base64."""
     if layout.zarr_format == 3 and layout.dtype.kind == "f":
-        return encode_float_fill(nodata)
+        return encode_base64_float(nodata)
     return nodata
 
 

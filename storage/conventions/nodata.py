@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.core.base64_float import decode_base64_float
 from tilewright.core.errors import RefusedError
-from tilewright.storage.arrays.codecs.fill_attribute import decode_float_fill
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.conventions.packing import count_dtype
 
@@ -41,7 +41,7 @@ def masked_value(metadata: Metadata) -> float | None:
 def _attribute_number(value: Any) -> float | None:
     """The number that an attribute states, if it does. In Zarr 3, xarray stores a float as base64."""
     if isinstance(value, str):
-        return decode_float_fill(value)
+        return decode_base64_float(value)
     return value if isinstance(value, int | float) else None
 
 

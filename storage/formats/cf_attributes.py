@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.core.base64_float import encode_base64_float
 from tilewright.core.errors import RefusedError
-from tilewright.storage.arrays.codecs.fill_attribute import encode_float_fill
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.nodata import FILL_VALUE_ATTRIBUTE, can_represent
 from tilewright.storage.conventions.packing import PACKING_ATTRIBUTES, UNPACKED_DTYPE_ATTRIBUTE
@@ -64,7 +64,7 @@ def value_attributes(stated: Mapping[str, Any], dtype: np.dtype[Any], source: st
         exact = (marker for marker in others if can_represent(dtype, marker) and dtype.type(marker).item() == marker)
         return ValueAttributes(attributes, next(exact, None))
     if dtype.kind == "f":
-        attributes[FILL_VALUE_ATTRIBUTE] = encode_float_fill(fills[0])
+        attributes[FILL_VALUE_ATTRIBUTE] = encode_base64_float(fills[0])
         return ValueAttributes(attributes, fills[0])
     fill = attributes[FILL_VALUE_ATTRIBUTE] = np.array(int(fills[0])).astype(dtype).item()  # 255 is int8's -1.
     return ValueAttributes(attributes, fill)

@@ -1,4 +1,1 @@
-"""Decodes and encodes chunks on the CPU. Start with `chunk_codec`.
-
-`bounded` and `decompress` limit how much a chunk may expand. `fill_attribute` encodes a no-data value as xarray does.
-"""
+"""Decodes and encodes chunks on the CPU. Start with `chunk_codec`. The others limit how much a chunk may expand."""
