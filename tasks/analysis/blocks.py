@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -133,16 +132,6 @@ class Merge(GlobalComputation):
 
 def _table_size(table: Table) -> int:
     return sum(column.size + 16 for column in table.values())  # An array costs something even when it is empty.
-
-
-def group_by(table: Table, key: str, reducers: Mapping[str, Any]) -> Table:
-    """One row for each value of the column `key`, in rising order. The other columns are reduced by these ufuncs."""
-    order = np.argsort(table[key], kind="stable")
-    keys = table[key][order]
-    starts_group = np.concatenate([[True], keys[1:] != keys[:-1]])[: len(keys)]
-    starts = np.flatnonzero(starts_group)
-    reduced = {name: ufunc.reduceat(table[name][order], starts) for name, ufunc in reducers.items()}
-    return {key: keys[starts], **reduced}
 
 
 def work_layout(like: Layout, dtype: DType) -> Layout:

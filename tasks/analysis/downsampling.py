@@ -1,5 +1,6 @@
 """The `downsample` step. It reduces each box of elements to one, and a box at the array's edge may be smaller."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from tilewright.core.grid import Box, Shape, count_chunks
 from tilewright.core.validation import whole_numbers
 from tilewright.storage.arrays.regrid import Regrid
 from tilewright.storage.conventions.description import ArrayDescription
-from tilewright.tasks.compute.arrays import Array, DType, array_module, convert, extreme_value
+from tilewright.tasks.compute.arrays import Array, DType, array_module, convert, extreme_value, on_gpu
 from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.filters.masking import is_missing, mark_missing
@@ -22,6 +23,7 @@ from tilewright.tasks.steps.step import ResolvedStep, StepInput
 DownsampleMethod = Literal["mean", "max", "mode"]
 
 _MAX_FLOAT32_BOX = 32  # A float32 mean of so many 16-bit values rounds as the exact one does.
+_MAX_TALLIED_BOX = 64  # The work for a mode by tallies grows with the square of a box's size.
 
 
 def downsampling(dtype: DType, factors: Shape, method: DownsampleMethod, nodata: float | None) -> "Downsample":
@@ -97,13 +99,13 @@ class Downsample(Operation):
     def _box_sizes(self, tile: Array) -> Array:
         """The number of elements in each box, as an array that broadcasts to the result's shape."""
         xp = array_module(tile)
-        sizes = None
+        sizes = xp.ones((1,) * tile.ndim, np.int32)
         for axis, (length, factor) in enumerate(zip(tile.shape, self.factors, strict=True)):
-            sides = np.minimum(length - np.arange(0, length, factor), factor)
-            if length % factor == 0:  # They are all the same, so one stands for them.
-                sides = sides[:1]
-            sides = sides.astype(np.int32).reshape([-1 if other == axis else 1 for other in range(tile.ndim)])
-            sizes = xp.asarray(sides) if sizes is None else sizes * xp.asarray(sides)
+            if length % factor:
+                sides = xp.minimum(length - xp.arange(0, length, factor), factor).astype(np.int32)
+                sizes = sizes * sides.reshape([-1 if other == axis else 1 for other in range(tile.ndim)])
+            else:
+                sizes *= factor
         return sizes
 
     def _reduce_boxes(self, values: Array, combine: Any, dtype: DType | None = None) -> Array:
@@ -143,19 +145,46 @@ class Downsample(Operation):
             if factor > 1:
                 inner_axes.append(len(split_shape))
                 split_shape.append(factor)
-        split = padded.reshape(split_shape)
-        ordered = xp.sort(split.transpose(outer_axes + inner_axes).reshape(-1, math.prod(factors)), axis=1)
-        ordered = xp.ascontiguousarray(ordered.T)  # A column for each box.
+        boxes = padded.reshape(split_shape).transpose(outer_axes + inner_axes).reshape(-1, math.prod(factors))
         counts = xp.broadcast_to(counts, shape).ravel()
-
-        # Find the first of the longest runs of equal values, in all the boxes at once.
-        best = ordered[0]
-        run, longest = xp.ones(len(counts), np.int32), xp.ones(len(counts), np.int32)
-        for rank in range(1, len(ordered)):
-            run = run * (ordered[rank] == ordered[rank - 1]) + 1
-            better = (run > longest) & (counts > rank)
-            best, longest = xp.where(better, ordered[rank], best), xp.where(better, run, longest)
+        if on_gpu(tile) and boxes.shape[1] <= _MAX_TALLIED_BOX:
+            best = _tallying_kernel()(boxes.ravel(), boxes.shape[1], padded.dtype.type(largest), counts)
+        else:
+            best = _mode_by_sorting(boxes, counts)
         return best.reshape(shape).astype(self.dtype, copy=False)
+
+
+def _mode_by_sorting(boxes: Array, counts: Array) -> Array:
+    """The first of the longest runs of equal values in each sorted row, within its first `counts`."""
+    xp = array_module(boxes)
+    ordered = xp.ascontiguousarray(xp.sort(boxes, axis=1).T)  # A column for each box.
+    best = ordered[0]
+    run, longest = xp.ones(len(counts), np.int32), xp.ones(len(counts), np.int32)
+    for rank in range(1, len(ordered)):
+        run = run * (ordered[rank] == ordered[rank - 1]) + 1
+        better = (run > longest) & (counts > rank)
+        best, longest = xp.where(better, ordered[rank], best), xp.where(better, run, longest)
+    return best
+
+
+@functools.cache
+def _tallying_kernel() -> Any:
+    """A kernel that finds the same by comparing each pair in a box, since a GPU sorts short rows slowly."""
+    import cupy
+
+    body = """
+        const ptrdiff_t first = i * length, stop = first + length;
+        int longest = 0;
+        T mode = largest;
+        for (ptrdiff_t own = first; own < stop; own++) {
+            const T value = boxes[own];
+            int tally = value == largest ? count - length : 0;  // Less the elements that do not count.
+            for (ptrdiff_t other = first; other < stop; other++) tally += boxes[other] == value;
+            if (tally > longest || (tally == longest && value < mode)) longest = tally, mode = value;
+        }
+        best = mode;
+    """
+    return cupy.ElementwiseKernel("raw T boxes, int64 length, T largest, int32 count", "T best", body, "tally_boxes")
 
 
 def _sortable(dtype: DType) -> DType:

@@ -180,12 +180,11 @@ class MeasurePlan:
         return columns
 
 
-def _run_numbers(lengths: Array) -> Array:
-    """For runs of these lengths, laid end to end, the number of the run that each element is in."""
-    ends = lengths.cumsum()
-    steps = array_module(lengths).zeros(int(ends[-1]), np.int64)
-    steps[ends[:-1]] = 1
-    return steps.cumsum()
+def _positions(flat_indices: Array, box: Box) -> Array:
+    """A row of coordinates in the array for each flat index into a box."""
+    strides = (math.prod(box.shape[axis + 1 :]) for axis in range(len(box.shape)))
+    axes = zip(strides, box.shape, box.start, strict=True)
+    return array_module(flat_indices).stack([flat_indices // stride % length + at for stride, length, at in axes], 1)
 
 
 @dataclass(frozen=True)
@@ -218,15 +217,13 @@ class _BlockSums(BlockComputation):
         flat_starts, lengths = run_lengths(labels, mask)
         if not len(flat_starts):
             return {}
-        start = np.stack(np.unravel_index(to_host(flat_starts), box.shape), axis=1) + box.start
         channel_count = len(self.plan.slabs[0])  # The last slab may leave some columns blank.
-        table = run_table(to_host(labels.ravel()[flat_starts]), start, to_host(lengths))
-        table |= self.plan.intensities.blank(len(start), channel_count)
-        run_numbers = _run_numbers(lengths) if channel_count else None
+        runs = run_table(labels.ravel()[flat_starts], _positions(flat_starts, box), lengths)
+        runs |= self.plan.intensities.blank(len(lengths), channel_count, array_module(labels))
         for channel, number in enumerate(self.plan.slabs[slab]):
-            values, valid = self._intensities(read, box, self.plan.channels[number], mask)
-            self.plan.intensities.fill(table, channel, values, valid, run_numbers)
-        return reduce_by_label(table | {"slab": np.full(len(start), slab)} if self.plan.slab else table)
+            self.plan.intensities.fill(runs, channel, *self._intensities(read, box, self.plan.channels[number], mask))
+        table = {name: to_host(column) for name, column in reduce_by_label(runs).items()}
+        return table | {"slab": np.full(len(table["label"]), slab)} if self.plan.slab else table
 
     def _intensities(self, read: Read, box: Box, position: dict[int, int], mask: Array) -> tuple[Array, Array]:
         """One channel's values under a block's `mask`, and which of them are not missing."""

@@ -1,6 +1,7 @@
 """The sums from which `measure` describes an object, and how those of its parts combine.
 
-A table of them has a row for each part, and these columns. The last five have a value for each channel.
+A table of them is on either device. It has a row for each part, and these columns, of which the last five have a
+value for each channel.
 
     label, size         The part's label, and how many pixels it has.
     start, stop         Its box.
@@ -18,8 +19,8 @@ import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.storage.arrays.tables import Table
-from tilewright.tasks.analysis.blocks import group_by
-from tilewright.tasks.compute.arrays import Array, DType, array_module, extreme_value, to_host
+from tilewright.tasks.analysis.segments import group_by, reduce_segments
+from tilewright.tasks.compute.arrays import Array, DType, array_module, extreme_value
 
 STATISTICS = ("mean", "min", "max", "sum", "std", "count")
 CHANNEL_COLUMNS = ("intensity", "valid", "min", "max", "std")
@@ -42,7 +43,7 @@ def parse_statistics(value: Sequence[str] | str | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*names, "count"]))
 
 
-def run_table(labels: Any, start: Any, length: Any) -> Table:
+def run_table(labels: Array, start: Array, length: Array) -> Table:
     """A table with a row for each run of one label along the last axis, without its intensities."""
     stop = start + 1
     stop[:, -1] += length - 1
@@ -69,29 +70,37 @@ class Intensities:
         """The columns that they need besides the sum and the count."""
         return [name for name in ("min", "max", "std") if name in self.statistics]
 
-    def blank(self, rows: int, channels: int) -> Table:
+    def blank(self, rows: int, channels: int, xp: Any = np) -> Table:
         """The columns of parts that have no valid pixel."""
-        exact = np.dtype({"f": "float64", "b": "uint8"}.get(self.dtype.kind, self.dtype.name))
-        initial = {"min": extreme_value(exact, largest=True), "max": extreme_value(exact, largest=False)}
-        names = ("intensity", "valid", *self.further_columns)
-        return {name: np.full((rows, channels), initial.get(name, 0.0)) for name in names}
+        initials = {name: self._initial(name) for name in ("intensity", "valid", *self.further_columns)}
+        return {name: xp.full((rows, channels), initial, initial.dtype) for name, initial in initials.items()}
 
-    def fill(self, table: Table, channel: int, values: Array, valid: Array, run_numbers: Array) -> None:
+    def _initial(self, name: str) -> Any:
+        """What a column holds for no pixels, in its type."""
+        if name not in ("min", "max"):
+            return np.float64(0)
+        exact = np.dtype({"f": "float64", "b": "uint8"}.get(self.dtype.kind, self.dtype.name))
+        return extreme_value(exact, largest=name == "min")
+
+    def fill(self, table: Table, channel: int, values: Array, valid: Array) -> None:
         """Fills in one channel of a table of runs, from the values of their pixels, laid end to end."""
-        xp, wide = array_module(values), values.astype(np.float64)
-        sums = xp.bincount(run_numbers, weights=xp.where(valid, wide, 0.0))
-        counts = xp.bincount(run_numbers, weights=valid.astype(np.float64))
-        table["intensity"][:, channel], table["valid"][:, channel] = to_host(sums), to_host(counts)
-        if "std" in table:
-            with np.errstate(all="ignore"):
-                distances = xp.where(valid, wide - (sums / counts)[run_numbers], 0.0)
-                table["std"][:, channel] = to_host(xp.bincount(run_numbers, weights=distances * distances))
-        if extremes := [name for name in ("min", "max") if name in table]:
-            values, valid = to_host(values), to_host(valid)  # CuPy has no `reduceat` for these.
-            starts = table["size"].cumsum() - table["size"]
-            for name in extremes:
-                initial = table[name][0, channel]
-                table[name][:, channel] = _REDUCERS[name].reduceat(np.where(valid, values, initial), starts)
+        xp, starts = array_module(values), table["size"].cumsum() - table["size"]
+
+        def fill_column(name: str, pixels: Array) -> Array:
+            pixels = xp.where(valid, pixels.astype(table[name].dtype, copy=False), self._initial(name))
+            table[name][:, channel] = column = reduce_segments(_REDUCERS[name], pixels, starts)
+            return column
+
+        with np.errstate(all="ignore"):
+            sums, counts = fill_column("intensity", values), fill_column("valid", valid)
+            if "std" in table:
+                begins_run = xp.zeros(len(values), np.int64)
+                begins_run[starts[1:]] = 1
+                distances = values.astype(np.float64) - (sums / counts)[begins_run.cumsum()]
+                fill_column("std", distances * distances)
+        for name in ("min", "max"):
+            if name in table:
+                fill_column(name, values)
 
     def columns(self, table: Table) -> Table:
         """The statistics of whole objects by their names in the file, each with a column for each channel."""
@@ -124,14 +133,15 @@ def reduce_by_label(table: Table) -> Table:
 
 def _reduce_by(table: Table, key: str) -> Table:
     """A row for each value of a column, in rising order."""
+    xp = array_module(table[key])
     reducers = {name: ufunc for name, ufunc in _REDUCERS.items() if name in table}
     if (table[key][1:] > table[key][:-1]).all():
         return {name: table[name] for name in (key, *reducers)}
     with np.errstate(all="ignore"):
         merged = group_by(table, key, reducers)
         if "std" in table:  # Chan's rule. Plain sums of squares would cancel where the mean is large.
-            means = (merged["intensity"] / merged["valid"])[np.searchsorted(merged[key], table[key])]
-            shifts = np.where(table["valid"] > 0, table["intensity"] / table["valid"] - means, 0.0)
+            means = (merged["intensity"] / merged["valid"])[xp.searchsorted(merged[key], table[key])]
+            shifts = xp.where(table["valid"] > 0, table["intensity"] / table["valid"] - means, 0.0)
             between = {key: table[key], "std": table["valid"] * shifts * shifts}
             merged["std"] += group_by(between, key, {"std": np.add})["std"]
     return merged

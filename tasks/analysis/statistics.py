@@ -24,7 +24,8 @@ from tilewright.storage.arrays.source import Source
 from tilewright.storage.arrays.tables import Table
 from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.storage.stores.store import Store
-from tilewright.tasks.analysis.blocks import TABLES, BlockComputation, Blocks, group_by, merge_stage, table_stage
+from tilewright.tasks.analysis.blocks import TABLES, BlockComputation, Blocks, merge_stage, table_stage
+from tilewright.tasks.analysis.segments import group_by
 from tilewright.tasks.analysis.sort_keys import from_keys, to_keys
 from tilewright.tasks.compute.arrays import Array, array_module, slice_along, to_host
 from tilewright.tasks.compute.computation import SOURCE, Read
