@@ -18,8 +18,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import cubed
+import dask.array as da
 import numpy as np
 import tensorstore
+import xarray
 import zarr
 from volumes import GPU
 
@@ -121,9 +124,6 @@ def script(row: str, source: Path, output: Path, memory: int) -> None:
 
 
 def with_dask(row: str, source: Path, output: Path, memory: int) -> None:
-    import dask.array as da
-    import xarray
-
     stored, result = zarr.open_array(source, mode="r"), zarr.open_array(output)
     if row == "mean":
         maps = da.from_zarr(stored, chunks=(16, -1, -1))
@@ -143,8 +143,6 @@ def with_dask(row: str, source: Path, output: Path, memory: int) -> None:
 
 
 def with_cubed(row: str, source: Path, output: Path, memory: int) -> None:
-    import cubed
-
     result, work = zarr.open_array(output), output.with_name("cubed")
     spec = cubed.Spec(work_dir=str(work), allowed_mem=memory // THREADS, executor_name="threads")
     cubed.to_zarr(cubed.from_array(zarr.open_array(source, mode="r"), spec=spec).rechunk(result.chunks), result)
@@ -154,12 +152,13 @@ def with_cubed(row: str, source: Path, output: Path, memory: int) -> None:
 def main(source: str, output: str, row: str, peer: str, memory: str, repeats: str) -> None:
     zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
     seconds = []
-    for _ in range(int(repeats) + 1):  # The first imports the libraries and compiles the kernels.
+    warm_ups = int(row in ("deskew", "deconvolve"))  # These compile kernels.
+    for _ in range(warm_ups + int(repeats)):
         shutil.rmtree(Path(output, "c"), ignore_errors=True)
         began = time.perf_counter()
         {"script": script, "dask": with_dask, "cubed": with_cubed}[peer](row, Path(source), Path(output), int(memory))
         seconds.append(time.perf_counter() - began)
-    print(json.dumps(seconds[1:]))
+    print(json.dumps(seconds[warm_ups:]))
 
 
 if __name__ == "__main__":

@@ -146,7 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=[*ROWS, "scaling"])
     parser.add_argument("--memory-folder", default="/dev/shm")
-    parser.add_argument("--repeats", type=int, default=3, help="of each side, after one run that warms it")
+    parser.add_argument("--repeats", type=int, default=3, help="of each side, with its kernels compiled")
     parser.add_argument("--results", type=Path, default=Path("arrays.json"))
     given, results = parser.parse_args(), machine()
     with contextlib.closing(open_pool(lambda: None)) as pool:
