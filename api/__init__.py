@@ -1,25 +1,8 @@
 """Tilewright runs a function over Zarr arrays too large for one machine."""
 
-from tilewright import ops
-from tilewright._callback import ProgressUpdate
-from tilewright._export import export
-from tilewright._inspect import pause, status, verify
-from tilewright._preview import preview
-from tilewright._results import ResultViewer as _ResultViewer
-from tilewright._run import measure, run, stats, submit
-from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
-from tilewright.core.result import Result
-from tilewright.core.version import installed_version as _installed_version
-from tilewright.tasks.analysis.instances import step as _instances  # noqa: F401  It gives `task` its `instances`.
-from tilewright.tasks.compute.arrays import backend
-from tilewright.tasks.compute.context import Context
-from tilewright.tasks.steps import task_table as _tables  # noqa: F401  It gives `task` its `table`.
-from tilewright.tasks.steps.task import task
-from tilewright.tasks.usercode.parameters import Secret
+import importlib as _importlib
+from typing import TYPE_CHECKING
 
-Result.viewer = _ResultViewer()
-
-__version__ = _installed_version()
 __all__ = [
     "Context",
     "FailedError",
@@ -42,3 +25,18 @@ __all__ = [
     "task",
     "verify",
 ]
+
+# The first use of a name imports `_public`. So the command can start Ray before that, and a worker does without it.
+if TYPE_CHECKING:
+    from tilewright._public import *  # noqa: F403
+else:
+    _USED_BY_TASKS = {"backend": "tilewright.tasks.compute.arrays", "Context": "tilewright.tasks.compute.context"}
+
+    def __getattr__(name: str) -> object:
+        if name not in (*__all__, "__version__"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = _importlib.import_module(_USED_BY_TASKS.get(name, "tilewright._public"))
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__, "__version__"})

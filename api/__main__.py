@@ -1,5 +1,21 @@
-"""Makes `python -m tilewright` the `tilewright` command."""
+"""The start of the `tilewright` command, and of `python -m tilewright`."""
 
-from tilewright._cli.app import main
+import gc
+import sys
 
-main()
+from tilewright._cli.head_start import start_ray_if_needed
+
+
+def main() -> None:
+    """Runs the command that the process's arguments name. Ray starts while the rest of the package is imported."""
+    start_ray_if_needed(sys.argv[1:])
+    gc.disable()  # Imports make many objects and little garbage.
+    from tilewright._cli import app
+
+    gc.freeze()
+    gc.enable()
+    app.main()
+
+
+if __name__ == "__main__":
+    main()

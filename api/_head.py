@@ -8,6 +8,7 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from tilewright import _public  # noqa: F401  It registers the steps.
 from tilewright._terminal.errors import error_text
 from tilewright._terminal.handler import showing_messages
 from tilewright._terminal.progress import ProgressDisplay

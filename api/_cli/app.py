@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tilewright import _export, _inspect
+from tilewright import _export, _inspect, _public  # noqa: F401  `_public` registers the steps.
 from tilewright._cli import step_parser, submitted
 from tilewright._cli.command import (
     command_line,

@@ -6,14 +6,17 @@ environment, and `supervisor.py` loads this file by path, without the package.
 
 import contextlib
 import os
+import shlex
+import socket
+import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 _REGISTRATION_SECONDS = 5  # After that Ray waits by itself, and reports a failure.
-_UNUSED_PORT = 1
+_NO_PORT = -1  # What an agent reports for a service that it does not offer.
 _QUOTED_CHARACTERS = 400  # Of a daemon's log.
 _DRAIN_REASON_PREEMPTION = 2  # Ray's DrainNodeReason. A node cannot turn this one down.
 
@@ -29,24 +32,44 @@ def import_ray() -> None:
     import ray.dag.compiled_dag_node  # noqa: F401  `ray.shutdown` would import it, and delay the exit.
 
 
-def start_node(folder: str, cpus: int, gpus: int, host: str | None, head: str | None, home: str) -> Any:
+def start_node(folder: str, cpus: int, gpus: int, host: str | None, head: str | None, home: str, warm: int) -> Any:
     """Starts a node with its files in `folder`, and returns it. Its `gcs_address` is where to connect.
 
     It listens at `host`, and joins the cluster at the address `head`, or else is a head itself. Its workers get `home`
-    as their HOME. It does what `ray start` would, less the services that take half of its time and that a job has no
-    use for. Ray has no option to leave those out.
+    as their HOME, and the processes of `warm` of them start at once. It does what `ray start` would, less the services
+    that take most of its time and that a job has no use for. Ray has no option to leave those out.
     """
-    from ray._private import utils
+    from ray import _raylet
+    from ray._private import services, utils
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager
     from ray._private.node import Node
     from ray._private.parameter import RayParams
+
+    start_process = services.start_ray_process
+    dashboard_agent = _Gate(os.path.join(folder, "dashboard_agent"))  # It is never opened.
+    environment_agent = _Gate(os.path.join(folder, "runtime_env_agent"))
+    changes: dict[str, Callable[[str], str]] = {  # To the values of the raylet's options.
+        "--dashboard_agent_command": dashboard_agent.before,
+        "--runtime_env_agent_command": environment_agent.before,
+        "--num_prestart_python_workers": lambda _: str(warm),
+    }
+
+    def start_changed_process(command: list[str], *arguments: Any, **keywords: Any) -> Any:
+        options = (word.partition("=") for word in command)
+        command = [name + equals + changes.get(name, str)(value) for name, equals, value in options]
+        return start_process(command, *arguments, **keywords)
 
     class LeanNode(Node):
         def start_api_server(self, **options: Any) -> None:
             """Starts nothing. This server is also what asks the cloud metadata addresses."""
 
         def start_ray_processes(self) -> None:
-            """Also waits for a head to register, which Ray would look for only once a second."""
+            """Also answers for the agents, and waits for a head to register, which Ray looks for once a second."""
             os.environ["HOME"] = home
+            for service in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):  # The raylet waits for these.
+                _raylet.persist_port(self._session_dir, self.node_id, getattr(_raylet, f"{service}_PORT_NAME"), _NO_PORT)
+            # No job needs this agent, but a task that uses Ray itself may.
+            self._ray_params.runtime_env_agent_port = environment_agent.open_on_demand(self.node_ip_address)
             super().start_ray_processes()  # type: ignore[no-untyped-call]
             client = self.get_gcs_client()  # type: ignore[no-untyped-call]
             deadline = time.monotonic() + _REGISTRATION_SECONDS
@@ -60,14 +83,44 @@ def start_node(folder: str, cpus: int, gpus: int, host: str | None, head: str | 
         node_ip_address=host,
         gcs_address=head,
         no_monitor=True,
-        dashboard_agent_listen_port=_UNUSED_PORT,  # Nothing listens, but the node would wait to be told a port.
         include_dashboard=False,
         include_log_monitor=False,  # type: ignore[arg-type]
         object_store_memory=256 << 20,  # It carries the job's description, never array data.
     )
-    # The node waits for its agent, which starts much sooner as in a Ray that was installed without the dashboard.
-    with _overridden(utils, "get_dashboard_dependency_error", ImportError):
+    with (
+        _overridden(services, "start_ray_process", start_changed_process),
+        _overridden(utils, "get_dashboard_dependency_error", ImportError),  # It would import the dashboard's libraries.
+        # No actor asks for a model of GPU, and Ray would start NVIDIA's management library twice to learn it.
+        _overridden(NvidiaGPUAcceleratorManager, "get_current_node_accelerator_type", lambda: None),
+    ):
         return LeanNode(settings, head=head is None, shutdown_at_exit=False, spawn_reaper=True)
+
+
+class _Gate:
+    """Holds back a command that the raylet insists on running. A shell waits in its place, until this process ends."""
+
+    def __init__(self, path: str) -> None:
+        os.mkfifo(path, 0o600)
+        self._path = path
+        self._pipe = os.open(path, os.O_RDWR)
+
+    def before(self, command: str) -> str:
+        """The command line that waits at the gate, and then becomes `command`."""
+        waiting = shlex.join(["/bin/sh", "-c", 'read _ < "$0" && exec "$@"', self._path])
+        return f"{waiting} {command}"
+
+    def open_on_demand(self, host: str) -> int:
+        """Returns a port for the command to listen at. The first to connect opens the gate, and must try again."""
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+        def wait_for_client() -> None:
+            with listener:
+                listener.accept()[0].close()
+            os.write(self._pipe, b"\n")
+
+        port: int = listener.getsockname()[1]
+        threading.Thread(target=wait_for_client, daemon=True).start()
+        return port
 
 
 def cause_of_end(node: Any) -> str | None:
@@ -95,6 +148,13 @@ def without_worker_logs() -> contextlib.AbstractContextManager[None]:
     from ray._private import worker
 
     return _overridden(worker, "_worker_logs_enabled", False)
+
+
+def without_serializer_addons() -> contextlib.AbstractContextManager[None]:
+    """Keeps a process's first message from importing pydantic, Starlette and Arrow, whose objects no message holds."""
+    from ray.util import serialization_addons
+
+    return _overridden(serialization_addons, "apply", lambda context: None)
 
 
 def loopback_only(wanted: bool) -> contextlib.AbstractContextManager[None]:

@@ -76,7 +76,7 @@ def _connected(address: str) -> Iterator[None]:
     import ray
 
     # The pool reports what matters about a lost worker.
-    with compat.without_crash_handler(), compat.without_worker_logs():
+    with compat.without_crash_handler(), compat.without_worker_logs(), compat.without_serializer_addons():
         _ray_in_use.set()
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
         try:

@@ -95,6 +95,12 @@ def keep(idle: IdleRay, seconds: float) -> None:
         _timer.start()
 
 
+def start_ahead(cpus: int, gpus: int) -> None:
+    """Starts a private Ray for a run that has yet to be planned. How many workers that needs is not known."""
+    settings = NodeSettings(cpus, gpus)
+    keep(IdleRay(Node(settings, warm=1), settings, surroundings(), []), _DEFAULT_IDLE_SECONDS)
+
+
 def take(gpus: int) -> IdleRay | None:
     """The idle Ray, if a run that needs so many GPUs can use it. One that is of no use is stopped."""
     global _idle

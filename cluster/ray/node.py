@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import secrets
+import shutil
 import site
 import subprocess
 import sys
@@ -54,14 +55,17 @@ class Node:
     It contacts nothing but its cluster, and writes nothing outside a temporary folder.
     """
 
-    def __init__(self, settings: NodeSettings, head: str | None = None) -> None:
-        """`head` is the address of the cluster to join. Without one, the node is the head of a new cluster."""
+    def __init__(self, settings: NodeSettings, head: str | None = None, *, warm: int | None = None) -> None:
+        """`head` is the address of the cluster to join. Without one, the node is the head of a new cluster.
+
+        The processes of `warm` workers start before any is asked for. By default there is one for each CPU.
+        """
         self.address: str | None = None  # That of the cluster's head, once the node is up.
         self.cause_of_end: str | None = None  # Set once it has ended, or has failed to start.
         self._started_or_ended = threading.Event()
 
         fits = len(tempfile.gettempdir()) + len("/tw-12345678") <= _LONGEST_FOLDER
-        folder = tempfile.mkdtemp(prefix="tw-", dir=None if fits else "/tmp")
+        self._folder = folder = tempfile.mkdtemp(prefix="tw-", dir=None if fits else "/tmp")
         # Should Ray ever start its API server after all, this file in its HOME keeps that from the network.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         environment = {
@@ -70,6 +74,11 @@ class Node:
             SCRATCH_VARIABLE: folder,
             # Ray would kill workers for other programs' use of memory, and they would be taken for crashes.
             "RAY_memory_monitor_refresh_ms": "0",
+            # Workers start with the node, rather than with the first driver, which would wait for them.
+            "RAY_enable_worker_prestart": "1",
+            "RAY_prestart_worker_first_driver": "0",
+            # Ray sets this only when a worker becomes an actor, which is too late for what `preload` imports.
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
         }
         arguments = {
             "folder": folder,
@@ -78,6 +87,7 @@ class Node:
             "host": None if settings.is_on_loopback else settings.host,
             "head": head,
             "home": os.path.expanduser("~"),
+            "warm": settings.cpus if warm is None else warm,
         }
         with open(Path(folder, "supervisor.log"), "wb") as log:
             self._supervisor = subprocess.Popen(
@@ -121,3 +131,4 @@ class Node:
         with contextlib.suppress(OSError, ValueError), self._supervisor.stdin as pipe:
             pipe.write("\n")
         self._supervisor.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)  # A node that was still starting may have made it again.

@@ -9,6 +9,8 @@ failed to start. A line of input with a number of seconds drains the node, and a
 
 import contextlib
 import ctypes
+import gc
+import importlib.util
 import json
 import os
 import runpy
@@ -17,6 +19,7 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -47,7 +50,11 @@ def main() -> None:
     try:
         # By path: the package is not imported, and no folder joins sys.path, where this one could pass for Ray.
         compat = runpy.run_path(os.path.join(os.path.dirname(__file__), "compat.py"))
+        if _workers_find_this_package():
+            os.environ["RAY_preload_python_modules"] = "tilewright.cluster.ray.preload"  # noqa: SIM112
+        gc.disable()  # Importing Ray makes little garbage, and takes an eighth less time so.
         node = compat["start_node"](**settings)
+        gc.enable()
         print(node.gcs_address, file=to_owner)
         cause = _watch(compat, node, deadlines)
     except BaseException as error:
@@ -55,6 +62,13 @@ def main() -> None:
     with contextlib.suppress(OSError):
         print("!", cause.replace("\n", " "), file=to_owner)
     listener.join()
+
+
+def _workers_find_this_package() -> bool:
+    """Whether a worker imports this very Tilewright even before it has been told the driver's folders."""
+    spec = importlib.util.find_spec("tilewright")
+    folders = spec.submodule_search_locations if spec else None
+    return any(Path(folder, "cluster/ray/supervisor.py") == Path(__file__) for folder in folders or ())
 
 
 def _watch(compat: dict[str, Any], node: Any, deadlines: list[float]) -> str:
@@ -77,7 +91,7 @@ def _clean_up_and_exit(folder: str) -> None:
                 child.kill()
         psutil.wait_procs(children, timeout=0.05)
     shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)
+    os.killpg(os.getpid(), signal.SIGKILL)  # With any daemon that the main thread has started meanwhile.
 
 
 if __name__ == "__main__":
