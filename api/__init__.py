@@ -3,6 +3,7 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING
 
+# ruff: noqa: F405
 __all__ = [
     "Context",
     "FailedError",

@@ -1,6 +1,6 @@
 """Times jobs other than one filter of a Zarr array, with stores in memory. Needs the bench and tiff extras.
 
-usage: python benchmarks/pipelines.py [tiff] [objects] [tiny] [small_chunks] [--results FILE]
+usage: python benchmarks/pipelines.py [tiff] [objects] [tiny] [ray] [small_chunks] [--results FILE]
 """
 
 import argparse
@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 import tifffile
-from harness import Timed, machine, remove, timed
+from harness import GPU, Timed, machine, remove, timed
 from volumes import Kind, blosc, open_array, volume
 
 import tilewright as tw
@@ -90,6 +90,12 @@ def tiny(folder: Path) -> Figures:
     return {"seconds": median_seconds(output, lambda: subprocess.run(command, check=True))}
 
 
+def ray(folder: Path) -> Figures:
+    """Seconds for a program that only starts Ray, and has one actor answer: the floor under `tiny`."""
+    command = [sys.executable, str(Path(__file__).with_name("ray_floor.py")), *(["--gpu"] if GPU else [])]
+    return {"seconds": median_seconds(folder / "out.zarr", lambda: subprocess.run(command, check=True))}
+
+
 def small_chunks(folder: Path) -> Figures:
     """Seconds for a `copy` of 16,384 chunks of 16^3 on the CPU, in this process, beside tensorstore's."""
     kind = Kind(blosc(), objects=(16, 16, 16), shape=(256, 512, 512))
@@ -101,7 +107,7 @@ def small_chunks(folder: Path) -> Figures:
 
 
 def main() -> None:
-    rows = {row.__name__: row for row in (tiff, objects, tiny, small_chunks)}
+    rows = {row.__name__: row for row in (tiff, objects, tiny, ray, small_chunks)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=list(rows))
     parser.add_argument("--memory-folder", default="/dev/shm")

@@ -3,6 +3,7 @@
 The commands `jobs`, `cancel`, `ops` and `doctor` print other objects, which their --help describes.
 """
 
+import importlib
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass, field
@@ -113,6 +114,10 @@ class Result:
     export: dict[str, Any] | None = None  # From `export`: the file that it wrote.
 
     viewer: ClassVar[Viewer]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        importlib.import_module("tilewright._public")  # It sets `viewer`. This process may have used no other name.
+        vars(self).update(state)
 
     def open(self, which: int | str | None = None) -> Any:
         """Opens a complete output: an array as a read-only `zarr.Array`, and a table as a dict of NumPy columns.

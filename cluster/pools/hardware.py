@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 from tilewright.core.cgroups import usable_cores
 from tilewright.core.memory import available_memory
@@ -36,8 +37,9 @@ def gpu_count() -> int:
 
 def free_gpu_memory() -> int | None:
     """The free bytes of the fullest GPU that this process may use, or None if `nvidia-smi` does not say."""
-    uuids = _query_gpus("uuid")
-    words = _query_gpus("memory.free")  # A number and "MiB" for each GPU that tells.
+    with ThreadPoolExecutor() as threads:  # Each call may wait for the GPUs to wake.
+        uuids, words = threads.map(_query_gpus, ("uuid", "memory.free"))
+    # The words are a number and "MiB" for each GPU that tells.
     sizes = [int(word) << 20 for word, unit in itertools.pairwise(words) if word.isdecimal() and unit == "MiB"]
     if len(sizes) != len(uuids):
         return None

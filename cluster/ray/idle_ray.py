@@ -12,7 +12,7 @@ Only a run on the main thread leaves one. What the next run gets depends on what
 - After a change of `workers` or of `sys.path`, it has new workers. Those take a second or two to start.
 - After a change of an environment variable, the current folder, the umask or the installed packages, it has a new Ray.
 
-benchmarks/interactive.py times these cases.
+benchmarks/interactive.py times these cases. The command also leaves a Ray here for its own run, with `start_ahead`.
 """
 
 import atexit
