@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 import tifffile
-from harness import GPU, Timed, machine, remove, timed
-from volumes import Kind, blosc, open_array, volume
+from harness import Timed, machine, remove, timed
+from volumes import GPU, Kind, blosc, open_array, volume
 
 import tilewright as tw
 from tilewright.cluster.driver.open_pool import open_pool

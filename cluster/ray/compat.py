@@ -67,9 +67,8 @@ def start_node(folder: str, cpus: int, gpus: int, host: str | None, head: str | 
             """Also answers for the agents, and waits for a head to register, which Ray looks for once a second."""
             os.environ["HOME"] = home
             for service in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):  # The raylet waits for these.
-                _raylet.persist_port(
-                    self._session_dir, self.node_id, getattr(_raylet, f"{service}_PORT_NAME"), _NO_PORT
-                )
+                name = getattr(_raylet, f"{service}_PORT_NAME")
+                _raylet.persist_port(self._session_dir, self.node_id, name, _NO_PORT)  # type: ignore[attr-defined]
             # No job needs this agent, but a task that uses Ray itself may.
             self._ray_params.runtime_env_agent_port = environment_agent.open_on_demand(self.node_ip_address)
             super().start_ray_processes()  # type: ignore[no-untyped-call]
