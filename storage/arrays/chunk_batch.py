@@ -32,9 +32,14 @@ class ChunkBatch:
         """The places of the chunks that have bytes. The others are all fill, or met an error."""
         return np.flatnonzero((self.chunks["served"] != 0) & (self.chunks["length"] >= 0))
 
-    def contents(self) -> list[tuple[int, memoryview]]:
-        """The place and the bytes of each chunk that has any."""
-        present, buffer = self.present, self.buffer.data
+    @property
+    def buffered(self) -> Integers:
+        """The places of the chunks whose bytes are in the buffer."""
+        return np.setdiff1d(self.present, list(self.elsewhere)) if self.elsewhere else self.present
+
+    def contents(self, places: Integers | None = None) -> list[tuple[int, memoryview]]:
+        """The place and the bytes of each chunk that has any, or of these among them."""
+        present, buffer = self.present if places is None else places, self.buffer.data
         extents = zip(present.tolist(), self.chunks[["offset", "length"]][present].tolist(), strict=True)
         return [(place, self.elsewhere.get(place, buffer[at : at + length])) for place, (at, length) in extents]
 

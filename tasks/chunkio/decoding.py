@@ -11,7 +11,8 @@ from tilewright.storage.arrays.source import Source
 from tilewright.tasks.chunkio.cache import ChunkCache
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
-from tilewright.tasks.compute.device import Device
+from tilewright.tasks.compute.arrays import Array
+from tilewright.tasks.compute.device import Device, row_addresses
 
 GROUP_BYTES = 16 << 20  # The most that one I/O thread takes at a time.
 
@@ -27,7 +28,7 @@ class Decoder(Protocol):
 
 
 class CpuDecoder:
-    """Decodes any layout on the I/O threads, and copies each chunk to the device. It declines nothing."""
+    """Decodes any layout on the I/O threads, into the device's memory. It declines nothing."""
 
     def __init__(self, device: Device, source: Source) -> None:
         self._device = device
@@ -39,17 +40,17 @@ class CpuDecoder:
 
     def load(self, source: Source, cache: ChunkCache, slots: Integers, meter: Meter) -> Integers:
         def decode(read: tuple[Integers, ChunkBatch]) -> None:
-            group, batch = read[0].tolist(), read[1]
-            for place, data in batch.contents():
+            group, batch = read
+            for place, data in batch.contents(self._decode_batch(batch, cache.block, group)):
                 try:
                     plain = self._codec.decode(data)
                 except MemoryError:
                     raise
                 except Exception as error:  # Each codec has its own kinds.
                     index = source.layout.chunk_indices(batch.chunks["number"][place]).tolist()
-                    cache.errors[group[place]] = source.corrupt(tuple(index), error)
+                    cache.errors[int(group[place])] = source.corrupt(tuple(index), error)
                 else:
-                    self._device.put(cache.block, group[place], plain)
+                    self._device.put(cache.block, int(group[place]), plain)
 
         threads = self._device.readers
         groups = group_for_threads(source, cache, slots, self._device.threads)
@@ -58,6 +59,16 @@ class CpuDecoder:
         with meter.phase("decode"):
             map_and_wait(threads, decode, zip(groups, batches, strict=True))
         return np.zeros(0, np.int64)
+
+    def _decode_batch(self, batch: ChunkBatch, block: Array, rows: Integers) -> Integers:
+        """Decodes what one call can into rows of a block on the host. Returns the places of the chunks that are left."""
+        is_left = np.zeros(len(rows), bool)
+        is_left[batch.present] = True
+        if not self._device.gpu:
+            places = batch.buffered
+            addresses = row_addresses(block, rows[places])
+            is_left[places] = ~self._codec.decode_batch(batch.chunks[places], batch.buffer, addresses)
+        return np.flatnonzero(is_left)
 
 
 def group_for_threads(source: Source, cache: ChunkCache, slots: Integers, threads: int) -> list[Integers]:

@@ -1,12 +1,14 @@
 """Turns result chunks into the bytes to store: the encoders' interface, and the encoders that run on the CPU."""
 
 import contextlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from itertools import starmap
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tilewright.core.digest import Integers
 from tilewright.storage.arrays.codecs.chunk_codec import CpuCodec
@@ -15,7 +17,7 @@ from tilewright.storage.arrays.target import TableTarget, Target
 from tilewright.storage.stores.disk import BytesLike
 from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
 from tilewright.tasks.compute.arrays import Array
-from tilewright.tasks.compute.device import Device
+from tilewright.tasks.compute.device import Device, row_addresses
 
 _ENCODE_GROUP_BYTES = 1 << 20  # Small, so that the threads finish together.
 
@@ -41,33 +43,55 @@ class Encoder(Protocol):
 
 
 class CpuEncoder:
-    """Copies each chunk from the device, and encodes it on the I/O threads. It handles any layout."""
+    """Encodes any layout on the I/O threads. From a GPU it copies each chunk first."""
 
     def __init__(self, device: Device, layout: Layout) -> None:
         self._device = device
         self._codec = CpuCodec(layout)
         self._chunk_bytes = layout.chunk_bytes
-        self._encoded: list[BytesLike] = []
+        self._hold([], [])
 
     def cost(self, count: int) -> int:
         return count * self._chunk_bytes
 
     def encode(self, rows: Sequence[Rows]) -> Integers:
-        def encode_row(block: Array, number: int) -> BytesLike:
-            with self._device.get(block, number, self._chunk_bytes) as plain:
-                data = self._codec.encode(plain)
-                return bytes(data) if self._device.gpu else data  # The pinned buffer goes back.
+        self._hold([], [])
+        count = sum(len(numbers) for _, numbers in rows)
+        most = min(_ENCODE_GROUP_BYTES // self._chunk_bytes, -(-count // self._device.threads))
+        groups = [
+            Rows(block, numbers[run]) for block, numbers in rows for run in split_for_threads(len(numbers), 1, most)
+        ]
+        encoded = map_and_wait(self._device.writers, self._encode_group, groups)
+        return self._hold([piece for pieces, _ in encoded for piece in pieces], [lengths for _, lengths in encoded])
 
-        chunks = [(block, number) for block, numbers in rows for number in numbers.tolist()]
-        runs = split_for_threads(len(chunks), self._device.threads, _ENCODE_GROUP_BYTES // self._chunk_bytes)
-        self._encoded = []
-        for encoded in map_and_wait(self._device.writers, lambda run: list(starmap(encode_row, chunks[run])), runs):
-            self._encoded += encoded
-        return np.fromiter(map(len, self._encoded), np.int64)
+    def _encode_group(self, rows: Rows) -> tuple[list[BytesLike], ArrayLike]:
+        """Encodes some rows. Returns their bytes, in one piece or in one for each, and the length of each."""
+        if not self._device.gpu and (batch := self._codec.encode_batch(row_addresses(*rows))):
+            return [batch[0].data], batch[1]
+        pieces = [self._encode_row(rows.block, number) for number in rows.numbers.tolist()]
+        return pieces, list(map(len, pieces))
+
+    def _encode_row(self, block: Array, number: int) -> BytesLike:
+        with self._device.get(block, number, self._chunk_bytes) as plain:
+            data = self._codec.encode(plain)
+            return bytes(data) if self._device.gpu else data  # The pinned buffer goes back.
+
+    def _hold(self, pieces: list[BytesLike], lengths: list[ArrayLike]) -> Integers:
+        """Keeps a batch, whose chunks lie end to end in the pieces. Returns the groups' lengths as one array."""
+        joined: Integers = np.concatenate([np.zeros(0, np.int64), *lengths])
+        self._pieces = pieces
+        self._piece_starts = [0, *accumulate(map(len, pieces))]
+        self._chunk_starts = np.concatenate([[0], joined.cumsum()])
+        return joined
 
     @contextlib.contextmanager
     def fetch(self, start: int, stop: int) -> Iterator[BytesLike]:
-        yield self._encoded[start] if stop == start + 1 else b"".join(self._encoded[start:stop])
+        begin, end, starts = int(self._chunk_starts[start]), int(self._chunk_starts[stop]), self._piece_starts
+        parts = [
+            memoryview(self._pieces[piece])[max(begin - starts[piece], 0) : end - starts[piece]]
+            for piece in range(bisect_right(starts, begin) - 1, bisect_left(starts, end))
+        ]
+        yield parts[0] if len(parts) == 1 else b"".join(parts)
 
 
 class TableEncoder(CpuEncoder):
@@ -77,8 +101,8 @@ class TableEncoder(CpuEncoder):
         self._chunk_bytes = 1
 
     def encode(self, rows: Sequence[Rows]) -> Integers:
-        self._encoded = [block[number] for block, numbers in rows for number in numbers.tolist()]
-        return np.fromiter(map(len, self._encoded), np.int64)
+        tables = [block[number] for block, numbers in rows for number in numbers.tolist()]
+        return self._hold(tables, [np.fromiter(map(len, tables), np.int64)])
 
 
 def host_encoder(device: Device, target: Target) -> Encoder:

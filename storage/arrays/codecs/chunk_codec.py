@@ -1,15 +1,19 @@
-"""Decodes and encodes one chunk on the CPU."""
+"""Decodes and encodes chunks on the CPU: one of any layout, or a batch if the native library has the codec."""
 
 import warnings
 import zlib
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.core.digest import Integers
 from tilewright.storage.arrays.codecs.decompress import decompress
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import open_in_memory
+from tilewright.storage.native import codecs
+from tilewright.storage.native.chunks import Chunks
 from tilewright.storage.stores.disk import BytesLike
 
 Bytes = NDArray[np.uint8]
@@ -50,6 +54,19 @@ class CpuCodec:
             raise ValueError(f"it holds {plain.size} bytes where the metadata implies {size}")
         return plain
 
+    def decode_batch(self, chunks: Chunks, buffer: Bytes, addresses: Integers) -> NDArray[np.bool_]:
+        """Decodes chunks that lie in a buffer to addresses on the host. Returns which it did. The rest need `decode`."""
+        if self._batch_decoder is None:
+            return np.zeros(len(chunks), bool)
+        return codecs.decode_chunks(self._batch_decoder, chunks, buffer, addresses)
+
+    @cached_property
+    def _batch_decoder(self) -> codecs.Codec | None:
+        layout = self._layout
+        if layout.fallback_metadata and not layout.only_adds_crc32c:
+            return None
+        return codecs.Codec.for_decoding(self._name, layout.chunk_bytes, has_crc32c=layout.only_adds_crc32c)
+
     def accepts(self, data: BytesLike) -> bool:
         """Whether these bytes decode to one chunk."""
         try:
@@ -81,3 +98,18 @@ class CpuCodec:
             return zlib.compress(plain.data, self._codec.level, wbits=31)
         encoded: bytes = self._codec.encode(plain.view(self._layout.dtype))
         return encoded
+
+    def encode_batch(self, addresses: Integers) -> tuple[Bytes, Integers] | None:
+        """Encodes the chunks at these addresses on the host, end to end, and gives their lengths too.
+
+        It returns None if they need `encode`.
+        """
+        if self._batch_encoder is None or (self._name == "none" and len(addresses) == 1):  # `encode` needs no copy.
+            return None
+        return codecs.encode_chunks(self._batch_encoder, addresses)
+
+    @cached_property
+    def _batch_encoder(self) -> codecs.Codec | None:
+        layout = self._layout
+        settings = {} if self._name == "none" else self._codec.get_config()
+        return codecs.Codec.for_encoding(self._name, layout.chunk_bytes, layout.dtype.itemsize, settings)
