@@ -4,10 +4,9 @@ Sums over boxes come from running totals, so a whole grid of digests costs a few
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 Hashes = NDArray[np.uint64]
 Integers = NDArray[np.int64]
@@ -16,31 +15,6 @@ Integers = NDArray[np.int64]
 Spans = tuple[Integers, Integers]
 
 _BATCH_ELEMENTS = 1 << 20  # `box_sums` works on about this many hashes at a time, to spare memory.
-
-
-def hash_rows(*columns: ArrayLike) -> Hashes:
-    """A 64-bit hash of each row of integers, by rounds of the SplitMix64 finaliser."""
-    state: Any = np.zeros(1, np.uint64)
-    for column in columns:
-        state = state + np.asarray(column).astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
-    return np.asarray(state)
-
-
-def source_hashes(source: int, numbers: ArrayLike, sizes: ArrayLike, stamps: ArrayLike) -> Hashes:
-    """The hash of each stored object of the stage's input number `source`. An absent one's is zero."""
-    present = np.asarray(sizes) >= 0
-    return hash_rows(source, numbers, sizes, stamps) * present
-
-
-def content_hashes(source: int, chunks: Integers, checksums: ArrayLike) -> Hashes:
-    """The hash of each chunk of the stage's input number `source`, from its position and its checksum.
-
-    `chunks` has a row for each. The array's shape plays no part. An absent chunk's checksum and hash are zero.
-    """
-    return np.where(np.asarray(checksums) == 0, np.uint64(0), hash_rows(source, *chunks.T, checksums))
 
 
 def stored_object_spans(elements: Spans, length: int, step: int) -> Spans:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.core.control import InterruptCheck
-from tilewright.core.digest import Hashes, source_hashes
+from tilewright.core.digest import Hashes
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.core.grid import Box, Mask
+from tilewright.core.records import joined
 from tilewright.storage.arrays.listing.objects import VERSION_DTYPE, Versions, scan_in_batches
 from tilewright.storage.arrays.metadata import read_metadata
 from tilewright.storage.arrays.source import Source
@@ -15,6 +16,7 @@ from tilewright.storage.checkpoint.audit import Audit, Expectation, deletions_ar
 from tilewright.storage.checkpoint.ledger import Ledger
 from tilewright.storage.checkpoint.marks import is_unfinished
 from tilewright.storage.checkpoint.record import JobRecord
+from tilewright.storage.native.hashes import source_hashes
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.compute.job import Job, Stage
 
@@ -51,7 +53,7 @@ class Auditor:
         if source.is_intermediate:
             return self._result_listings[source.store]
         if source.store not in self._listings:
-            listing = np.concatenate([np.zeros(0, VERSION_DTYPE), *scan_in_batches(source, self.interrupt)])
+            listing = joined([np.zeros(0, VERSION_DTYPE), *scan_in_batches(source, self.interrupt)])
             _require_unchanged(source)  # Before anything is concluded from a source that is briefly away.
             self._listings[source.store] = listing
         return self._listings[source.store]
@@ -142,8 +144,8 @@ def sums_within_reach(stage: Stage, name: str, values: Hashes) -> Hashes:
 
 def _as_listing(audit: Audit, *, by_checksum: bool) -> Versions:
     """A stage's result in the form of a source's listing, made from the records that its audit kept."""
-    records = np.concatenate([*audit.records, audit.suspects])
-    records = records[records["size"] >= 0]
+    records = joined([*audit.records, audit.suspects])
+    records = records.compress(records["size"] >= 0)
     listing = np.zeros(len(records), VERSION_DTYPE)
     listing["number"], listing["size"] = records["number"], records["size"]
     listing["stamp"] = records["checksum" if by_checksum else "stamp"]

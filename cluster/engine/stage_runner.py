@@ -392,7 +392,7 @@ class StageRunner:
             return replace(work, suspects=suspects)
         if self._ctimes is None:
             return work
-        return replace(work, ctimes=self._ctimes.reshape(self._done.shape)[region][wanted].tolist())
+        return replace(work, ctimes=self._ctimes.reshape(self._done.shape)[region][wanted])
 
     def _complete(self, index: int) -> None:
         """Counts a unit as done."""

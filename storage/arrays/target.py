@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tilewright.core.digest import Integers
-from tilewright.core.grid import Index, unravel
+from tilewright.core.grid import Index
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source
@@ -32,7 +34,11 @@ class Target:
 
     def keys(self, numbers: Integers) -> list[str]:
         """The keys, within the output, of the stored objects with these numbers."""
-        return [self.key(unravel(number, self.layout.grid)) for number in numbers]
+        if not len(numbers):  # Then the grid may be empty, which NumPy refuses.
+            return []
+        return list(
+            map(self.key, zip(*(axis.tolist() for axis in np.unravel_index(numbers, self.layout.grid)), strict=True))
+        )
 
     def example_keys(self, numbers: Integers) -> str:
         """The keys of the first few of these stored objects, for a message."""

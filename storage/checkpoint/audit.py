@@ -29,7 +29,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.core.control import InterruptCheck
-from tilewright.core.digest import Hashes, hash_rows, source_hashes
+from tilewright.core.digest import Hashes
 from tilewright.core.grid import Mask, unravel
 from tilewright.storage.arrays.listing.objects import scan_in_batches
 from tilewright.storage.arrays.metadata import Metadata
@@ -37,6 +37,7 @@ from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.checksums import read_checksums, read_in_parallel
 from tilewright.storage.checkpoint.ledger import BLANK, OUTSIDE, RECORD, REWRITING, Ledger, Records, rewriting_notes
 from tilewright.storage.conventions.attributes import CATEGORICAL_ATTRIBUTE
+from tilewright.storage.native.hashes import hash_rows, source_hashes
 from tilewright.storage.stores.staging import CHECKPOINT, Staging
 
 
@@ -188,7 +189,7 @@ class Audit:
             is_note = entries["size"] == REWRITING
             self._rewriting[entries["number"][is_note]] = True
 
-            records = entries[~is_note]
+            records = entries.compress(~is_note)
             numbers = records["number"]
             self.recorded[numbers] = True
             self._same_digest[numbers[_have_expected_digest(records, expectation)]] = True
@@ -200,7 +201,7 @@ class Audit:
             known_intact = same_stamp if expectation else same_stamp & ~is_stored
             if self._target.is_temporary:
                 known_intact = known_intact | ~is_stored
-            self._add_intact(records[known_intact], expectation)
+            self._add_intact(records.compress(known_intact), expectation)
             has_checksum = records["size"] >= 0
             to_checksum.append(records[~known_intact & is_stored & has_checksum])
 
@@ -212,11 +213,11 @@ class Audit:
     def _add_intact(self, records: Records, expectation: Expectation | None) -> None:
         """Takes in intact records. A current one makes its stored object done, and another may become a suspect."""
         self._intact[records["number"]] = True
-        records = records[~self._needs_no_record[records["number"]]]
+        records = records.compress(~self._needs_no_record[records["number"]])
 
         same_digest = _have_expected_digest(records, expectation)
         current = same_digest & _have_expected_ctimes(records, expectation)
-        self.records.append(_take_one_record_each(records[current], taken=self.done))  # This marks them done.
+        self.records.append(_take_one_record_each(records.compress(current), taken=self.done))  # Marks them done.
 
         if expectation and not expectation.digests_are_checksums:
             comparable = same_digest | (records["content"] != 0)  # A record of format 1 has only its digest to go by.
@@ -293,6 +294,6 @@ def _version_hashes(table: Records) -> Hashes:
 def _take_one_record_each(records: Records, taken: Mask) -> Records:
     """Returns the first record of each stored object that is not yet in `taken`, and adds those to `taken`."""
     numbers, first_rows = np.unique(records["number"], return_index=True)
-    chosen: Records = records[first_rows[~taken[numbers]]]
+    chosen: Records = records.take(first_rows[~taken[numbers]])
     taken[numbers] = True
     return chosen

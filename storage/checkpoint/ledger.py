@@ -47,6 +47,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tilewright.core.grid import Shape
+from tilewright.core.records import joined
 from tilewright.storage.checkpoint.envelope import seal, unseal
 from tilewright.storage.stores.staging import CHECKPOINT, Staging
 from tilewright.storage.stores.store import Store
@@ -137,7 +138,7 @@ class Ledger:
         else:
             entries = np.frombuffer(unseal(self._header, data) or b"", RECORD)
         within_grid = (entries["number"] >= 0) & (entries["number"] < self.total)
-        return entries[within_grid]
+        return entries.compress(within_grid)
 
     def entries(self, names: Iterable[str] | None = None) -> Iterator[Records]:
         """The records and the notes of rewriting in these batches, or in all, as tables of a handy size."""
@@ -146,7 +147,7 @@ class Ledger:
 
     def read(self, names: Iterable[str] | None = None) -> Iterator[Records]:
         """The records in these batches, or in all. It is `entries` without the notes."""
-        return (entries[entries["size"] != REWRITING] for entries in self.entries(names))
+        return (entries.compress(entries["size"] != REWRITING) for entries in self.entries(names))
 
     def _load_all(self) -> Iterator[Records]:
         """Reads every batch, and lists them again whenever one has vanished."""
@@ -224,7 +225,7 @@ def _regrouped(tables: Iterable[Records | None]) -> Iterator[Records]:
             gathered.append(records)
             count += len(records)
         if count >= _FULL_BATCH:
-            yield np.concatenate(gathered)
+            yield joined(gathered)
             gathered, count = [], 0
     if gathered:
-        yield np.concatenate(gathered)
+        yield joined(gathered)

@@ -2,7 +2,7 @@
 
 A batch is an array of the records in `chunks`. `files` lists, reads and commits local files, `frames` checks stored
 chunks for the GPU, `codecs` decodes and encodes them on the CPU, and `boxes` copies between chunks and tiles there.
-Each wraps the C file of the same name.
+`slots` indexes a cache of chunks, and `hashes` hashes records. Each wraps the C file of the same name.
 
 Handing Python's lock among a worker's threads costs more than their system calls, and so does a Python object for each
 chunk. A file that meets an error here is tried again through its store, which retries or names the cause. Zips, buckets

@@ -1,12 +1,13 @@
 """Copies between a box of values and the chunks that cover it, on the CPU. Chunks are given by their addresses."""
 
+import operator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.digest import Integers
-from tilewright.core.grid import Box, Shape
+from tilewright.core.grid import Box, Shape, count_chunks
 from tilewright.storage.native.chunks import call
 
 
@@ -31,5 +32,6 @@ def _arguments(
     values: NDArray[Any], offsets: list[int], chunk_shape: Shape, addresses: Integers, fill: Any
 ) -> tuple[Any, ...]:
     """The fields of a Box in boxes.c."""
-    axes = np.array(list(zip(values.shape, values.strides, offsets, chunk_shape, strict=True)), np.int64)
+    counts = count_chunks(tuple(map(operator.add, offsets, values.shape)), chunk_shape)
+    axes = np.array(list(zip(values.shape, values.strides, offsets, chunk_shape, counts, strict=True)), np.int64)
     return axes, values.ndim, values.itemsize, np.ascontiguousarray(addresses), np.full(chunk_shape[-1], fill)

@@ -42,4 +42,4 @@ def call(name: str, *arguments: Any) -> int:
 def _as_argument(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return ctypes.c_void_p(value.ctypes.data)
-    return ctypes.c_int64(int(value)) if isinstance(value, int | np.integer) else value
+    return ctypes.c_int64(int(value)) if isinstance(value, (int, np.integer)) else value

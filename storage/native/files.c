@@ -16,7 +16,10 @@
 #define st_ctim st_ctimespec
 #endif
 
-enum { ALIGNMENT = 16 };  // Of each chunk in a buffer that is read into.
+enum { ALIGNMENT = 16 };   // Of each chunk in a buffer that is read into.
+enum { MAX_DIGITS = 19 };  // Of an index.
+enum { LONG_RUN = 16 };    // To look at so many files of one folder, it pays to open that.
+enum { SYNCS_PER_RUN = 32, SYNC_THREADS = 8 };
 
 // How the paths of an array's chunks are made: the prefix, and then the indices between separators.
 typedef struct {
@@ -31,15 +34,21 @@ typedef char Path[PATH_MAX];
 
 // Writes the path of a chunk. Returns 0 if it is too long.
 static int chunk_path(const Keys* keys, int64_t number, Path path) {
-    int64_t stride = 1;
-    for (int64_t axis = 0; axis < keys->rank; axis++) stride *= keys->grid[axis];
-    size_t length = snprintf(path, PATH_MAX, "%s", keys->prefix);
-    for (int64_t axis = 0; axis < keys->rank && length < PATH_MAX; axis++) {
-        stride /= keys->grid[axis];
-        const long long index = number / stride % keys->grid[axis];
-        length += snprintf(path + length, PATH_MAX - length, "%.*s%lld", axis > 0, &keys->separator, index);
+    Path indices;  // Filled from its end. `snprintf` would take half as long as a system call.
+    char* start = indices + PATH_MAX;
+    *--start = 0;
+    for (int64_t axis = keys->rank - 1; axis >= 0; number /= keys->grid[axis--]) {
+        if (start - indices <= MAX_DIGITS) return 0;
+        int64_t index = number % keys->grid[axis];
+        do *--start = '0' + index % 10;
+        while (index /= 10);
+        if (axis) *--start = keys->separator;
     }
-    return length < PATH_MAX;
+    const size_t prefix_length = strlen(keys->prefix), length = indices + PATH_MAX - start;
+    if (prefix_length + length > PATH_MAX) return 0;
+    memcpy(path, keys->prefix, prefix_length);
+    memcpy(path + prefix_length, start, length);
+    return 1;
 }
 
 static uint64_t nanoseconds(struct timespec time) { return (uint64_t)time.tv_sec * 1000000000 + time.tv_nsec; }
@@ -62,14 +71,52 @@ static int read_version(int file, Chunk* chunk) {
     return 1;
 }
 
-// Notes the version of each chunk's file.
-void tw_stat_files(const Keys* keys, Chunk* chunks, int64_t count) {
+// How many chunks, from the first on, lie in one folder.
+static int64_t in_one_folder(const Keys* keys, const Chunk* chunks, int64_t count) {
+    if (keys->separator != '/') return count;
+    const int64_t per_folder = keys->grid[keys->rank - 1];
+    int64_t run = 1;
+    while (run < count && chunks[run].number / per_folder == chunks->number / per_folder) run++;
+    return run;
+}
+
+// Opens the folder of a chunk's file. Returns -1 on an error.
+static int open_folder(const Keys* keys, int64_t number) {
+    Path path;
+    if (!chunk_path(keys, number, path)) return -1;
+    *strrchr(path, '/') = 0;
+    return open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+}
+
+// The arguments of a call that looks at files or folders, for its threads.
+typedef struct {
+    const Keys* keys;
+    Chunk* chunks;
+    int64_t axis;  // This and the next are for listing alone.
+    int64_t* found;
+} Survey;
+
+// Most of the cost of looking at a file is in following its path, which an open folder spares.
+static void stat_some(const void* job, int64_t start, int64_t stop) {
+    const Keys* keys = ((const Survey*)job)->keys;
+    Chunk* chunks = ((const Survey*)job)->chunks;
     Path path;
     struct stat status;
-    for (Chunk* chunk = chunks; chunk < chunks + count; chunk++) {
-        chunk->served = chunk_path(keys, chunk->number, path) && !stat(path, &status);
-        if (chunk->served) set_version(chunk, &status);
+    for (Chunk* chunk = chunks + start; chunk < chunks + stop;) {
+        const Chunk* end = chunk + in_one_folder(keys, chunk, chunks + stop - chunk);
+        const int folder = end - chunk >= LONG_RUN ? open_folder(keys, chunk->number) : -1;
+        for (; chunk < end; chunk++) {
+            chunk->served = chunk_path(keys, chunk->number, path) &&
+                            !(folder < 0 ? stat(path, &status) : fstatat(folder, strrchr(path, '/') + 1, &status, 0));
+            if (chunk->served) set_version(chunk, &status);
+        }
+        if (folder >= 0) close(folder);
     }
+}
+
+// Notes the version of each chunk's file. A thread takes `step` of them at a time.
+void tw_stat_files(const Keys* keys, Chunk* chunks, int64_t count, int64_t step, int64_t threads) {
+    tw_in_parallel(stat_some, &(Survey){.keys = keys, .chunks = chunks}, count, step, threads);
 }
 
 // The index that a file's name is, or -1 if it is no number as Zarr writes them, or not below `limit`.
@@ -82,29 +129,44 @@ static int64_t index_of(const char* name, int64_t limit) {
     return index;
 }
 
-// Lists folders whose entries are the indices along one axis. A folder is given by the first chunk that could lie below
-// it, and so is each entry in `found`, which has room for the axis's length for each folder. Returns how many there are.
-int64_t tw_list_folders(const Keys* keys, int64_t axis, Chunk* folders, int64_t count, int64_t* found) {
-    int64_t total = 0, stride = 1;
+// Lists each folder into its own part of `found`, and notes how many entries it has as its length.
+static void list_some(const void* job, int64_t start, int64_t stop) {
+    const Survey* survey = job;
+    const Keys* keys = survey->keys;
+    const int64_t axis = survey->axis, room = keys->grid[axis];
+    int64_t stride = 1;
     for (int64_t later = axis + 1; later < keys->rank; later++) stride *= keys->grid[later];
     Path path;
-    for (Chunk* first = folders; first < folders + count; first++) {
-        first->served = 0;
+    for (int64_t place = start; place < stop; place++) {
+        Chunk* first = survey->chunks + place;
+        first->served = first->length = 0;
         if (!chunk_path(keys, first->number, path)) continue;
         for (int64_t level = axis; level < keys->rank; level++) *strrchr(path, '/') = 0;
         DIR* folder = opendir(path);
         if (!folder) continue;
-        int64_t held = 0;
         struct dirent* entry;
         while (errno = 0, entry = readdir(folder)) {
-            const int64_t index = index_of(entry->d_name, keys->grid[axis]);
+            const int64_t index = index_of(entry->d_name, room);
             if (index < 0) continue;
-            if (held == keys->grid[axis]) break;  // A file that is replaced meanwhile can show twice.
-            found[total + held++] = first->number + index * stride;
+            if (first->length == room) break;  // A file that is replaced meanwhile can show twice.
+            survey->found[place * room + first->length++] = first->number + index * stride;
         }
         first->served = !entry && !errno;
-        if (first->served) total += held;
         closedir(folder);
+    }
+}
+
+// Lists folders whose entries are the indices along one axis. A folder is given by the first chunk that could lie below
+// it, and so is each entry in `found`, which has room for the axis's length for each folder. Returns how many there are.
+int64_t tw_list_folders(
+    const Keys* keys, int64_t axis, Chunk* folders, int64_t count, int64_t* found, int64_t step, int64_t threads
+) {
+    tw_in_parallel(list_some, &(Survey){keys, folders, axis, found}, count, step, threads);
+    int64_t total = 0;
+    for (int64_t place = 0; place < count; place++) {
+        if (!folders[place].served) continue;
+        memmove(found + total, found + place * keys->grid[axis], folders[place].length * sizeof *found);
+        total += folders[place].length;
     }
     return total;
 }
@@ -224,17 +286,28 @@ void tw_commit_files(
     }
 }
 
-// Makes the entries of folders durable, in order, and returns how many before the first error.
-// Their paths lie end to end, each with its NUL. One that is absent needs nothing, and nothing can be done for one
-// whose file system cannot sync folders.
-int64_t tw_sync_folders(const char* path, int64_t count) {
-    for (int64_t done = 0; done < count; done++, path += strlen(path) + 1) {
-        const int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-        if (folder < 0 && errno == ENOENT) continue;
-        if (folder < 0) return done;
-        const int failed = fsync(folder) && errno != EINVAL && errno != ENOTSUP && errno != EOPNOTSUPP;
-        close(folder);
-        if (failed) return done;
-    }
-    return count;
+// Makes a folder's entries durable. Returns 0 on an error. One that is absent needs nothing, and nothing can be done
+// for one whose file system cannot sync folders.
+static int sync_folder(const char* path) {
+    const int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder < 0) return errno == ENOENT;
+    const int synced = !fsync(folder) || errno == EINVAL || errno == ENOTSUP || errno == EOPNOTSUPP;
+    close(folder);
+    return synced;
+}
+
+// The arguments of `tw_sync_folders`, for its threads.
+typedef struct {
+    const char* const* paths;
+    uint8_t* synced;
+} Folders;
+
+static void sync_some(const void* job, int64_t start, int64_t stop) {
+    const Folders* folders = job;
+    for (int64_t place = start; place < stop; place++) folders->synced[place] = sync_folder(folders->paths[place]);
+}
+
+// Makes the entries of folders durable, and marks those that now are.
+void tw_sync_folders(const char* const* paths, int64_t count, uint8_t* synced) {
+    tw_in_parallel(sync_some, &(Folders){paths, synced}, count, SYNCS_PER_RUN, SYNC_THREADS);
 }

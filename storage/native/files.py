@@ -8,7 +8,6 @@ names the cause.
 import ctypes
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,6 @@ from numpy.typing import NDArray
 
 from tilewright.core.grid import Shape
 from tilewright.storage.native.chunks import Chunks, call
-
-_FOLDERS_PER_CALL = 64
-_SYNC_THREADS = 8
 
 
 class Keys(ctypes.Structure):
@@ -39,19 +35,19 @@ class Keys(ctypes.Structure):
         return cls(os.fsencode(f"{root}/{prefix}"), len(os.fsencode(root)), lengths, len(grid), separator.encode())
 
 
-def stat_files(keys: Keys, chunks: Chunks) -> None:
-    """Fills in the versions of these chunks' files. An absent one is not served."""
-    call("stat_files", ctypes.byref(keys), chunks, len(chunks))
+def stat_files(keys: Keys, chunks: Chunks, step: int, threads: int) -> None:
+    """Fills in the versions of these chunks' files. An absent one is not served. A thread takes `step` at a time."""
+    call("stat_files", ctypes.byref(keys), chunks, len(chunks), step, threads)
 
 
-def list_folders(keys: Keys, axis: int, folders: Chunks) -> NDArray[np.int64]:
+def list_folders(keys: Keys, axis: int, folders: Chunks, step: int, threads: int) -> NDArray[np.int64]:
     """The entries of folders that hold the indices along one axis of nested keys.
 
     A folder or an entry is given by the number of the first chunk that could lie at or below it. Each of the `folders`
-    is marked as served if it could be listed.
+    is marked as served if it could be listed. A thread takes `step` of them at a time.
     """
     found = np.empty(len(folders) * keys.grid[axis], np.int64)
-    return found[: call("list_folders", ctypes.byref(keys), axis, folders, len(folders), found)].copy()
+    return found[: call("list_folders", ctypes.byref(keys), axis, folders, len(folders), found, step, threads)].copy()
 
 
 def read_files(keys: Keys, chunks: Chunks, buffer: NDArray[np.uint8]) -> int:
@@ -80,11 +76,6 @@ def commit_files(keys: Keys, chunks: Chunks, data: NDArray[Any], staged: str) ->
 
 def sync_folders(paths: Sequence[str]) -> list[str]:
     """Makes the entries of folders durable, several at a time. Returns those that are left after an error."""
-
-    def sync(start: int) -> Sequence[str]:
-        some = paths[start : start + _FOLDERS_PER_CALL]
-        return some[call("sync_folders", os.fsencode("\0".join(some)), len(some)) :]
-
-    with ThreadPoolExecutor(_SYNC_THREADS) as threads:
-        each = threads.map if len(paths) > _FOLDERS_PER_CALL else map
-        return [path for left in each(sync, range(0, len(paths), _FOLDERS_PER_CALL)) for path in left]
+    synced = np.zeros(len(paths), bool)
+    call("sync_folders", (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths)), len(paths), synced)
+    return [paths[place] for place in np.flatnonzero(~synced)]

@@ -30,3 +30,8 @@ static inline uint64_t load64(const void* at) {
 
 uint64_t tw_xxh3(const uint8_t* data, size_t size);
 uint32_t tw_crc32c(const uint8_t* data, size_t size);
+
+// Does the items of a job from `start` to `stop`.
+typedef void (*Work)(const void* job, int64_t start, int64_t stop);
+// Does `count` items in runs of `step`, on up to so many threads, of which the caller's is one.
+void tw_in_parallel(Work work, const void* job, int64_t count, int64_t step, int64_t threads);

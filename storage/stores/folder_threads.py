@@ -35,20 +35,46 @@ def threaded_map(call: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
             yield pending.popleft().result()
 
 
-def shares(count: int, most: int, least: int = _MIN_PER_CALL) -> list[slice]:
+def shares(count: int, most: int) -> list[slice]:
     """Cuts so many files into runs of up to `most`, short enough for every thread to get one."""
-    step = min(max(-(-count // MAX_IN_FLIGHT), least), most)
+    step = _run_length(count, most, _MIN_PER_CALL)
     return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def native_rounds(count: int, most: int, least: int = _MIN_PER_CALL) -> Iterator[tuple[slice, int, int]]:
+    """Cuts so many files into calls of the native library, which starts its own threads.
+
+    Each is given as its files, the length of a thread's run, and the number of threads. Every thread gets one run.
+    """
+    step = _run_length(count, most, least)
+    with _allowance(min(-(-count // step), MAX_IN_FLIGHT)) as threads:
+        for start in range(0, count, step * threads):
+            yield slice(start, start + step * threads), step, threads
+
+
+def _run_length(count: int, most: int, least: int) -> int:
+    return min(max(-(-count // MAX_IN_FLIGHT), least), most)
+
+
+@contextlib.contextmanager
+def _allowance(wanted: int) -> Iterator[int]:
+    """How many of the wanted threads may run, within the block."""
+    count = _MIN_THREADS
+    try:
+        while count < wanted and _spare_threads.acquire(blocking=False):
+            count += 1
+        yield count
+    finally:
+        if count > _MIN_THREADS:
+            _spare_threads.release(count - _MIN_THREADS)
 
 
 @contextlib.contextmanager
 def _threads(wanted: int) -> Iterator[ThreadPoolExecutor]:
     """A pool of up to so many threads."""
-    with contextlib.ExitStack() as stack:
-        count = _MIN_THREADS
-        while count < wanted and _spare_threads.acquire(blocking=False):
-            stack.callback(_spare_threads.release)
-            count += 1
+    with _allowance(wanted) as count:
         threads = ThreadPoolExecutor(count, "files")
-        stack.callback(threads.shutdown, cancel_futures=True)
-        yield threads
+        try:
+            yield threads
+        finally:
+            threads.shutdown(cancel_futures=True)

@@ -8,6 +8,7 @@ import numpy as np
 from tilewright.core.digest import Integers
 from tilewright.storage.arrays.chunk_batch import ChunkBatch
 from tilewright.storage.native.chunks import new_chunks
+from tilewright.storage.native.slots import SlotIndex
 from tilewright.tasks.compute.arrays import Array
 
 _NO_CHUNK = -1  # The number in a slot that holds none.
@@ -26,7 +27,7 @@ class ChunkCache:
         self.errors: dict[int, Exception] = {}  # By slot.
         self.is_ready = np.zeros(count, bool)  # Its loader is done with it, and so the fields above hold.
         self.decode_on_cpu = np.zeros(count, bool)  # Its tile was in flight when a worker crashed.
-        self._slots: dict[int, int] = {}  # By the number of the chunk.
+        self._index = SlotIndex(count)
         self._users = np.zeros(count, np.int32)  # How many tiles hold each slot.
         self._idle_count = count  # Of the slots that no tile holds.
         # The slots that each release left idle, oldest first. One counts only in the latest release that has it.
@@ -37,24 +38,24 @@ class ChunkCache:
 
     def has_room(self, numbers: Integers) -> bool:
         """Whether these chunks can be claimed without evicting one that a tile holds."""
-        slots = self._find(numbers)
+        slots = self._index.find(numbers)
         return int(np.count_nonzero((slots < 0) | (self._users[slots] == 0))) <= self._idle_count
 
     def claim(self, numbers: Integers) -> tuple[Integers, Integers]:
         """Holds these distinct chunks until `release`. Returns their slots, and those that must now be loaded."""
-        slots = self._find(numbers)
+        slots = self._index.find(numbers)
         is_new = slots < 0
         self._hold(slots[~is_new])  # First, so that none of them is evicted to make room for another.
         slots[is_new] = new = self._evict(int(is_new.sum()))
         self._hold(new)
-        self.chunks["number"][new] = numbers[is_new]
         self.is_ready[new] = False
-        self._slots.update(zip(numbers[is_new].tolist(), new.tolist(), strict=True))
+        self.chunks["number"][new] = missing = numbers[is_new]
+        self._index.fill(new, missing)
         return slots, new
 
     def fill(self, slots: Integers, batch: ChunkBatch) -> None:
         """Notes what was read for these slots."""
-        self.chunks[slots] = batch.chunks
+        self.chunks.put(slots, batch.chunks)
         self.errors.update((int(slots[place]), error) for place, error in batch.errors.items())
 
     def first_error(self, slots: Integers) -> Exception | None:
@@ -78,10 +79,6 @@ class ChunkCache:
             self._latest_release[waiting] = release
             self._releases, self._queued = deque([(release, waiting)]), len(waiting)
 
-    def _find(self, numbers: Integers) -> Integers:
-        """The slot of each chunk, or -1."""
-        return np.fromiter(map(self._slots.get, numbers.tolist(), itertools.repeat(-1)), np.int64, len(numbers))
-
     def _hold(self, slots: Integers) -> None:
         self._idle_count -= int(np.count_nonzero(self._users[slots] == 0))
         self._users[slots] += 1
@@ -104,6 +101,5 @@ class ChunkCache:
         return evicted
 
     def _forget(self, slots: Integers) -> None:
-        for number in self.chunks["number"][slots].tolist():
-            self._slots.pop(number, None)
+        self._index.empty(slots)
         self.chunks["number"][slots] = _NO_CHUNK

@@ -61,13 +61,13 @@ class CpuDecoder:
         return np.zeros(0, np.int64)
 
     def _decode_batch(self, batch: ChunkBatch, block: Array, rows: Integers) -> Integers:
-        """Decodes what one call can into rows of a block on the host. Returns the places of the chunks that are left."""
+        """Decodes what one call can into rows of a block on the host. Returns the places of the chunks left."""
         is_left = np.zeros(len(rows), bool)
         is_left[batch.present] = True
         if not self._device.gpu:
             places = batch.buffered
             addresses = row_addresses(block, rows[places])
-            is_left[places] = ~self._codec.decode_batch(batch.chunks[places], batch.buffer, addresses)
+            is_left[places] = ~self._codec.decode_batch(batch.chunks.take(places), batch.buffer, addresses)
         return np.flatnonzero(is_left)
 
 

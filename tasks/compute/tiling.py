@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -199,11 +199,12 @@ def _choose_tile(stage: Stage, target_bytes: int, memory: int) -> Shape:
     itemsize = max([layout.dtype.itemsize, *input_itemsizes])
     max_size = min(target_bytes / itemsize / stage.computation.expansion, _MAX_TILE_CHUNKS * math.prod(layout.chunks))
     tile = smallest_tile(stage, None)
+    needed = cache(partial(chunk_bytes_needed, stage))
 
     def cost(shape: Shape) -> tuple[float, int]:
         """The bytes read for each element of the result. The longest side breaks a tie."""
         size = math.prod(map(min, shape, layout.shape))
-        return chunk_bytes_needed(stage, shape) / size, max(shape)
+        return needed(shape) / size, max(shape)
 
     while True:
         growable_axes = [axis for axis in reversed(range(len(tile))) if tile[axis] < layout.shape[axis]]
@@ -213,7 +214,7 @@ def _choose_tile(stage: Stage, target_bytes: int, memory: int) -> Shape:
             for shape in doubled
             if math.prod(shape) <= max_size
             and math.prod(count_chunks(layout.shape, shape)) >= _MIN_UNITS
-            and chunk_bytes_needed(stage, shape) <= max(CACHE_SHARE * memory / 2, chunk_bytes_needed(stage, tile))
+            and needed(shape) <= max(CACHE_SHARE * memory / 2, needed(tile))
         ]
         if not candidates:
             return tile

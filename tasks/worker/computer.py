@@ -89,7 +89,7 @@ class Computer:
         for name, slots in tile.slots.items():
             if error := self._caches[name].first_error(slots):
                 raise error
-            self._source_guard.check(name, chunks := self._caches[name].chunks[slots])
+            self._source_guard.check(name, chunks := self._caches[name].chunks.take(slots))
             tile.unit.readings.add(name, chunks)
 
         partials_of_tile = functools.cache(lambda: self._open_partials(tile))

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.core.digest import Hashes
 from tilewright.core.errors import TilewrightError, WrongResultError
 from tilewright.core.redaction import redact
 from tilewright.storage.checkpoint.ledger import Ledger, Records
@@ -56,7 +57,7 @@ class Work:
     unit: int
     wanted: NDArray[np.bool_] | None = None  # A mask of the unit's stored objects to write, or None for all.
     decode_on_cpu: bool = False  # Set if the unit was in flight when a worker crashed.
-    ctimes: list[int] | None = None  # For each wanted stored object, the driver's digest of its sources' ctimes.
+    ctimes: Hashes | None = None  # For each wanted stored object, the driver's digest of its sources' ctimes.
     suspects: Records | None = None  # When comparing: the records of the wanted stored objects.
 
 

@@ -4,10 +4,12 @@ import secrets
 
 import numpy as np
 
-from tilewright.core.digest import Hashes, Integers, content_hashes, source_hashes
+from tilewright.core.digest import Hashes, Integers
 from tilewright.core.grid import Box, Index, Shape, count_chunks, ravel
+from tilewright.core.records import joined
 from tilewright.storage.arrays.source import Source, StoredChunk
 from tilewright.storage.native.chunks import Chunks, new_chunks
+from tilewright.storage.native.hashes import content_hashes, source_hashes
 from tilewright.tasks.compute.job import Stage
 
 
@@ -72,9 +74,9 @@ def _one_for_each_chunk(batches: list[Chunks]) -> Chunks:
     """One reading of each chunk. That of a chunk which changed between two reads is random, so no audit will match."""
     if len(batches) == 1:
         return batches[0]
-    readings = np.concatenate(batches)
+    readings = joined(batches)
     _, first, chunk_of = np.unique(readings["number"], return_index=True, return_inverse=True)
-    distinct: Chunks = readings[first]
+    distinct: Chunks = readings.take(first)
     identifying = ["size", "stamp", "checksum"]
     changed = chunk_of[readings[identifying] != distinct[identifying][chunk_of]]
     distinct[identifying][changed] = 0, secrets.randbits(64), secrets.randbits(64)

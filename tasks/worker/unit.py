@@ -56,7 +56,7 @@ class Unit:
         self.readings = SourceReadings(stage, self._objects)
         self.records: Records = np.zeros(np.count_nonzero(self._wanted), RECORD)  # Each is filled in at its commit.
         self.records["number"] = numbers_in_mask(self._objects, self._wanted, stage.target.layout.grid)
-        self.records["ctimes"] = work.ctimes or 0
+        self.records["ctimes"] = 0 if work.ctimes is None else work.ctimes
         self.uncommitted = len(self.records)  # How many of its stored objects are still to be committed.
         self.partials: list[PartialResults] = []  # Saved states of its tiles, to discard once it is recorded.
         self.tiles_computing = 0

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tilewright.core.digest import Integers
 from tilewright.core.errors import FencedError
+from tilewright.core.records import joined
 from tilewright.storage.checkpoint.sink import Sink
 from tilewright.storage.native.chunks import new_chunks
 from tilewright.storage.stores.retry import retrying
@@ -63,8 +64,8 @@ class Writer:
         results["number"] = np.ravel_multi_index(tuple(indices.T), self._layout.chunk_grid)
         results["place"] = unit.places_of(indices)
         results["row"] = np.where(computed.has_data, np.arange(box.size), -1)
-        results = results[results["place"] >= 0]
-        self.chunks.put((unit, computed.block), results[np.argsort(results["place"], kind="stable")])
+        results = results.compress(results["place"] >= 0)
+        self.chunks.put((unit, computed.block), results.take(np.argsort(results["place"], kind="stable")))
 
     def run_lane(self, encoder: Encoder | None) -> None:
         """Encodes and writes batches until `chunks` is closed. `encoder` is this lane's on the device, if any."""
@@ -100,7 +101,7 @@ class Writer:
         groups = []
         total = sum(len(results) for _, results in runs)
         for unit, of_unit in itertools.groupby(runs, lambda run: run[0]):
-            results = np.concatenate([results for _, results in of_unit])
+            results = joined([results for _, results in of_unit])
             if self._sink.commits_batches:
                 threads = -(-self._device.threads * len(results) // total)
                 cuts = split_for_threads(len(results), threads, GROUP_BYTES // int(lengths.max(initial=1)))
@@ -187,7 +188,7 @@ class Writer:
             try:
                 if units:
                     with self._meter.phase("record"):
-                        self._sink.publish(np.concatenate([unit.finished_records() for unit in units]))
+                        self._sink.publish(joined([unit.finished_records() for unit in units]))
                         for partials in itertools.chain.from_iterable(unit.partials for unit in units):
                             partials.discard()
             except (OSError, FencedError) as error:

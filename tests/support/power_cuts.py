@@ -26,6 +26,7 @@ from tilewright.storage.native import chunks
 from tilewright.storage.stores import disk
 
 _BEFORE = ctypes.CFUNCTYPE(None)
+_LOOK = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 _AFTER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_long, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -56,11 +57,25 @@ def before_each_native_change(callback):
         yield
 
 
+@contextlib.contextmanager
+def before_each_native_look(callback):
+    """Calls back with "stat" or "list", and a path at or above the file, before the C library makes such a call."""
+    look = _LOOK(lambda call, path: callback(call.decode(), Path(os.fsdecode(path))))
+    with before_each_native_change(lambda: None):
+        _observed_library().observe_looks(look)
+        try:
+            yield
+        finally:
+            _observed_library().observe_looks(None)
+
+
 @functools.cache
 def _observed_library():
     with tempfile.TemporaryDirectory() as folder:
         built = os.path.join(folder, "observed.so")
-        subprocess.run(["cc", "-shared", "-fPIC", "-O2", "-o", built, Path(__file__).with_suffix(".c")], check=True)
+        others = [path for path in (Path(__file__).parents[2] / "storage/native").glob("*.c") if path.stem != "files"]
+        sources = [Path(__file__).with_suffix(".c"), *others]
+        subprocess.run(["cc", "-shared", "-fPIC", "-O1", "-pthread", "-o", built, *sources], check=True)
         return ctypes.CDLL(built)
 
 

@@ -55,7 +55,7 @@ class CpuCodec:
         return plain
 
     def decode_batch(self, chunks: Chunks, buffer: Bytes, addresses: Integers) -> NDArray[np.bool_]:
-        """Decodes chunks that lie in a buffer to addresses on the host. Returns which it did. The rest need `decode`."""
+        """Decodes chunks of a buffer to addresses on the host, and says which it did. The rest need `decode`."""
         if self._batch_decoder is None:
             return np.zeros(len(chunks), bool)
         return codecs.decode_chunks(self._batch_decoder, chunks, buffer, addresses)

@@ -14,10 +14,10 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.native import files
 from tilewright.storage.native.chunks import Chunks, new_chunks
 from tilewright.storage.stores.folder import FolderStore
-from tilewright.storage.stores.folder_threads import MAX_IN_FLIGHT, shares, threaded_map
+from tilewright.storage.stores.folder_threads import MAX_IN_FLIGHT, native_rounds
 
-_FILES_PER_CALL = 1024
-_FILES_PER_BATCH = MAX_IN_FLIGHT * _FILES_PER_CALL
+_FILES_PER_THREAD = 1024  # Between two checks for an interrupt.
+_FILES_PER_BATCH = MAX_IN_FLIGHT * _FILES_PER_THREAD
 _CALLS_PER_LISTING = 4  # To open a folder, read it, find its end and close it.
 
 
@@ -69,18 +69,16 @@ class LocalListing:
 
     def _entries(self, folders: Integers, axis: int) -> Integers:
         """What some folders of one depth hold: files at the last axis, and otherwise folders."""
-
-        def list_some(part: slice) -> Integers:
-            records = new_chunks(folders[part])
-            found = files.list_folders(self.keys, axis, records)
-            unserved = records["number"][records["served"] == 0].tolist()
-            return np.concatenate([found, *(self._entries_by_store(folder, axis) for folder in unserved)])
-
-        most = max(_FILES_PER_CALL // (self.layout.grid[axis] + _CALLS_PER_LISTING), 1)
+        records = new_chunks(folders)
+        most = max(_FILES_PER_THREAD // (self.layout.grid[axis] + _CALLS_PER_LISTING), 1)
         entries = [np.zeros(0, np.int64)]
-        for found in threaded_map(list_some, shares(len(folders), most, least=_CALLS_PER_LISTING)):
+        for part, step, threads in native_rounds(len(folders), most, least=_CALLS_PER_LISTING):
+            entries.append(files.list_folders(self.keys, axis, records[part], step, threads))
             self.interrupt()
+        unserved = records["number"][records["served"] == 0].tolist()
+        for found in self.store.map(lambda folder: self._entries_by_store(folder, axis), unserved):
             entries.append(found)
+            self.interrupt()
         return np.concatenate(entries)
 
     def _entries_by_store(self, folder: int, axis: int) -> Integers:
@@ -93,13 +91,12 @@ class LocalListing:
 
     def _stat(self, chunks: Chunks) -> None:
         """Fills in the versions of the chunks that are not yet served, as far as the library finds them."""
-        unserved = chunks["served"] == 0
-        asked = chunks[unserved]
-        for _ in threaded_map(
-            lambda part: files.stat_files(self.keys, asked[part]), shares(len(asked), _FILES_PER_CALL)
-        ):
+        unserved = np.flatnonzero(chunks["served"] == 0)
+        asked = chunks.take(unserved)
+        for part, step, threads in native_rounds(len(asked), _FILES_PER_THREAD):
+            files.stat_files(self.keys, asked[part], step, threads)
             self.interrupt()
-        chunks[unserved] = asked
+        chunks.put(unserved, asked)
 
 
 def in_batches(numbers: Iterable[int | None]) -> Iterator[Chunks]:
@@ -115,4 +112,4 @@ def _completed(store: FolderStore, layout: Layout, chunks: Chunks) -> Chunks:
     keys = (layout.key(unravel(number, layout.grid)) for number in chunks["number"][places].tolist())
     for place, version in zip(places, store.map(store.listed_version, keys), strict=True):
         chunks["size"][place], chunks["stamp"][place], chunks["ctime"][place] = version
-    return chunks[chunks["size"] >= 0]
+    return chunks.compress(chunks["size"] >= 0)

@@ -4,11 +4,13 @@ import itertools
 import os
 import shutil
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tifffile
 from support import assert_same, job_of, noise, read, run, write
+from support.power_cuts import before_each_native_look
 
 import tilewright as tw
 from tilewright.storage.arrays.listing.objects import presence_mask, scan
@@ -33,32 +35,43 @@ def overlapping(monkeypatch):
 
     def watch(owner, name, counts=lambda *_: True):
         original, arrivals, met = getattr(owner, name), itertools.count(1), threading.Event()
+        late = threading.Event()
 
         def held(*arguments):
             if counts(*arguments):
                 if next(arrivals) == AT_ONCE:
                     met.set()
-                assert met.wait(60), f"The calls of {name} do not overlap."
+                if not met.wait(60):
+                    late.set()  # An error would be lost if the C library made this call.
+                assert not late.is_set(), f"The calls of {name} do not overlap."
             return original(*arguments)
 
         monkeypatch.setattr(owner, name, held)
-        return met.is_set
+        return lambda: met.is_set() and not late.is_set()
 
     return watch
 
 
+@pytest.fixture
+def native():
+    """Has `stat` and `list`, which are called with a path before each such system call of the C library."""
+    calls = SimpleNamespace(stat=lambda _: None, list=lambda _: None)
+    with before_each_native_look(lambda call, path: getattr(calls, call)(path)):
+        yield calls
+
+
 def within(folder):
-    """Accepts the native calls for the chunks of one array."""
-    return lambda keys, *_: keys.prefix.startswith(bytes(folder))
+    """Accepts the calls for the chunks of one array."""
+    return lambda path: path.is_relative_to(folder)
 
 
 @pytest.mark.parametrize(
     ("grid", "zarr_format"), [((CHUNKS,), 3), ((CHUNKS, 1, 1), 3), ((2, CHUNKS // 2), 3), ((15, 20), 2)], ids=str
 )
-def test_a_rerun_and_verify_look_at_many_chunks_at_once(grid, zarr_format, source, output, overlapping):
+def test_a_rerun_and_verify_look_at_many_chunks_at_once(grid, zarr_format, source, output, overlapping, native):
     write(source, noise(grid) | 1, 1, zarr_format=zarr_format)
     run(source, output, tw.ops.copy, chunks=1)
-    overlapped = [overlapping(files, "stat_files", within(array)) for array in (source, output)]
+    overlapped = [overlapping(native, "stat", within(array)) for array in (source, output)]
     assert run(source, output, tw.ops.copy, chunks=1).objects.computed == 0
     overlapped.append(overlapping(files, "read_files"))
     assert tw.verify(output).state == "complete"
@@ -66,11 +79,11 @@ def test_a_rerun_and_verify_look_at_many_chunks_at_once(grid, zarr_format, sourc
 
 
 @pytest.mark.parametrize("axis", [1, 2])
-def test_status_lists_many_folders_at_once_at_every_depth(axis, source, output, overlapping):
+def test_status_lists_many_folders_at_once_at_every_depth(axis, source, output, overlapping, native):
     write(source, noise((60, 1, 5)) | 1, 1)
     run(source, output, tw.ops.copy, chunks=1)
     (output / "c/41/0/3").unlink()
-    overlapped = overlapping(files, "list_folders", lambda keys, listed, folders: listed == axis)
+    overlapped = overlapping(native, "list", lambda path: path.parents[axis] == output)
     assert tw.status(output).outputs[0].missing == ["c/41/0/3"]
     assert overlapped()
 
