@@ -36,9 +36,8 @@ class Target:
         """The keys, within the output, of the stored objects with these numbers."""
         if not len(numbers):  # Then the grid may be empty, which NumPy refuses.
             return []
-        return list(
-            map(self.key, zip(*(axis.tolist() for axis in np.unravel_index(numbers, self.layout.grid)), strict=True))
-        )
+        indices = np.stack(np.unravel_index(numbers, self.layout.grid), axis=-1).tolist()
+        return [self.key(tuple(index)) for index in indices]
 
     def example_keys(self, numbers: Integers) -> str:
         """The keys of the first few of these stored objects, for a message."""

@@ -157,7 +157,7 @@ static void list_some(const void* job, int64_t start, int64_t stop) {
 }
 
 // Lists folders whose entries are the indices along one axis. A folder is given by the first chunk that could lie below
-// it, and so is each entry in `found`, which has room for the axis's length for each folder. Returns how many there are.
+// it, and so is each entry in `found`, which has room for the axis's length for each folder. Returns their count.
 int64_t tw_list_folders(
     const Keys* keys, int64_t axis, Chunk* folders, int64_t count, int64_t* found, int64_t step, int64_t threads
 ) {

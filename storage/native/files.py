@@ -78,4 +78,4 @@ def sync_folders(paths: Sequence[str]) -> list[str]:
     """Makes the entries of folders durable, several at a time. Returns those that are left after an error."""
     synced = np.zeros(len(paths), bool)
     call("sync_folders", (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths)), len(paths), synced)
-    return [paths[place] for place in np.flatnonzero(~synced)]
+    return [paths[place] for place in np.flatnonzero(~synced).tolist()]

@@ -19,7 +19,7 @@ from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.device import Device, row_addresses
 
-_ENCODE_GROUP_BYTES = 1 << 20  # Small, so that the threads finish together.
+_ENCODE_GROUP_BYTES = 4 << 20  # Small beside a batch, so that the threads finish together.
 
 
 class Rows(NamedTuple):

@@ -57,7 +57,7 @@ class Device:
     store_lanes = 1  # The most lanes that encode and write chunks.
     # The same for an output with shards. With one lane, a shard's chunks are always stored in the same order.
     shard_lanes = 1
-    batch_bytes = 8 << 20  # The size to aim for in a batch of chunks that is decoded or encoded at once.
+    batch_bytes = 16 << 20  # The size to aim for in a batch of chunks that is decoded or encoded at once.
     max_units_in_flight = 16  # The most units that a worker holds at once.
 
     def __init__(self, share: float = 1.0, threads: int = 4) -> None:
