@@ -42,10 +42,10 @@ def figures(run: Timed) -> Figures:
     return {"GB/s": run.rate(4), "seconds": run.seconds, "bottleneck": run.result.bottleneck}
 
 
-def median_seconds(output: Path, work: Callable[[], object]) -> float:
+def median_seconds(output: Path, work: Callable[[], object], repeats: int = REPEATS) -> float:
     """The median time of work that makes an output."""
     seconds = []
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         remove(output)
         began = time.monotonic()
         work()
@@ -95,8 +95,15 @@ def small_chunks(folder: Path) -> Figures:
     kind = Kind(blosc(), objects=(16, 16, 16), shape=(256, 512, 512))
     source, output = folder / "small-chunks.zarr", folder / "out.zarr"
     open_array(source, kind).write(np.random.default_rng(0).poisson(100, kind.shape).astype(kind.dtype)).result()
-    theirs = median_seconds(output, lambda: open_array(output, kind).write(open_array(source)).result())
-    own = median_seconds(output, lambda: tw.run(source, output, tw.ops.copy, device="cpu", inline=True, quiet=True))
+    copies = (
+        lambda: open_array(output, kind).write(open_array(source)).result(),
+        lambda: tw.run(source, output, tw.ops.copy, device="cpu", inline=True, quiet=True),
+    )
+    # They take turns, since runs this short vary with whatever else the machine does. The first turn warms them up.
+    turns = [[median_seconds(output, copy, repeats=1) for copy in copies] for _ in range(1 + 3 * REPEATS)]
+    theirs, own = map(statistics.median, zip(*turns[1:], strict=True))
+    if not np.array_equal(open_array(output).read().result(), open_array(source).read().result()):
+        raise AssertionError("The copy differs from its source.")
     return {"ours": own, "tensorstore": theirs, "ratio": theirs / own}
 
 
