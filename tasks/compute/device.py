@@ -22,7 +22,7 @@ DEFAULT_GPU_MEMORY = 24 << 30
 DEFAULT_CPU_MEMORY = 2 << 30
 USABLE_SHARE = 0.6  # The part of a worker's free memory that its budget may take. A task's own needs are unknown.
 _BUDGET_PER_THREAD = 128 << 20  # On a CPU, each I/O pool gets a thread for so much of --memory.
-_BATCH_BYTES_PER_THREAD = 2 << 20
+_BATCH_BYTES_PER_THREAD = 4 << 20
 _MAX_CPU_THREADS = 4
 
 
