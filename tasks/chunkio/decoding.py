@@ -1,5 +1,6 @@
 """Reads source chunks and decodes them into the cache: the decoders' interface, and the CPU's decoder."""
 
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +13,7 @@ from tilewright.tasks.chunkio.cache import ChunkCache
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
 from tilewright.tasks.compute.arrays import Array
-from tilewright.tasks.compute.device import Device, row_addresses
+from tilewright.tasks.compute.device import Device
 
 GROUP_BYTES = 16 << 20  # The most that one I/O thread takes at a time.
 
@@ -61,13 +62,12 @@ class CpuDecoder:
         return np.zeros(0, np.int64)
 
     def _decode_batch(self, batch: ChunkBatch, block: Array, rows: Integers) -> Integers:
-        """Decodes what one call can into rows of a block on the host. Returns the places of the chunks left."""
+        """Decodes what one call can into rows of a block. Returns the places of the chunks left."""
         is_left = np.zeros(len(rows), bool)
         is_left[batch.present] = True
-        if not self._device.gpu:
-            places = batch.buffered
-            addresses = row_addresses(block, rows[places])
-            is_left[places] = ~self._codec.decode_batch(batch.chunks.take(places), batch.buffer, addresses)
+        places = batch.buffered
+        decode = partial(self._codec.decode_batch, batch.chunks.take(places), batch.buffer)
+        is_left[places] = ~self._device.fill(block, rows[places], decode)
         return np.flatnonzero(is_left)
 
 

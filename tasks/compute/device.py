@@ -11,7 +11,7 @@ import psutil
 from numpy.typing import NDArray
 
 from tilewright.core.digest import Integers
-from tilewright.core.grid import Box
+from tilewright.core.grid import Box, Mask
 from tilewright.core.memory import available_memory
 from tilewright.storage.arrays.codecs.chunk_codec import Bytes
 from tilewright.storage.arrays.layout import Layout
@@ -147,6 +147,10 @@ class Device:
     def put(self, block: Array, row: int, data: Bytes) -> None:
         """Copies bytes from the host into a row of a block."""
         block[row, : data.size] = data
+
+    def fill(self, block: Array, rows: Integers, write: Callable[[Integers], Mask]) -> Mask:
+        """Fills rows of a block through `write`, which gets a host address for each and returns which it wrote."""
+        return write(row_addresses(block, rows))
 
     @contextlib.contextmanager
     def get(self, block: Array, row: int, size: int) -> Iterator[Bytes]:

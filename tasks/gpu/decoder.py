@@ -100,7 +100,7 @@ class GpuDecoder:
             if elsewhere:
                 places = np.setdiff1d(places, elsewhere)
             walk = frames.walk_frames(
-                batch.chunks[places],
+                batch.chunks.take(places),
                 batch.buffer,
                 layout.compressor.name,
                 self._chunk_bytes,

@@ -13,7 +13,7 @@ from tilewright.core.cgroups import usable_cores
 from tilewright.core.cuda_support import FIRST_CUDA13_CAPABILITY, CudaSupport
 from tilewright.core.digest import Integers
 from tilewright.core.errors import FailedError
-from tilewright.core.grid import Box, Shape
+from tilewright.core.grid import Box, Mask, Shape
 from tilewright.storage.arrays.codecs.chunk_codec import Bytes
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.chunkio.decoding import Decoder
@@ -135,6 +135,17 @@ class GpuDevice(Device):
         with self.ring.slot(data.size) as slot:
             slot.bytes[: data.size] = data
             slot.upload(block.data.ptr + row * block.shape[1], data.size)
+
+    def fill(self, block: Array, rows: Integers, write: Callable[[Integers], Mask]) -> Mask:
+        pitch = block.shape[1]
+        with self.ring.slot(len(rows) * pitch) as slot:
+            written = write(slot.address + pitch * np.arange(len(rows)))
+            places = np.flatnonzero(written)
+            # Rows that follow each other on both sides go in one copy.
+            breaks = np.flatnonzero((np.diff(places) != 1) | (np.diff(rows[places]) != 1)) + 1
+            for run in np.split(places, breaks) if len(places) else ():
+                slot.upload(block.data.ptr + int(rows[run[0]]) * pitch, len(run) * pitch, start=int(run[0]) * pitch)
+        return written
 
     @contextlib.contextmanager
     def get(self, block: Array, row: int, size: int) -> Iterator[Bytes]:

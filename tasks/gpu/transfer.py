@@ -31,9 +31,9 @@ class PinnedSlot:
         self._download_stream = download_stream
         self._copied = cp.cuda.Event(block=True, disable_timing=True)
 
-    def upload(self, address: int, size: int) -> None:
-        """Copies the first `size` bytes of this buffer to an address on the GPU."""
-        self._copy(address, self.address, size, _runtime.memcpyHostToDevice, self._upload_stream)
+    def upload(self, address: int, size: int, start: int = 0) -> None:
+        """Copies `size` bytes of this buffer, from `start` on, to an address on the GPU."""
+        self._copy(address, self.address + start, size, _runtime.memcpyHostToDevice, self._upload_stream)
 
     def download(self, address: int, size: int) -> Bytes:
         """Copies `size` bytes from an address on the GPU, and returns them as a view of this buffer."""
