@@ -91,6 +91,8 @@ def python_io(monkeypatch):
     """As if every native read and commit met an error, so that a test can stand in for each file operation."""
     for name in ("read_files", "commit_files"):
         monkeypatch.setattr(f"tilewright.storage.native.files.{name}", lambda *_: 0)
+    for name in ("Uploader.upload", "download_files"):
+        monkeypatch.setattr(f"tilewright.storage.native.relay.{name}", lambda *_: None)
     monkeypatch.setattr("tilewright.storage.native.files.sync_folders", list)
     monkeypatch.setattr("tilewright.storage.native.files.read_ranges", lambda descriptor, chunks, buffer, used: used)
 

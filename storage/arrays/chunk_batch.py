@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.core.digest import Integers
+from tilewright.core.errors import CorruptChunkError
 from tilewright.storage.arrays import shards
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.local_keys import local_keys
@@ -49,23 +50,38 @@ def usual_room(layout: Layout) -> int:
     return (layout.chunk_bytes + layout.chunk_bytes // 64 + 1024) // ALIGNMENT * ALIGNMENT
 
 
+def native_source(source: Source) -> files.Keys | files.RawArray | None:
+    """How the native library can read an array's chunks by their numbers, if it can."""
+    if source.layout.shards:
+        return None
+    with contextlib.suppress(OSError, CorruptChunkError):  # The source meets it again, and retries or names it.
+        return local_keys(source.store, source.layout) or source.store.raw_array()
+    return None
+
+
 def read_batch(source: Source, numbers: Integers, buffer: NDArray[np.uint8] | None = None) -> ChunkBatch:
     """Reads the chunks with these numbers, into `buffer` as far as it has room. Those of a shard should be adjacent."""
-    keys = local_keys(source.store, source.layout)
+    native = native_source(source)
+    has_local_shards = bool(source.layout.shards and local_keys(source.store, source.layout))
     if buffer is None:  # Other stores bring buffers of their own.
-        buffer = np.empty(len(numbers) * usual_room(source.layout) if keys else 0, np.uint8)
+        buffer = np.empty(len(numbers) * usual_room(source.layout) if native or has_local_shards else 0, np.uint8)
     batch = ChunkBatch(new_chunks(numbers), buffer)
-    if keys and source.layout.shards:
+    if has_local_shards:
         for places in _by_stored_object(source.layout, numbers):
             with contextlib.suppress(OSError, ValueError):  # The source meets it again, and retries or names it.
                 _read_shard(source, batch, batch.chunks[places[0] : places[-1] + 1])
-    elif keys:
-        batch.used = files.read_files(keys, batch.chunks, buffer)
+    elif native:
+        batch.used = files.read_files(native, batch.chunks, buffer)
     if len(unserved := np.flatnonzero(batch.chunks["served"] == 0)):
         _read_through_store(source, batch, unserved)
-    if source.by_checksum:
-        batch.chunks["stamp"] = batch.chunks["checksum"]
+    settle_versions(source, batch.chunks)
     return batch
+
+
+def settle_versions(source: Source, chunks: Chunks) -> None:
+    """Puts checksums in place of the stamps of chunks that were read, if their source goes by those."""
+    if source.by_checksum:
+        chunks["stamp"] = chunks["checksum"]
 
 
 def _by_stored_object(layout: Layout, numbers: Integers) -> list[Integers]:

@@ -4,7 +4,7 @@ import secrets
 import threading
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from tilewright.storage.arrays import shards
 from tilewright.storage.arrays.local_keys import local_keys
 from tilewright.storage.arrays.target import Target
 from tilewright.storage.checkpoint.ledger import Ledger, Records
-from tilewright.storage.native import files
+from tilewright.storage.native import files, relay
 from tilewright.storage.native.chunks import Chunks
 from tilewright.storage.stores.disk import BytesLike
 from tilewright.storage.stores.folder_staging import FolderStaging
@@ -112,21 +112,25 @@ class Sink:
         """Whether `commit_batch` applies: each chunk is a local file of its own, and goes nowhere else."""
         return self._keys is not None and not (self.target.layout.shards or self.emitter)
 
-    def commit_batch(self, chunks: Chunks, data: BytesLike) -> None:
+    def commit_batch(self, chunks: Chunks, data: BytesLike | relay.GpuBytes) -> None:
         """Commits the chunks' bytes of `data`, and fills in their records. One that is not served needs a `writer`."""
         assert self._keys
         try:
-            staged = self._thread_staging().temporary_path()
+            stagings = self._thread_stagings(data.relay.threads if isinstance(data, relay.GpuBytes) else 1)
         except (OSError, FencedError):
             return
-        files.commit_files(self._keys, chunks, np.frombuffer(data, np.uint8), staged)
+        staged = [staging.temporary_path() for staging in stagings]
+        if isinstance(data, relay.GpuBytes):
+            relay.download_files(self._keys, chunks, data, staged)
+        else:
+            files.commit_files(self._keys, chunks, np.frombuffer(data, np.uint8), staged[0])
 
-    def _thread_staging(self) -> FolderStaging:
-        """A staging folder for this thread alone, since threads that share one wait for each other's new files."""
-        if not hasattr(self._thread, "staging"):
-            self._thread.staging = self.staging.delegate(secrets.token_hex(4))
-        staging: FolderStaging = self._thread.staging
-        return staging
+    def _thread_stagings(self, count: int) -> list[FolderStaging]:
+        """Staging folders for this thread and its helpers, since threads that share one wait for each other's files."""
+        stagings: list[Any] = vars(self._thread).setdefault("stagings", [])
+        while len(stagings) < count:
+            stagings.append(self.staging.delegate(secrets.token_hex(4)))
+        return stagings[:count]
 
     def publish(self, records: Records) -> None:
         """Makes committed objects durable, and then records them."""

@@ -55,6 +55,7 @@ class ArrayFile(ABC):
     chunks: Shape  # The shape of the boxes that `read` is asked for. `choose_chunks` gives a good one.
     names: tuple[str, ...] | None = None  # The names of the axes.
     fill: float = 0  # The Zarr fill value.
+    raw_offset: int | None = None  # Where the values begin, if they lie in the file as in memory. That spares `read`.
     layer_axes = 1  # How many of the first axes decide which files a chunk is read from.
 
     def __init__(self, path: str, inner_path: str = "") -> None:

@@ -37,6 +37,11 @@ class RawReader:
             raise ValueError(f"it has {size:,} bytes of {needed:,}")
 
     @property
+    def native_offset(self) -> int | None:
+        """Where the values begin, if they have no gaps and this machine's byte order."""
+        return self._offset if self._dtype.isnative and not self._gap else None
+
+    @property
     def read_unit(self) -> Shape:
         """The shape of the smallest box that is worth a read."""
         return contiguous_read_unit(self._shape, self._dtype.itemsize)

@@ -20,6 +20,7 @@ from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
 from tilewright.storage.formats.array_file import ArrayFile, ChunkFolder, FileStamps
+from tilewright.storage.native.files import RawArray
 from tilewright.storage.stores.folder_threads import shares, threaded_map
 from tilewright.storage.stores.readonly import ReadOnlyStore
 from tilewright.storage.stores.remote.errors import StoreError
@@ -86,6 +87,13 @@ class VirtualZarr(ReadOnlyStore):
             split = array_file.layer_axes
             stamps = array_file.file_stamps(ravel(index[:split], self.layout.grid[:split]))
         return _LazyReader(self._chunk_version(stamps), lambda: self._read_chunk(array_file, index))
+
+    def raw_array(self) -> RawArray | None:
+        array_file, layout = self._open_as_planned(), self.layout
+        if array_file.raw_offset is None or array_file.dtype != layout.dtype:
+            return None
+        stamp = self._chunk_version(array_file.file_stamps(0)).stamp
+        return RawArray.of(self.file, array_file.raw_offset, layout.shape, layout.chunks, layout.dtype.itemsize, stamp)
 
     def contains_path(self, path: str) -> bool:
         """Whether a path lies within the file, whichever of its arrays is read, or is a further file of the source."""

@@ -21,15 +21,6 @@ enum { MAX_DIGITS = 19 };  // Of an index.
 enum { LONG_RUN = 16 };    // To look at so many files of one folder, it pays to open that.
 enum { SYNCS_PER_RUN = 32, SYNC_THREADS = 8 };
 
-// How the paths of an array's chunks are made: the prefix, and then the indices between separators.
-typedef struct {
-    const char* prefix;
-    int64_t root_length;  // So much of the prefix is the store's own folder.
-    const int64_t* grid;
-    int64_t rank;
-    char separator;
-} Keys;
-
 typedef char Path[PATH_MAX];
 
 // Writes the path of a chunk. Returns 0 if it is too long.
@@ -187,8 +178,8 @@ static int64_t read_chunk(int file, int64_t from, Chunk* chunk, uint8_t* buffer,
     return used + (chunk->length + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 }
 
-// Reads whole files into a buffer of `room` bytes, and returns how many are used. A version is taken before its read.
-int64_t tw_read_files(const Keys* keys, Chunk* chunks, int64_t count, uint8_t* buffer, int64_t room) {
+// The `Read` of chunks that are files of their own. A version is taken before its read.
+int64_t tw_read_files(const void* keys, Chunk* chunks, int64_t count, uint8_t* buffer, int64_t room) {
     int64_t used = 0;
     Path path;
     for (Chunk* chunk = chunks; chunk < chunks + count; chunk++) {
@@ -220,6 +211,57 @@ int64_t tw_read_runs(int64_t file, const int64_t* offsets, int64_t count, int64_
     for (int64_t run = 0; run < count; run++)
         if (!read_fully(file, offsets[run], buffer + run * size, size)) return run;
     return count;
+}
+
+// An array that lies uncompressed in one file, in C order. It must match RawArray in files.py.
+typedef struct {
+    const char* path;
+    const int64_t *shape, *chunk_shape, *strides;  // The last of the strides is the size of an element.
+    int64_t rank, offset;
+    int64_t size;  // The version that its chunks have. The size is that of one chunk.
+    uint64_t stamp;
+} RawArray;
+
+// Reads a chunk's box from the open file, and pads that with zeros at the array's edge. Returns 0 on an error.
+static int read_box(int file, const RawArray* array, int64_t number, uint8_t* buffer) {
+    const int64_t rank = array->rank;
+    int64_t extent[rank], pitch[rank], from = array->offset, runs = 1;
+    int64_t run_axis = -1;  // A run spans the last axis that a chunk does not, and all the axes after that.
+    for (int64_t axis = rank - 1, bytes = array->strides[rank - 1]; axis >= 0; bytes *= array->chunk_shape[axis--]) {
+        const int64_t length = array->shape[axis], chunk = array->chunk_shape[axis];
+        const int64_t grid = (length + chunk - 1) / chunk, start = number % grid * chunk;
+        number /= grid;
+        from += start * array->strides[axis];
+        pitch[axis] = bytes;
+        extent[axis] = length - start < chunk ? length - start : chunk;
+        if (run_axis >= 0) runs *= extent[axis];
+        else if (chunk != length || !axis) run_axis = axis;
+    }
+    const int64_t run_bytes = extent[run_axis] * pitch[run_axis];
+    if (runs * run_bytes < array->size) memset(buffer, 0, array->size);
+    for (int64_t run = 0; run < runs; run++) {
+        int64_t in_file = from, in_chunk = 0;
+        for (int64_t axis = run_axis - 1, rest = run; axis >= 0; rest /= extent[axis--])
+            in_file += rest % extent[axis] * array->strides[axis], in_chunk += rest % extent[axis] * pitch[axis];
+        if (!read_fully(file, in_file, buffer + in_chunk, run_bytes)) return 0;
+    }
+    return 1;
+}
+
+// The `Read` of a RawArray's chunks, as an uncompressed Zarr array would store them.
+int64_t tw_read_boxes(const void* source, Chunk* chunks, int64_t count, uint8_t* buffer, int64_t room) {
+    const RawArray* array = source;
+    const int file = open(array->path, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return 0;
+    int64_t used = 0;
+    for (Chunk* chunk = chunks; chunk < chunks + count && array->size <= room - used; chunk++) {
+        if (!read_box(file, array, chunk->number, buffer + used)) continue;
+        const uint64_t checksum = tw_xxh3(buffer + used, array->size);
+        *chunk = (Chunk){chunk->number, used, array->size, array->size, array->stamp, 0, checksum, 1};
+        used += (array->size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    }
+    close(file);
+    return used;
 }
 
 // Writes and syncs a new file. Returns 0 on an error.

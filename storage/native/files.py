@@ -6,6 +6,7 @@ names the cause.
 """
 
 import ctypes
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -18,8 +19,9 @@ from tilewright.storage.native.chunks import Chunks, call
 
 
 class Keys(ctypes.Structure):
-    """How the paths of an array's chunks are made. It must match Keys in files.c."""
+    """How the paths of an array's chunks are made. It must match Keys in native.h."""
 
+    read_function = "read_files"
     _fields_ = (
         ("prefix", ctypes.c_char_p),
         ("root_length", ctypes.c_int64),
@@ -33,6 +35,25 @@ class Keys(ctypes.Structure):
         """The keys that have `prefix` and then the indices, in the store at `root`."""
         lengths = (ctypes.c_int64 * len(grid))(*grid)
         return cls(os.fsencode(f"{root}/{prefix}"), len(os.fsencode(root)), lengths, len(grid), separator.encode())
+
+
+class RawArray(ctypes.Structure):
+    """An array that lies uncompressed in one file, in C order. It must match RawArray in files.c."""
+
+    read_function = "read_boxes"
+    _fields_ = (
+        ("path", ctypes.c_char_p),
+        *((name, ctypes.POINTER(ctypes.c_int64)) for name in ("shape", "chunk_shape", "strides")),
+        *((name, ctypes.c_int64) for name in ("rank", "offset", "size")),
+        ("stamp", ctypes.c_uint64),
+    )
+
+    @classmethod
+    def of(cls, path: str, offset: int, shape: Shape, chunks: Shape, itemsize: int, stamp: int) -> "RawArray":
+        """The array that begins at an offset. `stamp` is that of each chunk's version."""
+        strides = [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
+        per_axis = ((ctypes.c_int64 * len(shape))(*values) for values in (shape, chunks, strides))
+        return cls(os.fsencode(path), *per_axis, len(shape), offset, math.prod(chunks) * itemsize, stamp)
 
 
 def stat_files(keys: Keys, chunks: Chunks, step: int, threads: int) -> None:
@@ -50,9 +71,9 @@ def list_folders(keys: Keys, axis: int, folders: Chunks, step: int, threads: int
     return found[: call("list_folders", ctypes.byref(keys), axis, folders, len(folders), found, step, threads)].copy()
 
 
-def read_files(keys: Keys, chunks: Chunks, buffer: NDArray[np.uint8]) -> int:
+def read_files(source: Keys | RawArray, chunks: Chunks, buffer: NDArray[np.uint8]) -> int:
     """Reads chunks into a buffer as far as it has room, and returns how many of its bytes are used."""
-    return call("read_files", ctypes.byref(keys), chunks, len(chunks), buffer, buffer.size)
+    return call(source.read_function, ctypes.byref(source), chunks, len(chunks), buffer, buffer.size)
 
 
 def read_ranges(descriptor: int, chunks: Chunks, buffer: NDArray[np.uint8], used: int) -> int:

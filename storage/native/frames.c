@@ -8,21 +8,6 @@ enum { RAW_BLOCK, RLE_BLOCK, COMPRESSED_BLOCK };
 enum { BLOSC_HEADER_BYTES = 16, BLOSC_LZ4 = 1, BLOSC_ZSTD = 4 };
 enum { BYTE_SHUFFLE = 1, STORED = 2, BIT_SHUFFLE = 4, DELTA = 8, UNSPLIT = 16 };  // The flags of a Blosc header.
 
-// What is found of one chunk. It must match FRAME in frames.py.
-typedef struct {
-    int64_t is_sound;
-    int64_t typesize, blocksize, bits;  // Blosc's shuffle, with a type size of 0 for none.
-    int64_t checksum;                   // What it states of its content, or -1.
-} Frame;
-
-// A part of a chunk that is compressed by itself. It must match STREAM in frames.py.
-typedef struct {
-    int64_t chunk;           // Its chunk's place in the batch.
-    int64_t offset, length;  // Where it lies in the buffer.
-    int64_t start, size;     // Where its content lies in the chunk.
-    int64_t codec;
-} Stream;
-
 // The streams of a batch. Those beyond its room are only counted.
 typedef struct {
     Stream* streams;

@@ -5,7 +5,7 @@
 
 #include "native.h"
 
-enum { MAX_THREADS = 64, STACK_BYTES = 256 << 10 };
+enum { MAX_THREADS = 64, STACK_BYTES = 1 << 20 };
 
 typedef struct {
     Work work;

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
 
+from tilewright.storage.native.files import RawArray
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -141,6 +143,10 @@ class Store(ABC):
     def is_folder(self, key: str) -> bool:
         """Whether a key names a folder. Only on a file system can that be empty."""
         return bool(self.names(key))
+
+    def raw_array(self) -> RawArray | None:
+        """Where the native library can read a virtual store's chunks, if they are plain boxes of one local file."""
+        return None
 
     def map(self, request: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """Calls `request` for each item like the built-in `map`, with many in flight where that pays."""

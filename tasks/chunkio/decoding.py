@@ -84,8 +84,13 @@ def read_slots(
 ) -> ChunkBatch:
     """Reads the stored chunks for these slots, and notes their versions, checksums and errors in the cache."""
     batch = read_batch(source, cache.chunks["number"][slots], buffer)
+    note_batch(batch, cache, slots, meter)
+    return batch
+
+
+def note_batch(batch: ChunkBatch, cache: ChunkCache, slots: Integers, meter: Meter) -> None:
+    """Notes in the cache what was read for these slots, and counts it."""
     cache.fill(slots, batch)
     lengths = batch.chunks["length"][batch.present]
     meter.add("chunks read", len(lengths))
     meter.add("bytes read", int(lengths.sum()))
-    return batch

@@ -30,6 +30,11 @@ def least_chunks_at_once(layout: Layout, cores: int) -> int:
     return cores * _FRAMES_PER_CORE.get(layout.compressor.name, 0)
 
 
+def batch_factor(layout: Layout) -> int:
+    """How many times the usual size a GPU's batch should have. Deflate takes as long over 512 chunks as over 128."""
+    return 4 if layout.compressor.name in ("gzip", "zlib") else 1
+
+
 def gpu_handles(layout: Layout) -> bool:
     """Whether a GPU can decode and encode this layout's chunks. No output has a CRC32C, which it only reads."""
     name = layout.compressor.name

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,7 @@ from tilewright.core.digest import Integers
 from tilewright.storage.arrays.codecs.chunk_codec import CpuCodec
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.target import TableTarget, Target
+from tilewright.storage.native.relay import GpuBytes
 from tilewright.storage.stores.disk import BytesLike
 from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
 from tilewright.tasks.compute.arrays import Array
@@ -40,6 +41,14 @@ class Encoder(Protocol):
 
     def fetch(self, start: int, stop: int) -> AbstractContextManager[BytesLike]:
         """Lends the encoded chunks from `start` to `stop`, end to end, on the host. Any thread may call it."""
+
+
+@runtime_checkable
+class GpuEncoder(Encoder, Protocol):
+    """An encoder whose batch stays on a GPU, from where the native library can commit all of it at once."""
+
+    def locate(self, start: int, count: int) -> AbstractContextManager[GpuBytes]:
+        """Gives the encoded chunks from `start` on where they are, and lends a relay for `count` files."""
 
 
 class CpuEncoder:

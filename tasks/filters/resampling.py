@@ -77,6 +77,12 @@ class Affine(Remapping):
         return reach
 
     @cached_property
+    def interpolated_axes(self) -> list[int]:
+        """The input's axes along which a value is taken from between two elements."""
+        is_fractional = (self.matrix % 1).any(axis=1) | (self.offset % 1 != 0)
+        return list(map(int, np.flatnonzero(is_fractional))) if self.order else []
+
+    @cached_property
     def _leading_rank(self) -> int:
         """The number of axes before those at the end that it leaves alone. Along those it takes whole rows."""
         rank, identity = len(self.matrix), np.eye(len(self.matrix))
@@ -115,7 +121,7 @@ class Affine(Remapping):
     def _neighbours(self, axis: int, place: Array, origin: int, stride: int) -> _Neighbours:
         xp = array_module(place)
         below = xp.floor(place)
-        if not (self.matrix[axis] % 1).any() and not self.offset[axis] % 1:
+        if axis not in self.interpolated_axes:
             return _Neighbours(_offsets(below, origin, stride))
         weight = (place - below).astype(np.finfo(self.work_dtype).dtype)[..., None]
         return _Neighbours(_offsets(below, origin, stride), _offsets(xp.ceil(place), origin, stride), weight)

@@ -14,10 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.core.digest import Integers
-from tilewright.storage.arrays.chunk_batch import usual_room
+from tilewright.storage.arrays.chunk_batch import ChunkBatch, native_source, settle_versions, usual_room
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.source import Source
 from tilewright.storage.native import frames
+from tilewright.storage.native.chunks import new_chunks
+from tilewright.storage.native.relay import Uploader
 from tilewright.tasks.chunkio import decoding
 from tilewright.tasks.chunkio.cache import ChunkCache
 from tilewright.tasks.chunkio.meter import Meter
@@ -60,6 +62,9 @@ class GpuDecoder:
         self._chunk_bytes = layout.chunk_bytes
         self._room = usual_room(layout)
         self._scratch = Scratch()
+        self._uploader = Uploader(
+            layout.compressor.name, self._chunk_bytes, self._room, has_crc32c=layout.only_adds_crc32c
+        )
 
     def cost(self, count: int) -> int:
         """The bytes of buffers that a batch of this many chunks takes."""
@@ -79,17 +84,37 @@ class GpuDecoder:
         """Fills these slots of the cache, and returns those that it leaves to the CPU's codecs."""
         with meter.phase("read"):
             address = self._scratch.address("stored", len(slots) * self._room)
-            groups = []  # Each with the address that it is uploaded to.
-            for group in decoding.group_for_threads(source, cache, slots, self._device.threads):
-                groups.append((group, address))
-                address += len(group) * self._room
-            threads = self._device.readers
-            uploaded = _Uploaded.joined(
-                map_and_wait(threads, lambda at: self._upload(source, cache, *at, meter), groups)
-            )
+            arguments = source, cache, slots, address, meter
+            uploaded = self._upload_at_once(*arguments) or self._upload_in_groups(*arguments)
         with meter.phase("decode"):
             is_whole = self._decode(uploaded.walk, row_addresses(cache.block, uploaded.slots))
         return np.concatenate([uploaded.slots[~is_whole], uploaded.too_large])
+
+    def _upload_at_once(
+        self, source: Source, cache: ChunkCache, slots: Integers, address: int, meter: Meter
+    ) -> _Uploaded | None:
+        """Uploads a batch in one native call. None if the source is not for that, or a chunk meets any error."""
+        if not (native := native_source(source)):
+            return None
+        chunks = new_chunks(cache.chunks["number"][slots])
+        with self._ring.relay(len(slots), self._room, up=True) as relay:
+            walk = self._uploader.upload(relay, native, chunks, address)
+        if walk is None:
+            return None
+        settle_versions(source, chunks)
+        decoding.note_batch(ChunkBatch(chunks, np.zeros(0, np.uint8)), cache, slots, meter)
+        return _Uploaded(slots, walk, slots[:0])
+
+    def _upload_in_groups(
+        self, source: Source, cache: ChunkCache, slots: Integers, address: int, meter: Meter
+    ) -> _Uploaded:
+        """Uploads a batch from any store, on the I/O threads."""
+        groups = []  # Each with the address that it is uploaded to.
+        for group in decoding.group_for_threads(source, cache, slots, self._device.threads):
+            groups.append((group, address))
+            address += len(group) * self._room
+        threads = self._device.readers
+        return _Uploaded.joined(map_and_wait(threads, lambda at: self._upload(source, cache, *at, meter), groups))
 
     def _upload(self, source: Source, cache: ChunkCache, slots: Integers, address: int, meter: Meter) -> _Uploaded:
         """Reads a group of chunks into pinned memory, checks their structure, and uploads them."""

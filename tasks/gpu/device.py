@@ -64,7 +64,7 @@ class GpuDevice(Device):
                 f"and run {self._support.install_command()}."
             )
         cp.cuda.runtime.memGetInfo()  # Makes the context. A Stream that cannot prints a second, misleading error.
-        self.ring = PinnedRing()
+        self.ring = PinnedRing(relay_threads=max(self.threads // 2, 4))
         self._pool = cp.get_default_memory_pool()
         self._pool.free_all_blocks()
         self._callers_bytes = self._pool.total_bytes()  # With --inline, the caller's own arrays are in this pool too.

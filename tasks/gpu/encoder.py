@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.core.digest import Integers
 from tilewright.storage.arrays.codecs import frames
 from tilewright.storage.arrays.layout import Layout
+from tilewright.storage.native.relay import GpuBytes
 from tilewright.storage.stores.disk import BytesLike
 from tilewright.tasks.chunkio.encoding import Rows
 from tilewright.tasks.compute.device import Device, row_addresses
@@ -74,6 +75,13 @@ class RawEncoder:
         size = self._packed_addresses[stop] - self._packed_addresses[start]
         with self._ring.slot(size) as slot:
             yield slot.download(self._packed_addresses[start], size).data
+
+    @contextlib.contextmanager
+    def locate(self, start: int, count: int) -> Iterator[GpuBytes]:
+        """Gives the encoded chunks from `start` on where they are, and lends a relay for `count` files."""
+        longest = int(np.diff(self._packed_addresses).max(initial=self._chunk_bytes))
+        with self._ring.relay(count, longest, up=False) as relay:
+            yield GpuBytes(relay, self._packed_addresses[start])
 
     def _compress(self, codec: BatchCompressor, sources: Integers, sizes: Integers) -> tuple[Integers, Integers]:
         """Compresses streams into scratch memory, and waits for that. Returns the address and length of each."""

@@ -1,4 +1,4 @@
-"""Replaces operations by the kernels of filters.cu wherever those apply.
+"""Replaces operations by the kernels of filters.cu and affine.cu wherever those apply.
 
 The choice never depends on a tile's shape, and a folded step does the arithmetic that it would do
 alone, so neither tiling nor chaining changes a bit.
@@ -22,6 +22,7 @@ from tilewright.tasks.cuda.compiler import count_blocks, load_kernel
 from tilewright.tasks.filters import windows
 from tilewright.tasks.filters.masking import Masked
 from tilewright.tasks.filters.operations import Cast, Composite, Median, Separable
+from tilewright.tasks.gpu.fused_affine import FusedAffine
 from tilewright.tasks.gpu.pointwise_source import (
     C_TYPES,
     convert_source,
@@ -71,7 +72,7 @@ def fuse(operations: Sequence[Operation]) -> tuple[Operation, ...]:
             # Each part is fused by itself. One that fusing would remove is kept as it is.
             fused.append(replace(operation, parts=tuple((*fuse([part]), part)[0] for part in operation.parts)))
         else:
-            fused.append(operation)
+            fused.append(FusedAffine.of(operation) or operation)
     return tuple(fused)
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from tilewright.core.grid import Box, Shape, count_chunks, replace_axis
 from tilewright.storage.arrays.layout import Layout
+from tilewright.tasks.chunkio.device_codecs import batch_factor
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.footprint import Footprint, footprint, largest_piece
 from tilewright.tasks.compute.job import Stage
@@ -105,7 +106,10 @@ def divide_memory(
     tile = _fit_tile(stage, tiling.tile, element_bytes, shareable)
 
     lane_bytes = _DECODE_SHARE * shareable / device.load_lanes / max(len(sources), 1)
-    batches = (_batch_size(source, batch_bytes, decode_costs[name], lane_bytes) for name, source in sources.items())
+    batches = (
+        _batch_size(source, batch_bytes * (batch_factor(source) if device.gpu else 1), decode_costs[name], lane_bytes)
+        for name, source in sources.items()
+    )
     load_batch = min(batches, default=1)
 
     # Enough tiles must be in flight, on either side of the computer, to give every lane a whole batch.

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,13 @@ from tilewright.core.digest import Integers
 from tilewright.core.errors import FencedError
 from tilewright.core.records import joined
 from tilewright.storage.checkpoint.sink import Sink
-from tilewright.storage.native.chunks import new_chunks
+from tilewright.storage.native.chunks import Chunks, new_chunks
+from tilewright.storage.native.relay import GpuBytes
+from tilewright.storage.stores.disk import BytesLike
 from tilewright.storage.stores.retry import retrying
 from tilewright.tasks.chunkio.channel import ArrayChannel, Channel
 from tilewright.tasks.chunkio.decoding import GROUP_BYTES
-from tilewright.tasks.chunkio.encoding import Encoder, Rows, host_encoder
+from tilewright.tasks.chunkio.encoding import Encoder, GpuEncoder, Rows, host_encoder
 from tilewright.tasks.chunkio.meter import Meter
 from tilewright.tasks.chunkio.parallel import map_and_wait, split_for_threads
 from tilewright.tasks.compute.arrays import Array
@@ -29,6 +32,7 @@ from tilewright.tasks.worker.unit import Unit
 # that of its tile's block, and then its position in the encoder's batch. One that is all fill has the row -1.
 _RESULT = np.dtype([("number", "i8"), ("place", "i8"), ("row", "i8")])
 _Results = NDArray[Any]
+_Run = tuple[Unit, _Results]  # Chunks of one unit.
 
 
 class _EncodedBatch(NamedTuple):
@@ -78,12 +82,7 @@ class Writer:
             del batch, rows  # The tiles' memory is free while their bytes are written.
 
             with self._meter.phase("write"):
-                write = self._write_files if self._sink.commits_batches else self._write_object
-                groups = self._group_for_threads(runs, encoded.lengths)
-                if self._store.remote:
-                    list(self._store.map(lambda group: write(encoded, *group), groups))  # noqa: B023
-                else:
-                    map_and_wait(self._device.writers, lambda group: write(encoded, *group), groups)  # noqa: B023
+                self._write(encoded, runs)
             self._meter.add("bytes written", int(encoded.lengths.sum()))
 
     def _encode(self, rows: list[Rows], encoder: Encoder | None, fallback: Encoder) -> _EncodedBatch:
@@ -96,7 +95,26 @@ class Writer:
                 self._meter.add("chunks left to the CPU", sum(len(each.numbers) for each in rows))
         return _EncodedBatch(fallback, fallback.encode(rows))
 
-    def _group_for_threads(self, runs: list[tuple[Unit, _Results]], lengths: Integers) -> list[tuple[Unit, _Results]]:
+    def _write(self, encoded: _EncodedBatch, runs: list[_Run]) -> None:
+        """Writes a batch: in one native call from a GPU to local files, and otherwise in groups on the I/O threads."""
+        commits_batches = self._sink.commits_batches
+        if commits_batches and isinstance(encoded.encoder, GpuEncoder):
+            self._write_files(encoded, runs)
+            return
+
+        def write(group: _Run) -> None:
+            if commits_batches:
+                self._write_files(encoded, [group])
+            else:
+                self._write_object(encoded, *group)
+
+        groups = self._group_for_threads(runs, encoded.lengths)
+        if self._store.remote:
+            list(self._store.map(write, groups))
+        else:
+            map_and_wait(self._device.writers, write, groups)
+
+    def _group_for_threads(self, runs: list[_Run], lengths: Integers) -> list[_Run]:
         """Cuts a batch into the chunks of one unit that an I/O thread writes: many files, or one stored object."""
         groups = []
         total = sum(len(results) for _, results in runs)
@@ -110,25 +128,42 @@ class Writer:
                 groups += [(unit, part) for part in np.split(results, np.flatnonzero(np.diff(results["place"])) + 1)]
         return groups
 
-    def _write_files(self, encoded: _EncodedBatch, unit: Unit, results: _Results) -> None:
+    def _write_files(self, encoded: _EncodedBatch, runs: list[_Run]) -> None:
         """Commits chunks that are files of their own in one call, and any that meet an error one by one."""
+        with contextlib.ExitStack() as writing:
+            runs = [(unit, results) for unit, results in runs if writing.enter_context(unit.writing())]
+            if not runs:
+                return
+            chunks = self._commit_files(encoded, np.concatenate([results for _, results in runs]))
+        ends = itertools.accumulate(len(results) for _, results in runs)
+        for (unit, results), end in zip(runs, ends, strict=True):
+            own = chunks[end - len(results) : end]
+            served = own["served"] != 0
+            for field in ("size", "stamp", "checksum"):
+                unit.records[field][results["place"][served]] = own[field][served]
+            self._count_commits(unit, int(served.sum()))
+            for position in np.flatnonzero(~served):
+                self._write_object(encoded, unit, results[position : position + 1])
+
+    def _commit_files(self, encoded: _EncodedBatch, results: _Results) -> Chunks:
+        """Makes the one call, and returns the chunks' records."""
+        encoder, lengths = encoded
         is_stored = results["row"] >= 0
         rows = results["row"][is_stored]
         chunks = new_chunks(results["number"])
-        lengths = encoded.lengths[rows]
         chunks["length"] = -1
-        chunks["offset"][is_stored], chunks["length"][is_stored] = lengths.cumsum() - lengths, lengths
-        with unit.writing() as may_write:
-            if not may_write:
-                return
-            with encoded.encoder.fetch(rows[0], rows[-1] + 1) if len(rows) else contextlib.nullcontext(b"") as data:
-                self._sink.commit_batch(chunks, data)
-        served = chunks["served"] != 0
-        for field in ("size", "stamp", "checksum"):
-            unit.records[field][results["place"][served]] = chunks[field][served]
-        self._count_commits(unit, int(served.sum()))
-        for position in np.flatnonzero(~served):
-            self._write_object(encoded, unit, results[position : position + 1])
+        lending: AbstractContextManager[BytesLike | GpuBytes] = contextlib.nullcontext(b"")
+        if len(rows):
+            first, stop = rows[0], rows[-1] + 1
+            starts = lengths[first:stop].cumsum() - lengths[first:stop]
+            chunks["offset"][is_stored], chunks["length"][is_stored] = starts[rows - first], lengths[rows]
+            if isinstance(encoder, GpuEncoder):
+                lending = encoder.locate(first, len(chunks))
+            else:
+                lending = encoder.fetch(first, stop)
+        with lending as data:
+            self._sink.commit_batch(chunks, data)
+        return chunks
 
     def _write_object(self, encoded: _EncodedBatch, unit: Unit, results: _Results) -> None:
         """Appends chunks to their one stored object, and commits that if they are its last."""

@@ -115,6 +115,8 @@ class TiffImage(ArrayFile):
             self._file_axes.insert(-2, band_axis)
         self.names = tuple(names[axis] for axis in self._file_axes)
         self.shape = tuple(shape[axis] for axis in self._file_axes)
+        if isinstance(self._pixels, RawReader) and self._file_axes == sorted(self._file_axes):
+            self.raw_offset = self._pixels.native_offset
 
     def _calibrate(self, file: Any, series: Any, names: list[str]) -> list[str]:
         """Adds what a microscope's metadata says to the attributes, and returns the axes' names with it."""

@@ -39,6 +39,7 @@ def fused(*steps, **values):
 ops = tw.ops
 packed = {"packing": Packing(np.dtype("int16"), 0.01, 273.15), "nodata": 65535, "more_nodata": (7,)}
 print(json.dumps({
+    "affine.cu": [fused(ops.deskew(30, 0.4, pixel_size=0.1)), fused(ops.affine(np.eye(3) / 2, order=0))],
     "bytes.cu": [""],
     "chunks.cu": [_chunks_prelude(1, 1), _chunks_prelude(3, 16)],
     "components.cu": [_prelude(2, 4, 2), _prelude(3, 8, 8)],
