@@ -233,6 +233,8 @@ class StageLoop:
 
 def _log_recomputations(stage: Stage, audit: Audit) -> None:
     """Says which finished chunks will be computed again, and why."""
+    if not audit.recorded.any():
+        return
     layout = stage.target.layout
     stale = audit.intact_but_not_current
     stale[audit.suspects["number"]] = False  # Their content has yet to decide.

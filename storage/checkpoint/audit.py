@@ -235,8 +235,11 @@ class Audit:
     def _find_edits(self, erasable: bool) -> None:
         """Tells what another program did on purpose from damage, and from the job's own unrecorded work."""
         # The ledger says what these should hold. Any other may be a result whose record was never written.
-        accounted_for = self.recorded | self._omitted_before[OUTSIDE] | self._omitted_before[BLANK]
-        changed = accounted_for & ~self._intact & ~self._rewriting
+        changed = self._omitted_before.any(axis=0)
+        changed |= self.recorded
+        changed[self._intact] = changed[self._rewriting] = False
+        if not changed.any():
+            return
         # Bytes that do not decode are damage. So are other bytes under the same stamp, which only `verify` sees.
         rewritten = np.flatnonzero(changed & self.stored & ~self._same_stamp)
 
