@@ -94,7 +94,6 @@ def python_io(monkeypatch):
     for name in ("Uploader.upload", "download_files"):
         monkeypatch.setattr(f"tilewright.storage.native.relay.{name}", lambda *_: None)
     monkeypatch.setattr("tilewright.storage.native.files.sync_folders", list)
-    monkeypatch.setattr("tilewright.storage.native.files.read_ranges", lambda descriptor, chunks, buffer, used: used)
 
 
 @pytest.fixture

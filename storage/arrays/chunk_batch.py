@@ -1,6 +1,7 @@
 """Reads a batch of an array's stored chunks, as records and one buffer."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +16,8 @@ from tilewright.storage.arrays.source import Source, StoredChunk
 from tilewright.storage.native import files
 from tilewright.storage.native.chunks import ALIGNMENT, Chunks, new_chunks
 from tilewright.storage.stores.folder import FileReader, FolderStore
+
+_MAX_OPEN_SHARDS = 32  # One thread opens them in turn, so more are better shared out.
 
 
 @dataclass
@@ -50,28 +53,33 @@ def usual_room(layout: Layout) -> int:
     return (layout.chunk_bytes + layout.chunk_bytes // 64 + 1024) // ALIGNMENT * ALIGNMENT
 
 
-def native_source(source: Source) -> files.Keys | files.RawArray | None:
-    """How the native library can read an array's chunks by their numbers, if it can."""
-    if source.layout.shards:
-        return None
-    with contextlib.suppress(OSError, CorruptChunkError):  # The source meets it again, and retries or names it.
-        return local_keys(source.store, source.layout) or source.store.raw_array()
-    return None
+@contextlib.contextmanager
+def native_source(source: Source, chunks: Chunks) -> Iterator[files.NativeSource | None]:
+    """Gives where the native library can read these chunks, if it can. Those of a shard must be adjacent."""
+    with contextlib.ExitStack() as open_files:
+        found: files.NativeSource | None = None
+        # The source meets an error again, and retries or names it.
+        with contextlib.suppress(OSError, ValueError, CorruptChunkError):
+            keys = local_keys(source.store, source.layout)
+            if not source.layout.shards:
+                found = keys or source.store.raw_array()
+            elif keys:
+                found = _open_shards(source, chunks, open_files)
+        yield found
 
 
 def read_batch(source: Source, numbers: Integers, buffer: NDArray[np.uint8] | None = None) -> ChunkBatch:
     """Reads the chunks with these numbers, into `buffer` as far as it has room. Those of a shard should be adjacent."""
-    native = native_source(source)
-    has_local_shards = bool(source.layout.shards and local_keys(source.store, source.layout))
-    if buffer is None:  # Other stores bring buffers of their own.
-        buffer = np.empty(len(numbers) * usual_room(source.layout) if native or has_local_shards else 0, np.uint8)
-    batch = ChunkBatch(new_chunks(numbers), buffer)
-    if has_local_shards:
-        for places in _by_stored_object(source.layout, numbers):
-            with contextlib.suppress(OSError, ValueError):  # The source meets it again, and retries or names it.
-                _read_shard(source, batch, batch.chunks[places[0] : places[-1] + 1])
-    elif native:
-        batch.used = files.read_files(native, batch.chunks, buffer)
+    layout = source.layout
+    batch = ChunkBatch(new_chunks(numbers), np.empty(0, np.uint8) if buffer is None else buffer)
+    for chunks in _by_shard(layout, batch.chunks) if layout.shards else [batch.chunks]:
+        with native_source(source, chunks) as native:
+            if native:
+                if buffer is None:  # Other stores bring buffers of their own.
+                    batch.buffer = buffer = np.empty(len(numbers) * usual_room(layout), np.uint8)
+                used = files.read_files(native, chunks, buffer[batch.used :])
+                chunks["offset"] += batch.used
+                batch.used += used
     if len(unserved := np.flatnonzero(batch.chunks["served"] == 0)):
         _read_through_store(source, batch, unserved)
     settle_versions(source, batch.chunks)
@@ -89,19 +97,30 @@ def _by_stored_object(layout: Layout, numbers: Integers) -> list[Integers]:
     return np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(layout.stored_objects_of(numbers))) + 1)
 
 
-def _read_shard(source: Source, batch: ChunkBatch, chunks: Chunks) -> None:
-    """Reads some of the batch's chunks, all of one local shard."""
+def _by_shard(layout: Layout, chunks: Chunks) -> list[Chunks]:
+    """Cuts records into views of those that lie in one shard."""
+    return [chunks[run[0] : run[-1] + 1] for run in _by_stored_object(layout, chunks["number"]) if len(run)]
+
+
+def _open_shards(source: Source, chunks: Chunks, open_files: contextlib.ExitStack) -> files.OpenShards | None:
+    """Opens the local shards of some chunks, and fills in where those lie. None if the shards are too many."""
     assert isinstance(source.store, FolderStore)
-    layout = source.layout
-    indices = layout.chunk_indices(chunks["number"])
-    with FileReader(source.store.path(layout.key(layout.stored_object_of(indices[0].tolist())))) as shard:
+    layout, descriptors = source.layout, []
+    if len(groups := _by_shard(layout, chunks)) > _MAX_OPEN_SHARDS:
+        return None
+    for group in groups:
+        indices = layout.chunk_indices(group["number"])
+        path = source.store.path(layout.key(layout.stored_object_of(indices[0].tolist())))
+        shard = open_files.enter_context(FileReader(path))
         offsets, lengths = shards.read_index(shard, layout)[tuple((indices % layout.chunks_per_object).T)].T
         size = shard.version.size
         is_absent = (offsets == shards.NO_CHUNK) & (lengths == shards.NO_CHUNK)
-        if (is_absent | ((offsets <= size) & (lengths <= size - offsets))).all():
-            chunks["offset"], chunks["length"] = offsets.view(np.int64), lengths.view(np.int64)  # NO_CHUNK is -1.
-            chunks["size"], chunks["stamp"] = size, shard.version.stamp
-            batch.used = files.read_ranges(shard.descriptor, chunks, batch.buffer, batch.used)
+        if not (is_absent | ((offsets <= size) & (lengths <= size - offsets))).all():
+            raise ValueError("its index points beyond its end")
+        group["offset"], group["length"] = offsets.view(np.int64), lengths.view(np.int64)  # NO_CHUNK is -1.
+        group["size"], group["stamp"] = size, shard.version.stamp
+        descriptors.append(shard.descriptor)
+    return files.OpenShards.of(chunks, np.repeat(np.array(descriptors, np.int64), list(map(len, groups))))
 
 
 def _read_through_store(source: Source, batch: ChunkBatch, places: Integers) -> None:

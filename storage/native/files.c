@@ -198,11 +198,19 @@ int64_t tw_read_files(const void* keys, Chunk* chunks, int64_t count, uint8_t* b
     return used;
 }
 
-// Reads chunks of an open shard, as `tw_read_files` does. Their offsets are those in the shard at first.
-int64_t tw_read_ranges(int64_t file, Chunk* chunks, int64_t count, uint8_t* buffer, int64_t used, int64_t room) {
+// The open shard of each chunk of a batch. It must match OpenShards in files.py.
+typedef struct {
+    const Chunk* batch;
+    const int64_t* files;
+} OpenShards;
+
+// The `Read` of chunks of that batch. Their offsets are those in their shards at first.
+int64_t tw_read_ranges(const void* source, Chunk* chunks, int64_t count, uint8_t* buffer, int64_t room) {
+    const OpenShards* shards = source;
+    int64_t used = 0;
     for (Chunk* chunk = chunks; chunk < chunks + count; chunk++)
         if (chunk->length < 0) chunk->served = 1;
-        else used = read_chunk(file, chunk->offset, chunk, buffer, used, room);
+        else used = read_chunk(shards->files[chunk - shards->batch], chunk->offset, chunk, buffer, used, room);
     return used;
 }
 

@@ -56,6 +56,21 @@ class RawArray(ctypes.Structure):
         return cls(os.fsencode(path), *per_axis, len(shape), offset, math.prod(chunks) * itemsize, stamp)
 
 
+class OpenShards(ctypes.Structure):
+    """The open shard of each chunk of a batch. It must match OpenShards in files.c."""
+
+    read_function = "read_ranges"
+    _fields_ = (("batch", ctypes.c_void_p), ("files", ctypes.POINTER(ctypes.c_int64)))
+
+    @classmethod
+    def of(cls, chunks: Chunks, descriptors: NDArray[np.int64]) -> "OpenShards":
+        """It serves only these very records, which must have their offsets and lengths in their shards."""
+        return cls(chunks.ctypes.data, (ctypes.c_int64 * len(chunks)).from_buffer(descriptors))
+
+
+NativeSource = Keys | RawArray | OpenShards  # Where the library can read chunks from.
+
+
 def stat_files(keys: Keys, chunks: Chunks, step: int, threads: int) -> None:
     """Fills in the versions of these chunks' files. An absent one is not served. A thread takes `step` at a time."""
     call("stat_files", ctypes.byref(keys), chunks, len(chunks), step, threads)
@@ -71,14 +86,9 @@ def list_folders(keys: Keys, axis: int, folders: Chunks, step: int, threads: int
     return found[: call("list_folders", ctypes.byref(keys), axis, folders, len(folders), found, step, threads)].copy()
 
 
-def read_files(source: Keys | RawArray, chunks: Chunks, buffer: NDArray[np.uint8]) -> int:
+def read_files(source: NativeSource, chunks: Chunks, buffer: NDArray[np.uint8]) -> int:
     """Reads chunks into a buffer as far as it has room, and returns how many of its bytes are used."""
     return call(source.read_function, ctypes.byref(source), chunks, len(chunks), buffer, buffer.size)
-
-
-def read_ranges(descriptor: int, chunks: Chunks, buffer: NDArray[np.uint8], used: int) -> int:
-    """Does as `read_files`, after the `used` bytes, for chunks that have their offsets and lengths in a shard."""
-    return call("read_ranges", descriptor, chunks, len(chunks), buffer, used, buffer.size)
 
 
 def read_runs(descriptor: int, offsets: NDArray[np.int64], runs: NDArray[np.uint8]) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.storage.native import frames
 from tilewright.storage.native.chunks import Chunks, call, library
-from tilewright.storage.native.files import Keys, RawArray
+from tilewright.storage.native.files import Keys, NativeSource
 
 _DRIVER_FUNCTIONS = (
     *("cuCtxSetCurrent", "cuMemcpyAsync"),
@@ -63,7 +63,7 @@ class Uploader:
         self._settings = room, frames.CHUNK_CODECS[compressor], has_crc32c, size
         self._stream_room = frames.usual_streams(size)  # For each chunk. It grows to the most that one has had.
 
-    def upload(self, relay: Relay, source: Keys | RawArray, chunks: Chunks, address: int) -> frames.Walk | None:
+    def upload(self, relay: Relay, source: NativeSource, chunks: Chunks, address: int) -> frames.Walk | None:
         """Fills in the chunks' records, and returns streams whose offsets are addresses. None unless all are served."""
         found, counts = np.zeros(len(chunks), frames.FRAME), np.zeros(len(chunks), np.int64)
         streams = np.empty(len(chunks) * self._stream_room, frames.STREAM)

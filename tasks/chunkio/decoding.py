@@ -71,12 +71,17 @@ class CpuDecoder:
         return np.flatnonzero(is_left)
 
 
+def in_order_of_shards(source: Source, cache: ChunkCache, slots: Integers) -> Integers:
+    """Slots in such an order that the chunks of a shard are next to each other."""
+    if not source.layout.shards:
+        return slots
+    return slots[np.argsort(source.layout.stored_objects_of(cache.chunks["number"][slots]), kind="stable")]
+
+
 def group_for_threads(source: Source, cache: ChunkCache, slots: Integers, threads: int) -> list[Integers]:
     """Cuts slots into groups for the I/O threads. The chunks of a shard stay next to each other."""
-    layout = source.layout
-    if layout.shards:
-        slots = slots[np.argsort(layout.stored_objects_of(cache.chunks["number"][slots]), kind="stable")]
-    return [slots[run] for run in split_for_threads(len(slots), threads, GROUP_BYTES // layout.chunk_bytes)]
+    slots = in_order_of_shards(source, cache, slots)
+    return [slots[run] for run in split_for_threads(len(slots), threads, GROUP_BYTES // source.layout.chunk_bytes)]
 
 
 def read_slots(

@@ -94,11 +94,13 @@ class GpuDecoder:
         self, source: Source, cache: ChunkCache, slots: Integers, address: int, meter: Meter
     ) -> _Uploaded | None:
         """Uploads a batch in one native call. None if the source is not for that, or a chunk meets any error."""
-        if not (native := native_source(source)):
-            return None
+        slots = decoding.in_order_of_shards(source, cache, slots)
         chunks = new_chunks(cache.chunks["number"][slots])
-        with self._ring.relay(len(slots), self._room, up=True) as relay:
-            walk = self._uploader.upload(relay, native, chunks, address)
+        with native_source(source, chunks) as native:
+            if not native:
+                return None
+            with self._ring.relay(len(slots), self._room, up=True) as relay:
+                walk = self._uploader.upload(relay, native, chunks, address)
         if walk is None:
             return None
         settle_versions(source, chunks)

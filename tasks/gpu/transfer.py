@@ -64,6 +64,8 @@ class PinnedRing:
         """Lends a buffer of at least `size` bytes."""
         size = max(size, _SLOT_BYTES)
         with self._lock:
+            # The smallest that will do, and of those the last used. Failing that, one gives way to a larger.
+            self._free.sort(key=lambda free: (free.bytes.size >= size, -free.bytes.size))
             slot = self._free.pop() if self._free else None
             if slot and slot.bytes.size < size:
                 self.bytes_held -= slot.bytes.size
@@ -76,7 +78,8 @@ class PinnedRing:
         try:
             yield slot
         finally:
-            self._free.append(slot)
+            with self._lock:
+                self._free.append(slot)
 
     @contextlib.contextmanager
     def relay(self, count: int, longest: int, *, up: bool) -> Iterator[Relay]:

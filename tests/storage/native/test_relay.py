@@ -37,8 +37,8 @@ def uploaded(array, numbers, held=1, threads=2, driver=None, uploader=None):
     """The chunks' records, their walk, and the memory that they went to."""
     room = usual_room(array.layout)
     chunks, memory = new_chunks(numbers), np.zeros(len(numbers) * room, np.uint8)
-    with (driver or HostDriver()).relay(held * room, threads) as way:
-        walk = (uploader or uploader_for(array.layout)).upload(way, native_source(array), chunks, memory.ctypes.data)
+    with (driver or HostDriver()).relay(held * room, threads) as way, native_source(array, chunks) as native:
+        walk = (uploader or uploader_for(array.layout)).upload(way, native, chunks, memory.ctypes.data)
     return chunks, walk, memory
 
 
@@ -73,6 +73,15 @@ def test_an_upload_brings_each_stream_to_its_address(compressor, held, threads, 
     assert_as_one_by_one(array := opened(source), numbers, *uploaded(array, numbers, held, threads))
 
 
+def test_chunks_of_several_shards_go_in_one_upload(source):
+    data = noise((64, 96)) % 50
+    data[:8, 16:40] = 0
+    write(source, data, 8, shards=32)
+    array, numbers = opened(source), np.random.default_rng(0).permutation(96)[:70]
+    numbers = numbers[np.argsort(array.layout.stored_objects_of(numbers))]
+    assert_as_one_by_one(array, numbers, *uploaded(array, numbers, held=4, threads=3))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_a_raw_file_gives_the_chunks_that_its_reader_does(seed, tmp_path, monkeypatch):
     random = np.random.default_rng(seed)
@@ -88,7 +97,8 @@ def test_a_raw_file_gives_the_chunks_that_its_reader_does(seed, tmp_path, monkey
 @pytest.mark.parametrize("values", [np.asfortranarray(noise((5, 7))), noise((5, 7)).astype(">u2")], ids=["F", "big"])
 def test_a_file_in_another_order_is_left_to_its_reader(values, tmp_path):
     np.save(path := tmp_path / "a.npy", values)
-    assert native_source(opened(path)) is None
+    with native_source(opened(path), new_chunks([0])) as native:
+        assert native is None
 
 
 def test_a_batch_with_any_error_is_declined(source):
