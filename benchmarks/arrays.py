@@ -2,6 +2,8 @@
 
 usage: python benchmarks/arrays.py [mean] [rechunk] [deskew] [deconvolve] [scaling] [--repeats N] [--results FILE]
 
+The second peer is stopped, and gets infinite seconds, once it has taken half as long again as the first, plus 10 s.
+
 `scaling` runs the first two on cubes of one and ten times the budget, and notes each one's time and memory.
 
 The cubes are float32 maps of 360 x 720 in Blosc, and `scaling` uses one CPU worker. Its "host MiB" is the growth in
@@ -11,11 +13,13 @@ peak resident memory, which should stay within the budget. That counts the freed
 import argparse
 import contextlib
 import json
+import math
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,17 +64,17 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "mean": Row(tw.ops.reduce(0), ("dask", "script"), 1e-5),
-    "rechunk": Row(tw.ops.copy, ("cubed", "script"), 0, chunks=SERIES),
+    "mean": Row(tw.ops.reduce(0), ("script", "dask"), 1e-5),
+    "rechunk": Row(tw.ops.copy, ("script", "cubed"), 0, chunks=SERIES),
     "deskew": Row(
         tw.ops.deskew(array_peers.ANGLE, array_peers.STEP, pixel_size=array_peers.PIXEL),
-        ("dask", "script"),
+        ("script", "dask"),
         2e-3,
         (512, 2048, 2048) if GPU else (128, 512, 256),
     ),
     "deconvolve": Row(
         tw.ops.deconvolve(array_peers.PSF, array_peers.ITERATIONS, halo=array_peers.HALO, block=array_peers.BLOCK),
-        ("dask", "script"),
+        ("script", "dask"),
         2e-2,
         (512, 1024, 1024) if GPU else (128, 128, 256),
     ),
@@ -112,12 +116,19 @@ def compare(name: str, pool: Pool, folder: Path, repeats: int) -> dict[str, Any]
     seconds = {"tilewright": statistics.median(timed.seconds[1:])}
     expected = zarr.open_array(output, mode="r")
     sample = tuple(slice(n // 4, n // 4 + 96) for n in expected.shape)
+    limit = None
     for peer in row.peers:
         remove(theirs)
         theirs.mkdir()
         shutil.copy(output / "zarr.json", theirs)
         words = source, theirs, name, peer, MEMORY * len(timed.result.devices), repeats
-        printed = subprocess.check_output([sys.executable, array_peers.__file__, *map(str, words)], text=True)
+        command, began = [sys.executable, array_peers.__file__, *map(str, words)], time.monotonic()
+        try:
+            printed = subprocess.check_output(command, text=True, timeout=limit)
+        except subprocess.TimeoutExpired:
+            seconds[peer] = math.inf
+            continue
+        limit = 1.5 * (time.monotonic() - began) + 10
         seconds[peer] = statistics.median(json.loads(printed.splitlines()[-1]))
         slack = row.tolerance * np.nanmax(expected[sample])
         np.testing.assert_allclose(zarr.open_array(theirs, mode="r")[sample], expected[sample], rtol=0, atol=slack)
