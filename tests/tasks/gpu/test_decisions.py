@@ -42,6 +42,7 @@ from tilewright.tasks.gpu import device
 
 cupy.cuda.runtime.getDeviceProperties = lambda number: dict(name=b"card", major={major}, minor=0)
 cupy.cuda.runtime.runtimeGetVersion = lambda: {cuda}
+device.PinnedRing = MagicMock()  # It loads the driver.
 gpu, plain = device.GpuDevice(), Layout.plain((4,), np.dtype("u1"), (4,), bytes(1))
 for layout in (plain, replace(plain, compressor=type(plain.compressor)("zstd"))):
     print(*("GPU" if codec(layout) else "CPU" for codec in (gpu.decoder, gpu.encoder)))
