@@ -161,7 +161,7 @@ def test_a_plate_is_not_complete_between_its_wells(source, output, monkeypatch):
 def test_a_trial_of_the_release_continues(job, archive, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(lease, "TAKEOVER_SECONDS", 0.0)
-    words = released.unpack(job, tmp_path, archive)
+    words = [*released.unpack(job, tmp_path, archive), "--device", "cpu"]  # As for its chunks. A GPU rounds otherwise.
     del words[(place := words.index("--region")) : place + 2]
     before = {key: file for key, file in snapshot("out.zarr").items() if "/c/" in f"/{key}"}
     counts = invoke_json(*words)["objects"]

@@ -214,6 +214,7 @@ def test_a_pattern_serves_every_command_and_its_outputs_may_lie_beside_it(stack,
         assert len(table.readlines()) == 1 + len(np.setdiff1d(stack[0, :, 1], [0]))
     with pytest.raises(tw.RefusedError):
         tw.export(PATTERN, "img_t0_z8_Cy5.tif", overwrite=True)
+    pytest.importorskip("imagecodecs")
     tw.export(PATTERN, "all.ome.tif")
     assert 'Name="DAPI"' in tifffile.tiffcomment("all.ome.tif")
     submitted = absolute_location(anchored_glob("img_t1_z{z}_D*.tif"))

@@ -183,6 +183,7 @@ def test_one_sigma_leaves_positions_apart_and_each_can_become_an_image(tmp_path,
     run(path, output, tw.ops.gaussian(sigma=1))
     smooth = zarr.open_array(output)[:]
     np.testing.assert_allclose(smooth, ndimage.gaussian_filter(data.astype(float), (0, 0, 1, 0, 1, 1)), atol=0.51)
+    pytest.importorskip("imagecodecs")
     tw.export(output, tmp_path / "one.ome.tif", region={"position": slice(1, 2)})
     run(tmp_path / "one.ome.tif", image := tmp_path / "one.ome.zarr", tw.ops.copy)
     assert np.array_equal(zarr.open_array(image / "0")[:], smooth[:, 1].swapaxes(1, 2))

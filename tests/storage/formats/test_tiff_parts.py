@@ -73,6 +73,8 @@ def test_a_number_still_means_one_appended_plane(tmp_path, output):
     ],
 )
 def test_images_that_differ_are_not_stacked(shape, dtype, first, second, tmp_path):
+    if "extratags" in second:
+        pytest.importorskip("rasterio")
     append(path := tmp_path / "a.tif", [noise((8, 8)), noise(shape, dtype)], [first, second])
     with pytest.raises(tw.RefusedError, match="Choose an image"):
         source_at(path)

@@ -82,6 +82,7 @@ def test_unnamed_axes_get_names_and_no_value_goes_missing(zarr_format, tmp_path,
     invoke("run", tmp_path / "a.zarr", output, "copy", "--pixel-size", "2,0.5,0.5um", "--inline")
     assert_same(read(output), data)
     assert tw.stats(output, inline=True, quiet=True, to=tmp_path / "s.json").statistics[0]["min"] == 0
+    pytest.importorskip("imagecodecs")
     tw.export(output, tmp_path / "a.ome.tif")
     pixels = tifffile.xml2dict(tifffile.tiffcomment(tmp_path / "a.ome.tif"))["OME"]["Image"]["Pixels"]
     assert (pixels["SizeZ"], pixels["PhysicalSizeZ"], pixels["PhysicalSizeX"]) == (4, 2, 0.5)
