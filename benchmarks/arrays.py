@@ -6,8 +6,9 @@ The second peer is stopped, and gets infinite seconds, once it has taken half as
 
 `scaling` runs the first two on cubes of one and ten times the budget, and notes each one's time and memory.
 
-The cubes are float32 maps of 360 x 720 in Blosc, and `scaling` uses one CPU worker. Its "host MiB" is the growth in
-peak resident memory, which should stay within the budget. That counts the freed memory that the C library keeps, too.
+The cubes are float32 maps in Blosc, of 720 x 1440 with a GPU and 360 x 720 without. `scaling` uses one worker.
+Its "host MiB" is the growth in peak resident memory, which should stay within the budget. That counts the freed memory
+that the C library keeps, too.
 """
 
 import argparse

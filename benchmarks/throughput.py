@@ -4,12 +4,12 @@ for all but the row cpu. The row nuclei needs the public data in TILEWRIGHT_TEST
 usage: python benchmarks/throughput.py [ROW ...] [--results FILE]
 
 By default it times both peers three times and takes the medians, with workers up and kernels compiled on both sides.
-The page's figures for the H100 are from one run of six minutes with `--repeats 1`. That run named its rows, as in
-`zstd:script`, and timed Dask only for gzip, the layout on which it beats the script. charts.py draws the results.
+The page's figures are from one run on each card with `--repeats 1`. Those named their rows, as in `zstd:script`, and
+timed Dask only for gzip, the layout on which it beats the script. charts.py draws the results.
 
 Tilewright takes 16 GiB through Ray with its defaults, and reads each source byte once. Its time includes planning,
-checksums, fsync, the ledger and the final audit. nvCOMP's decoders limit gzip and most zstd rows, and syncing and the
-ledger limit the small chunks. Each chunk of the nuclei holds their 60 planes twice, and libzstd finds that repeat.
+checksums, fsync, the ledger and the final audit. nvCOMP's decoders limit gzip and most zstd rows.
+Each chunk of the nuclei holds their 60 planes twice, and libzstd finds that repeat.
 
 The peers take 4 GiB of the same data, and do not sync. The script has 12 threads, a cache of chunks and pinned
 downloads. Dask has `map_overlap`, zarrs' codecs and 16 threads. Their blocks are 256^3, a shard, or a slab of planes,
