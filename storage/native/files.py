@@ -65,7 +65,7 @@ class OpenShards(ctypes.Structure):
     @classmethod
     def of(cls, chunks: Chunks, descriptors: NDArray[np.int64]) -> "OpenShards":
         """It serves only these very records, which must have their offsets and lengths in their shards."""
-        return cls(chunks.ctypes.data, (ctypes.c_int64 * len(chunks)).from_buffer(descriptors))
+        return cls(chunks.ctypes.data, (ctypes.c_int64 * len(chunks)).from_buffer(descriptors.data))
 
 
 NativeSource = Keys | RawArray | OpenShards  # Where the library can read chunks from.
