@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import urllib.request
 
 import numpy as np
@@ -121,6 +122,7 @@ def test_a_job_outlives_its_sender_is_cancelled_and_is_the_same_job_as_under_run
     desk.rename(tmp_path / "closed")  # The worker has not started yet.
 
     def after_two_chunks():
+        time.sleep(1)  # The agent of Ray 2.55 can deadlock if it is scraped just as it registers a metric.
         seen = metrics(cluster, output)  # Ray 2.55 serves each report of a gauge only once.
         return seen.get("computed_objects_total", 0) >= 2 and seen.get("done_objects", 0) >= 2 and seen
 
