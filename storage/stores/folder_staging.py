@@ -106,7 +106,8 @@ class FolderStaging(Staging):
     def remove_folder(self, folder: str) -> None:
         if removed := self._move_away(folder):
             # A temporary array is as large as the output, and one thread frees only a few gigabytes a second.
-            files = (os.path.join(parent, name) for parent, _, names in os.walk(removed) for name in names)
+            tree = () if os.path.islink(removed) else os.walk(removed)  # What a link leads to is not ours.
+            files = (os.path.join(parent, name) for parent, _, names in tree for name in names)
             list(threaded_map(disk.delete, files))
             disk.delete(removed)
 

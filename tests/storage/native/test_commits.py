@@ -96,3 +96,12 @@ def test_a_writer_that_is_fenced_before_any_native_call_changes_no_chunk_after_i
         assert ([chunk_files(root)], served[-1]) == (at_fence, 0)
     assert (fence_at > 12, served) == (True, [1, 1, 1, 1])
     assert {key: content for key, (content, _) in chunk_files(root).items()} == {"c/0/0": b"new", "c/1/0": b"new"}
+
+
+def test_removing_a_linked_folder_leaves_what_it_leads_to(tmp_path):
+    (tmp_path / "store/tmp").mkdir(parents=True)
+    (tmp_path / "scratch").mkdir()
+    (kept := tmp_path / "scratch/kept").write_text("mine")
+    (link := tmp_path / "store/temporary").symlink_to(kept.parent)
+    FolderStaging(store_at(tmp_path / "store"), "tmp").remove_folder("temporary")
+    assert kept.read_text() == "mine" and not link.is_symlink()
