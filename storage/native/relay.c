@@ -26,17 +26,37 @@ typedef struct {
     int64_t buffer_bytes, threads;
 } Relay;
 
+// One thread's use of a link. It keeps its event, since each call of the driver holds up other threads' launches.
+typedef struct {
+    const Link* link;
+    void* event;
+    int has_event;
+} Copier;
+
 // Copies between pinned memory and the GPU, and waits for that. Returns the driver's status.
-int64_t tw_copy(const Link* link, uint64_t target, uint64_t source, int64_t size) {
-    void* copied;
+static int copy(Copier* copier, uint64_t target, uint64_t source, int64_t size) {
+    const Link* link = copier->link;
     int status;
     if (!size) return 0;
-    if ((status = link->set_context(link->context))) return status;
-    if ((status = link->create_event(&copied, BLOCKING_EVENT_WITHOUT_TIMING))) return status;
-    status = link->copy(target, source, size, link->stream);
-    if (!status) status = link->record_event(copied, link->stream);
-    if (!status) status = link->wait_for_event(copied);
-    link->destroy_event(copied);
+    if (!copier->has_event) {
+        if ((status = link->set_context(link->context))) return status;
+        if ((status = link->create_event(&copier->event, BLOCKING_EVENT_WITHOUT_TIMING))) return status;
+        copier->has_event = 1;
+    }
+    if ((status = link->copy(target, source, size, link->stream))) return status;
+    if ((status = link->record_event(copier->event, link->stream))) return status;
+    return link->wait_for_event(copier->event);
+}
+
+static void close_copier(Copier* copier) {
+    if (copier->has_event) copier->link->destroy_event(copier->event);
+}
+
+// Does one `copy`.
+int64_t tw_copy(const Link* link, uint64_t target, uint64_t source, int64_t size) {
+    Copier copier = {link};
+    const int status = copy(&copier, target, source, size);
+    close_copier(&copier);
     return status;
 }
 
@@ -89,6 +109,7 @@ static void walk_chunk(const Upload* job, int64_t place, uint8_t* buffer, uint64
 static void upload_runs(const void* shared, int64_t thread, int64_t next_thread) {
     const Upload* job = shared;
     uint8_t* buffer = job->relay->buffers + thread * job->relay->buffer_bytes;
+    Copier copier = {job->relay->link};
     for (int64_t first, count; (count = take_run(job->runs, &first));) {
         Chunk* chunks = job->runs->chunks + first;
         const uint64_t address = job->address + first * job->room;
@@ -96,9 +117,10 @@ static void upload_runs(const void* shared, int64_t thread, int64_t next_thread)
         for (int64_t i = 0; i < count; i++)
             if (chunks[i].length < 0) job->frames[first + i] = (Frame){.is_sound = 1, .checksum = -1};
             else if (chunks[i].served) walk_chunk(job, first + i, buffer, address);
-        if (tw_copy(job->relay->link, address, (uintptr_t)buffer, used))
+        if (copy(&copier, address, (uintptr_t)buffer, used))
             for (int64_t i = 0; i < count; i++) chunks[i].served = 0;
     }
+    close_copier(&copier);
 }
 
 // Reads chunks, walks them as `tw_walk_frames` does, and copies them to the GPU. `stream_counts` must be zero.
@@ -143,16 +165,18 @@ static int64_t fitting(const Chunk* chunks, int64_t count, int64_t buffer_bytes,
 static void download_runs(const void* shared, int64_t thread, int64_t next_thread) {
     const Download* job = shared;
     uint8_t* buffer = job->relay->buffers + thread * job->relay->buffer_bytes;
+    Copier copier = {job->relay->link};
     for (int64_t first, left; (left = take_run(job->runs, &first));)
         for (int64_t count, start, stop; left; first += count, left -= count) {
             Chunk* chunks = job->runs->chunks + first;
             count = fitting(chunks, left, job->relay->buffer_bytes, &start, &stop);
-            if (tw_copy(job->relay->link, (uintptr_t)buffer, job->address + start, stop - start)) continue;
+            if (copy(&copier, (uintptr_t)buffer, job->address + start, stop - start)) continue;
             char token[NAME_MAX];
             snprintf(token, sizeof token, "%s-%llx", job->token, (long long)first);
             for (int64_t i = 0; i < count; i++) chunks[i].offset -= start;
             tw_commit_files(job->keys, chunks, count, buffer, job->stagings[thread], token);
         }
+    close_copier(&copier);
 }
 
 // Does as `tw_commit_files` with bytes that are on the GPU. The chunks' offsets must rise, and are used up.
