@@ -29,7 +29,10 @@ __all__ = [
 
 # The first use of a name imports `_public`. So the command can start Ray before that, and a worker does without it.
 if TYPE_CHECKING:
+    from tilewright import ops
     from tilewright._public import *  # noqa: F403
+
+    __version__: str
 else:
     _USED_BY_TASKS = {"backend": "tilewright.tasks.compute.arrays", "Context": "tilewright.tasks.compute.context"}
 

@@ -1,45 +1,27 @@
-"""Imports all that `tilewright` offers, and joins its parts. Each of the package's programs imports this too."""
+"""Imports all that `tilewright.__all__` names. The form `name as name` tells type checkers that each is passed on."""
 
-import tilewright.ops as ops  # With `from`, the package would look for it here.
-from tilewright._callback import ProgressUpdate
-from tilewright._export import export
-from tilewright._inspect import pause, status, verify
-from tilewright._preview import preview
-from tilewright._results import ResultViewer as _ResultViewer
-from tilewright._run import measure, run, stats, submit
-from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
-from tilewright.core.result import Result
-from tilewright.core.version import installed_version as _installed_version
+import tilewright.ops as ops  # noqa: F401  With `from`, the package would look for it here.
+from tilewright._callback import ProgressUpdate as ProgressUpdate
+from tilewright._export import export as export
+from tilewright._inspect import pause as pause
+from tilewright._inspect import status as status
+from tilewright._inspect import verify as verify
+from tilewright._preview import preview as preview
+from tilewright._run import measure as measure
+from tilewright._run import run as run
+from tilewright._run import stats as stats
+from tilewright._run import submit as submit
+from tilewright.core.errors import FailedError as FailedError
+from tilewright.core.errors import RefusedError as RefusedError
+from tilewright.core.errors import SuspendedError as SuspendedError
+from tilewright.core.errors import TilewrightError as TilewrightError
+from tilewright.core.result import Result as Result
+from tilewright.core.version import installed_version
 from tilewright.tasks.analysis.instances import step as _instances  # noqa: F401  It gives `task` its `instances`.
-from tilewright.tasks.compute.arrays import backend
-from tilewright.tasks.compute.context import Context
+from tilewright.tasks.compute.arrays import backend as backend
+from tilewright.tasks.compute.context import Context as Context
 from tilewright.tasks.steps import task_table as _tables  # noqa: F401  It gives `task` its `table`.
-from tilewright.tasks.steps.task import task
-from tilewright.tasks.usercode.parameters import Secret
+from tilewright.tasks.steps.task import task as task
+from tilewright.tasks.usercode.parameters import Secret as Secret
 
-Result.viewer = _ResultViewer()
-
-__version__ = _installed_version()
-__all__ = [
-    "Context",
-    "FailedError",
-    "ProgressUpdate",
-    "RefusedError",
-    "Result",
-    "Secret",
-    "SuspendedError",
-    "TilewrightError",
-    "__version__",
-    "backend",
-    "export",
-    "measure",
-    "ops",
-    "pause",
-    "preview",
-    "run",
-    "stats",
-    "status",
-    "submit",
-    "task",
-    "verify",
-]
+__version__ = installed_version()

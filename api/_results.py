@@ -16,58 +16,54 @@ _MAX_CHARACTERS = 600
 _CELL_STYLE = "text-align:left;white-space:pre-wrap"
 
 
-class ResultViewer:
-    """The `core.result.Viewer` of every result."""
+def open_output(result: Result, which: int | str | None) -> Any:
+    """What `Result.open` returns."""
+    if result.export:
+        raise RefusedError(f"{result.export['path']} is a TIFF. Open it with tifffile or rasterio.")
+    if result.state in ("planned", "submitted") or not result.outputs:
+        raise RefusedError(f"This result is {result.state}, so it has no output to open yet.")
+    output = _chosen(result.outputs, which)
+    if output.state != "complete":
+        raise RefusedError(f"{output.path} is {output.state}, so parts of it are missing. Finish its job first.")
+    if output.statistics is not None:
+        raise RefusedError("`stats` makes no array. Its figures are in result.statistics.")
+    from tilewright.storage.outputs.opening import open_array, open_table  # zarr-python is slow to import.
 
-    def open(self, result: Result, which: int | str | None) -> Any:
-        if result.export:
-            raise RefusedError(f"{result.export['path']} is a TIFF. Open it with tifffile or rasterio.")
-        if result.state in ("planned", "submitted") or not result.outputs:
-            raise RefusedError(f"This result is {result.state}, so it has no output to open yet.")
-        output = _chosen(result.outputs, which)
-        if output.state != "complete":
-            raise RefusedError(f"{output.path} is {output.state}, so parts of it are missing. Finish its job first.")
-        if output.statistics is not None:
-            raise RefusedError("`stats` makes no array. Its figures are in result.statistics.")
-        from tilewright.storage.outputs.opening import open_array, open_table  # zarr-python is slow to import.
+    with refusing_unreadable():
+        if output.table:
+            return open_table(store_at(output.table["path"]))
+        store = store_at(output.path)
+        file = ResultFile.written_by(store)  # `status` and `verify` name a file's checkpoint, which has no values.
+        if file and not file.name.lower().endswith(TABLE_SUFFIXES):
+            raise RefusedError(f"`stats` makes no array. Its figures are in {file.location}, as JSON.")
+        return open_table(file.location) if file else open_array(store)
 
-        with refusing_unreadable():
-            if output.table:
-                return open_table(store_at(output.table["path"]))
-            store = store_at(output.path)
-            file = ResultFile.written_by(store)  # `status` and `verify` name a file's checkpoint, which has no values.
-            if file and not file.name.lower().endswith(TABLE_SUFFIXES):
-                raise RefusedError(f"`stats` makes no array. Its figures are in {file.location}, as JSON.")
-            return open_table(file.location) if file else open_array(store)
 
-    def html(self, result: Result) -> str:
-        state = f"{result.state} in {result.seconds:.1f} s" if result.seconds else result.state
-        rows = [("State", state)]
-        rows += [("Output", _describe(output, result)) for output in result.outputs[:_MAX_OUTPUTS]]
-        if len(result.outputs) > _MAX_OUTPUTS:
-            rows.append(("", f"and {len(result.outputs) - _MAX_OUTPUTS:,} more, in result.outputs"))
-        counts, plan = result.objects, result.plan
-        failed = f", {counts.failed:,} failed" if counts.failed else ""
-        chunks = f"{counts.done:,} of {counts.total:,} done: {counts.computed:,} computed, {counts.reused:,} reused"
-        optional = {
-            "Chunks": counts.total and chunks + failed,
-            "Plan": plan and f"{format_shape(plan['shape'])} of {plan['dtype']}; {plan['tiles']:,} tiles to compute",
-            "File": result.export and result.export["path"],
-            "Job": result.submission,
-            "Workers": format_devices(result.devices),
-            "Bottleneck": result.bottleneck,
-            "Error": result.error,
-        }
-        rows += [(name, str(text)) for name, text in optional.items() if text]
-        for channel in (result.statistics or [])[:_MAX_OUTPUTS]:
-            figures = (
-                f"{name} {channel[name]:.7g}" for name in ("min", "max", "mean", "std") if channel[name] is not None
-            )
-            rows.append(
-                ("Values" if channel["channel"] is None else f"Channel {channel['channel']}", ", ".join(figures))
-            )
-        # The classes keep MathJax from taking text between dollar signs for a formula.
-        return str(tag("table", *(_row(*row) for row in rows), class_="tex2jax_ignore mathjax_ignore"))
+def html_table(result: Result) -> str:
+    """A result as Jupyter shows it."""
+    state = f"{result.state} in {result.seconds:.1f} s" if result.seconds else result.state
+    rows = [("State", state)]
+    rows += [("Output", _describe(output, result)) for output in result.outputs[:_MAX_OUTPUTS]]
+    if len(result.outputs) > _MAX_OUTPUTS:
+        rows.append(("", f"and {len(result.outputs) - _MAX_OUTPUTS:,} more, in result.outputs"))
+    counts, plan = result.objects, result.plan
+    failed = f", {counts.failed:,} failed" if counts.failed else ""
+    chunks = f"{counts.done:,} of {counts.total:,} done: {counts.computed:,} computed, {counts.reused:,} reused"
+    optional = {
+        "Chunks": counts.total and chunks + failed,
+        "Plan": plan and f"{format_shape(plan['shape'])} of {plan['dtype']}; {plan['tiles']:,} tiles to compute",
+        "File": result.export and result.export["path"],
+        "Job": result.submission,
+        "Workers": format_devices(result.devices),
+        "Bottleneck": result.bottleneck,
+        "Error": result.error,
+    }
+    rows += [(name, str(text)) for name, text in optional.items() if text]
+    for channel in (result.statistics or [])[:_MAX_OUTPUTS]:
+        figures = (f"{name} {channel[name]:.7g}" for name in ("min", "max", "mean", "std") if channel[name] is not None)
+        rows.append(("Values" if channel["channel"] is None else f"Channel {channel['channel']}", ", ".join(figures)))
+    # The classes keep MathJax from taking text between dollar signs for a formula.
+    return str(tag("table", *(_row(*row) for row in rows), class_="tex2jax_ignore mathjax_ignore"))
 
 
 def _chosen(outputs: list[OutputResult], which: int | str | None) -> OutputResult:

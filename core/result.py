@@ -3,11 +3,10 @@
 The commands `jobs`, `cancel`, `ops` and `doctor` print other objects, which their --help describes.
 """
 
-import importlib
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, astuple, dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
 from tilewright.core.grid import Box
@@ -63,16 +62,6 @@ class OutputResult:
     statistics: list[dict[str, Any]] | None = None  # From `stats`: the statistics of each channel.
 
 
-class Viewer(Protocol):
-    """Opens and shows results. That takes stores and markup, which lie above this package, so `api` supplies it."""
-
-    def open(self, result: Any, which: int | str | None) -> Any:
-        """What `Result.open` returns."""
-
-    def html(self, result: Any) -> str:
-        """A result as a table."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """The outcome of a run, or the state of its outputs. Its attributes are the fields that `--json` prints.
@@ -113,12 +102,6 @@ class Result:
     statistics: list[dict[str, Any]] | None = None  # The output's `statistics`, if there is only one output.
     export: dict[str, Any] | None = None  # From `export`: the file that it wrote.
 
-    viewer: ClassVar[Viewer]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        importlib.import_module("tilewright._public")  # It sets `viewer`. This process may have used no other name.
-        vars(self).update(state)
-
     def open(self, which: int | str | None = None) -> Any:
         """Opens a complete output: an array as a read-only `zarr.Array`, and a table as a dict of NumPy columns.
 
@@ -126,10 +109,14 @@ class Result:
 
         An image opens at its full resolution. The array has the stored numbers, even if they are packed.
         """
-        return self.viewer.open(self, which)
+        from tilewright._results import open_output  # It needs stores, and they import this module.
+
+        return open_output(self, which)
 
     def _repr_html_(self) -> str:
-        return self.viewer.html(self)
+        from tilewright._results import html_table
+
+        return html_table(self)
 
     @property
     def objects(self) -> Counts:
