@@ -11,6 +11,8 @@ from typing import Any
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError
 from tilewright.core.grid import Box
 
+MAX_MISSING_KEYS = 10_000  # An output lists no more under `missing`, though its message counts them all.
+
 
 @dataclass(frozen=True)
 class Counts:

@@ -14,7 +14,7 @@ from tilewright.cluster.driver.signals import suspending
 from tilewright.core.control import PAUSE_REASON, SuspendControl
 from tilewright.core.errors import FailedError, RefusedError, SuspendedError, TilewrightError, refusing_unreadable
 from tilewright.core.formatting import format_first_few
-from tilewright.core.result import Counts, OutputResult, Result, StageResult
+from tilewright.core.result import MAX_MISSING_KEYS, Counts, OutputResult, Result, StageResult
 from tilewright.core.validation import require_positive
 from tilewright.storage.checkpoint.lease import Lease
 from tilewright.storage.checkpoint.run_status import RunStatus
@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 _LINGER_SECONDS = 1.0  # How long to wait after the END frame for datagrams that it has overtaken.
 _POLL_SECONDS = 0.1
 _RECORD_INTERVAL_SECONDS = 0.5  # Between updates of the ledger and of the progress display.
-_MAX_MISSING_KEYS = 10_000  # In a result.
 _REMEDY = "To fill them in, receive into the same output over tcp://, and run the job again with that --emit."
 
 
@@ -132,7 +131,7 @@ def _close_replica(
     total = replica.layout.total
     missing_numbers = np.flatnonzero(replica.missing)
     missing_count = len(missing_numbers)
-    keys = [replica.key(number) for number in missing_numbers[:_MAX_MISSING_KEYS].tolist()]
+    keys = [replica.key(number) for number in missing_numbers[:MAX_MISSING_KEYS].tolist()]
     if problem and keys:
         listed = format_first_few(keys, missing_count)
         message = f"{problem} Missing {missing_count:,} of {total:,} {replica.layout.noun}s: {listed}."

@@ -1,6 +1,6 @@
 """What a worker's process imports as it starts on a node of Tilewright's own, while it waits to become an actor.
 
-Ray has yet to give it a GPU, so nothing here may start CUDA.
+Ray has yet to give it a GPU, so nothing here may start CUDA. zarr imports CuPy, but that alone does not start it.
 """
 
 import contextlib

@@ -31,7 +31,7 @@ _MAX_QUEUE_POLL_SECONDS = 30.0  # Slurm's controller serves the whole cluster, s
 
 
 @dataclass(frozen=True)
-class Record:
+class SubmissionRecord:
     """What `jobs` lists of a submission."""
 
     steps: str
@@ -61,7 +61,8 @@ class SlurmSubmission:
             folder.mkdir(mode=0o700, parents=True)
             (folder / _TOKEN_FILE).write_text(secrets.token_hex(32))
             (folder / _PAYLOAD_FILE).write_bytes(payload)
-            _write_json(folder / _RECORD_FILE, asdict(Record(steps, output, time.time(), installed_version())))
+            record = SubmissionRecord(steps, output, time.time(), installed_version())
+            _write_json(folder / _RECORD_FILE, asdict(record))
         except OSError as error:
             raise RefusedError(
                 f"Cannot write {folder}: {error.strerror}. Set XDG_STATE_HOME to a folder that the nodes share."
@@ -81,9 +82,9 @@ class SlurmSubmission:
         return cls(folder) if folder.name == name and (folder / _RECORD_FILE).exists() else None
 
     @property
-    def record(self) -> Record:
+    def record(self) -> SubmissionRecord:
         """What was submitted, and when."""
-        return Record(**json.loads((self.folder / _RECORD_FILE).read_text()))
+        return SubmissionRecord(**json.loads((self.folder / _RECORD_FILE).read_text()))
 
     @property
     def log_pattern(self) -> str:

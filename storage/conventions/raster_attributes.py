@@ -17,6 +17,7 @@ METADATA = "gdal_metadata"  # The file's free-form items, such as the date of a 
 BAND_METADATA = "gdal_band_metadata"  # Those of each band, such as its wavelength.
 # The attributes that have an item for each band.
 _BAND_LISTS = ("long_name", "channel_names", "band_units", "scales", "offsets", COLOURS, BAND_METADATA)
+NO_TRANSFORM = (1, 0, 0, 0, 1, 0)  # What GDAL gives for a raster that has none.
 _DAMAGE = (LookupError, TypeError, ValueError)
 
 

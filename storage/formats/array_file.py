@@ -4,6 +4,8 @@ The rest of Tilewright sees a reader as an uncompressed Zarr array. A reader may
 value and attributes. It loads its library with `import_optional`, and that library has an extra in pyproject.toml.
 """
 
+import contextlib
+import errno
 import importlib
 import math
 import os
@@ -19,6 +21,7 @@ from tilewright.core.grid import Box, Index, Shape
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.formats.reading import Reading
 from tilewright.storage.stores.folder import version_of
+from tilewright.storage.stores.remote.errors import StoreError
 from tilewright.storage.stores.store import Version
 
 CHUNK_BYTES = 4 << 20  # The size that chunks grow to, unless the file decodes more than that at once.
@@ -149,3 +152,26 @@ def import_optional(module: str, extra: str, path: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         raise RefusedError(f"Reading {path} needs {module}. Run {install_command(extra)}.") from None
+
+
+@contextlib.contextmanager
+def refusing_corrupt_file(path: str) -> Iterator[None]:
+    """Turns whatever a library makes of a damaged file into a refusal that names the file."""
+    try:
+        yield
+    except Exception as error:  # Each library has its own kinds.
+        if isinstance(error, RefusedError) or is_system_error(error):
+            raise
+        raise RefusedError(f"Cannot read {path}, which may be cut short or corrupt: {describe_error(error)}.") from None
+
+
+def is_system_error(error: Exception) -> bool:
+    """Whether an error comes from the machine or its file system, rather than from what the file holds."""
+    return isinstance(error, MemoryError | StoreError) or (
+        isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+    )
+
+
+def describe_error(error: Exception) -> str:
+    """What a library's error says, to go within a sentence."""
+    return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")

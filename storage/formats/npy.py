@@ -26,7 +26,7 @@ class NpyFile(ArrayFile):
         if self.dtype.kind not in "biufc":  # `VirtualZarr` refuses any other type, and its data may be a pickle.
             return
         self._raw = RawReader(path, data_offset, self._reordered(self.shape) or (1,), self.dtype)
-        self.raw_offset = None if self._fortran_order else data_offset
+        self.raw_offset = None if self._fortran_order else self._raw.native_offset
         read_unit = self._reordered(self._raw.read_unit) if self.shape else ()
         self.chunks = choose_chunks(self.shape, read_unit, self.dtype.itemsize)
 

@@ -1,6 +1,5 @@
 """Presents a file as an uncompressed Zarr 3 array, so that nothing above the store needs to know its format."""
 
-import errno
 import functools
 import itertools
 import math
@@ -19,11 +18,17 @@ from tilewright.core.grid import Box, Index, ravel, unravel
 from tilewright.storage.arrays.layout import Layout
 from tilewright.storage.arrays.metadata import Metadata
 from tilewright.storage.arrays.metadata_writer import encode_metadata
-from tilewright.storage.formats.array_file import ArrayFile, ChunkFolder, FileStamps
+from tilewright.storage.formats.array_file import (
+    ArrayFile,
+    ChunkFolder,
+    FileStamps,
+    describe_error,
+    is_system_error,
+    refusing_corrupt_file,
+)
 from tilewright.storage.native.files import RawArray
 from tilewright.storage.stores.folder_threads import shares, threaded_map
 from tilewright.storage.stores.readonly import ReadOnlyStore
-from tilewright.storage.stores.remote.errors import StoreError
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Version
 
 _METADATA_KEY = "zarr.json"
@@ -90,7 +95,7 @@ class VirtualZarr(ReadOnlyStore):
 
     def raw_array(self) -> RawArray | None:
         array_file, layout = self._open_as_planned(), self.layout
-        if array_file.raw_offset is None or array_file.dtype != layout.dtype:
+        if array_file.raw_offset is None:
             return None
         stamp = self._chunk_version(array_file.file_stamps(0)).stamp
         return RawArray.of(self.file, array_file.raw_offset, layout.shape, layout.chunks, layout.dtype.itemsize, stamp)
@@ -171,10 +176,10 @@ class VirtualZarr(ReadOnlyStore):
         except RefusedError as error:
             raise CorruptChunkError(str(error)) from None
         except Exception as error:
-            if _is_system_error(error):
+            if is_system_error(error):
                 raise
             raise CorruptChunkError(
-                f"The source {self} is corrupt within {box}: {_describe_error(error)}. Restore it and run again."
+                f"The source {self} is corrupt within {box}: {describe_error(error)}. Restore it and run again."
             ) from None
         if box.shape != layout.chunks:
             padding = [(0, full - length) for full, length in zip(layout.chunks, box.shape, strict=True)]
@@ -198,29 +203,13 @@ def _open_cached(reader_class: type[ArrayFile], path: str, inner_path: str, *, r
 def cached_reader(key: object, path: str, make: Callable[[], ArrayFile], *, revalidate: bool = False) -> ArrayFile:
     """The reader that is cached under a key, or else a new one. A file that cannot be read is refused."""
     with _file_cache_lock:
-        try:
+        with refusing_corrupt_file(path):
             if key not in _file_cache or (revalidate and not _file_cache[key].is_current()):
                 _file_cache[key] = make()
-        except Exception as error:  # Each library has its own kinds.
-            if isinstance(error, RefusedError) or _is_system_error(error):
-                raise
-            cause = _describe_error(error)
-            raise RefusedError(f"Cannot read {path}, which may be cut short or corrupt: {cause}.") from None
         _file_cache.move_to_end(key)
         if len(_file_cache) > _MAX_CACHED_FILES:
             _file_cache.popitem(last=False)
         return _file_cache[key]
-
-
-def _is_system_error(error: Exception) -> bool:
-    """Whether an error comes from the machine or its file system, rather than from what the file holds."""
-    return isinstance(error, MemoryError | StoreError) or (
-        isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
-    )
-
-
-def _describe_error(error: Exception) -> str:
-    return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
 
 
 def zarr_layout(array_file: ArrayFile) -> Layout:

@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.core.errors import RefusedError
 from tilewright.core.formatting import format_first_few
 from tilewright.core.redaction import map_strings, redact
-from tilewright.core.result import Counts, OutputResult, StageResult
+from tilewright.core.result import MAX_MISSING_KEYS, Counts, OutputResult, StageResult
 from tilewright.storage.arrays.documents import read_document
 from tilewright.storage.arrays.listing.objects import presence_mask
 from tilewright.storage.arrays.metadata import read_metadata
@@ -21,8 +21,6 @@ from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.outputs.files.result_file import ResultFile
 from tilewright.storage.outputs.provenance import recorded_sources
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
-
-_MAX_MISSING_KEYS = 10_000  # A result lists no more, though its message counts them all.
 
 
 def recorded_stages(store: Store, record: JobRecord) -> Iterator[tuple[str, Target, Ledger]]:
@@ -58,7 +56,7 @@ def output_status(store: Store) -> tuple[OutputResult, RunStatus]:
             missing = np.flatnonzero(done & ~present & ~ledger.known_absent())
             done[missing] = False
             missing_count += len(missing)
-            missing_keys += target.keys(missing[: _MAX_MISSING_KEYS - len(missing_keys)])
+            missing_keys += target.keys(missing[: MAX_MISSING_KEYS - len(missing_keys)])
         outside = int(ledger.omissions()[OUTSIDE].sum())
         done_count = int(done.sum()) - outside
         counts = Counts(ledger.total - outside, done_count, 0, done_count, run.failed.get(name, 0))

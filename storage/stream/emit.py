@@ -27,7 +27,7 @@ from tilewright.storage.stores.store import Store
 from tilewright.storage.stream import wire
 from tilewright.storage.stream.address import Address, DatagramSender
 from tilewright.storage.stream.description import encode_description
-from tilewright.storage.stream.wire import Connection, Frame, FrameKind
+from tilewright.storage.stream.wire import Frame, FrameConnection, FrameKind
 
 log = job_logger(__name__)
 
@@ -102,7 +102,7 @@ class Emitter:
         self._check_cancelled = check_cancelled
         self._lock = threading.Lock()
         self._description_lock = threading.Lock()
-        self._idle_connections: list[Connection] = []
+        self._idle_connections: list[FrameConnection] = []
         self._datagram_sender: DatagramSender | None = None
         self._max_payload = wire.MAX_PAYLOAD_BYTES  # For datagrams it is lowered once their socket is open.
         self._failure: str | None = None  # Why sending was given up.
@@ -263,7 +263,7 @@ class Emitter:
         is_new = connection is None
         if connection is None:
             timeout = wire.TIMEOUT_SECONDS + self._stream.stored_object_count / _AUDITED_PER_SECOND
-            connection = Connection(_connect(self._address), self._poll_cancelled, timeout)
+            connection = FrameConnection(_connect(self._address), self._poll_cancelled, timeout)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(connection.close)
             if is_new:
@@ -274,7 +274,7 @@ class Emitter:
         self._idle_connections.append(connection)
         return answer
 
-    def _exchange(self, connection: Connection, frame: Frame) -> Frame:
+    def _exchange(self, connection: FrameConnection, frame: Frame) -> Frame:
         """Writes a frame and reads the answer, which must be its ACK."""
         connection.write(frame)
         answer = connection.read_frame(connection.read_header())

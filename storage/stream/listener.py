@@ -13,7 +13,7 @@ from functools import partial
 
 from tilewright.storage.stream.address import Address
 from tilewright.storage.stream.receiver import Receiver
-from tilewright.storage.stream.wire import HEADER_BYTES, Connection, Frame
+from tilewright.storage.stream.wire import HEADER_BYTES, Frame, FrameConnection
 
 _MAX_CONNECTIONS = 512  # Further connections wait for a turn.
 _MAX_FRAMES_IN_MEMORY = 32  # How many frames may be read from connections at once.
@@ -99,8 +99,8 @@ class Listener:
     def _serve_connection(self, sock: socket.socket) -> None:
         """Answers a connection's frames one by one, until it closes or sends something that is no frame."""
         with sock:
-            incoming = Connection(sock, self._check_stopped)
-            outgoing = Connection(sock, partial(self._check_stopped, _ANSWER_GRACE_SECONDS))
+            incoming = FrameConnection(sock, self._check_stopped)
+            outgoing = FrameConnection(sock, partial(self._check_stopped, _ANSWER_GRACE_SECONDS))
             while True:
                 with contextlib.ExitStack() as frame_slot:
                     try:

@@ -122,7 +122,7 @@ def list_digest(checksums: Hashes) -> bytes:
     return xxhash.xxh3_64_intdigest(checksums.astype(UINT64, copy=False).data).to_bytes(8, "little")
 
 
-class Connection:
+class FrameConnection:
     """Reads and writes whole frames on a connected TCP socket."""
 
     def __init__(

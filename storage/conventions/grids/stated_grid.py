@@ -19,7 +19,7 @@ from tilewright.storage.conventions.datasets.dataset import require_finished
 from tilewright.storage.conventions.grids.crs import StatedCrs, find_crs
 from tilewright.storage.conventions.packing import packing_of
 from tilewright.storage.conventions.placement import Placement
-from tilewright.storage.conventions.raster_attributes import CONTROL_POINTS, points_of_grid_mapping
+from tilewright.storage.conventions.raster_attributes import CONTROL_POINTS, NO_TRANSFORM, points_of_grid_mapping
 from tilewright.storage.conventions.raw_array import RawArray, refusing_damage
 from tilewright.storage.conventions.space import Coordinates, find_directions
 from tilewright.storage.stores.store import Store
@@ -27,7 +27,6 @@ from tilewright.storage.stores.store import Store
 # x = a * column + b * row + c, and y = d * column + e * row + f, for the corners of pixels.
 Transform = tuple[float, ...]
 
-_IDENTITY = (1, 0, 0, 0, 1, 0)  # What GDAL gives for a raster that has no transform.
 _NEGLIGIBLE_SHEAR = 0.01  # In pixels, across the whole array.
 
 
@@ -186,7 +185,7 @@ def _stated_transform(attributes: Document) -> Transform | None:
         if isinstance(value, list) and len(value) in (6, 9) and all(map(is_number, value)):
             order = (1, 2, 0, 4, 5, 3) if name == "GeoTransform" else range(6)  # GDAL puts each offset first.
             a, b, c, d, e, f = (float(value[place]) for place in order)
-            if (a, b, c, d, e, f) == _IDENTITY or a * e == b * d:
+            if (a, b, c, d, e, f) == NO_TRANSFORM or a * e == b * d:
                 continue
             if name == TRANSFORM and attributes.get("spatial:registration") == "node":  # It locates centres.
                 c, f = c - (a + b) / 2, f - (d + e) / 2

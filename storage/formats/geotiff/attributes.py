@@ -27,6 +27,7 @@ from tilewright.storage.conventions.raster_attributes import (
     COLOURS,
     CONTROL_POINTS,
     METADATA,
+    NO_TRANSFORM,
     PALETTE,
     RPCS,
 )
@@ -35,7 +36,6 @@ from tilewright.storage.formats.geotiff.files import LocalFiles
 from tilewright.storage.formats.geotiff.gdal_access import open_raster
 from tilewright.storage.formats.geotiff.pages import has_gdal_tags
 
-_IDENTITY = (1, 0, 0, 0, 1, 0)  # What GDAL gives for a raster that has no transform.
 _BLACK = "000000ff"  # The colour of the entries that fill up a TIFF's palette.
 # The items of metadata that tell how one file is stored, or which values it has. An export would make them untrue.
 _OF_THE_FILE = re.compile(
@@ -119,7 +119,7 @@ def _place(raster: Any) -> Document:
             attributes = {"_CRS": {"url": url, "wkt": wkt}, "proj:code": f"EPSG:{identifier['code']}"}
         else:
             attributes = {"_CRS": {"wkt": wkt}, "proj:wkt2": wkt}
-    if raster.transform[:6] != _IDENTITY:
+    if raster.transform[:6] != NO_TRANSFORM:
         attributes |= {"spatial:dimensions": ["y", "x"], TRANSFORM: list(raster.transform[:6])}
     return attributes
 

@@ -1,16 +1,13 @@
 """A group of a NetCDF file as the dataset that xarray makes of it, with the coordinates that it inherits."""
 
-import contextlib
-import errno
 import functools
 import os
 import posixpath
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tilewright.core.errors import RefusedError
 from tilewright.storage.conventions.raw_array import REFERENCE_ATTRIBUTES, referenced_arrays
+from tilewright.storage.formats.array_file import refusing_corrupt_file
 from tilewright.storage.formats.netcdf import netcdf3, netcdf4
 from tilewright.storage.formats.netcdf.decoding import joined_characters, unpacked_coordinate
 from tilewright.storage.formats.netcdf.header import NetcdfGroup, NetcdfVariable
@@ -23,26 +20,13 @@ _MAX_CACHED_GROUPS = 64
 def find_member(path: str, inner_path: str) -> NetcdfGroup | NetcdfVariable | None:
     """The dataset or the variable at a path within a file as it is now. A damaged file is refused."""
     version = version_of(os.stat(path))
-    with refusing_damage(path):
+    with refusing_corrupt_file(path):
         if _stored_group(path, version, inner_path):
             return _dataset(path, version, inner_path)
         group_path, name = posixpath.split(inner_path)
         if _stored_group(path, version, group_path):
             return _dataset(path, version, group_path).variables.get(name)
     return None
-
-
-@contextlib.contextmanager
-def refusing_damage(path: str) -> Iterator[None]:
-    """Turns whatever a library makes of a damaged file into a refusal that names the file."""
-    try:
-        yield
-    except Exception as error:  # Each library has its own kinds.
-        is_system_error = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
-        if is_system_error or isinstance(error, RefusedError | MemoryError):
-            raise
-        cause = (str(error) or type(error).__name__).rstrip(".")
-        raise RefusedError(f"Cannot read {path}, which may be cut short or corrupt: {cause}.") from None
 
 
 @functools.lru_cache(_MAX_CACHED_GROUPS)

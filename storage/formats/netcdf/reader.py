@@ -13,11 +13,11 @@ from tilewright.core.errors import RefusedError
 from tilewright.core.grid import Box, Shape
 from tilewright.storage.arrays.documents import Document
 from tilewright.storage.conventions.axes import axis_type
-from tilewright.storage.formats.array_file import ArrayFile, choose_chunks
+from tilewright.storage.formats.array_file import ArrayFile, choose_chunks, refusing_corrupt_file
 from tilewright.storage.formats.cf_attributes import VALUE_ATTRIBUTES, decode_text, value_attributes
 from tilewright.storage.formats.hdf5 import Hdf5Dataset
 from tilewright.storage.formats.netcdf import netcdf3, netcdf4
-from tilewright.storage.formats.netcdf.dataset import find_member, refusing_damage
+from tilewright.storage.formats.netcdf.dataset import find_member
 from tilewright.storage.formats.netcdf.header import NetcdfVariable
 from tilewright.storage.stores.folder import version_of
 from tilewright.storage.stores.store import Version
@@ -72,7 +72,7 @@ def is_netcdf(reader: type | None, path: str) -> bool:
 def _has_netcdf_content(path: str, version: Version) -> bool:
     if netcdf3.read_signature(path) in netcdf3.SIGNATURES:
         return True
-    with refusing_damage(path):
+    with refusing_corrupt_file(path):
         return netcdf4.is_marked(path)
 
 

@@ -9,8 +9,8 @@ from typing import ClassVar, Self
 from tilewright.core.errors import CorruptChunkError, FailedError, RefusedError, refusing_unreadable
 from tilewright.storage.arrays.documents import dump_json
 from tilewright.storage.conventions.raw_array import NoZarrTypeError
-from tilewright.storage.formats.array_file import format_listing
-from tilewright.storage.formats.netcdf.dataset import find_member, refusing_damage
+from tilewright.storage.formats.array_file import format_listing, refusing_corrupt_file
+from tilewright.storage.formats.netcdf.dataset import find_member
 from tilewright.storage.formats.netcdf.header import NetcdfGroup, NetcdfVariable
 from tilewright.storage.formats.netcdf.reader import NetcdfArray, json_attributes
 from tilewright.storage.formats.netcdf.text import TextArray
@@ -120,7 +120,7 @@ class NetcdfStore(ReadOnlyStore):
         if (index := array.chunk_indices().get(key)) is None:
             return None
         try:
-            with refusing_damage(self.root):
+            with refusing_corrupt_file(self.root):
                 return BytesReader(array.read_chunk(index))
         except RefusedError as error:
             raise CorruptChunkError(str(error)) from None
