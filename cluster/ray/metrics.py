@@ -1,7 +1,7 @@
 """A run's counters and gauges as Ray metrics, which Ray serves to Prometheus.
 
 Ray puts `ray_tilewright_` before each name below, and `_total` after a counter's. Each has the labels `output` and
-`stage`, and `busy_seconds_total` also has `phase`. A private Ray serves none.
+`stage`, and `busy_seconds_total` also has `phase`. A Ray that Tilewright starts serves none.
 """
 
 from tilewright.cluster.pools.metrics_sample import MetricsSample
