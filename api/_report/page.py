@@ -19,7 +19,7 @@ from tilewright.core.errors import RefusedError, refusing_unreadable
 from tilewright.core.grid import Box
 from tilewright.core.result import OutputResult, Result, total_counts
 from tilewright.storage.locations import store_at
-from tilewright.storage.outputs.provenance import image_of_level
+from tilewright.storage.outputs.overwriting.provenance import image_of_level
 from tilewright.storage.stores.store import Store
 from tilewright.tasks.planning.patterns import NAME
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import xxhash
 
 from tilewright.core.errors import FailedError, RefusedError
-from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
+from tilewright.storage.outputs.overwriting.provenance import require_no_link, require_unrelated
 from tilewright.storage.stores import disk
 from tilewright.storage.stores.store import Store, is_in_stores
 

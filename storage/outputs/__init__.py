@@ -4,8 +4,9 @@ Start with `output`, which decides whether a folder is this job's, clears it, an
 `group` does the same for a Zarr group around several arrays, which know it as an `enclosing_group`. `files/` has
 the output of `measure`, `stats` or a table task.
 
-- Before anything is deleted, `overwrite_guard` sorts the `folder_contents` into what goes and what stays. `provenance`
-  protects the sources, and `added_arrays` what others have put in a group.
+- Before anything is deleted, `overwriting/` sorts what goes from what stays.
+- In a dataset, `copies` has the checksums of the arrays that are not computed, and `added_variable` is a result that
+  --name adds to another job's.
 - While an array is incomplete, `unfinished_fill` makes its gaps read as missing. `consolidated` keeps the copies of its
   metadata true. `label_listing` has an OME-Zarr image list its labels while they are complete.
 - `format_1_group` keeps the files of a group whose job began in checkpoint format 1.

@@ -14,8 +14,8 @@ from tilewright.storage.conventions.datasets.dataset import GDAL_SIDECAR, read_g
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.conventions.raw_array import RawArray, read_array_if_valid
 from tilewright.storage.outputs import consolidated
-from tilewright.storage.outputs.added_arrays import same_coordinate
 from tilewright.storage.outputs.output import Output
+from tilewright.storage.outputs.overwriting.added_arrays import same_coordinate
 from tilewright.storage.stores.staging import CHECKPOINT, Staging
 from tilewright.storage.stores.store import ABSENT, SIBLING_PREFIX, Store
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from tilewright.storage.arrays.documents import Document, dump_json, group_attributes, read_document_or_empty
 from tilewright.storage.checkpoint.marks import mark_of
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
-from tilewright.storage.outputs.folder_contents import metadata_within
+from tilewright.storage.outputs.overwriting.folder_contents import metadata_within
 from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from tilewright.storage.checkpoint.dependencies import Dependencies
 from tilewright.storage.conventions.group_contents import GroupContents
-from tilewright.storage.outputs.overwrite_guard import Replacement
+from tilewright.storage.outputs.overwriting.overwrite_guard import Replacement
 from tilewright.storage.stores.store import Store
 
 

@@ -10,7 +10,7 @@ from tilewright.storage.arrays.metadata import XARRAY_NAMES
 from tilewright.storage.checkpoint.marks import listed_arrays, mark_of
 from tilewright.storage.conventions.group_contents import GroupContents
 from tilewright.storage.outputs.consolidated import ZARR2_LISTING
-from tilewright.storage.outputs.overwrite_guard import parent_groups
+from tilewright.storage.outputs.overwriting.overwrite_guard import parent_groups
 from tilewright.storage.stores.store import Store
 
 _FILE_COORDINATES = ("y", "x")  # The only arrays that format 1 wrote beside the result of a file.

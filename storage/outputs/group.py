@@ -31,14 +31,23 @@ from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.conventions.group_contents import GroupContents, group_documents
 from tilewright.storage.conventions.images.label_image import LABEL_IMAGE
 from tilewright.storage.outputs import label_listing
-from tilewright.storage.outputs.added_arrays import require_room, require_same_format, with_needed_coordinates
 from tilewright.storage.outputs.consolidated import ZARR2_LISTING, mark_incomplete
 from tilewright.storage.outputs.copies import CopyChecksums
-from tilewright.storage.outputs.folder_contents import metadata_within
 from tilewright.storage.outputs.format_1_group import contents_as_stored
 from tilewright.storage.outputs.output import Output, clear_checkpoint, require_known_format
-from tilewright.storage.outputs.overwrite_guard import Replacement, needs_overwrite_error, occupants, plan_replacement
-from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
+from tilewright.storage.outputs.overwriting.added_arrays import (
+    require_room,
+    require_same_format,
+    with_needed_coordinates,
+)
+from tilewright.storage.outputs.overwriting.folder_contents import metadata_within
+from tilewright.storage.outputs.overwriting.overwrite_guard import (
+    Replacement,
+    needs_overwrite_error,
+    occupants,
+    plan_replacement,
+)
+from tilewright.storage.outputs.overwriting.provenance import require_no_link, require_unrelated
 from tilewright.storage.outputs.unfinished_fill import with_missing_fill
 from tilewright.storage.stores.staging import CHECKPOINT, MEETING_PLACE, STAGING, Staging
 from tilewright.storage.stores.store import ABSENT, ARRAY_FILES, METADATA_FILES, Store

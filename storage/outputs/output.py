@@ -24,14 +24,14 @@ from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE, spat
 from tilewright.storage.conventions.images.label_image import LABEL_IMAGE
 from tilewright.storage.outputs import consolidated, label_listing
 from tilewright.storage.outputs.enclosing_group import EnclosingGroup
-from tilewright.storage.outputs.overwrite_guard import (
+from tilewright.storage.outputs.overwriting.overwrite_guard import (
     Replacement,
     cannot_keep_error,
     needs_overwrite_error,
     occupants,
     plan_replacement,
 )
-from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
+from tilewright.storage.outputs.overwriting.provenance import require_no_link, require_unrelated
 from tilewright.storage.outputs.unfinished_fill import with_missing_fill, with_true_fill
 from tilewright.storage.stores.staging import CHECKPOINT, MEETING_PLACE, STAGING, Staging
 from tilewright.storage.stores.store import ARRAY_FILES, METADATA_FILES, SIBLING_PREFIX, Store

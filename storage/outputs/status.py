@@ -19,7 +19,7 @@ from tilewright.storage.checkpoint.marks import is_marked_complete, read_record
 from tilewright.storage.checkpoint.record import JobRecord
 from tilewright.storage.checkpoint.run_status import RunStatus
 from tilewright.storage.outputs.files.result_file import ResultFile
-from tilewright.storage.outputs.provenance import recorded_sources
+from tilewright.storage.outputs.overwriting.provenance import recorded_sources
 from tilewright.storage.stores.store import SIBLING_PREFIX, Store
 
 

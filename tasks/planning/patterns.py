@@ -19,7 +19,12 @@ from tilewright.storage.formats.detect import INNER_PATH_SUFFIXES, SOURCE_SUFFIX
 from tilewright.storage.formats.slices.pattern import split_pattern, without_fields
 from tilewright.storage.locations import Location, source_at, store_at
 from tilewright.storage.outputs.files.result_file import CHECKPOINT_SUFFIX, ResultFile
-from tilewright.storage.outputs.provenance import ProtectedPath, links_in, protected_paths, recorded_source_paths
+from tilewright.storage.outputs.overwriting.provenance import (
+    ProtectedPath,
+    links_in,
+    protected_paths,
+    recorded_source_paths,
+)
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import METADATA_FILES, Store
 from tilewright.tasks.planning.array_pairs import outputs_in

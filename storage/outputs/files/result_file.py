@@ -14,7 +14,7 @@ import xxhash
 from tilewright.core.control import InterruptCheck
 from tilewright.core.errors import FailedError, RefusedError
 from tilewright.storage.checkpoint.consent import DetectedChange, change_digest
-from tilewright.storage.outputs.provenance import require_no_link, require_unrelated
+from tilewright.storage.outputs.overwriting.provenance import require_no_link, require_unrelated
 from tilewright.storage.stores.staging import CHECKPOINT, Staging, read_checksum
 from tilewright.storage.stores.store import ABSENT, SIBLING_PREFIX, Store
 

@@ -18,7 +18,7 @@ import numpy as np
 from tilewright.storage.arrays.documents import attributes_of
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.conventions.raw_array import RawArray, read_with_coordinates
-from tilewright.storage.outputs.overwrite_guard import Replacement, cannot_keep_error, parent_groups
+from tilewright.storage.outputs.overwriting.overwrite_guard import Replacement, cannot_keep_error, parent_groups
 from tilewright.storage.stores.store import Store
 
 # Together with a coordinate's values, these attributes say where it puts the data.

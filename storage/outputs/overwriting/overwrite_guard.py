@@ -16,14 +16,14 @@ from tilewright.storage.arrays.documents import attributes_of, group_attributes
 from tilewright.storage.checkpoint.marks import INTENT, has_record, mark_of, read_record
 from tilewright.storage.conventions.attributes import TILEWRIGHT_ATTRIBUTE
 from tilewright.storage.conventions.raw_array import read_array_if_valid, read_with_coordinates, referenced_arrays
-from tilewright.storage.outputs.folder_contents import (
+from tilewright.storage.outputs.overwriting.folder_contents import (
     file_keys,
     folders_and_files,
     has_zarr3_array,
     holds_nodes,
     nodes_in,
 )
-from tilewright.storage.outputs.provenance import GROUP_SIDECARS, image_of_level
+from tilewright.storage.outputs.overwriting.provenance import GROUP_SIDECARS, image_of_level
 from tilewright.storage.stores.staging import CHECKPOINT
 from tilewright.storage.stores.store import METADATA_FILES, Store
 
