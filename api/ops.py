@@ -6,8 +6,8 @@ from tilewright.tasks.analysis.holes.step import fill_holes
 from tilewright.tasks.analysis.infer.step import infer
 from tilewright.tasks.analysis.label.step import label
 from tilewright.tasks.analysis.reduction import reduce
-from tilewright.tasks.steps.affine import affine, deskew
-from tilewright.tasks.steps.filters import (
+from tilewright.tasks.steps.basic.affine import affine, deskew
+from tilewright.tasks.steps.basic.filters import (
     cast,
     closing,
     convolve,
@@ -24,8 +24,8 @@ from tilewright.tasks.steps.filters import (
     threshold,
     uniform,
 )
-from tilewright.tasks.steps.indexing import select, transpose
-from tilewright.tasks.steps.tophat import tophat
+from tilewright.tasks.steps.basic.indexing import select, transpose
+from tilewright.tasks.steps.basic.tophat import tophat
 
 __all__ = [
     "affine",

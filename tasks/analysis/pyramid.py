@@ -18,8 +18,8 @@ from tilewright.tasks.compute.chain import Chain
 from tilewright.tasks.compute.computation import SOURCE
 from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.compute.operation import Operation
-from tilewright.tasks.steps.affine import affine
-from tilewright.tasks.steps.indexing import select
+from tilewright.tasks.steps.basic.affine import affine
+from tilewright.tasks.steps.basic.indexing import select
 from tilewright.tasks.steps.step import StepInput
 
 

@@ -1,7 +1,8 @@
 """The `infer` step: a PyTorch or ONNX model over sliding windows.
 
 `step` checks the parameters and builds the operation in `inference`, which cuts a tile into windows and blends their
-predictions. Start with those two. `normalization` scales the windows on their way to the model.
+predictions. Start with those two. `window_axes` finds the axes that a window spans, and `normalization` scales the
+windows on their way to the model.
 
 On the driver, `model` identifies, packs and tries the model. `model_file` reads one from its files, `weights` packs
 one that is Python code, and `cropping` finds where an output that is smaller than its window lies.

@@ -18,11 +18,11 @@ from tilewright.storage.conventions.description import ArrayDescription
 from tilewright.tasks.analysis.infer.inference import Activation, Blend, Infer
 from tilewright.tasks.analysis.infer.model import Model
 from tilewright.tasks.analysis.infer.normalization import Normalization
+from tilewright.tasks.analysis.infer.window_axes import window_overlaps, window_sizes
 from tilewright.tasks.steps.builtin import AxisList, DTypeLike, Numbers, Sizes, builtin_step
 from tilewright.tasks.steps.checks import axis_index, axis_indices, numeric_dtype, require_choice, require_real
 from tilewright.tasks.steps.reshaping import new_axis_name
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
-from tilewright.tasks.steps.window_axes import window_overlaps, window_sizes
 from tilewright.tasks.usercode.identity.fingerprint import describe_value
 
 

@@ -32,8 +32,8 @@ from tilewright.tasks.planning.inputs.sources import open_array
 from tilewright.tasks.planning.options import RunOptions, with_defaults
 from tilewright.tasks.planning.planner import Planner
 from tilewright.tasks.planning.request import PlannedJob
-from tilewright.tasks.steps.filters import copy
-from tilewright.tasks.steps.indexing import select
+from tilewright.tasks.steps.basic.filters import copy
+from tilewright.tasks.steps.basic.indexing import select
 from tilewright.tasks.steps.step import Step, StepInput, StepType, as_step
 
 log = logging.getLogger(__name__)

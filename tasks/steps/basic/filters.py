@@ -21,9 +21,9 @@ from tilewright.tasks.compute.arrays import integer_range, work_dtype_for
 from tilewright.tasks.compute.operation import Mode
 from tilewright.tasks.filters import operations as op
 from tilewright.tasks.filters.windows import Weights
+from tilewright.tasks.steps.basic.filter_step import Operations, filter_step
 from tilewright.tasks.steps.builtin import DTypeLike, Numbers, Sizes
 from tilewright.tasks.steps.checks import require_real
-from tilewright.tasks.steps.filter_step import Operations, filter_step
 
 _MAX_WINDOW_LENGTH = 1 << 16
 _MAX_MEDIAN_VALUES = 1 << 60  # A window's values are counted in 64 bits.

@@ -14,10 +14,10 @@ from tilewright.tasks.compute.context import Context
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.operation import Kernel, Mode, Operation
 from tilewright.tasks.filters.masking import is_missing, mark_missing
+from tilewright.tasks.steps.basic.filter_step import result_nodata
+from tilewright.tasks.steps.basic.filters import opening
 from tilewright.tasks.steps.builtin import DTypeLike, Sizes, builtin_step
 from tilewright.tasks.steps.checks import numeric_dtype
-from tilewright.tasks.steps.filter_step import result_nodata
-from tilewright.tasks.steps.filters import opening
 from tilewright.tasks.steps.step import ResolvedStep, StepInput
 
 
