@@ -28,9 +28,9 @@ from tilewright.tasks.steps.reshaping import declared_regrid
 from tilewright.tasks.steps.step import ResolvedStep, StepInput, StepType
 from tilewright.tasks.steps.task_marking import Gaps, Marking
 from tilewright.tasks.steps.task_values import task_values
-from tilewright.tasks.usercode.context_use import may_read_context_shape, reads_context_nodata
 from tilewright.tasks.usercode.identity import format_1
 from tilewright.tasks.usercode.identity.fingerprint import describe_code, describe_value
+from tilewright.tasks.usercode.inspection.context_use import may_read_context_shape, reads_context_nodata
 from tilewright.tasks.usercode.packed_task import PackedTask
 from tilewright.tasks.usercode.parameters import Secret, map_instances, parameters_of
 from tilewright.tasks.usercode.shipped_files import ShippedPath

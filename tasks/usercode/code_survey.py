@@ -23,8 +23,8 @@ import psutil
 from tilewright.storage.checkpoint.dependencies import LIBRARY
 from tilewright.tasks.compute.arrays import backend
 from tilewright.tasks.usercode import user_code
-from tilewright.tasks.usercode.bytecode import instructions, nested_code
 from tilewright.tasks.usercode.environment_files import is_environment_file
+from tilewright.tasks.usercode.inspection.bytecode import instructions, nested_code
 from tilewright.tasks.usercode.shipping import Pickler
 
 _MAX_PATH_LENGTH = 4096

@@ -25,8 +25,8 @@ import numpy as np
 
 from tilewright.core.errors import RefusedError
 from tilewright.tasks.usercode import user_code
-from tilewright.tasks.usercode.references import find_references
-from tilewright.tasks.usercode.source_code import find_definition, read_text
+from tilewright.tasks.usercode.inspection.references import find_references
+from tilewright.tasks.usercode.inspection.source_code import find_definition, read_text
 from tilewright.tasks.usercode.user_code import SHIPPED_MODULES, is_user_class, is_user_function, is_user_module
 
 _PROTOCOL = pickle.HIGHEST_PROTOCOL

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tilewright.tasks.analysis.infer.graphs import TrainingModeError, is_training, operator_call
-from tilewright.tasks.usercode.bytecode import nested_code
+from tilewright.tasks.usercode.inspection.bytecode import nested_code
 from tilewright.tasks.usercode.shipping import reachable_objects
 from tilewright.tasks.usercode.user_code import is_user_function
 

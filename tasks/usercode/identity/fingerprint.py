@@ -32,8 +32,8 @@ from tilewright.tasks.usercode.identity.object_state import (
     own_attributes,
     state_of,
 )
-from tilewright.tasks.usercode.references import find_references
-from tilewright.tasks.usercode.source_code import code_form
+from tilewright.tasks.usercode.inspection.references import find_references
+from tilewright.tasks.usercode.inspection.source_code import code_form
 from tilewright.tasks.usercode.user_code import (
     LibraryName,
     is_user_class,

@@ -26,8 +26,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.tasks.usercode import user_code
-from tilewright.tasks.usercode.references import find_references
-from tilewright.tasks.usercode.source_code import code_form
+from tilewright.tasks.usercode.inspection.references import find_references
+from tilewright.tasks.usercode.inspection.source_code import code_form
 from tilewright.tasks.usercode.user_code import is_user_class
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, type(...), type(NotImplemented))

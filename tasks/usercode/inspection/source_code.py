@@ -20,7 +20,7 @@ from itertools import groupby
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
-from tilewright.tasks.usercode.bytecode import Instruction, instructions, nested_code
+from tilewright.tasks.usercode.inspection.bytecode import Instruction, instructions, nested_code
 from tilewright.tasks.usercode.user_code import is_tilewright
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda

@@ -7,8 +7,14 @@ from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
-from tilewright.tasks.usercode.bytecode import ATTRIBUTE_LOADS, LOCAL_LOADS, Instruction, instructions, nested_code
-from tilewright.tasks.usercode.references import find_references
+from tilewright.tasks.usercode.inspection.bytecode import (
+    ATTRIBUTE_LOADS,
+    LOCAL_LOADS,
+    Instruction,
+    instructions,
+    nested_code,
+)
+from tilewright.tasks.usercode.inspection.references import find_references
 from tilewright.tasks.usercode.user_code import is_user_class, is_user_function
 
 _VARIABLE_LOADS = LOCAL_LOADS | {"LOAD_DEREF"}

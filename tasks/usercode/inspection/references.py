@@ -11,7 +11,13 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from tilewright.core.errors import RefusedError
-from tilewright.tasks.usercode.bytecode import ATTRIBUTE_LOADS, LOCAL_LOADS, Instruction, instructions, nested_code
+from tilewright.tasks.usercode.inspection.bytecode import (
+    ATTRIBUTE_LOADS,
+    LOCAL_LOADS,
+    Instruction,
+    instructions,
+    nested_code,
+)
 from tilewright.tasks.usercode.user_code import (
     LOADED_BY_PATH,
     is_automatic_global,
