@@ -4,8 +4,8 @@
 // The round then takes all the matches that do not overlap.
 
 constexpr unsigned HASH_BITS = 10;
-constexpr unsigned CANDIDATES = 4;   // The three neighbours, and the hash table's.
-constexpr unsigned LANE_MATCH = 32;  // The most that one lane compares. The warp extends a match beyond that.
+constexpr unsigned NEIGHBOURS = 3, CANDIDATES = NEIGHBOURS + 1;  // The last candidate is the hash table's.
+constexpr unsigned LANE_MATCH = WARP;  // The longest match that one lane finds. The warp extends it beyond that.
 
 // One frame to write.
 struct Frame {
@@ -22,7 +22,7 @@ struct Block {
 
 // How far back the previous pixel, row and plane lie.
 struct Strides {
-    unsigned bytes[CANDIDATES - 1];
+    unsigned bytes[NEIGHBOURS];
 };
 
 // The block with this number among those of a batch, which has `per_frame` for each frame. Past its frame it is empty.
@@ -68,6 +68,34 @@ __device__ inline unsigned lane_match(const Block& block, unsigned at, unsigned 
     return length;
 }
 
+// A lane's bytes of this round and the next, and those of its neighbours. All lanes have the same offsets to these,
+// so one vote compares a whole round. They are loaded together, since a warp's time is mostly that of its loads.
+struct NeighbourBytes {
+    static constexpr unsigned BEYOND = 256, BEFORE = 257;  // For bytes that cannot match: they equal no other.
+    unsigned own[2], earlier[NEIGHBOURS][2];
+
+    __device__ NeighbourBytes(const Block& block, unsigned at, const Strides& strides, unsigned max_offset) {
+#pragma unroll
+        for (unsigned round = 0; round < 2; round++, at += WARP) {
+            own[round] = at < block.stop ? block.frame[at] : BEYOND;
+#pragma unroll
+            for (unsigned neighbour = 0; neighbour < NEIGHBOURS; neighbour++) {
+                const unsigned back = strides.bytes[neighbour];
+                const bool exists = back && back <= max_offset && back <= at && at < block.stop;
+                earlier[neighbour][round] = exists ? block.frame[at - back] : BEFORE;
+            }
+        }
+    }
+
+    // The length of this lane's match with a neighbour, up to LANE_MATCH. The whole warp must call it.
+    __device__ unsigned match(unsigned neighbour) const {
+        const Word near = __ballot_sync(ALL, own[0] != earlier[neighbour][0]);
+        const Word far = __ballot_sync(ALL, own[1] != earlier[neighbour][1]);
+        const unsigned differing = (far << WARP | near) >> threadIdx.x;
+        return differing ? __ffs(differing) - 1 : LANE_MATCH;
+    }
+};
+
 // The length of a match, up to `most`, found by the whole warp.
 __device__ inline unsigned warp_match(const Block& block, unsigned at, unsigned back, unsigned most) {
     for (unsigned length = 0; length < most; length += 8 * WARP) {
@@ -97,17 +125,20 @@ __device__ inline unsigned look_up(unsigned* latest, const Block& block, unsigne
 // Gives `parse` each match in turn, and after each round the lanes that have literals. `latest` is the hash table.
 // Parse states MIN_MATCH, MAX_MATCH and MAX_OFFSET.
 template <typename Parse>
-__device__ void find_matches(const Block& block, const Strides& strides, unsigned* latest, Parse& parse) {
+__device__ void find_matches(const Block& block, const Strides strides, unsigned* latest, Parse& parse) {
     const unsigned lane = threadIdx.x;
     for (unsigned i = lane; i < 1 << HASH_BITS; i += WARP) latest[i] = 0;
     unsigned matched_to = block.start;  // The end of the last match.
     for (unsigned round = block.start; round < block.stop; round = max(round + WARP, matched_to)) {
-        const unsigned at = round + lane, hashed = look_up(latest, block, at, Parse::MIN_MATCH);
+        const unsigned at = round + lane;
+        const NeighbourBytes neighbours(block, at, strides, Parse::MAX_OFFSET);
+        const unsigned hashed = look_up(latest, block, at, Parse::MIN_MATCH);
+        const unsigned hashed_length = hashed <= Parse::MAX_OFFSET ? lane_match(block, at, hashed) : 0;
         unsigned length = 0, back = 0, unfinished = 0;  // The last has a bit for each candidate that may be longer.
 #pragma unroll
         for (unsigned candidate = 0; candidate < CANDIDATES; candidate++) {
-            const unsigned offset = candidate < CANDIDATES - 1 ? strides.bytes[candidate] : hashed;
-            const unsigned matched = offset <= Parse::MAX_OFFSET ? lane_match(block, at, offset) : 0;
+            const unsigned offset = candidate < NEIGHBOURS ? strides.bytes[candidate] : hashed;
+            const unsigned matched = candidate < NEIGHBOURS ? neighbours.match(candidate) : hashed_length;
             if (matched > length) length = matched, back = offset;
             unfinished |= (matched == LANE_MATCH) << candidate;
         }
@@ -124,7 +155,7 @@ __device__ void find_matches(const Block& block, const Strides& strides, unsigne
 #pragma unroll
                 for (unsigned candidate = 0; candidate < CANDIDATES; candidate++) {
                     if (!(packed >> 8 >> candidate & 1)) continue;
-                    const bool is_neighbour = candidate < CANDIDATES - 1;
+                    const bool is_neighbour = candidate < NEIGHBOURS;
                     const unsigned other = is_neighbour ? strides.bytes[candidate] : __shfl_sync(ALL, hashed, first);
                     const unsigned most = Parse::MAX_MATCH - LANE_MATCH;
                     const unsigned whole = LANE_MATCH + warp_match(block, start + LANE_MATCH, other, most);

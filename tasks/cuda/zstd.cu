@@ -71,7 +71,8 @@ struct SequenceMemory {
     unsigned counts[FIELDS][FSE_SYMBOLS];
     FseTable tables[FIELDS];
     Description descriptions[FIELDS];
-    unsigned short passed[FIELDS][WARP];  // For each of 32 sequences its symbol, and then its state's bits.
+    FseTable::Step steps[WARP][FIELDS];       // To the symbols of 32 sequences.
+    unsigned short state_bits[WARP][FIELDS];  // What those steps give: a count, and below it the value.
 };
 
 // A warp's shared memory, which serves one phase after another.
@@ -190,17 +191,21 @@ __device__ void put_sequences(WarpWriter& writer, const Parse& parse, SequenceMe
     for (unsigned done = 0; done < count; done += WARP) {
         const unsigned batch = min(count - done, WARP);
         const CodedSequence own = coded(parse.sequence(lane < batch ? count - 1 - done - lane : 0));
-        for (unsigned field = 0; field < FIELDS; field++) memory.passed[field][lane] = own.fields[field].symbol;
+        for (unsigned field = 0; field < FIELDS; field++)
+            memory.steps[lane][field] = memory.tables[field].step_to(own.fields[field].symbol);
         __syncwarp();
-        for (unsigned i = 0; lane < FIELDS && i < batch; i++) {
-            Bits bits = {0, 0};
-            if (done + i) bits = memory.tables[lane].step_back(state, memory.passed[lane][i]);
-            else state = memory.tables[lane].last_state(memory.passed[lane][i]);
-            memory.passed[lane][i] = bits.count << 8 | bits.value;
+        if (lane < FIELDS) {
+            const FseTable& table = memory.tables[lane];
+            if (!done) state = table.last_state(memory.steps[0][lane]), memory.state_bits[0][lane] = 0;
+#pragma unroll 8
+            for (unsigned i = !done; i < batch; i++) {
+                const Bits bits = table.step_back(state, memory.steps[i][lane]);
+                memory.state_bits[i][lane] = bits.count << 8 | bits.value;
+            }
         }
         __syncwarp();
         const auto state_bits = [&](Field field) {
-            return Bits{memory.passed[field][lane] & 255u, (unsigned)memory.passed[field][lane] >> 8};
+            return Bits{memory.state_bits[lane][field] & 255u, (unsigned)memory.state_bits[lane][field] >> 8};
         };
         const auto extra = [&](Field field) { return own.fields[field].extra; };
         Bits states = {0, 0}, extras = {0, 0};

@@ -23,15 +23,24 @@ struct FseTable {
         spread_states();
     }
 
-    // The state that a stream's last symbol leaves. Of that symbol's states it is the one that reads the most bits.
-    __device__ unsigned last_state(unsigned symbol) const { return (1u << accuracy) + states[first[symbol]]; }
+    // What `step_back` needs to know of a symbol. It does not depend on the state, so lanes can look it up at once.
+    struct alignas(4) Step {
+        unsigned short share;
+        Byte first, most_bits;
+    };
 
-    // Moves from the state of the next symbol to one of `symbol`, and returns the bits that lead back.
-    __device__ Bits step_back(unsigned& state, unsigned symbol) const {
-        const unsigned count = share[symbol], most = accuracy - highest_bit(count);
-        const unsigned width = most - (state >> most < count);
+    __device__ Step step_to(unsigned symbol) const {
+        return {share[symbol], (Byte)first[symbol], Byte(accuracy - highest_bit(share[symbol]))};
+    }
+
+    // The state that a stream's last symbol leaves. Of that symbol's states it is the one that reads the most bits.
+    __device__ unsigned last_state(Step step) const { return (1u << accuracy) + states[step.first]; }
+
+    // Moves from the state of the next symbol to one of the step's symbol, and returns the bits that lead back.
+    __device__ Bits step_back(unsigned& state, Step step) const {
+        const unsigned width = step.most_bits - (state >> step.most_bits < step.share);
         const Bits bits = {state & (1u << width) - 1, width};
-        state = (1u << accuracy) + states[first[symbol] + (state >> width) - count];
+        state = (1u << accuracy) + states[step.first + (state >> width) - step.share];
         return bits;
     }
 
@@ -124,8 +133,9 @@ private:
         table.describe(out);
         unsigned states[2];
         for (unsigned byte = listed; byte--;) {
-            if (byte + 2 >= listed) states[byte % 2] = table.last_state(weight(byte));
-            else out.put(table.step_back(states[byte % 2], weight(byte)));
+            const FseTable::Step step = table.step_to(weight(byte));
+            if (byte + 2 >= listed) states[byte % 2] = table.last_state(step);
+            else out.put(table.step_back(states[byte % 2], step));
         }
         out.put(table.opening(states[1]).then(table.opening(states[0])).then({1, 1}));
         out.bytes[0] = out.size() - 1;
