@@ -61,6 +61,24 @@ __device__ __forceinline__ float corrected(float sum, float weight, float centre
     return __fmul_rn(weight > 0.f ? __fdiv_rn(sum, weight) : centre, GAIN);
 }
 
+// Filters four neighbouring values along x. `row` is aligned as a float4, and `term` maps each value of it.
+template <typename Term>
+__device__ __forceinline__ float4 four_sums(const float* row, Term term) {
+    constexpr int QUADS = (NX + 3 + 3) / 4;
+    float terms[4 * QUADS];
+#pragma unroll
+    for (int k = 0; k < QUADS; k++) {
+        const float4 quad = ((const float4*)row)[k];
+        terms[4 * k] = term(quad.x), terms[4 * k + 1] = term(quad.y);
+        terms[4 * k + 2] = term(quad.z), terms[4 * k + 3] = term(quad.w);
+    }
+    const auto sum = [&](int x) { return weighted_sum(WX, [&](int k) { return terms[x + k]; }); };
+    return make_float4(sum(0), sum(1), sum(2), sum(3));
+}
+
+// If a small window leaves the registers for it, a second block works while the first waits.
+constexpr int RESIDENT_BLOCKS = NZ * (1 + MASKED) <= 17 && NY <= 17 && NX <= 17 ? 2 : 1;
+
 // A block of 32 x 8 threads sweeps a column along z. It filters each plane along x and y in shared
 // memory, and keeps the running sums along z in registers, so no float ever goes to global memory.
 // The prelude also gives ROWS, DEPTH, the weights WZ, WY, WX, and AVERAGES and GAIN: whether no weight is negative,
@@ -68,9 +86,11 @@ __device__ __forceinline__ float corrected(float sum, float weight, float centre
 //
 // With MASKED, a missing value counts as 0, and the mask is filtered beside the values to correct for that.
 // An average filters the mask of the valid values, and a difference that of the missing ones.
-extern "C" __global__ void __launch_bounds__(256) filter(const In* in, Out* out, int depth, int height, int width) {
-    constexpr int TALL = 8 * ROWS + NY - 1, WIDE = 32 + NX - 1, LOADS = (TALL * WIDE + 255) / 256;
-    __shared__ float plane[TALL * WIDE], across[TALL * 32], mask_across[MASKED ? TALL * 32 : 1];
+extern "C" __global__ void __launch_bounds__(256, RESIDENT_BLOCKS) filter(
+    const In* in, Out* out, int depth, int height, int width
+) {
+    constexpr int TALL = 8 * ROWS + NY - 1, WIDE = (32 + NX - 1 + 3) / 4 * 4, LOADS = (TALL * WIDE + 255) / 256;
+    __shared__ __align__(16) float plane[TALL * WIDE], across[TALL * 32], mask_across[MASKED ? TALL * 32 : 4];
     const Place p = locate(depth, height, width, DEPTH, 8 * ROWS, 32);
     const int tx = threadIdx.x, ty = threadIdx.y, thread = ty * 32 + tx;
     const int pitch = width + NX - 1, lines = height + NY - 1;
@@ -78,23 +98,33 @@ extern "C" __global__ void __launch_bounds__(256) filter(const In* in, Out* out,
     const float gap = __uint_as_float(0x7fc00000u);  // In `plane`, a missing value is NaN.
     float sums[ROWS][NZ] = {}, mask_sums[ROWS][NZ] = {};
 
+    // Each plane is fetched into registers while the one before it is filtered. What lies beyond the tile reaches no
+    // output.
+    In fetched[LOADS] = {};
+    const auto fetch = [&](const In* source) {
+#pragma unroll
+        for (int k = 0; k < LOADS; k++) {
+            const int i = thread + 256 * k, y = i / WIDE, x = i % WIDE;
+            if (i < TALL * WIDE && p.y + y < lines && p.x + x < pitch) fetched[k] = source[(long long)y * pitch + x];
+        }
+    };
+    fetch(in + p.in);
     for (int z = 0; z < planes; z++) {
         const In* source = in + p.in + (long long)z * lines * pitch;
 #pragma unroll
         for (int k = 0; k < LOADS; k++) {
-            const int i = thread + 256 * k, y = i / WIDE, x = i % WIDE;
-            if (i < TALL * WIDE) {
-                const Value value = p.y + y < lines && p.x + x < pitch ? before(source[(long long)y * pitch + x]) : 0;
-                plane[i] = is_missing(value) ? gap : (float)value;
-            }
+            const Value value = before(fetched[k]);
+            if (thread + 256 * k < TALL * WIDE) plane[thread + 256 * k] = is_missing(value) ? gap : (float)value;
         }
+        if (z + 1 < planes) fetch(source + (long long)lines * pitch);
         __syncthreads();
-        for (int y = ty; y < TALL; y += 8) {
-            const float* row = plane + y * WIDE + tx;
-            across[y * 32 + tx] = weighted_sum(WX, [=](int k) { return MASKED && row[k] != row[k] ? 0.f : row[k]; });
+        for (int quad = thread; quad < TALL * 8; quad += 256) {
+            const float* row = plane + quad / 8 * WIDE + quad % 8 * 4;
+            ((float4*)across)[quad] =
+                four_sums(row, [](float value) { return MASKED && value != value ? 0.f : value; });
             if (MASKED)
-                mask_across[y * 32 + tx] =
-                    weighted_sum(WX, [=](int k) { return (row[k] == row[k]) == AVERAGES ? 1.f : 0.f; });
+                ((float4*)mask_across)[quad] =
+                    four_sums(row, [](float value) { return (value == value) == AVERAGES ? 1.f : 0.f; });
         }
         __syncthreads();
 #pragma unroll
