@@ -1,9 +1,12 @@
 """Array operations that NumPy and CuPy share."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+from tilewright.core.digest import Integers
 
 Array = Any  # A NumPy or CuPy array.
 DType = np.dtype[Any]
@@ -67,6 +70,17 @@ def to_device_of(array: Array, values: Any) -> Array:
         from tilewright.tasks.cuda import streams
 
         return streams.upload(values)
+    return values
+
+
+def take_along_axes(values: Array, indices: Mapping[int, Integers]) -> Array:
+    """Picks the values at these indices, by axis. With none it returns `values` itself."""
+    if on_gpu(values) and indices:
+        from tilewright.tasks.cuda.take import take
+
+        return take(values, [indices.get(axis, np.arange(length)) for axis, length in enumerate(values.shape)])
+    for axis in sorted(indices, reverse=True):
+        values = values.take(indices[axis], axis)
     return values
 
 

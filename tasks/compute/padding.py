@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.core.digest import Integers
 from tilewright.core.grid import Box, Shape
-from tilewright.tasks.compute.arrays import Array, array_module, to_device_of
+from tilewright.tasks.compute.arrays import Array, array_module, take_along_axes
 
 Interval = tuple[int, int]  # A start and a stop along one axis.
 # For each axis of a tile that was left unpadded, the index in it of each position of the padded tile.
@@ -51,9 +51,7 @@ class Padding:
         axes_to_pad = [axis for axis, (parts, start, stop) in edges if len(parts) == 1 and parts[0] != (start, stop)]
         if axes_to_pad and self.mode == "constant":
             return self._bordered(values, self.box)
-        for axis in reversed(axes_to_pad):
-            values = values.take(to_device_of(values, self._indices(axis)), axis)
-        return values
+        return take_along_axes(values, {axis: self._indices(axis) for axis in axes_to_pad})
 
     def unpadded(self, get: Callable[[Box], Array]) -> tuple[Array, Indices]:
         """Each value of the box once, and the indices that would pad them."""

@@ -62,7 +62,8 @@ extern "C" __global__ void unshuffle(const Shuffle* chunks, unsigned size) {
         unsigned value = 0;
         if (!s.bits) value = plane[item];
         else
-            for (unsigned bit = 0; bit < 8; bit++) value |= (plane[bit * (count / 8) + item / 8] >> item % 8 & 1) << bit;
+            for (unsigned bit = 0; bit < 8; bit++)
+                value |= (plane[bit * (count / 8) + item / 8] >> item % 8 & 1) << bit;
         s.to[block + item * (unsigned)s.typesize + byte] = value;
     });
 }

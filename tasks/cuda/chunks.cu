@@ -1,6 +1,6 @@
 // Copies between a dense box and the chunks that cover it. The prelude defines RANK and Element.
 
-// One axis of the region that a kernel walks.
+// One axis of a region.
 struct Axis {
     long long length;  // The region's length.
     long long offset;  // Where the region begins within its first chunk.
@@ -10,22 +10,32 @@ struct Axis {
     long long stride;  // The dense box's stride, in bytes.
 };
 
+// The region that a kernel walks, and the array's fill value, repeated to make 16 bytes.
+struct Region {
+    union {
+        Element fill;
+        long long fill_words[2];
+    };
+    Axis axes[RANK];
+};
+
 constexpr unsigned SEGMENT = 2048;  // Elements of a row that one line of threads takes.
 
 // Calls `visit(chunk, element, dense, inside)` for this thread's elements of the region: with the chunk's number, the
 // element's number in that chunk, its offset in bytes in the dense box, and whether it lies within that box.
 // A line is one segment of one row, and is shared by the threads that have the same threadIdx.y.
 template <typename Visit>
-__device__ void walk(const Axis* axes, long long lines, Visit visit) {
+__device__ void walk(const Region& region, long long lines, Visit visit) {
     long long line = (long long)blockIdx.x * blockDim.y + threadIdx.y;
     if (line >= lines) return;
-    const Axis last = axes[RANK - 1];
+    const Axis last = region.axes[RANK - 1];
     const long long segments = (last.length + SEGMENT - 1) / SEGMENT;
     const long long begin = line % segments * SEGMENT;
     long long row = line / segments, chunk = 0, element = 0, dense = 0, chunks = last.chunks, elements = last.chunk;
     bool inside = true;
+#pragma unroll
     for (int a = RANK - 2; a >= 0; a--) {
-        const Axis axis = axes[a];
+        const Axis axis = region.axes[a];
         const long long at = row % axis.length;
         row /= axis.length;
         chunk += (at + axis.offset) / axis.chunk * chunks;
@@ -45,11 +55,9 @@ __device__ void walk(const Axis* axes, long long lines, Visit visit) {
 }
 
 // Copies from chunks, given by their addresses, into the dense box. A null chunk is all fill.
-extern "C" __global__ void gather(
-    const Axis* axes, long long lines, const Element* fill, Element* const* chunks, char* box
-) {
-    const Element blank = *fill;
-    walk(axes, lines, [&](long long chunk, long long element, long long dense, bool) {
+extern "C" __global__ void gather(const Region region, long long lines, Element* const* chunks, char* box) {
+    const Element blank = region.fill;
+    walk(region, lines, [&](long long chunk, long long element, long long dense, bool) {
         const Element* source = chunks[chunk];
         *(Element*)(box + dense) = source ? source[element] : blank;
     });
@@ -58,11 +66,11 @@ extern "C" __global__ void gather(
 // Copies the dense box into chunks that lie `pitch` bytes apart in `block`, and pads them with the fill.
 // Sets `has_data` for each chunk that has any bits other than the fill's.
 extern "C" __global__ void split(
-    const Axis* axes, long long lines, const Element* fill, char* block, long long pitch, const char* box, int* has_data
+    const Region region, long long lines, char* block, long long pitch, const char* box, int* has_data
 ) {
-    const Element blank = *fill;
+    const Element blank = region.fill;
     long long marked = -1;
-    walk(axes, lines, [&](long long chunk, long long element, long long dense, bool inside) {
+    walk(region, lines, [&](long long chunk, long long element, long long dense, bool inside) {
         const Element value = inside ? *(const Element*)(box + dense) : blank;
         ((Element*)(block + chunk * pitch))[element] = value;
         if (chunk != marked && value != blank) {

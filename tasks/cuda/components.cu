@@ -41,13 +41,13 @@ __device__ void join(Index* parents, Index a, Index b) {
 struct Place {
     Axes first = 0, last = 0, follows = 0;
 
-    __device__ Place(const Shape* shape, const bool* mask, Index voxel) {
+    __device__ Place(const Shape& shape, const bool* mask, Index voxel) {
         Index rest = voxel, stride = 1;
         for (int axis = RANK - 1; axis >= 0; axis--) {
-            const Index length = shape->lengths[axis], at = rest % length;
+            const Index length = shape.lengths[axis], at = rest % length;
             first |= (Axes)(at == 0) << axis;
             last |= (Axes)(at == length - 1) << axis;
-            follows |= (Axes)(at && shape->connected >> axis & 1 && mask[voxel - stride]) << axis;
+            follows |= (Axes)(at && shape.connected >> axis & 1 && mask[voxel - stride]) << axis;
             rest /= length;
             stride *= length;
         }
@@ -55,25 +55,25 @@ struct Place {
 };
 
 // Gives every voxel its first parent, and so joins the voxels of each row, a warp at a time.
-extern "C" __global__ void seed(const Shape* shape, const bool* mask, Index* parents) {
+extern "C" __global__ void seed(const Shape shape, const bool* mask, Index* parents) {
     const long long voxel = thread();
-    const bool set = voxel < shape->size && mask[voxel];
-    const bool in_rows = shape->connected >> (RANK - 1);
-    const bool follows = set && in_rows && (Index)voxel % (Index)shape->lengths[RANK - 1] && mask[voxel - 1];
+    const bool set = voxel < shape.size && mask[voxel];
+    const bool in_rows = shape.connected >> (RANK - 1);
+    const bool follows = set && in_rows && (Index)voxel % (Index)shape.lengths[RANK - 1] && mask[voxel - 1];
     const unsigned back = __clz(~(__ballot_sync(~0u, follows) << (31 - threadIdx.x % 32)));
-    if (voxel < shape->size) parents[voxel] = set ? voxel - back : BACKGROUND;
+    if (voxel < shape.size) parents[voxel] = set ? voxel - back : BACKGROUND;
 }
 
 // Joins each set voxel to the set ones among its `n` earlier neighbours.
-extern "C" __global__ void merge(const Shape* shape, const bool* mask, Index* parents, const Neighbour* around, int n) {
+extern "C" __global__ void merge(const Shape shape, const bool* mask, Index* parents, const Neighbour* around, int n) {
     const long long voxel = thread();
-    if (voxel >= shape->size || !mask[voxel]) return;
+    if (voxel >= shape.size || !mask[voxel]) return;
     const Place place(shape, mask, voxel);
     for (const Neighbour* neighbour = around; neighbour < around + n; neighbour++) {
         const Index other = voxel - neighbour->back;
         if (neighbour->lower & place.first || neighbour->higher & place.last || !mask[other]) continue;
         // If both follow a set voxel in their rows, those two are joined in the same way.
-        const bool implied = place.follows >> (RANK - 1) && other % (Index)shape->lengths[RANK - 1] && mask[other - 1];
+        const bool implied = place.follows >> (RANK - 1) && other % (Index)shape.lengths[RANK - 1] && mask[other - 1];
         if (!implied) join(parents, voxel, other);
     }
 }
@@ -82,17 +82,17 @@ extern "C" __global__ void merge(const Shape* shape, const bool* mask, Index* pa
 // An anchor is a set voxel that follows no other along a connected axis of its plane.
 // `entries` begins with their count, which may exceed `room`.
 extern "C" __global__ void survey(
-    const Shape* shape, const bool* mask, Index* parents, Axes lower, Axes upper,
+    const Shape shape, const bool* mask, Index* parents, Axes lower, Axes upper,
     unsigned long long* entries, long long room
 ) {
     const long long voxel = thread();
-    if (voxel >= shape->size || !mask[voxel]) return;
+    if (voxel >= shape.size || !mask[voxel]) return;
     const Place place(shape, mask, voxel);
     const Index first = root(parents, voxel);
     const auto list = [&](long long kind) {
         const long long at = atomicAdd(entries, 1ull) + 1;
         if (at > room) return;
-        entries[2 * at] = kind * shape->size + voxel;
+        entries[2 * at] = kind * shape.size + voxel;
         entries[2 * at + 1] = first;
     };
     if (first == voxel) list(0);
@@ -105,15 +105,15 @@ extern "C" __global__ void survey(
 
 // Fills a box within the mask with numbers: the first for background, then one for each of the rising `roots`.
 extern "C" __global__ void paint(
-    const Shape* shape, const Shape* box, long long corner, Index* parents,
+    const Shape shape, const Shape box, long long corner, Index* parents,
     const long long* roots, long long count, const Number* numbers, Number* out
 ) {
-    if (thread() >= box->size) return;
+    if (thread() >= box.size) return;
     Index voxel = corner, rest = thread(), stride = 1;
     for (int axis = RANK - 1; axis >= 0; axis--) {
-        voxel += rest % (Index)box->lengths[axis] * stride;
-        rest /= (Index)box->lengths[axis];
-        stride *= shape->lengths[axis];
+        voxel += rest % (Index)box.lengths[axis] * stride;
+        rest /= (Index)box.lengths[axis];
+        stride *= shape.lengths[axis];
     }
     long long label = 0;
     if (parents[voxel] != BACKGROUND) {

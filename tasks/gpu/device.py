@@ -23,19 +23,14 @@ from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.compute.device import Device, ResultChunks
 from tilewright.tasks.compute.operation import Operation
 from tilewright.tasks.cuda import streams
-from tilewright.tasks.cuda.compiler import UNSIGNED_TYPES, count_blocks, load_kernel
+from tilewright.tasks.cuda.compiler import ELEMENT_TYPES, by_value, count_blocks, load_kernel
 from tilewright.tasks.gpu import fusion, nvcomp
 from tilewright.tasks.gpu.decoder import GpuDecoder
 from tilewright.tasks.gpu.encoder import BloscEncoder, FrameEncoder, RawEncoder
 from tilewright.tasks.gpu.transfer import PinnedRing, allocate_pinned
 
+_RELAY_THREADS = 4  # For each lane. More only take turns at the cores and the driver.
 _SEGMENT = 2048  # Must equal SEGMENT in chunks.cu.
-# The definition of Element for chunks.cu, by its size in bytes.
-_ELEMENT_TYPES = {
-    **{size: f"typedef {name} Element;" for size, name in UNSIGNED_TYPES.items()},
-    16: "struct alignas(16) Element { long long a, b; };\n"
-    "__device__ bool operator!=(Element x, Element y) { return x.a != y.a || x.b != y.b; }",
-}
 # These lanes go first, or their short kernels would wait for the encoders' long ones. Lower is more urgent.
 _PRIORITIES = {"compute": -2, "load": -1}
 _ENCODERS = {"none": RawEncoder, "blosc": BloscEncoder} | dict.fromkeys(("zstd", "gzip", "zlib"), FrameEncoder)
@@ -64,7 +59,7 @@ class GpuDevice(Device):
                 f"and run {self._support.install_command()}."
             )
         cp.cuda.runtime.memGetInfo()  # Makes the context. A Stream that cannot prints a second, misleading error.
-        self.ring = PinnedRing(relay_threads=max(self.threads // 2, 4))
+        self.ring = PinnedRing(relay_threads=_RELAY_THREADS)
         self._pool = cp.get_default_memory_pool()
         self._pool.free_all_blocks()
         self._callers_bytes = self._pool.total_bytes()  # With --inline, the caller's own arrays are in this pool too.
@@ -89,7 +84,7 @@ class GpuDevice(Device):
         super().close()
 
     def memory_held(self) -> dict[str, int]:
-        on_gpu = self._pool.total_bytes() - self._callers_bytes
+        on_gpu = max(self._pool.total_bytes() - self._callers_bytes, 0)
         return {**super().memory_held(), "gpu": on_gpu, "pinned": self.ring.bytes_held}
 
     def is_out_of_memory(self, error: BaseException) -> bool:
@@ -191,7 +186,7 @@ def _has_codec_library(layout: Layout) -> bool:
 
 def _chunks_prelude(rank: int, element_bytes: int) -> str:
     """The definitions that chunks.cu needs."""
-    return f"constexpr int RANK = {rank};\n{_ELEMENT_TYPES[element_bytes]}"
+    return f"constexpr int RANK = {rank};\n{ELEMENT_TYPES[element_bytes]}"
 
 
 def _launch_chunk_kernel(
@@ -199,7 +194,7 @@ def _launch_chunk_kernel(
 ) -> None:
     """Queues "gather" or "split" of chunks.cu, to copy between `dense` and the chunks that cover `region`.
 
-    `arguments` are those of the kernel that follow its axes, its lines and its fill.
+    `arguments` are those of the kernel that follow its region and its lines.
     """
     offsets = [start % chunk for start, chunk in zip(region.start, layout.chunks, strict=True)]
     # A row for each axis, with the fields of Axis in chunks.cu.
@@ -212,14 +207,10 @@ def _launch_chunk_kernel(
     if dense.strides[-1] == element_bytes and not any(edge % 16 for edge in edges):
         axes[-1, in_elements] //= 16 // element_bytes
         axes[-1, -1] = element_bytes = 16
-    settings = streams.upload_table(np.concatenate([fill, axes.ravel()]))  # Two words of fill, then the axes.
+    settings = by_value(np.concatenate([fill, axes.ravel()]))  # Region in chunks.cu.
     length = int(axes[-1, 0])
     lines = math.prod(region.shape[:-1]) * count_blocks(length, _SEGMENT)
     # Each thread's set-up takes several divisions, so it should then have a good many elements.
     width = 32 if length >= 256 else 8 if length >= 32 else 1
     launch = load_kernel("chunks.cu", name, _chunks_prelude(len(chunk_grid), element_bytes))
-    launch(
-        (count_blocks(lines, 256 // width),),
-        (width, 256 // width),
-        (settings[2:], np.int64(lines), settings, *arguments),
-    )
+    launch((count_blocks(lines, 256 // width),), (width, 256 // width), (settings, np.int64(lines), *arguments))

@@ -17,7 +17,7 @@ from tilewright.core.grid import Box, Shape, ravel
 from tilewright.tasks.analysis.label.mask_labelling import LabelledMask, Neighbourhood, Part, Plane
 from tilewright.tasks.compute.arrays import Array
 from tilewright.tasks.cuda import streams
-from tilewright.tasks.cuda.compiler import UNSIGNED_TYPES, count_blocks, load_kernel
+from tilewright.tasks.cuda.compiler import UNSIGNED_TYPES, by_value, count_blocks, load_kernel
 
 _THREADS = 256
 _ELEMENTS_PER_ENTRY = 512  # For a first guess at the length of the list of roots and anchors.
@@ -28,7 +28,7 @@ def label_mask(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane
     mask = cp.ascontiguousarray(mask)
     rank, size = mask.ndim, mask.size
     parents = cp.empty(size, np.uint32 if size < 1 << 31 else np.uint64)  # The union-find forest.
-    shape = streams.upload_table([size, _axis_bits(np.flatnonzero(neighbourhood.connected)), *mask.shape])
+    shape = by_value([size, _axis_bits(np.flatnonzero(neighbourhood.connected)), *mask.shape])
 
     def launch(name: str, threads: int, *arguments: Any, number_bytes: int = 4) -> None:
         compiled = load_kernel("components.cu", name, _prelude(rank, parents.itemsize, number_bytes))
@@ -64,7 +64,7 @@ def label_mask(mask: Array, neighbourhood: Neighbourhood, planes: Sequence[Plane
     def paint(numbers: NDArray[Any], part: Part) -> Array:
         box = Box(tuple(span.start for span in part), tuple(span.stop for span in part))
         values = cp.empty(box.shape, numbers.dtype)
-        box_shape = streams.upload_table([box.size, 0, *box.shape])
+        box_shape = by_value([box.size, 0, *box.shape])
         corner = np.int64(ravel(box.start, mask.shape))
         lookup = streams.upload_table(firsts), np.int64(len(firsts)), streams.upload(numbers)
         launch("paint", box.size, box_shape, corner, parents, *lookup, values, number_bytes=numbers.itemsize)

@@ -24,6 +24,7 @@ from tilewright.tasks.steps.step import StepInput
 
 sys.modules["cupy"] = MagicMock()
 from tilewright.tasks.analysis.label.gpu_mask_labelling import _prelude
+from tilewright.tasks.cuda import take
 from tilewright.tasks.gpu.device import _chunks_prelude
 from tilewright.tasks.gpu.fusion import fuse
 from tilewright.tasks.gpu.lz_encoders import FORMATS
@@ -53,6 +54,7 @@ print(json.dumps({
     ],
     "deflate.cu": [FORMATS[name].prelude for name in ("gzip", "zlib")],
     "lz4.cu": [""],
+    "take.cu": [take._prelude(1, 4, 1), take._prelude(3, 8, 16)],
     "zstd.cu": [""],
 }))
 """
