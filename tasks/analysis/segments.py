@@ -12,6 +12,7 @@ from tilewright.tasks.compute.arrays import Array, array_module, on_gpu
 
 # How each ufunc takes the next value, b, into the result so far, a.
 _COMBINATIONS = {np.add: "a + b", np.minimum: "b < a ? b : a", np.maximum: "a < b ? b : a"}
+_WARP = 32
 
 
 def group_by(table: Table, key: str, reducers: Mapping[str, Any]) -> Table:
@@ -29,7 +30,7 @@ def group_by(table: Table, key: str, reducers: Mapping[str, Any]) -> Table:
 def reduce_segments(ufunc: Any, values: Array, starts: Array) -> Array:
     """As `ufunc.reduceat`, for rising `starts`. On a GPU a sum keeps the values' type, and an extreme must meet no NaN.
 
-    Each segment is reduced in order, so a sum is the same every time.
+    The order of a segment's reduction depends only on its length, so a sum is the same every time.
     """
     if not on_gpu(values):
         return ufunc.reduceat(values, starts)
@@ -38,24 +39,29 @@ def reduce_segments(ufunc: Any, values: Array, starts: Array) -> Array:
     columns = math.prod(values.shape[1:])
     if reduced.size:
         flat = xp.ascontiguousarray(values).ravel()
-        _kernel(ufunc)(flat, starts, len(starts), len(values), columns, reduced.ravel())
+        _kernel(ufunc)(flat, starts, len(starts), len(values), columns, reduced.ravel(), size=_WARP * reduced.size)
     return reduced
 
 
 @functools.cache
 def _kernel(ufunc: Any) -> Any:
-    """A kernel with a thread for each column of each segment."""
+    """A kernel with a warp for each column of each segment, since one object may hold most of the rows."""
     import cupy
 
     parameters = "raw T values, raw int64 starts, int64 segments, int64 rows, int64 columns"
     body = f"""
-        const ptrdiff_t segment = i / columns, column = i % columns, first = starts[segment];
-        const ptrdiff_t stop = segment + 1 < segments ? starts[segment + 1] : rows, width = columns;
-        T a = values[first * width + column];
-        for (ptrdiff_t row = first + 1; row < stop; row++) {{
+        const ptrdiff_t lane = i % {_WARP}, entry = i / {_WARP}, segment = entry / columns, column = entry % columns;
+        const ptrdiff_t first = starts[segment], stop = segment + 1 < segments ? starts[segment + 1] : rows;
+        const ptrdiff_t width = columns, own = first + lane;
+        T a = values[(own < stop ? own : first) * width + column];
+        for (ptrdiff_t row = own + {_WARP}; row < stop; row += {_WARP}) {{
             const T b = values[row * width + column];
             a = {_COMBINATIONS[ufunc]};
         }}
-        reduced = a;
+        for (int step = {_WARP} / 2; step; step /= 2) {{
+            const T b = __shfl_down_sync(~0u, a, step);
+            if (own + step < stop) a = {_COMBINATIONS[ufunc]};
+        }}
+        if (!lane) reduced[entry] = a;
     """
-    return cupy.ElementwiseKernel(parameters, "T reduced", body, f"{ufunc.__name__}_segments")
+    return cupy.ElementwiseKernel(parameters, "raw T reduced", body, f"{ufunc.__name__}_segments")
