@@ -16,6 +16,7 @@ from tilewright.storage.arrays.source import Source, StoredChunk
 from tilewright.storage.native import files
 from tilewright.storage.native.chunks import ALIGNMENT, Chunks, new_chunks
 from tilewright.storage.stores.folder import FileReader, FolderStore
+from tilewright.storage.stores.store import ABSENT
 
 _MAX_OPEN_SHARDS = 32  # One thread opens them in turn, so more are better shared out.
 
@@ -62,7 +63,7 @@ def native_source(source: Source, chunks: Chunks) -> Iterator[files.NativeSource
         with contextlib.suppress(OSError, ValueError, CorruptChunkError):
             keys = local_keys(source.store, source.layout)
             if not source.layout.shards:
-                found = keys or source.store.raw_array()
+                found = keys or source.store.contiguous_array()
             elif keys:
                 found = _open_shards(source, chunks, open_files)
         yield found
@@ -111,7 +112,12 @@ def _open_shards(source: Source, chunks: Chunks, open_files: contextlib.ExitStac
     for group in groups:
         indices = layout.chunk_indices(group["number"])
         path = source.store.path(layout.key(layout.stored_object_of(indices[0].tolist())))
-        shard = open_files.enter_context(FileReader(path))
+        try:
+            shard = open_files.enter_context(FileReader(path))
+        except FileNotFoundError:  # It is all fill.
+            group["length"], group["size"], group["stamp"] = -1, ABSENT.size, ABSENT.stamp
+            descriptors.append(-1)
+            continue
         offsets, lengths = shards.read_index(shard, layout)[tuple((indices % layout.chunks_per_object).T)].T
         size = shard.version.size
         is_absent = (offsets == shards.NO_CHUNK) & (lengths == shards.NO_CHUNK)

@@ -4,7 +4,7 @@ import secrets
 import threading
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -89,6 +89,13 @@ class ObjectWriter:
             draft.close()
 
 
+class _ThreadState(threading.local):
+    """What each thread that commits batches keeps."""
+
+    def __init__(self) -> None:
+        self.stagings: list[FolderStaging] = []
+
+
 @dataclass(frozen=True)
 class Sink:
     """Where one worker puts the results of one stage."""
@@ -97,7 +104,7 @@ class Sink:
     staging: Staging
     ledger: Ledger
     emitter: Sender | None = None
-    _thread: threading.local = field(default_factory=threading.local, init=False, repr=False)
+    _thread: _ThreadState = field(default_factory=_ThreadState, init=False, repr=False)
 
     def writer(self, index: Index) -> ObjectWriter:
         """A writer for the stored object at this index of the grid."""
@@ -127,7 +134,8 @@ class Sink:
 
     def _thread_stagings(self, count: int) -> list[FolderStaging]:
         """Staging folders for this thread and its helpers, since threads that share one wait for each other's files."""
-        stagings: list[Any] = vars(self._thread).setdefault("stagings", [])
+        assert isinstance(self.staging, FolderStaging)
+        stagings = self._thread.stagings
         while len(stagings) < count:
             stagings.append(self.staging.delegate(secrets.token_hex(4)))
         return stagings[:count]

@@ -26,7 +26,7 @@ from tilewright.storage.formats.array_file import (
     is_system_error,
     refusing_corrupt_file,
 )
-from tilewright.storage.native.files import RawArray
+from tilewright.storage.native.files import ContiguousArray
 from tilewright.storage.stores.folder_threads import shares, threaded_map
 from tilewright.storage.stores.readonly import ReadOnlyStore
 from tilewright.storage.stores.store import ABSENT, Extent, Reader, Version
@@ -93,12 +93,14 @@ class VirtualZarr(ReadOnlyStore):
             stamps = array_file.file_stamps(ravel(index[:split], self.layout.grid[:split]))
         return _LazyReader(self._chunk_version(stamps), lambda: self._read_chunk(array_file, index))
 
-    def raw_array(self) -> RawArray | None:
+    def contiguous_array(self) -> ContiguousArray | None:
         array_file, layout = self._open_as_planned(), self.layout
         if array_file.raw_offset is None:
             return None
         stamp = self._chunk_version(array_file.file_stamps(0)).stamp
-        return RawArray.of(self.file, array_file.raw_offset, layout.shape, layout.chunks, layout.dtype.itemsize, stamp)
+        return ContiguousArray.of(
+            self.file, array_file.raw_offset, layout.shape, layout.chunks, layout.dtype.itemsize, stamp
+        )
 
     def contains_path(self, path: str) -> bool:
         """Whether a path lies within the file, whichever of its arrays is read, or is a further file of the source."""

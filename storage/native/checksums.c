@@ -98,23 +98,33 @@ static void accumulate(uint64_t* accumulators, const uint8_t* data, size_t strip
     for (int i = 0; i < 8; i++) accumulators[i] += products[i] + sums[i ^ 1];
 }
 
-static uint64_t hash_long(const uint8_t* data, size_t size) {
-    uint64_t accumulators[8] = {PRIME32_3, PRIME64_1, PRIME64_2, PRIME64_3, PRIME64_4, PRIME32_2, PRIME64_5, PRIME32_1};
-    size_t done = 0;
-    for (; size - done > BLOCK; done += BLOCK) {
-        accumulate(accumulators, data + done, STRIPES_PER_BLOCK, SECRET);
+Xxh3 tw_xxh3_begin(const uint8_t* data) {
+    return (Xxh3){data, 0, {PRIME32_3, PRIME64_1, PRIME64_2, PRIME64_3, PRIME64_4, PRIME32_2, PRIME64_5, PRIME32_1}};
+}
+
+// The last block is hashed in another way, so one is taken in only when a byte is known to follow it.
+void tw_xxh3_advance(Xxh3* hash, size_t available) {
+    uint64_t* accumulators = hash->accumulators;
+    for (; available - hash->done > BLOCK; hash->done += BLOCK) {
+        accumulate(accumulators, hash->data + hash->done, STRIPES_PER_BLOCK, SECRET);
         for (int i = 0; i < 8; i++)
             accumulators[i] = (accumulators[i] ^ accumulators[i] >> 47 ^ load64(SECRET + 128 + 8 * i)) * PRIME32_1;
     }
-    accumulate(accumulators, data + done, (size - done - 1) / STRIPE, SECRET);
-    accumulate(accumulators, data + size - STRIPE, 1, SECRET + 121);
-    uint64_t hash = size * PRIME64_1;
-    for (int i = 0; i < 4; i++) hash += mixed(accumulators + 2 * i, SECRET + 11 + 16 * i);
-    return avalanche(hash);
+}
+
+uint64_t tw_xxh3_end(Xxh3* hash, size_t size) {
+    if (size <= 240) return size <= 16 ? hash_short(hash->data, size) : hash_medium(hash->data, size);
+    tw_xxh3_advance(hash, size);
+    accumulate(hash->accumulators, hash->data + hash->done, (size - hash->done - 1) / STRIPE, SECRET);
+    accumulate(hash->accumulators, hash->data + size - STRIPE, 1, SECRET + 121);
+    uint64_t sum = size * PRIME64_1;
+    for (int i = 0; i < 4; i++) sum += mixed(hash->accumulators + 2 * i, SECRET + 11 + 16 * i);
+    return avalanche(sum);
 }
 
 uint64_t tw_xxh3(const uint8_t* data, size_t size) {
-    return size <= 16 ? hash_short(data, size) : size <= 240 ? hash_medium(data, size) : hash_long(data, size);
+    Xxh3 hash = tw_xxh3_begin(data);
+    return tw_xxh3_end(&hash, size);
 }
 
 // For each of 8 places from a word's end, what each byte there adds to the CRC.

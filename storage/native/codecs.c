@@ -3,9 +3,8 @@
 #include "native.h"
 
 enum { NONE, BLOSC, ZSTD };
-enum { BLOSC_HEADER_BYTES = 16, BLOSC_VERSION = 2, CRC32C_BYTES = 4 };
+enum { BLOSC_VERSION = 2, CRC32C_BYTES = 4 };
 enum { ZSTD_LEVEL = 100, ZSTD_CHECKSUM = 201 };  // Parameters, as in zstd.h.
-static const uint32_t ZSTD_MAGIC = 0xFD2FB528;
 
 // The libraries' functions, as in blosc.h and zstd.h. They must match _FUNCTIONS in codecs.py.
 typedef struct {
@@ -23,7 +22,7 @@ typedef struct {
     size_t (*free_decoder)(void*);
 } Zstd;
 
-// How an array's chunks are stored. It must match Codec in codecs.py.
+// How an array's chunks are stored. It must match BatchCodec in codecs.py.
 typedef struct {
     int64_t kind;
     const void* functions;  // A Blosc or a Zstd.
@@ -31,7 +30,7 @@ typedef struct {
     int64_t has_crc32c;
     int64_t level, has_checksum, shuffle, typesize, blocksize;
     const char* cname;
-} Codec;
+} BatchCodec;
 
 // Whether these bytes are one whole Blosc frame of `size` bytes. c-blosc itself trusts the sizes in the header.
 static int is_blosc_frame(const uint8_t* frame, int64_t length, int64_t size) {
@@ -41,7 +40,7 @@ static int is_blosc_frame(const uint8_t* frame, int64_t length, int64_t size) {
 }
 
 // Decodes one chunk. Returns 0 unless its bytes are sound, and fill `plain` exactly.
-static int decode(const Codec* codec, void* decoder, const uint8_t* bytes, int64_t length, void* plain) {
+static int decode(const BatchCodec* codec, void* decoder, const uint8_t* bytes, int64_t length, void* plain) {
     const Blosc* blosc = codec->functions;
     const Zstd* zstd = codec->functions;
     const int64_t size = codec->size;
@@ -60,7 +59,8 @@ static int decode(const Codec* codec, void* decoder, const uint8_t* bytes, int64
 
 // Decodes chunks that lie in a buffer, each to its address, and marks those that it has decoded.
 void tw_decode_chunks(
-    const Codec* codec, const Chunk* chunks, int64_t count, const uint8_t* buffer, void* const* plain, uint8_t* decoded
+    const BatchCodec* codec, const Chunk* chunks, int64_t count, const uint8_t* buffer, void* const* plain,
+    uint8_t* decoded
 ) {
     const Zstd* zstd = codec->functions;
     void* decoder = NULL;
@@ -71,7 +71,7 @@ void tw_decode_chunks(
 }
 
 // Encodes one chunk into `room` bytes, and returns its length. That is not positive after an error.
-static int64_t encode(const Codec* codec, void* encoder, const void* plain, uint8_t* bytes, int64_t room) {
+static int64_t encode(const BatchCodec* codec, void* encoder, const void* plain, uint8_t* bytes, int64_t room) {
     const Blosc* blosc = codec->functions;
     const Zstd* zstd = codec->functions;
     const int64_t size = codec->size;
@@ -89,7 +89,7 @@ static int64_t encode(const Codec* codec, void* encoder, const void* plain, uint
 // Encodes the chunks at these addresses end to end, into a buffer that has `room` bytes for each, and notes their
 // lengths. Returns how many come before the first error.
 int64_t tw_encode_chunks(
-    const Codec* codec, const void* const* plain, int64_t count, uint8_t* buffer, int64_t room, int64_t* lengths
+    const BatchCodec* codec, const void* const* plain, int64_t count, uint8_t* buffer, int64_t room, int64_t* lengths
 ) {
     const Zstd* zstd = codec->functions;
     void* encoder = NULL;

@@ -26,8 +26,8 @@ _FUNCTIONS = {
 _AUTOMATIC_SHUFFLE, _BYTE_SHUFFLE, _BIT_SHUFFLE = -1, 1, 2
 
 
-class Codec(ctypes.Structure):
-    """How an array's chunks are stored. It must match Codec in codecs.c."""
+class BatchCodec(ctypes.Structure):
+    """How an array's chunks are stored. It must match BatchCodec in codecs.c."""
 
     _fields_ = (
         ("kind", ctypes.c_int64),
@@ -38,13 +38,13 @@ class Codec(ctypes.Structure):
     )
 
     @classmethod
-    def for_decoding(cls, name: str, size: int, *, has_crc32c: bool = False) -> "Codec | None":
+    def for_decoding(cls, name: str, size: int, *, has_crc32c: bool = False) -> "BatchCodec | None":
         """The codec of chunks of `size` bytes under the named compressor, or None if this library cannot run that."""
         functions = _functions(name) if name in _FUNCTIONS else None
         return cls(_KINDS.index(name), functions, size, has_crc32c) if functions or name == "none" else None
 
     @classmethod
-    def for_encoding(cls, name: str, size: int, itemsize: int, settings: dict[str, Any]) -> "Codec | None":
+    def for_encoding(cls, name: str, size: int, itemsize: int, settings: dict[str, Any]) -> "BatchCodec | None":
         """The same, with all the settings of a numcodecs codec."""
         codec = cls.for_decoding(name, size)
         if codec and name == "zstd":
@@ -68,14 +68,16 @@ def _functions(name: str) -> "ctypes.Array[ctypes.c_void_p] | None":
     return (ctypes.c_void_p * len(addresses))(*addresses)
 
 
-def decode_chunks(codec: Codec, chunks: Chunks, buffer: NDArray[np.uint8], addresses: Integers) -> NDArray[np.bool_]:
+def decode_chunks(
+    codec: BatchCodec, chunks: Chunks, buffer: NDArray[np.uint8], addresses: Integers
+) -> NDArray[np.bool_]:
     """Decodes chunks that lie in a buffer, each to its address. Returns which of them were sound."""
     decoded = np.zeros(len(chunks), bool)
     call("decode_chunks", ctypes.byref(codec), chunks, len(chunks), buffer, addresses, decoded)
     return decoded
 
 
-def encode_chunks(codec: Codec, addresses: Integers) -> tuple[NDArray[np.uint8], Integers] | None:
+def encode_chunks(codec: BatchCodec, addresses: Integers) -> tuple[NDArray[np.uint8], Integers] | None:
     """Encodes the chunks at these addresses. Returns their bytes end to end and their lengths, or None on an error."""
     room = codec.size + codec.size // 256 + 64  # No less than ZSTD_compressBound, or Blosc's header and the chunk.
     buffer, lengths = np.empty(len(addresses) * room, np.uint8), np.empty(len(addresses), np.int64)

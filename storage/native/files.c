@@ -19,6 +19,7 @@
 enum { ALIGNMENT = 16 };   // Of each chunk in a buffer that is read into.
 enum { MAX_DIGITS = 19 };  // Of an index.
 enum { LONG_RUN = 16 };    // To look at so many files of one folder, it pays to open that.
+enum { PIECE_BYTES = 1 << 19 };  // So much is copied and hashed at a time, while it is in a core's cache.
 enum { SYNCS_PER_RUN = 32, SYNC_THREADS = 8 };
 
 typedef char Path[PATH_MAX];
@@ -169,11 +170,21 @@ static int read_fully(int file, int64_t from, uint8_t* buffer, int64_t size) {
     return 1;
 }
 
+// The length of the next piece of a chunk, after `done` bytes.
+static int64_t next_piece(const Chunk* chunk, int64_t done) {
+    return chunk->length - done < PIECE_BYTES ? chunk->length - done : PIECE_BYTES;
+}
+
 // Reads a chunk's bytes from an offset of a file, to after the buffer's `used` bytes. Returns how many are then.
 static int64_t read_chunk(int file, int64_t from, Chunk* chunk, uint8_t* buffer, int64_t used, int64_t room) {
-    if (chunk->length > room - used || !read_fully(file, from, buffer + used, chunk->length)) return used;
+    if (chunk->length > room - used) return used;
+    Xxh3 hash = tw_xxh3_begin(buffer + used);
+    for (int64_t done = 0, piece; (piece = next_piece(chunk, done)); done += piece) {
+        if (!read_fully(file, from + done, buffer + used + done, piece)) return used;
+        tw_xxh3_advance(&hash, done + piece);
+    }
     chunk->offset = used;
-    chunk->checksum = tw_xxh3(buffer + used, chunk->length);
+    chunk->checksum = tw_xxh3_end(&hash, chunk->length);
     chunk->served = 1;
     return used + (chunk->length + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 }
@@ -221,17 +232,17 @@ int64_t tw_read_runs(int64_t file, const int64_t* offsets, int64_t count, int64_
     return count;
 }
 
-// An array that lies uncompressed in one file, in C order. It must match RawArray in files.py.
+// An array that lies uncompressed in one file, in C order. It must match ContiguousArray in files.py.
 typedef struct {
     const char* path;
     const int64_t *shape, *chunk_shape, *strides;  // The last of the strides is the size of an element.
     int64_t rank, offset;
     int64_t size;  // The version that its chunks have. The size is that of one chunk.
     uint64_t stamp;
-} RawArray;
+} ContiguousArray;
 
 // Reads a chunk's box from the open file, and pads that with zeros at the array's edge. Returns 0 on an error.
-static int read_box(int file, const RawArray* array, int64_t number, uint8_t* buffer) {
+static int read_box(int file, const ContiguousArray* array, int64_t number, uint8_t* buffer) {
     const int64_t rank = array->rank;
     int64_t extent[rank], pitch[rank], from = array->offset, runs = 1;
     int64_t run_axis = -1;  // A run spans the last axis that a chunk does not, and all the axes after that.
@@ -256,9 +267,9 @@ static int read_box(int file, const RawArray* array, int64_t number, uint8_t* bu
     return 1;
 }
 
-// The `Read` of a RawArray's chunks, as an uncompressed Zarr array would store them.
+// The `Read` of a ContiguousArray's chunks, as an uncompressed Zarr array would store them.
 int64_t tw_read_boxes(const void* source, Chunk* chunks, int64_t count, uint8_t* buffer, int64_t room) {
-    const RawArray* array = source;
+    const ContiguousArray* array = source;
     const int file = open(array->path, O_RDONLY | O_CLOEXEC);
     if (file < 0) return 0;
     int64_t used = 0;
@@ -272,12 +283,15 @@ int64_t tw_read_boxes(const void* source, Chunk* chunks, int64_t count, uint8_t*
     return used;
 }
 
-// Writes and syncs a new file. Returns 0 on an error.
+// Writes and syncs a new file, and notes its checksum and version. Returns 0 on an error.
 static int write_durably(const char* path, const uint8_t* data, Chunk* chunk) {
     const int file = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (file < 0) return 0;
     int64_t done = 0;
-    for (int64_t put; done < chunk->length && (put = write(file, data + done, chunk->length - done)) > 0;) done += put;
+    Xxh3 hash = tw_xxh3_begin(data);
+    for (int64_t put; done < chunk->length && (put = write(file, data + done, next_piece(chunk, done))) > 0;)
+        tw_xxh3_advance(&hash, done += put);
+    chunk->checksum = tw_xxh3_end(&hash, chunk->length);
     const int durable = done == chunk->length && !fsync(file) && read_version(file, chunk);
     return !close(file) && durable;
 }
@@ -330,7 +344,6 @@ void tw_commit_files(
             if (displace(staged, staging, path)) set_absent(chunk);
             continue;
         }
-        chunk->checksum = tw_xxh3(data + chunk->offset, chunk->length);
         chunk->served = write_durably(staged, data + chunk->offset, chunk) && place(staged, keys, path);
         if (!chunk->served) unlink(staged);
     }

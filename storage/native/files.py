@@ -37,8 +37,8 @@ class Keys(ctypes.Structure):
         return cls(os.fsencode(f"{root}/{prefix}"), len(os.fsencode(root)), lengths, len(grid), separator.encode())
 
 
-class RawArray(ctypes.Structure):
-    """An array that lies uncompressed in one file, in C order. It must match RawArray in files.c."""
+class ContiguousArray(ctypes.Structure):
+    """An array that lies uncompressed in one file, in C order. It must match ContiguousArray in files.c."""
 
     read_function = "read_boxes"
     _fields_ = (
@@ -49,7 +49,7 @@ class RawArray(ctypes.Structure):
     )
 
     @classmethod
-    def of(cls, path: str, offset: int, shape: Shape, chunks: Shape, itemsize: int, stamp: int) -> "RawArray":
+    def of(cls, path: str, offset: int, shape: Shape, chunks: Shape, itemsize: int, stamp: int) -> "ContiguousArray":
         """The array that begins at an offset. `stamp` is that of each chunk's version."""
         strides = [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
         per_axis = ((ctypes.c_int64 * len(shape))(*values) for values in (shape, chunks, strides))
@@ -68,7 +68,7 @@ class OpenShards(ctypes.Structure):
         return cls(chunks.ctypes.data, (ctypes.c_int64 * len(chunks)).from_buffer(descriptors.data))
 
 
-NativeSource = Keys | RawArray | OpenShards  # Where the library can read chunks from.
+NativeSource = Keys | ContiguousArray | OpenShards  # Where the library can read chunks from.
 
 
 def stat_files(keys: Keys, chunks: Chunks, step: int, threads: int) -> None:

@@ -5,7 +5,7 @@
 enum { COPIED, LZ4, ZSTD, DEFLATE, BLOSC, GZIP, ZLIB };  // The codec of a stream, or from BLOSC on of a chunk.
 enum { ZSTD_MAX_BLOCK = 128 << 10, ZSTD_HAS_CHECKSUM = 4, CHECKSUM_BYTES = 4 };
 enum { RAW_BLOCK, RLE_BLOCK, COMPRESSED_BLOCK };
-enum { BLOSC_HEADER_BYTES = 16, BLOSC_LZ4 = 1, BLOSC_ZSTD = 4 };
+enum { BLOSC_LZ4 = 1, BLOSC_ZSTD = 4 };
 enum { BYTE_SHUFFLE = 1, STORED = 2, BIT_SHUFFLE = 4, DELTA = 8, UNSPLIT = 16 };  // The flags of a Blosc header.
 
 // The streams of a batch. Those beyond its room are only counted.
@@ -21,7 +21,7 @@ static void add(Streams* list, Stream stream) {
 // Whether these bytes are one whole zstd frame of `size` bytes, with no dictionary.
 // It may promise a checksum only if `has_checksum`, and that is not among the bytes.
 static int is_zstd_frame(const uint8_t* frame, int64_t length, int64_t size, int has_checksum) {
-    if (length < 6 || load32(frame) != 0xFD2FB528) return 0;
+    if (length < 6 || load32(frame) != ZSTD_MAGIC) return 0;
     if ((frame[4] & 15) != (has_checksum ? ZSTD_HAS_CHECKSUM : 0)) return 0;
     const int is_single_segment = frame[4] >> 5 & 1, width = frame[4] >> 6 ? 1 << (frame[4] >> 6) : is_single_segment;
     int64_t offset = 6 - is_single_segment + width;

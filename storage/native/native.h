@@ -6,6 +6,9 @@
 #include <stdint.h>
 #include <string.h>
 
+enum { BLOSC_HEADER_BYTES = 16 };
+static const uint32_t ZSTD_MAGIC = 0xFD2FB528;
+
 // One chunk or shard of a batch. It must match CHUNK in chunks.py.
 typedef struct {
     int64_t number;          // Its position in its grid, in C order.
@@ -52,6 +55,16 @@ static inline uint64_t load64(const void* at) {
     return value;
 }
 
+// The XXH3 of a buffer, part way. It advances over the buffer's first bytes, and ends once their number is known.
+typedef struct {
+    const uint8_t* data;
+    size_t done;
+    uint64_t accumulators[8];
+} Xxh3;
+
+Xxh3 tw_xxh3_begin(const uint8_t* data);
+void tw_xxh3_advance(Xxh3* hash, size_t available);
+uint64_t tw_xxh3_end(Xxh3* hash, size_t size);
 uint64_t tw_xxh3(const uint8_t* data, size_t size);
 uint32_t tw_crc32c(const uint8_t* data, size_t size);
 

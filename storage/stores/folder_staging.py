@@ -6,6 +6,7 @@ import itertools
 import os
 import secrets
 from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import xxhash
@@ -19,6 +20,7 @@ from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store, Version
 
 _REMOVALS_PER_CALL = 16  # Those of one call keep their order, as an array's few metadata files must.
+_HASHED_APART_BYTES = 2 << 20  # So much is hashed while it is written, since one file's speed bounds a shard's.
 
 # Together they give unique names for temporary files, with no system call for each.
 _PROCESS_TOKEN = secrets.token_hex(8)
@@ -128,7 +130,7 @@ class FolderStaging(Staging):
             with contextlib.suppress(FileNotFoundError):  # An absent object's folder may be absent too.
                 retrying(functools.partial(disk.sync_folder, path))
 
-    def delegate(self, name: str) -> Staging:
+    def delegate(self, name: str) -> "FolderStaging":
         folder = f"{self.folder}/{name}"
         try:
             retrying(lambda: disk.make_folder(self.store.path(folder)))
@@ -187,8 +189,14 @@ class StagedFile:
     def append(self, data: disk.BytesLike) -> None:
         """Adds bytes to the file's end."""
         assert self._descriptor is not None
-        self._hash.update(data)
-        disk.write(self._descriptor, data)
+        if len(data) < _HASHED_APART_BYTES:
+            self._hash.update(data)
+            disk.write(self._descriptor, data)
+        else:
+            with ThreadPoolExecutor(1, "hash") as thread:
+                hashed = thread.submit(self._hash.update, data)
+                disk.write(self._descriptor, data)
+            hashed.result()
         self.size += len(data)
 
     def commit(self) -> tuple[Version, int]:

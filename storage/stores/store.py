@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
 
-from tilewright.storage.native.files import RawArray
+from tilewright.storage.native.files import ContiguousArray
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -144,7 +144,7 @@ class Store(ABC):
         """Whether a key names a folder. Only on a file system can that be empty."""
         return bool(self.names(key))
 
-    def raw_array(self) -> RawArray | None:
+    def contiguous_array(self) -> ContiguousArray | None:
         """Where the native library can read a virtual store's chunks, if they are plain boxes of one local file."""
         return None
 

@@ -61,11 +61,11 @@ class CpuCodec:
         return codecs.decode_chunks(self._batch_decoder, chunks, buffer, addresses)
 
     @cached_property
-    def _batch_decoder(self) -> codecs.Codec | None:
+    def _batch_decoder(self) -> codecs.BatchCodec | None:
         layout = self._layout
         if layout.fallback_metadata and not layout.only_adds_crc32c:
             return None
-        return codecs.Codec.for_decoding(self._name, layout.chunk_bytes, has_crc32c=layout.only_adds_crc32c)
+        return codecs.BatchCodec.for_decoding(self._name, layout.chunk_bytes, has_crc32c=layout.only_adds_crc32c)
 
     def accepts(self, data: BytesLike) -> bool:
         """Whether these bytes decode to one chunk."""
@@ -109,7 +109,7 @@ class CpuCodec:
         return codecs.encode_chunks(self._batch_encoder, addresses)
 
     @cached_property
-    def _batch_encoder(self) -> codecs.Codec | None:
+    def _batch_encoder(self) -> codecs.BatchCodec | None:
         layout = self._layout
         settings = {} if self._name == "none" else self._codec.get_config()
-        return codecs.Codec.for_encoding(self._name, layout.chunk_bytes, layout.dtype.itemsize, settings)
+        return codecs.BatchCodec.for_encoding(self._name, layout.chunk_bytes, layout.dtype.itemsize, settings)

@@ -91,7 +91,7 @@ def test_a_crc32c_is_verified():
     plain = samples("u2", 600)[1].tobytes()
     frame = numcodecs.Zstd().encode(plain)
     right, wrong = (frame + (google_crc32c.value(frame) ^ error).to_bytes(4, "little") for error in (0, 1))
-    codec = codecs.Codec.for_decoding("zstd", len(plain), has_crc32c=True)
+    codec = codecs.BatchCodec.for_decoding("zstd", len(plain), has_crc32c=True)
     results = decoded(lambda *given: codecs.decode_chunks(codec, *given), [wrong, frame, b"\0", right], len(plain))
     assert results == [None, None, None, plain]
 

@@ -8,6 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import xxhash
 from support import COMMAND, assert_same, chunk_files, cli, job_of, lines, noise, read, run, write
 
 import tilewright as tw
@@ -16,6 +17,8 @@ from tilewright.storage.arrays.listing.objects import scan
 from tilewright.storage.arrays.local_keys import local_keys
 from tilewright.storage.native import files
 from tilewright.storage.native.chunks import new_chunks
+
+PIECE = 1 << 19  # As in files.c.
 
 
 def outcome(array, numbers, buffer=None):
@@ -70,14 +73,25 @@ def test_reads_of_shards_match_pythons(room, source, output):
 
 def test_checksums_of_every_length_are_xxh3s(source, output):
     lengths = [*range(1, 300), *range(1020, 1030), 1088, 2048, 2049, 70_001]
+    lengths += [PIECE - 1, PIECE, PIECE + 1, PIECE + 1024, 2 * PIECE + 1025]
     write(source, np.ones(len(lengths), "u1"), 1)
     for number, length in enumerate(lengths):
         (source / "c" / str(number)).write_bytes(noise(length, "uint8", number).tobytes())
     array = job_of(source, output, tw.ops.copy).stages[0].inputs["source"]
     files.read_files(
-        local_keys(array.store, array.layout), chunks := new_chunks(range(len(lengths))), np.empty(1 << 18, "u1")
+        local_keys(array.store, array.layout), chunks := new_chunks(range(len(lengths))), np.empty(1 << 22, "u1")
     )
     assert chunks["checksum"].tolist() == [row[-1] for row in one_by_one(array, range(len(lengths)))]
+
+
+def test_files_of_several_pieces_are_written_whole_and_have_their_xxh3s(tmp_path):
+    lengths = np.array([0, 1, 1024, 1025, PIECE - 1, PIECE, PIECE + 1, PIECE + 1024, 2 * PIECE + 1025])
+    data, chunks = noise(int(lengths.sum()), "uint8"), new_chunks(range(len(lengths)))
+    chunks["offset"], chunks["length"] = lengths.cumsum() - lengths, lengths
+    files.commit_files(files.Keys.of(str(tmp_path), "c/", "/", lengths.shape), chunks, data, str(tmp_path / "staged"))
+    expected = [part.tobytes() for part in np.split(data, lengths.cumsum()[:-1])]
+    assert [(tmp_path / "c" / str(number)).read_bytes() for number in range(len(lengths))] == expected
+    assert chunks["checksum"].tolist() == [xxhash.xxh3_64_intdigest(part) for part in expected]
 
 
 @pytest.mark.parametrize("shape", [(30,), (3, 12), (2, 3, 11)], ids=str)

@@ -75,8 +75,9 @@ def test_an_upload_brings_each_stream_to_its_address(compressor, held, threads, 
 
 def test_chunks_of_several_shards_go_in_one_upload(source):
     data = noise((64, 96)) % 50
-    data[:8, 16:40] = 0
+    data[:8, 16:40] = data[32:, 32:64] = 0
     write(source, data, 8, shards=32)
+    assert not (source / "c/1/1").exists()
     array, numbers = opened(source), np.random.default_rng(0).permutation(96)[:70]
     numbers = numbers[np.argsort(array.layout.stored_objects_of(numbers))]
     assert_as_one_by_one(array, numbers, *uploaded(array, numbers, held=4, threads=3))
