@@ -30,9 +30,14 @@ def least_chunks_at_once(layout: Layout, cores: int) -> int:
     return cores * _FRAMES_PER_CORE.get(layout.compressor.name, 0)
 
 
+def lane_factor(layout: Layout) -> int:
+    """How many times the usual lanes a GPU's decoder should have. With long frames, each mostly waits for nvCOMP."""
+    return 2 if least_chunks_at_once(layout, cores=1) else 1
+
+
 def batch_factor(layout: Layout) -> int:
-    """How many times the usual size a GPU's batch should have. Deflate takes as long over 512 chunks as over 128."""
-    return 4 if layout.compressor.name in ("gzip", "zlib") else 1
+    """How many times the usual size a GPU's batch should have. Deflate takes as long over 256 chunks as over 128."""
+    return 2 if layout.compressor.name in ("gzip", "zlib") else 1
 
 
 def gpu_handles(layout: Layout) -> bool:

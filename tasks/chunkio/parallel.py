@@ -10,6 +10,8 @@ R = TypeVar("R")
 
 def map_and_wait(threads: Executor, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Like `Executor.map`, but waits for every call, so that none still uses its buffers when an error is raised."""
+    if len(items := list(items)) == 1:  # Waking a thread would cost more than a small call does.
+        return [function(items[0])]
     futures = [threads.submit(function, item) for item in items]
     wait(futures)
     return [future.result() for future in futures]

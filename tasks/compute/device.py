@@ -56,7 +56,7 @@ class Device:
     gpu = False
     xp: Any = np  # The array module: NumPy or CuPy.
     name = "CPU"
-    load_lanes = 1  # The lanes that read and decode chunks.
+    load_lanes = 1  # The lanes that read and decode chunks, with most codecs.
     store_lanes = 1  # The most lanes that encode and write chunks.
     # The same for an output with shards. With one lane, a shard's chunks are always stored in the same order.
     shard_lanes = 1

@@ -123,9 +123,7 @@ class GpuDecoder:
         room, layout = len(slots) * self._room, self._layout
         with self._ring.slot(room) as pinned:
             batch = decoding.read_slots(source, cache, slots, meter, pinned.bytes[:room])
-            places, elsewhere = batch.present, list(batch.elsewhere)
-            if elsewhere:
-                places = np.setdiff1d(places, elsewhere)
+            places = batch.buffered
             walk = frames.walk_frames(
                 batch.chunks.take(places),
                 batch.buffer,
@@ -135,7 +133,7 @@ class GpuDecoder:
             )
             pinned.upload(address, batch.used)
         walk.streams["offset"] += address
-        return _Uploaded(slots[places], walk, slots[elsewhere])
+        return _Uploaded(slots[places], walk, slots[list(batch.elsewhere)])
 
     def _decode(self, walk: frames.Walk, rows: Integers) -> np.ndarray:
         """Decodes the sound chunks into the rows at these addresses, and waits. Returns which came out whole."""

@@ -13,6 +13,7 @@ from tilewright.storage.native.relay import Link, Relay
 from tilewright.tasks.chunkio.decoding import GROUP_BYTES
 
 _SLOT_BYTES = GROUP_BYTES * 17 // 16  # An I/O thread's group, with room for chunks that did not compress.
+_LARGE_SLOT_BYTES = 4 * _SLOT_BYTES
 _RELAY_BUFFER_BYTES = 2 << 20  # The least for each thread. Shorter copies would cost more in waits than in bytes.
 
 
@@ -64,17 +65,18 @@ class PinnedRing:
         """Lends a buffer of at least `size` bytes."""
         size = max(size, _SLOT_BYTES)
         with self._lock:
-            # The smallest that will do, and of those the last used. Failing that, one gives way to a larger.
+            # The smallest that will do, and of those the last used.
             self._free.sort(key=lambda free: (free.bytes.size >= size, -free.bytes.size))
-            slot = self._free.pop() if self._free else None
-            if slot and slot.bytes.size < size:
-                self.bytes_held -= slot.bytes.size
-                slot = None
-            if slot is None:
-                if size > _SLOT_BYTES:
-                    size += size // 8  # So that a slightly larger chunk still fits.
+            slot = self._free.pop() if self._free and self._free[-1].bytes.size >= size else None
+            # Freeing one waits for all the GPU's work, so that is done only to make room for a very large one.
+            if slot is None and self._free and size > _LARGE_SLOT_BYTES:
+                self.bytes_held -= self._free.pop(0).bytes.size
+        if slot is None:
+            if size > _SLOT_BYTES:
+                size += size // 8  # So that a slightly larger chunk still fits.
+            slot = PinnedSlot(size, self._up, self._down)
+            with self._lock:
                 self.bytes_held += size
-        slot = slot or PinnedSlot(size, self._up, self._down)
         try:
             yield slot
         finally:

@@ -2,9 +2,11 @@
 
 Up to 40% goes to the chunk cache, 20% to computing, 25% to decoding and 15% to encoding. With `infer`, up to 30% comes
 off the top for predictions that tiles share. Each takes only what it can use, and one that needs more for a single tile
-takes it at the others' expense. A tile too large for its share is split.
+takes it at the others' expense. A tile too large for its share is split. The codecs are faster in larger batches, so
+decoding gets what computing leaves, and encoding what the cache leaves.
 """
 
+import bisect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,6 +25,7 @@ from tilewright.tasks.compute.tiling import (
     chunks_needed,
     panel_layer,
     smallest_tile,
+    working_bytes,
 )
 
 # Shares of a worker's memory. With CACHE_SHARE and COMPUTE_SHARE, these two add up to 1.
@@ -32,6 +35,7 @@ _PREDICTION_SHARE = 0.3  # For the prediction cache. It comes off the top, if a 
 MAX_ENCODE_SHARE = 0.65  # An encoder that needs more than this for one chunk is not used.
 
 _MAX_BATCH_CHUNKS = 4096
+_LEAST_LANE_BYTES = 32 << 20  # A GPU takes as long to encode less, so fewer lanes do better than smaller batches.
 _MAX_BATCH_TABLES = 16  # Few, since their size is unknown.
 _REMOTE_BATCH_BYTES = 128 << 20  # A batch's requests are in flight together, and their wait is paid once.
 _MAX_CACHE_SLOTS = 1 << 18  # Beyond this the bookkeeping outweighs the chunks.
@@ -47,6 +51,7 @@ class Budget:
     piece_elements: int  # The most elements to compute at once. A larger tile is computed in pieces.
     prediction_bytes: int  # The size of the prediction cache.
     cache_slots: dict[str, int]  # How many chunks of each input are cached.
+    load_lanes: int  # How many lanes read and decode.
     load_batch: int  # The most chunks that a lane decodes at once.
     decoder_bytes: int  # The memory for one lane's decoder of one input.
     store_batch: int  # The most chunks that a lane encodes at once.
@@ -65,6 +70,7 @@ def divide_memory(
     tiling: Tiling,
     device: Device,
     memory: int,
+    load_lanes: int,
     decode_costs: Mapping[str, BatchCost],
     encode_cost: BatchCost,
     remote_output: bool,
@@ -91,21 +97,22 @@ def divide_memory(
     # phases.
     encode_bytes = max(_ENCODE_SHARE * shareable, min(1.15 * encode_cost(1), MAX_ENCODE_SHARE * shareable))
     max_lanes = device.shard_lanes if layout.shards else device.store_lanes
-    store_lanes = max(1, min(max_lanes, int(encode_bytes / 2 / encode_cost(1))))
+    least_batch = max(min(_LEAST_LANE_BYTES, batch_bytes) // layout.chunk_bytes, 1)
+    store_lanes = max(1, min(max_lanes, int(encode_bytes / max(2 * encode_cost(1), encode_cost(least_batch)))))
 
     def store_cost(chunks: int) -> int:
         """Each lane holds a batch and its encoder's buffers, and one more batch waits for a lane."""
         batch = chunks * layout.chunk_bytes
         return store_lanes * (encode_cost(chunks) + batch) + batch
 
-    store_batch = _batch_size(layout, batch_bytes, store_cost, encode_bytes)
-    if stage.makes_tables:
-        store_batch = min(store_batch, _MAX_BATCH_TABLES)
     shareable = int((shareable - encode_bytes) / (1 - _ENCODE_SHARE))
-
     tile = _fit_tile(stage, tiling.tile, element_bytes, shareable)
 
-    lane_bytes = _DECODE_SHARE * shareable / device.load_lanes / max(len(sources), 1)
+    compute_bytes = COMPUTE_SHARE * shareable
+    if stage.computation.splittable:  # Should the estimate be too low, the tile is computed in pieces.
+        compute_bytes = min(compute_bytes, max(math.prod(tile) * element_bytes, working_bytes(stage, tile)))
+    decode_bytes = (_DECODE_SHARE + COMPUTE_SHARE) * shareable - compute_bytes
+    lane_bytes = decode_bytes / load_lanes / max(len(sources), 1)
     batches = (
         _batch_size(source, batch_bytes * (batch_factor(source) if device.gpu else 1), decode_costs[name], lane_bytes)
         for name, source in sources.items()
@@ -113,21 +120,24 @@ def divide_memory(
     load_batch = min(batches, default=1)
 
     # Enough tiles must be in flight, on either side of the computer, to give every lane a whole batch.
-    source_chunks = sum(_total_chunks(source) for source in sources.values())
+    source_chunks = sum(math.prod(source.chunk_grid) for source in sources.values())
     loads_per_tile = max(-(-source_chunks // math.prod(count_chunks(layout.shape, tile))), 1)
-    tiles_ahead = min(2 + -(-device.load_lanes * load_batch // loads_per_tile), device.max_units_in_flight)
+    tiles_ahead = min(2 + -(-load_lanes * load_batch // loads_per_tile), device.max_units_in_flight)
+    cache_slots = _cache_slots(stage, tiling, tile, tiles_ahead, CACHE_SHARE * shareable)
+    cache_bytes = sum(cache_slots[name] * source.chunk_bytes for name, source in sources.items())
+
+    spare_cache_bytes = max(CACHE_SHARE * shareable - cache_bytes, 0)
+    store_batch = _batch_size(layout, batch_bytes, store_cost, encode_bytes + spare_cache_bytes)
+    if stage.makes_tables:
+        store_batch = min(store_batch, _MAX_BATCH_TABLES)
     tiles_behind = 1 + -(-(store_lanes + 1) * store_batch // math.prod(count_chunks(tile, layout.chunks)))
     tiles_per_unit = math.prod(count_chunks(Box.whole(tiling.unit).scaled(layout.stored_object_shape).shape, tile))
     window = min(2 + -(-(tiles_ahead + tiles_behind) // tiles_per_unit), device.max_units_in_flight)
 
-    cache_slots = _cache_slots(stage, tiling, tile, tiles_ahead, CACHE_SHARE * shareable)
-
     # The steps' arrays are sized by the result. A halo, or padding, can make them far larger.
     piece_elements = max(int(max(COMPUTE_SHARE * shareable, least.working)) // element_bytes, 1)
-    cache_bytes = sum(cache_slots[name] * source.chunk_bytes for name, source in sources.items())
-    decode_bytes = max(least.decoding, _DECODE_SHARE * shareable)
-    spare_bytes = buffer_bytes - cache_bytes - decode_bytes - max(least.results, encode_bytes)
-    piece = largest_piece(stage, tile, max(spare_bytes, least.working))
+    codec_bytes = max(least.decoding, decode_bytes) + max(least.results, encode_bytes)
+    piece = largest_piece(stage, tile, max(buffer_bytes - cache_bytes - codec_bytes, least.working))
     if piece != tuple(map(min, tile, layout.shape)):
         piece_elements = min(piece_elements, math.prod(piece))
 
@@ -136,6 +146,7 @@ def divide_memory(
         piece_elements=piece_elements,
         prediction_bytes=prediction_bytes,
         cache_slots=cache_slots,
+        load_lanes=load_lanes,
         load_batch=load_batch,
         decoder_bytes=int(lane_bytes),
         store_batch=store_batch,
@@ -163,16 +174,10 @@ def _shareable_memory(memory: int, least: Footprint) -> int:
     return memory
 
 
-def _total_chunks(layout: Layout) -> int:
-    return math.prod(count_chunks(layout.shape, layout.chunks))
-
-
 def _batch_size(layout: Layout, batch_bytes: int, cost: BatchCost, allowed_bytes: float) -> int:
     """How many chunks make a batch: about `batch_bytes` of them, or fewer if those cost more than is allowed."""
-    size = max(1, min(batch_bytes // layout.chunk_bytes, _MAX_BATCH_CHUNKS, _total_chunks(layout)))
-    while size > 1 and cost(size) > allowed_bytes:
-        size = size * 3 // 4
-    return size
+    most = min(batch_bytes // layout.chunk_bytes, _MAX_BATCH_CHUNKS, math.prod(layout.chunk_grid))
+    return max(bisect.bisect_right(range(1, most + 1), allowed_bytes, key=cost), 1)
 
 
 def _fit_tile(stage: Stage, tile: Shape, element_bytes: int, shareable: int) -> Shape:
@@ -196,6 +201,6 @@ def _cache_slots(stage: Stage, tiling: Tiling, tile: Shape, tiles_ahead: int, al
         per_tile = chunks_needed(stage, name, tile)
         # A layer of a panel, whose chunks the next layer's halo needs again, and the tiles in flight.
         useful = chunks_needed(stage, name, panel_layer(tiling)) * 5 // 4 + (tiles_ahead + 1) * per_tile
-        limit = min(int(affordable_tiles * per_tile), useful, _total_chunks(source.layout), _MAX_CACHE_SLOTS)
+        limit = min(int(affordable_tiles * per_tile), useful, math.prod(source.layout.chunk_grid), _MAX_CACHE_SLOTS)
         slots[name] = max(per_tile, limit)
     return slots

@@ -3,10 +3,9 @@
 import math
 from typing import NamedTuple
 
-from tilewright.core.grid import count_chunks
 from tilewright.storage.arrays.layout import Layout
 from tilewright.tasks.chunkio.decoding import CpuDecoder, Decoder
-from tilewright.tasks.chunkio.device_codecs import DeviceCodecs, least_chunks_at_once
+from tilewright.tasks.chunkio.device_codecs import DeviceCodecs, lane_factor, least_chunks_at_once
 from tilewright.tasks.chunkio.encoding import Encoder, host_encoder
 from tilewright.tasks.compute.device import Device
 from tilewright.tasks.compute.job import Stage
@@ -34,15 +33,17 @@ def choose_codecs(begin: Begin, stage: Stage, device: Device, codecs: DeviceCode
         decode_costs = {name: (decoders[name] or CpuDecoder(device, source)).cost for name, source in sources.items()}
         encode_cost = (encoder or host_encoder(device, stage.target)).cost
         remote_output = begin.staging.store.remote
-        return divide_memory(stage, begin.tiling, device, memory, decode_costs, encode_cost, remote_output)
+        factors = (lane_factor(source.layout) for name, source in sources.items() if decoders[name])
+        load_lanes = device.load_lanes * max(factors, default=1)
+        return divide_memory(stage, begin.tiling, device, memory, load_lanes, decode_costs, encode_cost, remote_output)
 
     budget = budget_with(decoders)
 
     def is_of_use(decoder: Decoder, layout: Layout) -> bool:
         if decoder.cost(1) > budget.decoder_bytes:
             return False
-        total = math.prod(count_chunks(layout.shape, layout.chunks))
-        is_quick = device.load_lanes * budget.load_batch >= min(least_chunks_at_once(layout, device.threads), total)
+        total = math.prod(layout.chunk_grid)
+        is_quick = budget.load_lanes * budget.load_batch >= min(least_chunks_at_once(layout, device.threads), total)
         return is_quick or begin.codec_device == "gpu"
 
     kept = {name: each if each and is_of_use(each, sources[name].layout) else None for name, each in decoders.items()}

@@ -31,6 +31,7 @@ StoreChunks = Callable[[Unit, ResultChunks], None]
 _PIECES_BEFORE_SHRINKING = 16  # Beyond so many, the pipeline's buffers shrink instead, if they can.
 _MAX_PIECES = 4096  # Beyond so many, the tile fails.
 _TILES_BEFORE_GROWING = 4  # After so many tiles that fitted, the pieces double again.
+_HELD_TABLE_BYTES = 1 << 20  # A tile's tables go to the writer together if they take no more.
 
 
 class ComputedTile(NamedTuple):
@@ -84,7 +85,7 @@ class Computer:
         """Queues the work of a loaded tile on the device, and returns its result.
 
         `check_cancelled` runs before each step, and raises if the tile is no longer needed. Tables may be too many to
-        hold, so all but the last go to `store` as they come.
+        hold, so some may go to `store` as they come.
         """
         for name, slots in tile.slots.items():
             if error := self._caches[name].first_error(slots):
@@ -162,15 +163,18 @@ class Computer:
             yield source.table(index, stored)
 
     def _compute_tables(self, tile: Tile, run: TileRun, store: StoreChunks) -> ResultChunks:
-        """Computes a tile's tables. Returns the last, and passes the others to `store`."""
+        """Computes a tile's tables. Returns all if they are small, or else the last, after giving `store` the rest."""
         tables = self._evaluate(tile.box, functools.partial(self._read, tile), run)
-        last = None
+        held: dict[Index, bytes] = {}
+        total_bytes = 0
         for index, table in zip(tile.box.indices(), tables, strict=True):
-            if last:
-                store(tile.unit, last)
-            last = ResultChunks(Box.single(index), [encode_table(table) if table else b""], np.array([bool(table)]))
-        assert last
-        return last
+            if total_bytes > _HELD_TABLE_BYTES:
+                for earlier, data in held.items():
+                    store(tile.unit, _table_chunks(Box.single(earlier), [data]))
+                held.clear()
+            held[index] = encode_table(table) if table else b""
+            total_bytes += len(held[index])
+        return _table_chunks(tile.box if len(held) == tile.box.size else Box.single(index), list(held.values()))
 
     def _compute_chunks(self, tile: Tile, run: TileRun) -> ResultChunks:
         """Computes a tile's values, and cuts them into the output's chunks."""
@@ -208,3 +212,8 @@ class Computer:
         digests = (xxhash.xxh3_64_intdigest(repr(sources).encode()) for sources in (content, stamps))
         ledger = self._sink.ledger
         return PartialResults(self._sink.staging, ledger.job_id, f"{ledger.stage} {tile.box}", *digests)
+
+
+def _table_chunks(box: Box, tables: list[bytes]) -> ResultChunks:
+    """A box of encoded tables, in C order. An empty one is not stored."""
+    return ResultChunks(box, tables, np.array([bool(table) for table in tables]))

@@ -1,5 +1,6 @@
 """The first section of the pipeline: claims each tile's source chunks, and loads those not cached."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -16,8 +17,9 @@ from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.worker.budget import Budget
 from tilewright.tasks.worker.unit import Tile, Unit
 
-# A lane's batches double from this part of their full size, so that the first tile is soon computed.
-_FIRST_BATCH_DIVISOR = 4
+# The first batches have these shares of the full size. So the first tile is soon computed, and the lanes take turns at
+# reading and decoding rather than keep in step.
+_FIRST_BATCH_SHARES = (0.25, 0.375, 0.5, 0.625, 0.75, 0.875)
 
 
 class Loader:
@@ -38,6 +40,9 @@ class Loader:
         self._claimed: deque[Tile] = deque()  # Tiles that hold their slots of the cache, and wait to be computed.
         self._missing: ArrayChannel[str] = ArrayChannel()  # The slots to load, by their input's name.
         self._closed = False
+        # A batch from a bucket takes one round trip, however many requests it has.
+        is_remote = any(source.store.remote for source in stage.input_arrays.values())
+        self._batch_shares = iter(() if is_remote else _FIRST_BATCH_SHARES)
 
     def add(self, unit: Unit) -> None:
         """Queues a unit's tiles."""
@@ -91,17 +96,13 @@ class Loader:
     def run_lane(self, decoders: Mapping[str, Decoder | None]) -> None:
         """Loads batches of missing chunks until closed. `decoders` are this lane's on the device, by input."""
         fallbacks = {name: CpuDecoder(self._device, source) for name, source in self._stage.input_arrays.items()}
-        # A batch from a bucket takes one round trip, however many requests it has.
-        is_remote = any(source.store.remote for source in self._stage.input_arrays.values())
-        limit = self._budget.load_batch if is_remote else -(-self._budget.load_batch // _FIRST_BATCH_DIVISOR)
-        while batch := self._missing.take(limit):
+        while batch := self._missing.take(math.ceil(next(self._batch_shares, 1) * self._budget.load_batch)):
             for name, fallback in fallbacks.items():
                 if runs := [slots for of_input, slots in batch if of_input == name]:
                     self._load(name, slots := np.concatenate(runs), decoders[name], fallback)
                     with self._changed:
                         self.caches[name].is_ready[slots] = True
                         self._changed.notify_all()
-            limit = min(2 * limit, self._budget.load_batch)
 
     def _load(self, name: str, slots: Integers, decoder: Decoder | None, fallback: Decoder) -> None:
         """Loads slots with the device's decoder, if there is one, and whatever that declines with the CPU's."""

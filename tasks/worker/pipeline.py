@@ -91,14 +91,14 @@ class Pipeline:
                 name: codecs.decoder(source.layout) if codecs and decoders[name] else None
                 for name, source in stage.input_arrays.items()
             }
-            for _ in range(device.load_lanes)
+            for _ in range(budget.load_lanes)
         ]
         self._encoders = [codecs.encoder(layout) if codecs and encoder else None for _ in range(budget.store_lanes)]
 
         decoding = (_describe_codec(source.layout, decoders[name]) for name, source in stage.input_arrays.items())
         encoding = "" if stage.makes_tables else _describe_codec(layout, encoder)
         self.ready = Ready(budget.window, device.name, " and ".join(dict.fromkeys(decoding)), encoding)
-        meter.lanes = dict.fromkeys(("read", "decode"), device.load_lanes)
+        meter.lanes = dict.fromkeys(("read", "decode"), budget.load_lanes)
         meter.lanes |= dict.fromkeys(("encode", "write"), budget.store_lanes)
 
         self._stop = StopSignal(device)

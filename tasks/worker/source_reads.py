@@ -90,4 +90,4 @@ def _randomise_changed_shards(shards: Integers, versions: Hashes) -> Hashes:
     """
     _, first, shard_of = np.unique(shards, return_index=True, return_inverse=True)
     changed = shards[versions != versions[first][shard_of]]
-    return np.where(np.isin(shards, changed), np.uint64(secrets.randbits(64)), versions)
+    return np.where(np.isin(shards, changed), np.uint64(secrets.randbits(64)), versions) if len(changed) else versions

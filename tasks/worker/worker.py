@@ -17,7 +17,6 @@ from tilewright.tasks.usercode.packed_stage import PackedStage
 from tilewright.tasks.usercode.payloads import Inbox, Piece
 from tilewright.tasks.worker import messages as m
 from tilewright.tasks.worker.budget import least_memory
-from tilewright.tasks.worker.cuda_start import making_context
 from tilewright.tasks.worker.halo_check import check_halos
 from tilewright.tasks.worker.input_guards import DependencyGuard, InputChanged, PassiveFileListener
 from tilewright.tasks.worker.pipeline import Pipeline
@@ -32,8 +31,7 @@ def open_device(*, gpu: bool, share: float = 1.0) -> Device:
     # With CUDA's default of 8 hardware queues, a copy can wait behind another stream's long kernel.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     try:
-        with making_context():
-            from tilewright.tasks.gpu.device import GpuDevice
+        from tilewright.tasks.gpu.device import GpuDevice
     except ImportError as error:
         raise FailedError(
             f"A worker cannot import CuPy ({error}). Install Tilewright's cuda12 or cuda13 extra on "

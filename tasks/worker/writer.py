@@ -134,7 +134,7 @@ class Writer:
             runs = [(unit, results) for unit, results in runs if writing.enter_context(unit.writing())]
             if not runs:
                 return
-            chunks = self._commit_files(encoded, np.concatenate([results for _, results in runs]))
+            chunks = self._commit_files(encoded, joined([results for _, results in runs]))
         ends = itertools.accumulate(len(results) for _, results in runs)
         for (unit, results), end in zip(runs, ends, strict=True):
             own = chunks[end - len(results) : end]

@@ -223,3 +223,15 @@ def test_after_a_silence_a_worker_trusts_only_the_second_call():
     assert not session.is_in_contact()
     session.take_reports(0)
     assert session.is_in_contact()
+
+
+@pytest.mark.parametrize("held_bytes", [0, 500, 1 << 20])
+def test_a_tiles_tables_are_all_stored_whether_or_not_they_are_held(held_bytes, source, output, monkeypatch):
+    monkeypatch.setattr("tilewright.tasks.worker.computer._HELD_TABLE_BYTES", held_bytes)
+    monkeypatch.setattr("tilewright.tasks.compute.tiling._MAX_BLOCK_CHUNKS", 1)
+    mask = noise((64, 64)) % 3 == 0
+    mask[:9] = False
+    write(source, mask.astype("uint8"), 4)
+    _, tally = run_job(job_of(source, output, tw.ops.label))
+    assert tally.totals["tiles"] < tally.stages[0].total
+    assert_same(read(output), ndimage.label(mask)[0].astype("uint32"))
