@@ -1,5 +1,6 @@
 """Gives a command the options that `tasks/planning/options.py` declares."""
 
+import functools
 import os
 import re
 from dataclasses import make_dataclass
@@ -70,6 +71,7 @@ class SubmitCommand(RunCommand):
         return super().parse_args(ctx, args)
 
 
+@functools.cache
 def _parameters(options: type) -> list[Any]:
     """The declared options as Typer's parameters, each of which is None unless it is given."""
     fields = []

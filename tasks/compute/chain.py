@@ -202,7 +202,8 @@ class Chain(Computation):
                 start, stop = _regridded_reach(operation, axis, (start, stop), length, shape[origin])
             else:
                 start, stop = start - operation.halo[axis], stop + operation.halo[axis]
-            reach[origin] = np.where(wraps, start, start.clip(0)), np.where(wraps, stop, stop.clip(max=shape[origin]))
+            clipped = np.maximum(start, 0), np.minimum(stop, shape[origin])  # `clip` is slow for small arrays.
+            reach[origin] = np.where(wraps, start, clipped[0]), np.where(wraps, stop, clipped[1])
         return reach
 
     def has_irregular_reach(self, name: str) -> bool:

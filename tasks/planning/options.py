@@ -7,6 +7,7 @@ To add an option, declare it in one of the classes, and use it in the planner or
 values, it must become part of the job's identity, or a resumed job could mix two results.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypedDict, cast, get_type_hints
@@ -148,7 +149,8 @@ class SummaryOptions(LocalOptions, CommonOptions, total=False):
     """The options of `measure` and `stats`."""
 
 
-def declared(options: type) -> dict[str, Option]:
+@functools.cache
+def declared(options: type) -> Mapping[str, Option]:
     """The options of one of the classes above, by name."""
     return {name: hint.__metadata__[0] for name, hint in get_type_hints(options, include_extras=True).items()}
 

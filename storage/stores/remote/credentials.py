@@ -38,7 +38,7 @@ def read_settings(origin: Origin) -> dict[str, str]:
     settings = {}
     if origin.scheme == "s3":
         with _translating_aws_errors():
-            session = _aws_session()
+            session = _aws_session(makes_requests=False)
             profile = session.full_config["profiles"].get(session.profile or "default", {})
         settings = {"endpoint": profile.get("endpoint_url", ""), "region": profile.get("region", "")}
     for name, variables in _SETTINGS.get(origin.scheme, {}).items():
@@ -80,7 +80,7 @@ def _aws_credentials() -> dict[str, Any]:
     from obstore.auth.boto3 import Boto3CredentialProvider
 
     with _translating_aws_errors():
-        session = _aws_session()
+        session = _aws_session(makes_requests=True)
         # botocore must not ask the instance metadata service, for a role or for its "auto" defaults.
         session.get_component("credential_provider").remove("iam-role")
         session.set_config_variable("defaults_mode", "legacy")
@@ -105,12 +105,14 @@ def _machine_role() -> dict[str, Any]:
     return {"metadata_endpoint": service.rstrip("/")} if service else {}
 
 
-def _aws_session() -> Any:
+def _aws_session(*, makes_requests: bool) -> Any:
     """A botocore session for the profile that AWS_PROFILE names, or for the default one if that is unset or empty."""
     from botocore.session import Session
 
     # The profile is given as a default. Given outright, it would switch off the keys in the environment.
-    return Session(session_vars={"profile": (None, None, os.environ.get("AWS_PROFILE") or None, None)})
+    variables = {"profile": (None, None, os.environ.get("AWS_PROFILE") or None, None)}
+    # Registering the handlers of requests is nearly all that a session costs.
+    return Session(session_vars=variables, include_builtin_handlers=makes_requests)
 
 
 @contextlib.contextmanager

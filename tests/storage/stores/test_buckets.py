@@ -196,8 +196,8 @@ def test_keys_in_the_environment_come_before_a_profile(s3, bucket, tmp_path, mon
 
 def test_botocore_leaves_the_metadata_service_alone(s3, monkeypatch):
     monkeypatch.setenv("AWS_DEFAULTS_MODE", "auto")
-    session = credentials._aws_session()
-    monkeypatch.setattr(credentials, "_aws_session", lambda: session)
+    session = credentials._aws_session(makes_requests=True)
+    monkeypatch.setattr(credentials, "_aws_session", lambda **_: session)
     monkeypatch.setattr(session, "get_credentials", lambda: None)
     with pytest.raises(OSError, match="no credentials were found"):
         credentials._aws_credentials()
