@@ -21,8 +21,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: install
 	$(BIN)/tilewright demo
 
+# The tests have all the cores between them, so further threads of BLAS and PyTorch would only spin.
 test: install-torch
-	$(BIN)/pytest -n $(JOBS) -m 'not (ray or exhaustive or system)'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) -m 'not (ray or exhaustive or system)'
 
 # These start Ray, or interrupt a job at each of its operations. They are few, and take as long as all the others.
 test-slow: install-torch $(BIN)/snakemake

@@ -8,15 +8,32 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
-from support import GPU
+from support import GPU, ROOT
 from support.servers import KINDS
 
 from tilewright.cluster.driver.open_pool import open_pool
 from tilewright.cluster.ray import idle_ray
 
 PROGRAMS = {"az": "azurite-blob", "seaweed": "weed"}
+MEMORY = Path("/dev/shm")
+MEMORY_NEEDED = 2 << 30  # Room for the files of the largest tests, several at a time.
+SLOW_MARKS = {"exhaustive", "ray", "system"}  # These tests always have the disk and all the cores.
+ON_DISK = ["storage/native", "storage/stores"]  # The file system is their subject.
+# These are about values and files, and not about threads or processes.
+ON_ONE_CORE = [f"storage/{name}" for name in ("arrays", "checkpoint", "conventions", "formats", "outputs")]
+ON_ONE_CORE += [f"tasks/{name}" for name in ("analysis", "filters", "passes", "planning", "preview", "steps")]
+
+
+def _marks(test):
+    return {mark.name for mark in test.iter_markers()}
+
+
+def _is_in(test, folders):
+    return str(test.path.resolve()).startswith(tuple(f"{ROOT}/tests/{folder}/" for folder in folders))
 
 
 def pytest_configure():
@@ -25,24 +42,93 @@ def pytest_configure():
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For tests that import ONNX Runtime before Tilewright does.
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Imports make many objects and little garbage.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # Otherwise each collection of garbage walks through every library that the tests import.
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "gpu" in {mark.name for mark in item.iter_markers()} and not GPU:
+        if "gpu" in _marks(item) and not GPU:
             item.add_marker(pytest.mark.skip(reason="no GPU"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Otherwise each collection of garbage walks through every library that the tests import.
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Freezes a large library that a test has imported, too."""
+    modules = len(sys.modules)
+    result = yield
+    if len(sys.modules) > modules + 100:
+        gc.collect()
+        gc.freeze()
+    return result
+
+
+@pytest.fixture(scope="session")
+def memory_folder():
+    """A folder in memory, or None if there is none that has room and lets programs run, as in most containers."""
+    usable = os.access(MEMORY, os.W_OK) and not os.statvfs(MEMORY).f_flag & os.ST_NOEXEC
+    if not usable or shutil.disk_usage(MEMORY).free < MEMORY_NEEDED:
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="pytest-", dir=MEMORY) as folder:
+        yield Path(folder).resolve()
+
+
+@pytest.fixture
+def tmp_path(tmp_path, memory_folder, request):
+    """Like pytest's, but in memory, since a tiny job spends up to half of its time making its files durable.
+
+    The files of a test that fails are copied to pytest's own folder.
+    """
+    if not memory_folder or _marks(request.node) & SLOW_MARKS or _is_in(request.node, ON_DISK):
+        yield tmp_path
+        return
+    (folder := memory_folder / tmp_path.name).mkdir()
+    failed_before = request.session.testsfailed
+    yield folder
+    if request.session.testsfailed > failed_before:
+        with contextlib.suppress(shutil.Error):  # It has copied all but pipes and the like.
+            shutil.copytree(folder, tmp_path, symlinks=True, dirs_exist_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _move_threads(cores):
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
 
 
 @pytest.fixture(autouse=True)
-def _own_modules_forgotten(tmp_path_factory):
+def _own_core(request):
+    """Where there is a process of tests for every core, keeps each to its own.
+
+    A tiny job's threads hand Python's lock to each other hundreds of times, which costs far more between cores.
+    """
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    one_each = len(cores) == int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", -1))
+    if GPU or not one_each or _marks(request.node) & SLOW_MARKS or not _is_in(request.node, ON_ONE_CORE):
+        yield
+        return
+    _move_threads([cores[int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw")) % len(cores)]])
+    yield
+    _move_threads(cores)
+
+
+@pytest.fixture(autouse=True)
+def _own_modules_forgotten(tmp_path_factory, memory_folder):
     """Unloads the modules that a test wrote, or a later test's `steps.py` would not be the one that it imports."""
     before = set(sys.modules)
     yield
-    for name in set(sys.modules) - before:
+    folders = tuple(str(folder) for folder in (tmp_path_factory.getbasetemp(), memory_folder) if folder)
+    for name in sys.modules.keys() - before:
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        if str(file).startswith(str(tmp_path_factory.getbasetemp())):
+        if str(file).startswith(folders):
             del sys.modules[name]
 
 
@@ -51,6 +137,13 @@ def _idle_ray_stopped():
     """Ends the Ray that a test's run has kept, since later tests count processes."""
     yield
     idle_ray.stop()
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch, request):
+    """A tile that fails still has its three attempts, but without the wait. On Ray, the wait is the real one."""
+    if not _marks(request.node) & {"ray", "system"}:
+        monkeypatch.setattr("tilewright.cluster.engine.scheduler.RETRY_PAUSES", (0.01, 0.01))
 
 
 @pytest.fixture

@@ -5,12 +5,6 @@ import pytest
 from support import servers
 
 
-@pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    """A tile that fails still has its three attempts, but without the wait."""
-    monkeypatch.setattr("tilewright.cluster.engine.scheduler.RETRY_PAUSES", (0.01, 0.01))
-
-
 @pytest.fixture(params=["folder", *servers.KINDS])
 def place(request, use, tmp_path):
     """Gives a new place at each call, on each kind of store in turn."""

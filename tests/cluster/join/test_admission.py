@@ -36,6 +36,11 @@ def _never_leads(source, monkeypatch):
     monkeypatch.setattr(copy.Copy, "_lead", lead)
 
 
+@pytest.fixture(autouse=True)
+def _looks_often(monkeypatch):
+    monkeypatch.setattr(meeting_place, "_POLL_SECONDS", 0.05)
+
+
 @pytest.fixture
 def notice(source, output, token):
     """What a driver of the same job would post."""

@@ -40,7 +40,6 @@ def task_from(source, tmp_path, monkeypatch):
     """Loads `step` from the text of a file. The working folder has the source, and files that hold a gain of 2."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("tilewright.cluster.engine.scheduler.RETRY_PAUSES", (0.01, 0.01))
     write(source, ONES, 4)
     (tmp_path / "lab").mkdir()
     set_gain(2)

@@ -144,12 +144,11 @@ def test_a_model_saved_in_training_mode_is_refused_however_it_is_given(form, cha
     assert not output.exists()
 
 
-def test_workers_catch_a_model_that_the_driver_cannot_try(infer, output, monkeypatch):
+def test_workers_catch_a_model_that_the_driver_cannot_try(infer, output):
     def model(batch):
         assert batch.any(), "the driver's window of zeros stands in for its lack of a GPU"
         return functional.dropout(batch)
 
-    monkeypatch.setattr("tilewright.cluster.engine.scheduler.RETRY_PAUSES", (0.01, 0.01))
     with pytest.raises(tw.FailedError, match=r"runs \S*dropout in training mode"):
         infer(model, channels=1)
     assert not chunk_files(output)
