@@ -12,13 +12,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tifffile
 from harness import Timed, machine, remove, timed
-from volumes import GPU, Kind, blosc, open_array, volume
+from volumes import GPU, Kind, blosc, open_array, repeated, volume
 
 import tilewright as tw
 from tilewright.cluster.driver.open_pool import open_pool
@@ -97,19 +98,28 @@ def ray(folder: Path) -> Figures:
 
 
 def small_chunks(folder: Path) -> Figures:
-    """Seconds for a `copy` of 16,384 chunks of 16^3 on the CPU, in this process, beside tensorstore's."""
-    kind = Kind(blosc(), objects=(16, 16, 16), shape=(256, 512, 512))
-    source, output = folder / "small-chunks.zarr", folder / "out.zarr"
+    """A `copy` of 16^3 chunks on the CPU, beside tensorstore's: of 128 MiB, where fixed costs count, and of 4 GiB."""
+    kind, source = Kind(blosc(), objects=(16, 16, 16), shape=(256, 512, 512)), folder / "small-chunks.zarr"
     open_array(source, kind).write(np.random.default_rng(0).poisson(100, kind.shape).astype(kind.dtype)).result()
+    large = repeated(source, folder / "many-chunks.zarr", 32)
+    return {
+        "128 MiB": race_copies(source, folder / "out.zarr", kind, turns=3 * REPEATS),
+        "4 GiB": race_copies(large, folder / "out.zarr", replace(kind, shape=open_array(large).shape), turns=REPEATS),
+    }
+
+
+def race_copies(source: Path, output: Path, kind: Kind, turns: int) -> Figures:
+    """The median seconds of tensorstore's copy, which does not sync, and of Tilewright's in this process."""
     copies = (
         lambda: open_array(output, kind).write(open_array(source)).result(),
         lambda: tw.run(source, output, tw.ops.copy, device="cpu", inline=True, quiet=True),
     )
-    # They take turns, since runs this short vary with whatever else the machine does. The first turn warms them up.
-    turns = [[median_seconds(output, copy, repeats=1) for copy in copies] for _ in range(1 + 3 * REPEATS)]
-    theirs, own = map(statistics.median, zip(*turns[1:], strict=True))
-    if not np.array_equal(open_array(output).read().result(), open_array(source).read().result()):
-        raise AssertionError("The copy differs from its source.")
+    # They take turns, since each varies with whatever else the machine does. The first turn warms them up.
+    seconds = [[median_seconds(output, copy, repeats=1) for copy in copies] for _ in range(1 + turns)]
+    theirs, own = map(statistics.median, zip(*seconds[1:], strict=True))
+    for start in range(0, kind.shape[0], 256):
+        if not np.array_equal(*(open_array(path)[start : start + 256].read().result() for path in (source, output))):
+            raise AssertionError("The copy differs from its source.")
     return {"ours": own, "tensorstore": theirs, "ratio": theirs / own}
 
 
