@@ -30,6 +30,9 @@ from tilewright.tasks.gpu.encoder import BloscEncoder, FrameEncoder, RawEncoder
 from tilewright.tasks.gpu.transfer import PinnedRing, allocate_pinned
 
 _RELAY_THREADS = 4  # For each lane. More only take turns at the cores and the driver.
+# Idle blocks are freed between stages once they take this part of a worker's share. They seldom fit the next stage's
+# buffers, and with those they would fill the GPU, which a model or another worker may need.
+_IDLE_SHARE = 0.25
 _SEGMENT = 2048  # Must equal SEGMENT in chunks.cu.
 # These lanes go first, or their short kernels would wait for the encoders' long ones. Lower is more urgent.
 _PRIORITIES = {"compute": -2, "load": -1}
@@ -58,7 +61,8 @@ class GpuDevice(Device):
                 f"CUDA 13 cannot compile for the {self.name}. Uninstall CuPy and nvCOMP, "
                 f"and run {self._support.install_command()}."
             )
-        cp.cuda.runtime.memGetInfo()  # Makes the context. A Stream that cannot prints a second, misleading error.
+        # This makes the context. A Stream that cannot prints a second, misleading error.
+        _, self._total_bytes = cp.cuda.runtime.memGetInfo()
         self.ring = PinnedRing(relay_threads=_RELAY_THREADS)
         self._pool = cp.get_default_memory_pool()
         self._pool.free_all_blocks()
@@ -70,7 +74,7 @@ class GpuDevice(Device):
         return int(min(free + self._pool.free_bytes(), total * self.share))
 
     def limit_memory(self, limit: int | None) -> None:
-        if limit:
+        if limit or self._pool.free_bytes() > _IDLE_SHARE * self.share * self._total_bytes:
             self.release_memory()
         self._pool.set_limit(size=limit + self._callers_bytes if limit else 0)
 

@@ -34,15 +34,27 @@ for codec in (nvcomp.LZ4, nvcomp.ZSTD, nvcomp.DEFLATE):
 for name, arguments in calls:
     print(*(bytes(each).hex() for each in arguments if isinstance(each, nvcomp._Options)))
 """
+CARD = """
+from tilewright.tasks.gpu import device
+
+cupy.cuda.runtime.getDeviceProperties = lambda number: dict(name=b"card", major={major}, minor=0)
+cupy.cuda.runtime.memGetInfo = lambda: (800, 800)
+cupy.cuda.runtime.runtimeGetVersion = lambda: {cuda}
+device.PinnedRing = MagicMock()  # It loads the driver.
+"""
+IDLE_BLOCKS = """
+pool, gpu = cupy.get_default_memory_pool(), device.GpuDevice(share=0.5)
+for idle, limit in ((100, None), (101, None), (0, 10)):
+    pool.free_all_blocks.reset_mock()
+    pool.free_bytes.return_value = idle
+    gpu.limit_memory(limit)
+    print(pool.free_all_blocks.called)
+"""
 CODECS = """
 from dataclasses import replace
 import numpy as np
 from tilewright.storage.arrays.layout import Layout
-from tilewright.tasks.gpu import device
 
-cupy.cuda.runtime.getDeviceProperties = lambda number: dict(name=b"card", major={major}, minor=0)
-cupy.cuda.runtime.runtimeGetVersion = lambda: {cuda}
-device.PinnedRing = MagicMock()  # It loads the driver.
 gpu, plain = device.GpuDevice(), Layout.plain((4,), np.dtype("u1"), (4,), bytes(1))
 for layout in (plain, replace(plain, compressor=type(plain.compressor)("zstd"))):
     print(*("GPU" if codec(layout) else "CPU" for codec in (gpu.decoder, gpu.encoder)))
@@ -61,13 +73,17 @@ def test_every_call_asks_for_nvcomps_cuda_backend():
 
 @pytest.mark.parametrize(("major", "cuda", "zstd"), [(6, 12090, "CPU"), (7, 12090, "GPU"), (9, 13000, "GPU")])
 def test_a_gpu_older_than_volta_leaves_compression_to_the_cpu(major, cuda, zstd):
-    assert printed(CODECS.format(major=major, cuda=cuda)) == ["GPU GPU", f"{zstd} {zstd}"]
+    assert printed(CARD.format(major=major, cuda=cuda) + CODECS) == ["GPU GPU", f"{zstd} {zstd}"]
 
 
 def test_cuda_13_on_volta_fails_with_what_to_install():
-    error = printed(CODECS.format(major=7, cuda=13000))[-1]
+    error = printed(CARD.format(major=7, cuda=13000) + CODECS)[-1]
     assert "CUDA 13 cannot compile for the card" in error
     assert 'pip install ".[cuda12]"' in error
+
+
+def test_a_stage_begins_by_freeing_idle_blocks_if_they_are_many_or_it_has_a_limit():
+    assert printed(CARD.format(major=9, cuda=13000) + IDLE_BLOCKS) == ["False", "True", "True"]
 
 
 def test_doctors_probe_of_nvcomp_fits_the_binding():
