@@ -4,8 +4,9 @@ for all but the row cpu. The row nuclei needs the public data in TILEWRIGHT_TEST
 usage: python benchmarks/throughput.py [ROW ...] [--results FILE]
 
 By default it times both peers three times and takes the medians, with workers up and kernels compiled on both sides.
-The page's figures are from one run on each card with `--repeats 1`. Those named their rows, as in `zstd:script`, and
-timed Dask only for gzip, the layout on which it beats the script. charts.py draws the results.
+The page's figures are from runs with `--repeats 1`. Those named their rows, as in `zstd:script`, and
+timed Dask only for gzip, the layout on which it beats the script. charts.py draws the results, and ceilings.py
+measures what bounds them.
 
 Tilewright takes 16 GiB through Ray with its defaults, and reads each source byte once. Its time includes planning,
 checksums, fsync, the ledger and the final audit. nvCOMP's decoders limit gzip and most zstd rows.
@@ -37,7 +38,7 @@ from typing import Any
 
 import peers
 from harness import machine, ours, peer, rate, remove
-from volumes import largest_difference, microscope, stored_bytes, stored_files, volume
+from volumes import Kind, blosc, largest_difference, microscope, open_array, stored_bytes, stored_files, volume
 
 import tilewright as tw
 from tilewright.cluster.driver.open_pool import open_pool
@@ -102,7 +103,15 @@ class Bench:
             self.close()
             self._pool = open_pool(lambda: None, device=device)
             ours(self._pool, volume(self.folder, "blosc", 4), self.output, GAUSSIAN, repeats=1 + (device == "cpu"))
+            self.free_gpu()
         return self._pool
+
+    def free_gpu(self) -> None:
+        """Has the worker hand its buffers back, as it does when a run ends. So does any job with a budget."""
+        if self._pool and self._pool.gpu:
+            if not (source := self.folder / "tiny.zarr").exists():
+                open_array(source, Kind(blosc(), objects=(64, 64), shape=(64, 64))).write(1).result()
+            ours(self._pool, source, self.folder / "tiny-copy.zarr", tw.ops.copy, repeats=1, memory=1 << 30)
 
     def close(self) -> None:
         if self._pool:
@@ -120,6 +129,7 @@ class Bench:
         ours(pool, small, self.output, STEPS[step], repeats=1)  # It compiles this layout's kernels.
         size = stored_bytes(self.output) / stored_bytes(self.theirs)
         timed = ours(pool, source, self.output, STEPS[step], repeats=self.repeats)
+        self.free_gpu()
         difference = compare(self.output, self.theirs, TOLERANCES.get(name, 1))
         read = timed.stats.totals["bytes read"] / (stored_bytes(small) * gib / 4)
         if kind not in ("none", "blosc", "zstd"):  # Other rows use these too.
@@ -302,6 +312,7 @@ def main() -> None:
             name, *arguments = row.split(":")
             began = time.monotonic()
             try:
+                bench.free_gpu()
                 results[row] = bench.race(name, *arguments) if name in RACES else getattr(bench, name)(*arguments)
             except Exception:
                 traceback.print_exc()
