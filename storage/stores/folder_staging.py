@@ -20,7 +20,8 @@ from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store, Version
 
 _REMOVALS_PER_CALL = 16  # Those of one call keep their order, as an array's few metadata files must.
-_HASHED_APART_BYTES = 2 << 20  # So much is hashed while it is written, since one file's speed bounds a shard's.
+# From this size on, a second thread hashes bytes while they are written. Only one thread can write a shard.
+_PARALLEL_HASH_BYTES = 2 << 20
 
 # Together they give unique names for temporary files, with no system call for each.
 _PROCESS_TOKEN = secrets.token_hex(8)
@@ -189,7 +190,7 @@ class StagedFile:
     def append(self, data: disk.BytesLike) -> None:
         """Adds bytes to the file's end."""
         assert self._descriptor is not None
-        if len(data) < _HASHED_APART_BYTES:
+        if len(data) < _PARALLEL_HASH_BYTES:
             self._hash.update(data)
             disk.write(self._descriptor, data)
         else:

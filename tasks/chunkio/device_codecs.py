@@ -23,16 +23,19 @@ class DeviceCodecs(Protocol):
         """A new encoder for one lane."""
 
 
+def _has_long_frames(layout: Layout) -> bool:
+    """Whether each chunk is one large frame, which a GPU decodes serially."""
+    return layout.compressor.name in _FRAMES_PER_CORE and layout.chunk_bytes >= _LONG_FRAME_BYTES
+
+
 def least_chunks_at_once(layout: Layout, cores: int) -> int:
     """How many chunks a GPU must decode at once to keep up with so many cores."""
-    if layout.chunk_bytes < _LONG_FRAME_BYTES:
-        return 0
-    return cores * _FRAMES_PER_CORE.get(layout.compressor.name, 0)
+    return cores * _FRAMES_PER_CORE[layout.compressor.name] if _has_long_frames(layout) else 0
 
 
 def lane_factor(layout: Layout) -> int:
     """How many times the usual lanes a GPU's decoder should have. With long frames, each mostly waits for nvCOMP."""
-    return 2 if least_chunks_at_once(layout, cores=1) else 1
+    return 2 if _has_long_frames(layout) else 1
 
 
 def batch_factor(layout: Layout) -> int:

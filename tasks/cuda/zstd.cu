@@ -196,6 +196,7 @@ __device__ void put_sequences(WarpWriter& writer, const Parse& parse, SequenceMe
         __syncwarp();
         if (lane < FIELDS) {
             const FseTable& table = memory.tables[lane];
+            // The block's last sequence only sets the state, so the first batch's loop begins at 1.
             if (!done) state = table.last_state(memory.steps[0][lane]), memory.state_bits[0][lane] = 0;
 #pragma unroll 8
             for (unsigned i = !done; i < batch; i++) {

@@ -35,7 +35,8 @@ _PREDICTION_SHARE = 0.3  # For the prediction cache. It comes off the top, if a 
 MAX_ENCODE_SHARE = 0.65  # An encoder that needs more than this for one chunk is not used.
 
 _MAX_BATCH_CHUNKS = 4096
-_LEAST_LANE_BYTES = 32 << 20  # A GPU takes as long to encode less, so fewer lanes do better than smaller batches.
+# A store lane is added only if each can then have a batch of this size. A GPU takes as long to encode a smaller one.
+_MIN_STORE_BATCH_BYTES = 32 << 20
 _MAX_BATCH_TABLES = 16  # Few, since their size is unknown.
 _REMOTE_BATCH_BYTES = 128 << 20  # A batch's requests are in flight together, and their wait is paid once.
 _MAX_CACHE_SLOTS = 1 << 18  # Beyond this the bookkeeping outweighs the chunks.
@@ -97,7 +98,7 @@ def divide_memory(
     # phases.
     encode_bytes = max(_ENCODE_SHARE * shareable, min(1.15 * encode_cost(1), MAX_ENCODE_SHARE * shareable))
     max_lanes = device.shard_lanes if layout.shards else device.store_lanes
-    least_batch = max(min(_LEAST_LANE_BYTES, batch_bytes) // layout.chunk_bytes, 1)
+    least_batch = max(min(_MIN_STORE_BATCH_BYTES, batch_bytes) // layout.chunk_bytes, 1)
     store_lanes = max(1, min(max_lanes, int(encode_bytes / max(2 * encode_cost(1), encode_cost(least_batch)))))
 
     def store_cost(chunks: int) -> int:
