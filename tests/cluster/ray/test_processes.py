@@ -249,6 +249,25 @@ def test_workers_are_pinned_to_the_gpus_that_slurm_gave():
     assert subprocess.check_output([sys.executable, "-c", PINNING], env=environment, text=True) == "['2', '3']\n"
 
 
+LATE_PINNING = """
+import os, sys
+import tilewright.cluster.ray.preload
+
+os.environ["CUDA_VISIBLE_DEVICES"] = sys.argv[1]
+import cupy
+
+print(cupy.cuda.is_available())
+"""
+
+
+@pytest.mark.gpu
+def test_what_a_worker_imports_early_does_not_settle_its_gpu():
+    """CUDA reads the variable once, as it starts. If that came before Ray's choice, all would share the first GPU."""
+    choices = os.environ.get("CUDA_VISIBLE_DEVICES", "0"), ""
+    seen = [subprocess.check_output([sys.executable, "-c", LATE_PINNING, choice], text=True) for choice in choices]
+    assert seen == ["True\n", "False\n"]
+
+
 def test_sixteen_million_chunks_start_at_once_in_little_memory(source, output, tmp_path):
     zarr.create_array(source, shape=(65536,) * 3, chunks=(256,) * 3, dtype="u1")
     with started("run", source, output, "rescale", "offset=1", "--workers", "1") as process:  # Fill must be computed.
