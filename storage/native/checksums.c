@@ -2,6 +2,10 @@
 
 #include "native.h"
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #if defined(__x86_64__) && defined(__GLIBC__)
 #define WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
 #else
@@ -102,14 +106,54 @@ Xxh3 tw_xxh3_begin(const uint8_t* data) {
     return (Xxh3){data, 0, {PRIME32_3, PRIME64_1, PRIME64_2, PRIME64_3, PRIME64_4, PRIME32_2, PRIME64_5, PRIME32_1}};
 }
 
-// The last block is hashed in another way, so one is taken in only when a byte is known to follow it.
-void tw_xxh3_advance(Xxh3* hash, size_t available) {
-    uint64_t* accumulators = hash->accumulators;
-    for (; available - hash->done > BLOCK; hash->done += BLOCK) {
-        accumulate(accumulators, hash->data + hash->done, STRIPES_PER_BLOCK, SECRET);
+// Takes in whole blocks: each one's stripes, and then a scrambling of the accumulators.
+static void take_blocks(uint64_t* accumulators, const uint8_t* data, size_t blocks) {
+    for (; blocks; blocks--, data += BLOCK) {
+        accumulate(accumulators, data, STRIPES_PER_BLOCK, SECRET);
         for (int i = 0; i < 8; i++)
             accumulators[i] = (accumulators[i] ^ accumulators[i] >> 47 ^ load64(SECRET + 128 + 8 * i)) * PRIME32_1;
     }
+}
+
+#ifdef __x86_64__
+typedef uint64_t Words __attribute__((vector_size(STRIPE), aligned(1), may_alias));
+
+// The products of the words' lower halves. Compilers take three multiplications for that.
+__attribute__((target("avx512f"))) static inline Words low_products(Words a, Words b) {
+    return (Words)_mm512_mul_epu32((__m512i)a, (__m512i)b);
+}
+
+// Does as `take_blocks`, with all the accumulators in one register.
+__attribute__((target("avx512f"))) static void take_blocks_avx512(Words* state, const Words* stripes, size_t blocks) {
+    const Words prime = (Words){0} + PRIME32_1;
+    Words accumulators = *state;
+    for (; blocks; blocks--, stripes += STRIPES_PER_BLOCK) {
+        Words sums = {0};
+        for (int stripe = 0; stripe < STRIPES_PER_BLOCK; stripe++) {
+            const Words keyed = stripes[stripe] ^ *(const Words*)(SECRET + 8 * stripe);
+            sums += stripes[stripe];
+            accumulators += low_products(keyed, keyed >> 32);
+        }
+        accumulators += (Words){sums[1], sums[0], sums[3], sums[2], sums[5], sums[4], sums[7], sums[6]};
+        accumulators ^= accumulators >> 47 ^ *(const Words*)(SECRET + 128);
+        accumulators = low_products(accumulators, prime) + (low_products(accumulators >> 32, prime) << 32);
+    }
+    *state = accumulators;
+}
+#endif
+
+// The last block is hashed in another way, so one is taken in only when a byte is known to follow it.
+void tw_xxh3_advance(Xxh3* hash, size_t available) {
+    const size_t blocks = available > hash->done ? (available - hash->done - 1) / BLOCK : 0;
+    const uint8_t* data = hash->data + hash->done;
+    hash->done += blocks * BLOCK;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f")) {
+        take_blocks_avx512((Words*)hash->accumulators, (const Words*)data, blocks);
+        return;
+    }
+#endif
+    take_blocks(hash->accumulators, data, blocks);
 }
 
 uint64_t tw_xxh3_end(Xxh3* hash, size_t size) {

@@ -1,15 +1,17 @@
 """The native group calls do what Python's calls do, in the same order."""
 
+import ctypes
 import os
 import re
 import resource
 import shutil
 import subprocess
 
+import google_crc32c
 import numpy as np
 import pytest
 import xxhash
-from support import COMMAND, assert_same, chunk_files, cli, job_of, lines, noise, read, run, write
+from support import COMMAND, ROOT, assert_same, chunk_files, cli, job_of, lines, noise, read, run, write
 
 import tilewright as tw
 from tilewright.storage.arrays.chunk_batch import read_batch
@@ -82,6 +84,17 @@ def test_checksums_of_every_length_are_xxh3s(source, output):
         local_keys(array.store, array.layout), chunks := new_chunks(range(len(lengths))), np.empty(1 << 22, "u1")
     )
     assert chunks["checksum"].tolist() == [row[-1] for row in one_by_one(array, range(len(lengths)))]
+
+
+def test_checksums_are_the_same_without_special_instructions(tmp_path):
+    built, options = tmp_path / "plain.so", ["-shared", "-fPIC", "-D__builtin_cpu_supports(name)=0"]
+    subprocess.run(["cc", *options, "-o", built, ROOT / "storage/native/checksums.c"], check=True)
+    library = ctypes.CDLL(str(built))
+    library.tw_xxh3.restype, library.tw_crc32c.restype = ctypes.c_uint64, ctypes.c_uint32
+    for length in (241, 1024, 1025, 2048, 70_001):
+        data = noise(length, "uint8").tobytes()
+        assert library.tw_xxh3(data, ctypes.c_size_t(length)) == xxhash.xxh3_64_intdigest(data)
+        assert library.tw_crc32c(data, ctypes.c_size_t(length)) == google_crc32c.value(data)
 
 
 def test_files_of_several_pieces_are_written_whole_and_have_their_xxh3s(tmp_path):
