@@ -6,7 +6,6 @@ import itertools
 import os
 import secrets
 from collections.abc import Collection, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import xxhash
@@ -20,8 +19,6 @@ from tilewright.storage.stores.staging import Staging
 from tilewright.storage.stores.store import Store, Version
 
 _REMOVALS_PER_CALL = 16  # Those of one call keep their order, as an array's few metadata files must.
-# From this size on, a second thread hashes bytes while they are written. Only one thread can write a shard.
-_PARALLEL_HASH_BYTES = 2 << 20
 
 # Together they give unique names for temporary files, with no system call for each.
 _PROCESS_TOKEN = secrets.token_hex(8)
@@ -190,14 +187,8 @@ class StagedFile:
     def append(self, data: disk.BytesLike) -> None:
         """Adds bytes to the file's end."""
         assert self._descriptor is not None
-        if len(data) < _PARALLEL_HASH_BYTES:
-            self._hash.update(data)
-            disk.write(self._descriptor, data)
-        else:
-            with ThreadPoolExecutor(1, "hash") as thread:
-                hashed = thread.submit(self._hash.update, data)
-                disk.write(self._descriptor, data)
-            hashed.result()
+        self._hash.update(data)
+        disk.write(self._descriptor, data)
         self.size += len(data)
 
     def commit(self) -> tuple[Version, int]:

@@ -65,12 +65,17 @@ class ArrayChannel(_Closable[tuple[T, NDArray[Any]]]):
                 self._count += len(elements)
                 self._changed.notify_all()
 
-    def take(self, limit: int) -> list[tuple[T, NDArray[Any]]]:
-        """Waits for an element, and takes up to `limit`. Returns an empty list once the channel is closed and empty."""
-        taken = []
+    def take(self, limit: int, *, keep_whole: bool = False) -> list[tuple[T, NDArray[Any]]]:
+        """Waits for an element, and takes up to `limit`. Returns an empty list once the channel is closed and empty.
+
+        With `keep_whole`, an array is taken in parts only if it alone is beyond the limit.
+        """
+        taken: list[tuple[T, NDArray[Any]]] = []
         with self._changed:
             self._changed.wait_for(lambda: self._items or self._closed)
             while self._items and limit:
+                if keep_whole and taken and len(self._items[0][1]) > limit:
+                    break
                 tag, elements = self._items.popleft()
                 if len(elements) > limit:
                     self._items.appendleft((tag, elements[limit:]))

@@ -74,7 +74,8 @@ class Writer:
     def run_lane(self, encoder: Encoder | None) -> None:
         """Encodes and writes batches until `chunks` is closed. `encoder` is this lane's on the device, if any."""
         fallback = host_encoder(self._device, self._sink.target)
-        while batch := self.chunks.take(self._batch_size):
+        # Two lanes that each had a part of a tile would take turns at its shard.
+        while batch := self.chunks.take(self._batch_size, keep_whole=bool(self._layout.shards)):
             runs = [(unit, results) for (unit, _), results in batch]
             rows = _number_rows([(block, results) for (_, block), results in batch])
             with self._meter.phase("encode"):
@@ -171,7 +172,7 @@ class Writer:
         pending = unit.pending(place)
         writer = pending.writer
         stored = results[results["row"] >= 0]
-        step = max(GROUP_BYTES // self._layout.chunk_bytes, 1)
+        step = max(GROUP_BYTES // int(encoded.lengths[stored["row"]].max(initial=1)), 1)
 
         def append() -> None:
             for start in range(0, len(stored), step):
