@@ -168,12 +168,12 @@ def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> 
     tile = _aligned(tuple(map(max, tile, smallest_tile(stage, tile))), layout)
     grid = count_chunks(layout.grid, count_chunks(tile, layout.stored_object_shape))
     order = tuple(sorted(range(rank), key=lambda axis: -grid[axis]))
-    # Begin with the whole grid as one panel, and halve its widest side until a layer fits well in the cache.
+    # Begin with the whole grid as one panel, and halve its widest side until a layer fits in the cache.
     tiling = Tiling(layout, tile, grid, order)
     while True:
         layer_units = replace_axis(tiling.panel, order[0], 1)
         layer_bytes = chunk_bytes_needed(stage, panel_layer(tiling))
-        if layer_bytes <= 0.75 * CACHE_SHARE * memory:
+        if layer_bytes <= _layer_share(stage, gpu=gpu) * CACHE_SHARE * memory:
             return tiling
         # Tiles that read the very same chunks stay together, or each would read them again.
         thinnest = (replace(tiling, panel=replace_axis(tiling.panel, axis, 1)) for axis in range(rank))
@@ -184,6 +184,15 @@ def plan_tiling(stage: Stage, tile: Shape | None, memory: int, *, gpu: bool) -> 
             return tiling
         widest = max(axes, key=layer_units.__getitem__)
         tiling = replace(tiling, panel=replace_axis(tiling.panel, widest, -(-layer_units[widest] // 2)))
+
+
+def _layer_share(stage: Stage, *, gpu: bool) -> float:
+    """The most that a layer of a panel may take, as a part of the cache's share of the memory."""
+    if stage.computation.caches_predictions:  # The predictions leave less to the cache.
+        return 0.75
+    # A GPU's cache is larger when the CPU decodes. And its tiles are so large that a layer's first chunks are needed
+    # again before its last are loaded.
+    return 1.1 if gpu else 1.0
 
 
 def panel_layer(tiling: Tiling) -> Shape:

@@ -3,7 +3,8 @@
 Up to 40% goes to the chunk cache, 20% to computing, 25% to decoding and 15% to encoding. With `infer`, up to 30% comes
 off the top for predictions that tiles share. Each takes only what it can use, and one that needs more for a single tile
 takes it at the others' expense. A tile too large for its share is split. The codecs are faster in larger batches, so
-decoding gets what computing leaves, and encoding what the cache leaves.
+decoding gets what computing leaves, and encoding what the cache leaves. If the CPU decodes for a GPU, its buffers are
+on the host, and the cache and encoding divide its share of the GPU.
 """
 
 import bisect
@@ -74,7 +75,9 @@ def divide_memory(
     load_lanes: int,
     decode_costs: Mapping[str, BatchCost],
     encode_cost: BatchCost,
+    *,
     remote_output: bool,
+    cpu_decodes: bool,
 ) -> Budget:
     """Sizes the buffers to fit in `memory` bytes, or to fit one tile if that needs more."""
     layout = stage.target.layout
@@ -97,16 +100,20 @@ def divide_memory(
     # Encoding comes first. A budget that is small beside one chunk has fewer lanes, and leaves less to the other
     # phases.
     encode_bytes = max(_ENCODE_SHARE * shareable, min(1.15 * encode_cost(1), MAX_ENCODE_SHARE * shareable))
+    shareable = int((shareable - encode_bytes) / (1 - _ENCODE_SHARE))
+    lent_bytes = _DECODE_SHARE * shareable if device.gpu and cpu_decodes else 0
+    encode_bytes += lent_bytes / 2
+    allowed_cache_bytes = CACHE_SHARE * shareable + lent_bytes / 2
     max_lanes = device.shard_lanes if layout.shards else device.store_lanes
     least_batch = max(min(_MIN_STORE_BATCH_BYTES, batch_bytes) // layout.chunk_bytes, 1)
-    store_lanes = max(1, min(max_lanes, int(encode_bytes / max(2 * encode_cost(1), encode_cost(least_batch)))))
+    least_lane_bytes = max(2 * encode_cost(1), encode_cost(least_batch) + least_batch * layout.chunk_bytes)
+    store_lanes = max(1, min(max_lanes, int(encode_bytes / least_lane_bytes)))
 
     def store_cost(chunks: int) -> int:
         """Each lane holds a batch and its encoder's buffers, and one more batch waits for a lane."""
         batch = chunks * layout.chunk_bytes
         return store_lanes * (encode_cost(chunks) + batch) + batch
 
-    shareable = int((shareable - encode_bytes) / (1 - _ENCODE_SHARE))
     tile = _fit_tile(stage, tiling.tile, element_bytes, shareable)
 
     compute_bytes = COMPUTE_SHARE * shareable
@@ -124,10 +131,10 @@ def divide_memory(
     source_chunks = sum(math.prod(source.chunk_grid) for source in sources.values())
     loads_per_tile = max(-(-source_chunks // math.prod(count_chunks(layout.shape, tile))), 1)
     tiles_ahead = min(2 + -(-load_lanes * load_batch // loads_per_tile), device.max_units_in_flight)
-    cache_slots = _cache_slots(stage, tiling, tile, tiles_ahead, CACHE_SHARE * shareable)
+    cache_slots = _cache_slots(stage, tiling, tile, tiles_ahead, allowed_cache_bytes)
     cache_bytes = sum(cache_slots[name] * source.chunk_bytes for name, source in sources.items())
 
-    spare_cache_bytes = max(CACHE_SHARE * shareable - cache_bytes, 0)
+    spare_cache_bytes = max(allowed_cache_bytes - cache_bytes, 0)
     store_batch = _batch_size(layout, batch_bytes, store_cost, encode_bytes + spare_cache_bytes)
     if stage.makes_tables:
         store_batch = min(store_batch, _MAX_BATCH_TABLES)
@@ -137,7 +144,7 @@ def divide_memory(
 
     # The steps' arrays are sized by the result. A halo, or padding, can make them far larger.
     piece_elements = max(int(max(COMPUTE_SHARE * shareable, least.working)) // element_bytes, 1)
-    codec_bytes = max(least.decoding, decode_bytes) + max(least.results, encode_bytes)
+    codec_bytes = max(least.decoding, decode_bytes) - lent_bytes + max(least.results, encode_bytes)
     piece = largest_piece(stage, tile, max(buffer_bytes - cache_bytes - codec_bytes, least.working))
     if piece != tuple(map(min, tile, layout.shape)):
         piece_elements = min(piece_elements, math.prod(piece))

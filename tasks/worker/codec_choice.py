@@ -12,6 +12,8 @@ from tilewright.tasks.compute.job import Stage
 from tilewright.tasks.worker.budget import MAX_ENCODE_SHARE, Budget, divide_memory
 from tilewright.tasks.worker.messages import Begin
 
+_CPU_LOAD_LANES = 2  # They share one pool of threads, which one reading and one decoding keep busy.
+
 
 class CodecChoice(NamedTuple):
     """A budget, and the device's codecs that it has room for. None stands for the CPU's."""
@@ -32,10 +34,17 @@ def choose_codecs(begin: Begin, stage: Stage, device: Device, codecs: DeviceCode
     def budget_with(decoders: dict[str, Decoder | None]) -> Budget:
         decode_costs = {name: (decoders[name] or CpuDecoder(device, source)).cost for name, source in sources.items()}
         encode_cost = (encoder or host_encoder(device, stage.target)).cost
-        remote_output = begin.staging.store.remote
-        factors = (lane_factor(source.layout) for name, source in sources.items() if decoders[name])
-        load_lanes = device.load_lanes * max(factors, default=1)
-        return divide_memory(stage, begin.tiling, device, memory, load_lanes, decode_costs, encode_cost, remote_output)
+        return divide_memory(
+            stage,
+            begin.tiling,
+            device,
+            memory,
+            _load_lanes(stage, device, decoders),
+            decode_costs,
+            encode_cost,
+            remote_output=begin.staging.store.remote,
+            cpu_decodes=not any(decoders.values()),
+        )
 
     budget = budget_with(decoders)
 
@@ -48,3 +57,13 @@ def choose_codecs(begin: Begin, stage: Stage, device: Device, codecs: DeviceCode
 
     kept = {name: each if each and is_of_use(each, sources[name].layout) else None for name, each in decoders.items()}
     return CodecChoice(budget if kept == decoders else budget_with(kept), kept, encoder)
+
+
+def _load_lanes(stage: Stage, device: Device, decoders: dict[str, Decoder | None]) -> int:
+    """How many lanes should read and decode with these decoders."""
+    sources = stage.input_arrays
+    if factors := [lane_factor(source.layout) for name, source in sources.items() if decoders[name]]:
+        return device.load_lanes * max(factors)
+    if any(source.store.remote for source in sources.values()):  # Lanes then mostly wait for their requests.
+        return device.load_lanes
+    return min(device.load_lanes, _CPU_LOAD_LANES)

@@ -2,16 +2,19 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import zarr
 from scipy import ndimage
 from support import assert_same, chunk_files, job_of, lines, noise, read, run, run_job, wait_until, write
 
 import tilewright as tw
 from tilewright.tasks.chunkio.cache import ChunkCache
-from tilewright.tasks.compute.tiling import Tiling
+from tilewright.tasks.compute.tiling import COMPUTE_SHARE, Tiling, plan_tiling
 from tilewright.tasks.steps.task import UserOperation
+from tilewright.tasks.worker.budget import divide_memory
 from tilewright.tasks.worker.computer import Computer
 from tilewright.tasks.worker.pipeline import Pipeline
 from tilewright.tasks.worker.session import Session
@@ -29,6 +32,13 @@ def test_a_cache_that_holds_a_tenth_of_the_source_still_reads_most_chunks_once(s
     _, tally = run_job(job_of(source, output, tw.ops.maximum(size=3)), memory=4 << 20)
     assert 1024 <= tally.totals["chunks read"] <= 1.3 * 1024
     assert_same(read(output), ndimage.maximum_filter(data, 3))
+
+
+def test_a_panel_is_as_wide_as_the_cache_allows(source, output):
+    """A layer of the whole width is 3 by 32 chunks, and the cache holds 102."""
+    write(source, noise((4096, 4096), "uint8"), 128, compressors=None)
+    _, tally = run_job(job_of(source, output, tw.ops.maximum(size=3)), memory=4 << 20, tile=(128, 128))
+    assert tally.totals["chunks read"] == 1024
 
 
 def test_a_finished_job_frees_its_buffers_without_the_garbage_collector(source, output, monkeypatch):
@@ -136,6 +146,35 @@ def test_gpu_buffers_stay_within_the_budget(compressor, source, fresh):
     assert 0 < tally.memory["gpu"] <= 256 << 20
     assert tally.totals["chunks left to the CPU"] == 0
     assert_same(read(output), ndimage.maximum_filter(data, 3))
+
+
+@pytest.mark.gpu
+def test_gpu_buffers_stay_within_the_budget_while_the_cpu_decodes(source, output, capsys):
+    write(source, data := noise((256, 1024, 1024)) % 64, 128)
+    result, tally = run_job(job_of(source, output, tw.ops.maximum(size=3)), memory=512 << 20)
+    assert result.codecs == {"decode": "CPU (zstd)", "encode": "GPU (zstd)"}
+    assert 0 < tally.memory["gpu"] <= 512 << 20
+    assert tally.totals["chunks left to the CPU"] == 0
+    assert "ran out of memory" not in capsys.readouterr().err
+    assert_same(read(output), ndimage.maximum_filter(data, 3))
+
+
+@pytest.mark.parametrize("gpu", [True, False])
+def test_a_gpu_lends_the_decoders_share_to_the_cache_and_encoding_if_the_cpu_decodes(gpu, source, output):
+    zarr.create_array(source, shape=(2048,) * 3, chunks=(128,) * 3, dtype="u2")
+    (stage,) = job_of(source, output, tw.ops.gaussian(sigma=2)).stages
+    memory, chunk = 2 << 30, 4 << 20
+    device = SimpleNamespace(gpu=gpu, batch_bytes=512 << 20, store_lanes=4, max_units_in_flight=256)
+    costs = {"source": lambda count: 2 * count * chunk}, lambda count: 5 * count * chunk
+    arguments = stage, plan_tiling(stage, None, memory, gpu=True), device, memory, 3, *costs
+    plain, lent = (divide_memory(*arguments, remote_output=False, cpu_decodes=each) for each in (False, True))
+    if gpu:
+        assert lent.cache_slots["source"] > plain.cache_slots["source"]
+        assert lent.store_lanes > plain.store_lanes
+        stored = (6 * lent.store_lanes + 1) * lent.store_batch
+        assert (lent.cache_slots["source"] + stored) * chunk <= (1 - COMPUTE_SHARE) * memory
+    else:
+        assert lent == plain
 
 
 @pytest.mark.gpu
