@@ -82,6 +82,8 @@ def script(source: Path, output: Path, step: str, block: Any, part: bool) -> Non
         y[tuple(map(slice, start, stop))].write(host, can_reference_source_data_indefinitely=True).result()
 
     corners = list(itertools.product(*map(range, [0] * x.ndim, x.shape, lengths)))
+    if part:  # Or each thread would compile the kernels for itself.
+        one(corners[0])
     with ThreadPoolExecutor(SCRIPT_THREADS) as threads:
         list(threads.map(one, corners[:SCRIPT_THREADS] if part else corners))
 
