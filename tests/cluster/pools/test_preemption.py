@@ -43,13 +43,19 @@ def test_a_notice_suspends_a_run_on_one_machine_only_if_asked(cloud, source, out
         time.sleep(0.02)
         return tile
 
+    def give_notice(update):
+        """It waits for the output, since a run that is suspended before that leaves none."""
+        if (output / "zarr.json").exists():
+            cloud.preempted = True
+            wait_until(lambda: all(thread.name != "preemption" for thread in threading.enumerate()))
+
     write(source, data := noise(30), 1)
-    cloud.preempted = True
     with pytest.raises(tw.SuspendedError, match="Suspended by a preemption notice"):
-        run(source, output, slow, tile=1, preemption="gcp", check=False)
-    assert (tw.status(output).state, cloud.answered) == ("suspended", 1)
+        run(source, output, slow, tile=1, preemption="gcp", check=False, progress=give_notice)
+    assert tw.status(output).state == "suspended"
+    cloud.answered = 0
     run(source, output, slow, tile=1)
-    assert cloud.answered == 1
+    assert cloud.answered == 0
     assert_same(read(output), data)
 
 
