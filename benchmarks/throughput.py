@@ -5,11 +5,11 @@ usage: python benchmarks/throughput.py [ROW ...] [--results FILE]
 
 By default it times both peers three times and takes the medians, with workers up and kernels compiled on both sides.
 The page's figures are from runs with `--repeats 1`. Those named their rows, as in `zstd:script`, and
-timed Dask only for gzip, the layout on which it beats the script. charts.py draws the results, and ceilings.py
+timed Dask only for gzip, the one layout on which it has beaten the script. charts.py draws the results, and ceilings.py
 measures what bounds them.
 
 Tilewright takes 16 GiB through Ray with its defaults, and reads each source byte once. Its time includes planning,
-checksums, fsync, the ledger and the final audit. nvCOMP's decoders limit gzip and most zstd rows.
+checksums, fsync, the ledger and the final audit. nvCOMP's decoders limit gzip and zstd planes.
 Each chunk of the nuclei holds their 60 planes twice, and libzstd finds that repeat.
 
 The peers take 4 GiB of the same data, and do not sync. The script has 12 threads, a cache of chunks and pinned
